@@ -1,0 +1,1 @@
+"""Diagnostics, computed tile by tile."""

@@ -1,0 +1,1 @@
+"""`LowMemMCMC`: the compiled advance, the chain methods and resume."""

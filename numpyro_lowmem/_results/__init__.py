@@ -1,0 +1,1 @@
+"""Reading a stored run without its model."""

@@ -1,0 +1,1 @@
+"""Options, the memory budget, devices, progress and signals."""

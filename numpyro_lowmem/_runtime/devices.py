@@ -1,0 +1,78 @@
+"""Moving arrays between the host and JAX's devices."""
+
+import contextlib
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+# `jax.device_put` shares a host buffer, and does not copy it, if it is aligned to this.
+_ALIGNMENT = 64
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An uninitialised array that `as_host_array` can hand to JAX without a copy."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + nbytes].view(dtype).reshape(shape)
+
+
+def as_host_array(values: np.ndarray) -> Any:
+    """`values` as a `jax.Array` on the CPU, or unchanged where JAX cannot hold them there."""
+    if jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype:
+        return values  # without x64, JAX would narrow them silently
+    try:
+        cpu = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # `set_platform("cuda")` leaves no CPU backend
+        return values
+    # Left uncommitted, the array combines with data on any device, as stock's draws do.
+    with jax.default_device(cpu), jax.ensure_compile_time_eval():
+        return jax.device_put(values)
+
+
+def is_key(value: Any) -> bool:
+    """Whether `value` is, or describes, an array of typed random keys."""
+    dtype = getattr(value, "dtype", None)
+    return isinstance(value, jax.Array | jax.ShapeDtypeStruct) and jax.dtypes.issubdtype(
+        dtype, jax.dtypes.prng_key
+    )
+
+
+def without_keys(value: Any) -> Any:
+    """A typed random key as its integers; any other array as it is."""
+    return jax.random.key_data(value) if is_key(value) else value
+
+
+def to_host(value: Any) -> np.ndarray:
+    """One array in NumPy. On the CPU this is a view, not a copy."""
+    return np.asarray(without_keys(value))
+
+
+def resolve_device(device: Any) -> Any:
+    """The `jax.Device` that a `device` argument names, or `None` for `None`."""
+    if device is None or isinstance(device, jax.Device):
+        return device
+    try:
+        platform, _, index = device.lower().partition(":")
+        return jax.local_devices(backend=platform)[int(index or 0)]
+    except (AttributeError, IndexError, RuntimeError, ValueError):
+        found = ", ".join(f"'{d.platform}:{i}'" for i, d in enumerate(jax.local_devices()))
+        raise ValueError(
+            f"There is no device {device!r}. Give a jax.Device or one of {found}."
+        ) from None
+
+
+def computing_on(device: Any) -> contextlib.AbstractContextManager[Any]:
+    """Make `device`, if there is one, JAX's default."""
+    return contextlib.nullcontext() if device is None else jax.default_device(device)
+
+
+def move_to(tree: Any, device: Any) -> Any:
+    """Move a pytree's JAX arrays to `device`. The default device alone does not move them."""
+    if device is None:
+        return tree
+    return jax.tree.map(
+        lambda leaf: jax.device_put(leaf, device) if isinstance(leaf, jax.Array) else leaf, tree
+    )

@@ -1,0 +1,49 @@
+"""How the package speaks to its user."""
+
+import difflib
+import sys
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+
+from tqdm import tqdm
+
+_PACKAGE = str(Path(__file__).parents[1])
+
+
+class LowMemWarning(UserWarning):
+    """The category of every warning from this package."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line, however deep in the package the cause lies."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and (
+        frame.f_code.co_filename.startswith(_PACKAGE)
+        or frame.f_globals.get("__name__") == "contextlib"
+    ):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, LowMemWarning, stacklevel=level)
+
+
+def say(message: str) -> None:
+    """Print one line on stderr without tearing a progress bar."""
+    tqdm.write(f"numpyro-lowmem: {message}", file=sys.stderr)
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice closest to `name`, or else lists the first few."""
+    known = list(choices)
+    close = difflib.get_close_matches(name, known, n=1)
+    if close:
+        return f"Did you mean {close[0]!r}?"
+    return f"The choices are {listing(known)}." if known else "There is none to choose from."
+
+
+def listing(names: Iterable[str], most: int = 8) -> str:
+    """Quote the first few names, and count the rest."""
+    known = list(names)
+    rest = f" and {len(known) - most} more" if len(known) > most else ""
+    return ", ".join(map(repr, known[:most])) + rest

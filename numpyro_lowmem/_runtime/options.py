@@ -1,0 +1,61 @@
+"""Defaults that apply wherever an argument is left out."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from .sizes import Bytes, parse_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """One layer of settings. `None` leaves a setting to the layer beneath."""
+
+    memory_budget: int | None = None
+    device: Any = None
+    store_dir: str | None = None
+    jit_updates: bool | None = None
+
+    def over(self, base: "Options") -> "Options":
+        """These settings, with `base` filling the gaps."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return dataclasses.replace(base, **given)
+
+
+_current: ContextVar[Options | None] = ContextVar("numpyro_lowmem_options", default=None)
+
+
+def current_options() -> Options:
+    """The settings in force."""
+    return _current.get() or Options()
+
+
+@contextlib.contextmanager
+def options(
+    *,
+    memory_budget: Bytes | None = None,
+    device: Any = None,
+    store_dir: str | os.PathLike[str] | None = None,
+    jit_updates: bool | None = None,
+) -> Iterator[None]:
+    """Set defaults inside a `with` block. Blocks nest, and an explicit argument always wins.
+
+    :param memory_budget: the most host memory for blocks, tiles and in-memory draws.
+    :param device: where to compute: a `jax.Device`, or text such as `"cpu"` or `"gpu:1"`.
+    :param store_dir: the directory in which temporary stores are made.
+    :param jit_updates: whether `LowMemSVI.update` and its kin compile themselves.
+    """
+    layer = Options(
+        memory_budget=None if memory_budget is None else parse_bytes(memory_budget),
+        device=device,
+        store_dir=None if store_dir is None else os.path.abspath(os.path.expanduser(store_dir)),
+        jit_updates=jit_updates,
+    )
+    token = _current.set(layer.over(current_options()))
+    try:
+        yield
+    finally:
+        _current.reset(token)
