@@ -1,0 +1,78 @@
+"""The statistics of `numpyro.diagnostics.summary`, for draws shaped (element, chain, draw)."""
+
+from typing import Any
+
+import numpy as np
+
+from .mixing import Chains, halves
+from .sweep import Columns
+
+# Single precision is twice as fast, and good to about 1e-6 except in three cases, which are done
+# in double: short chains; squares that near the ends of its range; and an autocorrelation time
+# near zero, which is a small difference of large terms.
+_SHORT_CHAIN = 100
+_SAFE_STD = (1e-12, 1e12)
+_MOST_EFFICIENCY = 20
+
+
+def classic_scratch(dtype: np.dtype, chains: int, draws: int) -> int:
+    """The most bytes that `classic_statistics` holds per value, its argument included."""
+    # The FFT works on one chain at a time, and very short chains are mostly padding.
+    return 2 * max(dtype.itemsize, 4) + 24 + 80 // chains + 2048 // draws
+
+
+def as_numbers(values: np.ndarray) -> np.ndarray:
+    """`values` in a dtype that NumPy can subtract and sort quickly, with no value changed."""
+    if values.dtype.kind == "b":
+        return values.astype(np.int32)
+    if values.dtype.itemsize >= 4:
+        return values
+    return values.astype(np.int32 if values.dtype.kind in "iu" else np.float32)
+
+
+def middle(ordered: np.ndarray) -> np.ndarray:
+    """The median of sorted rows, rounded as `np.median` rounds it."""
+    count = ordered.shape[1]
+    return ordered[:, (count - 1) // 2 : count // 2 + 1].mean(axis=1)
+
+
+def classic_statistics(values: np.ndarray, prob: float) -> Columns:
+    """Mean, std, median, the ends of the narrowest interval of mass `prob`, n_eff and r_hat."""
+    values = as_numbers(values)
+    columns, varies = _from_order(values, prob)
+    single = values.dtype == np.float32 and values.shape[2] >= _SHORT_CHAIN
+    moments = _from_moments(values, np.float32 if single else np.float64)
+    if single:
+        safe = (moments["std"] > _SAFE_STD[0]) & (moments["std"] < _SAFE_STD[1])
+        safe &= np.abs(moments["n_eff"]) < _MOST_EFFICIENCY * values[0].size
+        if (again := varies & ~safe).any():
+            for name, column in _from_moments(values[again], np.float64).items():
+                moments[name][again] = column
+    # Rounding in the mean can give a constant a tiny variance, and so plausible diagnostics.
+    moments["std"][~varies & np.isfinite(moments["mean"])] = 0
+    moments["n_eff"][~varies] = moments["r_hat"][~varies] = np.nan
+    return columns | moments
+
+
+def _from_order(values: np.ndarray, prob: float) -> tuple[Columns, np.ndarray]:
+    ordered = np.sort(values.reshape(len(values), -1), axis=1)
+    rows, count = np.arange(len(ordered)), ordered.shape[1]
+    span = min(int(prob * count), count - 1)
+    start = (ordered[:, span:] - ordered[:, : count - span]).argmin(axis=1)
+    columns = {
+        "median": np.where(np.isnan(ordered[:, -1]), np.nan, middle(ordered)),  # NaN sorts last
+        "lower": ordered[rows, start],
+        "upper": ordered[rows, start + span],
+    }
+    return columns, ordered[:, 0] < ordered[:, -1]
+
+
+def _from_moments(values: np.ndarray, dtype: Any) -> Columns:
+    r_hat = Chains(halves(values), dtype).r_hat()
+    chains = Chains(values, dtype)
+    return {
+        "mean": chains.mean(),
+        "std": chains.std(),
+        "n_eff": chains.numpyro_ess(),
+        "r_hat": r_hat,
+    }

@@ -1,0 +1,108 @@
+"""`summary`: NumPyro's table of statistics, tile by tile."""
+
+import numbers
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._runtime.budget import resolve_budget
+from .._runtime.sizes import Bytes
+from .classic import classic_scratch, classic_statistics
+from .ranks import RANK_COLUMNS, RankStatistics, rank_scratch
+from .sites import Site, find_sites, require_draws
+from .sweep import Columns, sweep
+
+
+def summary(
+    samples: Any,
+    prob: float = 0.9,
+    group_by_chain: bool = True,
+    *,
+    rank_normalized: bool = False,
+    memory_budget: Bytes | None = None,
+) -> dict[str, dict[str, Any]]:
+    """`numpyro.diagnostics.summary` in bounded memory, on all cores, reading the draws once.
+
+    An element that is constant, or has a NaN draw, gets NaN for each R-hat and ESS.
+
+    >>> draws = {"mu": np.random.default_rng(0).normal(size=(4, 1000, 3))}
+    >>> summary(draws)["mu"]["r_hat"].shape
+    (3,)
+
+    :param samples: a dict or other pytree of draws, in memory or stored; an `MCMC`; or a `Run`.
+    :param prob: the mass of the highest-density interval.
+    :param group_by_chain: whether the draws are shaped (chain, draw, ...). If not, they are
+        shaped (draw, ...) and count as one chain.
+    :param rank_normalized: add `r_hat_rank`, `ess_bulk` and `ess_tail`, as in ArviZ 1.x.
+    :param memory_budget: the most memory for tiles and scratch. The result is not counted, and
+        all draws of one element are held at once whatever the budget.
+    :return: for each site, its statistics by name, each shaped like one draw.
+    """
+    summarizer = Summarizer(prob, rank_normalized, memory_budget)
+    sites = find_sites(samples, group_by_chain)
+    require_draws(sites)
+    return {site.name: summarizer.whole(site) for site in sites}
+
+
+class Summarizer:
+    """One choice of statistics, to be applied to site after site."""
+
+    def __init__(self, prob: float, rank_normalized: bool, memory_budget: Bytes | None) -> None:
+        self._prob = _checked(prob)
+        self._rank_normalized = rank_normalized
+        self._budget = resolve_budget(memory_budget)
+        # The heading of each statistic, in the table's order.
+        self.headings = {
+            **{name: name for name in ("mean", "std", "median")},
+            "lower": f"{50 * (1 - prob):.1f}%",
+            "upper": f"{50 * (1 + prob):.1f}%",
+            **{name: name for name in ("n_eff", "r_hat")},
+            **{name: name for name in RANK_COLUMNS if rank_normalized},
+        }
+
+    def whole(self, site: Site) -> dict[str, Any]:
+        """Every statistic of a site, by heading."""
+        return OrderedDict(
+            (self.headings[name], column.reshape(site.event)[()])
+            for name, column in self.columns(site).items()
+        )
+
+    def columns(self, site: Site) -> Columns:
+        """Every statistic of a site, flat and by name."""
+        columns = {name: np.empty(site.size, dtype) for name, dtype in self._dtypes(site).items()}
+        for positions, found in self.pieces(site):
+            for name, column in columns.items():
+                column[positions] = found[name]
+        return columns
+
+    def pieces(self, site: Site) -> Iterator[tuple[np.ndarray, Columns]]:
+        """The same, a few elements at a time, each time with their flat positions."""
+        dtypes = self._dtypes(site)
+        scratch = classic_scratch(site.source.dtype, site.chains, site.draws)
+        ranks = None
+        if self._rank_normalized:
+            ranks = RankStatistics(site.chains, site.draws)
+            scratch = max(scratch, rank_scratch(site.draws))
+
+        def statistics(values: np.ndarray) -> Columns:
+            found = classic_statistics(values, self._prob) | (ranks(values) if ranks else {})
+            return {name: found[name].astype(dtype) for name, dtype in dtypes.items()}
+
+        return sweep(site, statistics, scratch, self._budget)
+
+    def _dtypes(self, site: Site) -> dict[str, np.dtype]:
+        own, double = site.source.dtype, np.dtype(np.float64)
+        real = double if own.kind in "biu" else own
+        special = {"lower": own, "upper": own} | dict.fromkeys(("n_eff", *RANK_COLUMNS), double)
+        return {name: special.get(name, real) for name in self.headings}
+
+
+def _checked(prob: Any) -> float:
+    value = prob.item() if getattr(prob, "shape", None) == () else prob
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < 1:
+        raise ValueError(
+            f"prob must be a number between 0 and 1, such as 0.9 for a 90% interval, not {prob!r}."
+        )
+    return prob

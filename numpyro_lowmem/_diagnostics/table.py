@@ -1,0 +1,115 @@
+"""`print_summary`: NumPyro's printed table, with long sites cut short."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .._runtime.sizes import Bytes, whole_number
+from .sites import Site, find_sites, require_draws
+from .summary import Summarizer
+from .sweep import Columns
+
+_FIRST_ROWS = 10
+_NAME_WIDTH = 10
+_CELL_WIDTH = 9
+# The diagnostics, each with the sign that makes a larger value a worse one.
+_WORSE = {"r_hat": 1, "n_eff": -1, "r_hat_rank": 1, "ess_bulk": -1, "ess_tail": -1}
+
+
+def print_summary(
+    samples: Any,
+    prob: float = 0.9,
+    group_by_chain: bool = True,
+    *,
+    rank_normalized: bool = False,
+    max_rows: int | None = 1000,
+    memory_budget: Bytes | None = None,
+) -> None:
+    """Print `summary` in NumPyro's layout, one site at a time.
+
+    :param max_rows: a site with more elements than this shows only its first ten, and then its
+        worst R-hat and ESS. `None` prints every row.
+
+    The other arguments are those of `summary`.
+    """
+    if max_rows is not None:
+        max_rows = whole_number(max_rows, "max_rows", least=0)
+    summarizer = Summarizer(prob, rank_normalized, memory_budget)
+    sites = find_sites(samples, group_by_chain)
+    require_draws(sites)
+    if not sites:
+        return
+    # NumPyro leaves room for a pair of brackets after a scalar's name too.
+    longest = (_indexed(site.name, [size - 1 for size in site.event]) for site in sites)
+    layout = _Layout(max(_NAME_WIDTH, *map(len, longest)), summarizer.headings)
+
+    print()
+    print(layout.header())
+    for site in sites:
+        if max_rows is None or site.size <= max(max_rows, _FIRST_ROWS):
+            lines = layout.rows(site, summarizer.columns(site))
+        else:
+            lines = _abridged(site, summarizer, layout)
+        for line in lines:
+            print(line)
+    print()
+
+
+class _Layout:
+    def __init__(self, name_width: int, headings: dict[str, str]) -> None:
+        self._name_width = name_width
+        self._headings = headings
+        self._widths = {name: max(_CELL_WIDTH, len(text)) for name, text in headings.items()}
+
+    def header(self) -> str:
+        cells = (self._headings[name].rjust(width) for name, width in self._widths.items())
+        return " ".join([" " * self._name_width, *cells])
+
+    def rows(self, site: Site, columns: Columns) -> Iterator[str]:
+        for row in range(len(columns["mean"])):
+            cells = (f"{float(columns[name][row]):{w}.2f}" for name, w in self._widths.items())
+            yield " ".join([_label(site, row).rjust(self._name_width), *cells])
+
+
+def _abridged(site: Site, summarizer: Summarizer, layout: _Layout) -> Iterator[str]:
+    """A site's first rows and its worst diagnostics, holding the statistics of no other rows."""
+    first = {name: np.empty(_FIRST_ROWS) for name in summarizer.headings}
+    signs = {name: sign for name, sign in _WORSE.items() if name in first}
+    # Badness and the negated position: of equally bad elements, the first is named.
+    worst: dict[str, tuple[float, int]] = {}
+    undefined = 0
+    for positions, columns in summarizer.pieces(site):
+        shown = positions < _FIRST_ROWS
+        for name, column in first.items():
+            column[positions[shown]] = columns[name][shown]
+        undefined += int(np.isnan(columns["r_hat"]).sum())
+        for name, sign in signs.items():
+            if not np.isnan(badness := sign * columns[name]).all():
+                row = np.nanargmax(badness)
+                found = (float(badness[row]), -int(positions[row]))
+                worst[name] = max(worst.get(name, (-math.inf, -site.size)), found)
+
+    yield from layout.rows(site, first)
+    facts = [
+        f"worst {name} {sign * worst[name][0]:.2f} at {_label(site, -worst[name][1])}"
+        for name, sign in signs.items()
+        if name in worst
+    ]
+    if undefined:
+        facts.append(f"{undefined:,} constant or not finite")
+    yield (
+        f"... {site.name} has {site.size:,} elements: {', '.join(facts)}. "
+        "For every row, pass max_rows=None or use summary()."
+    )
+
+
+def _label(site: Site, position: int) -> str:
+    if not site.event:
+        return str(site.name)
+    return _indexed(site.name, np.unravel_index(position, site.event))
+
+
+def _indexed(name: Any, index: Iterable[Any]) -> str:
+    return f"{name}[{','.join(map(str, index))}]"
