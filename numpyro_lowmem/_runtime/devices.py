@@ -19,6 +19,15 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return raw[start : start + nbytes].view(dtype).reshape(shape)
 
 
+def contiguous(values: np.ndarray) -> np.ndarray:
+    """`values` itself if it is in one piece, and else an aligned copy."""
+    if values.flags.c_contiguous:
+        return values
+    copy = aligned_empty(values.shape, values.dtype)
+    copy[...] = values
+    return copy
+
+
 def as_host_array(values: np.ndarray) -> Any:
     """`values` as a `jax.Array` on the CPU, or unchanged where JAX cannot hold them there."""
     if jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype:
@@ -43,6 +52,13 @@ def is_key(value: Any) -> bool:
 def without_keys(value: Any) -> Any:
     """A typed random key as its integers; any other array as it is."""
     return jax.random.key_data(value) if is_key(value) else value
+
+
+def like(template: Any, values: np.ndarray) -> Any:
+    """What `to_host` returned, back on the default device as the kind of array it was."""
+    if is_key(template):
+        return jax.random.wrap_key_data(jax.device_put(values), impl=jax.random.key_impl(template))
+    return jax.device_put(values)
 
 
 def to_host(value: Any) -> np.ndarray:

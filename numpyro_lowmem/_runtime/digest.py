@@ -1,0 +1,208 @@
+"""Short, stable descriptions of values and programs, for telling one run from another."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import numbers
+import os
+import platform
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib
+import numpy as np
+import numpyro
+
+from .budget import usable_cores
+from .devices import to_host
+from .sizes import MiB
+
+_DEEPEST = 6
+# Operations that only move values. Their number varies with weak types and the order of sets.
+_PLUMBING = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose"}
+_PLUMBING |= {"jit", "pjit", "debug_callback", "debug_print"}
+
+
+def is_array(value: Any) -> bool:
+    """Whether `value` is an array of any library, a data frame included."""
+    return not isinstance(value, type) and hasattr(value, "__array__") and hasattr(value, "shape")
+
+
+def array_digest(value: Any) -> str:
+    """An array's dtype, shape and a hash of its values."""
+    array = to_host(value)
+    digest = hashlib.sha256()
+    rows = np.atleast_1d(array)
+    step = max(16 * MiB * len(rows) // max(rows.nbytes, 1), 1)
+    for start in range(0, len(rows), step):  # a strided array is copied only a piece at a time
+        piece = np.ascontiguousarray(rows[start : start + step]).reshape(-1)
+        digest.update(repr(piece.tolist()).encode() if piece.dtype.hasobject else piece.view("u1"))
+    return f"{array.dtype}{list(array.shape)} #{digest.hexdigest()[:16]}"
+
+
+def describe(value: Any, name: str, depth: int = 0) -> dict[str, str]:
+    """Text for each part of `value` that has the same meaning in another process, by its path."""
+    if value is None or isinstance(value, bool | str | bytes):
+        return {name: repr(value)}
+    if isinstance(value, numbers.Real):
+        return {name: repr(int(value) if isinstance(value, numbers.Integral) else float(value))}
+    if is_array(value):
+        return {name: array_digest(value)}
+    if isinstance(value, list | tuple) and len(value) > 16 and all(map(np.isscalar, value)):
+        return {name: array_digest(np.array(value))}
+    described = {}
+    if getattr(value, "__module__", "").startswith("numpyro.") and hasattr(value, "__name__"):
+        described[name] = value.__name__
+    for suffix, part in _parts(value) if depth < _DEEPEST else ():
+        described.update(describe(part, name + suffix, depth + 1))
+    return described
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        yield from ((f"[{k!r}]", v) for k, v in value.items() if isinstance(k, str | int | tuple))
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{i}]", part) for i, part in enumerate(value))
+    elif isinstance(value, functools.partial):
+        yield "", value.func
+        yield from _parts(value.args)
+        yield from ((f".{key}", part) for key, part in value.keywords.items())
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from ((f".{f.name}", getattr(value, f.name, None)) for f in dataclasses.fields(value))
+    elif not callable(value):
+        # Of an object that we know nothing about, only the arrays: the rest may be clocks or ids.
+        attributes = getattr(value, "__dict__", {})
+        yield from ((f".{key}", part) for key, part in attributes.items() if is_array(part))
+
+
+def closed_over(function: Any, seen: set[int] | None = None) -> dict[str, str]:
+    """The arrays that a function reaches through its closure, defaults and globals, by name."""
+    seen = set() if seen is None else seen
+    if id(function) in seen:
+        return {}
+    seen.add(id(function))
+    found: dict[str, str] = {}
+    for name, value in _references(function):
+        if not callable(value):
+            found.update({k: v for k, v in describe(value, name).items() if "] #" in v})
+        elif not isinstance(value, type):
+            found.update(closed_over(value, seen))
+    return found
+
+
+def _references(function: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(function, functools.partial):
+        yield "func", function.func
+        yield from ((f"args[{i}]", value) for i, value in enumerate(function.args))
+        yield from function.keywords.items()
+    elif hasattr(function, "__func__"):
+        yield from (("self", function.__self__), ("method", function.__func__))
+        yield from getattr(function.__self__, "__dict__", {}).items()
+    elif not hasattr(function, "__code__"):  # a handler, or another callable object
+        yield from getattr(function, "__dict__", {}).items()
+    elif "site-packages" not in function.__code__.co_filename:
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            try:
+                yield name, cell.cell_contents
+            except ValueError:  # not assigned yet
+                continue
+        yield from (
+            (f"defaults[{i}]", value) for i, value in enumerate(function.__defaults__ or ())
+        )
+        scope = function.__globals__
+        for name in _global_names(function.__code__):
+            if name in scope and not isinstance(scope[name], type(os)):
+                yield name, scope[name]
+
+
+def _global_names(code: Any) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if hasattr(constant, "co_names"):
+            yield from _global_names(constant)
+
+
+class ProgramSurvey:
+    """The operations and constants of some jaxprs, whatever their names and their order."""
+
+    def __init__(self, *jaxprs: Any) -> None:
+        self._constants: dict[int, Any] = {}
+        self._counted: dict[int, collections.Counter[tuple[str, str]]] = {}
+        self._operations: collections.Counter[tuple[str, str]] = collections.Counter()
+        for jaxpr in jaxprs:
+            self._operations.update(self._count(jaxpr))
+
+    @property
+    def calls_python(self) -> bool:
+        return any("callback" in name for name, _ in self._operations)
+
+    def digests(self) -> dict[str, str]:
+        """They are comparable only between equal versions of JAX and NumPyro."""
+        operations = sorted(
+            item for item in self._operations.items() if item[0][0] not in _PLUMBING
+        )
+        constants = sorted(set(map(array_digest, self._constants.values())))
+        return {
+            name: hashlib.sha256(repr(listed).encode()).hexdigest()[:16]
+            for name, listed in (("operations", operations), ("constants", constants))
+        }
+
+    def _count(self, closed: Any) -> collections.Counter[tuple[str, str]]:
+        if id(closed) in self._counted:
+            return self._counted[id(closed)]
+        counts = self._counted[id(closed)] = collections.Counter()
+        self._constants.update((id(value), value) for value in getattr(closed, "consts", ()))
+        for equation in closed.eqns:
+            details = []
+            for operand in equation.invars:
+                if hasattr(operand, "val") and operand.aval.shape == ():
+                    number = to_host(operand.val).tolist()
+                    details.append(repr(number))
+                    self._constants[id(operand.val)] = operand.val
+                elif hasattr(operand, "val"):
+                    self._constants[id(operand.val)] = operand.val
+            for key, value in equation.params.items():
+                for item in value if isinstance(value, tuple | list) else (value,):
+                    if hasattr(item, "eqns"):
+                        counts.update(self._count(item))
+                if isinstance(value, int | float) and key in ("y", "length", "lower", "reverse"):
+                    details.append(f"{key}={value}")
+            counts[equation.primitive.name, " ".join(details)] += 1
+        return counts
+
+
+def environment(device: Any = None) -> dict[str, str]:
+    """What decides the last bits of a computation."""
+    device = device or jax.local_devices()[0]
+    kind = device.device_kind
+    if device.platform == "cpu":
+        kind = f"{_processor()} with {usable_cores()} cores"
+    return {
+        "numpyro": numpyro.__version__,
+        "jax": jax.__version__,
+        "jaxlib": jaxlib.__version__,
+        "device": kind,
+    }
+
+
+def differences(was: Mapping[str, Any], now: Mapping[str, Any], shared: bool = False) -> list[str]:
+    """A line for each entry that differs. With `shared`, one that a side lacks does not count."""
+    return [
+        f"{name} was {was.get(name, 'absent')} and is {now.get(name, 'absent')}"
+        for name in {**was, **now}
+        if was.get(name) != now.get(name) and not (shared and (name not in was or name not in now))
+    ]
+
+
+@functools.cache
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else ():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -1,0 +1,105 @@
+"""How a field is laid out as a Zarr v3 array."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._runtime.sizes import KiB, MiB, even_split
+from .protocol import Layout
+from .schema import Field
+
+# A field whose block is smaller than this keeps several blocks in one file.
+_SMALL = 256 * KiB
+# A chunk is one block of draws by some elements, so reading by draw and by element both move the
+# data once. The width keeps all draws of one chunk's elements near _COLUMN bytes, for summaries,
+# and the chunk itself above _LEAST_CHUNK, so that the shard's index stays a small share of it.
+_COLUMN = 16 * MiB
+_LEAST_CHUNK = 32 * KiB
+_WIDEST = 4096
+
+_CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+
+
+@dataclasses.dataclass(frozen=True)
+class ArraySpec:
+    """Where a field is stored, and in what pieces."""
+
+    name: str
+    shard: tuple[int, ...]
+    """What one file holds, along (chain, draw, *event)."""
+    chunk: tuple[int, ...]
+    separator: str
+    """In the files' names. A narrowed array's differs, so its wider copy can stand beside it."""
+
+    def key(self, field: Field) -> str:
+        return f"{field.group}/{self.name}"
+
+    def metadata(self, field: Field, num_chains: int, num_draws: int) -> dict[str, Any]:
+        """The array's `zarr.json`."""
+        codecs: list[dict[str, Any]] = _CODECS
+        if self.chunk != self.shard:
+            sharding = {"chunk_shape": self.chunk, "codecs": _CODECS, "index_codecs": _CODECS}
+            codecs = [{"name": "sharding_indexed", "configuration": sharding}]
+        fills: dict[str, Any] = {"b": False, "f": "NaN", "c": ["NaN", "NaN"]}
+        event_dims = [f"{self.name}_dim_{axis}" for axis in range(len(field.shape))]
+        return {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": [num_chains, num_draws, *field.shape],
+            "data_type": field.stored,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self.shard}},
+            "chunk_key_encoding": {
+                "name": "default",
+                "configuration": {"separator": self.separator},
+            },
+            "fill_value": fills.get(np.dtype(field.stored).kind, 0),
+            "codecs": codecs,
+            "dimension_names": ["chain", "draw", *event_dims],
+            "attributes": {} if self.name == field.name else {"long_name": field.name},
+        }
+
+    def files(
+        self, field: Field, chains: slice, count: int, start: int = 0
+    ) -> Iterator[tuple[str, slice, slice]]:
+        """The files that hold draws `start` to `count` of `chains`, with what each holds."""
+        width, rows = self.shard[:2]
+        for chain, draw in itertools.product(
+            range(chains.start, chains.stop, width), range(start, count if field.size else 0, rows)
+        ):
+            cell = ["c", chain // width, draw // rows, *[0] * len(field.shape)]
+            yield (
+                f"{self.key(field)}/{self.separator.join(map(str, cell))}",
+                slice(chain, chain + width),
+                slice(draw, min(draw + rows, count)),
+            )
+
+    def disk_bytes(self, field: Field, layout: Layout) -> int:
+        """The size of the whole array on disk, with its padding, checksums and indexes."""
+        files = layout.num_chains // self.shard[0] * math.ceil(layout.num_draws / self.shard[1])
+        chunks = math.prod(self.shard) // math.prod(self.chunk)
+        chunk_bytes = math.prod(self.chunk) * np.dtype(field.stored).itemsize
+        return files * chunks * (chunk_bytes + 20) if field.size else 0
+
+
+def plan_array(name: str, field: Field, layout: Layout) -> ArraySpec:
+    """Choose the shard and chunk shapes of a field."""
+    itemsize = np.dtype(field.stored).itemsize
+    block_bytes = max(layout.block_size * field.stored_nbytes, 1)
+    width = layout.lane_width if block_bytes < _SMALL else 1
+    blocks = math.ceil(layout.num_draws / layout.block_size)
+    rows = layout.block_size * even_split(blocks, max(_SMALL // (block_bytes * width), 1))
+
+    for_columns = _COLUMN // (max(layout.num_chains * layout.num_draws, 1) * itemsize)
+    room = min(max(for_columns, _LEAST_CHUNK // (width * rows * itemsize), 1), _WIDEST)
+    event: list[int] = []
+    for size in reversed(field.shape):
+        event.insert(0, even_split(size, max(room, 1)))
+        room //= max(size, 1)
+    padded = [max(math.ceil(size / c), 1) * c for size, c in zip(field.shape, event, strict=True)]
+    return ArraySpec(
+        name, (width, rows, *padded), (width, rows, *event), "." if field.narrowed else "/"
+    )

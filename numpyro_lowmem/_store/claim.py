@@ -1,0 +1,163 @@
+"""One writer at a time.
+
+File locks do not reach across the nodes of many clusters, so the claim is a file that names its
+process and that a thread rewrites every few seconds. On the same machine, the process is looked
+up. From another, the claim is watched, and taken over if it stands still.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from .._runtime.messages import say
+from .errors import StoreError
+from .location import Location
+from .manifest import PRIVATE
+
+CLAIM_KEY = f"{PRIVATE}/writer.json"
+HEARTBEAT_SECONDS = 3.0
+LEASE_SECONDS = 15.0
+# A claim this old is dead even by a badly set clock.
+_STALE_SECONDS = 600.0
+
+_held: set[str] = set()
+
+
+class Claim:
+    """The right to write to a store, from construction until `release`."""
+
+    def __init__(self, location: Location) -> None:
+        self.token = uuid.uuid4().hex
+        self._location = location
+        self._released = threading.Event()
+        raw, generation = location.read_versioned(CLAIM_KEY)
+        holder = _parse(raw)
+        if holder is not None and _is_alive(holder, location):
+            raise _refusal(location, holder)
+        _held.add(self.token)
+        if not location.write(CLAIM_KEY, self._describe(), if_equal=generation):
+            raise _refusal(location, _parse(location.read(CLAIM_KEY)))
+        self._heart = threading.Thread(target=self._beat, name="lowmem-claim", daemon=True)
+        self._heart.start()
+
+    def check(self) -> None:
+        """Raise if another writer has taken over."""
+        if self._own_generation() is None:
+            raise replaced(self._location)
+
+    def release(self) -> None:
+        self._released.set()
+        self._heart.join()
+        _held.discard(self.token)
+        self._rewrite(None)
+
+    def _describe(self) -> bytes:
+        holder = {
+            "token": self.token,
+            "host": socket.gethostname(),
+            "machine": _machine(),
+            "pid": os.getpid(),
+            "started": psutil.Process().create_time(),
+            "time": time.time(),
+        }
+        return json.dumps(holder).encode()
+
+    def _own_generation(self) -> bytes | None:
+        raw, generation = self._location.read_versioned(CLAIM_KEY)
+        holder = _parse(raw)
+        return generation if holder is not None and holder["token"] == self.token else None
+
+    def _rewrite(self, value: bytes | None) -> None:
+        # A failure needs no report: the writer meets the same fault, and the claim expires.
+        with contextlib.suppress(StoreError):
+            if generation := self._own_generation():
+                self._location.write(CLAIM_KEY, value, if_equal=generation)
+
+    def _beat(self) -> None:
+        while not self._released.wait(HEARTBEAT_SECONDS):
+            self._rewrite(self._describe())
+
+
+def has_writer(location: Location) -> bool:
+    """Whether a writer seems to be at work, judged at once and without writing."""
+    holder = _parse(location.read(CLAIM_KEY))
+    if holder is None:
+        return False
+    known = _look_up(holder)
+    return time.time() - holder["time"] < LEASE_SECONDS if known is None else known
+
+
+def replaced(location: Location) -> StoreError:
+    return StoreError(
+        f"This process is no longer the writer of {location}: another has taken the store over, "
+        "or it was moved or deleted. Nothing more was committed from here."
+    )
+
+
+def _refusal(location: Location, holder: dict[str, Any] | None) -> StoreError:
+    who = f"process {holder['pid']} on {holder['host']}" if holder else "another process"
+    return StoreError(
+        f"{location} is being written by {who}, and a store has one writer at a time. Wait for "
+        "it, stop it, or choose another path. To watch it, use open_run."
+    )
+
+
+def _parse(raw: bytes | None) -> dict[str, Any] | None:
+    try:
+        holder = json.loads(raw or b"")
+        return {key: holder[key] for key in ("token", "host", "machine", "pid", "started", "time")}
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def _is_alive(holder: dict[str, Any], location: Location) -> bool:
+    known = _look_up(holder)
+    if known is not None:
+        return known
+    if time.time() - holder["time"] > _STALE_SECONDS:
+        return False
+    say(
+        f"checking for up to {LEASE_SECONDS:.0f} s whether {holder['host']} still writes {location}"
+    )
+    deadline = time.monotonic() + LEASE_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(HEARTBEAT_SECONDS / 10)
+        if _parse(location.read(CLAIM_KEY)) != holder:
+            return True
+    return False
+
+
+def _look_up(holder: dict[str, Any]) -> bool | None:
+    """Whether the holder's process lives, or `None` if that cannot be told from here."""
+    if holder["machine"] != _machine():
+        return None
+    try:
+        process = psutil.Process(holder["pid"])
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return False
+        if abs(process.create_time() - holder["started"]) > 1:
+            return None  # either the pid was reused or the clock was set
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:
+        return None
+    return holder["token"] in _held if holder["pid"] == os.getpid() else True
+
+
+@functools.cache
+def _machine() -> str:
+    """What must match for a pid to mean the same: containers can share a name and a kernel."""
+    parts = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+        parts.append(os.readlink("/proc/self/ns/pid"))
+    return " ".join(parts)

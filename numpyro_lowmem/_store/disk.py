@@ -1,0 +1,200 @@
+"""Reading a table from a Zarr store."""
+
+import dataclasses
+import itertools
+import math
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import tensorstore as ts
+
+from .._runtime.budget import resolve_budget
+from .._runtime.devices import aligned_empty
+from .._runtime.sizes import MiB, format_bytes
+from .errors import StoreError
+from .host import HostTable
+from .location import Location
+from .manifest import Manifest, manifest_key, read_manifest
+from .protocol import Commit, Layout
+from .records import Record, read_header, read_record, record_key
+from .schema import Schema
+from .temporary import TemporaryStore
+from .tiles import MemorySource, Selection, Source, everything, extent, positions
+
+# One request opens a file for each shard that it touches, and holds its chunks until it ends.
+_FILES_PER_READ = 64
+_BYTES_PER_READ = 8 * MiB
+
+
+class DiskTable:
+    """A table as it stood when it was opened or last refreshed."""
+
+    in_memory = False
+
+    def __init__(
+        self, location: Location, name: str, temporary: TemporaryStore | None = None
+    ) -> None:
+        self.location = location
+        self.name = name
+        self.temporary = temporary
+        """Held so that a temporary store lasts as long as anything that reads from it."""
+        self.manifest = read_manifest(location, name)
+        self._generation: bytes | None = None
+        self._open: dict[tuple[int, str | None, int], ts.TensorStore] = {}
+        self._lock = threading.Lock()
+        self.refresh()
+
+    @property
+    def schema(self) -> Schema:
+        return self.manifest.schema
+
+    @property
+    def layout(self) -> Layout:
+        return self.manifest.layout
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return tuple(header.count for header in self.headers)
+
+    def refresh(self) -> None:
+        """Take in what has been committed since."""
+        keys = [record_key(self.name, lane) for lane in range(self.layout.num_lanes)]
+        self.headers = [self._own(read_header(self.location, key)) for key in keys]
+        self._follow_manifest()
+
+    def last_commit(self, lane: int) -> Commit:
+        return self._own(read_record(self.location, record_key(self.name, lane))[0])
+
+    def source(self, field: int, count: int) -> Source:
+        return DiskSource(self, field, count)
+
+    def adopt(self, schema: Schema) -> None:
+        """Build draws in the writer's own pytree classes, which a manifest cannot name."""
+        own = dataclasses.replace(self.schema, skeleton=schema.skeleton)
+        self.manifest = dataclasses.replace(self.manifest, schema=own)
+
+    def array(self, field: int, manifest: Manifest | None = None) -> ts.TensorStore:
+        """A field's array at its full size, committed or not."""
+        manifest = manifest or self.manifest
+        spec, described = manifest.arrays[field], manifest.schema.fields[field]
+        chains, draws = manifest.layout.num_chains, manifest.layout.num_draws
+        key = (field, described.stored, draws)
+        if key not in self._open:
+            metadata = spec.metadata(described, chains, draws)
+            self._open[key] = self.location.open_array(spec.key(described), metadata)
+        return self._open[key]
+
+    def read(self, field: int, selection: Selection) -> np.ndarray:
+        """Read committed draws of one field, and check that they are still this run's."""
+        manifest = self.manifest
+        try:
+            values = self._read(field, selection, manifest)
+        except StoreError:
+            self._follow_manifest()
+            if self.manifest.arrays[field] == manifest.arrays[field]:
+                raise
+            return self.read(field, selection)  # the writer has widened the field
+        self._follow_manifest()
+        return values
+
+    def _read(self, field: int, selection: Selection, manifest: Manifest) -> np.ndarray:
+        described, spec = manifest.schema.fields[field], manifest.arrays[field]
+        out = aligned_empty(extent(selection), jnp.dtype(described.dtype))
+        if out.size == 0:
+            return out
+        array = self.array(field, manifest)
+        width, rows = spec.shard[:2]
+        file_bytes = width * rows * math.prod(out.shape[2:]) * out.itemsize
+        files = min(max(_BYTES_PER_READ // file_bytes, 1), _FILES_PER_READ)
+        with self.location.explaining(f"read {described.name!r}"):
+            for at_chains, chains in _pieces(selection[0], width):
+                for at_draws, draws in _pieces(selection[1], rows * files):
+                    part = array.oindex[(chains, draws, *selection[2:])]
+                    out[at_chains, at_draws] = part.read().result()
+        return out
+
+    def _own(self, record: Record) -> Commit:
+        if record.table_id != self.manifest.id:
+            raise self._overwritten()
+        return record.commit
+
+    def _follow_manifest(self) -> None:
+        key = manifest_key(self.name)
+        with self._lock:
+            raw, generation = self.location.read_versioned(key, self._generation)
+            if generation == self._generation:
+                return
+            latest = None if raw is None else Manifest.decode(raw, self.location, key)
+            if latest is None or latest.id != self.manifest.id:
+                raise self._overwritten()
+            schema = dataclasses.replace(latest.schema, skeleton=self.schema.skeleton)
+            self.manifest = dataclasses.replace(latest, schema=schema)
+            self._generation = generation
+
+    def _overwritten(self) -> StoreError:
+        return StoreError(
+            f"The store at {self.location} was overwritten, moved or deleted after these draws "
+            "were opened. Open it again with open_run."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.temporary is None or self.temporary.kept:
+            state = {**vars(self), "temporary": None, "_open": {}, "_generation": None}
+            return _revive, ({name: v for name, v in state.items() if name != "_lock"},)
+        self.require_copyable(self.schema.stored_nbytes * self.layout.num_chains * min(self.counts))
+        return _same, (HostTable.copy_of(self),)
+
+    def require_copyable(self, nbytes: int) -> None:
+        """Refuse to pickle more of a temporary store than memory can take."""
+        # The copy, and the pickle of the copy.
+        if 2 * nbytes > resolve_budget():
+            raise MemoryError(
+                f"Cannot pickle {format_bytes(nbytes)} of draws: they are in a temporary store, "
+                f"which goes when this process ends, and too large to copy. Copy {self.location} "
+                "and open it with open_run, or pass store= so that only the path is pickled."
+            )
+
+
+class DiskSource:
+    """The first `count` draws of a stored field."""
+
+    def __init__(self, table: DiskTable, field: int, count: int) -> None:
+        described = table.schema.fields[field]
+        self._table, self._field = table, field
+        self.shape: tuple[int, ...] = (table.layout.num_chains, count, *described.shape)
+        self.dtype: np.dtype = jnp.dtype(described.dtype)
+        self.chunks: tuple[int, ...] = table.manifest.arrays[field].chunk
+
+    def read(self, selection: Selection) -> np.ndarray:
+        return self._table.read(self._field, selection)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        temporary = self._table.temporary
+        if temporary is None or temporary.kept:
+            return DiskSource, (self._table, self._field, self.shape[1])
+        self._table.require_copyable(math.prod(self.shape) * self.dtype.itemsize)
+        return MemorySource, (self.read(everything(self.shape)),)
+
+
+def _pieces(axis: slice | np.ndarray, span: int) -> Iterator[tuple[slice, slice | np.ndarray]]:
+    """Cut a selection at each multiple of `span`: where each piece goes, and what it selects."""
+    picked = positions(axis)
+    cuts = [0, *(np.flatnonzero(np.diff(picked // span)) + 1).tolist(), len(picked)]
+    for first, last in itertools.pairwise(cuts):
+        piece: slice | np.ndarray = picked[first:last]
+        if isinstance(axis, slice):
+            piece = slice(int(picked[first]), int(picked[last - 1]) + 1, axis.step)
+        yield slice(first, last), piece
+
+
+def _revive(state: dict[str, Any]) -> DiskTable:
+    table = DiskTable.__new__(DiskTable)
+    vars(table).update(state, _lock=threading.Lock())
+    return table
+
+
+def _same(table: HostTable) -> HostTable:
+    return table

@@ -1,0 +1,78 @@
+"""The store in host memory."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from .._runtime.devices import aligned_empty
+from .protocol import Commit, Layout, Readable
+from .schema import Schema
+from .tiles import MemorySource, Source, everything
+
+
+class HostTable:
+    """One array per field, allocated once. Pages that are never written cost nothing."""
+
+    in_memory = True
+
+    def __init__(self, schema: Schema, layout: Layout) -> None:
+        self.schema = schema
+        self.layout = layout
+        self._commits = [Commit()] * layout.num_lanes
+        self._written = [0] * layout.num_lanes
+        self._arrays = {
+            number: aligned_empty((layout.num_chains, layout.num_draws, *field.shape), field.stored)
+            for number, field in enumerate(schema.fields)
+            if field.stored
+        }
+
+    @classmethod
+    def copy_of(cls, table: Readable) -> "HostTable":
+        """The draws that every chain of `table` has, and its commits."""
+        count = min(table.counts)
+        copy = cls(table.schema, dataclasses.replace(table.layout, num_draws=count))
+        for number, array in copy._arrays.items():
+            source = table.source(number, count)
+            array[...] = source.read(everything(source.shape))
+        for lane in range(table.layout.num_lanes):
+            copy.commit(lane, dataclasses.replace(table.last_commit(lane), count=count))
+        return copy
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return tuple(commit.count for commit in self._commits)
+
+    def source(self, field: int, count: int) -> Source:
+        dtype = jnp.dtype(self.schema.fields[field].dtype)
+        return MemorySource(self._arrays[field][:, :count], dtype)
+
+    def last_commit(self, lane: int) -> Commit:
+        return self._commits[lane]
+
+    def write(self, lane: int, start: int, values: dict[int, np.ndarray]) -> None:
+        for number, block in values.items():
+            self._written[lane] = stop = start + block.shape[1]
+            self._arrays[number][self.layout.chains(lane), start:stop] = block
+
+    def widen(self, field: int) -> None:
+        fields = list(self.schema.fields)
+        fields[field] = fields[field].widened()
+        narrow = self._arrays[field]
+        wide = aligned_empty(narrow.shape, fields[field].stored)
+        for lane, count in enumerate(self._written):
+            wide[self.layout.chains(lane), :count] = narrow[self.layout.chains(lane), :count]
+        self._arrays[field] = wide
+        self.schema = dataclasses.replace(self.schema, fields=tuple(fields))
+
+    def commit(self, lane: int, commit: Commit) -> None:
+        self._commits[lane] = commit
+
+    def close(self) -> Readable:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        if min(self.counts) < self.layout.num_draws:  # the rest is uninitialised memory
+            return vars(HostTable.copy_of(self))
+        return vars(self)

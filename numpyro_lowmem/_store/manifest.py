@@ -1,0 +1,121 @@
+"""A table's manifest: the one file that says what the table holds. See docs/format.md."""
+
+import dataclasses
+import json
+import uuid
+import zlib
+from typing import Any
+
+from .arrays import ArraySpec, plan_array
+from .errors import StoreError
+from .location import Location, damaged
+from .names import array_names
+from .protocol import Layout
+from .schema import Field, Schema, skeleton_from_json, skeleton_to_json
+
+PRIVATE = ".lowmem"
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """It changes only when a run is extended or a field is widened."""
+
+    id: str
+    schema: Schema
+    layout: Layout
+    arrays: dict[int, ArraySpec]
+    info: dict[str, Any]
+    """Plain data from whoever made the table, such as a run's fingerprint."""
+
+    @classmethod
+    def plan(cls, schema: Schema, layout: Layout, info: dict[str, Any]) -> "Manifest":
+        kept = {number: field for number, field in enumerate(schema.fields) if field.stored}
+        arrays = {}
+        for group in {field.group for field in kept.values()}:
+            numbers = [number for number, field in kept.items() if field.group == group]
+            names = array_names([kept[number].name for number in numbers])
+            for number, name in zip(numbers, names, strict=True):
+                arrays[number] = plan_array(name, kept[number], layout)
+        return cls(uuid.uuid4().hex, schema, layout, dict(sorted(arrays.items())), info)
+
+    @property
+    def groups(self) -> list[str]:
+        if self.layout.num_draws == 0:
+            return []
+        return sorted({self.schema.fields[number].group for number in self.arrays})
+
+    @property
+    def disk_bytes(self) -> int:
+        """The size of the table's arrays when they are full."""
+        fields = self.schema.fields
+        return sum(spec.disk_bytes(fields[n], self.layout) for n, spec in self.arrays.items())
+
+    def nodes(self, count: int) -> dict[str, dict[str, Any]]:
+        """The Zarr metadata of each group and array, for a reader to see `count` draws."""
+        nodes = {group: group_metadata({"inference_library": "numpyro"}) for group in self.groups}
+        for number, spec in self.arrays.items() if nodes else ():
+            field = self.schema.fields[number]
+            nodes[spec.key(field)] = spec.metadata(field, self.layout.num_chains, count)
+        return nodes
+
+    def encode(self) -> bytes:
+        fields = [
+            {**vars(field), "array": vars(self.arrays[number]) if field.stored else None}
+            for number, field in enumerate(self.schema.fields)
+        ]
+        body = {
+            "id": self.id,
+            "layout": vars(self.layout),
+            "fields": fields,
+            "tree": skeleton_to_json(self.schema.skeleton),
+            "info": self.info,
+        }
+        return json.dumps({**body, "crc32": _checksum(body)}).encode()
+
+    @classmethod
+    def decode(cls, raw: bytes, location: Location, key: str) -> "Manifest":
+        try:
+            body = json.loads(raw)
+            if body.pop("crc32") != _checksum(body):
+                raise ValueError("its checksum is wrong")
+            fields, arrays = [], {}
+            for number, entry in enumerate(body["fields"]):
+                if array := entry.pop("array"):
+                    shapes = {name: tuple(array[name]) for name in ("shard", "chunk")}
+                    arrays[number] = ArraySpec(**{**array, **shapes})
+                    check_name(arrays[number].name)
+                fields.append(Field(**{**entry, "shape": tuple(entry["shape"])}))
+                check_name(fields[-1].group)
+            schema = Schema(tuple(fields), skeleton_from_json(body["tree"]))
+            return cls(body["id"], schema, Layout(**body["layout"]), arrays, body["info"])
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise StoreError(
+                f"Cannot read {key} in {location}: {error}. {damaged(location)}"
+            ) from error
+
+
+def manifest_key(table: str) -> str:
+    return f"{PRIVATE}/{table}/manifest.json"
+
+
+def read_manifest(location: Location, table: str) -> Manifest:
+    key = manifest_key(table)
+    raw = location.read(key)
+    if raw is None:
+        raise StoreError(f"{key} is missing from {location}. {damaged(location)}")
+    return Manifest.decode(raw, location, key)
+
+
+def group_metadata(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+
+
+def check_name(name: str) -> str:
+    """Refuse a name that would lead out of its directory: the store may be someone else's."""
+    if name in ("", ".", "..") or "/" in name or "\\" in name:
+        raise ValueError(f"{name!r} is not a valid name in a store")
+    return name
+
+
+def _checksum(body: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(body).encode())

@@ -1,0 +1,94 @@
+"""Handing a table's draws to the user."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._runtime.budget import require_memory
+from .._runtime.devices import as_host_array, contiguous
+from .._runtime.sizes import MiB
+from .draw_array import DrawArray, is_lazy
+from .protocol import Readable
+from .tiles import everything
+
+LOADED_SITE_BYTES = 32 * MiB
+# Small sites are loaded, smallest first, up to half the budget or this, whichever is more.
+_LOADED_TOTAL_BYTES = 128 * MiB
+
+
+class Draws:
+    """The draws that every chain of a table has, at one moment."""
+
+    def __init__(self, table: Readable, budget: int) -> None:
+        self.table = table
+        self.budget = budget
+        self.count = min(table.counts)
+        self._loaded: dict[int, np.ndarray] = {}
+        self._arrays: dict[tuple[int, bool], Any] = {}
+        self._lazy = self._too_large()
+
+    def tree(self, group_by_chain: bool, part: Callable[[Any], Any] = lambda tree: tree) -> Any:
+        """`part` of the table's pytree: JAX arrays on the CPU, and `DrawArray`s for large sites."""
+        return jax.tree.map(
+            lambda n: self._array(n, group_by_chain), part(self.table.schema.skeleton)
+        )
+
+    def lazy_tree(
+        self, group_by_chain: bool, part: Callable[[Any], Any] = lambda tree: tree
+    ) -> Any:
+        """The same, with nothing loaded."""
+        return jax.tree.map(
+            lambda n: self.lazy(n, group_by_chain), part(self.table.schema.skeleton)
+        )
+
+    def lazy(self, number: int, group_by_chain: bool) -> DrawArray:
+        return DrawArray(self.table.source(number, self.count), not group_by_chain, self.budget)
+
+    def _array(self, number: int, group_by_chain: bool) -> Any:
+        if (number, group_by_chain) not in self._arrays:
+            self._arrays[number, group_by_chain] = self._make(number, group_by_chain)
+        return self._arrays[number, group_by_chain]
+
+    def _make(self, number: int, group_by_chain: bool) -> Any:
+        lazy = self.lazy(number, group_by_chain)
+        if number in self._lazy:
+            return lazy
+        if number not in self._loaded:
+            whole = self.table.source(number, self.count)
+            self._loaded[number] = contiguous(whole.read(everything(whole.shape)))
+        # A reshape in NumPy is a view, and in JAX a copy.
+        values = as_host_array(self._loaded[number].reshape(lazy.shape))
+        impl = self.table.schema.fields[number].key_impl
+        return jax.random.wrap_key_data(values, impl=impl) if impl else values
+
+    def _too_large(self) -> set[int]:
+        """The fields to leave where they are, among those whose loading would take memory."""
+        layout, fields = self.table.layout, self.table.schema.fields
+        room = max(self.budget // 2, _LOADED_TOTAL_BYTES)
+        whole = self.count == layout.num_draws or layout.num_chains == 1
+        lazy = set()
+        for number, field in sorted(enumerate(fields), key=lambda pair: pair[1].nbytes):
+            plain = self.table.in_memory and not field.narrowed
+            if not field.stored or (plain and whole):
+                continue
+            nbytes = field.nbytes * layout.num_chains * self.count
+            room -= nbytes
+            if room < 0 or (nbytes > LOADED_SITE_BYTES and not plain):
+                lazy.add(number)
+        return lazy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Draws, (self.table, self.budget)
+
+
+def to_numpy(tree: Any) -> Any:
+    """Load a pytree of draws, or refuse with its size."""
+    lazy = [leaf for leaf in jax.tree.leaves(tree, is_leaf=is_lazy) if is_lazy(leaf)]
+    require_memory(
+        sum(leaf.nbytes for leaf in lazy),
+        "Loading all the draws",
+        "Use get_samples(), whose large sites stay on disk, and index or reduce them.",
+    )
+    return jax.tree.map(np.asarray, tree, is_leaf=is_lazy)

@@ -1,0 +1,178 @@
+"""Writing a table to a Zarr store: the commit protocol. See docs/format.md.
+
+Draws go to their shards first. One compare-and-swap of the lane's record then publishes them,
+with the state that continues from them. The Zarr metadata follows, and may only lag.
+"""
+
+import contextlib
+import dataclasses
+import json
+
+import numpy as np
+
+from .._runtime.sizes import MiB
+from .catalog import Catalog
+from .claim import Claim, replaced
+from .disk import DiskTable
+from .errors import StoreError
+from .location import damaged, wait_for
+from .manifest import Manifest, manifest_key
+from .protocol import Commit, Layout, Readable
+from .records import Record, read_record, record_key
+from .schema import Schema
+from .tiles import Source
+
+# TensorStore holds about two more copies of whatever it is writing.
+_BYTES_IN_FLIGHT = 4 * MiB
+
+
+def create_table(catalog: Catalog, name: str, manifest: Manifest, claim: Claim) -> None:
+    """Write an empty table. A crash before the last step leaves a store without it."""
+    catalog.reserve(name, manifest.groups)
+    empty = Record(manifest.id, claim.token, 0, Commit()).encode()
+    records = {record_key(name, lane): empty for lane in range(manifest.layout.num_lanes)}
+    files = {**_metadata_files(manifest, 0), **records, manifest_key(name): manifest.encode()}
+    catalog.location.write_all(files)
+    catalog.show(name, manifest, 0)
+
+
+class DiskWriter:
+    """The one writer of a table. It takes the table's records over, and releases the claim."""
+
+    in_memory = False
+
+    def __init__(self, table: DiskTable, catalog: Catalog, claim: Claim) -> None:
+        self.table = table
+        self._catalog = catalog
+        self._claim = claim
+        self._location = table.location
+        self._versions: dict[int, tuple[int, bytes]] = {}
+        for lane in range(self.layout.num_lanes):
+            record, generation = read_record(self._location, record_key(table.name, lane))
+            self._versions[lane] = (record.serial, generation)
+            table.headers[lane] = dataclasses.replace(record.commit, arrays={})
+            if record.writer != claim.token:
+                # From here on, the earlier writer's compare-and-swap fails.
+                self._swap(lane, record.commit)
+        self._written = list(self.counts)
+
+    @property
+    def schema(self) -> Schema:
+        return self.table.schema
+
+    @property
+    def layout(self) -> Layout:
+        return self.table.layout
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return self.table.counts
+
+    def source(self, field: int, count: int) -> Source:
+        return self.table.source(field, count)
+
+    def last_commit(self, lane: int) -> Commit:
+        return self.table.last_commit(lane)
+
+    def write(self, lane: int, start: int, values: dict[int, np.ndarray]) -> None:
+        # Nothing fences a shard, so look first. A writer replaced after this look can only
+        # repeat draws that its successor also makes, since it writes no rows but its own.
+        self._claim.check()
+        chains = self.layout.chains(lane)
+        with self._location.explaining("write draws"):
+            futures, in_flight = [], 0
+            try:
+                for number, block in values.items():
+                    if block.size == 0:
+                        continue
+                    self._require_earlier_rows(number, chains, start)
+                    rows = self.table.array(number)[chains, start : start + block.shape[1]]
+                    write = rows.write(block, can_reference_source_data_indefinitely=True)
+                    futures.append(write.commit)
+                    self._written[lane] = start + block.shape[1]
+                    if (in_flight := in_flight + block.nbytes) > _BYTES_IN_FLIGHT:
+                        wait_for(futures)
+                        futures, in_flight = [], 0
+            finally:
+                wait_for(futures)
+
+    def commit(self, lane: int, commit: Commit) -> None:
+        self._claim.check()
+        self._swap(lane, commit)
+        if min(self.counts) != self._catalog.tables[self.table.name]:
+            self.publish()
+
+    def widen(self, field: int) -> None:
+        self._claim.check()
+        old = self.table.manifest
+        narrow, spec = old.schema.fields[field], old.arrays[field]
+        fields = tuple(f.widened() if n == field else f for n, f in enumerate(old.schema.fields))
+        new = dataclasses.replace(
+            old,
+            schema=dataclasses.replace(old.schema, fields=fields),
+            arrays={**old.arrays, field: dataclasses.replace(spec, separator="/")},
+        )
+        source, copy = self.table.array(field, old), self.table.array(field, new)
+        with self._location.explaining(f"widen {narrow.name!r}"):
+            for lane, count in enumerate(self._written):
+                for _, chains, draws in spec.files(narrow, self.layout.chains(lane), count):
+                    copy[chains, draws].write(source[chains, draws].read().result()).result()
+        self._replace_manifest(new)
+        self._location.delete(f"{spec.key(narrow)}/c.")
+
+    def extend(self, num_draws: int) -> None:
+        """Make room for more draws."""
+        layout = dataclasses.replace(self.layout, num_draws=num_draws)
+        self._replace_manifest(dataclasses.replace(self.table.manifest, layout=layout))
+
+    def close(self) -> Readable:
+        try:
+            self._claim.check()
+            self.publish(each_array=True)
+        finally:
+            self._claim.release()
+        return self.table
+
+    def publish(self, each_array: bool = False) -> None:
+        """Show Zarr readers the draws that every chain has committed."""
+        # An array's own zarr.json matters only to readers that ignore the consolidated one. It is
+        # brought up to date when the table fills or closes, and until then shows too few draws.
+        manifest, count = self.table.manifest, min(self.counts)
+        if each_array or count == self.layout.num_draws:
+            self._location.write_all(_metadata_files(manifest, count))
+        self._catalog.show(self.table.name, manifest, count)
+
+    def _replace_manifest(self, manifest: Manifest) -> None:
+        self._location.write(manifest_key(self.table.name), manifest.encode())
+        self.table.manifest = manifest
+        self.publish(each_array=True)
+
+    def _swap(self, lane: int, commit: Commit) -> None:
+        key = record_key(self.table.name, lane)
+        serial, generation = self._versions[lane]
+        raw = Record(self.table.manifest.id, self._claim.token, serial + 1, commit).encode()
+        written = self._location.write(key, raw, if_equal=generation)
+        if not written:
+            # `touch` changes a file's generation too, and people do that against scratch purges.
+            with contextlib.suppress(StoreError):
+                found, generation = read_record(self._location, key)
+                if (found.writer, found.serial) == (self._claim.token, serial):
+                    written = self._location.write(key, raw, if_equal=generation)
+        if not written:
+            raise replaced(self._location)
+        self._versions[lane] = (serial + 1, written)
+        self.table.headers[lane] = dataclasses.replace(commit, arrays={})
+
+    def _require_earlier_rows(self, field: int, chains: slice, start: int) -> None:
+        """Adding rows to a shard that has gone would bring its earlier rows back as fill."""
+        spec = self.table.manifest.arrays[field]
+        if start % spec.shard[1]:
+            described = self.schema.fields[field]
+            for key, _, _ in spec.files(described, chains, start, start - start % spec.shard[1]):
+                if self._location.read(key, 1) is None:
+                    raise StoreError(f"{key} has gone from the store. {damaged(self._location)}")
+
+
+def _metadata_files(manifest: Manifest, count: int) -> dict[str, bytes]:
+    nodes = manifest.nodes(count)
+    return {f"{key}/zarr.json": json.dumps(node).encode() for key, node in nodes.items()}

@@ -1,0 +1,113 @@
+"""Every use of a private NumPyro or JAX name. tests/test_upstream.py pins each one."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpyro
+from numpyro.infer import HMC, MCMC, SA
+
+
+def version_error(name: str) -> ImportError:
+    """The one error for a private name that has gone."""
+    return ImportError(
+        f"numpyro-lowmem needs {name}, which NumPyro {numpyro.__version__} with JAX "
+        f"{jax.__version__} does not have. Upgrade numpyro-lowmem, or install a NumPyro that it "
+        "supports: pip install 'numpyro>=0.21,<0.23'."
+    )
+
+
+def private(module: str, name: str) -> Any:
+    """A private name of a module."""
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (AttributeError, ImportError) as error:
+        raise version_error(f"{module}.{name}") from error
+
+
+def attribute(owner: Any, name: str) -> Any:
+    """A private attribute of one of NumPyro's objects."""
+    try:
+        return getattr(owner, name)
+    except AttributeError as error:
+        raise version_error(f"{type(owner).__name__}.{name}") from error
+
+
+def is_tracing() -> bool:
+    """Whether the caller is inside `jit`, `vmap`, `pmap` or another transformation."""
+    return bool(private("numpyro.util", "_is_under_jax_transform")())
+
+
+def runs_eagerly() -> bool:
+    """Whether the user has turned compilation off, to debug a model."""
+    return bool(jax.config.jax_disable_jit or private("numpyro.util", "_DISABLE_CONTROL_FLOW_PRIM"))
+
+
+class StockMCMC(MCMC):
+    """Stock `MCMC`, whose private record of the draws can be filled in on demand.
+
+    Other libraries read `_states` directly.
+    """
+
+    _states_on_demand: Callable[[], Any] | None = None
+
+    @property
+    def _states(self) -> Any:
+        if self._states_on_demand is not None:
+            return self._states_on_demand()
+        return self._given_states
+
+    @_states.setter
+    def _states(self, states: Any) -> None:
+        self._given_states, self._states_on_demand = states, None
+
+
+def publish_draws(mcmc: StockMCMC, states: Callable[[], Any] | None) -> None:
+    """Replace what stock's readers see, and free what they held."""
+    mcmc._states = mcmc._states_flat = None
+    mcmc._states_on_demand = states
+
+
+def publish_call(mcmc: MCMC, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Note the model's arguments, which `az.from_numpyro` reads."""
+    mcmc._args, mcmc._kwargs = args, kwargs
+
+
+def last_call(mcmc: MCMC) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return attribute(mcmc, "_args"), attribute(mcmc, "_kwargs")
+
+
+def publish_last_state(mcmc: MCMC, state: Any) -> None:
+    mcmc._last_state = state
+
+
+def jits_model_args(mcmc: MCMC) -> bool:
+    return bool(attribute(mcmc, "_jit_model_args"))
+
+
+def take_request(mcmc: MCMC) -> str:
+    """What stock's `warmup` or `_compile` is calling `run` for, if anything. Asking clears it."""
+    asked = dict(attribute(mcmc, "_collection_params"))
+    attribute(mcmc, "_set_collection_params")()
+    if asked["phase"] == "warmup":
+        return "collect_warmup" if asked["lower"] < asked["upper"] else "warmup"
+    return "compile" if asked["upper"] == 0 else "run"
+
+
+def is_initialised(kernel: Any) -> bool:
+    """Stock's test of whether a kernel can sample without another `init`."""
+    return getattr(kernel, "_sample_fn", None) is not None
+
+
+def forget_sample_fn(kernel: Any) -> None:
+    """A vectorized `init` wraps the sample function in `vmap`, again on every call."""
+    if isinstance(kernel, HMC | SA):
+        kernel._init_fn = kernel._sample_fn = None
+
+
+def potential_fn(kernel: Any) -> Callable[[Any], Any] | None:
+    """The potential of a kernel that was given one in place of a model."""
+    if getattr(kernel, "model", None) is not None:
+        return None
+    return getattr(kernel, "_potential_fn", None) or getattr(kernel, "potential_fn", None)
