@@ -1,0 +1,105 @@
+"""Running means and variances."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from .._store.protocol import Readable
+from .._store.schema import Field
+
+PARTS = ("shift", "sum", "squares")
+BYTES_PER_ELEMENT = 8 * len(PARTS)
+
+# Rows at least this long are added one by one, and shorter ones this many values at a time.
+_STRIDE = 16384
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Moments:
+    """The mean and variance of a site whose draws were not kept, in float64."""
+
+    mean: np.ndarray
+    var: np.ndarray
+    """As `np.var`, with `ddof=0`."""
+    count: Any
+    """The number of draws: an `int`, or an array with one per chain."""
+
+    @property
+    def std(self) -> np.ndarray:
+        return np.sqrt(self.var)
+
+
+class RunningMoments:
+    """Sums of each element's distance from its first draw, for the chains of one lane.
+
+    The shift keeps the sums stable however far the mean is from zero: the first draw is never
+    more than sqrt(count) standard deviations from it. Draws are added strictly in order, so
+    the result does not depend on how they were cut into blocks.
+    """
+
+    def __init__(self, number: int, field: Field, width: int, saved: dict[str, np.ndarray]) -> None:
+        self._names = [f"moments/{number}/{part}" for part in PARTS]
+        self._shift, self._sum, self._squares = (
+            saved[name].copy() if name in saved else np.zeros((width, field.size))
+            for name in self._names
+        )
+
+    def add(self, block: np.ndarray, start: int) -> None:
+        """Take in draws from `start` on, shaped (chain, draw, *event)."""
+        rows = block.reshape(*block.shape[:2], self._sum.shape[1])
+        if start == 0:
+            first = rows[:, 0].astype(np.float64)
+            self._shift = np.where(np.isfinite(first), first, 0)
+        step = max(_STRIDE // max(self._sum.size, 1), 1)
+        with np.errstate(invalid="ignore", over="ignore"):
+            for at in range(0, rows.shape[1], step):
+                gaps = rows[:, at : at + step].astype(np.float64)
+                gaps -= self._shift[:, None]
+                for total, terms in ((self._squares, np.square(gaps)), (self._sum, gaps)):
+                    if step == 1:
+                        total += terms[:, 0]
+                    else:  # `sum` would add in pairs, and so round by block
+                        terms[:, 0] += total
+                        total[...] = np.add.accumulate(terms, axis=1)[:, -1]
+
+    def saved(self) -> dict[str, np.ndarray]:
+        """The sums themselves, which the next `add` changes."""
+        return dict(zip(self._names, (self._shift, self._sum, self._squares), strict=True))
+
+
+def read_moments(table: Readable, group_by_chain: bool) -> dict[str, Moments]:
+    """The moments of every field that keeps them, over all committed draws."""
+    fields = {n: field for n, field in enumerate(table.schema.fields) if field.stored is None}
+    layout = table.layout
+    counts = np.zeros(layout.num_chains, np.int64)
+    means = {n: np.full((layout.num_chains, field.size), np.nan) for n, field in fields.items()}
+    variances = {number: mean.copy() for number, mean in means.items()}
+    with np.errstate(invalid="ignore", divide="ignore"):
+        for lane in range(layout.num_lanes if fields else 0):
+            commit, chains = table.last_commit(lane), layout.chains(lane)
+            counts[chains] = commit.count
+            for number in fields if commit.count else ():
+                shift, total, squares = (commit.arrays[f"moments/{number}/{p}"] for p in PARTS)
+                gap = total / commit.count
+                means[number][chains] = shift + gap
+                variances[number][chains] = np.maximum(squares / commit.count - gap**2, 0)
+
+        result = {}
+        for number, field in fields.items():
+            mean, var, shape = means[number], variances[number], (layout.num_chains, *field.shape)
+            if not group_by_chain:
+                mean, var, shape = *_pool(mean, var, counts), field.shape
+            name = f"{field.group}/{field.name}" if field.name in result else field.name
+            count = counts.copy() if group_by_chain else int(counts.sum())
+            result[name] = Moments(mean.reshape(shape), var.reshape(shape), count)
+    return result
+
+
+def _pool(mean: np.ndarray, var: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if not counts.any():
+        return mean[0], var[0]
+    begun = counts > 0
+    weights = (counts[begun] / counts.sum())[:, None]
+    pooled = (weights * mean[begun]).sum(0)
+    return pooled, (weights * (var[begun] + (mean[begun] - pooled) ** 2)).sum(0)

@@ -1,0 +1,137 @@
+"""The thread that takes blocks off the device and commits them."""
+
+import collections
+import dataclasses
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from .._runtime.devices import to_host
+from .._runtime.messages import warn
+from .._store.protocol import Commit, Readable, Writable
+from .moments import RunningMoments
+from .narrowing import Narrowing
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """The next draws of a lane. Its arrays must not change until they are written."""
+
+    lane: int
+    count: int
+    arrays: Sequence[Any]
+    """One for each field, shaped (chain, draw, *event), on any device. Only the first `count`
+    draws are real. A lane of one chain may leave out the chain axis."""
+    commit: bool = True
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    state: Sequence[Any] = ()
+    """Arrays that continue the lane from the end of this block, for the commit's checkpoint."""
+
+
+class Pipeline:
+    """Writes one block while the producers compute the next. A faster producer has to wait."""
+
+    def __init__(self, table: Writable) -> None:
+        self._table = table
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="lowmem-writer")
+        self._slot = threading.Semaphore(1)
+        self._failure: BaseException | None = None
+        self._warnings: collections.deque[str] = collections.deque()
+        self._positions = list(table.counts)
+        self._moments: dict[int, dict[int, RunningMoments]] = {}
+        self._narrowing = {
+            number: Narrowing(field, self._warnings.append)
+            for number, field in enumerate(table.schema.fields)
+            if field.narrowed
+        }
+
+    def submit(self, block: Block) -> Future[None]:
+        """Queue a block, from any thread. The future is done when its arrays are free again."""
+        self._slot.acquire()
+        if self._failure is not None:
+            self._slot.release()
+            raise self._failure
+        return self._thread.submit(self._guarded, block)
+
+    def report(self) -> None:
+        """Give the writer's warnings, here, where the user's filters apply."""
+        while self._warnings:
+            warn(self._warnings.popleft())
+
+    def flush(self) -> None:
+        """Wait until every queued block is written."""
+        self._thread.submit(int).result()
+        if self._failure is not None:
+            raise self._failure
+        self.report()
+
+    def close(self) -> Readable:
+        """Finish what is queued and let the store go, whatever has failed."""
+        self._thread.shutdown()
+        try:
+            table = self._table.close()
+        finally:
+            if self._failure is not None:
+                raise self._failure
+        self.report()
+        return table
+
+    def _guarded(self, block: Block) -> None:
+        try:
+            self._write(block)
+        except BaseException as error:
+            self._failure = error
+        finally:
+            self._slot.release()
+
+    def _write(self, block: Block) -> None:
+        table, lane = self._table, block.lane
+        start = self._positions[lane]
+        self._positions[lane] = stop = start + block.count
+        moments = self._moments_of(lane)
+        values = {}
+        for number, array in enumerate(block.arrays if block.count else ()):
+            rows = to_host(array)
+            if rows.ndim == 1 + len(table.schema.fields[number].shape):
+                rows = rows[None]
+            rows = rows[:, : block.count]
+            if number in moments:
+                moments[number].add(rows, start)
+            else:
+                values[number] = self._as_stored(number, rows)
+        if values:
+            table.write(lane, start, values)
+        if block.commit:
+            arrays = {name: a for sums in moments.values() for name, a in sums.saved().items()}
+            if table.in_memory:
+                arrays = {name: array.copy() for name, array in arrays.items()}
+            else:
+                arrays.update({f"state/{i}": to_host(leaf) for i, leaf in enumerate(block.state)})
+            table.commit(lane, Commit(stop, block.notes, arrays))
+
+    def _as_stored(self, number: int, rows: np.ndarray) -> np.ndarray:
+        if number in self._narrowing:
+            is_last = min(self._positions) == self._table.layout.num_draws
+            narrow = self._narrowing[number].narrow(rows, is_last)
+            if narrow is not None:
+                return narrow
+            del self._narrowing[number]
+            self._table.widen(number)
+        return rows.astype(self._table.schema.fields[number].stored, copy=False)
+
+    def _moments_of(self, lane: int) -> dict[int, RunningMoments]:
+        if lane not in self._moments:
+            table = self._table
+            fields = {n: f for n, f in enumerate(table.schema.fields) if f.stored is None}
+            saved = table.last_commit(lane).arrays if fields and table.counts[lane] else {}
+            width = table.layout.lane_width
+            self._moments[lane] = {n: RunningMoments(n, f, width, saved) for n, f in fields.items()}
+        return self._moments[lane]
+
+
+def saved_state(commit: Commit) -> list[np.ndarray]:
+    """The `state` of the block that made a commit."""
+    return [array for name, array in commit.arrays.items() if name.startswith("state/")]

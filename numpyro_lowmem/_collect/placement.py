@@ -1,0 +1,62 @@
+"""Deciding where draws go and how many make a block, from the memory budget."""
+
+import dataclasses
+
+from .._runtime.budget import available_memory
+from .._runtime.sizes import MiB, even_split, format_bytes
+from .._store.schema import Schema
+from . import moments
+
+BLOCK_BYTES = 32 * MiB
+# Blocks alive at once for one producer: the one it fills, the one being written, and the copy
+# or copies that the store makes of that.
+_LEAST_BLOCKS = 4
+# With room for this many, several producers can work at once.
+_EASY_BLOCKS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """The arithmetic of one collection."""
+
+    in_memory: bool
+    block_size: int
+    draws_bytes: int
+    spare_blocks: int
+    """How many blocks the budget has room for beyond the least that one producer needs."""
+
+
+def place(
+    schema: Schema,
+    num_chains: int,
+    num_draws: int,
+    lane_width: int,
+    budget: int,
+    block_size: int | None = None,
+    on_disk: bool = False,
+    staged_lanes: int = 1,
+) -> Placement:
+    """Keep the draws in memory if they fit and no store was asked for, and size the blocks.
+
+    `staged_lanes` is how many lanes hold a part-filled block at once.
+    """
+    draw = max(schema.nbytes * lane_width, 1)
+    draws_bytes = schema.stored_nbytes * num_chains * num_draws
+    # The running sums, and their copy in a commit.
+    sums = sum(field.size for field in schema.fields if field.stored is None)
+    fixed = sums * moments.BYTES_PER_ELEMENT * (num_chains + lane_width)
+    fixed += 2 * sum(field.nbytes for field in schema.fields if field.narrowed)
+    least = fixed + (_LEAST_BLOCKS + staged_lanes - 1) * draw
+    if least > budget:
+        raise ValueError(
+            f"memory_budget is {format_bytes(budget)}, too small for one draw of "
+            f"{format_bytes(draw)} to be computed, queued and written. Raise it to at least "
+            f"{format_bytes(least * 1.06)}, or drop the large sites with collect_fields."
+        )
+    # A budget above what the machine has is no licence to be killed.
+    in_memory = not on_disk and draws_bytes + least <= min(budget, available_memory())
+    room = budget - fixed - (draws_bytes if in_memory else 0)
+    most = max(min(BLOCK_BYTES, room // (_EASY_BLOCKS + staged_lanes - 1)) // draw, 1)
+    size = block_size if block_size and block_size <= most else even_split(num_draws, most)
+    size = max(min(size, num_draws), 1)
+    return Placement(in_memory, size, draws_bytes, room // (size * draw) - _LEAST_BLOCKS)

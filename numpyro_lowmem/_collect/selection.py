@@ -1,0 +1,209 @@
+"""Applying the rules of `collect_fields` to what a draw holds."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._runtime.devices import is_key, without_keys
+from .._runtime.messages import suggest
+from .._store.schema import Field, Schema, key_name, storable
+from .rules import DROP, FLOATS, KEEP, MOMENTS, Rule
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """One array of a draw, as the rules see it."""
+
+    name: str
+    group: str
+    value: Any
+    """Anything with a shape and a dtype."""
+    paths: tuple[str, ...]
+    """The names that reach it, from the broadest to its own."""
+    is_site: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """The outcome for one kind of draw."""
+
+    schema: Schema
+    kept: tuple[int, ...]
+    """Which leaves of the draw become the schema's fields."""
+    actions: dict[str, str]
+    """What happens to each site, by name."""
+
+    def pick(self, draw: Any) -> list[Any]:
+        """The kept arrays. Under `jit`, whatever only the others need is never computed."""
+        leaves = jax.tree.leaves(draw)
+        return [without_keys(leaves[index]) for index in self.kept]
+
+
+def leaves_of(
+    tree: Any, group: str, root: str | None = None, *, is_site: bool = True, bare: str = "draws"
+) -> list[Leaf]:
+    """Name the leaves of a pytree that the rules know as `root`.
+
+    A site is named for its place in the tree, or `bare` if the tree is one array. Other leaves
+    keep `root` in their names.
+    """
+    leaves = []
+    for path, value in jax.tree_util.tree_flatten_with_path(tree)[0]:
+        own = [_label(key_name(entry)) for entry in path]
+        parts = own if root is None else [root, *own]
+        paths = tuple(".".join(parts[: n + 1]) for n in range(len(parts))) or (bare,)
+        name = ".".join(own) if is_site and own else paths[-1]
+        leaves.append(Leaf(name, group, value, paths, is_site))
+    return leaves
+
+
+def matches(rule: Rule, paths: Iterable[str]) -> set[str]:
+    """The paths that a rule names. An exact match is tried first, as a name may hold a `*`."""
+    known = set(paths)
+    if rule.name in known:
+        return {rule.name}
+    pattern = rule.pattern()
+    return set() if pattern is None else set(filter(pattern.fullmatch, known))
+
+
+def unknown_name(name: str, paths: Sequence[str], argument: str = "collect_fields") -> ValueError:
+    """The error for a name that matches nothing."""
+    pattern = Rule(name, KEEP).pattern()
+    # The usual slips are to leave out "z.", and to put it in where there is no state.
+    for path in paths:
+        head, _, tail = path.partition(".")
+        if tail == name or (pattern and pattern.fullmatch(tail)):
+            hint = f"Did you mean {f'{head}.{name}'!r}?"
+            break
+        if name.partition(".")[2] == path and name.startswith("z."):
+            hint = f"Did you mean {path!r}?"
+            break
+    else:
+        hint = suggest(name, paths)
+    return ValueError(f"No site or field matches {name!r} in {argument}. {hint}")
+
+
+def select(
+    draw: Any, leaves: Sequence[Leaf], rules: Sequence[Rule], also_known: Sequence[str] = ()
+) -> Selection:
+    """Decide the fate of each leaf of `draw`. `leaves` describes them, in JAX's order.
+
+    `also_known` are names that exist but are not collected: a rule may drop them.
+    """
+    actions = _decide(leaves, rules, also_known)
+    kept = tuple(index for index, action in enumerate(actions) if action != DROP)
+    fields = tuple(_field(leaves[index], actions[index]) for index in kept)
+    numbers = {index: number for number, index in enumerate(kept) if fields[number].stored}
+    marked = jax.tree.unflatten(
+        jax.tree.structure(draw), [numbers.get(index, _GONE) for index in range(len(leaves))]
+    )
+    pruned = _prune(marked)
+    sites = {leaf.name: a for leaf, a in zip(leaves, actions, strict=True) if leaf.is_site}
+    empty = {} if isinstance(draw, dict) else None
+    return Selection(Schema(fields, empty if pruned is _GONE else pruned), kept, sites)
+
+
+def _decide(leaves: Sequence[Leaf], rules: Sequence[Rule], also_known: Sequence[str]) -> list[str]:
+    paths = list(dict.fromkeys(path for leaf in leaves for path in leaf.paths))
+    best: dict[int, tuple[tuple[bool, int, int], str]] = {}
+    on_sites = []
+    for order, rule in enumerate(rules):
+        named = matches(rule, paths)
+        if not named and not matches(rule, also_known):
+            raise unknown_name(rule.name, [*paths, *also_known])
+        exact = rule.name in named
+        hit = [i for i, leaf in enumerate(leaves) if not named.isdisjoint(leaf.paths)]
+        if rule.action in (MOMENTS, *FLOATS):
+            hit = _able(rule, hit, leaves)
+        for index in hit:
+            depth = leaves[index].paths.index(rule.name) if exact else 0
+            # An exact name beats a pattern, and a later pattern an earlier one. The name of a
+            # whole subtree, such as "z", is the weakest of all.
+            broad = exact and depth == 0 and len(leaves[index].paths) > 1
+            rank = (exact and not broad, -1 if broad else depth, order)
+            best[index] = max(best.get(index, (rank, "")), (rank, rule.action))
+        if any(leaves[index].is_site for index in hit):
+            on_sites.append(rule)
+
+    if on_sites and all(rule.action == KEEP and not rule.listed for rule in on_sites):
+        names = [rule.name for rule in on_sites]
+        raise ValueError(
+            "A dict in collect_fields keeps the sites that it does not name, so saying True of "
+            f"some does nothing. To keep only those, give a list: collect_fields={names}."
+        )
+    selects = any(rule.listed and rule.action == KEEP for rule in on_sites)
+    return [
+        best[index][1] if index in best else DROP if selects and leaf.is_site else KEEP
+        for index, leaf in enumerate(leaves)
+    ]
+
+
+def _able(rule: Rule, hit: list[int], leaves: Sequence[Leaf]) -> list[int]:
+    """The leaves that a rule can apply to. A broad rule passes over the others."""
+
+    def can(leaf: Leaf) -> bool:
+        if is_key(leaf.value) or jnp.issubdtype(leaf.value.dtype, jnp.complexfloating):
+            return False
+        return rule.action == MOMENTS or jnp.issubdtype(leaf.value.dtype, jnp.floating)
+
+    able = [index for index in hit if can(leaves[index])]
+    if hit and not able:
+        leaf = leaves[hit[0]]
+        kind = "an integer" if jnp.issubdtype(leaf.value.dtype, jnp.integer) else "not a real float"
+        raise ValueError(
+            f"Cannot keep {leaf.paths[-1]!r} as {rule.action}: it is {kind} "
+            f"({leaf.value.dtype}), and its values would change. Keep it as it is, or drop it."
+        )
+    return able
+
+
+def _field(leaf: Leaf, action: str) -> Field:
+    value, impl = leaf.value, None
+    if is_key(value):
+        impl = _key_impl(value)
+        value = jax.eval_shape(jax.random.key_data, value)
+    dtype = jnp.dtype(value.dtype)
+    stored: str | None = storable(dtype)
+    if action == MOMENTS:
+        stored = None
+    elif action in FLOATS and np.dtype(action).itemsize < dtype.itemsize:
+        stored = action
+    return Field(leaf.name, leaf.group, tuple(value.shape), dtype.name, stored, impl)
+
+
+def _key_impl(value: Any) -> str:
+    """`jax.random.key_impl` wants an array, and `value` may be only a shape and a dtype."""
+    seen = []
+    jax.eval_shape(lambda key: seen.append(str(jax.random.key_impl(key))), value)
+    return seen[0]
+
+
+def _label(key: Any) -> str:
+    return ",".join(map(str, key)) if isinstance(key, tuple) else str(key)
+
+
+_GONE: Any = object()
+
+
+def _prune(node: Any) -> Any:
+    """Remove what is gone: from a dict with its key, and elsewhere by leaving `None`."""
+    if isinstance(node, dict):
+        pruned = {key: _prune(child) for key, child in node.items()}
+        left = {key: child for key, child in pruned.items() if child is not _GONE}
+        if node and not left:
+            return _GONE
+        same = node.copy()
+        same.clear()
+        same.update(left)
+        return same
+    if node is _GONE or isinstance(node, int):
+        return node
+    return jax.tree.map(
+        lambda child: None if (kept := _prune(child)) is _GONE else kept,
+        node,
+        is_leaf=lambda child: child is not node,
+    )
