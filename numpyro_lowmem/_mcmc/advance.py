@@ -1,0 +1,157 @@
+"""The one compiled function: advance a lane by some steps, writing draws into a block."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.util import cond, identity, while_loop
+
+from .. import _upstream
+from .._store.schema import Schema
+from .chains import Chains
+from .kernels import statistic
+
+_NEGLIGIBLE_SECONDS = 0.01
+
+
+class Tally(NamedTuple):
+    """What one call did. The arrays have an entry for each chain of the lane."""
+
+    step: Any
+    gradients: Any
+    divergences: Any
+    step_size: Any
+
+
+class Advance:
+    """Its trip count is traced, so one compilation serves warmup, full blocks and the last one.
+
+    It does no I/O. The block is donated and the state is not, so a checkpoint can hold the state.
+    """
+
+    def __init__(
+        self,
+        step: Callable[[Any, Any], Any],
+        draw: Callable[[Any, Any], list[Any]],
+        schema: Schema,
+        chains: Chains,
+        thinning: int,
+        rows: int,
+        state: Any,
+        traced: list[Any],
+    ) -> None:
+        self.rows = rows
+        self._placed = [leaf.sharding for leaf in traced]
+        front = (rows,) if chains.width == 1 else (chains.width, rows)
+        shapes = [jax.ShapeDtypeStruct((*front, *f.shape), f.dtype) for f in schema.fields]
+        function = _advance_function(step, draw, chains, thinning)
+
+        def zeros() -> list[jax.Array]:
+            return [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]
+
+        self.temporary_bytes = 0
+        self._call, self.new_block = function, zeros
+        self._shardings = None
+        self.overhead = 0.0
+        if not _upstream.runs_eagerly():
+            jitted = jax.jit(function, donate_argnums=1, keep_unused=True)
+            compiled = jitted.lower(state, shapes, traced, np.zeros(5, np.int32)).compile()
+            self._call = compiled
+            self._shardings, block_shardings = compiled.input_shardings[0][:2]
+            self.new_block = jax.jit(zeros, out_shardings=block_shardings).lower().compile()
+            self.temporary_bytes = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
+            self.overhead = self._time_empty_call(state, traced)
+
+    def serves(self, rows: int, traced: list[Any]) -> bool:
+        return rows <= self.rows and self._placed == [leaf.sharding for leaf in traced]
+
+    def __call__(
+        self, state: Any, block: list[Any], traced: list[Any], counters: tuple[int, ...]
+    ) -> tuple[Any, list[Any], Tally]:
+        """Run, and wait for the result.
+
+        `counters` holds the current step, the step to stop at, the schedule's first step, the
+        number of the draw in the block's first row, and the most gradients to take.
+        """
+        if self._shardings is not None:
+            state = jax.tree.map(_placed_as, state, self._shardings)
+        state, block, tally = self._call(state, block, traced, np.array(counters, np.int32))
+        step, *rest = (np.asarray(value).reshape(-1) for value in tally)
+        return state, block, Tally(int(step[0]), *rest)
+
+    def _time_empty_call(self, state: Any, traced: list[Any]) -> float:
+        block = jax.block_until_ready(self.new_block())
+        for _ in range(2):  # the first may include one-time work
+            began = time.perf_counter()
+            _, block, _ = self(state, block, traced, (0, 0, 0, 0, 1))
+            if (seconds := time.perf_counter() - began) < _NEGLIGIBLE_SECONDS:
+                break
+        return seconds
+
+
+def _placed_as(leaf: jax.Array, sharding: Any) -> jax.Array:
+    return leaf if leaf.sharding == sharding else jax.device_put(leaf, sharding)
+
+
+def _advance_function(
+    step: Callable[[Any, Any], Any],
+    draw: Callable[[Any, Any], list[Any]],
+    chains: Chains,
+    thinning: int,
+) -> Callable[..., Any]:
+    batch = chains.count if chains.vectorized else 1
+    axis = int(chains.vectorized)
+
+    def per_chain(state: Any, default: Any, *path: str) -> jax.Array:
+        value = statistic(state, *path)
+        if value is None or value.size % batch:
+            return jnp.full(batch, default)
+        return value.reshape(batch, -1)[:, 0].astype(default.dtype)
+
+    def advance(state: Any, block: list[Any], traced: list[Any], counters: Any) -> Any:
+        start, stop, first_step, first_draw, most_gradients = counters
+        none = jnp.zeros(batch, jnp.int32)
+
+        def unfinished(carry: Any) -> Any:
+            _, _, i, gradients, _ = carry
+            # A NUTS step can cost a thousand times the one before, so a call is bounded in
+            # gradients too. Mapped chains cannot see each other's, and must stop together.
+            return (i < stop) & (chains.transform is not None or gradients.max() < most_gradients)
+
+        def one_step(carry: Any) -> Any:
+            state, block, i, gradients, divergences = carry
+            state = step(state, traced)
+            # As in stock, the draw is computed outside the branch, so XLA fuses it the same way.
+            values = draw(state, traced)
+            number, phase = jnp.divmod(i - first_step, thinning)
+            keep = (i >= first_step) & (phase == thinning - 1)
+
+            def write(block: list[Any]) -> list[Any]:
+                return [
+                    jax.lax.dynamic_update_index_in_dim(rows, value, number - first_draw, axis)
+                    for rows, value in zip(block, values, strict=True)
+                ]
+
+            block = cond(keep, block, write, block, identity)
+            gradients += per_chain(state, np.int32(0), "num_steps")
+            divergences += keep * per_chain(state, np.int32(0), "diverging")
+            return state, block, i + 1, gradients, divergences
+
+        state, block, *tally = while_loop(unfinished, one_step, (state, block, start, none, none))
+        return (
+            state,
+            block,
+            (*tally, per_chain(state, np.float32("nan"), "adapt_state", "step_size")),
+        )
+
+    if (transform := chains.transform) is None:
+        return advance
+
+    def mapped(state: Any, block: list[Any], traced: list[Any], counters: Any) -> Any:
+        # Mapping the counters too would make `vmap` select over the whole block at every step.
+        return transform(lambda pair: advance(*pair, traced, counters))((state, block))
+
+    return mapped

@@ -1,0 +1,107 @@
+"""What a callback is told, and a callback that stops a run once it has converged."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from .._collect.moments import Moments
+from .._collect.rules import KEEP, Rule
+from .._collect.selection import leaves_of, matches, unknown_name
+from .._diagnostics.convergence import worst_rhat_ess
+from .._results.posterior import Posterior
+from .._store.draw_array import is_lazy
+
+_LEAST_DRAWS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """Where a run stands after a block. The tuples have an entry for each chain."""
+
+    phase: str
+    """`"warmup"` or `"sample"`."""
+    num_steps: tuple[int, ...]
+    """The steps taken, those of warmup included."""
+    total_steps: int
+    num_draws: tuple[int, ...]
+    """The draws that are committed."""
+    total_draws: int
+    divergences: tuple[int, ...]
+    """Among the draws."""
+    _posterior: Posterior = dataclasses.field(repr=False)
+
+    def get_samples(self, group_by_chain: bool = False) -> Any:
+        """The draws so far, as `LowMemMCMC.get_samples` returns them."""
+        return self._posterior.get_samples(group_by_chain)
+
+    def get_extra_fields(self, group_by_chain: bool = False) -> dict[str, Any]:
+        """The extra fields so far."""
+        return self._posterior.get_extra_fields(group_by_chain)
+
+    def get_moments(self, group_by_chain: bool = False) -> dict[str, Moments]:
+        """The running moments so far."""
+        return self._posterior.get_moments(group_by_chain)
+
+
+Callback = Callable[[Progress], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class UntilConverged:
+    """See `until_converged`."""
+
+    rhat: float
+    ess: float
+    sites: tuple[str, ...] | None
+
+    def __call__(self, progress: Progress) -> bool:
+        posterior, count = progress._posterior, min(progress.num_draws)
+        if progress.phase != "sample" or count < _LEAST_DRAWS or not self._is_due(progress):
+            return False
+        rhat, ess = worst_rhat_ess(self.watched(posterior), posterior.draws.budget)
+        return bool(rhat <= self.rhat and ess >= self.ess)
+
+    def watched(self, posterior: Posterior) -> dict[str, Any]:
+        """The draws to judge. It raises if there are none, so a run checks it before warmup."""
+        draws = posterior.lazy_samples(exclude_deterministic=self.sites is None)
+        arrays = jax.tree.leaves(draws, is_leaf=is_lazy)
+        numbered = jax.tree.structure(draws, is_leaf=is_lazy).unflatten(range(len(arrays)))
+        leaves = leaves_of(numbered, "", posterior.facts.sample_field)
+        names = [path for leaf in leaves for path in (leaf.name, *leaf.paths)]
+        chosen = set(names) if self.sites is None else set()
+        for site in self.sites or ():
+            if not (found := matches(Rule(site, KEEP), names)):
+                raise unknown_name(
+                    site, [leaf.name for leaf in leaves], "the sites whose draws are kept"
+                )
+            chosen |= found
+        watched = {x.name: arrays[x.value] for x in leaves if chosen & {x.name, *x.paths}}
+        if not watched:
+            raise ValueError(
+                "until_converged has no draws to judge. Keep a site, and name it in sites=."
+            )
+        return watched
+
+    @staticmethod
+    def _is_due(progress: Progress) -> bool:
+        """Judging reads every draw, so it is done each time that they have grown by an eighth."""
+        size = progress._posterior.draws.table.layout.block_size
+        blocks = min(progress.num_draws) // size
+        return blocks % (1 << max(blocks.bit_length() - 4, 0)) == 0
+
+
+def until_converged(
+    rhat: float = 1.01, ess: float = 400, sites: Sequence[str] | str | None = None
+) -> Callback:
+    """A callback that stops sampling once every watched element has converged.
+
+    :param rhat: the largest rank-normalised split R-hat to accept.
+    :param ess: the smallest bulk and tail effective sample size to accept.
+    :param sites: the sites to watch, as names or patterns. By default, every kept latent.
+    """
+    if not rhat > 1 or not ess >= 0:
+        raise ValueError(f"until_converged needs rhat > 1 and ess >= 0, not {rhat} and {ess}.")
+    names = (sites,) if isinstance(sites, str) else sites
+    return UntilConverged(rhat, ess, None if names is None else tuple(names))

@@ -1,0 +1,189 @@
+"""The host's loop: lanes take turns on the device, and hand their blocks to the collector."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import jax
+
+from .._collect.collector import SampleCollector
+from .._collect.pipeline import Block
+from .._runtime import pacing
+from .._runtime.signals import DeferredSignals
+from .._runtime.sizes import MiB
+from .advance import Advance
+from .bars import ChainBars
+from .lane import Lane
+from .schedule import Schedule
+
+# A checkpoint above _CHEAP_BYTES, as with a dense mass matrix or running moments, waits until
+# it is a small share of the draws or of the time since the last one.
+_CHEAP_BYTES = MiB
+_CHECKPOINT_BYTES_PER_SECOND = 2 * MiB
+_DRAW_BYTES_PER_CHECKPOINT_BYTE = 16
+
+
+class Driver:
+    """Advances lanes to a common step. A *turn* is some compiled calls and then one block."""
+
+    def __init__(
+        self,
+        lanes: list[Lane],
+        advance: Advance,
+        traced: list[Any],
+        schedule: Schedule,
+        collector: SampleCollector,
+        block_size: int,
+        checkpoint_bytes: int,
+        workers: int,
+    ) -> None:
+        self._warmup_span = advance.rows * schedule.thinning
+        self._lanes, self._advance, self._traced = lanes, advance, traced
+        self._schedule, self._collector = schedule, collector
+        self._block_size, self._checkpoint_bytes = block_size, checkpoint_bytes
+        self._workers = workers
+        table = collector._readable()
+        self._layout = table.layout
+        self._draw_bytes = table.schema.stored_nbytes * table.layout.lane_width
+        self._x64 = jax.config.jax_enable_x64
+        self._failed = False
+        self._signals = DeferredSignals()
+        self._bars: ChainBars | None = None
+        self._phase_began: dict[str, float] = {}
+        # Blocks go round between the device and the writer, so memory is allocated only once.
+        self._blocks: dict[Future[None], list[Any]] = {}
+        self._lock = threading.Lock()
+        for lane in lanes:
+            lane.pace.overhead = advance.overhead
+
+    def run(
+        self, signals: DeferredSignals, bars: ChainBars | None, pause: Callable[[], bool] | None
+    ) -> bool:
+        """Sample to the end or a signal. True if `pause`, called after each block, stopped it."""
+        self._signals, self._bars = signals, bars
+        total, stopped = self._schedule.total_steps, False
+        while not (stopped or self._halted) and (step := self._least_step()) < total:
+            if pause is None:
+                self._reach(total)
+                continue
+            self._reach(self._next_pause(step), time.monotonic() + pacing.COMMIT_SECONDS)
+            self._commit_all()
+            if not self._halted and (stopped := pause()):
+                # Readers see the draws that every chain has, so the slower ones catch up.
+                self._reach(max(lane.step for lane in self._lanes))
+        self._commit_all()
+        return stopped
+
+    @property
+    def _halted(self) -> bool:
+        return self._failed or self._signals.received is not None
+
+    def _least_step(self) -> int:
+        return min(lane.step for lane in self._lanes)
+
+    def _next_pause(self, step: int) -> int:
+        schedule, size = self._schedule, self._layout.block_size
+        if step < schedule.warmup_steps <= schedule.first_step:
+            span = self._warmup_span
+            return min(step - step % span + span, schedule.warmup_steps)
+        return schedule.step_after(self._layout.next_stop(schedule.draws_at(step), size))
+
+    def _reach(self, goal: int, deadline: float = math.inf) -> None:
+        """Give turns to whichever lane is furthest behind."""
+
+        def due(busy: Any) -> Lane | None:
+            self._collector._report()
+            if self._halted or time.monotonic() > deadline:
+                return None
+            waiting = (lane for lane in self._lanes if lane.step < goal and lane not in busy)
+            return min(waiting, key=lambda lane: lane.step, default=None)
+
+        if self._workers == 1:
+            while lane := due(()):
+                self._turn(lane, goal)
+            return
+        running: dict[Future[None], Lane] = {}
+        with ThreadPoolExecutor(self._workers, thread_name_prefix="lowmem-chain") as pool:
+            try:
+                while True:
+                    while len(running) < self._workers and (lane := due(running.values())):
+                        running[pool.submit(self._turn_in_thread, lane, goal)] = lane
+                    if not running:
+                        return
+                    # A signal that lands on another thread does not end a wait on this one.
+                    for future in wait(running, 0.2, FIRST_COMPLETED).done:
+                        del running[future]
+                        future.result()
+            except BaseException:
+                self._failed = True
+                raise
+
+    def _turn_in_thread(self, lane: Lane, goal: int) -> None:
+        with jax.enable_x64(self._x64):  # the caller's may be set for its own thread only
+            self._turn(lane, goal)
+
+    def _turn(self, lane: Lane, goal: int) -> None:
+        schedule = self._schedule
+        first_draw = schedule.draws_at(lane.step)
+        stop = min(goal, schedule.step_after(self._layout.next_stop(first_draw, self._block_size)))
+        if lane.step < schedule.warmup_steps:  # so that every chain is soon drawing
+            stop = min(stop, schedule.warmup_steps)
+        deadline = time.monotonic() + self._turn_seconds(lane)
+        block = self._free_block()
+        while True:
+            until = min(stop, lane.step + lane.pace.steps)
+            counters = (lane.step, until, schedule.first_step, first_draw, lane.pace.work)
+            began = time.monotonic()
+            state, block, tally = self._advance(lane.state, block, self._traced, counters)
+            lane.record(state, tally, time.monotonic() - began)
+            if self._bars is not None:
+                self._bars.update()
+            # A block that is nearly full is finished, which saves rewriting its shards.
+            late = time.monotonic() > deadline and stop - lane.step > lane.pace.steps
+            if lane.step == stop or late or self._halted:
+                break
+        count = schedule.draws_at(lane.step) - first_draw
+        written = self._hand_over(lane, count, block, self._is_commit_due(lane))
+        with self._lock:
+            self._blocks[written] = block
+
+    def _turn_seconds(self, lane: Lane) -> float:
+        """Turns start short, so that a run that is stopped early has draws from every chain."""
+        rounds = math.ceil(len(self._lanes) / self._workers)
+        # The margin leaves room for the call that overruns, and for the write.
+        longest = 0.9 * pacing.COMMIT_SECONDS / rounds
+        now = time.monotonic()
+        began = self._phase_began.setdefault(self._schedule.phase(lane.step + 1), now)
+        return min(max((now - began) / (2 * rounds), lane.pace.seconds / 2), longest)
+
+    def _is_commit_due(self, lane: Lane) -> bool:
+        waited = time.monotonic() - lane.committed_at
+        draws = self._schedule.draws_at(lane.step) - self._schedule.draws_at(lane.committed_step)
+        affordable = max(
+            _CHEAP_BYTES,
+            waited * _CHECKPOINT_BYTES_PER_SECOND,
+            draws * self._draw_bytes / _DRAW_BYTES_PER_CHECKPOINT_BYTE,
+        )
+        return self._checkpoint_bytes <= affordable or waited > pacing.COMMIT_SECONDS / 4
+
+    def _hand_over(self, lane: Lane, count: int, block: list[Any], commit: bool) -> Future[None]:
+        if commit:
+            lane.committed_step, lane.committed_at = lane.step, time.monotonic()
+        notes, state = lane.notes(self._schedule.total_steps), jax.tree.leaves(lane.state)
+        return self._collector._submit(Block(lane.number, count, block, commit, notes, state))
+
+    def _commit_all(self) -> None:
+        for lane in self._lanes:
+            if lane.committed_step != lane.step:
+                self._hand_over(lane, 0, [], commit=True)
+        self._collector.flush()
+
+    def _free_block(self) -> list[Any]:
+        with self._lock:
+            for written in self._blocks:
+                if written.done():
+                    return self._blocks.pop(written)
+        return self._advance.new_block()

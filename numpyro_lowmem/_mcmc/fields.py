@@ -1,0 +1,135 @@
+"""Turning a kernel's state into a draw: `extra_fields`, `collect_fields` and post-processing."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._collect.rules import DROP, Rule
+from .._collect.selection import Selection, leaves_of, matches, select, unknown_name
+from .._store.schema import Schema, children
+
+
+@dataclasses.dataclass(frozen=True)
+class Fields:
+    """What a call asks to collect."""
+
+    sample_field: str
+    names: tuple[str, ...]
+    """The other fields of the state, with their stock meaning."""
+    removed: tuple[str, ...]
+    """Sites that are dropped the stock way, with "~z.site" in `extra_fields`."""
+    rules: tuple[Rule, ...]
+
+    @classmethod
+    def of(cls, kernel: Any, extra_fields: Sequence[str], rules: tuple[Rule, ...]) -> "Fields":
+        if not isinstance(extra_fields, tuple | list):
+            raise TypeError(
+                f"extra_fields must be a tuple or a list of names, not {extra_fields!r}. For one "
+                'name, write ("name",).'
+            )
+        field = kernel.sample_field
+        asked = dict.fromkeys((*kernel.default_fields, *extra_fields))
+        removed = tuple(name[1:] for name in asked if name.startswith(f"~{field}."))
+        names = tuple(name for name in asked if name != field and name[1:] not in removed)
+        return cls(field, names, removed, rules)
+
+    def resolve(self, state: Any) -> "Fields":
+        """Check the names against a state, and add the fields that `collect_fields` asks for."""
+        paths = list(_paths(state))
+        for name in self.names:
+            if _look_up(state, name) is _ABSENT:
+                raise unknown_name(name, [path for path, _ in paths], "extra_fields")
+        outside = {path: is_leaf for path, is_leaf in paths if not self._is_site(path)}
+        names = dict.fromkeys(self.names)
+        for rule in self.rules:
+            if rule.action == DROP or self._is_site(rule.name):
+                continue
+            if rule.pattern() is None or rule.name in outside:
+                found = [rule.name] if _look_up(state, rule.name) is not _ABSENT else []
+            elif rule.name.startswith("*.") or rule.name == "*":
+                found = []  # it speaks of what is collected, not of the whole state
+            else:
+                found = sorted(path for path in matches(rule, outside) if outside[path])
+            for name in found:
+                if not any(name.startswith(f"{other}.") for other in names):
+                    names[name] = None
+        return dataclasses.replace(self, names=tuple(names))
+
+    def draw(self, state: Any, postprocess: Callable[[Any], Any], batch: int | None) -> Any:
+        """Everything that could be kept of one state. With `batch`, it has a chain axis."""
+        position = _look_up(state, self.sample_field)
+        draw = {name: _look_up(state, name) for name in self.names}
+        if batch is not None:
+            postprocess = jax.vmap(postprocess, axis_size=batch)
+            draw = jax.tree.map(lambda leaf: _per_chain(leaf, batch), draw)
+        return jax.tree.map(jnp.asarray, {**draw, self.sample_field: postprocess(position)})
+
+    def select(self, draw: Any, state: Any, prefix: str) -> Selection:
+        """Apply the rules to the shapes of one chain's draw."""
+        leaves = []
+        for name in sorted(draw):
+            is_site = name == self.sample_field
+            group = prefix + ("posterior" if is_site else "sample_stats")
+            own = leaves_of(draw[name], group, name, is_site=is_site)
+            if not is_site and self._is_site(name):
+                # "z.a" in collect_fields is the site, not its unconstrained value.
+                own = [dataclasses.replace(leaf, paths=()) for leaf in own]
+            leaves.extend(own)
+        sites = [path for leaf in leaves if leaf.is_site for path in leaf.paths]
+        for name in self.removed:
+            if name not in sites:
+                raise unknown_name(name, list(dict.fromkeys(sites)), "extra_fields")
+        rules = (*self.rules, *(Rule(name, DROP) for name in self.removed))
+        known = [path for path, _ in _paths(state) if not self._is_site(path)]
+        selection = select(draw, leaves, rules, known)
+        skeleton = {self.sample_field: {}, **selection.schema.skeleton}
+        return dataclasses.replace(selection, schema=Schema(selection.schema.fields, skeleton))
+
+    def position(self, state: Any) -> Any:
+        """The unconstrained sample in a state."""
+        return _look_up(state, self.sample_field)
+
+    def _is_site(self, path: str) -> bool:
+        return path == self.sample_field or path.startswith(f"{self.sample_field}.")
+
+
+_ABSENT = object()
+
+
+def _look_up(node: Any, path: str) -> Any:
+    """Follow a path through items and attributes. Items come first, and may have dots in them."""
+    if isinstance(node, Mapping):
+        for key in sorted((k for k in node if isinstance(k, str)), key=len, reverse=True):
+            if path == key:
+                return node[key]
+            if path.startswith(f"{key}."):
+                found = _look_up(node[key], path[len(key) + 1 :])
+                if found is not _ABSENT:
+                    return found
+    head, dot, rest = path.partition(".")
+    if isinstance(node, list | tuple) and head.isdecimal():
+        child = node[int(head)] if int(head) < len(node) else _ABSENT
+    else:
+        child = getattr(node, head, _ABSENT)
+    if child is _ABSENT or (callable(child) and children(child) is None):
+        return _ABSENT
+    return _look_up(child, rest) if dot else child
+
+
+def _paths(node: Any, prefix: str = "") -> Iterator[tuple[str, bool]]:
+    """Every path into a state, and whether it should be collected whole."""
+    for key, child in children(node) or ():
+        below = children(child)
+        is_whole = below is None or not all(isinstance(name, str | int) for name, _ in below)
+        yield f"{prefix}{key}", is_whole
+        if not is_whole:
+            yield from _paths(child, f"{prefix}{key}.")
+
+
+def _per_chain(leaf: Any, batch: int) -> Any:
+    """An ensemble's state has fields that its chains share."""
+    shape = jnp.shape(leaf)
+    return leaf if shape[:1] == (batch,) else jnp.broadcast_to(leaf, (batch, *shape))

@@ -1,0 +1,123 @@
+"""Telling whether a store holds this very run. See docs/long-runs.md."""
+
+import inspect
+from typing import Any
+
+import jax
+
+from .. import _upstream
+from .._runtime import digest, model_probe
+from .chains import Start
+from .kernels import inner_kernels
+from .program import Program
+from .schedule import Schedule
+
+# What these do is seen by running them.
+_NOT_SETTINGS = {"self", "model", "potential_fn"}
+
+
+def take_fingerprint(
+    start: Start, program: Program, schedule: Schedule, method: Any, state: Any
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The run's fingerprint as plain data, and the model's trace at a fixed point."""
+    kernel, chains = start.kernel, start.chains
+    separate = chains.count == 1 or method in ("sequential", "parallel")
+    method_name = method if isinstance(method, str) else "a callable"
+    settings = {
+        "rng_key": digest.array_digest(start.rng_key),
+        "num_warmup": start.num_warmup,
+        "thinning": schedule.thinning,
+        "num_chains": chains.count,
+        "chain_method": "sequential or parallel" if separate else method_name,
+        "x64": bool(jax.config.jax_enable_x64),
+        "kernel": type(kernel).__name__,
+        "postprocess_fn": "absent" if program.recipe.postprocess_fn is None else "given",
+        "post_warmup_state": _tree_digest(start.warm_state),
+        "init_params": _tree_digest(start.init_params),
+        **digest.describe(start.args, "the model's args"),
+        **digest.describe(start.kwargs, "the model's kwargs"),
+    }
+    position = program.fields.position(chains.of_chain(state))
+    if chains.vectorized:
+        position = jax.tree.map(lambda leaf: leaf[0], position)
+    probe, trace = _probe(start, program, model_probe.fixed_point(position))
+    target = getattr(kernel, "model", None) or _upstream.potential_fn(kernel)
+    device = next(iter(jax.tree.leaves(state)[0].devices()))
+    is_mapped = chains.transform is jax.pmap
+    fingerprint = {
+        "settings": settings,
+        "kernel": _kernel_settings(kernel, "the kernel's "),
+        **probe,
+        "closed_over": digest.closed_over(target),
+        "program": program.survey.digests(),
+        # Only the CPU repeats its reductions to the last bit.
+        "start": _tree_digest(position) if device.platform == "cpu" else None,
+        "environment": {**digest.environment(device), "a device per chain": str(is_mapped)},
+    }
+    return fingerprint, trace
+
+
+def compare(was: dict[str, Any], now: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """How two runs differ, and how their surroundings do."""
+    drift = digest.differences(was["environment"], now["environment"])
+    other_numpyro = was["environment"]["numpyro"] != now["environment"]["numpyro"]
+    faults = [
+        *digest.differences(was["settings"], now["settings"]),
+        *digest.differences(was["kernel"], now["kernel"], shared=other_numpyro),
+        *digest.differences(was["sites"], now["sites"]),
+        *model_probe.number_differences(was["numbers"], now["numbers"]),
+    ]
+    closed_over = digest.differences(was["closed_over"], now["closed_over"], shared=True)
+    # The traced program is the exact witness, but only where it would be traced the same way.
+    if drift or was["program"]["constants"] != now["program"]["constants"]:
+        faults += [f"the closed-over array {line}" for line in closed_over]
+    if not drift and not faults:
+        if was["program"] != now["program"]:
+            faults.append(
+                "the traced program differs: the code of the model, the kernel or postprocess_fn "
+                "has changed, or data or a constant that it uses, or jit_model_args"
+            )
+        elif was["start"] != now["start"]:
+            faults.append("the initial state differs")
+    return faults, drift
+
+
+def _probe(start: Start, program: Program, point: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    kernel = start.kernel
+    try:
+        if (potential := _upstream.potential_fn(kernel)) is not None:
+            numbers = {"the potential": model_probe.condense(potential(point))}
+            return {"sites": {}, "numbers": numbers}, {}
+        values = kernel.postprocess_fn(start.args, start.kwargs)(point)
+        trace = model_probe.trace_at(kernel.model, values, start.args, start.kwargs)
+        return model_probe.probe_trace(trace), trace
+    except Exception:
+        # The point is ours, so a model or a user's kernel that cannot be run at it is not at
+        # fault. The other parts of the fingerprint still hold.
+        return {"sites": {}, "numbers": {}}, {}
+
+
+def _kernel_settings(kernel: Any, prefix: str) -> dict[str, str]:
+    """The attributes that hold the arguments of the kernel's constructors."""
+    arguments = {
+        name
+        for cls in type(kernel).__mro__
+        if inspect.isfunction(cls.__init__)
+        for name in inspect.signature(cls.__init__).parameters
+    }
+    inner = dict(inner_kernels(kernel))
+    settings = {}
+    for name, value in getattr(kernel, "__dict__", {}).items():
+        if name.lstrip("_") in arguments - _NOT_SETTINGS and name not in inner:
+            settings.update(digest.describe(value, prefix + name.lstrip("_")))
+    for name, part in inner.items():
+        settings[prefix + name] = type(part).__name__
+        settings.update(_kernel_settings(part, f"{prefix}{name}."))
+    return settings
+
+
+def _tree_digest(tree: Any) -> str:
+    if tree is None:
+        return "None"
+    digests = [digest.array_digest(leaf) for leaf in jax.tree.leaves(tree)]
+    return digest.array_digest(digests).partition(" ")[2]

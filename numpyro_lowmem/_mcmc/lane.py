@@ -1,0 +1,69 @@
+"""A lane: chains that advance, and are committed, together."""
+
+import dataclasses
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._collect.pipeline import saved_state
+from .._runtime.devices import like, without_keys
+from .._runtime.pacing import Pace
+from .._store.errors import ResumeError
+from .._store.protocol import Commit
+from .advance import Tally
+
+
+@dataclasses.dataclass(eq=False)
+class Lane:
+    """Where a lane stands."""
+
+    number: int
+    state: Any
+    step: int
+    divergences: np.ndarray
+    gradients: np.ndarray
+    step_size: np.ndarray
+    committed_step: int
+    committed_at: float = dataclasses.field(default_factory=time.monotonic)
+    pace: Pace = dataclasses.field(default_factory=Pace)
+
+    @classmethod
+    def fresh(cls, number: int, state: Any, width: int) -> "Lane":
+        zeros = np.zeros(width, np.int64)
+        return cls(number, state, 0, zeros, zeros, np.full(width, np.nan), committed_step=-1)
+
+    @classmethod
+    def restored(cls, number: int, template: Any, commit: Commit) -> "Lane":
+        """The lane as it was committed. `template` is any lane's state, for its structure."""
+        leaves, structure = jax.tree.flatten(template)
+        saved = saved_state(commit)
+        if [(a.shape, a.dtype) for a in saved] != [
+            (a.shape, a.dtype) for a in map(without_keys, leaves)
+        ]:
+            raise ResumeError(
+                "Cannot resume: the kernel's state has other fields than its checkpoint. Install "
+                "the version of NumPyro that began the run; `numpyro-lowmem info` shows it."
+            )
+        state = structure.unflatten(map(like, leaves, saved))
+        notes = commit.notes
+        divergences, gradients = np.array(notes["divergences"]), np.array(notes["gradients"])
+        step_size = np.full(len(divergences), np.nan)
+        return cls(number, state, notes["step"], divergences, gradients, step_size, notes["step"])
+
+    def record(self, state: Any, tally: Tally, seconds: float) -> None:
+        """Take in the result of one compiled call."""
+        self.pace.learn(tally.step - self.step, seconds, int(tally.gradients.max()))
+        self.state, self.step, self.step_size = state, tally.step, tally.step_size
+        self.divergences = self.divergences + tally.divergences
+        self.gradients = self.gradients + tally.gradients
+
+    def notes(self, total_steps: int) -> dict[str, Any]:
+        """What a commit says of the lane."""
+        return {
+            "step": self.step,
+            "done": self.step == total_steps,
+            "divergences": self.divergences.tolist(),
+            "gradients": self.gradients.tolist(),
+        }

@@ -1,0 +1,113 @@
+"""The traced step and draw of one kernel on one kind of data."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._collect.selection import Selection
+from .._runtime.arguments import Arguments
+from .._runtime.digest import ProgramSurvey
+from .advance import Advance
+from .chains import Chains
+from .fields import Fields
+from .kernels import binds_data
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """What a program is traced from, apart from the model's arguments and the state."""
+
+    kernel: Any
+    postprocess_fn: Callable[[Any], Any] | None
+    chains: Chains
+    fields: Fields
+    num_warmup: int
+    thinning: int
+    device: Any
+    x64: bool
+
+
+class Program:
+    """Traced once, and kept for later runs that it fits."""
+
+    def __init__(self, recipe: Recipe, arguments: Arguments, traced: list[Any], state: Any) -> None:
+        self.recipe = recipe
+        self._arguments = arguments
+        self._bound = traced if binds_data(recipe.kernel) else []
+        self._advance: Advance | None = None
+        kernel, chains = recipe.kernel, recipe.chains
+        batch = chains.count if chains.vectorized else None
+        one = chains.of_chain(state)
+        fields = self.fields = recipe.fields.resolve(one)
+
+        def step(state: Any, traced: list[Any]) -> Any:
+            return kernel.sample(state, *arguments.join(traced))
+
+        def draw(state: Any, traced: list[Any]) -> Any:
+            postprocess = recipe.postprocess_fn or kernel.postprocess_fn(*arguments.join(traced))
+            return fields.draw(state, postprocess, batch)
+
+        # The advance calls these two, and so finds their traces in JAX's cache.
+        self._step, self._draw = jax.jit(step), jax.jit(draw)
+        drawn = self._draw.trace(one, traced)
+        shapes = jax.tree.map(
+            lambda info: jax.ShapeDtypeStruct(info.shape[bool(batch) :], info.dtype), drawn.out_info
+        )
+        self._selections = {
+            prefix: fields.select(shapes, one, prefix) for prefix in ("", "warmup_")
+        }
+        stepped = self._step.trace(one, traced)
+        self._jaxprs = (stepped.jaxpr, drawn.jaxpr)
+        # A weakly typed leaf, such as a Python 0, takes on the dtype that the step gives it.
+        self._dtypes = [info.dtype for info in jax.tree.leaves(stepped.out_info)]
+        self._kinds = [_kind((state, traced)), _kind((self.conform(state), traced))]
+
+    def selection(self, warmup: bool) -> Selection:
+        return self._selections["warmup_" if warmup else ""]
+
+    @functools.cached_property
+    def survey(self) -> ProgramSurvey:
+        return ProgramSurvey(*self._jaxprs)
+
+    def fits(self, recipe: Recipe, arguments: Arguments, traced: list[Any], state: Any) -> bool:
+        return (
+            recipe == self.recipe
+            and arguments.same_as(self._arguments)
+            and _kind((state, traced)) in self._kinds
+            and all(jnp.array_equal(*pair) for pair in zip(self._bound, traced, strict=False))
+        )
+
+    def conform(self, state: Any) -> Any:
+        """`state` with the dtypes that it has after a step."""
+        leaves, structure = jax.tree.flatten(state)
+        return structure.unflatten(
+            leaf
+            if isinstance(leaf, jax.Array) and leaf.dtype == dtype
+            else jnp.asarray(leaf, dtype)
+            for leaf, dtype in zip(leaves, self._dtypes, strict=True)
+        )
+
+    def advance(self, rows: int, state: Any, traced: list[Any]) -> Advance:
+        """The compiled advance, with room for at least `rows` draws."""
+        if self._advance is None or not self._advance.serves(rows, traced):
+            selection, draw = self.selection(False), self._draw
+            self._advance = Advance(
+                self._step,
+                lambda state, traced: selection.pick(draw(state, traced)),
+                selection.schema,
+                self.recipe.chains,
+                self.recipe.thinning,
+                rows,
+                state,
+                traced,
+            )
+        return self._advance
+
+
+def _kind(tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [(aval.shape, aval.dtype) for aval in map(jax.typeof, leaves)]
