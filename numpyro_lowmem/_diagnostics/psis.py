@@ -24,8 +24,8 @@ from .workers import share_out, workers
 _SHORTEST_TAIL = 5
 # Three running values and three results, in double precision.
 _FIXED_BYTES = 6 * 8
-# The most draws to merge into the tails at once, as a multiple of their length.
-_MOST_MERGED = 8
+# Draws that may wait to be merged into the tails, and the most to merge at once, in tail lengths.
+_MOST_WAITING, _MOST_MERGED = 2, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +64,7 @@ def bytes_per_observation(
 ) -> int:
     """What a `StreamingPsis` holds for each observation, its result included."""
     kept = tail_length(num_chains * num_draws, reff) + 1
-    return 2 * kept * _working_dtype(dtype).itemsize + _FIXED_BYTES
+    return (1 + _MOST_WAITING) * kept * _working_dtype(dtype).itemsize + _FIXED_BYTES
 
 
 class StreamingPsis:
@@ -95,8 +95,8 @@ class StreamingPsis:
         self._seen = self._merged = 0
         # The lowest log-likelihoods so far. The last is the highest of them: the cutoff.
         self._lowest = np.empty((self._size, self._kept), _working_dtype(dtype))
-        # Merging costs as much for one draw as for a tail's worth, so short blocks wait here.
-        self._waiting = np.empty((self._kept, self._size), self._lowest.dtype)
+        # Each merge passes over all the tails, however few its draws, so short blocks wait here.
+        self._waiting = np.empty((_MOST_WAITING * self._kept, self._size), self._lowest.dtype)
         # Sums over the draws that are not among the lowest, scaled so that no term exceeds 1: of
         # the weights by the cutoff's, and of the likelihoods by the highest.
         self._weights = np.zeros(self._size)
@@ -120,7 +120,7 @@ class StreamingPsis:
             waiting = self._seen - self._merged
             part, block = np.split(block, [_MOST_MERGED * self._kept])
             self._seen += len(part)
-            if waiting + len(part) <= self._kept and self._seen < self._total:
+            if waiting + len(part) <= len(self._waiting) and self._seen < self._total:
                 self._waiting[waiting : waiting + len(part)] = part
             else:
                 self._merge([self._waiting[:waiting], part])

@@ -29,8 +29,12 @@ def light_and_heavy(rng, chains, draws):
 @pytest.fixture
 def assert_matches_arviz(az, old_arviz, arviz_data):
     def check(values, reff=1.0, **settings):
+        count = values[..., 0].size
+        if old_arviz:  # 0.23 drops from the tail any draws that tie with the cutoff
+            ordered, length = np.sort(values.reshape(count, -1), axis=0), tail_length(count, reff)
+            values = values[..., ordered[length - 1] < ordered[length]]
         ours = streamed(values, reff=reff, **settings)
-        values, count = values.astype(np.float64), values[..., 0].size
+        values = values.astype(np.float64)
         if old_arviz:
             # The efficiency at which 0.23, which rounds up, takes the same tail.
             reff = 9 * count / (tail_length(count, reff) - 0.5) ** 2
