@@ -204,6 +204,10 @@ class SampleCollector:
         assert self._pipeline is not None
         return self._pipeline.submit(block)
 
+    def _check(self) -> None:
+        if self._pipeline is not None:
+            self._pipeline.check()
+
     def _report(self) -> None:
         if self._pipeline is not None:
             self._pipeline.report()

@@ -56,6 +56,11 @@ class Pipeline:
             raise self._failure
         return self._thread.submit(self._guarded, block)
 
+    def check(self) -> None:
+        """Raise the error of a write that has failed, so that no more is computed in vain."""
+        if self._failure is not None:
+            raise self._failure
+
     def report(self) -> None:
         """Give the writer's warnings, here, where the user's filters apply."""
         while self._warnings:
@@ -64,8 +69,7 @@ class Pipeline:
     def flush(self) -> None:
         """Wait until every queued block is written."""
         self._thread.submit(int).result()
-        if self._failure is not None:
-            raise self._failure
+        self.check()
         self.report()
 
     def close(self) -> Readable:
@@ -74,8 +78,7 @@ class Pipeline:
         try:
             table = self._table.close()
         finally:
-            if self._failure is not None:
-                raise self._failure
+            self.check()
         self.report()
         return table
 

@@ -85,11 +85,12 @@ class Driver:
         return min(lane.step for lane in self._lanes)
 
     def _next_pause(self, step: int) -> int:
-        schedule, size = self._schedule, self._layout.block_size
+        schedule, size = self._schedule, self._block_size
         if step < schedule.warmup_steps <= schedule.first_step:
             span = self._warmup_span
             return min(step - step % span + span, schedule.warmup_steps)
-        return schedule.step_after(self._layout.next_stop(schedule.draws_at(step), size))
+        draws = schedule.draws_at(step)
+        return schedule.step_after(self._layout.next_stop(draws, size - draws % size))
 
     def _reach(self, goal: int, deadline: float = math.inf) -> None:
         """Give turns to whichever lane is furthest behind."""
@@ -139,6 +140,7 @@ class Driver:
             began = time.monotonic()
             state, block, tally = self._advance(lane.state, block, self._traced, counters)
             lane.record(state, tally, time.monotonic() - began)
+            self._collector._check()
             if self._bars is not None:
                 self._bars.update()
             # A block that is nearly full is finished, which saves rewriting its shards.

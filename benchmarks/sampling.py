@@ -1,0 +1,220 @@
+"""`LowMemMCMC` against stock `MCMC`.
+
+*cohort* runs with `max_tree_depth=2`, so these measure storage and not convergence.
+"""
+
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from .child import peak_rss
+from .harness import MiB, Session
+
+# Stock runs one chain at a time, without its bar. So do the first two of ours, with the bar.
+CONTENDERS = {
+    "stock": {"where": "stock"},
+    "memory": {"where": "memory"},
+    "disk": {"where": "disk"},
+    "disk, threads": {"where": "disk", "chain_method": "parallel"},
+}
+
+
+def sample(
+    folder: Path,
+    workload: str,
+    where: str,
+    people: int = 0,
+    summarise: bool = False,
+    chain_method: str = "sequential",
+    **settings: Any,
+) -> Iterator[Any]:
+    import jax
+    from numpyro.infer import MCMC, NUTS
+
+    from examples import cohort, schools
+
+    if where != "stock":
+        from numpyro_lowmem import LowMemMCMC
+    if workload == "cohort":
+        kernel, data = NUTS(cohort.model, max_tree_depth=2), cohort.make_data(people)
+    else:
+        kernel, data = NUTS(schools.model), (schools.ERROR, schools.EFFECT)
+    spent = {} if where != "disk" else _time_checkpoints()
+    key = jax.random.key(0)
+    yield
+
+    if where == "stock":
+        mcmc = MCMC(kernel, progress_bar=False, chain_method=chain_method, **settings)
+    else:
+        store = folder / "run.zarr" if where == "disk" else None
+        mcmc = LowMemMCMC(kernel, store=store, chain_method=chain_method, **settings)
+    mcmc.run(key, *data)
+    draws = mcmc.get_samples()
+    for site in draws.values():
+        site.block_until_ready()
+    extra = {"draws_mib": sum(site.nbytes for site in draws.values()) / MiB, **spent}
+    if summarise:
+        began, extra["peak_before_summary"] = time.perf_counter(), peak_rss()
+        mcmc.print_summary()
+        extra["summary_s"] = time.perf_counter() - began
+    yield extra
+
+
+def _time_checkpoints() -> dict[str, float]:
+    """The wall time of commits and of the fingerprint. Commits overlap sampling, so this
+    overstates what they cost."""
+    from numpyro_lowmem._mcmc import job
+    from numpyro_lowmem._store.writer import DiskWriter
+
+    spent = {"checkpoint_s": 0.0}
+
+    def timed(function: Any) -> Any:
+        def wrapper(*args: Any) -> Any:
+            began = time.perf_counter()
+            try:
+                return function(*args)
+            finally:
+                spent["checkpoint_s"] += time.perf_counter() - began
+
+        return wrapper
+
+    DiskWriter.commit = timed(DiskWriter.commit)
+    job.take_fingerprint = timed(job.take_fingerprint)
+    return spent
+
+
+def _judge_speed(session: Session, name: str, results: dict[str, Any]) -> None:
+    stock, disk = results["stock"], results["disk"]
+    session.judge(f"{name}: time in memory / stock", results["memory"].wall / stock.wall, 1.05)
+    session.judge(f"{name}: time to disk / stock", disk.wall / stock.wall, 1.15)
+    threads = results["disk, threads"].wall / stock.wall
+    session.judge(f"{name}: time to disk, default chain method / stock", threads)
+    share = disk.extra["checkpoint_s"] / disk.wall
+    session.judge(f"{name}: share of the time in checkpoints", share, 0.03)
+
+
+def cohort(session: Session) -> None:
+    results = session.measure(
+        "sampling:sample",
+        CONTENDERS,
+        workload="cohort",
+        people=session.size(40_000, 4_000),
+        num_chains=4,
+        num_warmup=session.size(500, 50),
+        num_samples=session.size(1000, 200),
+    )
+    for name in ("disk", "disk, threads"):
+        session.judge(f"cohort: peak to {name} / stock", results[name].peak / results["stock"].peak, 1 / 8)
+    memory = results["memory"]
+    session.judge("cohort: net peak in memory / draws", memory.net / memory.extra["draws_mib"], 1.15)
+    _judge_speed(session, "cohort", results)
+
+
+def schools(session: Session) -> None:
+    results = session.measure(
+        "sampling:sample",
+        CONTENDERS,
+        workload="schools",
+        num_chains=4,
+        num_warmup=1000,
+        num_samples=session.size(10_000, 1000),
+    )
+    _judge_speed(session, "schools", results)
+
+
+def growth(session: Session) -> None:
+    draws = session.size(400, 100)
+    results = session.measure(
+        "sampling:sample",
+        {"few": {"num_samples": draws}, "ten times as many": {"num_samples": 10 * draws}},
+        repeats=1,
+        workload="cohort",
+        where="disk",
+        people=session.size(40_000, 4_000),
+        num_warmup=session.size(500, 50),
+    )
+    few, many = results.values()
+    session.judge("cohort: peak with ten times the draws / peak", many.peak / few.peak, 1.05)
+
+
+def cohort_full(session: Session) -> None:
+    people, draws = session.size(400_000, 20_000), session.size(2000, 100)
+    settings = {}
+    if shutil.disk_usage(session.scratch).free < 1.05 * 5 * 4 * people * 4 * draws:
+        print("  The disk is short, so the sites are stored as float16.")
+        settings["collect_fields"] = {"z": "float16"}
+    (result,) = session.measure(
+        "sampling:sample",
+        {"full size": settings},
+        repeats=1,
+        workload="cohort",
+        where="disk",
+        chain_method="parallel",
+        summarise=True,
+        people=people,
+        num_chains=4,
+        num_warmup=session.size(500, 20),
+        num_samples=draws,
+    ).values()
+    session.judge("cohort at full size, with print_summary: peak, GiB", result.peak / 1024, 1.25)
+
+
+def repeat(folder: Path, people: int, runs: int, new_data: bool) -> Iterator[Any]:
+    import jax
+    import numpy as np
+    from numpyro.infer import NUTS
+
+    from examples import cohort
+    from numpyro_lowmem import LowMemMCMC
+
+    compiled: list[str] = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, _, fun_name="", **__: (
+            compiled.append(fun_name) if event.endswith("backend_compile_duration") else None
+        )
+    )
+    male, diagnosis = cohort.make_data(people)
+    yield
+
+    mcmc = LowMemMCMC(
+        NUTS(cohort.model, max_tree_depth=2),
+        num_warmup=10,
+        num_samples=20 if new_data else 200,
+        store=None if new_data else folder / "run.zarr",
+        jit_model_args=new_data,
+    )
+    rss, batches = [], []
+    for run in range(runs):
+        if new_data:
+            mcmc.run(jax.random.key(run), np.roll(male, run), np.roll(diagnosis, run))
+        else:
+            mcmc.run(jax.random.key(run), male, diagnosis)
+            mcmc.post_warmup_state = mcmc.last_state
+            batches.append((mcmc.get_samples()["state"], mcmc.get_samples()["state"][-1].copy()))
+        rss.append(psutil.Process().memory_info().rss / MiB)
+    assert all(np.array_equal(lazy[-1], last) for lazy, last in batches)
+    fifth = runs // 5
+    yield {
+        "growth": max(rss[-fifth:]) / max(rss[fifth : 2 * fifth]),
+        "compilations": sum("advance" in name for name in compiled),
+        "rss": [round(size) for size in rss[::fifth]],
+    }
+
+
+def reuse(session: Session) -> None:
+    results = session.measure(
+        "sampling:repeat",
+        {
+            "ten batches": {"runs": 10, "new_data": False},
+            "fifty fits": {"runs": session.size(50, 10), "new_data": True},
+        },
+        repeats=1,
+        people=session.size(40_000, 4_000),
+    )
+    for name, result in results.items():
+        session.judge(f"{name}: RSS in the last fifth / the second", result.extra["growth"], 1.05)
+        session.judge(f"{name}: compilations of the sampler", result.extra["compilations"], 1)

@@ -1,0 +1,1 @@
+"""Runnable examples. The benchmarks import their models."""

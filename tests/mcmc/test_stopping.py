@@ -1,0 +1,233 @@
+"""Signals, callbacks, early stopping and second writers."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from numpyro.infer import MCMC
+
+from numpyro_lowmem import StoreError, open_run, summary, until_converged
+from numpyro_lowmem._cli import main
+from numpyro_lowmem._runtime import pacing
+from numpyro_lowmem._store import claim
+from tests.support import (
+    KEY,
+    Walk,
+    assert_identical,
+    assert_same_run,
+    stop_after,
+    walk,
+    walk_start,
+)
+
+ENDLESS = {"num_samples": 10**9, "thinning": 1000, "if_exists": "resume"}
+
+
+@pytest.fixture
+def live(store):
+    """Another process, sampling into the store without end."""
+    code = f"from tests.support import walk; walk(store={str(store)!r}, **{ENDLESS})"
+    root = Path(__file__).parents[2]
+    with subprocess.Popen(
+        [sys.executable, "-c", code],
+        cwd=root,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell that starts the tests in the background leaves SIGINT ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        while process.poll() is None:
+            time.sleep(0.1)
+            try:
+                if min(open_run(store).num_draws):
+                    break
+            except FileNotFoundError:
+                continue
+        yield process
+        process.kill()
+
+
+def resume_briefly(store):
+    return walk(store=store, block_size=1, callback=lambda progress: True, **ENDLESS)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_commits_says_how_to_resume_and_then_acts(number, live, store):
+    before = open_run(store).num_draws
+    live.send_signal(number)
+    _, text = live.communicate(timeout=30)
+    assert live.returncode == -number
+    assert f"stopped by {number.name}" in text and 'if_exists="resume"' in text
+    run = open_run(store)
+    assert sum(run.num_draws) > sum(before)
+    whole = walk(num_samples=min(run.num_draws) * 1000, thinning=1000)
+    assert_same_run(run, whole)
+
+
+def test_a_second_writer_is_refused_until_the_first_is_dead(live, store, capsys):
+    with pytest.raises(StoreError, match=f"being written by process {live.pid}"):
+        resume_briefly(store)
+    with pytest.raises(StoreError, match="being written"):
+        walk(store=store, if_exists="overwrite")
+    main(["info", "--json", str(store)])
+    assert json.loads(capsys.readouterr().out)["being_written"]
+    live.kill()
+    os.waitid(os.P_PID, live.pid, os.WEXITED | os.WNOWAIT)  # dead, but not yet reaped
+    before = open_run(store).num_draws
+    assert all(np.greater_equal(open_run(resume_briefly(store).path).num_draws, before))
+
+
+def test_a_writer_on_another_machine_is_refused_and_once_replaced_cannot_commit(
+    live, store, monkeypatch
+):
+    monkeypatch.setattr(claim, "_machine", lambda: "elsewhere")
+    with pytest.raises(StoreError, match="being written"):
+        resume_briefly(store)
+    monkeypatch.setattr(claim, "LEASE_SECONDS", 1.0)
+    while True:  # freeze it, but not while it holds one of TensorStore's file locks
+        live.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, live.pid, os.WSTOPPED | os.WNOWAIT)
+        if not list(store.rglob("*.__lock")):
+            break
+        live.send_signal(signal.SIGCONT)
+        time.sleep(0.05)
+    resume_briefly(store)
+    after = open_run(store).num_draws
+    live.send_signal(signal.SIGCONT)
+    _, text = live.communicate(timeout=60)
+    assert "no longer the writer" in text
+    assert open_run(store).num_draws == after
+    assert_same_run(open_run(store), walk(num_samples=min(after) * 1000, thinning=1000))
+
+
+class Hooked(Walk):
+    """Calls Python from inside the compiled step."""
+
+    def __init__(self, hook):
+        super().__init__()
+        self._call = hook
+
+    def sample(self, state, model_args, model_kwargs):
+        jax.debug.callback(self._call, state.i)
+        return super().sample(state, model_args, model_kwargs)
+
+
+def signal_at(step, number):
+    sent = []
+
+    def hook(i):
+        if i == step and not sent:
+            sent.append(os.kill(os.getpid(), number))
+
+    return Hooked(hook)
+
+
+@pytest.fixture
+def handle():
+    """Set signal handlers for one test."""
+    saved = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    yield signal.signal
+    for number, handler in saved.items():
+        signal.signal(number, handler)
+
+
+def test_after_ctrl_c_the_draws_so_far_are_in_memory(handle):
+    handle(signal.SIGINT, signal.default_int_handler)
+    mcmc = walk(kernel=signal_at(30, signal.SIGINT), num_samples=400, block_size=8, run=False)
+    with pytest.raises(KeyboardInterrupt):
+        mcmc.run(KEY, init_params=walk_start())
+    count = mcmc.get_samples(True)["a"].shape[1]
+    assert 16 <= count < 400
+    assert_same_run(mcmc, walk(num_samples=count))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_handler_of_the_users_is_called_after_the_commit_and_the_run_goes_on(handle, store):
+    seen = []
+    handle(signal.SIGTERM, lambda *_: seen.append(max(open_run(store).num_draws)))
+    mcmc = walk(kernel=signal_at(30, signal.SIGTERM), store=store, block_size=8)
+    assert len(seen) == 1 and 21 <= seen[0] < 40
+    assert_same_run(mcmc, walk())
+
+
+def test_an_exception_in_the_model_loses_nothing_that_was_committed(store):
+    broken = [True]
+
+    def hook(i):
+        if broken and i == 30:
+            raise RuntimeError("the solver failed")
+
+    settings = {"store": store, "if_exists": "resume", "block_size": 8}
+    with pytest.raises(Exception, match="the solver failed"):
+        walk(kernel=Hooked(hook), **settings)
+    assert min(open_run(store).num_draws) >= 16
+    broken.clear()
+    assert_same_run(walk(kernel=Hooked(hook), **settings), walk())
+
+
+def test_a_slow_chain_commits_by_the_clock_in_warmup_and_within_a_block(store, monkeypatch, capsys):
+    monkeypatch.setattr(pacing, "COMMIT_SECONDS", 0.1)
+    monkeypatch.setattr(pacing, "CALL_SECONDS", 0.02)
+    steps = set()
+
+    def hook(i):
+        time.sleep(0.02)
+        header = open_run(store)._table.headers[0]
+        steps.add(header.notes.get("step", 0))
+
+    mcmc = walk(kernel=Hooked(hook), num_warmup=40, num_chains=1, store=store)
+    assert any(0 < step < 40 for step in steps) and any(40 < step < 80 for step in steps)
+    assert_same_run(mcmc, walk(num_warmup=40, num_chains=1))
+
+
+def test_the_callback_sees_the_phase_the_counts_and_the_draws_so_far():
+    whole, seen = walk(MCMC), []
+
+    def watch(progress):
+        count = min(progress.num_draws)
+        assert_identical(progress.get_samples(True)["a"], whole.get_samples(True)["a"][:, :count])
+        diverging = progress.get_extra_fields(True)["diverging"]
+        assert progress.divergences == tuple(diverging.sum(1).tolist())
+        seen.append((progress.phase, progress.num_steps, progress.num_draws))
+
+    walk(callback=watch, block_size=20)
+    assert seen == [
+        ("warmup", (10, 10), (0, 0)),
+        ("sample", (30, 30), (20, 20)),
+        ("sample", (50, 50), (40, 40)),
+    ]
+
+
+def test_a_warmup_that_was_stopped_is_not_taken_for_finished():
+    mcmc = walk(callback=stop_after(1), block_size=4, run=False)
+    mcmc.warmup(KEY, init_params=walk_start())
+    assert mcmc.post_warmup_state is None
+
+
+def test_until_converged_stops_at_the_target_and_a_requeued_job_samples_no_more(store):
+    settings = {"num_samples": 20_000, "block_size": 100, "store": store, "if_exists": "resume"}
+    draws = walk(callback=until_converged(ess=500), **settings).get_samples(True)
+    count = draws["a"].shape[1]
+
+    def converged(n):
+        table = summary({k: v[:, :n] for k, v in draws.items()}, rank_normalized=True).values()
+        ess = min(min(np.min(s["ess_bulk"]), np.min(s["ess_tail"])) for s in table)
+        return ess >= 500 and max(np.max(s["r_hat_rank"]) for s in table) <= 1.01
+
+    assert converged(count) and not converged(count - 100)
+    assert_identical(walk(callback=until_converged(ess=500), **settings).get_samples(True), draws)
+
+
+def test_until_converged_checks_its_sites_before_warmup(store):
+    with pytest.raises(ValueError, match="Did you mean 'a'"):
+        walk(callback=until_converged(sites=["aa"]), store=store)
+    assert not store.exists()
+    stopped = walk(callback=until_converged(1.2, 10, sites="z.b"), num_samples=5000)
+    assert len(stopped.get_samples()["b"]) == 200

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+from numpyro_lowmem import options
+from numpyro_lowmem._runtime import budget
+from numpyro_lowmem._runtime.sizes import format_bytes, parse_bytes
+
+
+@pytest.mark.parametrize(
+    "typed, meant",
+    [
+        ("2GB", 2 * 10**9),
+        ("2 gb", 2 * 10**9),
+        (" 1.5GiB ", 3 * 2**29),
+        ("512m", 2**29),
+        ("4Gi", 2**32),
+        ("2e9", 2 * 10**9),
+        (".5 kB", 500),
+        ("1_000 bytes", 1000),
+        (2e9, 2 * 10**9),
+        (np.int64(4096), 4096),
+    ],
+)
+def test_budgets_are_read_as_people_type_them(typed, meant):
+    assert parse_bytes(typed) == meant
+
+
+@pytest.mark.parametrize("typed", ["", "lots", "1,5GB", "2 GBs", "-1GB", 0, -5, True, np.nan, np.inf])
+def test_a_budget_that_cannot_be_read_gets_examples(typed):
+    with pytest.raises(ValueError, match='such as "2GB"'):
+        parse_bytes(typed)
+
+
+def test_sizes_are_written_in_the_unit_that_suits():
+    assert [format_bytes(n) for n in (12, 2048, 64e9)] == ["12 B", "2.0 KiB", "59.6 GiB"]
+
+
+def test_an_argument_beats_an_inner_option_beats_an_outer_one():
+    with options(memory_budget="1GB"):
+        with options(store_dir="."):
+            assert budget.resolve_budget() == 10**9
+        with options(memory_budget="1MB"):
+            assert (budget.resolve_budget(), budget.resolve_budget(5)) == (10**6, 5)
+    assert 0 < budget.resolve_budget() < budget.available_memory()
+
+
+@pytest.mark.parametrize(
+    "line, mount, files",
+    [
+        ("0::/job/step", "", ("memory.max", "memory.current", "inactive_file")),
+        (
+            "4:memory:/job/step",
+            "memory",
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ),
+    ],
+)
+def test_a_limit_on_an_enclosing_cgroup_counts_and_its_page_cache_does_not(
+    tmp_path, line, mount, files
+):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"{line}\n")
+    for level, limit in (("job", "1000"), ("job/step", "max")):
+        group = tmp_path / "sys/fs/cgroup" / mount / level
+        group.mkdir(parents=True)
+        (group / files[0]).write_text(limit)
+        (group / files[1]).write_text("900")
+        (group / "memory.stat").write_text(f"{files[2]} 500\n")
+    assert list(budget.cgroup_headroom(tmp_path)) == [600]
