@@ -163,7 +163,9 @@ def suite(session: Session) -> None:
         found = pool.map(lambda m: campaign(session.scratch, m, kills, METHODS.index(m)), METHODS)
         places = sum(found, collections.Counter())
     print(f"  {json.dumps(dict(sorted(places.items())))}")
-    session.judge("kills that were resumed to the bit-identical result", places.total(), at_least=200)
+    session.judge(
+        "kills that were resumed to the bit-identical result", places.total(), at_least=200
+    )
 
 
 if __name__ == "__main__":

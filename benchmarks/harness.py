@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -46,7 +45,11 @@ class Session:
         return quick if self.quick else full
 
     def measure(
-        self, job: str, contenders: dict[str, dict[str, Any]], repeats: int | None = None, **shared: Any
+        self,
+        job: str,
+        contenders: dict[str, dict[str, Any]],
+        repeats: int | None = None,
+        **shared: Any,
     ) -> dict[str, Result]:
         """Run `job`, as "module:function", once per contender and repeat, in alternating order."""
         runs: dict[str, list[Result]] = {name: [] for name in contenders}
@@ -77,7 +80,10 @@ class Session:
     def _run(self, job: str, settings: dict[str, Any]) -> Result:
         # NumPyro hides its bars under CI, and the bars' cost is part of what is measured.
         environment = {name: value for name, value in os.environ.items() if name != "CI"}
-        with tempfile.TemporaryDirectory(dir=self.scratch) as folder, tempfile.TemporaryFile() as log:
+        with (
+            tempfile.TemporaryDirectory(dir=self.scratch) as folder,
+            tempfile.TemporaryFile() as log,
+        ):
             command = [sys.executable, "-m", "benchmarks.child", job, folder, json.dumps(settings)]
             process = psutil.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log)
             trace = _watch(process)
@@ -86,7 +92,9 @@ class Session:
                 raise RuntimeError(f"{job} {settings} failed:\n{log.read().decode()[-4000:]}")
             report = json.loads((Path(folder) / "result.json").read_text())
         peak = max(report["peak"], *(rss for _, rss in trace))
-        return Result(peak, peak - report["base"], report["wall"], report["cpu"], report["extra"], trace)
+        return Result(
+            peak, peak - report["base"], report["wall"], report["cpu"], report["extra"], trace
+        )
 
 
 def _watch(process: psutil.Popen) -> list[tuple[float, float]]:

@@ -56,7 +56,9 @@ def fit(folder: Path, file: str, draws: int) -> Iterator[Any]:
     table, errors = summary(open_run(store)), []
     for name, reference in entry["reference"].items():
         site, _, index = name.rstrip("]").partition("[")
-        ours = {key: value[int(index) - 1] if index else value for key, value in table[site].items()}
+        ours = {
+            key: value[int(index) - 1] if index else value for key, value in table[site].items()
+        }
         # Both means are estimates, so their errors add.
         error = np.sqrt(ours["std"] ** 2 / ours["n_eff"] + reference["sd"] ** 2 / _REFERENCE_DRAWS)
         errors.append(float(abs(ours["mean"] - reference["mean"]) / error))
@@ -68,7 +70,11 @@ def suite(session: Session) -> None:
         print("  Not run: POSTERIORDB is not set. See benchmarks/reference.py.")
         return
     folder = Path(os.environ["POSTERIORDB"]).resolve()
-    files = {name: {"file": str(folder / f"{name}.json")} for name in ("eight_schools", "arK", "kidiq")}
+    files = {
+        name: {"file": str(folder / f"{name}.json")} for name in ("eight_schools", "arK", "kidiq")
+    }
     results = session.measure("reference:fit", files, repeats=1, draws=session.size(2500, 500))
     for name, result in results.items():
-        session.judge(f"{name}: worst mean, in Monte Carlo standard errors", result.extra["worst"], 4)
+        session.judge(
+            f"{name}: worst mean, in Monte Carlo standard errors", result.extra["worst"], 4
+        )

@@ -19,6 +19,7 @@ CONTENDERS = {
     "stock": {"where": "stock"},
     "memory": {"where": "memory"},
     "disk": {"where": "disk"},
+    "memory, threads": {"where": "memory", "chain_method": "parallel"},
     "disk, threads": {"where": "disk", "chain_method": "parallel"},
 }
 
@@ -65,25 +66,27 @@ def sample(
 
 
 def _time_checkpoints() -> dict[str, float]:
-    """The wall time of commits and of the fingerprint. Commits overlap sampling, so this
-    overstates what they cost."""
+    """The wall time of commits, and of the fingerprint that is taken once before sampling.
+
+    Commits overlap sampling, so this overstates what they cost.
+    """
     from numpyro_lowmem._mcmc import job
     from numpyro_lowmem._store.writer import DiskWriter
 
-    spent = {"checkpoint_s": 0.0}
+    spent = {"checkpoint_s": 0.0, "fingerprint_s": 0.0}
 
-    def timed(function: Any) -> Any:
+    def timed(function: Any, name: str) -> Any:
         def wrapper(*args: Any) -> Any:
             began = time.perf_counter()
             try:
                 return function(*args)
             finally:
-                spent["checkpoint_s"] += time.perf_counter() - began
+                spent[name] += time.perf_counter() - began
 
         return wrapper
 
-    DiskWriter.commit = timed(DiskWriter.commit)
-    job.take_fingerprint = timed(job.take_fingerprint)
+    DiskWriter.commit = timed(DiskWriter.commit, "checkpoint_s")
+    job.take_fingerprint = timed(job.take_fingerprint, "fingerprint_s")
     return spent
 
 
@@ -108,9 +111,12 @@ def cohort(session: Session) -> None:
         num_samples=session.size(1000, 200),
     )
     for name in ("disk", "disk, threads"):
-        session.judge(f"cohort: peak to {name} / stock", results[name].peak / results["stock"].peak, 1 / 8)
-    memory = results["memory"]
-    session.judge("cohort: net peak in memory / draws", memory.net / memory.extra["draws_mib"], 1.15)
+        session.judge(
+            f"cohort: peak to {name} / stock", results[name].peak / results["stock"].peak, 1 / 8
+        )
+    for name in ("memory", "memory, threads"):
+        share = results[name].net / results[name].extra["draws_mib"]
+        session.judge(f"cohort: net peak in {name} / draws", share, 1.15)
     _judge_speed(session, "cohort", results)
 
 

@@ -6,6 +6,10 @@ from ._diagnostics.summary import summary
 from ._diagnostics.table import print_summary
 from ._mcmc.callbacks import Progress, until_converged
 from ._mcmc.mcmc import LowMemMCMC
+from ._predict.likelihood import log_likelihood
+from ._predict.loo import loo
+from ._predict.loo_result import Loo
+from ._predict.predictive import BatchedPredictive
 from ._results.run import Run, open_run
 from ._runtime.messages import LowMemWarning
 from ._runtime.options import options
@@ -14,7 +18,9 @@ from ._store.errors import ResumeError, StoreError
 from ._version import __version__
 
 __all__ = [
+    "BatchedPredictive",
     "DrawArray",
+    "Loo",
     "LowMemMCMC",
     "LowMemWarning",
     "Moments",
@@ -24,6 +30,8 @@ __all__ = [
     "SampleCollector",
     "StoreError",
     "__version__",
+    "log_likelihood",
+    "loo",
     "open_run",
     "options",
     "print_summary",

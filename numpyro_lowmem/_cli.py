@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
 
 from ._results.report import report_lines, store_report
+from ._results.run import open_run
 from ._version import __version__
 
 
@@ -29,6 +31,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     info.add_argument("--json", action="store_true", help="print JSON, for scripts")
     info.set_defaults(command=_info)
+
+    summary = commands.add_parser("summary", help="print the summary table of a store's draws")
+    summary.add_argument("path", help="the store: finished, killed or still being written")
+    summary.add_argument("--prob", type=float, default=0.9, help="the mass of the interval")
+    summary.add_argument("--deterministic", action="store_true", help="include deterministic sites")
+    summary.add_argument(
+        "--rank-normalized",
+        action="store_true",
+        help="add rank-normalised R-hat, bulk and tail ESS",
+    )
+    summary.add_argument("--all-rows", action="store_true", help="print large sites in full")
+    summary.add_argument("--memory-budget", metavar="SIZE", help='such as "500MB"')
+    summary.set_defaults(command=_summary)
     return parser
 
 
@@ -39,6 +54,24 @@ def _info(arguments: argparse.Namespace) -> int:
         return _fail(error)
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(report_lines(report)))
     return 1 if report["damaged"] else 0
+
+
+def _summary(arguments: argparse.Namespace) -> int:
+    try:
+        run = open_run(arguments.path, memory_budget=arguments.memory_budget)
+        if not run.complete:
+            print(f"Unfinished: {min(run.num_draws)} of {run.total_draws} draws per chain.")
+        run.print_summary(
+            arguments.prob,
+            exclude_deterministic=not arguments.deterministic,
+            rank_normalized=arguments.rank_normalized,
+            max_rows=None if arguments.all_rows else 1000,
+        )
+    except BrokenPipeError:  # as in `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (OSError, TypeError, ValueError) as error:
+        return _fail(error)
+    return 0
 
 
 def _fail(error: Exception) -> int:

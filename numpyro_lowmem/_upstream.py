@@ -1,12 +1,13 @@
 """Every use of a private NumPyro or JAX name. tests/test_upstream.py pins each one."""
 
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpyro
-from numpyro.infer import HMC, MCMC, SA
+from numpyro.infer import HMC, MCMC, SA, Predictive
 
 
 def version_error(name: str) -> ImportError:
@@ -111,3 +112,44 @@ def potential_fn(kernel: Any) -> Callable[[Any], Any] | None:
     if getattr(kernel, "model", None) is not None:
         return None
     return getattr(kernel, "_potential_fn", None) or getattr(kernel, "potential_fn", None)
+
+
+def deterministic_keywords(condition: bool | None, exclude: bool | None) -> dict[str, bool]:
+    """The keywords for the installed `Predictive`. NumPyro 0.22 renamed and inverted this one."""
+    given = {"condition_deterministic": condition, "exclude_deterministic": exclude}
+    keywords = {name: value for name, value in given.items() if value is not None}
+    if "condition_deterministic" in inspect.signature(Predictive.__init__).parameters:
+        return keywords
+    if len(keywords) == 2:
+        raise ValueError("Give condition_deterministic or exclude_deterministic, not both.")
+    return keywords if condition is None else {"exclude_deterministic": not condition}
+
+
+def excludes_deterministic(predictive: Predictive) -> bool:
+    if hasattr(predictive, "condition_deterministic"):
+        return not predictive.condition_deterministic
+    return bool(predictive.exclude_deterministic)
+
+
+def sample_discrete(model: Any, sites: Any, key: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """One joint draw of an enumerated model's discrete latents, given its other sites."""
+    depth = private("numpyro.infer.util", "_guess_max_plate_nesting")(sites)
+    sample = private("numpyro.contrib.funsor.discrete", "_sample_posterior")
+    return sample(model, -depth - 1, 1, key, *args, **kwargs)
+
+
+def prune_jaxpr(closed: Any, outputs: list[bool]) -> tuple[Any, list[Any], list[bool]]:
+    """Cut a traced function down to some outputs, and turn its constants into arguments.
+
+    Returns the jaxpr, the constants that it takes first, and which of the inputs follow them.
+    """
+    constants = list(closed.consts)
+    convert = private("jax._src.interpreters.partial_eval", "convert_constvars_jaxpr")
+    prune = private("jax.interpreters.partial_eval", "dce_jaxpr")
+    jaxpr, used = prune(convert(closed.jaxpr), outputs)
+    kept = [value for value, is_used in zip(constants, used, strict=False) if is_used]
+    return jaxpr, kept, list(used[len(constants) :])
+
+
+def evaluate_jaxpr(jaxpr: Any, *arguments: Any) -> list[Any]:
+    return private("jax.core", "eval_jaxpr")(jaxpr, [], *arguments)

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._runtime.messages import suggest
 
-KEEP, DROP, MOMENTS = "keep", "drop", "moments"
+KEEP, DROP, MOMENTS, RECOMPUTE = "keep", "drop", "moments", "recompute"
 FLOATS = ("float16", "float32", "float64")
 
 CollectFields = Mapping[str, Any] | list[str] | tuple[str, ...] | set[str] | str | None
@@ -31,7 +31,7 @@ class Rule:
         return re.compile(".*".join(map(re.escape, self.name.split("*"))), re.DOTALL)
 
 
-def parse_rules(collect_fields: CollectFields) -> tuple[Rule, ...]:
+def parse_rules(collect_fields: CollectFields, can_recompute: bool = False) -> tuple[Rule, ...]:
     """Flatten every spelling of `collect_fields` into rules, in the order given."""
     if collect_fields is None:
         return ()
@@ -40,7 +40,13 @@ def parse_rules(collect_fields: CollectFields) -> tuple[Rule, ...]:
         raise TypeError(
             f"collect_fields must be a list of names or a dict of rules, not {collect_fields!r}."
         )
-    return tuple(_flatten(names, ""))
+    rules = tuple(_flatten(names, ""))
+    if not can_recompute and any(rule.action == RECOMPUTE for rule in rules):
+        raise ValueError(
+            '"recompute" rebuilds a site from the latents of a run, so only LowMemMCMC takes it. '
+            "Keep the site, or drop it with False."
+        )
+    return rules
 
 
 def _flatten(spec: Any, prefix: str) -> Iterator[Rule]:
@@ -64,8 +70,8 @@ def _flatten(spec: Any, prefix: str) -> Iterator[Rule]:
 def _action(name: str, value: Any) -> str:
     if isinstance(value, bool | np.bool_):
         return KEEP if value else DROP
-    if isinstance(value, str) and value == MOMENTS:
-        return MOMENTS
+    if isinstance(value, str) and value in (MOMENTS, RECOMPUTE):
+        return value
     try:
         dtype = "" if value is None else np.dtype(value).name
     except (TypeError, ValueError):
@@ -75,8 +81,8 @@ def _action(name: str, value: Any) -> str:
     if dtype == "bfloat16":
         hint = "Zarr readers cannot open bfloat16."
     else:
-        hint = suggest(str(value), (MOMENTS, *FLOATS[:2]))
+        hint = suggest(str(value), (MOMENTS, RECOMPUTE, *FLOATS[:2]))
     raise ValueError(
         f"Unknown rule {value!r} for {name!r} in collect_fields. {hint} A rule is True, False, "
-        f'"moments", "float16" or "float32"; to select sites, give a list.'
+        f'"moments", "recompute", "float16" or "float32"; to select sites, give a list.'
     )

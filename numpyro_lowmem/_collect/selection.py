@@ -11,7 +11,7 @@ import numpy as np
 from .._runtime.devices import is_key, without_keys
 from .._runtime.messages import suggest
 from .._store.schema import Field, Schema, key_name, storable
-from .rules import DROP, FLOATS, KEEP, MOMENTS, Rule
+from .rules import DROP, FLOATS, KEEP, MOMENTS, RECOMPUTE, Rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +95,7 @@ def select(
     `also_known` are names that exist but are not collected: a rule may drop them.
     """
     actions = _decide(leaves, rules, also_known)
-    kept = tuple(index for index, action in enumerate(actions) if action != DROP)
+    kept = tuple(index for index, action in enumerate(actions) if action not in (DROP, RECOMPUTE))
     fields = tuple(_field(leaves[index], actions[index]) for index in kept)
     numbers = {index: number for number, index in enumerate(kept) if fields[number].stored}
     marked = jax.tree.unflatten(
@@ -119,6 +119,10 @@ def _decide(leaves: Sequence[Leaf], rules: Sequence[Rule], also_known: Sequence[
         hit = [i for i, leaf in enumerate(leaves) if not named.isdisjoint(leaf.paths)]
         if rule.action in (MOMENTS, *FLOATS):
             hit = _able(rule, hit, leaves)
+        if rule.action == RECOMPUTE and not (hit and all(leaves[index].is_site for index in hit)):
+            raise ValueError(
+                f"Cannot recompute {rule.name!r}: only a deterministic site can be rebuilt."
+            )
         for index in hit:
             depth = leaves[index].paths.index(rule.name) if exact else 0
             # An exact name beats a pattern, and a later pattern an earlier one. The name of a

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from .._runtime.sizes import MiB
-from .._store.tiles import Source, extent, tile_shape, tiles
+from .._store.tiles import Source, by_element, extent, tile_shape, tiles
 from .sites import Site
 from .workers import share_out, workers
 
@@ -31,7 +31,7 @@ def sweep(
     """
     if not site.size:
         return
-    source, count = site.source, site.chains * site.draws
+    source, count = by_element(site.source), site.chains * site.draws
     budget = min(budget, _MOST_BYTES)
     threads, width = share_out(budget // 4, count * scratch_per_value)
     spare = budget - threads * width * count * scratch_per_value

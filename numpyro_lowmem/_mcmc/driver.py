@@ -1,7 +1,6 @@
 """The host's loop: lanes take turns on the device, and hand their blocks to the collector."""
 
 import math
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -11,7 +10,9 @@ import jax
 
 from .._collect.collector import SampleCollector
 from .._collect.pipeline import Block
+from .._collect.pool import BlockPool
 from .._runtime import pacing
+from .._runtime.budget import release_freed_memory
 from .._runtime.signals import DeferredSignals
 from .._runtime.sizes import MiB
 from .advance import Advance
@@ -53,9 +54,7 @@ class Driver:
         self._signals = DeferredSignals()
         self._bars: ChainBars | None = None
         self._phase_began: dict[str, float] = {}
-        # Blocks go round between the device and the writer, so memory is allocated only once.
-        self._blocks: dict[Future[None], list[Any]] = {}
-        self._lock = threading.Lock()
+        self._blocks = BlockPool(advance.new_block)
         for lane in lanes:
             lane.pace.overhead = advance.overhead
 
@@ -133,7 +132,7 @@ class Driver:
         if lane.step < schedule.warmup_steps:  # so that every chain is soon drawing
             stop = min(stop, schedule.warmup_steps)
         deadline = time.monotonic() + self._turn_seconds(lane)
-        block = self._free_block()
+        block = self._blocks.take()
         while True:
             until = min(stop, lane.step + lane.pace.steps)
             counters = (lane.step, until, schedule.first_step, first_draw, lane.pace.work)
@@ -149,8 +148,8 @@ class Driver:
                 break
         count = schedule.draws_at(lane.step) - first_draw
         written = self._hand_over(lane, count, block, self._is_commit_due(lane))
-        with self._lock:
-            self._blocks[written] = block
+        self._blocks.give(block, written)
+        release_freed_memory()
 
     def _turn_seconds(self, lane: Lane) -> float:
         """Turns start short, so that a run that is stopped early has draws from every chain."""
@@ -182,10 +181,3 @@ class Driver:
             if lane.committed_step != lane.step:
                 self._hand_over(lane, 0, [], commit=True)
         self._collector.flush()
-
-    def _free_block(self) -> list[Any]:
-        with self._lock:
-            for written in self._blocks:
-                if written.done():
-                    return self._blocks.pop(written)
-        return self._advance.new_block()

@@ -1,5 +1,6 @@
 """Telling whether a store holds this very run. See docs/long-runs.md."""
 
+import contextlib
 import inspect
 from typing import Any
 
@@ -40,15 +41,13 @@ def take_fingerprint(
     position = program.fields.position(chains.of_chain(state))
     if chains.vectorized:
         position = jax.tree.map(lambda leaf: leaf[0], position)
-    probe, trace = _probe(start, program, model_probe.fixed_point(position))
-    target = getattr(kernel, "model", None) or _upstream.potential_fn(kernel)
+    model, trace = _model_identity(start, position)
     device = next(iter(jax.tree.leaves(state)[0].devices()))
     is_mapped = chains.transform is jax.pmap
     fingerprint = {
         "settings": settings,
         "kernel": _kernel_settings(kernel, "the kernel's "),
-        **probe,
-        "closed_over": digest.closed_over(target),
+        "model": model,
         "program": program.survey.digests(),
         # Only the CPU repeats its reductions to the last bit.
         "start": _tree_digest(position) if device.platform == "cpu" else None,
@@ -64,10 +63,9 @@ def compare(was: dict[str, Any], now: dict[str, Any]) -> tuple[list[str], list[s
     faults = [
         *digest.differences(was["settings"], now["settings"]),
         *digest.differences(was["kernel"], now["kernel"], shared=other_numpyro),
-        *digest.differences(was["sites"], now["sites"]),
-        *model_probe.number_differences(was["numbers"], now["numbers"]),
+        *model_probe.model_differences(was["model"], now["model"]),
     ]
-    closed_over = digest.differences(was["closed_over"], now["closed_over"], shared=True)
+    closed_over = digest.differences(was["model"]["closed_over"], now["model"]["closed_over"], True)
     # The traced program is the exact witness, but only where it would be traced the same way.
     if drift or was["program"]["constants"] != now["program"]["constants"]:
         faults += [f"the closed-over array {line}" for line in closed_over]
@@ -82,19 +80,21 @@ def compare(was: dict[str, Any], now: dict[str, Any]) -> tuple[list[str], list[s
     return faults, drift
 
 
-def _probe(start: Start, program: Program, point: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    kernel = start.kernel
-    try:
-        if (potential := _upstream.potential_fn(kernel)) is not None:
-            numbers = {"the potential": model_probe.condense(potential(point))}
-            return {"sites": {}, "numbers": numbers}, {}
-        values = kernel.postprocess_fn(start.args, start.kwargs)(point)
-        trace = model_probe.trace_at(kernel.model, values, start.args, start.kwargs)
-        return model_probe.probe_trace(trace), trace
-    except Exception:
-        # The point is ours, so a model or a user's kernel that cannot be run at it is not at
-        # fault. The other parts of the fingerprint still hold.
-        return {"sites": {}, "numbers": {}}, {}
+def _model_identity(start: Start, position: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    if (model := getattr(start.kernel, "model", None)) is not None:
+        return model_probe.model_identity(model, start.args, start.kwargs)
+    potential, numbers = _upstream.potential_fn(start.kernel), {}
+    if potential is not None:
+        # The point is ours, so a potential that cannot be taken at it is not at fault.
+        with contextlib.suppress(Exception):
+            value = potential(model_probe.fixed_point(position))
+            numbers["the potential"] = model_probe.condense(value)
+    return {
+        "sites": {},
+        "numbers": numbers,
+        "closed_over": digest.closed_over(potential),
+        "data": [],
+    }, {}
 
 
 def _kernel_settings(kernel: Any, prefix: str) -> dict[str, str]:

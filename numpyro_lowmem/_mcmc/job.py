@@ -12,13 +12,16 @@ from .. import _upstream
 from .._collect import moments
 from .._collect.collector import SampleCollector
 from .._collect.placement import place
+from .._results.computed import ModelCall
 from .._results.posterior import Posterior, RunFacts
-from .._runtime.budget import available_memory, usable_cores
+from .._runtime.budget import available_memory, release_freed_memory, usable_cores
 from .._runtime.devices import without_keys
+from .._runtime.digest import drift_warning
 from .._runtime.messages import say, warn
 from .._runtime.model_probe import plate_dims
 from .._runtime.signals import DeferredSignals
 from .._store.manifest import Manifest
+from .._store.origin import remember_model
 from .._store.reading import Draws
 from .._store.target import Target, field_differences, mismatch
 from .advance import Advance
@@ -29,6 +32,7 @@ from .driver import Driver
 from .fingerprint import compare, take_fingerprint
 from .lane import Lane
 from .program import Program
+from .recompute import recomputed_sites
 from .schedule import Schedule
 
 # With a callback, the default block is small enough for it to be called about this often.
@@ -78,6 +82,10 @@ class Job:
             selection.actions,
             program.fields.removed,
         )
+        recomputed = recomputed_sites(start, program, selection, state)
+        self._facts = dataclasses.replace(self._facts, recomputed=recomputed)
+        model = getattr(start.kernel, "model", None)
+        self._call = None if model is None else ModelCall(model, start.args, start.kwargs)
         if isinstance(settings.callback, UntilConverged):
             settings.callback.watched(Posterior.empty(schema, self._facts))
 
@@ -111,6 +119,7 @@ class Job:
     def run(self, publish: Callable[[Posterior, Any], None]) -> None:
         """Sample, and give `publish` the draws and the last state however the sampling ends."""
         self._publish = publish
+        remember_model(getattr(self._start.kernel, "model", None), self._facts.absent_latents)
         try:
             with self._collector:
                 self._sample()
@@ -133,11 +142,9 @@ class Job:
             if self.is_complete or (is_level and pause is not None and pause()):
                 return
         if self._drift:
-            warn(
-                f"Resuming in other surroundings ({'; '.join(self._drift)}). The draws are valid, "
-                "but may not be bit-identical to those of an unbroken run."
-            )
+            warn(drift_warning(self._drift))
         advance = self._program.advance(self._rows(), self._state, self._traced)
+        release_freed_memory()
         self._lanes = [restored.get(n) or self._fresh(n) for n in range(table.layout.num_lanes)]
         driver = Driver(
             self._lanes,
@@ -224,7 +231,12 @@ class Job:
         return bool(self._settings.callback(progress))
 
     def _posterior(self) -> Posterior:
-        return Posterior(Draws(self._collector._readable(), self._settings.budget), self._facts)
+        return Posterior(
+            Draws(self._collector._readable(), self._settings.budget),
+            self._facts,
+            self._call,
+            self._settings.target.table,
+        )
 
     def _leave_unfinished(self, cause: str) -> None:
         collector, steps = self._collector, [lane.committed_step for lane in self._lanes]
@@ -264,6 +276,8 @@ class Job:
             raise mismatch(target, ["it was not made by LowMemMCMC"])
         faults, self._drift = compare(stored.info["fingerprint"], self._identity[0])
         fields = field_differences(stored.schema, self._schema)
+        if set(stored.info["facts"]["recomputed"]) != set(self._facts.recomputed):
+            fields.append('the sites that are kept as "recompute" differ')
         faults = [*(f for f in faults if not (fields and "traced program" in f)), *fields]
         was = Schedule(**stored.info["schedule"], num_draws=stored.layout.num_draws)
         if not faults and (

@@ -1,6 +1,6 @@
 """`LowMemMCMC`: stock's interface on top of the block-wise sampler."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import jax
 from .. import _upstream
 from .._collect.moments import Moments
 from .._collect.rules import CollectFields, parse_rules
+from .._results.export import to_datatree
 from .._results.posterior import Posterior
 from .._runtime.arguments import split_arguments
 from .._runtime.budget import resolve_budget, usable_cores
@@ -17,7 +18,6 @@ from .._runtime.options import current_options, options
 from .._runtime.progress import bars_allowed
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
 from .._store.location import Location, StorePath
-from .._store.reading import to_numpy
 from .._store.target import IfExists, Target
 from .callbacks import Callback
 from .chains import Chains, Start
@@ -93,7 +93,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         self._draws_bars = progress_bar and callable(chain_method) and bars_allowed()
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be a function of one argument, not {callback!r}.")
-        self._rules = parse_rules(collect_fields)
+        self._rules = parse_rules(collect_fields, can_recompute=True)
         self._target = Target(None if store is None else Location(store), if_exists)
         self._memory_budget = None if memory_budget is None else parse_bytes(memory_budget)
         self._block_size = None if block_size is None else whole_number(block_size, "block_size")
@@ -188,7 +188,25 @@ class LowMemMCMC(_upstream.StockMCMC):
 
     def to_numpy(self, group_by_chain: bool = False) -> Any:
         """The draws as NumPy arrays, or a `MemoryError` with their size if they cannot fit."""
-        return to_numpy(self.get_samples(group_by_chain))
+        return self._results("to_numpy").to_numpy(group_by_chain)
+
+    def to_datatree(
+        self,
+        *,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        log_likelihood: bool | Mapping[str, Any] = False,
+        **groups: Mapping[str, Any],
+    ) -> Any:
+        """The run as a lazy `xarray.DataTree` in ArviZ's schema.
+
+        :param coords: labels, by dimension.
+        :param dims: the names of a site's axes. By default, those of its plates.
+        :param log_likelihood: `True` for a group that is computed as it is read, or its draws.
+        :param groups: more dicts of draws, such as `posterior_predictive=`. Predictions in the
+            run's own store are included without asking.
+        """
+        return to_datatree(self._results("to_datatree"), coords, dims, log_likelihood, groups)
 
     def print_summary(
         self,

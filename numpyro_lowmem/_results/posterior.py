@@ -1,6 +1,7 @@
 """A table of draws, read the way that `MCMC`'s methods read. `Run` and `LowMemMCMC` share it."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,22 @@ import numpy as np
 from .._collect.moments import Moments, read_moments
 from .._collect.rules import DROP, MOMENTS
 from .._diagnostics.table import print_summary
+from .._runtime.devices import as_host_array
 from .._runtime.messages import listing
 from .._runtime.options import current_options
 from .._runtime.sizes import MiB
+from .._store import reading
+from .._store.catalog import Catalog
 from .._store.disk import DiskTable
-from .._store.draw_array import is_lazy
+from .._store.draw_array import DrawArray, is_lazy
 from .._store.host import HostTable
+from .._store.location import Location
+from .._store.origin import Origin, remember
 from .._store.protocol import Layout
-from .._store.reading import Draws
+from .._store.reading import Draws, to_numpy
 from .._store.schema import Schema
+from .._store.tiles import Source
+from .computed import ComputedSource, ModelCall
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +42,12 @@ class RunFacts:
     """The sites without draws, and why: "drop", "moments" or "extra_fields"."""
     dims: dict[str, list[str | None]] = dataclasses.field(default_factory=dict)
     """The plate of each axis of a site."""
+    recomputed: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    """The shape and dtype of each site that is rebuilt from the latents."""
+
+    @property
+    def absent_latents(self) -> dict[str, str]:
+        return {name: why for name, why in self.absent.items() if name in (self.latents or ())}
 
     @classmethod
     def of(
@@ -55,6 +69,8 @@ class Posterior:
 
     draws: Draws
     facts: RunFacts
+    call: ModelCall | None = None
+    table_name: str = "draws"
     as_numpy: bool = False
 
     @classmethod
@@ -66,15 +82,38 @@ class Posterior:
         table = self.draws.table
         return table.location.path if isinstance(table, DiskTable) else None
 
+    @classmethod
+    def stored(
+        cls, location: Location, name: str, budget: int, call: ModelCall | None
+    ) -> "Posterior":
+        table = DiskTable(location, name)
+        return cls(
+            Draws(table, budget), RunFacts(**table.manifest.info.get("facts", {})), call, name
+        )
+
+    def siblings(self) -> dict[str, "Posterior"]:
+        """The other tables in the same store."""
+        table = self.draws.table
+        if not isinstance(table, DiskTable):
+            return {}
+        names = (name for name in Catalog.require(table.location).tables if name != table.name)
+        return {n: Posterior.stored(table.location, n, self.draws.budget, self.call) for n in names}
+
     def in_numpy(self) -> "Posterior":
         return dataclasses.replace(self, as_numpy=True)
 
     def states(self) -> Any:
         """Sites and extra fields together, by chain, as stock keeps them."""
-        return self._delivered(self.draws.tree(True))
+        return {self.facts.sample_field: self.get_samples(True), **self.get_extra_fields(True)}
 
     def get_samples(self, group_by_chain: bool) -> Any:
-        return self._delivered(self.draws.tree(group_by_chain, self._sites))
+        sites = self.draws.tree(group_by_chain, self._sites)
+        if self.facts.recomputed:
+            sites = dict(sorted({**sites, **self._recomputed(group_by_chain, load=True)}.items()))
+        return remember(self._delivered(sites), self._origin)
+
+    def to_numpy(self, group_by_chain: bool) -> Any:
+        return remember(to_numpy(self.get_samples(group_by_chain)), self._origin)
 
     def get_extra_fields(self, group_by_chain: bool) -> dict[str, Any]:
         return self._delivered(self.draws.tree(group_by_chain, self._extras))
@@ -86,22 +125,73 @@ class Posterior:
         """The sites by chain, with nothing loaded."""
         sites, latents = self.draws.lazy_tree(True, self._sites), self.facts.latents
         if exclude_deterministic and isinstance(sites, dict) and latents is not None:
-            return {name: draws for name, draws in sites.items() if str(name) in latents}
-        return sites
+            sites = {name: draws for name, draws in sites.items() if str(name) in latents}
+        elif self.facts.recomputed:
+            sites = dict(sorted({**sites, **self._recomputed(True, load=False)}.items()))
+        return remember(sites, self._origin)
+
+    def lazy_extra_fields(self) -> dict[str, Any]:
+        return self.draws.lazy_tree(True, self._extras)
 
     def print_summary(
         self, prob: float, exclude_deterministic: bool, rank_normalized: bool, max_rows: int | None
     ) -> None:
         budget = current_options().memory_budget or self.draws.budget
         sites = self.lazy_samples(exclude_deterministic)
+        unread = [] if self.call or exclude_deterministic else list(self.facts.recomputed)
+        if unread:
+            sites = {name: draws for name, draws in sites.items() if name not in unread}
         print_summary(
             sites, prob, rank_normalized=rank_normalized, max_rows=max_rows, memory_budget=budget
         )
+        if unread:
+            print(f"Not stored; to recompute them, give open_run the model: {listing(unread)}")
         if summed := [name for name, why in self.facts.absent.items() if why == MOMENTS]:
             print(f"Kept only as moments (see get_moments): {listing(summed)}")
-        diverging = self.draws.lazy_tree(True, self._extras).get("diverging")
+        diverging = self.lazy_extra_fields().get("diverging")
         if is_lazy(diverging):
             print(f"Number of divergences: {diverging.sum()}")
+
+    @functools.cached_property
+    def _origin(self) -> Origin:
+        table, facts = self.draws.table, self.facts
+        return Origin(
+            table.layout.num_chains,
+            self.draws.count,
+            facts.absent_latents,
+            facts.dims,
+            table.manifest.id if isinstance(table, DiskTable) else None,
+        )
+
+    @functools.cached_property
+    def _computed(self) -> dict[str, Source]:
+        latents = self.lazy_samples(exclude_deterministic=True)
+        front = self.draws.table.layout.num_chains, self.draws.count
+        trace = None if self.call is None else self.call.trace_deterministic
+        return {
+            name: ComputedSource(
+                name,
+                jax.ShapeDtypeStruct(row["shape"], row["dtype"]),
+                latents,
+                front,
+                trace,
+                self.draws.budget,
+            )
+            for name, row in self.facts.recomputed.items()
+        }
+
+    def _recomputed(self, group_by_chain: bool, load: bool) -> dict[str, Any]:
+        """As for stored sites, the small ones are loaded and the large ones left lazy."""
+        sites: dict[str, Any] = {}
+        room = self.draws.budget // 4 if load and self.call is not None else 0
+        for name, source in self._computed.items():
+            sites[name] = lazy = DrawArray(source, not group_by_chain, self.draws.budget)
+            if lazy.nbytes < min(reading.LOADED_SITE_BYTES, room):
+                sites[name], room = as_host_array(lazy.to_numpy()), room - lazy.nbytes
+        return sites
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def _sites(self, skeleton: Any) -> Any:
         return skeleton if self.facts.sample_field is None else skeleton[self.facts.sample_field]

@@ -50,7 +50,7 @@ def _ends_in_draws(tables: list[dict[str, Any]]) -> bool:
 def _table_report(table: DiskTable) -> dict[str, Any]:
     layout, info, count = table.layout, table.manifest.info, min(table.counts)
     headers = [header for header in table.headers for _ in range(layout.lane_width)]
-    report = {
+    report: dict[str, Any] = {
         "name": table.name,
         "complete": count == layout.num_draws,
         "num_chains": layout.num_chains,
@@ -69,6 +69,10 @@ def _table_report(table: DiskTable) -> dict[str, Any]:
             for field in table.schema.fields
         ],
     }
+    for name, row in info.get("facts", {}).get("recomputed", {}).items():
+        shape = [layout.num_chains, count, *row["shape"]]
+        site = {"name": name, "group": "posterior", "shape": shape, "dtype": row["dtype"]}
+        report["sites"].append({**site, "stored_as": "recompute", "bytes": 0})
     if schedule := info.get("schedule"):
         steps = [header.notes.get("step", 0) for header in headers]
         total = schedule["first_step"] + layout.num_draws * schedule["thinning"]

@@ -1,17 +1,23 @@
 """`Run`: a stored run, read without its model."""
 
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
+
+import jax
 
 from .._collect.moments import Moments
 from .._runtime.budget import resolve_budget
+from .._runtime.digest import differences
 from .._runtime.messages import listing
+from .._runtime.model_probe import model_differences, model_identity, trace_at_fixed_point
 from .._runtime.sizes import Bytes
 from .._store.catalog import Catalog, segments
 from .._store.disk import DiskTable
 from .._store.location import Location, StorePath
-from .._store.reading import Draws, to_numpy
-from .posterior import Posterior, RunFacts
+from .computed import ModelCall
+from .export import to_datatree
+from .posterior import Posterior
 
 
 class Run:
@@ -21,8 +27,10 @@ class Run:
     chain has committed, so they never hold fill values.
     """
 
-    def __init__(self, location: Location, table: str | None, budget: int) -> None:
-        self._location, self._asked, self._budget = location, table, budget
+    def __init__(
+        self, location: Location, table: str | None, budget: int, call: ModelCall | None = None
+    ) -> None:
+        self._location, self._asked, self._budget, self._call = location, table, budget, call
         self.refresh()
 
     def refresh(self) -> Self:
@@ -41,9 +49,8 @@ class Run:
         name = self._asked or ("draws" if "draws" in self._tables else self._tables[0])
         if name not in self._tables:
             raise KeyError(f"{self._location} has no {name!r}. It has {listing(self._tables)}.")
-        self._table = DiskTable(self._location, name)
-        facts = RunFacts(**self._table.manifest.info.get("facts", {}))
-        self._posterior = Posterior(Draws(self._table, self._budget), facts)
+        self._posterior = Posterior.stored(self._location, name, self._budget, self._call)
+        self._table = cast(DiskTable, self._posterior.draws.table)
         return self
 
     @property
@@ -75,13 +82,13 @@ class Run:
     def segments(self) -> list["Run"]:
         """A `Run` for each call of `run` on the object that wrote the store. This is the first."""
         later = [place for place in segments(self._location)[1:] if Catalog.require(place).tables]
-        return [self, *(Run(place, None, self._budget) for place in later)]
+        return [self, *(self._related(place, None) for place in later)]
 
     @property
     def groups(self) -> dict[str, "Run"]:
         """What else the store holds beside these draws, such as `"warmup"`."""
         others = (name for name in self._tables if name != self._table.name)
-        return {name: Run(self._location, name, self._budget) for name in others}
+        return {name: self._related(self._location, name) for name in others}
 
     def get_samples(self, group_by_chain: bool = False) -> Any:
         """The draws, as `LowMemMCMC.get_samples` returns them."""
@@ -97,7 +104,18 @@ class Run:
 
     def to_numpy(self, group_by_chain: bool = False) -> Any:
         """The draws as NumPy arrays, or a `MemoryError` with their size if they cannot fit."""
-        return to_numpy(self.get_samples(group_by_chain))
+        return self._posterior.to_numpy(group_by_chain)
+
+    def to_datatree(
+        self,
+        *,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        log_likelihood: bool | Mapping[str, Any] = False,
+        **groups: Mapping[str, Any],
+    ) -> Any:
+        """As `LowMemMCMC.to_datatree`. The observed data is included if the model was given."""
+        return to_datatree(self._posterior, coords, dims, log_likelihood, groups)
 
     def print_summary(
         self,
@@ -110,15 +128,64 @@ class Run:
         """Print the table of `LowMemMCMC.print_summary`."""
         self._posterior.print_summary(prob, exclude_deterministic, rank_normalized, max_rows)
 
+    def _related(self, location: Location, table: str | None) -> "Run":
+        """Another table, which shares the model only if it was fitted to the same data."""
+        run = Run(location, table, self._budget)
+        if self._call is not None and run._model() == self._model():
+            return Run(location, table, self._budget, self._call)
+        return run
+
+    def _model(self) -> dict[str, Any] | None:
+        return self._table.manifest.info.get("fingerprint", {}).get("model")
+
+    def _check_model(self, call: ModelCall) -> None:
+        if (was := self._model()) is None:
+            raise ValueError(f"{self.path} was not sampled from a model. Leave out model=.")
+        # The run's own precision, in which the probe was taken and sites are rebuilt.
+        if self._table.manifest.info["fingerprint"]["settings"]["x64"] != jax.config.jax_enable_x64:
+            raise ValueError(
+                f"The run at {self.path} was made with another setting of x64. Set it as it was, "
+                "with numpyro.enable_x64, before giving the model."
+            )
+        if was["sites"]:  # if the arguments do not fit the model, its own error says so best
+            trace_at_fixed_point(call.model, call.args, call.kwargs)
+        now, _ = model_identity(call.model, call.args, call.kwargs)
+        faults = model_differences(was, now)
+        faults += differences(was["closed_over"], now["closed_over"], shared=True)
+        if was["data"] != now["data"]:
+            faults.append("the arrays in model_args and model_kwargs differ")
+        if faults:
+            raise ValueError(
+                f"This is not the model and data of the run at {self.path}: "
+                f"{'; '.join(faults[:5])}. Pass what was given to `run`."
+            )
+
     def __repr__(self) -> str:
         state = "complete" if self.complete else "unfinished"
         return f"Run({str(self.path)!r}, {state}, num_draws={self.num_draws} of {self.total_draws})"
 
 
-def open_run(path: StorePath, *, memory_budget: Bytes | None = None) -> Run:
+def open_run(
+    path: StorePath,
+    *,
+    model: Callable[..., Any] | None = None,
+    model_args: Sequence[Any] = (),
+    model_kwargs: Mapping[str, Any] | None = None,
+    memory_budget: Bytes | None = None,
+) -> Run:
     """Open a store: finished, killed or still being written. Nothing in it is unpickled or run.
 
     :param path: what was passed as `store`.
+    :param model: with its arguments, for sites kept as `"recompute"` and for the observed data in
+        `to_datatree`. They are checked to be the run's.
     :param memory_budget: the most host memory for reductions and summaries of its draws.
     """
-    return Run(Location(path), None, resolve_budget(memory_budget))
+    location, budget = Location(path), resolve_budget(memory_budget)
+    run = Run(location, None, budget)
+    if model is None:
+        if model_args or model_kwargs:
+            raise ValueError("model_args and model_kwargs need model= too.")
+        return run
+    call = ModelCall(model, tuple(model_args), dict(model_kwargs or {}))
+    run._check_model(call)
+    return Run(location, None, budget, call)

@@ -1,8 +1,12 @@
 """How much memory and how many cores there are, and how much of them we may use."""
 
+import ctypes
+import functools
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -60,6 +64,20 @@ def require_memory(nbytes: int, what: str, remedy: str) -> None:
             f"{what} needs {format_bytes(nbytes)}, but only {format_bytes(available)} of memory "
             f"is available. {remedy}"
         )
+
+
+def release_freed_memory() -> None:
+    """Give the system back what compilation and other threads have freed.
+
+    glibc keeps it in one arena per thread, where no other thread can use it.
+    """
+    if (trim := _malloc_trim()) is not None:
+        trim(0)
+
+
+@functools.cache
+def _malloc_trim() -> Any:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def usable_cores() -> int:

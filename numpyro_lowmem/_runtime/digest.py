@@ -21,6 +21,7 @@ from .devices import to_host
 from .sizes import MiB
 
 _DEEPEST = 6
+_NARROW = {"float64": "float32", "int64": "int32"}
 # Operations that only move values. Their number varies with weak types and the order of sets.
 _PLUMBING = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose"}
 _PLUMBING |= {"jit", "pjit", "debug_callback", "debug_print"}
@@ -31,16 +32,16 @@ def is_array(value: Any) -> bool:
     return not isinstance(value, type) and hasattr(value, "__array__") and hasattr(value, "shape")
 
 
-def array_digest(value: Any) -> str:
-    """An array's dtype, shape and a hash of its values."""
+def array_digest(value: Any, dtype: str | None = None) -> str:
+    """An array's dtype, shape and a hash of its values, as `dtype` if one is given."""
     array = to_host(value)
     digest = hashlib.sha256()
     rows = np.atleast_1d(array)
     step = max(16 * MiB * len(rows) // max(rows.nbytes, 1), 1)
     for start in range(0, len(rows), step):  # a strided array is copied only a piece at a time
-        piece = np.ascontiguousarray(rows[start : start + step]).reshape(-1)
+        piece = np.ascontiguousarray(rows[start : start + step], dtype).reshape(-1)
         digest.update(repr(piece.tolist()).encode() if piece.dtype.hasobject else piece.view("u1"))
-    return f"{array.dtype}{list(array.shape)} #{digest.hexdigest()[:16]}"
+    return f"{dtype or array.dtype}{list(array.shape)} #{digest.hexdigest()[:16]}"
 
 
 def describe(value: Any, name: str, depth: int = 0) -> dict[str, str]:
@@ -76,6 +77,13 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         # Of an object that we know nothing about, only the arrays: the rest may be clocks or ids.
         attributes = getattr(value, "__dict__", {})
         yield from ((f".{key}", part) for key, part in attributes.items() if is_array(part))
+
+
+def data_digests(tree: Any) -> list[str]:
+    """The arrays in a call as JAX would see them, however and in whatever order they are passed."""
+    arrays = (to_host(leaf) for leaf in jax.tree.leaves(tree) if is_array(leaf))
+    numeric = (array for array in arrays if array.dtype.kind in "biufc")
+    return sorted(array_digest(array, _NARROW.get(array.dtype.name)) for array in numeric)
 
 
 def closed_over(function: Any, seen: set[int] | None = None) -> dict[str, str]:
@@ -197,6 +205,14 @@ def differences(was: Mapping[str, Any], now: Mapping[str, Any], shared: bool = F
         for name in {**was, **now}
         if was.get(name) != now.get(name) and not (shared and (name not in was or name not in now))
     ]
+
+
+def drift_warning(drift: list[str]) -> str:
+    """What to say on resuming in an `environment` that has these `differences`."""
+    return (
+        f"Resuming in other surroundings ({'; '.join(drift)}). The results are valid, but may "
+        "not be bit-identical to those of an unbroken run."
+    )
 
 
 @functools.cache

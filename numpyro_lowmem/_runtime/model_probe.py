@@ -2,14 +2,16 @@
 
 import math
 import warnings
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from numpyro import handlers
+from numpyro.distributions import biject_to
 
-from .digest import array_digest
+from .digest import array_digest, closed_over, data_digests, differences
 
 # Of the summed magnitudes: far above float32's rounding, on any device.
 _TOLERANCE = 1e-4
@@ -17,29 +19,68 @@ _TOLERANCE = 1e-4
 
 def fixed_point(position: Any) -> Any:
     """A point shaped like `position` that owes nothing to a random stream."""
-
-    def fill(leaf: Any, offset: int) -> Any:
-        if not jax.dtypes.issubdtype(leaf.dtype, np.floating):
-            return jax.device_put(np.zeros(leaf.shape, leaf.dtype))
-        wave = 0.5 * np.sin(1.0 + offset + np.arange(math.prod(leaf.shape)))
-        return jax.device_put(wave.reshape(leaf.shape).astype(leaf.dtype))
-
     leaves, structure = jax.tree.flatten(position)
-    return structure.unflatten([fill(leaf, offset) for offset, leaf in enumerate(leaves)])
+    return structure.unflatten(_wave(x.shape, x.dtype, offset) for offset, x in enumerate(leaves))
 
 
-def trace_at(
-    model: Callable[..., Any], values: Mapping[str, Any], args: Any, kwargs: Mapping[str, Any]
+def _wave(shape: tuple[int, ...], dtype: Any, offset: int) -> Any:
+    values = 0.5 * np.sin(1.0 + offset + np.arange(math.prod(shape)))
+    return jax.device_put(values.reshape(shape).astype(dtype))
+
+
+def trace_at_fixed_point(
+    model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The model's trace with its latents at `values`. The others take a seeded draw."""
+    """The model's trace with each latent at a fixed point of its support."""
 
     def latent(site: dict[str, Any]) -> Any:
-        return values.get(site["name"]) if site["type"] == "sample" else None
+        if site["type"] != "sample" or site["is_observed"]:
+            return None
+        support, shape = site["fn"].support, site["fn"].shape(site["kwargs"]["sample_shape"])
+        if support.is_discrete:
+            return None  # a seeded draw serves, and has the right dtype
+        transform, offset = biject_to(support), zlib.crc32(site["name"].encode()) % 100
+        return transform(
+            _wave(transform.inverse_shape(shape), jax.numpy.result_type(float), offset)
+        )
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the user has had the model's warnings once already
         seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=latent)
         return handlers.trace(seeded).get_trace(*args, **kwargs)
+
+
+def deterministic_values(
+    model: Callable[..., Any], latents: Mapping[str, Any], args: Any, kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The model's deterministic sites, given its latents."""
+
+    def latent(site: dict[str, Any]) -> Any:
+        return latents.get(site["name"]) if site["type"] == "sample" else None
+
+    seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=latent)
+    trace = handlers.trace(seeded).get_trace(*args, **kwargs)
+    return {name: site["value"] for name, site in trace.items() if site["type"] == "deterministic"}
+
+
+def model_identity(
+    model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Plain data that tells a model and its data from any other, and the trace that it came from."""
+    try:
+        trace = trace_at_fixed_point(model, args, kwargs)
+        probe = probe_trace(trace)
+    except Exception:
+        # The point is ours, so a model that cannot be run at it is not at fault.
+        trace, probe = {}, {"sites": {}, "numbers": {}}
+    return {**probe, "closed_over": closed_over(model), "data": data_digests((args, kwargs))}, trace
+
+
+def model_differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """How the sites of two `model_identity`s differ, beyond rounding."""
+    return differences(was["sites"], now["sites"]) + number_differences(
+        was["numbers"], now["numbers"]
+    )
 
 
 def probe_trace(trace: Mapping[str, Any]) -> dict[str, Any]:

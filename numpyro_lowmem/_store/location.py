@@ -18,6 +18,7 @@ from .errors import StoreError
 StorePath = str | os.PathLike[str]
 
 _FULL = ("No space left", "Disk quota", "File too large", "RESOURCE_EXHAUSTED")
+_DAMAGED = ("NOT_FOUND", "DATA_LOSS", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
 
 
 @functools.cache
@@ -60,7 +61,7 @@ class Location:
                     "The disk is full. What was committed is safe: free some space, then run "
                     'again with if_exists="resume".'
                 )
-            elif text.startswith(("NOT_FOUND", "DATA_LOSS", "OUT_OF_RANGE")) or "hecksum" in text:
+            elif text.startswith(_DAMAGED) and "OS error" not in text:
                 remedy = damaged(self)
             else:
                 remedy = "Check the path, its permissions and the disk."

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._runtime.budget import require_memory
 from .._runtime.sizes import MiB
-from .tiles import Source, everything, extent, tile_shape, tiles
+from .tiles import Source, by_element, everything, extent, tile_shape, tiles
 
 _TILE_BYTES = 64 * MiB
 # What one value costs while its tile is reduced: the read, and double-precision temporaries.
@@ -66,6 +66,7 @@ def quantile(source: Source, axes: Axes, budget: int, q: Any, method: str) -> np
     """`np.quantile`, with the axes of `q` in front."""
     dtype = np.asarray(np.quantile(_numeric(np.zeros(2, source.dtype)), q, method=method)).dtype  # type: ignore[call-overload]
     out = _result(source, axes, dtype, np.shape(q))
+    source = by_element(source) if 1 in axes else source
     # A tile is read once and partitioned in a copy.
     most = max(budget // (3 * source.dtype.itemsize), 1)
     across = math.prod(size for axis, size in enumerate(source.chunks) if axis not in axes)

@@ -23,6 +23,8 @@ class Field:
     """The dtype that it is kept in, or `None` if only its moments are kept."""
     key_impl: str | None = None
     """Set if the integers are typed random keys of this implementation."""
+    widened_from: str | None = None
+    """The narrow dtype that it overflowed. The draws before that are rounded to it."""
 
     @property
     def size(self) -> int:
@@ -43,7 +45,7 @@ class Field:
         return self.stored is not None and self.stored_nbytes < self.nbytes
 
     def widened(self) -> "Field":
-        return dataclasses.replace(self, stored=storable(self.dtype))
+        return dataclasses.replace(self, stored=storable(self.dtype), widened_from=self.stored)
 
 
 @dataclasses.dataclass(frozen=True)

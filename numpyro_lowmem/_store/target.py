@@ -161,7 +161,7 @@ def field_differences(stored: Schema, wanted: Schema) -> list[str]:
     def describe(field: Field | None) -> str:
         if field is None:
             return "not collected"
-        return f"{field.dtype}{list(field.shape)} kept as {field.stored or 'moments'}"
+        return f"{field.dtype}{list(field.shape)} kept as {field.widened_from or field.stored or 'moments'}"
 
     was, now = ({(f.group, f.name): f for f in schema.fields} for schema in (stored, wanted))
     faults = [

@@ -52,6 +52,12 @@ class MemorySource:
         return widened
 
 
+def by_element(source: Source) -> Source:
+    """`source`, ready to be read a few elements at a time. One that is computed is first kept."""
+    prepare = getattr(source, "by_element", None)
+    return source if prepare is None else prepare()
+
+
 def positions(axis: slice | np.ndarray) -> np.ndarray:
     """The positions that one axis of a `Selection` picks."""
     return np.arange(axis.start, axis.stop, axis.step) if isinstance(axis, slice) else axis

@@ -76,7 +76,9 @@ def test_a_slow_store_makes_the_producer_wait_one_block_ahead(monkeypatch):
 def test_a_collector_resumes_after_what_was_committed(store):
     values, rules = RNG(0).normal(size=(10, 2)), {"y": "moments"}
     for stop in (4, 10):
-        with SampleCollector(10, store=store, if_exists="resume", collect_fields=rules) as collector:
+        with SampleCollector(
+            10, store=store, if_exists="resume", collect_fields=rules
+        ) as collector:
             rows = values[collector.num_draws[0] : stop]
             collector.append({"x": rows, "y": rows})
     assert_identical(open_run(store).get_samples(), {"x": values})

@@ -22,7 +22,9 @@ SETTINGS = {"if_exists": "resume", "block_size": 8, "collect_fields": {"z.b": "m
 
 def assert_prefix(run, whole):
     count = min(run.num_draws)
-    expected = {name: np.asarray(draws)[:, :count] for name, draws in whole.get_samples(True).items()}
+    expected = {
+        name: np.asarray(draws)[:, :count] for name, draws in whole.get_samples(True).items()
+    }
     assert_identical(run.get_samples(True), expected)
 
 
@@ -62,7 +64,9 @@ def test_a_write_that_fails_at_each_step_in_turn_loses_nothing(lasting, tmp_path
         except StoreError as error:
             assert "injected" in str(error)
         was_reached, plan["left"], mcmc._segments = plan["left"] < 0, None, fresh
-        if (store / ".lowmem/draws/commit-1").exists() and b'"draws"' in (store / "zarr.json").read_bytes():
+        if (store / ".lowmem/draws/commit-1").exists() and b'"draws"' in (
+            store / "zarr.json"
+        ).read_bytes():
             assert_prefix(open_run(store), whole)
         mcmc.run(KEY, init_params=walk_start())
         assert_same_run(open_run(store), whole)

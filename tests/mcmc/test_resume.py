@@ -59,7 +59,9 @@ def test_more_samples_extend_a_finished_run(store):
     for wrong in (11, 60):
         with pytest.raises(ResumeError, match="num_samples can only grow"):
             resumable(store, num_samples=wrong, thinning=2)
-    assert_same_run(resumable(store, num_samples=61, thinning=2), walk(MCMC, num_samples=61, thinning=2))
+    assert_same_run(
+        resumable(store, num_samples=61, thinning=2), walk(MCMC, num_samples=61, thinning=2)
+    )
     assert open_run(store).num_draws == (30, 30)
 
 

@@ -214,7 +214,9 @@ def test_it_runs_with_compilation_turned_off():
     with numpyro.util.control_flow_prims_disabled():
         eager = walk(num_samples=6, block_size=4)
     assert_identical(eager.get_extra_fields(), walk(num_samples=6).get_extra_fields())
-    np.testing.assert_allclose(eager.get_samples()["a"], walk(num_samples=6).get_samples()["a"], 1e-5)
+    np.testing.assert_allclose(
+        eager.get_samples()["a"], walk(num_samples=6).get_samples()["a"], 1e-5
+    )
 
 
 @pytest.mark.parametrize("where", ["memory", "store"])

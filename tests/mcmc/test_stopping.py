@@ -33,15 +33,17 @@ ENDLESS = {"num_samples": 10**9, "thinning": 1000, "if_exists": "resume"}
 @pytest.fixture
 def live(store):
     """Another process, sampling into the store without end."""
-    code = f"from tests.support import walk; walk(store={str(store)!r}, **{ENDLESS})"
+    code = (
+        # A shell that starts the tests in the background leaves SIGINT ignored.
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        f"from tests.support import walk; walk(store={str(store)!r}, **{ENDLESS})"
+    )
     root = Path(__file__).parents[2]
     with subprocess.Popen(
         [sys.executable, "-c", code],
         cwd=root,
         stderr=subprocess.PIPE,
         text=True,
-        # A shell that starts the tests in the background leaves SIGINT ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         while process.poll() is None:
             time.sleep(0.1)

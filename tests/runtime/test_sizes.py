@@ -25,7 +25,9 @@ def test_budgets_are_read_as_people_type_them(typed, meant):
     assert parse_bytes(typed) == meant
 
 
-@pytest.mark.parametrize("typed", ["", "lots", "1,5GB", "2 GBs", "-1GB", 0, -5, True, np.nan, np.inf])
+@pytest.mark.parametrize(
+    "typed", ["", "lots", "1,5GB", "2 GBs", "-1GB", 0, -5, True, np.nan, np.inf]
+)
 def test_a_budget_that_cannot_be_read_gets_examples(typed):
     with pytest.raises(ValueError, match='such as "2GB"'):
         parse_bytes(typed)

@@ -28,7 +28,11 @@ VALUES = [(_rng.normal(size=(CHAINS, DRAWS, *f.shape)) * 9).astype(f.stored) for
 def table(request, store):
     kind, width = request.param
     schema, layout = Schema(FIELDS, list(range(len(FIELDS)))), Layout(CHAINS, DRAWS, 5, width)
-    table = HostTable(schema, layout) if kind == "host" else open_table(Target(Location(store)), schema, layout)
+    table = (
+        HostTable(schema, layout)
+        if kind == "host"
+        else open_table(Target(Location(store)), schema, layout)
+    )
     yield table
     if kind == "disk":
         table._claim.release()
@@ -64,7 +68,11 @@ def test_nothing_is_visible_before_its_commit(table):
     assert table.counts[:2] == (5, 3)
     assert_identical(read(table, 1), VALUES[1][:, :3])
     commit = table.last_commit(1)
-    assert (commit.count, commit.notes, commit.arrays["state/0"].tolist()) == (3, {"step": 3}, [0, 1, 2])
+    assert (commit.count, commit.notes, commit.arrays["state/0"].tolist()) == (
+        3,
+        {"step": 3},
+        [0, 1, 2],
+    )
 
 
 def test_widening_keeps_what_was_written_and_then_holds_more(table):

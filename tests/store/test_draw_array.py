@@ -42,7 +42,9 @@ def pair(request, stored):
 def random_index(rng, shape):
     items = []
     for size in shape[: rng.integers(0, len(shape) + 1)]:
-        ends = [None if rng.random() < 0.3 else int(rng.integers(-size - 2, size + 2)) for _ in "ab"]
+        ends = [
+            None if rng.random() < 0.3 else int(rng.integers(-size - 2, size + 2)) for _ in "ab"
+        ]
         choices = [
             int(rng.integers(-size, size)),
             slice(*ends, int(rng.choice([1, 1, 2, 7, -1, -3]))),
@@ -65,7 +67,9 @@ def test_indexing_is_numpys(pair):
         assert_identical(array[index], values[index])
 
 
-@pytest.mark.parametrize("index", [99, (0, 0, 0, 0, 0), 1.5, [0, -99], np.ones(2, bool), (..., ...)])
+@pytest.mark.parametrize(
+    "index", [99, (0, 0, 0, 0, 0), 1.5, [0, -99], np.ones(2, bool), (..., ...)]
+)
 def test_a_bad_index_is_an_index_error(pair, index):
     with pytest.raises(IndexError):
         pair[0][index]
@@ -99,7 +103,9 @@ def test_nans_booleans_and_keywords_behave_as_in_numpy():
     values[7, 1] = np.nan
     with options(memory_budget=500):
         for name in ("mean", "max", "median", "var"):
-            np.testing.assert_allclose(getattr(np, name)(lazy(values), 0), getattr(np, name)(values, 0))
+            np.testing.assert_allclose(
+                getattr(np, name)(lazy(values), 0), getattr(np, name)(values, 0)
+            )
         flags = values > 100
         assert lazy(flags).sum() == flags.sum() and lazy(flags).mean() == flags.mean()
         assert lazy(values).std(0, ddof=1)[0] == pytest.approx(values.std(0, ddof=1)[0])
@@ -156,7 +162,9 @@ def test_it_is_read_only_and_augmented_assignment_rebinds():
     assert np.array(original).flags.writeable
 
 
-@pytest.mark.parametrize("use", [np.asarray, jnp.exp, lambda x: x + 1, lambda x: x[1:], lambda x: x.T])
+@pytest.mark.parametrize(
+    "use", [np.asarray, jnp.exp, lambda x: x + 1, lambda x: x[1:], lambda x: x.T]
+)
 def test_what_cannot_fit_fails_with_the_size_and_the_alternative(use):
     huge = lazy(np.broadcast_to(np.float32(1), (10**6, 10**6)))
     assert (len(huge), np.shape(huge), huge[5, :3].tolist()) == (10**6, (10**6, 10**6), [1, 1, 1])

@@ -57,7 +57,9 @@ def test_every_kind_of_site_round_trips_and_opens_in_xarray(store):
     assert_identical(open_run(store).get_samples(), block)
     posterior = open_tree(store).posterior
     for name, values in block.items():
-        np.testing.assert_array_equal(posterior[name].values[0], np.asarray(values).astype(posterior[name].dtype))
+        np.testing.assert_array_equal(
+            posterior[name].values[0], np.asarray(values).astype(posterior[name].dtype)
+        )
 
 
 def test_arviz_opens_a_run_with_no_help(store):
@@ -114,5 +116,7 @@ def test_the_stored_example_of_format_1_opens_whole():
             **run.get_extra_fields(True),
             "moments": run.get_moments(True)["summed"].mean,
         }
-        assert {site: np.asarray(values).tolist() for site, values in seen.items()} == expected[name]
+        assert {site: np.asarray(values).tolist() for site, values in seen.items()} == expected[
+            name
+        ]
     assert open_tree(path).posterior["a%2Fb"].values.tolist() == expected["first"]["a/b"]

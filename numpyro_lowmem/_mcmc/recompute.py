@@ -1,0 +1,60 @@
+"""Checking, before sampling, that "recompute" can rebuild its sites."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._collect.rules import DROP, MOMENTS, RECOMPUTE
+from .._collect.selection import Selection
+from .._results.computed import ModelCall
+from .._runtime.messages import listing, warn
+from .._runtime.model_probe import deterministic_values
+from .chains import Start
+from .program import Program
+
+
+def recomputed_sites(
+    start: Start, program: Program, selection: Selection, state: Any
+) -> dict[str, dict[str, Any]]:
+    """The shape and dtype of each site that is to be recomputed."""
+    names = [name for name, action in selection.actions.items() if action == RECOMPUTE]
+    if not names:
+        return {}
+    kernel, refusal = start.kernel, f"Cannot recompute {listing(names)}"
+    position = program.fields.position(start.chains.of_chain(state))
+    if getattr(kernel, "model", None) is None or program.recipe.postprocess_fn is not None:
+        raise ValueError(
+            f"{refusal}: that needs a kernel with a model, and no postprocess_fn. Keep or drop it."
+        )
+    for name in names:
+        if name in position:
+            raise ValueError(
+                f"Cannot recompute {name!r}: it is a latent, and only a deterministic site can be "
+                'rebuilt. Keep it, or make it smaller with "float16".'
+            )
+    if lost := [name for name in position if selection.actions.get(name, DROP) in (DROP, MOMENTS)]:
+        raise ValueError(
+            f"{refusal} without the draws of the latent {listing(lost)}. Keep every latent."
+        )
+    if narrow := [f.name for f in selection.schema.fields if f.narrowed and f.name in position]:
+        warn(
+            f"{listing(names)} will be recomputed from the rounded draws of {listing(narrow)}, and "
+            "so carry that rounding. Store those in full to avoid it."
+        )
+
+    if start.chains.vectorized:
+        position = jax.tree.map(lambda leaf: leaf[0], position)
+    call = ModelCall(kernel.model, start.args, start.kwargs)
+    draw = kernel.postprocess_fn(call.args, call.kwargs)(position)
+    latents = {name: draw[name] for name in position}
+    rebuilt = deterministic_values(call.model, latents, call.args, call.kwargs)
+    for name in names:
+        is_array = hasattr(rebuilt.get(name), "shape")
+        if not (is_array and np.allclose(rebuilt[name], draw[name], 1e-3, 1e-5, equal_nan=True)):
+            raise ValueError(
+                f"Cannot recompute {name!r}: it is not one array that follows from the latents "
+                "and the data alone. Keep or drop it."
+            )
+    arrays = {name: jax.numpy.asarray(draw[name]) for name in names}
+    return {name: {"shape": list(a.shape), "dtype": a.dtype.name} for name, a in arrays.items()}

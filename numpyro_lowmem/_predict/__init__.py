@@ -1,0 +1,1 @@
+"""Prediction, log-likelihoods and LOO, a batch of draws at a time."""

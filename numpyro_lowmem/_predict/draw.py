@@ -1,0 +1,99 @@
+"""Stock's prediction of one draw, and the random keys that it would give each draw."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro import handlers
+
+from .. import _upstream
+from .._runtime.devices import without_keys
+
+
+@dataclasses.dataclass(frozen=True)
+class OneDraw:
+    """The guide's and the model's part of a prediction. Each takes the integers of a key."""
+
+    model: Callable[..., Any]
+    guide: Callable[..., Any] | None
+    params: Any
+    many_params: bool
+    """Whether `params` has a batch axis, which each draw then has too."""
+    return_sites: Any
+    infer_discrete: bool
+    exclude_deterministic: bool
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def keys(self, rng_key: Any, count: int) -> dict[str, np.ndarray]:
+        """Split the key once for all the draws, as stock does, so batches can slice the result."""
+
+        def per_draw(key: Any) -> Any:
+            return without_keys(jax.random.split(key, count) if count > 1 else key[None])
+
+        def split(key: Any) -> dict[str, Any]:
+            keys = {}
+            if self.guide is not None:
+                key, guide_key = jax.random.split(key)
+                keys["guide"] = per_draw(guide_key)
+            if self.infer_discrete:
+                key = jax.random.split(key)[0]
+            return {**keys, "model": per_draw(key)}
+
+        if not self.many_params:
+            return jax.device_get(split(rng_key))
+        sets = len(jax.tree.leaves(self.params)[0])
+        return jax.device_get(jax.vmap(split, out_axes=1)(jax.random.split(rng_key, sets)))
+
+    def from_guide(self, key: Any) -> dict[str, Any]:
+        def one(key: Any, params: Any) -> dict[str, Any]:
+            guide = handlers.substitute(self.guide, params)
+            return self._predict(key, guide, {}, return_sites="")
+
+        return (jax.vmap(one) if self.many_params else one)(key, self.params)
+
+    def from_model(self, key: Any, latents: Mapping[str, Any]) -> dict[str, Any]:
+        def one(key: Any, latents: Mapping[str, Any]) -> dict[str, Any]:
+            model = handlers.substitute(self.model, self.params)
+            if self.infer_discrete:
+                return self._infer_discrete(key, model, latents)
+            return self._predict(key, model, latents, self.return_sites)
+
+        return (jax.vmap(one) if self.many_params else one)(key, latents)
+
+    def _predict(self, key: Any, model: Any, latents: Any, return_sites: Any) -> dict[str, Any]:
+        # With no batch axes, stock does not split the key.
+        return _upstream.private("numpyro.infer.util", "_predictive")(
+            key,
+            model,
+            latents,
+            (),
+            return_sites=return_sites,
+            parallel=False,
+            exclude_deterministic=self.exclude_deterministic,
+            model_args=self.args,
+            model_kwargs=self.kwargs,
+        )
+
+    def _infer_discrete(self, key: Any, model: Any, latents: Mapping[str, Any]) -> dict[str, Any]:
+        """Stock splits the key before it maps over the draws here, so it cannot be called on one."""
+        from numpyro.contrib.funsor import config_enumerate
+
+        model = handlers.mask(model, mask=True)
+        known = handlers.seed(handlers.condition(model, latents), 0)
+        sites = handlers.trace(known).get_trace(*self.args, **self.kwargs)
+        kinds = {name: site["type"] for name, site in sites.items()}
+        if self.exclude_deterministic:
+            given = {name: x for name, x in latents.items() if kinds.get(name) != "deterministic"}
+        else:
+            given = dict(latents)
+        values = _upstream.sample_discrete(
+            config_enumerate(handlers.substitute(model, given)), sites, key, self.args, self.kwargs
+        )
+        wanted = self.return_sites
+        if wanted is None:
+            unknown = (name for name in kinds if kinds[name] == "sample" and name not in latents)
+            wanted = {*unknown, *(name for name in kinds if kinds[name] == "deterministic")}
+        return {name: value for name, value in values.items() if name in wanted}

@@ -1,0 +1,130 @@
+"""`loo`: leave-one-out cross-validation with no matrix of draws by observations."""
+
+import math
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpyro.distributions import Unit
+
+from .._collect.placement import BLOCK_BYTES
+from .._diagnostics.efficiency import relative_efficiency
+from .._diagnostics.psis import Pointwise, StreamingPsis, bytes_per_observation
+from .._runtime.budget import resolve_budget
+from .._runtime.devices import computing_on, move_to, resolve_device
+from .._runtime.messages import listing, suggest
+from .._runtime.model_probe import plate_dims
+from .._runtime.options import current_options
+from .._runtime.sizes import Bytes, MiB, even_split
+from .gather import bar
+from .likelihood import leaf_number, map_outputs, trace_likelihood
+from .loo_result import Loo
+from .mapper import Mapper
+from .samples import Guard, Samples, as_dict
+
+# Tails take half the budget, but no more than this: another pass costs less than a crash.
+_MOST_TAIL_BYTES = 1024 * MiB
+
+
+def loo(
+    model: Callable[..., Any],
+    samples: Any,
+    *,
+    model_args: tuple[Any, ...] = (),
+    model_kwargs: Mapping[str, Any] | None = None,
+    site: str | None = None,
+    reff: float | None = None,
+    memory_budget: Bytes | None = None,
+    device: Any = None,
+) -> Loo:
+    """Estimate the expected log predictive density by Pareto-smoothed importance sampling.
+
+    It keeps two running sums and the tail of the weights for each observation. If the tails
+    exceed the budget, it takes the observations in tiles, with a pass over the draws for each.
+
+    :param samples: draws grouped by chain, a `Run`, or an `MCMC`.
+    :param site: the observed site, if the model has several.
+    :param reff: the relative efficiency, which sets the tails' length. By default, the ESS of the
+        mean over the number of draws, averaged over the elements of the latents; 1 for one chain.
+    """
+    draws = Samples.of(as_dict(samples, group_by_chain=True), 2)
+    if draws.origin and draws.batch_shape != (draws.origin.num_chains, draws.origin.num_draws):
+        raise ValueError("loo needs draws grouped by chain: get_samples(group_by_chain=True).")
+    budget = resolve_budget(memory_budget)
+    device = resolve_device(device or current_options().device)
+    guard = Guard(model, draws, redraw=None)
+    with computing_on(device):
+        call = move_to((tuple(model_args), dict(model_kwargs or {})), device)
+        traced = trace_likelihood(guard, draws, *call)
+        site = _choose_site(site, list(traced.shapes), guard)
+        if reff is None:
+            is_latent = (name for name, msg in guard.sites.items() if msg["type"] == "sample")
+            latents = {name: draws.arrays[name] for name in is_latent if name in draws.arrays}
+            reff = relative_efficiency(latents, budget)
+        mapper = map_outputs(model, traced, [leaf_number(traced, site)], draws, budget // 2, device)
+        pointwise = _smooth(mapper, draws, reff, budget)
+    shape = traced.shapes[site].shape
+    dims = plate_dims(guard.sites).get(site, [])[: len(shape)]
+    result = Loo.of(site, shape, dims, pointwise, draws.count, reff)
+    result.warn_if_unreliable()
+    return result
+
+
+def _choose_site(site: str | None, observed: list[str], guard: Guard) -> str:
+    if site is not None:
+        if site not in observed:
+            raise ValueError(f"The model has no observed site {site!r}. {suggest(site, observed)}")
+        return site
+    # A factor is an observed site too, but not data that could be left out.
+    data = [name for name in observed if not _is_factor(guard.sites[name]["fn"])]
+    if not data:
+        raise ValueError(
+            "The model has no observed site with these arguments. Pass the data in model_args or "
+            "model_kwargs. If the likelihood is a numpyro.factor, name it with site=."
+        )
+    if len(data) > 1:
+        raise ValueError(
+            f"The model observes {listing(data)}. Choose one, as in site={data[-1]!r}."
+        )
+    return data[0]
+
+
+def _is_factor(distribution: Any) -> bool:
+    while hasattr(distribution, "base_dist"):
+        distribution = distribution.base_dist
+    return isinstance(distribution, Unit)
+
+
+def _smooth(mapper: Mapper, draws: Samples, reff: float, budget: int) -> list[Pointwise]:
+    """One result for each tile of observations."""
+    (row,), (chains, per_chain) = mapper.shapes, draws.batch_shape
+    size = math.prod(row.shape)
+    each = bytes_per_observation(chains, per_chain, reff, row.dtype)
+    width = even_split(size, max(min(budget // 2, _MOST_TAIL_BYTES) // each, 1))
+    rows = min(BLOCK_BYTES, budget // 16) // max(size * row.dtype.itemsize, 1)
+    mapper.fit(max(min(rows, per_chain), 1))
+    spans = [(chain * per_chain, (chain + 1) * per_chain) for chain in range(chains)]
+    with bar(draws.count * math.ceil(size / width), "loo") as shown:
+
+        def one_pass(tile: slice) -> Pointwise:
+            count = tile.stop - tile.start
+            psis = StreamingPsis(
+                chains, per_chain, count, reff=reff, dtype=row.dtype, memory_budget=budget // 2
+            )
+            with ThreadPoolExecutor(1, thread_name_prefix="lowmem-psis") as thread:
+                last = thread.submit(int)
+
+                def consume(start: int, count: int, arrays: list[Any]) -> Future[Any]:
+                    nonlocal last
+                    last.result()
+                    shown.update(count)
+                    block = np.asarray(arrays[0])[:count].reshape(count, size)
+                    last = thread.submit(psis.update, block[:, tile])
+                    return last
+
+                mapper.batches(spans, consume)
+                last.result()
+            return psis.finish()
+
+        return [one_pass(slice(at, min(at + width, size))) for at in range(0, size, width)]

@@ -1,0 +1,177 @@
+"""A run as a lazy `xarray.DataTree` in ArviZ's schema. It is imported only when it is used."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import xarray
+from xarray.core import indexing
+
+from .._collect.selection import leaves_of
+from .._runtime.budget import require_memory
+from .._runtime.devices import without_keys
+from .._runtime.messages import suggest
+from .._store.draw_array import DrawArray, as_source, is_lazy
+from .._store.names import array_names
+from .._store.origin import origin_of
+from .._store.tiles import Source, everything, extent
+
+_ARVIZ_NAMES = {
+    "accept_prob": "acceptance_rate",
+    "adapt_state.step_size": "step_size",
+    "num_steps": "n_steps",
+}
+_ATTRIBUTES = {"inference_library": "numpyro"}
+
+
+class _LazyDraws(xarray.backends.BackendArray):
+    """Lets xarray read just what is selected."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.shape, self.dtype = source.shape, source.dtype
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        return indexing.explicit_indexing_adapter(
+            key, self.shape, indexing.IndexingSupport.OUTER, self._read
+        )
+
+    def _read(self, key: tuple[Any, ...]) -> np.ndarray:
+        selection: list[Any] = []
+        for part, size in zip(key, self.shape, strict=True):
+            if isinstance(part, slice):
+                selection.append(slice(*part.indices(size)))
+            else:
+                selection.append(np.unique(part))
+        shape = extent(tuple(selection))
+        require_memory(
+            int(np.prod(shape, dtype=float)) * self.dtype.itemsize,
+            f"Loading draws of shape {shape}",
+            "Select first, with var_names= and coords= in ArviZ, or use numpyro_lowmem.summary.",
+        )
+        values = self._source.read(tuple(selection))
+        for axis, part in reversed(list(enumerate(key))):
+            if not isinstance(part, slice):
+                values = values.take(np.searchsorted(selection[axis], part), axis)
+        return np.asarray(values)
+
+    def __deepcopy__(self, memo: Any) -> "_LazyDraws":
+        return self
+
+
+@dataclasses.dataclass
+class TreeBuilder:
+    """Gathers groups under one set of dimensions and coordinates."""
+
+    coords: Mapping[str, Any]
+    dims: Mapping[str, Sequence[str]]
+    groups: dict[str, xarray.Dataset] = dataclasses.field(default_factory=dict)
+
+    def add_draws(
+        self, group: str, tree: Any, plates: Mapping[str, Any], bare: str = "draws"
+    ) -> None:
+        """Add a pytree of draws that are grouped by chain."""
+        variables = {}
+        for name, draws in _named(tree, bare).items():
+            source = as_source(draws)
+            dims = ("chain", "draw", *self._event_dims(name, source.shape[2:], plates))
+            variables[name] = (dims, indexing.LazilyIndexedArray(_LazyDraws(source)))
+        self._add(group, variables)
+
+    def add_stats(self, group: str, fields: Mapping[str, Any]) -> None:
+        """Add extra fields, under ArviZ's names."""
+        stats = {_ARVIZ_NAMES.get(name, name): draws for name, draws in fields.items()}
+        if "potential_energy" in stats:
+            stats["lp"] = -np.asarray(stats.pop("potential_energy"))
+        if "n_steps" in stats:
+            stats["tree_depth"] = np.frexp(np.asarray(stats["n_steps"]))[1]
+        self.add_draws(group, stats, {})
+
+    def add_given(self, group: str, arrays: Any, chains: int, draws: int, plates: Any) -> None:
+        """Add a dict of the user's, which may or may not have a chain axis."""
+        if not isinstance(arrays, Mapping):
+            raise TypeError(
+                f"{group} must be a dict of draws by site, not {type(arrays).__name__}."
+            )
+        origin = origin_of(arrays.values())
+        grouped = {name: _by_chain(values, chains, draws) for name, values in arrays.items()}
+        self.add_draws(group, grouped, {**plates, **(origin.dims if origin else {})})
+
+    def add_data(self, group: str, values: Mapping[str, Any], plates: Mapping[str, Any]) -> None:
+        arrays = {name: np.asarray(value) for name, value in values.items()}
+        self._add(group, {n: (self._event_dims(n, a.shape, plates), a) for n, a in arrays.items()})
+
+    def build(self) -> xarray.DataTree:
+        used = {dim for group in self.groups.values() for dim in group.dims}
+        for dim in set(self.coords) - used:
+            raise ValueError(
+                f"coords names {dim!r}, which is no dimension. {suggest(dim, map(str, used))}"
+            )
+        return xarray.DataTree.from_dict(self.groups)
+
+    def _event_dims(
+        self, name: str, shape: tuple[int, ...], plates: Mapping[str, Any]
+    ) -> list[str]:
+        named = list(self.dims[name] if name in self.dims else plates.get(name, ()))
+        if name not in self.dims:  # a log-likelihood has no event axes
+            named = named[: len(shape)]
+        if len(named) > len(shape):
+            raise ValueError(f"dims gives {name!r} the axes {named}, but it has shape {shape}.")
+        named += [None] * (len(shape) - len(named))
+        return [
+            dim if dim and dim not in ("chain", "draw") else f"{name}_dim_{axis}"
+            for axis, dim in enumerate(named)
+        ]
+
+    def _add(self, group: str, variables: dict[str, Any]) -> None:
+        if not variables:
+            return
+        # A DataTree takes "/" for a path, and a variable named like a dimension for a coordinate.
+        dims = {dim for own, _ in variables.values() for dim in own}
+        names = {
+            name: array_names([name])[0] + "_" * (name in dims - {"chain", "draw"})
+            for name in variables
+            if "/" in name or name in dims
+        }
+        dataset = xarray.Dataset(
+            {
+                names.get(name, name): xarray.Variable([d.replace("/", "%2F") for d in own], values)
+                for name, (own, values) in variables.items()
+            },
+            attrs=_ATTRIBUTES,
+        )
+        coords = {}
+        for dim, size in dataset.sizes.items():
+            given = self.coords.get(str(dim))
+            if given is not None and len(given) != size and group == "posterior":
+                raise ValueError(f"coords gives {dim!r} {len(given)} values, but it has {size}.")
+            # Predictions for new data may have another length.
+            coords[dim] = given if given is not None and len(given) == size else np.arange(size)
+        self.groups[group] = dataset.assign_coords(coords)
+
+
+def _named(tree: Any, bare: str) -> dict[str, Any]:
+    arrays, structure = jax.tree.flatten(tree, is_leaf=is_lazy)
+    leaves = leaves_of(structure.unflatten(range(len(arrays))), "", bare=bare)
+    return {leaf.name: without_keys(arrays[leaf.value]) for leaf in leaves}
+
+
+def _by_chain(values: Any, chains: int, draws: int) -> Any:
+    """Draws with a chain axis: the run's if they are as many as its, and else a single one."""
+    if isinstance(values, DrawArray):
+        source = values._source
+        if (
+            source.shape[0] > 1
+            or not values._merged
+            or chains == 1
+            or len(values) != chains * draws
+        ):
+            return DrawArray(source)
+        values = source.read(everything(source.shape))[0]
+    values = np.asarray(values)
+    if values.shape[:2] == (chains, draws):
+        return values
+    front = (chains, draws) if len(values) == chains * draws else (1, len(values))
+    return values.reshape(*front, *values.shape[1:])

@@ -1,0 +1,73 @@
+"""Choosing what goes into a run's `DataTree`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._predict.samples import Samples
+from .._runtime.extras import require_extra
+from .._runtime.model_probe import plate_dims, trace_at_fixed_point
+from .._store.draw_array import DrawArray
+from .computed import ComputedSource, ModelCall
+from .posterior import Posterior
+
+
+def to_datatree(
+    posterior: Posterior,
+    coords: Mapping[str, Any] | None,
+    dims: Mapping[str, Sequence[str]] | None,
+    log_likelihood: bool | Mapping[str, Any],
+    given: Mapping[str, Any],
+) -> Any:
+    """The run's draws, whatever else its store holds, and the groups that the user gives."""
+    require_extra("xarray")
+    from .datatree import TreeBuilder
+
+    builder, call = TreeBuilder(coords or {}, dims or {}), posterior.call
+    plates = dict(posterior.facts.dims)
+    if call is not None:
+        trace = trace_at_fixed_point(call.model, call.args, call.kwargs)
+        plates = plate_dims(trace)
+        observed = {
+            name: site["value"]
+            for name, site in trace.items()
+            if site["type"] == "sample" and site["is_observed"] and np.size(site["value"])
+        }
+        builder.add_data("observed_data", observed, plates)
+
+    for table, part in {**posterior.siblings(), posterior.table_name: posterior}.items():
+        if part.draws.count or part is posterior:
+            prefix = "warmup_" if table == "warmup" else ""
+            group = f"{prefix}posterior" if table in ("draws", "warmup") else table
+            own = {**plates, **part.facts.dims}
+            builder.add_draws(group, part.lazy_samples(), own, part.facts.sample_field or "draws")
+            builder.add_stats(f"{prefix}sample_stats", part.lazy_extra_fields())
+
+    chains, draws = posterior.draws.table.layout.num_chains, posterior.draws.count
+    if log_likelihood is True:
+        builder.add_draws("log_likelihood", _lazy_likelihood(posterior, call), plates)
+    elif log_likelihood:
+        builder.add_given("log_likelihood", log_likelihood, chains, draws, plates)
+    for group, arrays in given.items():
+        builder.add_given(group, arrays, chains, draws, plates)
+    return builder.build()
+
+
+def _lazy_likelihood(posterior: Posterior, call: ModelCall | None) -> dict[str, DrawArray]:
+    if call is None:
+        raise ValueError(
+            "log_likelihood=True needs the model and its data: "
+            "open_run(path, model=model, model_args=(...))."
+        )
+    samples, budget = Samples.of(posterior.lazy_samples(), 2), posterior.draws.budget
+    shapes: dict[str, jax.ShapeDtypeStruct] = call.trace_likelihood(samples).shapes
+    front = samples.batch_shape[0], samples.batch_shape[1]
+    return {
+        site: DrawArray(
+            ComputedSource(site, row, samples.arrays, front, call.trace_likelihood, budget),
+            budget=budget,
+        )
+        for site, row in shapes.items()
+    }

@@ -1,0 +1,61 @@
+"""Remembering which run an array of draws came from.
+
+The dict from `get_samples` cannot carry that: a subclass of dict is another pytree type. So each
+array is looked up by its identity, for as long as it lives.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+
+from .draw_array import is_lazy
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """A run, as far as those who are handed its draws need to know it."""
+
+    num_chains: int
+    num_draws: int
+    absent: Mapping[str, str]
+    """The latents that have no draws, and why: "drop", "moments" or "extra_fields"."""
+    dims: Mapping[str, list[str | None]]
+    table_id: str | None
+
+
+_origins: dict[int, tuple[weakref.ref[Any], Origin]] = {}
+_by_model: weakref.WeakKeyDictionary[Any, Mapping[str, str]] = weakref.WeakKeyDictionary()
+
+
+def remember(draws: Any, origin: Origin) -> Any:
+    """Note the origin of every array in a pytree, and return the pytree."""
+    for array in jax.tree.leaves(draws, is_leaf=is_lazy):
+        key = id(array)
+        _origins[key] = (weakref.ref(array, lambda _, key=key: _origins.pop(key, None)), origin)  # type: ignore[misc]
+    return draws
+
+
+def origin_of(arrays: Iterable[Any]) -> Origin | None:
+    """The origin of the first of `arrays` that has one."""
+    return next((_origins[id(array)][1] for array in arrays if id(array) in _origins), None)
+
+
+def remember_model(model: Any, absent: Mapping[str, str]) -> None:
+    """Note what a model's latest run left out, for draws that have since been sliced or copied."""
+    if _is_weak_key(model):
+        _by_model[model] = absent
+
+
+def absent_for_model(model: Any) -> Mapping[str, str]:
+    return _by_model.get(model, {}) if _is_weak_key(model) else {}
+
+
+def _is_weak_key(model: Any) -> bool:
+    try:
+        hash(weakref.ref(model))
+    except TypeError:
+        return False
+    return True
