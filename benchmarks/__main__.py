@@ -18,6 +18,8 @@ SUITES = {
     "reuse": "sampling:reuse",
     "cohort-full": "sampling:cohort_full",
     "reference": "reference:suite",
+    "coins": "prediction:coins",
+    "analysis": "prediction:analysis",
     "faults": "faults:suite",
 }
 

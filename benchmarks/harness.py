@@ -60,8 +60,10 @@ class Session:
         for name, r in medians.items():
             self.results[f"{job} {name}"] = r
             print(
-                f"  {job} {name}: peak {r.peak:,.0f} MiB, net {r.net:,.0f} MiB, wall {r.wall:.2f} s "
-                f"({' '.join(f'{x.wall:.1f}' for x in runs[name])}), CPU {r.cpu:.2f} s {r.extra or ''}",
+                f"  {name}: peak {r.peak:,.0f} MiB, net {r.net:,.0f} MiB, wall {r.wall:.2f} s",
+                [round(run.wall, 1) for run in runs[name]],
+                f"CPU {r.cpu:.2f} s",
+                r.extra or "",
                 flush=True,
             )
         return medians

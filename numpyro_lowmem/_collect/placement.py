@@ -56,7 +56,9 @@ def place(
     # A budget above what the machine has is no licence to be killed.
     in_memory = not on_disk and draws_bytes + least <= min(budget, available_memory())
     room = budget - fixed - (draws_bytes if in_memory else 0)
-    most = max(min(BLOCK_BYTES, room // (_EASY_BLOCKS + staged_lanes - 1)) // draw, 1)
+    # Large blocks make large chunks on disk. In memory they are only buffers.
+    target = BLOCK_BYTES // 2 if in_memory else BLOCK_BYTES
+    most = max(min(target, room // (_EASY_BLOCKS + staged_lanes - 1)) // draw, 1)
     size = block_size if block_size and block_size <= most else even_split(num_draws, most)
     size = max(min(size, num_draws), 1)
     return Placement(in_memory, size, draws_bytes, room // (size * draw) - _LEAST_BLOCKS)

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._runtime.devices import is_key, without_keys
 from .._runtime.messages import suggest
+from .._store.draw_array import is_lazy
 from .._store.schema import Field, Schema, key_name, storable
 from .rules import DROP, FLOATS, KEEP, MOMENTS, RECOMPUTE, Rule
 
@@ -61,6 +62,13 @@ def leaves_of(
     return leaves
 
 
+def lazy_leaves(draws: Any, root: str | None = None, bare: str = "draws") -> list[Leaf]:
+    """`leaves_of` for a pytree that may hold `DrawArray`s, none of which is loaded."""
+    arrays, structure = jax.tree.flatten(draws, is_leaf=is_lazy)
+    leaves = leaves_of(jax.tree.unflatten(structure, range(len(arrays))), "", root, bare=bare)
+    return [dataclasses.replace(leaf, value=arrays[leaf.value]) for leaf in leaves]
+
+
 def matches(rule: Rule, paths: Iterable[str]) -> set[str]:
     """The paths that a rule names. An exact match is tried first, as a name may hold a `*`."""
     known = set(paths)
@@ -103,7 +111,7 @@ def select(
     )
     pruned = _prune(marked)
     sites = {leaf.name: a for leaf, a in zip(leaves, actions, strict=True) if leaf.is_site}
-    empty = {} if isinstance(draw, dict) else None
+    empty: Any = {} if isinstance(draw, dict) else None
     return Selection(Schema(fields, empty if pruned is _GONE else pruned), kept, sites)
 
 

@@ -152,6 +152,6 @@ def _advance_function(
 
     def mapped(state: Any, block: list[Any], traced: list[Any], counters: Any) -> Any:
         # Mapping the counters too would make `vmap` select over the whole block at every step.
-        return transform(lambda pair: advance(*pair, traced, counters))((state, block))
+        return transform(lambda pair: advance(pair[0], pair[1], traced, counters))((state, block))
 
     return mapped

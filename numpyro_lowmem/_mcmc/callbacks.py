@@ -4,14 +4,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-
 from .._collect.moments import Moments
 from .._collect.rules import KEEP, Rule
-from .._collect.selection import leaves_of, matches, unknown_name
+from .._collect.selection import lazy_leaves, matches, unknown_name
 from .._diagnostics.convergence import worst_rhat_ess
 from .._results.posterior import Posterior
-from .._store.draw_array import is_lazy
 
 _LEAST_DRAWS = 8
 
@@ -66,9 +63,7 @@ class UntilConverged:
     def watched(self, posterior: Posterior) -> dict[str, Any]:
         """The draws to judge. It raises if there are none, so a run checks it before warmup."""
         draws = posterior.lazy_samples(exclude_deterministic=self.sites is None)
-        arrays = jax.tree.leaves(draws, is_leaf=is_lazy)
-        numbered = jax.tree.structure(draws, is_leaf=is_lazy).unflatten(range(len(arrays)))
-        leaves = leaves_of(numbered, "", posterior.facts.sample_field)
+        leaves = lazy_leaves(draws, posterior.facts.sample_field)
         names = [path for leaf in leaves for path in (leaf.name, *leaf.paths)]
         chosen = set(names) if self.sites is None else set()
         for site in self.sites or ():
@@ -77,7 +72,7 @@ class UntilConverged:
                     site, [leaf.name for leaf in leaves], "the sites whose draws are kept"
                 )
             chosen |= found
-        watched = {x.name: arrays[x.value] for x in leaves if chosen & {x.name, *x.paths}}
+        watched = {x.name: x.value for x in leaves if chosen & {x.name, *x.paths}}
         if not watched:
             raise ValueError(
                 "until_converged has no draws to judge. Keep a site, and name it in sites=."

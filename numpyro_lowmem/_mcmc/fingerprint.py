@@ -102,8 +102,8 @@ def _kernel_settings(kernel: Any, prefix: str) -> dict[str, str]:
     arguments = {
         name
         for cls in type(kernel).__mro__
-        if inspect.isfunction(cls.__init__)
-        for name in inspect.signature(cls.__init__).parameters
+        if inspect.isfunction(constructor := vars(cls).get("__init__"))
+        for name in inspect.signature(constructor).parameters
     }
     inner = dict(inner_kernels(kernel))
     settings = {}

@@ -42,7 +42,7 @@ def statistic(state: Any, *path: str) -> Any:
 def with_key(state: Any, rng_key: Any) -> Any:
     """A `post_warmup_state` that goes on with the run's key."""
     if hasattr(state, "block_states") and not np.array_equal(
-        *map(to_host, (state.rng_key, rng_key))
+        to_host(state.rng_key), to_host(rng_key)
     ):
         # Each block of a Gibbs kernel has a key of its own, and nothing reads the outer one.
         state = _with_block_keys(state, rng_key)

@@ -46,7 +46,7 @@ class Lane:
                 "Cannot resume: the kernel's state has other fields than its checkpoint. Install "
                 "the version of NumPyro that began the run; `numpyro-lowmem info` shows it."
             )
-        state = structure.unflatten(map(like, leaves, saved))
+        state = jax.tree.unflatten(structure, map(like, leaves, saved))
         notes = commit.notes
         divergences, gradients = np.array(notes["divergences"]), np.array(notes["gradients"])
         step_size = np.full(len(divergences), np.nan)

@@ -256,7 +256,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         if self._wants_parallel and method == "sequential":
             method = "parallel"
         chains = Chains.of(
-            self.sampler, self.num_chains, method, stored and stored.layout.lane_width
+            self.sampler, self.num_chains, method, stored.layout.lane_width if stored else None
         )
         fields = Fields.of(self.sampler, extra_fields, self._rules)
         start = Start(

@@ -84,12 +84,11 @@ class Program:
     def conform(self, state: Any) -> Any:
         """`state` with the dtypes that it has after a step."""
         leaves, structure = jax.tree.flatten(state)
-        return structure.unflatten(
-            leaf
-            if isinstance(leaf, jax.Array) and leaf.dtype == dtype
-            else jnp.asarray(leaf, dtype)
-            for leaf, dtype in zip(leaves, self._dtypes, strict=True)
-        )
+        cast = [
+            x if isinstance(x, jax.Array) and x.dtype == dtype else jnp.asarray(x, dtype)
+            for x, dtype in zip(leaves, self._dtypes, strict=True)
+        ]
+        return jax.tree.unflatten(structure, cast)
 
     def advance(self, rows: int, state: Any, traced: list[Any]) -> Advance:
         """The compiled advance, with room for at least `rows` draws."""

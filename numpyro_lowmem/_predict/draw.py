@@ -78,7 +78,7 @@ class OneDraw:
         )
 
     def _infer_discrete(self, key: Any, model: Any, latents: Mapping[str, Any]) -> dict[str, Any]:
-        """Stock splits the key before it maps over the draws here, so it cannot be called on one."""
+        """Here stock splits the key before it maps, so it cannot be called on one draw."""
         from numpyro.contrib.funsor import config_enumerate
 
         model = handlers.mask(model, mask=True)

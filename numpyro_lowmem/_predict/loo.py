@@ -113,7 +113,7 @@ def _smooth(mapper: Mapper, draws: Samples, reff: float, budget: int) -> list[Po
                 chains, per_chain, count, reff=reff, dtype=row.dtype, memory_budget=budget // 2
             )
             with ThreadPoolExecutor(1, thread_name_prefix="lowmem-psis") as thread:
-                last = thread.submit(int)
+                last: Future[Any] = thread.submit(int)
 
                 def consume(start: int, count: int, arrays: list[Any]) -> Future[Any]:
                     nonlocal last

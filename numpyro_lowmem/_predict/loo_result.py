@@ -49,7 +49,9 @@ class Loo:
         )
         named = dict(enumerate(plates))
         dims = tuple(named.get(axis) or f"{site}_dim_{axis}" for axis in range(len(shape)))
-        se, p = math.sqrt(elpd.size * elpd.var()), float((lppd - elpd).sum())
+        # As in ArviZ 1.x. ArviZ 0.23 takes the variance with ddof=0.
+        se = math.sqrt(elpd.size * elpd.var(ddof=1)) if elpd.size > 1 else math.nan
+        p = float((lppd - elpd).sum())
         good_k = min(1 - 1 / math.log10(n_samples), 0.7)
         return cls(site, float(elpd.sum()), se, p, elpd, k, good_k, reff, n_samples, dims)
 
@@ -64,8 +66,8 @@ class Loo:
             warn(
                 f"Pareto k is greater than {self.good_k:.2f} for "
                 f"{(self.pareto_k > self.good_k).sum():,} of {total:,} observations, so their LOO "
-                "estimates are unreliable. They are highly influential: see .pareto_k, and consider "
-                "a more robust likelihood, or K-fold cross-validation."
+                "estimates are unreliable. They are highly influential: see .pareto_k, and "
+                "consider a more robust likelihood, or K-fold cross-validation."
             )
         if unfitted := int(np.isnan(self.pareto_k).sum()):
             warn(

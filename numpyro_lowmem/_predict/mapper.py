@@ -219,7 +219,7 @@ class Mapper:
                 known.update(zip(stage.outputs, into, strict=True))
             return into
 
-        sharding = self._device and jax.sharding.SingleDeviceSharding(self._device)
+        sharding = self._device and jax.device_put(0, self._device).sharding
 
         def batch_of(row: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((size, *row.shape), row.dtype, sharding=sharding)

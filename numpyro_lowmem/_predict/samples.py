@@ -36,7 +36,7 @@ class Samples:
         """Check that the sites agree. `batch_shape` is for when there is none."""
         if not isinstance(arrays, Mapping):
             raise TypeError(
-                f"The draws must be a dict of arrays by site, or a Run, not {type(arrays).__name__}."
+                f"The draws must be a dict of arrays, or a Run, not {type(arrays).__name__}."
             )
         shapes = {name: np.shape(draws)[:batch_ndims] for name, draws in arrays.items()}
         first = next(iter(shapes), None)
@@ -82,7 +82,7 @@ class Guard(Messenger):
     def __init__(
         self, fn: Callable[..., Any], samples: Samples, redraw: Collection[str] | None = ()
     ) -> None:
-        """`redraw` lists the latents that may be drawn. With `None`, none can be, there being no key."""
+        """`redraw` lists the latents that may be drawn. It is `None` where there is no key."""
         super().__init__(fn)
         self.sites: dict[str, dict[str, Any]] = {}
         self._given, self._redraw = set(samples.arrays), redraw

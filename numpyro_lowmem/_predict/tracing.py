@@ -45,5 +45,5 @@ class Traced:
 
     def result(self, label: str, row: Mapping[Any, Any]) -> Any:
         """Its pytree, out of a later function's row."""
-        structure = jax.tree.structure(self.shapes)
-        return structure.unflatten(row[label, number] for number in range(structure.num_leaves))
+        leaves, structure = jax.tree.flatten(self.shapes)
+        return jax.tree.unflatten(structure, [row[label, number] for number in range(len(leaves))])

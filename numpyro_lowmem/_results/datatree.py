@@ -4,16 +4,15 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 import xarray
 from xarray.core import indexing
 
-from .._collect.selection import leaves_of
+from .._collect.selection import lazy_leaves
 from .._runtime.budget import require_memory
 from .._runtime.devices import without_keys
 from .._runtime.messages import suggest
-from .._store.draw_array import DrawArray, as_source, is_lazy
+from .._store.draw_array import DrawArray, as_source
 from .._store.names import array_names
 from .._store.origin import origin_of
 from .._store.tiles import Source, everything, extent
@@ -74,8 +73,8 @@ class TreeBuilder:
     ) -> None:
         """Add a pytree of draws that are grouped by chain."""
         variables = {}
-        for name, draws in _named(tree, bare).items():
-            source = as_source(draws)
+        for leaf in lazy_leaves(tree, bare=bare):
+            name, source = leaf.name, as_source(without_keys(leaf.value))
             dims = ("chain", "draw", *self._event_dims(name, source.shape[2:], plates))
             variables[name] = (dims, indexing.LazilyIndexedArray(_LazyDraws(source)))
         self._add(group, variables)
@@ -150,12 +149,6 @@ class TreeBuilder:
             # Predictions for new data may have another length.
             coords[dim] = given if given is not None and len(given) == size else np.arange(size)
         self.groups[group] = dataset.assign_coords(coords)
-
-
-def _named(tree: Any, bare: str) -> dict[str, Any]:
-    arrays, structure = jax.tree.flatten(tree, is_leaf=is_lazy)
-    leaves = leaves_of(structure.unflatten(range(len(arrays))), "", bare=bare)
-    return {leaf.name: without_keys(arrays[leaf.value]) for leaf in leaves}
 
 
 def _by_chain(values: Any, chains: int, draws: int) -> Any:

@@ -149,7 +149,7 @@ class Posterior:
         if summed := [name for name, why in self.facts.absent.items() if why == MOMENTS]:
             print(f"Kept only as moments (see get_moments): {listing(summed)}")
         diverging = self.lazy_extra_fields().get("diverging")
-        if is_lazy(diverging):
+        if isinstance(diverging, DrawArray):
             print(f"Number of divergences: {diverging.sum()}")
 
     @functools.cached_property

@@ -20,7 +20,7 @@ _TOLERANCE = 1e-4
 def fixed_point(position: Any) -> Any:
     """A point shaped like `position` that owes nothing to a random stream."""
     leaves, structure = jax.tree.flatten(position)
-    return structure.unflatten(_wave(x.shape, x.dtype, offset) for offset, x in enumerate(leaves))
+    return jax.tree.unflatten(structure, [_wave(x.shape, x.dtype, n) for n, x in enumerate(leaves)])
 
 
 def _wave(shape: tuple[int, ...], dtype: Any, offset: int) -> Any:
@@ -66,7 +66,7 @@ def deterministic_values(
 def model_identity(
     model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Plain data that tells a model and its data from any other, and the trace that it came from."""
+    """Plain data that tells a model and its data from any other, and the model's trace."""
     try:
         trace = trace_at_fixed_point(model, args, kwargs)
         probe = probe_trace(trace)

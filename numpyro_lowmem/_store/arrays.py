@@ -21,7 +21,10 @@ _COLUMN = 16 * MiB
 _LEAST_CHUNK = 32 * KiB
 _WIDEST = 4096
 
-_CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+_CODECS: list[dict[str, Any]] = [
+    {"name": "bytes", "configuration": {"endian": "little"}},
+    {"name": "crc32c"},
+]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -142,7 +142,12 @@ class DiskTable:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.temporary is None or self.temporary.kept:
-            state = {**vars(self), "temporary": None, "_open": {}, "_generation": None}
+            state: dict[str, Any] = {
+                **vars(self),
+                "temporary": None,
+                "_open": {},
+                "_generation": None,
+            }
             return _revive, ({name: v for name, v in state.items() if name != "_lock"},)
         self.require_copyable(self.schema.stored_nbytes * self.layout.num_chains * min(self.counts))
         return _same, (HostTable.copy_of(self),)

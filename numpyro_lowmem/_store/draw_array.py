@@ -136,7 +136,7 @@ class DrawArray(NDArrayOperatorsMixin):
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"'DrawArray' object has no attribute {name!r}")
         if callable(getattr(np.ndarray, name)):  # so that `hasattr` alone loads nothing
-            return lambda *args, **kwargs: getattr(self.to_numpy(), name)(*args, **kwargs)
+            return self._loaded_method(name)
         return getattr(self.to_numpy(), name)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -172,7 +172,7 @@ class DrawArray(NDArrayOperatorsMixin):
     ) -> Any:
         """`np.sum`, block by block."""
         if kw:
-            return self.to_numpy().sum(axis, dtype, out, keepdims=keepdims, **kw)
+            return self._loaded_method("sum")(axis, dtype, out, keepdims=keepdims, **kw)
         result = dtype or np.zeros(1, self.dtype).sum().dtype
         return self._reduce(reductions.total, axis, result, out, keepdims, dtype)
 
@@ -186,7 +186,7 @@ class DrawArray(NDArrayOperatorsMixin):
     ) -> Any:
         """`np.mean`, block by block."""
         if kw:
-            return self.to_numpy().mean(axis, dtype, out, keepdims=keepdims, **kw)
+            return self._loaded_method("mean")(axis, dtype, out, keepdims=keepdims, **kw)
         result = dtype or np.zeros(1, self.dtype).mean().dtype
         return self._reduce(reductions.mean, axis, result, out, keepdims)
 
@@ -202,7 +202,7 @@ class DrawArray(NDArrayOperatorsMixin):
         """`np.var`, block by block."""
         ddof = kw.pop("correction", ddof)
         if kw:
-            return self.to_numpy().var(axis, dtype, out, ddof, keepdims=keepdims, **kw)
+            return self._loaded_method("var")(axis, dtype, out, ddof, keepdims=keepdims, **kw)
         result = dtype or np.zeros(1, self.dtype).var().dtype
         return self._reduce(reductions.variance, axis, result, out, keepdims, ddof)
 
@@ -222,13 +222,13 @@ class DrawArray(NDArrayOperatorsMixin):
     def min(self, axis: Axis = None, out: Any = None, keepdims: bool = False, **kw: Any) -> Any:
         """`np.min`, block by block."""
         if kw:
-            return self.to_numpy().min(axis, out, keepdims=keepdims, **kw)
+            return self._loaded_method("min")(axis, out, keepdims=keepdims, **kw)
         return self._reduce(reductions.extreme, axis, None, out, keepdims, np.minimum)
 
     def max(self, axis: Axis = None, out: Any = None, keepdims: bool = False, **kw: Any) -> Any:
         """`np.max`, block by block."""
         if kw:
-            return self.to_numpy().max(axis, out, keepdims=keepdims, **kw)
+            return self._loaded_method("max")(axis, out, keepdims=keepdims, **kw)
         return self._reduce(reductions.extreme, axis, None, out, keepdims, np.maximum)
 
     def quantile(
@@ -245,6 +245,9 @@ class DrawArray(NDArrayOperatorsMixin):
         if kw:
             return np.quantile(self.to_numpy(), q, axis, out, False, method, keepdims, **kw)  # type: ignore[call-overload]
         return self._reduce(reductions.quantile, axis, None, out, keepdims, q, method)
+
+    def _loaded_method(self, name: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: getattr(self.to_numpy(), name)(*args, **kwargs)
 
     def _bytes(self) -> int:
         return resolve_budget(current_options().memory_budget or self._budget)

@@ -73,7 +73,7 @@ def quantile(source: Source, axes: Axes, budget: int, q: Any, method: str) -> np
     aligned = _count(source, axes) * across
     limit = min(most, max(_TILE_BYTES // _BYTES_PER_VALUE, aligned))
     for tile in tiles(source.shape, tile_shape(source.shape, source.chunks, limit, axes)):
-        where = (..., *_target(tile, axes))
+        where: Any = (..., *_target(tile, axes))
         if math.prod(extent(tile)) <= most:
             values = _numeric(source.read(tile))
             out[where] = np.quantile(values, q, axes, method=method, keepdims=True)  # type: ignore[call-overload]

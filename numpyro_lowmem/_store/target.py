@@ -161,7 +161,8 @@ def field_differences(stored: Schema, wanted: Schema) -> list[str]:
     def describe(field: Field | None) -> str:
         if field is None:
             return "not collected"
-        return f"{field.dtype}{list(field.shape)} kept as {field.widened_from or field.stored or 'moments'}"
+        kept = field.widened_from or field.stored or "moments"
+        return f"{field.dtype}{list(field.shape)} kept as {kept}"
 
     was, now = ({(f.group, f.name): f for f in schema.fields} for schema in (stored, wanted))
     faults = [

@@ -1,0 +1,265 @@
+"""`BatchedPredictive` and `log_likelihood` against stock with the same key."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro import infer
+from numpyro.infer import Predictive, autoguide
+
+from examples import coins
+from numpyro_lowmem import (
+    BatchedPredictive,
+    DrawArray,
+    LowMemWarning,
+    ResumeError,
+    SampleCollector,
+    log_likelihood,
+    open_run,
+    options,
+)
+from numpyro_lowmem._predict.mapper import Mapper
+from numpyro_lowmem._store import disk, reading
+from tests.support import KEY, X, Y, assert_identical, regression
+
+pytestmark = pytest.mark.filterwarnings("ignore:`exclude_deterministic`:FutureWarning")
+
+
+def draws(*shape):
+    rng = np.random.default_rng(0)
+    sites = {"beta": (2,), "sigma": (), "mu": (12,)}
+    return {n: rng.uniform(0.5, 2, (*shape, *s)).astype(np.float32) for n, s in sites.items()}
+
+
+def logged(x, y=None):
+    """Its work on the data alone rounds otherwise if XLA folds it."""
+    beta = numpyro.sample("beta", dist.Normal().expand([2]).to_event())
+    design = jnp.stack([jnp.log(2 + x), jnp.tanh(x)], 1)
+    numpyro.sample("y", dist.StudentT(4, design @ beta, jnp.exp(x)), obs=y)
+
+
+def mixture(x, y=Y):
+    beta = numpyro.sample("beta", dist.Normal().expand([2]).to_event())
+    with numpyro.plate("rows", len(x)):
+        c = numpyro.sample("c", dist.Bernoulli(0.4), infer={"enumerate": "parallel"})
+        numpyro.sample("y", dist.Normal(beta[c], 1), obs=Y)
+
+
+def fitted(guide_class):
+    guide = guide_class(regression)
+    svi = infer.SVI(regression, guide, numpyro.optim.Adam(0.1), infer.Trace_ELBO())
+    return {"guide": guide, "params": svi.run(KEY, 3, progress_bar=False).params}
+
+
+def several_params():
+    settings = fitted(autoguide.AutoNormal)
+    stacked = jax.tree.map(lambda x: jnp.stack([x, 2 * x, 3 * x]), settings["params"])
+    return {**settings, "params": stacked, "batch_ndims": 1}
+
+
+MODES = {
+    "prior": lambda: {"num_samples": 11},
+    "prior, two batch axes": lambda: {"num_samples": 11, "batch_ndims": 2},
+    "posterior": lambda: {"posterior_samples": draws(11)},
+    "grouped": lambda: {"posterior_samples": draws(2, 7), "batch_ndims": 2},
+    "three batch axes": lambda: {"posterior_samples": draws(2, 3, 2), "batch_ndims": 3},
+    "no batch axis": lambda: {"posterior_samples": draws(), "batch_ndims": 0},
+    "one draw": lambda: {"posterior_samples": draws(1)},
+    "return_sites": lambda: {"posterior_samples": draws(11), "return_sites": ["sigma", "y"]},
+    "deterministic": lambda: {"posterior_samples": draws(11), "exclude_deterministic": False},
+    "folding": lambda: {"model": logged, "posterior_samples": draws(11)},
+    "discrete": lambda: {"model": mixture, "posterior_samples": draws(11), "infer_discrete": True},
+    "AutoNormal": lambda: {"num_samples": 11, **fitted(autoguide.AutoNormal)},
+    "AutoMVN": lambda: {"num_samples": 11, **fitted(autoguide.AutoMultivariateNormal)},
+    "guide, one draw": lambda: {"num_samples": 1, **fitted(autoguide.AutoNormal)},
+    "several params": lambda: {"num_samples": 5, **several_params()},
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_each_mode_is_bit_identical_at_any_batch_size(mode, store):
+    settings = {"model": regression, **MODES[mode]()}
+    expected = Predictive(**settings)(KEY, X, None)
+    for ours in ({}, {"batch_size": 1}, {"batch_size": 4, "store": store}):
+        assert_identical(BatchedPredictive(**settings, **ours)(KEY, X, None), expected)
+
+
+def test_a_hand_written_guide_and_a_legacy_key_match():
+    params = {"alpha": jnp.linspace(5, 20, 30), "beta": jnp.full(30, 9.0)}
+    settings = {"guide": coins.guide, "params": params, "num_samples": 9}
+    settings["return_sites"] = ["fairness", "heads"]
+    key = jax.random.PRNGKey(3)
+    ours = BatchedPredictive(coins.model, batch_size=4, **settings)(key, 30)
+    assert_identical(ours, Predictive(coins.model, **settings)(key, 30))
+
+
+@pytest.mark.parametrize("mode", ["prior", "posterior", "AutoMVN"])
+def test_parallel_is_equal_up_to_rounding(mode):
+    settings = {"model": regression, "parallel": True, **MODES[mode]()}
+    ours = BatchedPredictive(batch_size=4, **settings)(KEY, X, None)
+    for name, expected in Predictive(**settings)(KEY, X, None).items():
+        np.testing.assert_allclose(ours[name], expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(11,), (2, 7), (2, 3, 2), (), (1,)])
+@pytest.mark.parametrize("model", [regression, logged])
+def test_log_likelihood_is_bit_identical(model, shape):
+    expected = infer.log_likelihood(model, draws(*shape), X, y=Y, batch_ndims=len(shape))
+    for budget in ("1GB", 1500):
+        with options(memory_budget=budget):
+            ours = log_likelihood(model, draws(*shape), X, y=Y, batch_ndims=len(shape))
+        assert_identical(ours, expected)
+
+
+def test_it_compiles_once_and_still_sees_what_has_changed(compilations):
+    scale = {"of y": 1.0}
+
+    def model(x):
+        numpyro.sample("y", dist.Normal(x, scale["of y"]))
+
+    ours = BatchedPredictive(model, num_samples=10, batch_size=4)
+    for shift in range(3):
+        x = jnp.asarray(X + shift)
+        assert_identical(ours(KEY, x), Predictive(model, num_samples=10)(KEY, x))
+    assert sum("predict_batch" in name for name in compilations) == 1
+    scale["of y"] = 5.0
+    assert_identical(ours(KEY, X), Predictive(model, num_samples=10)(KEY, X))
+
+
+def test_under_jit_and_vmap_it_is_stocks():
+    def predict(cls):
+        return jax.jit(jax.vmap(lambda key: cls(regression, draws(5))(key, X, None)))
+
+    keys = jax.random.split(KEY, 2)
+    assert_identical(predict(BatchedPredictive)(keys), predict(Predictive)(keys))
+
+
+def test_stored_draws_are_read_once_and_only_if_they_are_needed(store, monkeypatch):
+    given = draws(2, 20)
+    with SampleCollector(20, num_chains=2, store=store) as collector:
+        for chain in range(2):
+            collector.append({name: values[chain] for name, values in given.items()}, chain)
+    monkeypatch.setattr(reading, "LOADED_SITE_BYTES", 0)
+    monkeypatch.setattr(DrawArray, "to_numpy", None)
+    sizes, read = [], disk.DiskSource.read
+    monkeypatch.setattr(
+        disk.DiskSource, "read", lambda *args: sizes.append((x := read(*args)).size) or x
+    )
+    with monkeypatch.context() as lazy:
+        run = open_run(store)
+        lazy.setattr(reading, "LOADED_SITE_BYTES", 10**6)
+        ours = BatchedPredictive(regression, run, batch_size=3)(KEY, X, None)
+    assert sum(sizes) == given["beta"].size + given["sigma"].size
+    flat = {name: values.reshape(40, *values.shape[2:]) for name, values in given.items()}
+    assert_identical(ours, Predictive(regression, flat)(KEY, X, None))
+
+
+def test_only_moments_can_be_kept():
+    ours = BatchedPredictive(regression, draws(11), collect_fields={"y": "moments", "mu": False})
+    assert ours(KEY, X, None) == {}
+    y = np.asarray(Predictive(regression, draws(11))(KEY, X, None)["y"], float)
+    np.testing.assert_allclose(ours.get_moments()["y"].var, y.var(0))
+    assert_identical(pickle.loads(pickle.dumps(ours))(KEY, X, None), {})
+
+
+def test_a_device_that_runs_out_gets_half_the_batch(monkeypatch):
+    call = Mapper._call
+
+    def limited(self, inputs, count):
+        if self._size > 3:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return call(self, inputs, count)
+
+    monkeypatch.setattr(Mapper, "_call", limited)
+    with pytest.warns(LowMemWarning, match="ran out of memory") as caught:
+        ours = BatchedPredictive(regression, draws(30), batch_size=12)(KEY, X, None)
+    assert len(caught) == 2
+    assert_identical(ours, Predictive(regression, draws(30))(KEY, X, None))
+
+
+def test_temporaries_shrink_a_parallel_batch(monkeypatch):
+    def model():
+        big = numpyro.sample("big", dist.Normal().expand([50_000]))
+        numpyro.deterministic("top", jnp.sort(big)[-1])
+
+    sizes, fit = [], Mapper.fit
+    monkeypatch.setattr(Mapper, "fit", lambda *a, **k: sizes.append(fit(*a, **k)))
+    settings = {"num_samples": 40, "return_sites": ["top"], "memory_budget": "8MB"}
+    for parallel in (False, True):
+        BatchedPredictive(model, parallel=parallel, **settings)(KEY)
+    assert sizes[0] == 40 and sizes[1] * 200_000 <= 4e6
+
+
+@pytest.mark.parametrize("device", ["cpu:1", "gpu"])
+def test_the_work_runs_on_the_device_and_no_result_stays_there(device, monkeypatch):
+    if device == "gpu" and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+    places, call = set(), Mapper._call
+    monkeypatch.setattr(
+        Mapper, "_call", lambda *args: places.update((out := call(*args))[0].devices()) or out
+    )
+    host = jax.devices("cpu")[0]
+    x = jax.device_put(X, host)
+    ours = BatchedPredictive(lambda: regression(x, None), draws(11), device=device, batch_size=4)(
+        KEY
+    )
+    assert places == {jax.devices("gpu")[0] if device == "gpu" else jax.devices("cpu")[1]}
+    assert ours["y"].devices() == {host}
+    np.testing.assert_allclose(
+        ours["y"], Predictive(regression, draws(11))(KEY, X, None)["y"], 1e-4
+    )
+
+
+def test_an_interrupted_prediction_resumes_and_another_is_refused(store, monkeypatch):
+    def predict(key=KEY, x=X, given=draws(20)):  # noqa: B008
+        return BatchedPredictive(regression, given, batch_size=4, store=store, if_exists="resume")(
+            key, x, None
+        )
+
+    call, calls = Mapper._call, []
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Mapper, "_call", lambda *a: calls.append(1 / (2 - len(calls))) or call(*a))
+        predict()
+    assert open_run(store).num_draws == (8,)
+    doubled = {name: 2 * values for name, values in draws(20).items()}
+    for change in ({"key": jax.random.key(1)}, {"x": X + 1}, {"given": doubled}):
+        with pytest.raises(ResumeError):
+            predict(**change)
+    assert_identical(predict(), Predictive(regression, draws(20))(KEY, X, None))
+
+
+def test_each_call_to_a_store_is_a_segment(store):
+    ours = BatchedPredictive(regression, draws(5), store=store)
+    results = [ours(jax.random.key(seed), X, None) for seed in range(2)]
+    assert_identical([segment.get_samples() for segment in open_run(store).segments], results)
+    with pytest.raises(FileExistsError):
+        BatchedPredictive(regression, draws(5), store=store)(KEY, X, None)
+
+
+@pytest.mark.parametrize(
+    "attempt, text",
+    [
+        (lambda: BatchedPredictive(regression, {**draws(5), "mu": X}), "should be the same"),
+        (lambda: log_likelihood(regression, {**draws(5), "mu": X}), "same number of draws"),
+        (lambda: log_likelihood(regression, {"beta": draws(5)["beta"]}), "no draws of 'sigma'"),
+        (lambda: BatchedPredictive(regression, draws(5), batch_size=0), "batch_size must be"),
+        (lambda: BatchedPredictive(regression, draws(0))(KEY), "There are no draws"),
+        (lambda: BatchedPredictive(regression, draws(5), device="tpu"), "no device 'tpu'"),
+        (lambda: BatchedPredictive(regression, draws(5), group="posterior"), "cannot name"),
+        (
+            lambda: BatchedPredictive(regression, draws(5), return_sites=["sgima"])(KEY),
+            "no site 'sgima'.*Did you mean 'sigma'",
+        ),
+        (
+            lambda: BatchedPredictive(regression, draws(5), collect_fields=["z.y"])(KEY),
+            "Did you mean 'y'",
+        ),
+    ],
+)
+def test_bad_input_gets_a_clear_error(attempt, text):
+    with pytest.raises(ValueError, match=text):
+        attempt()
