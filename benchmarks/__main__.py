@@ -20,6 +20,12 @@ SUITES = {
     "reference": "reference:suite",
     "coins": "prediction:coins",
     "analysis": "prediction:analysis",
+    "factors": "variational:factors",
+    "wide": "variational:wide",
+    "neutra": "variational:neutra",
+    "spectrum": "variational:spectrum",
+    "minibatches": "variational:minibatches",
+    "convergence": "variational:convergence",
     "faults": "faults:suite",
 }
 

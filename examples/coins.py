@@ -1,10 +1,19 @@
-"""Many coins, each with its own fairness: fit on one device, and predict within its memory."""
+"""Many coins, each with its own fairness: fit on one device, and predict within its memory.
+
+It is a stock NumPyro script but for two imports. The data goes to JAX's last device, such as a GPU.
+"""
+
+import argparse
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from numpyro.infer import Trace_ELBO
+
+from numpyro_lowmem import BatchedPredictive as Predictive
+from numpyro_lowmem import LowMemSVI as SVI
 
 FLIPS = 10
 
@@ -26,3 +35,22 @@ def guide(coins: int, flips: jax.Array | None = None) -> None:
     beta = numpyro.param("beta", jnp.full(coins, 15.0), constraint=dist.constraints.positive)
     with numpyro.plate("coins", coins):
         numpyro.sample("fairness", dist.Beta(alpha, beta))
+
+
+def main(coins: int, steps: int, draws: int) -> None:
+    flips = jax.device_put(make_data(coins), jax.devices()[-1])
+    svi = SVI(model, guide, numpyro.optim.Adam(0.005), Trace_ELBO())
+    params = svi.run(jax.random.key(0), steps, coins, flips).params
+    heads = Predictive(model, guide=guide, params=params, num_samples=draws)(
+        jax.random.key(1), coins
+    )["heads"]
+    print(
+        f"Fitted on {params['alpha'].device}. Predicted {heads.shape}, with mean {heads.mean():.3f}."
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in {"coins": 100_000, "steps": 10_000, "draws": 2000}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    main(**vars(parser.parse_args()))

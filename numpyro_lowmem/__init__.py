@@ -15,13 +15,21 @@ from ._runtime.messages import LowMemWarning
 from ._runtime.options import options
 from ._store.draw_array import DrawArray
 from ._store.errors import ResumeError, StoreError
+from ._svi.fitting import FitProgress
+from ._svi.guide import AutoLowRank
+from ._svi.optim import factored_adam
+from ._svi.svi import FitResult, LowMemSVI
 from ._version import __version__
 
 __all__ = [
+    "AutoLowRank",
     "BatchedPredictive",
     "DrawArray",
+    "FitProgress",
+    "FitResult",
     "Loo",
     "LowMemMCMC",
+    "LowMemSVI",
     "LowMemWarning",
     "Moments",
     "Progress",
@@ -30,6 +38,7 @@ __all__ = [
     "SampleCollector",
     "StoreError",
     "__version__",
+    "factored_adam",
     "log_likelihood",
     "loo",
     "open_run",

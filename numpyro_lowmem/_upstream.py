@@ -153,3 +153,44 @@ def prune_jaxpr(closed: Any, outputs: list[bool]) -> tuple[Any, list[Any], list[
 
 def evaluate_jaxpr(jaxpr: Any, *arguments: Any) -> list[Any]:
     return private("jax.core", "eval_jaxpr")(jaxpr, [], *arguments)
+
+
+class GuideHooks:
+    """The two private methods through which a subclass of `AutoContinuous` gives its family."""
+
+    def _on_local_latents(self) -> Exception:
+        raise NotImplementedError
+
+    def _posterior_of_params(self, init_loc: Any, init_scale: float) -> Any:
+        raise NotImplementedError
+
+    def _get_posterior(self, *args: Any, **kwargs: Any) -> Any:
+        initial = attribute(self, "_init_latent"), attribute(self, "_init_scale")
+        return self._posterior_of_params(*initial)
+
+    def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            attribute(super(), "_setup_prototype")(*args, **kwargs)
+        except ValueError as error:
+            self.prototype_trace = None  # or the next call would take it for set up
+            if "local latent" in str(error):
+                raise self._on_local_latents() from None
+            raise
+
+
+def constrain_latent(guide: Any, latent: Any, params: Any) -> dict[str, Any]:
+    """A guide's flat, unconstrained latents as the model's sites."""
+    return attribute(guide, "_unpack_and_constrain")(latent, params)
+
+
+def called_jaxpr(equation: Any) -> Any:
+    """The jaxpr of an equation that only calls one, such as an inner `jit`; else `None`."""
+    key = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}.get(equation.primitive.name)
+    return None if key is None else equation.params[key]
+
+
+def bind(equation: Any, operands: list[Any], **changes: Any) -> list[Any]:
+    """Apply one equation of a jaxpr to other operands, and perhaps with other parameters."""
+    params = equation.primitive.get_bind_params({**equation.params, **changes})
+    results = equation.primitive.bind(*operands, **params)
+    return list(results) if equation.primitive.multiple_results else [results]

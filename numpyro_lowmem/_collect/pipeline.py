@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import jax
 import numpy as np
 
-from .._runtime.devices import to_host
+from .._runtime.devices import like, to_host, without_keys
 from .._runtime.messages import warn
+from .._store.errors import ResumeError
 from .._store.protocol import Commit, Readable, Writable
 from .moments import RunningMoments
 from .narrowing import Narrowing
@@ -135,6 +137,17 @@ class Pipeline:
         return self._moments[lane]
 
 
-def saved_state(commit: Commit) -> list[np.ndarray]:
-    """The `state` of the block that made a commit."""
-    return [array for name, array in commit.arrays.items() if name.startswith("state/")]
+def restore_state(template: Any, commit: Commit) -> Any:
+    """The `state` of the block that made a commit, on the default device.
+
+    `template` has its structure, shapes and dtypes.
+    """
+    leaves, structure = jax.tree.flatten(template)
+    saved = [array for name, array in commit.arrays.items() if name.startswith("state/")]
+    wanted = jax.eval_shape(lambda leaves: list(map(without_keys, leaves)), leaves)
+    if [(a.shape, a.dtype) for a in saved] != [(a.shape, a.dtype) for a in wanted]:
+        raise ResumeError(
+            "Cannot resume: the state has other fields than its checkpoint. Install the versions "
+            "that began the run; `numpyro-lowmem info` shows them."
+        )
+    return jax.tree.unflatten(structure, list(map(like, leaves, saved)))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._runtime.devices import is_key, without_keys
+from .._runtime.devices import is_key, key_impl, without_keys
 from .._runtime.messages import suggest
 from .._store.draw_array import is_lazy
 from .._store.schema import Field, Schema, key_name, storable
@@ -176,7 +176,7 @@ def _able(rule: Rule, hit: list[int], leaves: Sequence[Leaf]) -> list[int]:
 def _field(leaf: Leaf, action: str) -> Field:
     value, impl = leaf.value, None
     if is_key(value):
-        impl = _key_impl(value)
+        impl = key_impl(value)
         value = jax.eval_shape(jax.random.key_data, value)
     dtype = jnp.dtype(value.dtype)
     stored: str | None = storable(dtype)
@@ -185,13 +185,6 @@ def _field(leaf: Leaf, action: str) -> Field:
     elif action in FLOATS and np.dtype(action).itemsize < dtype.itemsize:
         stored = action
     return Field(leaf.name, leaf.group, tuple(value.shape), dtype.name, stored, impl)
-
-
-def _key_impl(value: Any) -> str:
-    """`jax.random.key_impl` wants an array, and `value` may be only a shape and a dtype."""
-    seen = []
-    jax.eval_shape(lambda key: seen.append(str(jax.random.key_impl(key))), value)
-    return seen[0]
 
 
 def _label(key: Any) -> str:

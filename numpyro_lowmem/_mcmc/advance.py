@@ -1,6 +1,5 @@
 """The one compiled function: advance a lane by some steps, writing draws into a block."""
 
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,11 +9,11 @@ import numpy as np
 from numpyro.util import cond, identity, while_loop
 
 from .. import _upstream
+from .._runtime.devices import placed_as
+from .._runtime.pacing import Pace
 from .._store.schema import Schema
 from .chains import Chains
 from .kernels import statistic
-
-_NEGLIGIBLE_SECONDS = 0.01
 
 
 class Tally(NamedTuple):
@@ -77,23 +76,15 @@ class Advance:
         number of the draw in the block's first row, and the most gradients to take.
         """
         if self._shardings is not None:
-            state = jax.tree.map(_placed_as, state, self._shardings)
+            state = placed_as(state, self._shardings)
         state, block, tally = self._call(state, block, traced, np.array(counters, np.int32))
         step, *rest = (np.asarray(value).reshape(-1) for value in tally)
         return state, block, Tally(int(step[0]), *rest)
 
     def _time_empty_call(self, state: Any, traced: list[Any]) -> float:
-        block = jax.block_until_ready(self.new_block())
-        for _ in range(2):  # the first may include one-time work
-            began = time.perf_counter()
-            _, block, _ = self(state, block, traced, (0, 0, 0, 0, 1))
-            if (seconds := time.perf_counter() - began) < _NEGLIGIBLE_SECONDS:
-                break
-        return seconds
-
-
-def _placed_as(leaf: jax.Array, sharding: Any) -> jax.Array:
-    return leaf if leaf.sharding == sharding else jax.device_put(leaf, sharding)
+        blocks, pace = [jax.block_until_ready(self.new_block())], Pace()
+        pace.measure_overhead(lambda: blocks.append(self(state, blocks.pop(), traced, (0,) * 5)[1]))
+        return pace.overhead
 
 
 def _advance_function(

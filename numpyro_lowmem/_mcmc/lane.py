@@ -4,13 +4,10 @@ import dataclasses
 import time
 from typing import Any
 
-import jax
 import numpy as np
 
-from .._collect.pipeline import saved_state
-from .._runtime.devices import like, without_keys
+from .._collect.pipeline import restore_state
 from .._runtime.pacing import Pace
-from .._store.errors import ResumeError
 from .._store.protocol import Commit
 from .advance import Tally
 
@@ -37,16 +34,7 @@ class Lane:
     @classmethod
     def restored(cls, number: int, template: Any, commit: Commit) -> "Lane":
         """The lane as it was committed. `template` is any lane's state, for its structure."""
-        leaves, structure = jax.tree.flatten(template)
-        saved = saved_state(commit)
-        if [(a.shape, a.dtype) for a in saved] != [
-            (a.shape, a.dtype) for a in map(without_keys, leaves)
-        ]:
-            raise ResumeError(
-                "Cannot resume: the kernel's state has other fields than its checkpoint. Install "
-                "the version of NumPyro that began the run; `numpyro-lowmem info` shows it."
-            )
-        state = jax.tree.unflatten(structure, map(like, leaves, saved))
+        state = restore_state(template, commit)
         notes = commit.notes
         divergences, gradients = np.array(notes["divergences"]), np.array(notes["gradients"])
         step_size = np.full(len(divergences), np.nan)

@@ -76,19 +76,16 @@ def take_fingerprint(mapper: Mapper, samples: Samples, call: Any, device: Any) -
         for tile in tiles(source.shape, tile_shape(source.shape, source.chunks, _VALUES_PER_READ)):
             hashed.update(digest.array_digest(source.read(tile)).encode())
         settings[label] = f"#{hashed.hexdigest()[:16]}"
-    constants = sorted(digest.array_digest(c) for stage in mapper.stages for c in stage.constants)
-    program = {**mapper.survey.digests(), "data": digest.array_digest(constants)}
+    constants = [constant for stage in mapper.stages for constant in stage.constants]
+    program = digest.program_digests([stage.jaxpr for stage in mapper.stages], constants)
     return {"settings": settings, "program": program, "environment": digest.environment(device)}
 
 
 def check_fingerprint(target: Target, stored: Manifest, now: Mapping[str, Any]) -> None:
     if stored.info.get("kind") != "prediction":
         raise mismatch(target, ["it was not made by BatchedPredictive"])
-    was = stored.info["fingerprint"]
-    drift = digest.differences(was["environment"], now["environment"])
-    faults = digest.differences(was["settings"], now["settings"])
-    if not (faults or drift) and was["program"] != now["program"]:
-        faults.append("the model or the guide, or data that they use, has changed")
+    changed = "the model or the guide, or data that they use,"
+    faults, drift = digest.compare_programs(stored.info["fingerprint"], now, changed)
     if faults:
         raise mismatch(target, faults)
     if drift:

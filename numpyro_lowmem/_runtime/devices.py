@@ -54,11 +54,17 @@ def without_keys(value: Any) -> Any:
     return jax.random.key_data(value) if is_key(value) else value
 
 
+def key_impl(value: Any) -> str:
+    """`jax.random.key_impl` wants an array, and `value` may be only a shape and a dtype."""
+    seen = []
+    jax.eval_shape(lambda key: seen.append(str(jax.random.key_impl(key))), value)
+    return seen[0]
+
+
 def like(template: Any, values: np.ndarray) -> Any:
-    """What `to_host` returned, back on the default device as the kind of array it was."""
-    if is_key(template):
-        return jax.random.wrap_key_data(jax.device_put(values), impl=jax.random.key_impl(template))
-    return jax.device_put(values)
+    """What `to_host` returned, copied to the default device as the kind of array it was."""
+    array = jax.numpy.array(values)
+    return jax.random.wrap_key_data(array, impl=key_impl(template)) if is_key(template) else array
 
 
 def to_host(value: Any) -> np.ndarray:
@@ -92,3 +98,17 @@ def move_to(tree: Any, device: Any) -> Any:
     return jax.tree.map(
         lambda leaf: jax.device_put(leaf, device) if isinstance(leaf, jax.Array) else leaf, tree
     )
+
+
+def placed_as(tree: Any, shardings: Any) -> Any:
+    """A pytree with each array where a compiled function wants it."""
+    return jax.tree.map(
+        lambda leaf, to: leaf if leaf.sharding == to else jax.device_put(leaf, to), tree, shardings
+    )
+
+
+def device_of(tree: Any) -> Any:
+    """The one device that the user has put a pytree's arrays on, if there is one."""
+    placed = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    devices = {device for leaf in placed if leaf.committed for device in leaf.devices()}
+    return devices.pop() if len(devices) == 1 else None

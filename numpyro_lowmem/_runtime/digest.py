@@ -207,6 +207,23 @@ def differences(was: Mapping[str, Any], now: Mapping[str, Any], shared: bool = F
     ]
 
 
+def program_digests(jaxprs: list[Any], constants: list[Any]) -> dict[str, str]:
+    """For jaxprs whose constants have been taken out, and are passed in."""
+    data = array_digest(sorted(map(array_digest, constants)))
+    return {**ProgramSurvey(*jaxprs).digests(), "data": data}
+
+
+def compare_programs(
+    was: Mapping[str, Any], now: Mapping[str, Any], subject: str
+) -> tuple[list[str], list[str]]:
+    """How two fingerprints' `settings` and `program` differ, and how their `environment`s do."""
+    drift = differences(was["environment"], now["environment"])
+    faults = differences(was["settings"], now["settings"])
+    if not (faults or drift) and was["program"] != now["program"]:
+        faults.append(f"{subject} has changed")
+    return faults, drift
+
+
 def drift_warning(drift: list[str]) -> str:
     """What to say on resuming in an `environment` that has these `differences`."""
     return (

@@ -28,13 +28,11 @@ def _wave(shape: tuple[int, ...], dtype: Any, offset: int) -> Any:
     return jax.device_put(values.reshape(shape).astype(dtype))
 
 
-def trace_at_fixed_point(
-    model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The model's trace with each latent at a fixed point of its support."""
+def at_fixed_point(model: Callable[..., Any]) -> Callable[..., Any]:
+    """The model with each continuous latent at a fixed point of its support."""
 
     def latent(site: dict[str, Any]) -> Any:
-        if site["type"] != "sample" or site["is_observed"]:
+        if site["type"] != "sample" or site["value"] is not None:
             return None
         support, shape = site["fn"].support, site["fn"].shape(site["kwargs"]["sample_shape"])
         if support.is_discrete:
@@ -44,10 +42,15 @@ def trace_at_fixed_point(
             _wave(transform.inverse_shape(shape), jax.numpy.result_type(float), offset)
         )
 
+    return handlers.substitute(model, substitute_fn=latent)
+
+
+def trace_at_fixed_point(
+    model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the user has had the model's warnings once already
-        seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=latent)
-        return handlers.trace(seeded).get_trace(*args, **kwargs)
+        return handlers.trace(handlers.seed(at_fixed_point(model), 0)).get_trace(*args, **kwargs)
 
 
 def deterministic_values(

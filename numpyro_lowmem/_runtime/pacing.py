@@ -1,6 +1,8 @@
 """Sizing compiled calls so that bars move and Ctrl-C answers, at no cost in speed."""
 
 import dataclasses
+import time
+from collections.abc import Callable
 
 CALL_SECONDS = 0.5
 COMMIT_SECONDS = 60.0
@@ -25,6 +27,15 @@ class Pace:
     @property
     def seconds(self) -> float:
         return min(max(CALL_SECONDS, _CALLS_PER_OVERHEAD * self.overhead), _LONGEST_CALL_SECONDS)
+
+    def measure_overhead(self, empty_call: Callable[[], object]) -> None:
+        """Time a call of no steps, and again if it was slow: the first may do one-time work."""
+        for _ in range(2):
+            began = time.perf_counter()
+            empty_call()
+            self.overhead = time.perf_counter() - began
+            if self.overhead < CALL_SECONDS / _CALLS_PER_OVERHEAD:
+                break
 
     def learn(self, steps: int, seconds: float, work: int = 0) -> None:
         """Take in how the last call went."""

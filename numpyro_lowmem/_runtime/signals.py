@@ -13,12 +13,13 @@ class DeferredSignals:
     second SIGTERM does not, because job launchers often forward the one that they were sent.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, enabled: bool = True) -> None:
+        self._enabled = enabled
         self.received: signal.Signals | None = None
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
+        if self._enabled and threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 # `None` is a handler installed from C, which could not be put back.
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):

@@ -1,0 +1,1 @@
+"""`LowMemSVI`, `AutoLowRank`, the low-rank algebra and the minibatch feed."""

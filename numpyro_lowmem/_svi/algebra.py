@@ -1,0 +1,116 @@
+"""The Gaussian N(0, I + F Fᵀ) for a tall factor F, with no other array of F's size.
+
+Derivatives are written out so that the gradient in F is one product F·A plus outer products,
+which `tiling.py` can then make and use a few rows at a time.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+# A GPU would otherwise multiply in reduced precision.
+_EXACT = jax.lax.Precision.HIGHEST
+_GRAM_VALUES = 2**18
+
+
+def expand(factor: jax.Array, coefficients: jax.Array) -> jax.Array:
+    """F·e for each e along the last axis."""
+    return jnp.tensordot(coefficients, factor, (-1, 1), precision=_EXACT)
+
+
+def project(factor: jax.Array, vectors: jax.Array) -> jax.Array:
+    """Fᵀ·u for each u along the last axis."""
+    return jnp.tensordot(vectors, factor, (-1, 0), precision=_EXACT)
+
+
+def _cross(left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.tensordot(left, right, (0, 0), precision=_EXACT)
+
+
+@jax.jit
+def gram(factor: jax.Array) -> jax.Array:
+    """FᵀF, summed over runs of rows: one product would pack a copy of F, and round more."""
+    dim, rank = factor.shape
+    rows = min(max(_GRAM_VALUES // rank, rank), dim)
+
+    def add(i: Any, total: jax.Array) -> jax.Array:
+        piece = jax.lax.dynamic_slice_in_dim(factor, i * rows, rows)
+        return total + _cross(piece, piece)
+
+    rest = factor[dim - dim % rows :]
+    return jax.lax.fori_loop(0, dim // rows, add, _cross(rest, rest))
+
+
+@jax.jit
+def row_norms(factor: jax.Array) -> jax.Array:
+    """The diagonal of F Fᵀ."""
+    return jnp.einsum("dr,dr->d", factor, factor, precision=_EXACT)
+
+
+@jax.custom_jvp
+def capacitance(factor: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The inverse of I + FᵀF, and its log determinant, which is also that of I + F Fᵀ."""
+    rank = factor.shape[1]
+    identity = jnp.eye(rank, dtype=factor.dtype)
+    matrix = identity + gram(factor)
+    tril = jnp.linalg.cholesky(matrix)
+    # Over millions of nearly parallel rows, rounding in FᵀF can outweigh the identity. Raising
+    # the diagonal by as much as that rounding makes the matrix positive definite again.
+    raised = matrix * (1 + 8 * rank * jnp.finfo(factor.dtype).eps * identity)
+    tril = jnp.where(jnp.isfinite(tril).all(), tril, jnp.linalg.cholesky(raised))
+    return jax.scipy.linalg.cho_solve((tril, True), identity), 2 * jnp.log(jnp.diag(tril)).sum()
+
+
+@capacitance.defjvp
+def _capacitance_jvp(primals: Any, tangents: Any) -> Any:
+    (factor,), (change,) = primals, tangents
+    inverse, log_det = capacitance(factor)
+    half = _cross(factor, change)
+    inverse_change = -inverse @ (half + half.T) @ inverse
+    log_det_change = 2 * jnp.sum(jnp.matmul(factor, inverse, precision=_EXACT) * change)
+    return (inverse, log_det), (inverse_change, log_det_change)
+
+
+def _split(factor: jax.Array, inverse: jax.Array, u: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The shortest (b, w) with u = F·b + w. By Woodbury's identity, w is (I + F Fᵀ)⁻¹ u."""
+    b = jnp.matmul(project(factor, u), inverse, precision=_EXACT)
+    return b, u - expand(factor, b)
+
+
+@jax.custom_jvp
+def mahalanobis(factor: jax.Array, inverse: jax.Array, u: jax.Array) -> jax.Array:
+    """uᵀ(I + F Fᵀ)⁻¹u, where `inverse` is from `capacitance(factor)`.
+
+    It is a sum of squares. Woodbury's usual difference cancels in float32 when F is large.
+    """
+    b, w = _split(factor, inverse, u)
+    return jnp.square(w).sum(-1) + jnp.square(b).sum(-1)
+
+
+@mahalanobis.defjvp
+def _mahalanobis_jvp(primals: Any, tangents: Any) -> Any:
+    # b minimises the sum, so its own change, and with it that of `inverse`, has no effect.
+    b, w = _split(*primals)
+    factor_change, _, u_change = tangents
+    value = jnp.square(w).sum(-1) + jnp.square(b).sum(-1)
+    return value, 2 * jnp.sum(w * (u_change - expand(factor_change, b)), -1)
+
+
+def square_root(factor: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """H and K such that I + F H Fᵀ is the symmetric root of I + F Fᵀ and I + F K Fᵀ its inverse,
+    and the root's log determinant."""
+    values, vectors = jnp.linalg.eigh(gram(factor))
+    values = jnp.maximum(values, 0)
+    root = jnp.sqrt(1 + values)
+    forward, backward = 1 / (1 + root), -1 / (root * (1 + root))
+    return (
+        jnp.matmul(vectors * forward, vectors.T, precision=_EXACT),
+        jnp.matmul(vectors * backward, vectors.T, precision=_EXACT),
+        jnp.log1p(values).sum() / 2,
+    )
+
+
+def apply_root(factor: jax.Array, core: jax.Array, z: jax.Array) -> jax.Array:
+    """(I + F·core·Fᵀ) z, for a `core` from `square_root`."""
+    return z + expand(factor, jnp.matmul(project(factor, z), core, precision=_EXACT))

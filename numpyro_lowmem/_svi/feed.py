@@ -1,0 +1,233 @@
+"""Minibatches from data that stays on the host."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+import tensorstore as ts
+
+from .._runtime.devices import aligned_empty
+from .._runtime.digest import array_digest
+from .._runtime.sizes import whole_number
+from .._store.draw_array import is_lazy
+
+_ROUNDS = 6
+_SAMPLED_ROWS = 4096
+
+
+class Feed(Protocol):
+    """Batches of one shape. A batch is a dict of keywords, or a tuple of arguments."""
+
+    batch_size: int
+    num_rows: int | None
+
+    def stack(self, step: int, count: int, size: int) -> tuple[Any, int]:
+        """The batches of up to `count` steps from `step`, stacked in room for `size`, and how many
+        there are. Steps are asked for in order."""
+
+    def example(self) -> Any:
+        """One batch, the same in every process."""
+
+    def describe(self) -> dict[str, Any]:
+        """What tells this data from other data."""
+
+
+def make_feed(batches: Any, batch_size: int | None, num_rows: int | None, seed: np.ndarray) -> Feed:
+    """A dict or tuple of arrays is shuffled and cut. Anything else is iterated over."""
+    size = None if batch_size is None else whole_number(batch_size, "batch_size")
+    rows = None if num_rows is None else whole_number(num_rows, "num_rows")
+    if hasattr(batches, "shape"):
+        batches = (batches,)
+    if isinstance(batches, Mapping | tuple):
+        return ArrayFeed(batches, size, rows, seed)
+    if not isinstance(batches, Iterable) or isinstance(batches, str):
+        raise TypeError(
+            f"batches must be a dict of arrays, or an iterable of batches, not {batches!r}."
+        )
+    return IteratorFeed(batches, size, rows)
+
+
+class ArrayFeed:
+    """Every row once an epoch, in a new order. Batches run on across epochs, so none is short."""
+
+    def __init__(
+        self, data: Any, batch_size: int | None, num_rows: int | None, seed: np.ndarray
+    ) -> None:
+        self._data, rows = _columns(data)
+        if batch_size is None or batch_size > rows:
+            raise ValueError(
+                f"Give a batch_size of at most {rows:,}, the number of rows, not {batch_size}."
+            )
+        if num_rows not in (None, rows):
+            raise ValueError(
+                f"num_rows is {num_rows:,}, but the arrays have {rows:,} rows. Leave it out."
+            )
+        self.batch_size, self._rows, self._seed = batch_size, rows, seed.ravel().tolist()
+        self.num_rows: int | None = rows
+
+    def stack(self, step: int, count: int, size: int) -> tuple[Any, int]:
+        places = np.arange(step * self.batch_size, (step + count) * self.batch_size)
+        epochs, rows = np.divmod(places, self._rows)
+        for epoch in range(epochs[0], epochs[-1] + 1):
+            own = slice(*np.searchsorted(epochs, [epoch, epoch + 1]))
+            rows[own] = shuffled(rows[own], self._rows, [*self._seed, epoch])
+        # In order within a batch, rows are read faster and mean the same.
+        rows = np.sort(rows.reshape(count, -1), axis=1).ravel()
+        return _stacked(self._take(rows), count, size), count
+
+    def example(self) -> Any:
+        return self._take(np.arange(self.batch_size))
+
+    def describe(self) -> dict[str, Any]:
+        # Hashing it all would read more than a short fit does.
+        rows = np.unique(np.linspace(0, self._rows - 1, _SAMPLED_ROWS).astype(np.int64))
+        return {"batches": jax.tree.map(array_digest, self._take(rows))}
+
+    def _take(self, rows: np.ndarray) -> Any:
+        return jax.tree.map(lambda column: _take(column, rows), self._data, is_leaf=is_lazy)
+
+
+class IteratorFeed:
+    """The iterable's rows in its own order, cut to one size. It is started again when it ends."""
+
+    def __init__(
+        self, batches: Iterable[Any], batch_size: int | None, num_rows: int | None
+    ) -> None:
+        self._source = _epochs(batches)
+        first = next(self._source, None)
+        if first is None:
+            raise ValueError("batches is empty. If it is a generator, it may have been used up.")
+        self._first, rows = first
+        self._held = [first]
+        self._step = 0
+        self.batch_size, self.num_rows = batch_size or rows, num_rows
+        self._fill(self.batch_size)
+        self._example = self._peek(self.batch_size)
+
+    def stack(self, step: int, count: int, size: int) -> tuple[Any, int]:
+        while self._step < step and self._pop(1)[1]:  # a resumed fit passes over what it has had
+            pass
+        rows, count = self._pop(count)
+        return (_stacked(rows, count, size) if count else None), count
+
+    def example(self) -> Any:
+        return self._example
+
+    def describe(self) -> dict[str, Any]:
+        return {"the first batch": jax.tree.map(array_digest, self._example)}
+
+    def _fill(self, rows: int) -> int:
+        held = sum(count for _, count in self._held)
+        while held < rows and (item := next(self._source, None)):
+            if _row_kinds(item[0]) != _row_kinds(self._first):
+                raise ValueError(
+                    f"A batch has rows of {_row_kinds(item[0])}, but the first had "
+                    f"{_row_kinds(self._first)}. Only the number of rows may change; pad the rest."
+                )
+            self._held.append(item)
+            held += item[1]
+        return held
+
+    def _peek(self, rows: int) -> Any:
+        if len(self._held) > 1:
+            joined = jax.tree.map(lambda *parts: np.concatenate(parts), *(b for b, _ in self._held))
+            self._held = [(joined, sum(count for _, count in self._held))]
+        return jax.tree.map(lambda column: column[:rows], self._held[0][0])
+
+    def _pop(self, count: int) -> tuple[Any, int]:
+        held = self._fill(count * self.batch_size)
+        count = min(count, held // self.batch_size)
+        used = count * self.batch_size
+        rows = self._peek(used)
+        self._held = [(jax.tree.map(lambda column: column[used:], self._held[0][0]), held - used)]
+        self._step += count
+        return rows, count
+
+
+def shuffled(rows: np.ndarray, total: int, seed: list[int]) -> np.ndarray:
+    """Where a seeded permutation of `range(total)` sends `rows`, without holding the permutation.
+
+    It is a Feistel network on the next even power of two, repeated until it lands below `total`.
+    """
+    half = max((total - 1).bit_length() + 1, 2) // 2
+    mask = np.uint64((1 << half) - 1)
+    keys = np.random.SeedSequence(seed).generate_state(_ROUNDS, np.uint64)
+    result: Any = rows.astype(np.uint64)
+    todo = np.arange(len(rows))
+    while todo.size:
+        left, right = result[todo] >> half, result[todo] & mask
+        for key in keys:
+            mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> 29)) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ ((mixed >> 32) & mask)
+        result[todo] = (left << half) | right
+        todo = todo[result[todo] >= total]
+    return result.astype(np.int64)
+
+
+def _epochs(batches: Iterable[Any]) -> Iterator[tuple[Any, int]]:
+    for _ in itertools.count():
+        is_empty = True
+        for batch in batches:
+            parts = batch if isinstance(batch, Mapping | tuple | list) else (batch,)
+            columns, rows = _columns(parts)
+            is_empty &= rows == 0
+            if rows:  # copied, as a loader may fill the same buffer again
+                yield jax.tree.map(np.array, columns), rows
+        if is_empty:
+            return
+
+
+def _columns(data: Any) -> tuple[Any, int]:
+    """The arrays of a batch or a data set, none of them loaded, and their number of rows."""
+
+    def column(values: Any) -> Any:
+        can_slice = hasattr(values, "shape") and not hasattr(values, "iloc")
+        return values if can_slice and not isinstance(values, jax.Array) else np.asarray(values)
+
+    if isinstance(data, Mapping):
+        columns: Any = {name: column(values) for name, values in data.items()}
+    else:
+        columns = tuple(map(column, data))
+    listed = columns.values() if isinstance(columns, dict) else columns
+    shapes = [tuple(values.shape) for values in listed]
+    if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
+        raise ValueError(
+            f"Every array in batches needs a first axis of the same length, but their shapes are "
+            f"{shapes}. Put what has no rows in model_args or model_kwargs."
+        )
+    return columns, shapes[0][0]
+
+
+def _take(column: Any, rows: np.ndarray) -> np.ndarray:
+    if isinstance(column, np.ndarray):
+        return np.asarray(column[rows])
+    distinct, inverse = np.unique(rows, return_inverse=True)
+    if isinstance(column, ts.TensorStore):
+        column = column.translate_to[0]
+    return np.asarray(column[distinct])[inverse]
+
+
+def _stacked(rows: Any, count: int, size: int) -> Any:
+    def stack(column: np.ndarray) -> np.ndarray:
+        dtype = jax.dtypes.canonicalize_dtype(column.dtype)
+        out = aligned_empty((size, len(column) // count, *column.shape[1:]), dtype)
+        out[:count], out[count:] = column.reshape(count, *out.shape[1:]), 0
+        if (
+            dtype != column.dtype
+            and dtype.kind in "iu"
+            and (out[:count].ravel() != column.ravel()).any()
+        ):
+            raise ValueError(
+                f"A batch holds integers that do not fit {dtype}. Number them from 0, or call "
+                "numpyro.enable_x64()."
+            )
+        return out
+
+    return jax.tree.map(stack, rows)
+
+
+def _row_kinds(columns: Any) -> Any:
+    return jax.tree.map(lambda column: f"{column.dtype}{list(column.shape[1:])}", columns)

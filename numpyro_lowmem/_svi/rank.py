@@ -1,0 +1,77 @@
+"""Choosing a rank, and refusing one that cannot fit. See docs/variational.md."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+import jax
+
+from .._runtime.budget import available_memory
+from .._runtime.messages import warn
+from .._runtime.options import current_options
+from .._runtime.sizes import MiB, format_bytes
+
+DEFAULT_FACTOR_BYTES = 256 * MiB
+# Arrays of length D that a step holds: the loc and the scale, their optimiser's state, the draw,
+# and the gradients on their way.
+VECTORS = 32
+# The factor, Adam's two moments and a gradient.
+USUAL_FACTORS = 4
+
+_factors: ContextVar[float] = ContextVar("numpyro_lowmem_factors", default=USUAL_FACTORS)
+
+
+@contextlib.contextmanager
+def holding_factors(count: float) -> Iterator[None]:
+    """Tell a guide that is being set up how many arrays of its factor's size will be held."""
+    token = _factors.set(count)
+    try:
+        yield
+    finally:
+        _factors.reset(token)
+
+
+def fit_bytes(dim: int, rank: int, itemsize: int, factors: float) -> int:
+    return int(itemsize * dim * (factors * rank + VECTORS))
+
+
+def largest_rank(dim: int, nbytes: int, itemsize: int, factors: float) -> int:
+    return max(int((nbytes // (itemsize * dim) - VECTORS) // factors), 0)
+
+
+def default_rank(dim: int, itemsize: int) -> int:
+    """Stock's √D, capped by a size that is the same on every machine."""
+    stock = round(dim**0.5)
+    rank = max(min(stock, DEFAULT_FACTOR_BYTES // (dim * itemsize)), 1)
+    if rank < stock:
+        theirs, ours = (format_bytes(dim * r * itemsize) for r in (stock, rank))
+        warn(
+            f"For {dim:,} latents NumPyro's default rank is {stock}, whose factor takes {theirs}, "
+            f"and fitting holds several. Using rank {rank} ({ours}). To choose, pass rank=; "
+            f"AutoLowRank.rank_for({dim}, memory_budget) gives the largest that fits."
+        )
+    return rank
+
+
+def require_room(dim: int, rank: int, itemsize: int) -> None:
+    """Refuse a rank before anything of its size is allocated."""
+    factors, room = _factors.get(), _device_room()
+    needed = fit_bytes(dim, rank, itemsize, factors)
+    if needed > max(room, MiB):
+        most = largest_rank(dim, room, itemsize, factors)
+        remedy = f"The largest rank that would fit is {most}" if most else "No rank would fit"
+        raise MemoryError(
+            f"Fitting rank {rank} over {dim:,} latents needs {format_bytes(needed)}: "
+            f"{factors:g} arrays of {format_bytes(dim * rank * itemsize)}, and there is room for "
+            f"{format_bytes(room)}. {remedy}. LowMemSVI with factored_adam needs the least."
+        )
+
+
+def _device_room() -> int:
+    with jax.ensure_compile_time_eval():
+        (device,) = jax.device_put(0).devices()
+    stats = device.memory_stats() if device.platform != "cpu" else None
+    if stats and "bytes_limit" in stats:
+        return int(stats["bytes_limit"] - stats["bytes_in_use"])
+    available = available_memory()
+    return min(available, current_options().memory_budget or available)

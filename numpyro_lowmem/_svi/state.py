@@ -1,0 +1,84 @@
+"""Making a first state that shares no memory, with no copy of a large factor."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from numpyro.infer import SVI
+
+from .._runtime.budget import release_freed_memory
+from .guide import is_fresh_factor
+from .rank import holding_factors
+
+_PROBE_SHAPE = (1009, 7)
+
+
+class _NoOptimiser:
+    """Lets stock's `init` find the params, and stops it there."""
+
+    def init(self, params: Any) -> Any:
+        return params
+
+
+@dataclasses.dataclass(frozen=True)
+class Seed:
+    """A state that is made when it is needed: after compiling, which takes memory of its own."""
+
+    params: Any
+    """As the optimiser holds them."""
+    shapes: Any
+    make: Callable[[], Any]
+    """Returns a state that shares no memory with anything else. Call it once."""
+
+    @classmethod
+    def copying(cls, svi: SVI, state: Any) -> "Seed":
+        params = svi.optim.get_params(state.optim_state)
+        return cls(params, jax.eval_shape(lambda: state), lambda: owned_copy(state))
+
+
+def first_state(svi: SVI, rng_key: Any, init_params: Any, args: Any, kwargs: Any) -> Seed:
+    """Stock's first state. It sets `svi.constrain_fn`, as stock's `init` does."""
+    finder = copy.copy(svi)
+    finder.optim = _NoOptimiser()
+    with holding_factors(_factors_held(svi)):
+        found = SVI.init(finder, rng_key, *args, init_params=init_params, **kwargs)
+    svi.constrain_fn = finder.constrain_fn
+    # Initial values belong to the user or to the guide, and a loop would overwrite them.
+    params = jax.tree.map(lambda x: x if is_fresh_factor(x) else jnp.copy(x), found.optim_state)
+    rest = owned_copy(found._replace(optim_state=None))
+
+    def make() -> Any:
+        release_freed_memory()
+        seen: set[int] = set()
+
+        def distinct(leaf: Any) -> Any:
+            """Some optimisers put one array in their state twice."""
+            leaf = jnp.copy(leaf) if id(leaf) in seen or not isinstance(leaf, jax.Array) else leaf
+            seen.add(id(leaf))
+            return leaf
+
+        return rest._replace(optim_state=jax.tree.map(distinct, svi.optim.init(params)))
+
+    shapes = jax.eval_shape(
+        lambda params: rest._replace(optim_state=svi.optim.init(params)), params
+    )
+    return Seed(params, shapes, make)
+
+
+def owned_copy(state: Any) -> Any:
+    return jax.tree.map(jnp.copy, state)
+
+
+def _factors_held(svi: SVI) -> int:
+    """How many arrays of a low-rank factor's size the optimiser holds, the factor included."""
+    name = f"{getattr(svi.guide, 'prefix', 'auto')}_cov_factor"
+    try:
+        state = jax.eval_shape(
+            svi.optim.init, {name: jax.ShapeDtypeStruct(_PROBE_SHAPE, "float32")}
+        )
+    except (KeyError, TypeError, ValueError):  # it was built for one tree of params
+        return 3
+    return max(sum(leaf.shape == _PROBE_SHAPE for leaf in jax.tree.leaves(state)), 1)
