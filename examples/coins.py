@@ -41,12 +41,10 @@ def main(coins: int, steps: int, draws: int) -> None:
     flips = jax.device_put(make_data(coins), jax.devices()[-1])
     svi = SVI(model, guide, numpyro.optim.Adam(0.005), Trace_ELBO())
     params = svi.run(jax.random.key(0), steps, coins, flips).params
-    heads = Predictive(model, guide=guide, params=params, num_samples=draws)(
-        jax.random.key(1), coins
-    )["heads"]
-    print(
-        f"Fitted on {params['alpha'].device}. Predicted {heads.shape}, with mean {heads.mean():.3f}."
-    )
+    predictive = Predictive(model, guide=guide, params=params, num_samples=draws)
+    heads = predictive(jax.random.key(1), coins)["heads"]
+    print(f"Fitted on {params['alpha'].device}.")
+    print(f"Predicted {heads.shape}, with mean {heads.mean():.3f}.")
 
 
 if __name__ == "__main__":

@@ -131,6 +131,15 @@ def excludes_deterministic(predictive: Predictive) -> bool:
     return bool(predictive.exclude_deterministic)
 
 
+def batch_shape(predictive: Predictive) -> tuple[int, ...]:
+    return tuple(attribute(predictive, "_batch_shape"))
+
+
+def predict(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    """What `Predictive` calls for its guide, and then for its model."""
+    return private("numpyro.infer.util", "_predictive")(*args, **kwargs)
+
+
 def sample_discrete(model: Any, sites: Any, key: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     """One joint draw of an enumerated model's discrete latents, given its other sites."""
     depth = private("numpyro.infer.util", "_guess_max_plate_nesting")(sites)

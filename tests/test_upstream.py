@@ -1,11 +1,13 @@
 """Pins for every private name in `_upstream.py`."""
 
+import inspect
+
 import jax
 import numpyro
 import pytest
-from numpyro.infer import HMC, MCMC
+from numpyro.infer import HMC, MCMC, Predictive
 
-from numpyro_lowmem import _upstream
+from numpyro_lowmem import AutoLowRank, _upstream
 from tests.support import KEY, assert_identical, regression, walk, walk_start
 
 
@@ -58,3 +60,50 @@ def test_a_name_that_has_gone_gives_one_error_about_versions(monkeypatch):
     monkeypatch.delattr(numpyro.util, "_is_under_jax_transform")
     with pytest.raises(ImportError, match="needs numpyro.util._is_under.*numpyro>=0.21"):
         walk()
+
+
+def test_a_jaxpr_is_pruned_and_its_constants_become_arguments():
+    first, second = jax.numpy.arange(300.0), jax.numpy.ones(300)
+    closed = jax.make_jaxpr(lambda a, b: (a * first, jax.jit(jax.numpy.exp)(b + second)))(1.0, 2.0)
+    jaxpr, constants, used = _upstream.prune_jaxpr(closed, [False, True])
+    assert used == [False, True] and len(constants) == 1 and constants[0] is second
+    (value,) = _upstream.evaluate_jaxpr(jaxpr, *constants, -1.0)
+    assert (value == 1).all()
+    add, call = jaxpr.eqns[-2:]
+    assert _upstream.called_jaxpr(add) is None and _upstream.called_jaxpr(call).eqns
+    assert _upstream.bind(add, [1.0, 2.0]) == [3.0]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "condition, exclude, expected", [(None, None, True), (True, None, False), (None, False, False)]
+)
+def test_both_spellings_of_the_deterministic_switch_reach_predictive(condition, exclude, expected):
+    keywords = _upstream.deterministic_keywords(condition, exclude)
+    predictive = Predictive(regression, num_samples=3, **keywords)
+    assert _upstream.excludes_deterministic(predictive) is expected
+    assert _upstream.batch_shape(predictive) == (3,)
+
+
+@pytest.mark.parametrize(
+    "module, name, parameters",
+    [
+        ("numpyro.infer.util", "_predictive", "rng_key model posterior_samples batch_shape"),
+        ("numpyro.infer.util", "_guess_max_plate_nesting", "model_trace"),
+        (
+            "numpyro.contrib.funsor.discrete",
+            "_sample_posterior",
+            "model first_available_dim temperature rng_key",
+        ),
+    ],
+)
+def test_private_functions_take_what_we_pass(module, name, parameters):
+    taken = list(inspect.signature(_upstream.private(module, name)).parameters)
+    assert taken[: len(parameters.split())] == parameters.split()
+
+
+def test_a_continuous_guide_calls_our_hooks():
+    guide = AutoLowRank(regression, rank=1, init_scale=0.5)
+    trace = numpyro.handlers.trace(numpyro.handlers.seed(guide, 0)).get_trace()
+    assert trace["_auto_latent"]["fn"].scale.tolist() == [0.5] * 3
+    assert _upstream.constrain_latent(guide, jax.numpy.zeros(3), {})["sigma"] == 1

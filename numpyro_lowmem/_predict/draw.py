@@ -65,7 +65,7 @@ class OneDraw:
 
     def _predict(self, key: Any, model: Any, latents: Any, return_sites: Any) -> dict[str, Any]:
         # With no batch axes, stock does not split the key.
-        return _upstream.private("numpyro.infer.util", "_predictive")(
+        return _upstream.predict(
             key,
             model,
             latents,

@@ -113,7 +113,7 @@ class BatchedPredictive(Predictive):
 
     def __call__(self, rng_key: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Predict. The result is as from `LowMemMCMC.get_samples`, with stock's shapes."""
-        batch_shape = _upstream.attribute(self, "_batch_shape")
+        batch_shape = _upstream.batch_shape(self)
         samples = Samples.of(self.posterior_samples, len(batch_shape), batch_shape)
         guard = Guard(self.model, samples, self._redraw)
         if _upstream.is_tracing() or _upstream.runs_eagerly():

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import cho_solve, solve_triangular
 
 # A GPU would otherwise multiply in reduced precision.
 _EXACT = jax.lax.Precision.HIGHEST
@@ -50,7 +51,7 @@ def row_norms(factor: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def capacitance(factor: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The inverse of I + FᵀF, and its log determinant, which is also that of I + F Fᵀ."""
+    """The Cholesky factor of I + FᵀF, and its log determinant, which is that of I + F Fᵀ too."""
     rank = factor.shape[1]
     identity = jnp.eye(rank, dtype=factor.dtype)
     matrix = identity + gram(factor)
@@ -59,38 +60,46 @@ def capacitance(factor: jax.Array) -> tuple[jax.Array, jax.Array]:
     # the diagonal by as much as that rounding makes the matrix positive definite again.
     raised = matrix * (1 + 8 * rank * jnp.finfo(factor.dtype).eps * identity)
     tril = jnp.where(jnp.isfinite(tril).all(), tril, jnp.linalg.cholesky(raised))
-    return jax.scipy.linalg.cho_solve((tril, True), identity), 2 * jnp.log(jnp.diag(tril)).sum()
+    return tril, 2 * jnp.log(jnp.diag(tril)).sum()
+
+
+def inverse(tril: jax.Array) -> jax.Array:
+    return cho_solve((tril, True), jnp.eye(len(tril), dtype=tril.dtype))
 
 
 @capacitance.defjvp
 def _capacitance_jvp(primals: Any, tangents: Any) -> Any:
     (factor,), (change,) = primals, tangents
-    inverse, log_det = capacitance(factor)
-    half = _cross(factor, change)
-    inverse_change = -inverse @ (half + half.T) @ inverse
-    log_det_change = 2 * jnp.sum(jnp.matmul(factor, inverse, precision=_EXACT) * change)
-    return (inverse, log_det), (inverse_change, log_det_change)
+    tril, log_det = capacitance(factor)
+    log_det_change = 2 * jnp.sum(jnp.matmul(factor, inverse(tril), precision=_EXACT) * change)
+    # Only second derivatives use the Cholesky factor's change.
+    half = solve_triangular(tril, _cross(factor, change), lower=True)
+    half = solve_triangular(tril, half.T, lower=True)
+    tril_change = tril @ (jnp.tril(half + half.T, -1) + jnp.diag(jnp.diag(half)))
+    return (tril, log_det), (tril_change, log_det_change)
 
 
-def _split(factor: jax.Array, inverse: jax.Array, u: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _split(factor: jax.Array, tril: jax.Array, u: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The shortest (b, w) with u = F·b + w. By Woodbury's identity, w is (I + F Fᵀ)⁻¹ u."""
-    b = jnp.matmul(project(factor, u), inverse, precision=_EXACT)
+    # Multiplying by the inverse would leave errors in b that F then magnifies.
+    shared = project(factor, u)
+    b = cho_solve((tril, True), shared.reshape(-1, len(tril)).T).T.reshape(shared.shape)
     return b, u - expand(factor, b)
 
 
 @jax.custom_jvp
-def mahalanobis(factor: jax.Array, inverse: jax.Array, u: jax.Array) -> jax.Array:
-    """uᵀ(I + F Fᵀ)⁻¹u, where `inverse` is from `capacitance(factor)`.
+def mahalanobis(factor: jax.Array, tril: jax.Array, u: jax.Array) -> jax.Array:
+    """uᵀ(I + F Fᵀ)⁻¹u, where `tril` is from `capacitance(factor)`.
 
     It is a sum of squares. Woodbury's usual difference cancels in float32 when F is large.
     """
-    b, w = _split(factor, inverse, u)
+    b, w = _split(factor, tril, u)
     return jnp.square(w).sum(-1) + jnp.square(b).sum(-1)
 
 
 @mahalanobis.defjvp
 def _mahalanobis_jvp(primals: Any, tangents: Any) -> Any:
-    # b minimises the sum, so its own change, and with it that of `inverse`, has no effect.
+    # b minimises the sum, so its own change, and with it that of `tril`, has no effect.
     b, w = _split(*primals)
     factor_change, _, u_change = tangents
     value = jnp.square(w).sum(-1) + jnp.square(b).sum(-1)

@@ -51,8 +51,8 @@ class ScaledLowRankNormal(Distribution):
         return self.loc + self.scale * (shared + jax.random.normal(own_key, (*sample_shape, dim)))
 
     def log_prob(self, value: Any, intermediates: Any = None) -> jax.Array:
-        inverse, log_det = algebra.capacitance(self.factor)
-        distance = algebra.mahalanobis(self.factor, inverse, (value - self.loc) / self.scale)
+        tril, log_det = algebra.capacitance(self.factor)
+        distance = algebra.mahalanobis(self.factor, tril, (value - self.loc) / self.scale)
         return -(distance + log_det) / 2 - self._log_normaliser()
 
     def entropy(self) -> jax.Array:
@@ -85,7 +85,7 @@ class ScaledLowRankNormal(Distribution):
 
     @property
     def precision_matrix(self) -> jax.Array:
-        return self._dense(-algebra.capacitance(self.factor)[0], 1 / self.scale)
+        return self._dense(-algebra.inverse(algebra.capacitance(self.factor)[0]), 1 / self.scale)
 
     @property
     def scale_tril(self) -> jax.Array:

@@ -12,6 +12,7 @@ import xarray
 import zarr
 
 from numpyro_lowmem import SampleCollector, StoreError, open_run
+from numpyro_lowmem._cli import main
 from numpyro_lowmem._store.location import Location
 from numpyro_lowmem._store.manifest import _checksum, read_manifest
 from tests.support import assert_identical, stop_after, walk
@@ -116,7 +117,11 @@ def test_the_stored_example_of_format_1_opens_whole():
             **run.get_extra_fields(True),
             "moments": run.get_moments(True)["summed"].mean,
         }
+        assert seen.pop("again").shape[2:] == (2,)
         assert {site: np.asarray(values).tolist() for site, values in seen.items()} == expected[
             name
         ]
     assert open_tree(path).posterior["a%2Fb"].values.tolist() == expected["first"]["a/b"]
+    predicted = first.groups["posterior_predictive"].get_samples()["again"]
+    assert predicted.tolist() == expected["predicted"]
+    assert main(["info", "--verify", str(path)]) == 0

@@ -104,7 +104,7 @@ def test_an_amortised_guide_may_have_a_latent_per_row_and_is_scaled_with_the_mod
     result = make(local, guide, 0.01).fit(KEY, 1000, batches=Y, batch_size=100)
     assert result.params["w"] == pytest.approx(0.5, abs=0.03)
     evidence = dist.Normal(0, 2**0.5).log_prob(Y).sum()
-    assert result.losses[-500:].mean() == pytest.approx(-evidence, rel=0.01)
+    assert result.losses[-500:].mean() == pytest.approx(-float(evidence), rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,62 @@
+"""The snippets in the docs, the docstrings and the examples all run."""
+
+import doctest
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+import numpyro_lowmem
+from numpyro_lowmem._cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_snippets_run_in_order_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, scope = page.read_text(), {}
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), scope)
+        for command in re.findall(r"^\$ numpyro-lowmem (.*)", code, re.MULTILINE):
+            assert main(shlex.split(command)) == 0
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / path if path else page
+        assert linked.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize(
+    "name", ["LowMemMCMC", "SampleCollector", "BatchedPredictive", "AutoLowRank", "LowMemSVI"]
+)
+def test_a_docstrings_example_runs(name):
+    example = doctest.DocTestParser().get_doctest(
+        getattr(numpyro_lowmem, name).__doc__, dict(vars(numpyro_lowmem)), name, None, None
+    )
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
+
+
+@pytest.mark.parametrize(
+    "command, printed",
+    [
+        ("cohort.py --people 1500 --warmup 10 --draws 20", "Peak memory"),
+        ("analysis.py out", "parabola"),
+        ("wide.py --latents 300 --steps 3", "step 0: loss"),
+        ("coins.py --coins 50 --steps 20 --draws 10", "Predicted (10, 10, 50)"),
+        ("spectrum.py --length 40 --steps 50 --warmup 20 --draws 20", "std"),
+    ],
+)
+def test_an_example_runs(command, printed, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    monkeypatch.setattr(sys, "argv", command.split())
+    runpy.run_path(str(ROOT / "examples" / sys.argv[0]), run_name="__main__")
+    assert printed in capsys.readouterr().out

@@ -1,0 +1,36 @@
+"""The package's imports."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import numpyro_lowmem
+
+LAYERS = [
+    *("__main__", "__init__", "_cli", "_mcmc", "_svi", "_results", "_predict", "_diagnostics"),
+    *("_collect", "_store", "_runtime", "_upstream", "_version"),
+]
+PACKAGE = Path(numpyro_lowmem.__file__).parent
+
+
+def test_imports_point_down_and_the_store_knows_nothing_of_numpyro():
+    for file in PACKAGE.rglob("*.py"):
+        parts = file.relative_to(PACKAGE).with_suffix("").parts
+        for node in ast.walk(ast.parse(file.read_text())):
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                continue
+            names = [getattr(node, "module", None) or alias.name for alias in node.names]
+            for top in (name.partition(".")[0] for name in names):
+                if getattr(node, "level", 0) == len(parts):
+                    assert LAYERS.index(top) > LAYERS.index(parts[0]), f"{file} imports {top}"
+                assert (parts[0], top) != ("_store", "numpyro"), file
+
+
+def test_importing_starts_no_backend_and_loads_no_extra():
+    code = (
+        "import sys, jax, numpyro, numpyro_lowmem; numpyro.set_host_device_count(3); "
+        "assert jax.local_device_count(backend='cpu') == 3; "
+        "assert not {'xarray', 'zarr', 'arviz', 'optax'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
