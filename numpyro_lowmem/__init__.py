@@ -18,7 +18,8 @@ from ._store.errors import ResumeError, StoreError
 from ._svi.fitting import FitProgress
 from ._svi.guide import AutoLowRank
 from ._svi.optim import factored_adam
-from ._svi.svi import FitResult, LowMemSVI
+from ._svi.result import FitResult
+from ._svi.svi import LowMemSVI
 from ._version import __version__
 
 __all__ = [

@@ -195,6 +195,8 @@ class SampleCollector:
             if target.root is None:
                 self._spill(Manifest.plan(schema, layout, {}).disk_bytes, placement.draws_bytes)
             table = open_table(self._target, schema, layout, self._temporary)
+        # The callbacks lead back to the caller, and a cycle would keep the draws alive.
+        self._target = dataclasses.replace(self._target, describe=dict, check=None)
         self._table = table
         self._pipeline = None if isinstance(table, DiskTable) else Pipeline(table)
         block_size = min(placement.block_size, table.layout.block_size)

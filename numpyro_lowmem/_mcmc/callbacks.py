@@ -81,10 +81,13 @@ class UntilConverged:
 
     @staticmethod
     def _is_due(progress: Progress) -> bool:
-        """Judging reads every draw, so it is done each time that they have grown by an eighth."""
+        """Judging reads every draw, so it is done each time that they have grown by an eighth.
+
+        It is done only at the end of a block, so that a crash does not move where a run stops.
+        """
         size = progress._posterior.draws.table.layout.block_size
-        blocks = min(progress.num_draws) // size
-        return blocks % (1 << max(blocks.bit_length() - 4, 0)) == 0
+        blocks, rest = divmod(min(progress.num_draws), size)
+        return rest == 0 and blocks % (1 << max(blocks.bit_length() - 4, 0)) == 0
 
 
 def until_converged(

@@ -33,6 +33,21 @@ class _Program:
     calls: int = 0
 
 
+class Same:
+    """An object in a cache key, by identity. Holding it keeps its `id` from being reused."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and self.value is other.value
+
+
 class SelfCompiling:
     """The compiled forms of one SVI object's methods, until one of them proves wrong."""
 
@@ -132,7 +147,7 @@ class SelfCompiling:
         )
         if len(self._programs) > _PROGRAMS_KEPT:
             self._programs.popitem(last=False)
-        self._compiled[key[0]] += 1
+        self._compiled[key[0][0]] += 1
 
     def warn_of_recompiling(self) -> None:
         if (
@@ -160,7 +175,7 @@ def _is_traced(leaf: Any) -> bool:
 
 def _signature(leaf: Any) -> tuple[Any, ...]:
     if _is_traced(leaf):
-        return np.shape(leaf), getattr(leaf, "dtype", None)
+        return getattr(leaf, "shape", ()), getattr(leaf, "dtype", None)
     return type(leaf), leaf
 
 

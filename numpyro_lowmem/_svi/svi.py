@@ -1,16 +1,13 @@
 """`LowMemSVI`: stock's interface on top of compiled steps."""
 
-import collections
 import contextlib
 import copy
-import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from numpyro import handlers
 from numpyro.infer import SVI
 from numpyro.infer.svi import SVIRunResult
@@ -20,15 +17,12 @@ from .. import _upstream
 from .._runtime import digest
 from .._runtime.budget import resolve_budget
 from .._runtime.devices import (
-    as_host_array,
     computing_on,
     device_of,
-    is_key,
     move_to,
     resolve_device,
     to_host,
 )
-from .._runtime.messages import warn
 from .._runtime.options import Options, current_options, options
 from .._runtime.sizes import whole_number
 from .._store.location import Location, StorePath
@@ -38,28 +32,11 @@ from .feed import Feed, make_feed
 from .fitting import FitProgress, Fitting, stack_size
 from .lifted import factor_shape
 from .loop import Loop, Rules
+from .losses import LossWatch, report_bad_step, reproducible
+from .result import FitResult, on_host
 from .scaling import ScaleSites, row_scales
-from .self_compiling import SelfCompiling
+from .self_compiling import Same, SelfCompiling
 from .state import Seed, first_state, owned_copy
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class FitResult:
-    """What `LowMemSVI.fit` returns."""
-
-    params: dict[str, Any]
-    """The best params with `keep_best`, and otherwise the last."""
-    state: Any
-    """The last good `SVIState`."""
-    losses: jax.Array
-    """One for each step that was taken."""
-    best_step: int
-    """How many steps had been taken when the smoothed loss was lowest."""
-    stopped: str | None
-    """Why the fit ended early: `"callback"`, `"patience"`, `"non-finite"` or `"batches"`."""
-
-
-jax.tree_util.register_dataclass(FitResult, ["params", "state", "losses"], ["best_step", "stopped"])
 
 
 class LowMemSVI(SVI):
@@ -101,7 +78,7 @@ class LowMemSVI(SVI):
         """One step, compiled. See `numpyro.infer.SVI.update`."""
         state, loss = self._step("update", forward_mode_differentiation, svi_state, args, kwargs)
         if not _upstream.is_tracing():
-            self._watch(loss)
+            self._watch.see(loss)
         return state, loss
 
     def stable_update(
@@ -153,7 +130,7 @@ class LowMemSVI(SVI):
 
             def on_bad_step(step: int, loss: Any) -> bool:
                 self.last_good_state = owned_copy(loop.carry.state)
-                _report(
+                report_bad_step(
                     step,
                     loss,
                     "The run goes on, as in stock; svi.last_good_state is the state before",
@@ -230,8 +207,11 @@ class LowMemSVI(SVI):
             call = move_to(call, device)
             example = None if feed is None else jax.device_put(feed.example())
             seed = self._seed(rng_key, None, init_params, *_joined(call, example), device)
-            scaled = self if feed is None else self._scaled(call, feed, seed, scale_likelihood)
-            step, size = scaled._stepper(stable_update, False), stack_size(feed, resolve_budget())
+            twin = copy.copy(self)
+            twin.loss = reproducible(self.loss)
+            if feed is not None:
+                twin.model, twin.guide = self._scaled(call, feed, seed, scale_likelihood)
+            step, size = twin._stepper(stable_update, False), stack_size(feed, resolve_budget())
 
             def update(state: Any, batch: Any) -> tuple[Any, Any]:
                 args, kwargs = _joined(call, batch)
@@ -254,7 +234,7 @@ class LowMemSVI(SVI):
                 stack.callback(checkpoints.close)
 
             def on_bad_step(step: int, loss: Any) -> bool:
-                _report(step, loss, "The fit stops, and returns the state before")
+                report_bad_step(step, loss, "The fit stops, and returns the state before")
                 return False
 
             losses, stopped = Fitting(
@@ -282,26 +262,14 @@ class LowMemSVI(SVI):
     @staticmethod
     def to_host(result: Any) -> Any:
         """A result, a state or params, with every array copied to the host."""
-
-        def move(leaf: Any) -> Any:
-            if not isinstance(leaf, jax.Array):
-                return leaf
-            values = as_host_array(to_host(leaf))
-            return (
-                jax.random.wrap_key_data(values, impl=jax.random.key_impl(leaf))
-                if is_key(leaf)
-                else values
-            )
-
-        return jax.tree.map(move, result)
+        return jax.tree.map(on_host, result)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_compiling": SelfCompiling(), "_unread": collections.deque()}
+        return {**vars(self), "_compiling": SelfCompiling(), "_watch": LossWatch()}
 
     def _reset(self) -> None:
         self._compiling = SelfCompiling()
-        self._unread: collections.deque[tuple[int, Any]] | None = collections.deque()
-        self._updates = 0
+        self._watch = LossWatch()
 
     def _settings(self) -> Options:
         return current_options().over(self._options)
@@ -339,7 +307,7 @@ class LowMemSVI(SVI):
                 return method(state, *args, **kwargs)
             parts = (self.model, self.guide, self.optim, self.loss, self.constrain_fn)
             result = self._compiling.call(
-                (name, forward, *map(id, (*parts, *self.static_kwargs.values()))),
+                (name, forward, *map(Same, (*parts, *self.static_kwargs.values()))),
                 method,
                 (lambda *a, **k: method(*a, **k)[1]) if name == "evaluate" else self._eager_loss,
                 state,
@@ -356,20 +324,6 @@ class LowMemSVI(SVI):
         return self.loss.loss(
             key, params, self.model, self.guide, *args, **kwargs, **self.static_kwargs
         )
-
-    def _watch(self, loss: Any) -> None:
-        """Report the first loss that is not finite, without making the loop wait for the device."""
-        unread, self._updates = self._unread, self._updates + 1
-        if unread is not None:
-            unread.append((self._updates - 1, loss))
-        while unread and (unread[0][1].is_ready() or len(unread) > 1):
-            step, earlier = unread.popleft()
-            if not np.isfinite(np.asarray(earlier)).all():
-                self._unread = None
-                _report(
-                    step, earlier, "The state that was passed in is still valid, and came before"
-                )
-                return
 
     def _stepper(self, stable: bool, forward: bool) -> Callable[..., Any]:
         method = self.stable_update if stable else self.update
@@ -397,8 +351,8 @@ class LowMemSVI(SVI):
         shape = factor_shape(self.guide, seed.params)
         return Loop(update, params_of, seed, stack, rules, shape, device)
 
-    def _scaled(self, call: Any, feed: Feed, seed: Seed, rescale: bool) -> "LowMemSVI":
-        """A twin whose per-row sites stand for the whole data set."""
+    def _scaled(self, call: Any, feed: Feed, seed: Seed, rescale: bool) -> tuple[Any, Any]:
+        """The model and the guide, with per-row sites that stand for the whole data set."""
 
         def invoke(function: Callable[..., Any], batch: Any) -> Any:
             args, kwargs = _joined(call, batch)
@@ -409,10 +363,7 @@ class LowMemSVI(SVI):
         in_model, in_guide = row_scales(
             model, guide, invoke, feed.example(), feed.batch_size, feed.num_rows, rescale
         )
-        twin = copy.copy(self)
-        twin.model = ScaleSites(self.model, in_model)
-        twin.guide = ScaleSites(self.guide, in_guide) if in_guide else self.guide
-        return twin
+        return ScaleSites(self.model, in_model), ScaleSites(self.guide, in_guide)
 
 
 def _joined(call: Any, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -423,15 +374,3 @@ def _joined(call: Any, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if both := sorted(set(kwargs) & set(batch)):
         raise ValueError(f"{both} is in both model_kwargs and batches. Leave it out of one.")
     return args, {**kwargs, **batch}
-
-
-def _report(step: int, loss: Any, outcome: str) -> None:
-    what = (
-        f"The loss is {loss}"
-        if not np.isfinite(np.asarray(loss)).all()
-        else "The update is not finite"
-    )
-    warn(
-        f"{what} at step {step + 1} (losses[{step}]). {outcome} that step. Try a smaller step "
-        "size, clipped gradients, or stable_update, which skips such steps."
-    )

@@ -1,6 +1,5 @@
 """Where draws go: memory, a temporary store or a path, and what is refused before warmup."""
 
-import gc
 import os
 import pickle
 import shutil
@@ -43,10 +42,8 @@ def test_draws_that_do_not_fit_go_to_a_store_that_lasts_as_long_as_they_do(
     assert path.parent == tmp_path and message.count("\n") == 1 and str(path) in message
     assert isinstance(draws, DrawArray)
     del mcmc
-    gc.collect()
     assert_identical(draws, walk(size=200).get_samples()["a"])
     del draws
-    gc.collect()
     assert not path.exists()
 
 

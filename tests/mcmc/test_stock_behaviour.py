@@ -123,10 +123,13 @@ def test_data_that_was_changed_in_place_is_other_data():
 
 def test_a_second_run_frees_the_first_runs_draws():
     mcmc = walk()
-    first = weakref.ref(mcmc.get_samples()["a"])
-    mcmc.run(KEY, init_params=walk_start())
-    gc.collect()
-    assert first() is None
+    first = weakref.ref(mcmc._posterior.draws.table)
+    gc.disable()  # at once, and not whenever the garbage collector next runs
+    try:
+        mcmc.run(KEY, init_params=walk_start())
+        assert first() is None
+    finally:
+        gc.enable()
 
 
 Pair = namedtuple("Pair", ["left", "right"])

@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -26,7 +25,8 @@ Y = np.random.default_rng(0).normal(3, 1, ROWS).astype(np.float32)
 
 def plain(y):
     mean = numpyro.sample("mean", dist.Normal(0, 10))
-    numpyro.sample("unrelated", dist.Normal(mean, 10), obs=0.0)
+    for name in "abcd":  # more terms, whose order of addition would show in the last bits
+        numpyro.sample(name, dist.Normal(mean, 10 + ord(name) / 7), obs=0.0)
     with numpyro.plate("rows", len(y)):
         numpyro.sample("y", dist.Normal(mean), obs=y)
 
@@ -201,7 +201,7 @@ def test_another_fit_is_refused(store):
     before = snapshot(store)
     for change, text in [
         ({"key": jax.random.key(1)}, "rng_key"),
-        ({"y": Y + jnp.float32(1)}, "batches"),
+        ({"y": Y + 1}, "batches"),
         ({"batch_size": 31}, "batch_size was 30"),
         ({"step_size": 0.04}, "the optimiser"),
     ]:
