@@ -34,6 +34,7 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = commands.add_parser("summary", help="print the summary table of a store's draws")
     summary.add_argument("path", help="the store: finished, killed or still being written")
+    summary.add_argument("--segment", type=int, default=0, help="which run; -1 is the latest")
     summary.add_argument("--prob", type=float, default=0.9, help="the mass of the interval")
     summary.add_argument("--deterministic", action="store_true", help="include deterministic sites")
     summary.add_argument(
@@ -59,6 +60,11 @@ def _info(arguments: argparse.Namespace) -> int:
 def _summary(arguments: argparse.Namespace) -> int:
     try:
         run = open_run(arguments.path, memory_budget=arguments.memory_budget)
+        if len(runs := run.segments) > 1 or arguments.segment:
+            if not -len(runs) <= arguments.segment < len(runs):
+                raise ValueError(f"There is no segment {arguments.segment}: there are {len(runs)}.")
+            run = runs[arguments.segment]
+            print(f"Segment {runs.index(run)} of 0 to {len(runs) - 1}; choose with --segment.")
         if not run.complete:
             print(f"Unfinished: {min(run.num_draws)} of {run.total_draws} draws per chain.")
         run.print_summary(

@@ -147,12 +147,14 @@ def sample_discrete(model: Any, sites: Any, key: Any, args: Any, kwargs: Any) ->
     return sample(model, -depth - 1, 1, key, *args, **kwargs)
 
 
-def prune_jaxpr(closed: Any, outputs: list[bool]) -> tuple[Any, list[Any], list[bool]]:
+def prune_jaxpr(
+    closed: Any, outputs: list[bool], constants: list[Any] | None = None
+) -> tuple[Any, list[Any], list[bool]]:
     """Cut a traced function down to some outputs, and turn its constants into arguments.
 
     Returns the jaxpr, the constants that it takes first, and which of the inputs follow them.
     """
-    constants = list(closed.consts)
+    constants = list(closed.consts) if constants is None else constants
     convert = private("jax._src.interpreters.partial_eval", "convert_constvars_jaxpr")
     prune = private("jax.interpreters.partial_eval", "dce_jaxpr")
     jaxpr, used = prune(convert(closed.jaxpr), outputs)

@@ -12,7 +12,7 @@ from .. import _upstream
 from .._collect import moments
 from .._collect.collector import SampleCollector
 from .._collect.placement import place
-from .._results.computed import ModelCall
+from .._results.model_call import ModelCall
 from .._results.posterior import Posterior, RunFacts
 from .._runtime.budget import available_memory, release_freed_memory, usable_cores
 from .._runtime.devices import without_keys
@@ -123,6 +123,8 @@ class Job:
         try:
             with self._collector:
                 self._sample()
+            if not self.is_complete:
+                say(f"stopped by the callback, with {self._draws_so_far()}.")
         except BaseException as error:
             if not self._told:
                 self._leave_unfinished(type(error).__name__)
@@ -238,13 +240,15 @@ class Job:
             self._settings.target.table,
         )
 
+    def _draws_so_far(self) -> str:
+        return f"{min(self._collector.num_draws)} of {self._schedule.num_draws} draws per chain"
+
     def _leave_unfinished(self, cause: str) -> None:
         collector, steps = self._collector, [lane.committed_step for lane in self._lanes]
         if max(steps, default=0) <= 0:
             return
         self._told = True
-        done, total = min(collector.num_draws), self._schedule.num_draws
-        where = f"stopped by {cause}, with {done} of {total} draws per chain"
+        where = f"stopped by {cause}, with {self._draws_so_far()}"
         if collector.path is None:
             say(f'{where} in memory. To make a run resumable, pass store= and if_exists="resume".')
             return

@@ -19,7 +19,7 @@ from .._runtime.progress import bars_allowed
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
 from .._store.location import Location, StorePath
 from .._store.target import IfExists, Target
-from .callbacks import Callback
+from .callbacks import Callback, until_converged
 from .chains import Chains, Start
 from .fields import Fields
 from .job import Job, Settings
@@ -93,6 +93,8 @@ class LowMemMCMC(_upstream.StockMCMC):
         self._draws_bars = progress_bar and callable(chain_method) and bars_allowed()
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be a function of one argument, not {callback!r}.")
+        if callback is until_converged:
+            raise TypeError("until_converged makes a callback: write callback=until_converged().")
         self._rules = parse_rules(collect_fields, can_recompute=True)
         self._target = Target(None if store is None else Location(store), if_exists)
         self._memory_budget = None if memory_budget is None else parse_bytes(memory_budget)

@@ -7,7 +7,6 @@ import numpy as np
 
 from .._collect.rules import DROP, MOMENTS, RECOMPUTE
 from .._collect.selection import Selection
-from .._results.computed import ModelCall
 from .._runtime.messages import listing, warn
 from .._runtime.model_probe import deterministic_values
 from .chains import Start
@@ -45,10 +44,9 @@ def recomputed_sites(
 
     if start.chains.vectorized:
         position = jax.tree.map(lambda leaf: leaf[0], position)
-    call = ModelCall(kernel.model, start.args, start.kwargs)
-    draw = kernel.postprocess_fn(call.args, call.kwargs)(position)
+    draw = kernel.postprocess_fn(start.args, start.kwargs)(position)
     latents = {name: draw[name] for name in position}
-    rebuilt = deterministic_values(call.model, latents, call.args, call.kwargs)
+    rebuilt = deterministic_values(kernel.model, latents, start.args, start.kwargs)
     for name in names:
         is_array = hasattr(rebuilt.get(name), "shape")
         if not (is_array and np.allclose(rebuilt[name], draw[name], 1e-3, 1e-5, equal_nan=True)):

@@ -68,7 +68,7 @@ def take_fingerprint(mapper: Mapper, samples: Samples, call: Any, device: Any) -
     settings = digest.describe(call, "the call's ")
     for (kind, name), rows in mapper.rows.items():
         origin = origin_of([samples.arrays.get(name)]) if kind == "site" else None
-        label = f"the draws of {name!r}" if kind == "site" else "the random keys"
+        label = f"the draws of {name!r}" if kind == "site" else "the key of each draw"
         if origin is not None and origin.table_id is not None:
             settings[label] = f"{samples.count} of run {origin.table_id[:8]}"
             continue

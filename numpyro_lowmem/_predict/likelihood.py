@@ -52,7 +52,7 @@ def log_likelihood(
         chains, draws = samples.num_chains, samples.count // samples.num_chains
         collector = SampleCollector(draws, num_chains=chains, memory_budget=budget)
         gathered = gather(mapper, selection, samples, collector, "log-likelihood")
-    origin = Origin(chains, draws, {}, plate_dims(guard.sites), None)
+    origin = Origin(chains, draws, plate_dims(guard.sites))
     return remember(gathered.tree(), origin)
 
 

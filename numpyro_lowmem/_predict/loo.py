@@ -11,12 +11,15 @@ from numpyro.distributions import Unit
 from .._collect.placement import BLOCK_BYTES
 from .._diagnostics.efficiency import relative_efficiency
 from .._diagnostics.psis import Pointwise, StreamingPsis, bytes_per_observation
+from .._runtime.arguments import checked_call
 from .._runtime.budget import resolve_budget
 from .._runtime.devices import computing_on, move_to, resolve_device
-from .._runtime.messages import listing, suggest
+from .._runtime.digest import data_digests
+from .._runtime.messages import listing, suggest, warn
 from .._runtime.model_probe import plate_dims
 from .._runtime.options import current_options
 from .._runtime.sizes import Bytes, MiB, even_split
+from .._store.origin import Origin, origin_of
 from .gather import bar
 from .likelihood import leaf_number, map_outputs, trace_likelihood
 from .loo_result import Loo
@@ -48,16 +51,19 @@ def loo(
     :param reff: the relative efficiency, which sets the tails' length. By default, the ESS of the
         mean over the number of draws, averaged over the elements of the latents; 1 for one chain.
     """
-    draws = Samples.of(as_dict(samples, group_by_chain=True), 2)
-    if draws.origin and draws.batch_shape != (draws.origin.num_chains, draws.origin.num_draws):
+    arrays = as_dict(samples, group_by_chain=True)
+    origin = origin_of(arrays.values())
+    front = origin and (origin.num_chains, origin.num_draws)
+    if any(np.ndim(x) < 2 or (front and np.shape(x)[:2] != front) for x in arrays.values()):
         raise ValueError("loo needs draws grouped by chain: get_samples(group_by_chain=True).")
+    draws, call = Samples.of(arrays, 2), checked_call(model, model_args, model_kwargs)
     budget = resolve_budget(memory_budget)
     device = resolve_device(device or current_options().device)
     guard = Guard(model, draws, redraw=None)
     with computing_on(device):
-        call = move_to((tuple(model_args), dict(model_kwargs or {})), device)
-        traced = trace_likelihood(guard, draws, *call)
+        traced = trace_likelihood(guard, draws, *move_to(call, device))
         site = _choose_site(site, list(traced.shapes), guard)
+        _warn_of_another_fit(origin, guard, call)
         if reff is None:
             is_latent = (name for name, msg in guard.sites.items() if msg["type"] == "sample")
             latents = {name: draws.arrays[name] for name in is_latent if name in draws.arrays}
@@ -69,6 +75,17 @@ def loo(
     result = Loo.of(site, shape, dims, pointwise, draws.count, reff)
     result.warn_if_unreliable()
     return result
+
+
+def _warn_of_another_fit(origin: Origin | None, guard: Guard, call: Any) -> None:
+    """Mixing up models is the usual slip in a comparison, and gives numbers that look sound."""
+    if origin is None:
+        return
+    remedy = "LOO is valid only for the model and the data that were fitted."
+    if unused := [name for name in origin.latents if name not in guard.sites]:
+        warn(f"The run has the latent {listing(unused)}, which this model does not. {remedy}")
+    elif origin.data and origin.data != data_digests(call):
+        warn(f"The arrays in model_args and model_kwargs are not those of the run. {remedy}")
 
 
 def _choose_site(site: str | None, observed: list[str], guard: Guard) -> str:

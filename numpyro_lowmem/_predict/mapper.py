@@ -39,10 +39,17 @@ class Stage:
     shapes: tuple[jax.ShapeDtypeStruct, ...]
 
     @classmethod
-    def of(cls, closed: Any, inputs: Sequence[Any], outputs: Sequence[Any], wanted: Any) -> "Stage":
+    def of(
+        cls,
+        closed: Any,
+        constants: list[Any],
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        wanted: Any,
+    ) -> "Stage":
         """`inputs` and `outputs` name the arguments and results of the jaxpr `closed`."""
         keep = [name in wanted for name in outputs]
-        jaxpr, constants, used = _upstream.prune_jaxpr(closed, keep)
+        jaxpr, constants, used = _upstream.prune_jaxpr(closed, keep, constants)
         return cls(
             jaxpr,
             constants,

@@ -82,7 +82,7 @@ class BatchedPredictive(Predictive):
             raise TypeError(f"return_sites must be a list of names: [{return_sites!r}].")
         super().__init__(
             model,
-            as_dict(posterior_samples, group_by_chain=batch_ndims == 2),
+            None if posterior_samples is None else as_dict(posterior_samples, batch_ndims == 2),
             guide=guide,
             params=params,
             num_samples=num_samples,
@@ -227,7 +227,7 @@ class BatchedPredictive(Predictive):
         self._calls, self._path = self._calls + 1, collector.path
         if any(field.stored is None for field in selection.schema.fields):
             self._gathered = gathered  # otherwise the results live only as long as the user's dict
-        origin = Origin(chains, samples.count // chains, {}, dims, None)
+        origin = Origin(chains, samples.count // chains, dims)
         return remember(gathered.tree(), origin)
 
     def _check_names(self, guard: Guard) -> None:

@@ -17,8 +17,15 @@ _WHY = {"drop": "dropped", "moments": "kept only as moments"}
 
 
 def as_dict(samples: Any, group_by_chain: bool) -> Any:
-    """The draws of a `Run` or an `MCMC`; anything else as it is."""
-    return samples.get_samples(group_by_chain) if isinstance(samples, HasSamples) else samples
+    """The draws of a `Run` or an `MCMC`, or a dict of draws as it is."""
+    if isinstance(samples, HasSamples):
+        samples = samples.get_samples(group_by_chain)
+    if not isinstance(samples, Mapping):
+        raise TypeError(
+            f"The draws must be a dict of arrays by site, a Run or an MCMC, not "
+            f"{type(samples).__name__}. For a store, pass open_run(path)."
+        )
+    return samples
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +41,6 @@ class Samples:
         cls, arrays: Any, batch_ndims: int, batch_shape: tuple[int, ...] | None = None
     ) -> "Samples":
         """Check that the sites agree. `batch_shape` is for when there is none."""
-        if not isinstance(arrays, Mapping):
-            raise TypeError(
-                f"The draws must be a dict of arrays, or a Run, not {type(arrays).__name__}."
-            )
         shapes = {name: np.shape(draws)[:batch_ndims] for name, draws in arrays.items()}
         first = next(iter(shapes), None)
         for name, shape in shapes.items():

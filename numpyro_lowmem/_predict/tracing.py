@@ -18,6 +18,7 @@ class Traced:
     inputs: tuple[Any, ...]
     shapes: Any
     """The pytree that it returns."""
+    constants: list[Any]
 
     @classmethod
     def of(cls, function: Callable[[dict[Any, Any]], Any], rows: Mapping[Any, Any]) -> "Traced":
@@ -31,12 +32,17 @@ class Traced:
             return [without_keys(leaf) for leaf in jax.tree.leaves(result)]
 
         closed = jax.make_jaxpr(flat)(*rows.values())
-        return cls(closed, names, returned[0])
+        return cls(closed, names, returned[0], list(closed.consts))
+
+    def with_own_constants(self) -> "Traced":
+        """The same function, which no longer sees changes to the NumPy arrays that it used."""
+        own = [x if isinstance(x, jax.Array) else jax.numpy.array(x) for x in self.constants]
+        return dataclasses.replace(self, constants=own)
 
     def stage(self, label: str, wanted: Collection[Any]) -> Stage:
         """The stage that makes the `wanted` leaves, which are named `(label, number)`."""
         outputs = [(label, number) for number in range(len(self.closed.out_avals))]
-        return Stage.of(self.closed, self.inputs, outputs, wanted)
+        return Stage.of(self.closed, self.constants, self.inputs, outputs, wanted)
 
     def rows(self, label: str) -> dict[Any, Any]:
         """Its leaves, as inputs for a later function."""

@@ -1,6 +1,5 @@
 """Draws that are not stored, but computed from the stored ones when they are read."""
 
-import dataclasses
 import functools
 import math
 import threading
@@ -14,35 +13,12 @@ from .._collect.collector import SampleCollector
 from .._collect.placement import BLOCK_BYTES
 from .._collect.selection import leaves_of, select
 from .._predict.gather import gather
-from .._predict.likelihood import leaf_number, map_outputs, trace_likelihood
+from .._predict.likelihood import leaf_number, map_outputs
 from .._predict.mapper import Mapper
-from .._predict.samples import Guard, Samples
+from .._predict.samples import Samples
 from .._predict.tracing import Traced
 from .._runtime.devices import aligned_empty
-from .._runtime.model_probe import deterministic_values
 from .._store.tiles import Selection, Source, extent, positions
-
-
-@dataclasses.dataclass(frozen=True)
-class ModelCall:
-    """A model with the arguments of its run."""
-
-    model: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-
-    def trace_deterministic(self, samples: Samples) -> Traced:
-        shapes = {name: rows.row for name, rows in samples.rows().items()}
-        return Traced.of(
-            lambda row: deterministic_values(
-                self.model, samples.of_row(row), self.args, self.kwargs
-            ),
-            shapes,
-        )
-
-    def trace_likelihood(self, samples: Samples) -> Traced:
-        guard = Guard(self.model, samples, redraw=None)
-        return trace_likelihood(guard, samples, self.args, self.kwargs)
 
 
 class ComputedSource:

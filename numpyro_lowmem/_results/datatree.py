@@ -144,6 +144,9 @@ class TreeBuilder:
         coords = {}
         for dim, size in dataset.sizes.items():
             given = self.coords.get(str(dim))
+            fitted = (self.groups.get(name, ()) for name in ("posterior", "observed_data"))
+            if group.startswith("predictions") and any(dim in other for other in fitted):
+                given = None  # in ArviZ's schema, that group is for other data
             if given is not None and len(given) != size and group == "posterior":
                 raise ValueError(f"coords gives {dim!r} {len(given)} values, but it has {size}.")
             # Predictions for new data may have another length.

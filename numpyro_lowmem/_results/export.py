@@ -8,9 +8,11 @@ import numpy as np
 
 from .._predict.samples import Samples
 from .._runtime.extras import require_extra
+from .._runtime.messages import warn
 from .._runtime.model_probe import plate_dims, trace_at_fixed_point
 from .._store.draw_array import DrawArray
-from .computed import ComputedSource, ModelCall
+from .computed import ComputedSource
+from .model_call import ModelCall
 from .posterior import Posterior
 
 
@@ -26,8 +28,13 @@ def to_datatree(
     from .datatree import TreeBuilder
 
     builder, call = TreeBuilder(coords or {}, dims or {}), posterior.call
+    chains, draws = posterior.draws.table.layout.num_chains, posterior.draws.count
     plates = dict(posterior.facts.dims)
-    if call is not None:
+    if call is not None and (changed := call.changes()):
+        warn(
+            f"observed_data is left out: the model's data has changed since the run ({changed[0]})."
+        )
+    elif call is not None:
         trace = trace_at_fixed_point(call.model, call.args, call.kwargs)
         plates = plate_dims(trace)
         observed = {
@@ -39,13 +46,18 @@ def to_datatree(
 
     for table, part in {**posterior.siblings(), posterior.table_name: posterior}.items():
         if part.draws.count or part is posterior:
+            is_short = len(part.draws.table.counts) == chains and part.draws.count < draws
+            if table.startswith("posterior_") and is_short:
+                warn(
+                    f"{table} has {part.draws.count} draws per chain, and the posterior "
+                    f'{posterior.draws.count}. To match them, predict with if_exists="overwrite".'
+                )
             prefix = "warmup_" if table == "warmup" else ""
             group = f"{prefix}posterior" if table in ("draws", "warmup") else table
             own = {**plates, **part.facts.dims}
             builder.add_draws(group, part.lazy_samples(), own, part.facts.sample_field or "draws")
             builder.add_stats(f"{prefix}sample_stats", part.lazy_extra_fields())
 
-    chains, draws = posterior.draws.table.layout.num_chains, posterior.draws.count
     if log_likelihood is True:
         builder.add_draws("log_likelihood", _lazy_likelihood(posterior, call), plates)
     elif log_likelihood:

@@ -11,7 +11,9 @@ import numpy as np
 
 from .._collect.moments import Moments, read_moments
 from .._collect.rules import DROP, MOMENTS
+from .._diagnostics.sites import LEAST_DRAWS
 from .._diagnostics.table import print_summary
+from .._predict.samples import Samples
 from .._runtime.devices import as_host_array
 from .._runtime.messages import listing
 from .._runtime.options import current_options
@@ -27,7 +29,8 @@ from .._store.protocol import Layout
 from .._store.reading import Draws, to_numpy
 from .._store.schema import Schema
 from .._store.tiles import Source
-from .computed import ComputedSource, ModelCall
+from .computed import ComputedSource
+from .model_call import ModelCall
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +75,11 @@ class Posterior:
     call: ModelCall | None = None
     table_name: str = "draws"
     as_numpy: bool = False
+
+    def __post_init__(self) -> None:
+        if self.call is not None and self.facts.recomputed:
+            latents = self.lazy_samples(exclude_deterministic=True)
+            self.call.trace_deterministic(Samples(latents, (0, 0), None))
 
     @classmethod
     def empty(cls, schema: Schema, facts: RunFacts) -> "Posterior":
@@ -136,6 +144,11 @@ class Posterior:
     def print_summary(
         self, prob: float, exclude_deterministic: bool, rank_normalized: bool, max_rows: int | None
     ) -> None:
+        if self.draws.count < LEAST_DRAWS:
+            raise ValueError(
+                f"A summary needs {LEAST_DRAWS} draws in every chain, and there are "
+                f"{self.draws.count} so far. `numpyro-lowmem info` shows a stored run's progress."
+            )
         budget = current_options().memory_budget or self.draws.budget
         sites = self.lazy_samples(exclude_deterministic)
         unread = [] if self.call or exclude_deterministic else list(self.facts.recomputed)
@@ -155,12 +168,16 @@ class Posterior:
     @functools.cached_property
     def _origin(self) -> Origin:
         table, facts = self.draws.table, self.facts
+        stored = table.manifest if isinstance(table, DiskTable) else None
+        model = stored.info.get("fingerprint", {}).get("model", {}) if stored else {}
         return Origin(
             table.layout.num_chains,
             self.draws.count,
-            facts.absent_latents,
             facts.dims,
-            table.manifest.id if isinstance(table, DiskTable) else None,
+            facts.absent_latents,
+            facts.latents or (),
+            model.get("data") if self.call is None else self.call.data,
+            stored.id if stored else None,
         )
 
     @functools.cached_property

@@ -7,6 +7,7 @@ from typing import Any, Self, cast
 import jax
 
 from .._collect.moments import Moments
+from .._runtime.arguments import checked_call
 from .._runtime.budget import resolve_budget
 from .._runtime.digest import differences
 from .._runtime.messages import listing
@@ -15,8 +16,8 @@ from .._runtime.sizes import Bytes
 from .._store.catalog import Catalog, segments
 from .._store.disk import DiskTable
 from .._store.location import Location, StorePath
-from .computed import ModelCall
 from .export import to_datatree
+from .model_call import ModelCall
 from .posterior import Posterior
 
 
@@ -186,6 +187,6 @@ def open_run(
         if model_args or model_kwargs:
             raise ValueError("model_args and model_kwargs need model= too.")
         return run
-    call = ModelCall(model, tuple(model_args), dict(model_kwargs or {}))
+    call = ModelCall(model, *checked_call(model, model_args, model_kwargs))
     run._check_model(call)
     return Run(location, None, budget, call)

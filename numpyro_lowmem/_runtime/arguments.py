@@ -1,6 +1,7 @@
 """A model's arguments, split into what a compiled function takes and what it closes over."""
 
 import dataclasses
+import inspect
 import zlib
 from typing import Any
 
@@ -75,3 +76,19 @@ def _same(one: Any, other: Any) -> bool:
     return one is other and (
         isinstance(one, np.ndarray | jax.Array) or type(one).__hash__ is not None
     )
+
+
+def checked_call(model: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """`model_args` and `model_kwargs`, or an error that names them if they do not fit the model."""
+    if not isinstance(args, tuple | list):
+        raise TypeError("model_args must be a tuple. For one argument, write model_args=(data,).")
+    call = tuple(args), dict(kwargs or {})
+    if inspect.isfunction(model):
+        try:
+            inspect.signature(model, follow_wrapped=False).bind(*call[0], **call[1])
+        except TypeError as error:
+            raise TypeError(
+                f"The model cannot be called with these model_args and model_kwargs: {error}. "
+                "Pass what was given to `run`."
+            ) from None
+    return call

@@ -1,6 +1,7 @@
 """Short, stable descriptions of values and programs, for telling one run from another."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -50,8 +51,10 @@ def describe(value: Any, name: str, depth: int = 0) -> dict[str, str]:
         return {name: repr(value)}
     if isinstance(value, numbers.Real):
         return {name: repr(int(value) if isinstance(value, numbers.Integral) else float(value))}
-    if is_array(value):
-        return {name: array_digest(value)}
+    if is_array(value) and not _is_table(value):
+        with contextlib.suppress(Exception):  # a deleted array, or one that its library guards
+            return {name: array_digest(value)}
+        return {}
     if isinstance(value, list | tuple) and len(value) > 16 and all(map(np.isscalar, value)):
         return {name: array_digest(np.array(value))}
     described = {}
@@ -62,8 +65,13 @@ def describe(value: Any, name: str, depth: int = 0) -> dict[str, str]:
     return described
 
 
+def _is_table(value: Any) -> bool:
+    """As one array, a data frame of mixed columns would become millions of Python objects."""
+    return hasattr(value, "columns") and hasattr(value, "items") and is_array(value)
+
+
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) or _is_table(value):
         yield from ((f"[{k!r}]", v) for k, v in value.items() if isinstance(k, str | int | tuple))
     elif isinstance(value, list | tuple):
         yield from ((f"[{i}]", part) for i, part in enumerate(value))
@@ -81,9 +89,13 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
 
 def data_digests(tree: Any) -> list[str]:
     """The arrays in a call as JAX would see them, however and in whatever order they are passed."""
-    arrays = (to_host(leaf) for leaf in jax.tree.leaves(tree) if is_array(leaf))
-    numeric = (array for array in arrays if array.dtype.kind in "biufc")
-    return sorted(array_digest(array, _NARROW.get(array.dtype.name)) for array in numeric)
+    digests = []
+    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, dict)):
+        if isinstance(leaf, dict) or _is_table(leaf):
+            digests += data_digests([part for _, part in leaf.items()])
+        elif is_array(leaf) and getattr(getattr(leaf, "dtype", None), "kind", "O") in "biufc":
+            digests.append(array_digest(leaf, _NARROW.get(str(leaf.dtype))))
+    return sorted(digests)
 
 
 def closed_over(function: Any, seen: set[int] | None = None) -> dict[str, str]:

@@ -6,7 +6,7 @@ array is looked up by its identity, for as long as it lives.
 
 import dataclasses
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,10 +20,13 @@ class Origin:
 
     num_chains: int
     num_draws: int
-    absent: Mapping[str, str]
-    """The latents that have no draws, and why: "drop", "moments" or "extra_fields"."""
     dims: Mapping[str, list[str | None]]
-    table_id: str | None
+    absent: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The latents that have no draws, and why: "drop", "moments" or "extra_fields"."""
+    latents: Sequence[str] = ()
+    data: list[str] | None = None
+    """Digests of the arrays that the model was given."""
+    table_id: str | None = None
 
 
 _origins: dict[int, tuple[weakref.ref[Any], Origin]] = {}

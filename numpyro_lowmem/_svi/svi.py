@@ -15,6 +15,7 @@ from numpyro.optim import Minimize
 
 from .. import _upstream
 from .._runtime import digest
+from .._runtime.arguments import checked_call
 from .._runtime.budget import resolve_budget
 from .._runtime.devices import (
     computing_on,
@@ -201,7 +202,7 @@ class LowMemSVI(SVI):
         feed = (
             None if batches is None else make_feed(batches, batch_size, num_rows, to_host(rng_key))
         )
-        call = tuple(model_args), dict(model_kwargs or {})
+        call = checked_call(None, model_args, model_kwargs)
 
         with self._placed(call, device) as device, contextlib.ExitStack() as stack:
             call = move_to(call, device)

@@ -14,7 +14,7 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.infer import HMC, MCMC, NUTS
 
-from numpyro_lowmem import LowMemMCMC, open_run
+from numpyro_lowmem import LowMemMCMC, open_run, until_converged
 from tests.support import (
     KEY,
     Walk,
@@ -281,6 +281,7 @@ def test_each_chain_has_a_bar_with_divergences_and_bytes(monkeypatch, capsys):
         ({"if_exists": "resume"}, ValueError, "needs a store"),
         ({"memory_budget": "plenty"}, ValueError, "Cannot read memory_budget"),
         ({"callback": "print"}, TypeError, "callback must be a function"),
+        ({"callback": until_converged}, TypeError, r"callback=until_converged\(\)"),
         ({"store": 3}, TypeError, "store must be a path"),
         ({"store": "ftp://host/run"}, ValueError, "ftp://"),
     ],

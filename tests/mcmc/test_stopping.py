@@ -207,9 +207,10 @@ def test_the_callback_sees_the_phase_the_counts_and_the_draws_so_far():
     ]
 
 
-def test_a_warmup_that_was_stopped_is_not_taken_for_finished():
+def test_a_warmup_that_was_stopped_is_not_taken_for_finished(capsys):
     mcmc = walk(callback=stop_after(1), block_size=4, run=False)
     mcmc.warmup(KEY, init_params=walk_start())
+    assert "stopped by the callback" in capsys.readouterr().err
     assert mcmc.post_warmup_state is None
 
 

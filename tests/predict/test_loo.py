@@ -117,3 +117,14 @@ def test_draws_without_a_chain_axis_are_refused(fit):
     model, y, mcmc = fit
     with pytest.raises(ValueError, match="by chain"):
         loo(model, mcmc.get_samples(), model_args=(X, y))
+
+
+@pytest.mark.filterwarnings("ignore:.*Pareto")
+def test_another_model_or_other_data_than_the_runs_gets_a_warning(fit):
+    model, y, mcmc = fit
+    for samples in (mcmc, open_run(mcmc.path)):
+        with pytest.warns(LowMemWarning, match="not those of the run"):
+            loo(model, samples, model_args=(X, -y))
+    if model is heavy:
+        with pytest.warns(LowMemWarning, match="latent 'tail', which this model does not"):
+            loo(regression, mcmc, model_args=(X, y))

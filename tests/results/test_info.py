@@ -2,11 +2,12 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from numpyro_lowmem import open_run
 from numpyro_lowmem._cli import main
-from tests.support import stop_after, walk
+from tests.support import KEY, stop_after, walk
 
 
 def test_info_shows_progress_sites_and_divergences(store, capsys):
@@ -38,3 +39,11 @@ def test_a_path_without_a_store_gets_one_line(tmp_path, capsys):
     (tmp_path / "data.csv").touch()
     with pytest.raises(FileNotFoundError, match="is not a numpyro-lowmem store"):
         open_run(tmp_path)
+
+
+def test_summary_says_which_segment_it_shows(store, capsys):
+    walk(store=store).run(KEY, init_params={"a": np.ones((2, 1)), "later": np.ones(2)})
+    for flags, shown in (([], "Segment 0"), (["--segment", "-1"], "later")):
+        assert main(["summary", str(store), *flags]) == 0
+        assert shown in capsys.readouterr().out
+    assert main(["summary", str(store), "--segment", "2"]) == 1

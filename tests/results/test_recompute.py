@@ -115,3 +115,27 @@ def test_it_is_refused_for_a_site_that_is_random_given_the_latents():
 def test_it_warns_of_a_narrowed_latent():
     with pytest.warns(LowMemWarning, match="rounded draws of 'beta'"):
         fit({"z.mu": "recompute", "z.beta": "float16"})
+
+
+def test_changing_the_data_after_the_run_does_not_change_its_sites():
+    data = {"x": X.copy(), "y": Y.copy()}
+    mcmc = LowMemMCMC(
+        BarkerMH(lambda: regression(**data)), collect_fields={"z.mu": "recompute"}, **SIZE
+    )
+    mcmc.run(KEY)
+    data["x"] *= 10
+    data["y"] = Y + 100
+    draws = mcmc.get_samples()
+    np.testing.assert_allclose(draws["mu"], draws["beta"] @ np.stack([X**0, X]), atol=1e-5)
+    with pytest.warns(LowMemWarning, match="observed_data is left out"):
+        assert "observed_data" not in mcmc.to_datatree().children
+        with pytest.raises(ValueError, match=r"has changed since the run \(data\['x'\]"):
+            mcmc.to_datatree(log_likelihood=True)
+
+
+@pytest.mark.parametrize(
+    "arguments, text", [((X, Y, 1), "cannot be called with"), (X, "must be a tuple")]
+)
+def test_arguments_that_do_not_fit_the_model_are_named(mcmc, arguments, text):
+    with pytest.raises(TypeError, match=text):
+        open_run(mcmc.path, model=regression, model_args=arguments)
