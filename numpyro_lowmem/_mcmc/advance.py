@@ -38,6 +38,7 @@ class Advance:
         schema: Schema,
         chains: Chains,
         thinning: int,
+        common: set[int],
         rows: int,
         state: Any,
         traced: list[Any],
@@ -46,7 +47,7 @@ class Advance:
         self._placed = [leaf.sharding for leaf in traced]
         front = (rows,) if chains.width == 1 else (chains.width, rows)
         shapes = [jax.ShapeDtypeStruct((*front, *f.shape), f.dtype) for f in schema.fields]
-        function = _advance_function(step, draw, chains, thinning)
+        function = _advance_function(step, draw, chains, thinning, common)
 
         def zeros() -> list[jax.Array]:
             return [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]
@@ -92,6 +93,7 @@ def _advance_function(
     draw: Callable[[Any, Any], list[Any]],
     chains: Chains,
     thinning: int,
+    common: set[int],
 ) -> Callable[..., Any]:
     batch = chains.count if chains.vectorized else 1
     axis = int(chains.vectorized)
@@ -142,7 +144,15 @@ def _advance_function(
         return advance
 
     def mapped(state: Any, block: list[Any], traced: list[Any], counters: Any) -> Any:
-        # Mapping the counters too would make `vmap` select over the whole block at every step.
-        return transform(lambda pair: advance(pair[0], pair[1], traced, counters))((state, block))
+        # Under `vmap`, a branch on a mapped value takes both ways. So what the chains have in
+        # common stays outside the map, as in stock: the counters, and leaves such as the step.
+        leaves, structure = jax.tree.flatten(state)
+        shared = {i: leaves[i][0] for i in common}
+
+        def one_chain(pair: Any) -> Any:
+            own = [shared.get(i, leaf) for i, leaf in enumerate(jax.tree.leaves(pair[0]))]
+            return advance(jax.tree.unflatten(structure, own), pair[1], traced, counters)
+
+        return transform(one_chain)((state, block))
 
     return mapped

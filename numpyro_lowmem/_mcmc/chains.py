@@ -73,6 +73,8 @@ class Start:
     warm_state: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    common: tuple[int, ...] = ()
+    """The leaves of a mapped first state that owe nothing to the chain's key or position."""
 
     def __post_init__(self) -> None:
         count = self.chains.count
@@ -118,9 +120,16 @@ class Start:
         # their last, so both of those are eager.
         first = self.chains.of_chain(seeds)
         self._init(first)
-        states = self.chains.transform(self._init)(seeds)
+        states = self.chains.transform(self._init_mapped)(seeds)
         self._init(first)
         return states
+
+    def _init_mapped(self, seeds: tuple[Any, Any]) -> Any:
+        state = self._init(seeds)
+        if self.warm_state is None and isinstance(seeds[0], jax.core.Tracer):
+            leaves = enumerate(jax.tree.leaves(state))
+            self.common = tuple(i for i, leaf in leaves if not isinstance(leaf, jax.core.Tracer))
+        return state
 
     def _init(self, seeds: tuple[Any, Any]) -> Any:
         rng_key, init_params = seeds

@@ -275,6 +275,7 @@ class LowMemMCMC(_upstream.StockMCMC):
             self.thinning,
             device,
             jax.config.jax_enable_x64,
+            start.common,
         )
         # Only the latest program is kept, as each holds the data that it closes over.
         if self._program is None or not self._program.fits(recipe, arguments, traced, state):

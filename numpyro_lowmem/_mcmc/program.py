@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .. import _upstream
 from .._collect.selection import Selection
 from .._runtime.arguments import Arguments
 from .._runtime.digest import ProgramSurvey
@@ -29,6 +30,7 @@ class Recipe:
     thinning: int
     device: Any
     x64: bool
+    common: tuple[int, ...]
 
 
 class Program:
@@ -100,11 +102,23 @@ class Program:
                 selection.schema,
                 self.recipe.chains,
                 self.recipe.thinning,
+                self._staying_common(),
                 rows,
                 state,
                 traced,
             )
         return self._advance
+
+    def _staying_common(self) -> set[int]:
+        """The leaves that are the same in every chain at every step, such as the step number."""
+        common, leaves = set(self.recipe.common), range(len(self._dtypes))
+        needs = {
+            leaf: _upstream.prune_jaxpr(self._jaxprs[0], [i == leaf for i in leaves])[2]
+            for leaf in common
+        }
+        while lost := {k for k in common if any(needs[k][i] and i not in common for i in leaves)}:
+            common -= lost
+        return common
 
 
 def _kind(tree: Any) -> Any:

@@ -60,6 +60,17 @@ def test_any_schedule_block_size_and_store_give_stocks_draws(seed, store):
     assert_same_run(ours, walk(MCMC, **settings))
 
 
+def test_a_chain_method_may_be_a_plain_python_loop():
+    def looped(function):
+        def over_chains(batch):
+            each = [function(jax.tree.map(lambda x, i=i: x[i], batch)) for i in range(2)]
+            return jax.tree.map(lambda *rows: jnp.stack(rows), *each)
+
+        return over_chains
+
+    assert_same_run(walk(chain_method=looped), walk(MCMC, chain_method=looped))
+
+
 def test_nuts_draws_do_not_depend_on_the_block_size_or_the_store(store):
     stock = MCMC(NUTS(regression), **SHORT)
     stock.run(KEY)
