@@ -29,7 +29,7 @@ class Checkpoints:
     def __init__(
         self, target: Target, loop: Loop, num_steps: int, settings: dict[str, str], device: Any
     ) -> None:
-        self._loop, self._target = loop, target
+        self._loop, self._target, self._num_steps = loop, target, num_steps
         plain = jax.eval_shape(lambda carry: jax.tree.map(without_keys, carry), loop.shapes)
         self._nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(plain))
         program = digest.program_digests([loop.lifted.jaxpr], loop.lifted.constants)
@@ -87,6 +87,8 @@ class Checkpoints:
         faults, drift = digest.compare_programs(
             stored.info["fingerprint"], self._fingerprint, changed
         )
+        if stored.layout.num_draws > self._num_steps:
+            faults.append(f"it is for {stored.layout.num_draws} steps, and num_steps can only grow")
         if faults:
             raise mismatch(self._target, faults)
         if drift:

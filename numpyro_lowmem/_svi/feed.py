@@ -10,6 +10,7 @@ import tensorstore as ts
 
 from .._runtime.devices import aligned_empty
 from .._runtime.digest import array_digest
+from .._runtime.messages import warn
 from .._runtime.sizes import whole_number
 from .._store.draw_array import is_lazy
 
@@ -38,9 +39,9 @@ def make_feed(batches: Any, batch_size: int | None, num_rows: int | None, seed: 
     """A dict or tuple of arrays is shuffled and cut. Anything else is iterated over."""
     size = None if batch_size is None else whole_number(batch_size, "batch_size")
     rows = None if num_rows is None else whole_number(num_rows, "num_rows")
-    if hasattr(batches, "shape"):
-        batches = (batches,)
-    if isinstance(batches, Mapping | tuple):
+    if isinstance(batches, tuple) and all(isinstance(batch, Mapping) for batch in batches):
+        batches = list(batches)
+    if hasattr(batches, "shape") or isinstance(batches, Mapping | tuple):
         return ArrayFeed(batches, size, rows, seed)
     if not isinstance(batches, Iterable) or isinstance(batches, str):
         raise TypeError(
@@ -95,7 +96,7 @@ class IteratorFeed:
     def __init__(
         self, batches: Iterable[Any], batch_size: int | None, num_rows: int | None
     ) -> None:
-        self._source = _epochs(batches)
+        self._source = _epochs(batches, num_rows)
         first = next(self._source, None)
         if first is None:
             raise ValueError("batches is empty. If it is a generator, it may have been used up.")
@@ -167,16 +168,27 @@ def shuffled(rows: np.ndarray, total: int, seed: list[int]) -> np.ndarray:
     return result.astype(np.int64)
 
 
-def _epochs(batches: Iterable[Any]) -> Iterator[tuple[Any, int]]:
-    for _ in itertools.count():
-        is_empty = True
+def _epochs(batches: Iterable[Any], num_rows: int | None) -> Iterator[tuple[Any, int]]:
+    earlier = 0
+    for epoch in itertools.count():
+        seen = 0
         for batch in batches:
-            parts = batch if isinstance(batch, Mapping | tuple | list) else (batch,)
-            columns, rows = _columns(parts)
-            is_empty &= rows == 0
+            columns, rows = _columns(batch)
+            # Only an iterable that starts again is known to have been the whole data set.
+            if (
+                epoch == 1
+                and not seen
+                and num_rows
+                and abs(earlier - num_rows) > max(rows, num_rows / 50)
+            ):
+                warn(
+                    f"The likelihood is scaled for num_rows={num_rows:,}, but batches holds "
+                    f"{earlier:,} rows. Correct num_rows, or the posterior's spread will be wrong."
+                )
+            seen += rows
             if rows:  # copied, as a loader may fill the same buffer again
                 yield jax.tree.map(np.array, columns), rows
-        if is_empty:
+        if not (earlier := seen):
             return
 
 
@@ -184,13 +196,18 @@ def _columns(data: Any) -> tuple[Any, int]:
     """The arrays of a batch or a data set, none of them loaded, and their number of rows."""
 
     def column(values: Any) -> Any:
+        if np.ma.is_masked(values):
+            raise ValueError(
+                "An array in batches is masked, and JAX would use the hidden values. Pass its mask "
+                "as another column, for handlers.mask, or drop those rows."
+            )
         can_slice = hasattr(values, "shape") and not hasattr(values, "iloc")
         return values if can_slice and not isinstance(values, jax.Array) else np.asarray(values)
 
-    if isinstance(data, Mapping):
-        columns: Any = {name: column(values) for name, values in data.items()}
+    if isinstance(data, Mapping) or hasattr(data, "columns"):  # a data frame, by its columns
+        columns: Any = {name: column(data[name]) for name in getattr(data, "columns", data)}
     else:
-        columns = tuple(map(column, data))
+        columns = tuple(map(column, data if isinstance(data, tuple | list) else (data,)))
     listed = columns.values() if isinstance(columns, dict) else columns
     shapes = [tuple(values.shape) for values in listed]
     if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
@@ -203,7 +220,7 @@ def _columns(data: Any) -> tuple[Any, int]:
 
 def _take(column: Any, rows: np.ndarray) -> np.ndarray:
     if isinstance(column, np.ndarray):
-        return np.asarray(column[rows])
+        return np.asarray(column[rows], column.dtype.newbyteorder("="))
     distinct, inverse = np.unique(rows, return_inverse=True)
     if isinstance(column, ts.TensorStore):
         column = column.translate_to[0]

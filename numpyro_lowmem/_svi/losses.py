@@ -37,8 +37,8 @@ def report_bad_step(step: int, loss: Any, outcome: str) -> None:
     is_finite = np.isfinite(np.asarray(loss)).all()
     warn(
         f"{'The update is not finite' if is_finite else f'The loss is {loss}'} at step {step + 1} "
-        f"(losses[{step}]). {outcome} that step. Try a smaller step size, clipped gradients, or "
-        "stable_update, which skips such steps."
+        f"(losses[{step}]). {outcome} that step. Check the data for NaNs. Try a smaller step "
+        "size, clipped gradients, or stable_update, which skips such steps."
     )
 
 

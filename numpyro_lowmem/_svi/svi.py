@@ -24,6 +24,7 @@ from .._runtime.devices import (
     resolve_device,
     to_host,
 )
+from .._runtime.messages import say
 from .._runtime.options import Options, current_options, options
 from .._runtime.sizes import whole_number
 from .._store.location import Location, StorePath
@@ -35,7 +36,7 @@ from .lifted import factor_shape
 from .loop import Loop, Rules
 from .losses import LossWatch, report_bad_step, reproducible
 from .result import FitResult, on_host
-from .scaling import ScaleSites, row_scales
+from .scaling import ScaleSites, describe_scales, row_scales
 from .self_compiling import Same, SelfCompiling
 from .state import Seed, first_state, owned_copy
 
@@ -364,6 +365,8 @@ class LowMemSVI(SVI):
         in_model, in_guide = row_scales(
             model, guide, invoke, feed.example(), feed.batch_size, feed.num_rows, rescale
         )
+        if in_model:
+            say(f"in batches of {feed.batch_size:,}, {describe_scales(in_model)}.")
         return ScaleSites(self.model, in_model), ScaleSites(self.guide, in_guide)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import optax
+import pandas as pd
 import pytest
 import tensorstore as ts
 from numpyro.infer import Trace_ELBO, autoguide
@@ -65,6 +66,32 @@ def subsampled(y):
         numpyro.sample("y", dist.Normal(mean), obs=y)
 
 
+def weighted(y, w):
+    mean = numpyro.sample("mean", dist.Normal(0, 10))
+    with numpyro.plate("rows", len(y)), numpyro.handlers.scale(scale=w):
+        numpyro.sample("y", dist.Normal(mean), obs=y)
+
+
+def weighted_in_a_subsampled_plate(y, w):
+    mean = numpyro.sample("mean", dist.Normal(0, 10))
+    with numpyro.plate("rows", ROWS, subsample_size=len(y)), numpyro.handlers.scale(scale=w):
+        numpyro.sample("y", dist.Normal(mean), obs=y)
+
+
+def by_scaled_factor(y):
+    mean = numpyro.sample("mean", dist.Normal(0, 10))
+    numpyro.factor("likelihood", ROWS * dist.Normal(mean).log_prob(y).mean())
+
+
+def indexed(y):
+    mean = numpyro.sample("mean", dist.Normal(0, 10))
+    with numpyro.plate("rows", ROWS, subsample_size=100) as rows:
+        numpyro.sample("y", dist.Normal(mean), obs=y[rows])
+
+
+FRAME = {"batches": pd.DataFrame({"y": Y, "w": np.ones(ROWS)}), "batch_size": 100}
+
+
 def by_factor(y):
     mean = numpyro.sample("mean", dist.Normal(0, 10))
     numpyro.factor("likelihood", dist.Normal(mean).log_prob(y).sum())
@@ -76,9 +103,12 @@ def by_factor(y):
         (plain, {"batches": {"y": Y}, "batch_size": 100}),
         (plain, {"batches": np.array_split(Y, 7), "num_rows": ROWS}),
         (subsampled, {"batches": (Y,), "batch_size": 100}),
-        (by_factor, {"batches": Y, "batch_size": 100}),
+        (by_factor, {"batches": Y.astype(">f4"), "batch_size": 100}),
+        (by_scaled_factor, {"batches": Y, "batch_size": 100}),
+        (weighted, FRAME),
+        (weighted_in_a_subsampled_plate, FRAME),
+        (lambda y, w: weighted(y, w * ROWS / len(y)), FRAME),
     ],
-    ids=["unscaled", "a list", "scaled by its plate", "a factor"],
 )
 def test_minibatches_give_the_full_datas_posterior_and_compile_once(model, settings, compilations):
     params = (
@@ -116,6 +146,14 @@ def test_an_amortised_guide_may_have_a_latent_per_row_and_is_scaled_with_the_mod
         (plain, {"batches": Y}, "Give a batch_size"),
         (plain, {"batches": Y, "batch_size": 2000}, "at most 1,000"),
         (plain, {"batches": {"y": Y, "x": Y[:5]}, "batch_size": 2}, "same length"),
+        (indexed, {"batches": Y, "batch_size": 100}, "already chosen the rows"),
+        (
+            lambda t: plain(t - 1.7e9),
+            {"batches": 1.7e9 + Y.astype(float), "batch_size": 9},
+            "Round",
+        ),
+        (lambda y: plain(y + int(y.max())), {"batches": Y, "batch_size": 9}, "in model_kwargs"),
+        (plain, {"batches": np.ma.masked_less(Y, 3), "batch_size": 9}, "is masked"),
         (plain, {"batches": []}, "is empty"),
         (plain, {"batch_size": 5}, "need the data in batches"),
         (plain, {"batches": 2**40 + np.arange(9), "batch_size": 3}, "do not fit int32"),
@@ -125,6 +163,11 @@ def test_an_amortised_guide_may_have_a_latent_per_row_and_is_scaled_with_the_mod
 def test_a_mistake_with_batches_is_named(model, settings, text):
     with pytest.raises(ValueError, match=text):
         make(model).fit(KEY, 5, **settings)
+
+
+def test_a_num_rows_that_the_batches_belie_gets_a_warning():
+    with pytest.warns(LowMemWarning, match="num_rows=200, but batches holds 1,000"):
+        make().fit(KEY, 30, batches=np.split(Y, 10), num_rows=200)
 
 
 def test_a_generator_that_runs_out_ends_the_fit_with_a_warning():
