@@ -8,6 +8,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/cohort.py
 
+# Most of the tests' time goes into compiling the same small programs.
+test: export JAX_COMPILATION_CACHE_DIR = $(abspath $(VENV))/compiled
+test: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 

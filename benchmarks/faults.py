@@ -68,11 +68,11 @@ def victim(store: str, method: str) -> None:
 
 def start(store: Path, method: str) -> subprocess.Popen[bytes]:
     environment = {
-        **os.environ,
-        "XLA_FLAGS": "--xla_force_host_platform_device_count=2",
         # Hundreds of processes compile the same few programs.
         "JAX_COMPILATION_CACHE_DIR": str(store.parent / "compiled"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        **os.environ,
+        "XLA_FLAGS": "--xla_force_host_platform_device_count=2",
     }
     command = [sys.executable, "-m", "benchmarks.faults", str(store), method]
     return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, bufsize=0)

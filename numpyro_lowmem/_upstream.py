@@ -101,6 +101,11 @@ def is_initialised(kernel: Any) -> bool:
     return getattr(kernel, "_sample_fn", None) is not None
 
 
+def remembers_first_init(kernel: Any) -> bool:
+    """The Gibbs kernels of NumPyro 0.21 use their key otherwise in their first `init`."""
+    return hasattr(kernel, "_prototype_trace")
+
+
 def forget_sample_fn(kernel: Any) -> None:
     """A vectorized `init` wraps the sample function in `vmap`, again on every call."""
     if isinstance(kernel, HMC | SA):

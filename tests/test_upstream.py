@@ -107,3 +107,9 @@ def test_a_continuous_guide_calls_our_hooks():
     trace = numpyro.handlers.trace(numpyro.handlers.seed(guide, 0)).get_trace()
     assert trace["_auto_latent"]["fn"].scale.tolist() == [0.5] * 3
     assert _upstream.constrain_latent(guide, jax.numpy.zeros(3), {})["sigma"] == 1
+
+
+def test_a_kernel_whose_first_init_differs_is_recognised():
+    kernel = numpyro.infer.HMCGibbs(HMC(regression), lambda **_: {"sigma": 1.0}, ["sigma"])
+    first, second = (kernel.init(KEY, 0, None, (), {}).z["beta"] for _ in range(2))
+    assert _upstream.remembers_first_init(kernel) == bool((first != second).any())

@@ -1,6 +1,7 @@
 """The chain methods: how chains are grouped into lanes, and how each lane starts."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpyro.infer import SA
 from numpyro.util import is_prng_key
 
 from .. import _upstream
-from .kernels import with_key
+from .kernels import twin, with_key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,26 +115,25 @@ class Start:
         if self.chains.vectorized:
             _upstream.forget_sample_fn(self.kernel)
         if self.chains.transform is None:
-            return self._init(seeds)
+            return self._init(self.kernel, seeds)
         # Only `init` under the transform gives stock's first states to the last bit, but it
-        # leaves tracers in the kernel. Kernels keep closures from their first `init` and from
-        # their last, so both of those are eager.
-        first = self.chains.of_chain(seeds)
-        self._init(first)
-        states = self.chains.transform(self._init_mapped)(seeds)
-        self._init(first)
+        # leaves tracers in the kernel. So a twin does that, and the kernel gets an eager one.
+        states = self.chains.transform(functools.partial(self._init_mapped, twin(self.kernel)))(
+            seeds
+        )
+        self._init(self.kernel, self.chains.of_chain(seeds))
         return states
 
-    def _init_mapped(self, seeds: tuple[Any, Any]) -> Any:
-        state = self._init(seeds)
+    def _init_mapped(self, kernel: Any, seeds: tuple[Any, Any]) -> Any:
+        state = self._init(kernel, seeds)
         if self.warm_state is None and isinstance(seeds[0], jax.core.Tracer):
             leaves = enumerate(jax.tree.leaves(state))
             self.common = tuple(i for i, leaf in leaves if not isinstance(leaf, jax.core.Tracer))
         return state
 
-    def _init(self, seeds: tuple[Any, Any]) -> Any:
+    def _init(self, kernel: Any, seeds: tuple[Any, Any]) -> Any:
         rng_key, init_params = seeds
-        return self.kernel.init(
+        return kernel.init(
             rng_key, self.num_warmup, init_params, model_args=self.args, model_kwargs=self.kwargs
         )
 

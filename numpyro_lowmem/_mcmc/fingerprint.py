@@ -43,14 +43,15 @@ def take_fingerprint(
         position = jax.tree.map(lambda leaf: leaf[0], position)
     model, trace = _model_identity(start, position)
     device = next(iter(jax.tree.leaves(state)[0].devices()))
+    # Only the CPU repeats its reductions to the last bit.
+    is_repeatable = device.platform == "cpu" and not _upstream.remembers_first_init(kernel)
     is_mapped = chains.transform is jax.pmap
     fingerprint = {
         "settings": settings,
         "kernel": _kernel_settings(kernel, "the kernel's "),
         "model": model,
         "program": program.survey.digests(),
-        # Only the CPU repeats its reductions to the last bit.
-        "start": _tree_digest(position) if device.platform == "cpu" else None,
+        "start": _tree_digest(position) if is_repeatable else None,
         "environment": {**digest.environment(device), "a device per chain": str(is_mapped)},
     }
     return fingerprint, trace

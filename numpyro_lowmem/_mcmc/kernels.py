@@ -1,5 +1,6 @@
 """What differs between kernels."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,19 @@ def inner_kernels(kernel: Any) -> Iterator[tuple[str, Any]]:
     else:
         attributes = getattr(kernel, "__dict__", {}).items()
         yield from ((name, inner) for name, inner in attributes if isinstance(inner, MCMCKernel))
+
+
+def twin(value: Any, made: dict[int, Any] | None = None) -> Any:
+    """A copy of a kernel and of the kernels inside it, which shares their models and data."""
+    made = {} if made is None else made
+    if type(value) in (list, tuple) and any(isinstance(part, MCMCKernel) for part in value):
+        return type(value)(twin(part, made) for part in value)
+    if not isinstance(value, MCMCKernel):
+        return value
+    if id(value) not in made:
+        made[id(value)] = copied = copy.copy(value)
+        vars(copied).update({name: twin(part, made) for name, part in vars(copied).items()})
+    return made[id(value)]
 
 
 def binds_data(kernel: Any) -> bool:

@@ -90,6 +90,7 @@ def test_a_run_broken_in_warmup_and_in_sampling_has_stocks_draws(name, method, s
     assert_identical(ours.last_state.rng_key, stock.last_state.rng_key)
 
 
+@pytest.mark.skipif(numpyro.__version__ < "0.22", reason="stock cannot initialise a proxy twice")
 def test_a_taylor_proxy_is_bit_identical_except_on_several_devices_where_stock_is_not_either():
     """Under `pmap` stock compiles the proxy's sums over the data into the sampler, and rounds
     them otherwise than the eager `init` that we, and its own sequential method, use."""
