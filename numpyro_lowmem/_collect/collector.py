@@ -1,6 +1,7 @@
 """`SampleCollector`: the one road from the device to a store."""
 
 import dataclasses
+import weakref
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self
@@ -78,6 +79,7 @@ class SampleCollector:
         self._pipeline: Pipeline | None = None
         self._temporary: TemporaryStore | None = None
         self._staging: Staging | None = None
+        self._finalizer: Any = None
         self._closed = False
         if store.inspect() is not None:
             self._table = DiskTable(segment(store.root, store.segment), store.table)  # type: ignore[arg-type]
@@ -120,7 +122,11 @@ class SampleCollector:
             self._draw = draw
             self._selection: Selection = select(draw, leaves_of(draw, "posterior"), self._rules)
             placement = self._open(self._selection.schema, staged_lanes=self._num_chains)
-            self._staging = Staging(self._readable(), placement.block_size, self._submit)
+            submit = self._pipeline.submit if self._pipeline else None
+            self._staging = Staging(self._readable(), placement.block_size, submit)
+            if self._pipeline is not None:
+                # A collector that is dropped, or alive at exit, still commits and lets go.
+                self._finalizer = weakref.finalize(self, _finish, self._staging, self._pipeline)
         elif jax.tree.flatten(draw) != jax.tree.flatten(self._draw):
             raise ValueError(
                 f"This block's draws are {_describe(draw)}, but the first block's were "
@@ -139,15 +145,13 @@ class SampleCollector:
     def close(self) -> None:
         """Commit everything, and release the store. The draws can still be read."""
         self._closed = True
-        if (pipeline := self._pipeline) is not None:
-            try:
-                if self._staging is not None:
-                    self._staging.flush()
-            finally:
-                self._pipeline = None
-                if isinstance(self._table, DiskWriter):
-                    self._table = self._table.table
-                pipeline.close()
+        pipeline, self._pipeline = self._pipeline, None
+        if isinstance(self._table, DiskWriter):
+            self._table = self._table.table
+        if self._finalizer is not None:
+            self._finalizer.detach()
+        if pipeline is not None:
+            _finish(self._staging, pipeline)
 
     def __enter__(self) -> Self:
         return self
@@ -241,6 +245,14 @@ class SampleCollector:
             f"{format_bytes(self._budget)}, so they go to the temporary store {self.path} "
             "(pass store= to keep them)."
         )
+
+
+def _finish(staging: Staging | None, pipeline: Pipeline) -> None:
+    try:
+        if staging is not None:
+            staging.flush()
+    finally:
+        pipeline.close()
 
 
 def _one_draw(block: Any) -> tuple[int, Any]:

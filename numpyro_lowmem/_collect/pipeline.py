@@ -56,7 +56,13 @@ class Pipeline:
         if self._failure is not None:
             self._slot.release()
             raise self._failure
-        return self._thread.submit(self._guarded, block)
+        try:
+            return self._thread.submit(self._guarded, block)
+        except RuntimeError:  # the interpreter is exiting, and has ended the thread
+            self._guarded(block)
+            done: Future[None] = Future()
+            done.set_result(None)
+            return done
 
     def check(self) -> None:
         """Raise the error of a write that has failed, so that no more is computed in vain."""

@@ -14,7 +14,10 @@ from .pipeline import Block
 class Staging:
     """Copies draws, so the caller may reuse its buffers, and passes them on a block at a time."""
 
-    def __init__(self, table: Readable, block_size: int, submit: Callable[[Block], object]) -> None:
+    def __init__(
+        self, table: Readable, block_size: int, submit: Callable[[Block], object] | None
+    ) -> None:
+        """`submit` is `None` for a table that is already full."""
         self._fields = table.schema.fields
         self._layout = table.layout
         self._block_size = block_size
@@ -50,4 +53,5 @@ class Staging:
 
     def _send(self, chain: int) -> None:
         held, self._sent[chain] = self.counts[chain] - self._sent[chain], self.counts[chain]
+        assert self._submit is not None
         self._submit(Block(chain, held, self._buffers.pop(chain)))

@@ -1,5 +1,7 @@
 """`SampleCollector` in a hand-written loop, on both stores."""
 
+import subprocess
+import sys
 import threading
 from collections import namedtuple
 
@@ -71,6 +73,17 @@ def test_a_slow_store_makes_the_producer_wait_one_block_ahead(monkeypatch):
     gate.set()
     producer.join()
     assert ahead == 1 and collector.get_samples().tolist() == list(range(9))
+
+
+def test_a_collector_that_is_never_closed_loses_nothing_and_blocks_nobody(store):
+    code = (
+        "import sys, numpy as np; from numpyro_lowmem import SampleCollector as C\n"
+        "C(9, store=sys.argv[1]).append(np.arange(2))\n"
+        "kept = C(9, store=sys.argv[1], if_exists='resume'); kept.append(np.arange(2, 5))"
+    )
+    ended = subprocess.run([sys.executable, "-c", code, store], capture_output=True, timeout=120)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+    assert open_run(store).get_samples().tolist() == [0, 1, 2, 3, 4]
 
 
 def test_a_collector_resumes_after_what_was_committed(store):

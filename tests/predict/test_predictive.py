@@ -70,6 +70,7 @@ MODES = {
     "no batch axis": lambda: {"posterior_samples": draws(), "batch_ndims": 0},
     "one draw": lambda: {"posterior_samples": draws(1)},
     "return_sites": lambda: {"posterior_samples": draws(11), "return_sites": ["sigma", "y"]},
+    "no sites": lambda: {"posterior_samples": draws(11), "return_sites": []},
     "deterministic": lambda: {"posterior_samples": draws(11), "exclude_deterministic": False},
     "folding": lambda: {"model": logged, "posterior_samples": draws(11)},
     "discrete": lambda: {"model": mixture, "posterior_samples": draws(11), "infer_discrete": True},
