@@ -42,7 +42,10 @@ def is_tracing() -> bool:
 
 def runs_eagerly() -> bool:
     """Whether the user has turned compilation off, to debug a model."""
-    return bool(jax.config.jax_disable_jit or private("numpyro.util", "_DISABLE_CONTROL_FLOW_PRIM"))
+    return bool(
+        attribute(jax.config, "jax_disable_jit")
+        or private("numpyro.util", "_DISABLE_CONTROL_FLOW_PRIM")
+    )
 
 
 class StockMCMC(MCMC):

@@ -13,6 +13,7 @@ from .._collect.pipeline import Block
 from .._collect.pool import BlockPool
 from .._runtime import pacing
 from .._runtime.budget import release_freed_memory
+from .._runtime.devices import uses_x64
 from .._runtime.signals import DeferredSignals
 from .._runtime.sizes import MiB
 from .advance import Advance
@@ -49,7 +50,7 @@ class Driver:
         table = collector._readable()
         self._layout = table.layout
         self._draw_bytes = table.schema.stored_nbytes * table.layout.lane_width
-        self._x64 = jax.config.jax_enable_x64
+        self._x64 = uses_x64()
         self._failed = False
         self._signals = DeferredSignals()
         self._bars: ChainBars | None = None

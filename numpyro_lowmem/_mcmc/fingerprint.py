@@ -8,6 +8,7 @@ import jax
 
 from .. import _upstream
 from .._runtime import digest, model_probe
+from .._runtime.devices import uses_x64
 from .chains import Start
 from .kernels import inner_kernels
 from .program import Program
@@ -30,7 +31,7 @@ def take_fingerprint(
         "thinning": schedule.thinning,
         "num_chains": chains.count,
         "chain_method": "sequential or parallel" if separate else method_name,
-        "x64": bool(jax.config.jax_enable_x64),
+        "x64": uses_x64(),
         "kernel": type(kernel).__name__,
         "postprocess_fn": "absent" if program.recipe.postprocess_fn is None else "given",
         "post_warmup_state": _tree_digest(start.warm_state),

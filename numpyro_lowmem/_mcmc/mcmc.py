@@ -13,7 +13,7 @@ from .._results.export import to_datatree
 from .._results.posterior import Posterior
 from .._runtime.arguments import split_arguments
 from .._runtime.budget import resolve_budget, usable_cores
-from .._runtime.devices import computing_on, move_to, resolve_device
+from .._runtime.devices import computing_on, move_to, resolve_device, uses_x64
 from .._runtime.options import current_options, options
 from .._runtime.progress import bars_allowed
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
@@ -274,7 +274,7 @@ class LowMemMCMC(_upstream.StockMCMC):
             self.num_warmup,
             self.thinning,
             device,
-            jax.config.jax_enable_x64,
+            uses_x64(),
             start.common,
         )
         # Only the latest program is kept, as each holds the data that it closes over.

@@ -17,7 +17,7 @@ from .._predict.likelihood import leaf_number, map_outputs
 from .._predict.mapper import Mapper
 from .._predict.samples import Samples
 from .._predict.tracing import Traced
-from .._runtime.devices import aligned_empty
+from .._runtime.devices import aligned_empty, uses_x64
 from .._store.tiles import Selection, Source, extent, positions
 
 
@@ -35,7 +35,7 @@ class ComputedSource:
     ) -> None:
         """`inputs` are grouped by chain. `trace` is `None` if the model is not at hand."""
         self._site, self._inputs, self._trace, self._budget = site, inputs, trace, budget
-        self._x64 = jax.config.jax_enable_x64
+        self._x64 = uses_x64()
         self._lock = threading.Lock()
         self.shape: tuple[int, ...] = (*batch_shape, *row.shape)
         self.dtype: np.dtype = np.dtype(row.dtype)

@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, cast
 
-import jax
-
 from .._collect.moments import Moments
 from .._runtime.arguments import checked_call
 from .._runtime.budget import resolve_budget
+from .._runtime.devices import uses_x64
 from .._runtime.digest import differences
 from .._runtime.messages import listing
 from .._runtime.model_probe import model_differences, model_identity, trace_at_fixed_point
@@ -143,7 +142,7 @@ class Run:
         if (was := self._model()) is None:
             raise ValueError(f"{self.path} was not sampled from a model. Leave out model=.")
         # The run's own precision, in which the probe was taken and sites are rebuilt.
-        if self._table.manifest.info["fingerprint"]["settings"]["x64"] != jax.config.jax_enable_x64:
+        if self._table.manifest.info["fingerprint"]["settings"]["x64"] != uses_x64():
             raise ValueError(
                 f"The run at {self.path} was made with another setting of x64. Set it as it was, "
                 "with numpyro.enable_x64, before giving the model."

@@ -41,6 +41,11 @@ def as_host_array(values: np.ndarray) -> Any:
         return jax.device_put(values)
 
 
+def uses_x64() -> bool:
+    """Whether 64-bit types are on, in this thread."""
+    return jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+
+
 def is_key(value: Any) -> bool:
     """Whether `value` is, or describes, an array of typed random keys."""
     dtype = getattr(value, "dtype", None)

@@ -41,7 +41,9 @@ def array_digest(value: Any, dtype: str | None = None) -> str:
     step = max(16 * MiB * len(rows) // max(rows.nbytes, 1), 1)
     for start in range(0, len(rows), step):  # a strided array is copied only a piece at a time
         piece = np.ascontiguousarray(rows[start : start + step], dtype).reshape(-1)
-        digest.update(repr(piece.tolist()).encode() if piece.dtype.hasobject else piece.view("u1"))
+        digest.update(
+            repr(piece.tolist()).encode() if piece.dtype.hasobject else piece.view("u1").data
+        )
     return f"{dtype or array.dtype}{list(array.shape)} #{digest.hexdigest()[:16]}"
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._runtime.devices import uses_x64
 from .._runtime.messages import warn
 from .._runtime.progress import bars_allowed, progress_bar
 from .._runtime.signals import DeferredSignals
@@ -155,7 +156,7 @@ class Fitting:
             yield step, self.num_steps, None
             return
         with ThreadPoolExecutor(1, thread_name_prefix="lowmem-batches") as reader:
-            x64 = jax.config.jax_enable_x64
+            x64 = uses_x64()
 
             def read(step: int) -> tuple[Any, int]:
                 with jax.enable_x64(x64):

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from numpyro.primitives import Messenger
 
+from .._runtime.devices import uses_x64
 from .._runtime.messages import listing
 from .._runtime.model_probe import at_fixed_point
 from .survey import Invoke, Site, log_densities, survey
@@ -131,7 +132,7 @@ def _survey_compilable(model: Callable[..., Any], invoke: Invoke, batch: Any) ->
 
 def _require_narrowable(model: Callable[..., Any], invoke: Invoke, batch: Any) -> None:
     """Batches reach the model in float32, where a model may rely on NumPy's float64."""
-    if jax.config.jax_enable_x64 or all(x.dtype != np.float64 for x in jax.tree.leaves(batch)):
+    if uses_x64() or all(x.dtype != np.float64 for x in jax.tree.leaves(batch)):
         return
     wide, narrow = (log_densities(model, invoke, rows) for rows in (batch, jax.device_put(batch)))
     finite = (name for name in wide if math.isfinite(wide[name]))

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._runtime.devices import uses_x64
 from .._runtime.messages import warn
 from .._runtime.sizes import MiB
 from .lifted import Lifted
@@ -181,7 +182,7 @@ def _signature(leaf: Any) -> tuple[Any, ...]:
 
 def _require_narrowable(traced: list[Any]) -> None:
     """Large ids may turn up in any batch, and looking for them costs little."""
-    for leaf in () if jax.config.jax_enable_x64 else traced:
+    for leaf in () if uses_x64() else traced:
         is_wide = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and leaf.itemsize == 8
         if is_wide and leaf.size and not (leaf.min() >= _INT32.min and leaf.max() <= _INT32.max):
             raise _Differs(
