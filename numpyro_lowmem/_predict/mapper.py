@@ -14,7 +14,7 @@ import numpy as np
 from .. import _upstream
 from .._collect.placement import BLOCK_BYTES
 from .._collect.pool import BlockPool
-from .._runtime.budget import available_memory
+from .._runtime.budget import available_memory, release_freed_memory
 from .._runtime.devices import computing_on
 from .._runtime.digest import ProgramSurvey
 from .._runtime.messages import warn
@@ -198,6 +198,7 @@ class Mapper:
             self._executables[key] = self._build()
         self._compiled, new_block = self._executables[key]
         self._pool = BlockPool(new_block)
+        release_freed_memory()
 
     def _key(self) -> Any:
         text = "".join(f"{stage.jaxpr}{stage.inputs}{stage.outputs}" for stage in self.stages)

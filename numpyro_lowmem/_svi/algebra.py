@@ -12,7 +12,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 
 # A GPU would otherwise multiply in reduced precision.
 _EXACT = jax.lax.Precision.HIGHEST
-_GRAM_VALUES = 2**18
+_GRAM_VALUES = 2**20
 
 
 def expand(factor: jax.Array, coefficients: jax.Array) -> jax.Array:

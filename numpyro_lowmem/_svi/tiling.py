@@ -18,8 +18,8 @@ from jax import lax
 
 from .. import _upstream
 
-# The values in one tile: a few of them fit a core's cache.
-TILE_VALUES = 2**17
+# The values in one tile. Smaller tiles lose more to XLA's threads than they gain from the cache.
+TILE_VALUES = 2**19
 
 _ELEMENTWISE = {
     *("abs", "add", "add_any", "and", "clamp", "convert_element_type", "copy", "div", "eq", "exp"),
