@@ -12,8 +12,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import Trace_ELBO
 
-from numpyro_lowmem import BatchedPredictive as Predictive
-from numpyro_lowmem import LowMemSVI as SVI
+from numpyro_lowmem import BatchedPredictive as Predictive, LowMemSVI as SVI
 
 FLIPS = 10
 

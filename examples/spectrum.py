@@ -16,8 +16,7 @@ from numpyro.infer import NUTS, Trace_ELBO
 from numpyro.infer.autoguide import AutoMultivariateNormal
 from numpyro.infer.reparam import NeuTraReparam
 
-from numpyro_lowmem import LowMemMCMC as MCMC
-from numpyro_lowmem import LowMemSVI as SVI
+from numpyro_lowmem import LowMemMCMC as MCMC, LowMemSVI as SVI
 
 PARAMETERS = 16
 

@@ -13,8 +13,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import Trace_ELBO
 
-from numpyro_lowmem import AutoLowRank as AutoLowRankMultivariateNormal
-from numpyro_lowmem import LowMemSVI as SVI
+from numpyro_lowmem import AutoLowRank as AutoLowRankMultivariateNormal, LowMemSVI as SVI
 
 LATENTS, FEATURES, BATCH = 2_198_596, 4, 50_000
 

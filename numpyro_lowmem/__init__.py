@@ -1,50 +1,82 @@
-"""NumPyro inference in flat memory."""
+"""NumPyro inference in flat memory.
 
-from ._collect.collector import SampleCollector
-from ._collect.moments import Moments
-from ._diagnostics.summary import summary
-from ._diagnostics.table import print_summary
-from ._mcmc.callbacks import Progress, until_converged
-from ._mcmc.mcmc import LowMemMCMC
-from ._predict.likelihood import log_likelihood
-from ._predict.loo import loo
-from ._predict.loo_result import Loo
-from ._predict.predictive import BatchedPredictive
-from ._results.run import Run, open_run
-from ._runtime.messages import LowMemWarning
-from ._runtime.options import options
-from ._store.draw_array import DrawArray
-from ._store.errors import ResumeError, StoreError
-from ._svi.fitting import FitProgress
-from ._svi.guide import AutoLowRank
-from ._svi.optim import factored_adam
-from ._svi.result import FitResult
-from ._svi.svi import LowMemSVI
-from ._version import __version__
+Names load on first use, so importing the package imports neither JAX nor NumPyro.
+"""
 
-__all__ = [
-    "AutoLowRank",
-    "BatchedPredictive",
-    "DrawArray",
-    "FitProgress",
-    "FitResult",
-    "Loo",
-    "LowMemMCMC",
-    "LowMemSVI",
-    "LowMemWarning",
-    "Moments",
-    "Progress",
-    "ResumeError",
-    "Run",
-    "SampleCollector",
-    "StoreError",
-    "__version__",
-    "factored_adam",
-    "log_likelihood",
-    "loo",
-    "open_run",
-    "options",
-    "print_summary",
-    "summary",
-    "until_converged",
-]
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ._version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from . import infer as infer
+    from ._collect.collector import SampleCollector as SampleCollector
+    from ._collect.moments import Moments as Moments
+    from ._diagnostics.summary import summary as summary
+    from ._diagnostics.table import print_summary as print_summary
+    from ._mcmc.callbacks import Progress as Progress, until_converged as until_converged
+    from ._mcmc.mcmc import LowMemMCMC as LowMemMCMC
+    from ._predict.likelihood import log_likelihood as log_likelihood
+    from ._predict.loo import loo as loo
+    from ._predict.loo_result import Loo as Loo
+    from ._predict.predictive import BatchedPredictive as BatchedPredictive
+    from ._registry.installing import (
+        install as install,
+        register as register,
+        uninstall as uninstall,
+    )
+    from ._registry.table import registry as registry
+    from ._results.run import Run as Run, open_run as open_run
+    from ._runtime.messages import LowMemWarning as LowMemWarning
+    from ._runtime.options import options as options
+    from ._store.draw_array import DrawArray as DrawArray
+    from ._store.errors import ResumeError as ResumeError, StoreError as StoreError
+    from ._svi.fitting import FitProgress as FitProgress
+    from ._svi.guide import AutoLowRank as AutoLowRank
+    from ._svi.optim import factored_adam as factored_adam
+    from ._svi.result import FitResult as FitResult
+    from ._svi.svi import LowMemSVI as LowMemSVI
+
+_HOMES = {
+    "SampleCollector": "_collect.collector",
+    "Moments": "_collect.moments",
+    "summary": "_diagnostics.summary",
+    "print_summary": "_diagnostics.table",
+    "Progress": "_mcmc.callbacks",
+    "until_converged": "_mcmc.callbacks",
+    "LowMemMCMC": "_mcmc.mcmc",
+    "log_likelihood": "_predict.likelihood",
+    "loo": "_predict.loo",
+    "Loo": "_predict.loo_result",
+    "BatchedPredictive": "_predict.predictive",
+    "install": "_registry.installing",
+    "register": "_registry.installing",
+    "uninstall": "_registry.installing",
+    "registry": "_registry.table",
+    "Run": "_results.run",
+    "open_run": "_results.run",
+    "LowMemWarning": "_runtime.messages",
+    "options": "_runtime.options",
+    "DrawArray": "_store.draw_array",
+    "ResumeError": "_store.errors",
+    "StoreError": "_store.errors",
+    "FitProgress": "_svi.fitting",
+    "AutoLowRank": "_svi.guide",
+    "factored_adam": "_svi.optim",
+    "FitResult": "_svi.result",
+    "LowMemSVI": "_svi.svi",
+}
+
+if not TYPE_CHECKING:  # or a misspelt name would pass the type checker
+    __all__ = ["__version__", *sorted(_HOMES)]
+
+    def __getattr__(name: str) -> Any:
+        if name == "infer":
+            return importlib.import_module(".infer", __name__)
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        return globals().setdefault(name, value)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "infer"]

@@ -1,14 +1,17 @@
 """The `numpyro-lowmem` command."""
 
 import argparse
+import importlib.util
 import json
 import os
 import sys
 from collections.abc import Sequence
 
-from ._results.report import report_lines, store_report
-from ._results.run import open_run
+from ._runtime.options import checked_options
+from ._script import run_script
 from ._version import __version__
+
+# Nothing above imports JAX, which `run` leaves to the script.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,6 +26,27 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    run = commands.add_parser(
+        "run",
+        help="run an unedited script with the drop-ins installed",
+        description="Run an unedited script with the drop-ins installed, and exit as it does.",
+        allow_abbrev=False,
+    )
+    run.add_argument("--memory-budget", metavar="SIZE", help='such as "2GB"')
+    run.add_argument("--device", help='where to compute, such as "cpu" or "gpu:1"')
+    run.add_argument("--store-dir", metavar="DIR", help="where temporary stores are made")
+    run.add_argument(
+        "--jit-updates",
+        action=argparse.BooleanOptionalAction,
+        help="whether SVI.update compiles itself; it does by default",
+    )
+    run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
+    # One argument for both, or argparse would take a "--" out of the script's own.
+    run.add_argument(
+        "line", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments"
+    )
+    run.set_defaults(command=_run, refuse=run.error)
 
     info = commands.add_parser("info", help="show a store's progress, sites and sizes")
     info.add_argument("path", help="the store: finished, killed or still being written")
@@ -48,7 +72,30 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _run(arguments: argparse.Namespace) -> int:
+    line = arguments.line[arguments.line[:1] == ["--"] :]
+    if not line:
+        arguments.refuse("name the script to run")
+    script, *rest = line
+    if arguments.is_module:
+        sys.path.insert(1, os.getcwd())
+        if not script or importlib.util.find_spec(script.partition(".")[0]) is None:
+            arguments.refuse(f"there is no module {script!r}")
+        del sys.path[1]
+    elif not os.path.exists(script):
+        arguments.refuse(f"there is no file {script!r}")
+    try:
+        settings = checked_options(
+            arguments.memory_budget, arguments.device, arguments.store_dir, arguments.jit_updates
+        )
+    except ValueError as error:
+        arguments.refuse(str(error))
+    return run_script(script, rest, arguments.is_module, settings)
+
+
 def _info(arguments: argparse.Namespace) -> int:
+    from ._results.report import report_lines, store_report
+
     try:
         report = store_report(arguments.path, arguments.verify)
     except (OSError, ValueError) as error:
@@ -58,6 +105,8 @@ def _info(arguments: argparse.Namespace) -> int:
 
 
 def _summary(arguments: argparse.Namespace) -> int:
+    from ._results.run import open_run
+
     try:
         run = open_run(arguments.path, memory_budget=arguments.memory_budget)
         if len(runs := run.segments) > 1 or arguments.segment:

@@ -73,6 +73,11 @@ def publish_draws(mcmc: StockMCMC, states: Callable[[], Any] | None) -> None:
     mcmc._states_on_demand = states
 
 
+def holds_stock_draws(mcmc: StockMCMC) -> bool:
+    """Whether stock's own `run` made the draws, as in an object that stock pickled."""
+    return mcmc._states_on_demand is None and mcmc._states is not None
+
+
 def publish_call(mcmc: MCMC, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Note the model's arguments, which `az.from_numpyro` reads."""
     mcmc._args, mcmc._kwargs = args, kwargs

@@ -8,8 +8,17 @@ from pathlib import Path
 import numpyro_lowmem
 
 LAYERS = [
-    *("__main__", "__init__", "_cli", "_mcmc", "_svi", "_results", "_predict", "_diagnostics"),
-    *("_collect", "_store", "_runtime", "_upstream", "_version"),
+    *("__main__", "__init__", "_cli", "_script", "infer", "_registry", "_mcmc", "_svi"),
+    *(
+        "_results",
+        "_predict",
+        "_diagnostics",
+        "_collect",
+        "_store",
+        "_runtime",
+        "_upstream",
+        "_version",
+    ),
 ]
 PACKAGE = Path(numpyro_lowmem.__file__).parent
 

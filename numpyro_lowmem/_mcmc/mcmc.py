@@ -91,6 +91,17 @@ class LowMemMCMC(_upstream.StockMCMC):
         )
         # Stock has no bar for a callable chain method, and warns. Ours is outside the program.
         self._draws_bars = progress_bar and callable(chain_method) and bars_allowed()
+        self._configure(collect_fields, store, if_exists, memory_budget, block_size, callback)
+
+    def _configure(
+        self,
+        collect_fields: CollectFields = None,
+        store: StorePath | None = None,
+        if_exists: IfExists = "error",
+        memory_budget: Bytes | None = None,
+        block_size: int | None = None,
+        callback: Callback | None = None,
+    ) -> None:
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be a function of one argument, not {callback!r}.")
         if callback is until_converged:
@@ -224,6 +235,9 @@ class LowMemMCMC(_upstream.StockMCMC):
         :param max_rows: a site with more elements shows its first rows and its worst R-hat and
             ESS. `None` prints every row.
         """
+        if self._posterior is None and _upstream.holds_stock_draws(self):
+            super().print_summary(prob, exclude_deterministic)
+            return
         self._results("print_summary").print_summary(
             prob, exclude_deterministic, rank_normalized, max_rows
         )
@@ -232,10 +246,19 @@ class LowMemMCMC(_upstream.StockMCMC):
         """The draws are on the host already. From now on they come as NumPy arrays, as in stock."""
         if self._posterior is not None:
             self._publish(self._posterior.in_numpy(), self.last_state)
+        elif _upstream.holds_stock_draws(self):
+            super().transfer_states_to_host()
 
     def __getstate__(self) -> dict[str, Any]:
         # A callback belongs to the process that runs the chains, and is often a lambda.
         return {**super().__getstate__(), "_program": None, "_callback": None, "_states_flat": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_rules" not in state:  # stock pickled it, and `install` has led its name here
+            self._wants_parallel = self._draws_bars = False
+            self._configure()
+        for name, value in state.items():
+            setattr(self, name, value)
 
     def _plan(
         self,

@@ -56,8 +56,10 @@ class Program:
         # The advance calls these two, and so finds their traces in JAX's cache.
         self._step, self._draw = jax.jit(step), jax.jit(draw)
         drawn = self._draw.trace(one, traced)
+        # Stock runs the model once more, for the shapes. So do we: a model may count its calls.
         shapes = jax.tree.map(
-            lambda info: jax.ShapeDtypeStruct(info.shape[bool(batch) :], info.dtype), drawn.out_info
+            lambda x: jax.ShapeDtypeStruct(x.shape[bool(batch) :], x.dtype),
+            jax.eval_shape(lambda *arguments: draw(*arguments), one, traced),
         )
         self._selections = {
             prefix: fields.select(shapes, one, prefix) for prefix in ("", "warmup_")

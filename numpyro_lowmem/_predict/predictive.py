@@ -92,6 +92,22 @@ class BatchedPredictive(Predictive):
             batch_ndims=batch_ndims,
             **_upstream.deterministic_keywords(condition_deterministic, exclude_deterministic),
         )
+        self._configure(
+            batch_size, collect_fields, store, if_exists, memory_budget, device, group, redraw
+        )
+        self._progress_bar = progress_bar
+
+    def _configure(
+        self,
+        batch_size: int | None = None,
+        collect_fields: CollectFields = None,
+        store: StorePath | None = None,
+        if_exists: IfExists = "error",
+        memory_budget: Bytes | None = None,
+        device: Any = None,
+        group: str | None = None,
+        redraw: Collection[str] | str = (),
+    ) -> None:
         self._batch_size = None if batch_size is None else whole_number(batch_size, "batch_size")
         self._rules = parse_rules(collect_fields)
         self._target = Target(None if store is None else Location(store), if_exists)
@@ -99,7 +115,6 @@ class BatchedPredictive(Predictive):
         self._device = resolve_device(device)
         self._group = check_group(group)
         self._redraw = (redraw,) if isinstance(redraw, str) else tuple(redraw)
-        self._progress_bar = progress_bar
         self._options = current_options()
         self._calls = 0
         self._executables: dict[Any, Any] = {}
@@ -131,6 +146,12 @@ class BatchedPredictive(Predictive):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_executables": {}, "_gathered": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_rules" not in state:  # stock pickled it, and `install` has led its name here
+            self._configure()
+            self._progress_bar = True
+        vars(self).update(state)
 
     def _as_stock(self, guard: Guard, rng_key: Any, args: Any, kwargs: Any) -> dict[str, Any]:
         if self._rules or self._target.root is not None:

@@ -28,6 +28,14 @@ def warn(message: str) -> None:
     warnings.warn(message, LowMemWarning, stacklevel=level)
 
 
+def warn_and_go_on(message: str) -> None:
+    """Warn where stock is silent. If warnings are errors, print it: stock would not have raised."""
+    try:
+        warn(message)
+    except LowMemWarning:
+        say(message)
+
+
 def say(message: str) -> None:
     """Print one line on stderr without tearing a progress bar."""
     tqdm.write(f"numpyro-lowmem: {message}", file=sys.stderr)

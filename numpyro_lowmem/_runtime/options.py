@@ -28,9 +28,37 @@ class Options:
 _current: ContextVar[Options | None] = ContextVar("numpyro_lowmem_options", default=None)
 
 
+_process = Options()
+
+
 def current_options() -> Options:
     """The settings in force."""
-    return _current.get() or Options()
+    return (_current.get() or Options()).over(_process)
+
+
+def process_options() -> Options:
+    """The lowest layer, which `install` sets for every thread."""
+    return _process
+
+
+def set_process_options(settings: Options) -> None:
+    global _process
+    _process = settings
+
+
+def checked_options(
+    memory_budget: Bytes | None,
+    device: Any,
+    store_dir: str | os.PathLike[str] | None,
+    jit_updates: bool | None,
+) -> Options:
+    """A layer from a user's arguments. The device waits until a backend may be started."""
+    return Options(
+        memory_budget=None if memory_budget is None else parse_bytes(memory_budget),
+        device=device,
+        store_dir=None if store_dir is None else os.path.abspath(os.path.expanduser(store_dir)),
+        jit_updates=jit_updates,
+    )
 
 
 @contextlib.contextmanager
@@ -48,13 +76,8 @@ def options(
     :param store_dir: the directory in which temporary stores are made.
     :param jit_updates: whether `LowMemSVI.update` and its kin compile themselves.
     """
-    layer = Options(
-        memory_budget=None if memory_budget is None else parse_bytes(memory_budget),
-        device=device,
-        store_dir=None if store_dir is None else os.path.abspath(os.path.expanduser(store_dir)),
-        jit_updates=jit_updates,
-    )
-    token = _current.set(layer.over(current_options()))
+    layer = checked_options(memory_budget, device, store_dir, jit_updates)
+    token = _current.set(layer.over(_current.get() or Options()))
     try:
         yield
     finally:

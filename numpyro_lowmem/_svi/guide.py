@@ -57,6 +57,8 @@ class AutoLowRank(_upstream.GuideHooks, AutoLowRankMultivariateNormal):
         largest rank that is. An explicit rank is never changed, but refused if it cannot fit.
     """
 
+    _chosen_rank: int | None = None
+
     def __init__(
         self,
         model: Callable[..., Any],
@@ -73,7 +75,6 @@ class AutoLowRank(_upstream.GuideHooks, AutoLowRankMultivariateNormal):
             init_scale=init_scale,
             rank=None if rank is None else whole_number(rank, "rank"),
         )
-        self._chosen_rank: int | None = None
 
     @staticmethod
     def rank_for(dim: int, memory_budget: Bytes, *, factors: float = ranks.USUAL_FACTORS) -> int:

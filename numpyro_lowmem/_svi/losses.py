@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpyro.infer import ELBO, Trace_ELBO
 
-from .._runtime.messages import warn
+from .._runtime.messages import warn_and_go_on
 
 _MOST_UNREAD = 32
 
@@ -35,7 +35,7 @@ class _SortedSum(ELBO):
 def report_bad_step(step: int, loss: Any, outcome: str) -> None:
     """`step` counts from 0. `outcome` ends in a word such as "before"."""
     is_finite = np.isfinite(np.asarray(loss)).all()
-    warn(
+    warn_and_go_on(
         f"{'The update is not finite' if is_finite else f'The loss is {loss}'} at step {step + 1} "
         f"(losses[{step}]). {outcome} that step. Check the data for NaNs. Try a smaller step "
         "size, clipped gradients, or stable_update, which skips such steps."

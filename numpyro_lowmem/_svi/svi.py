@@ -269,6 +269,12 @@ class LowMemSVI(SVI):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_compiling": SelfCompiling(), "_watch": LossWatch()}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Stock may have pickled it, with `install` now leading its name here.
+        self._options = current_options()
+        self._reset()
+        vars(self).update(state)
+
     def _reset(self) -> None:
         self._compiling = SelfCompiling()
         self._watch = LossWatch()

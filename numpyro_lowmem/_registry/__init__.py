@@ -1,0 +1,1 @@
+"""Which drop-in stands for which stock object, and putting them in NumPyro's place."""

@@ -1,0 +1,14 @@
+"""`numpyro.infer.mcmc`, with the drop-ins in place."""
+
+from typing import TYPE_CHECKING
+
+from .._registry.mirror import mirror
+
+if TYPE_CHECKING:
+    from numpyro.infer.mcmc import MCMCKernel as MCMCKernel
+
+    from .._mcmc.mcmc import LowMemMCMC
+
+    MCMC = LowMemMCMC
+
+__getattr__, __dir__ = mirror(__name__)

@@ -1,0 +1,11 @@
+"""`numpyro.infer.mixed_hmc`, with the drop-ins in place."""
+
+from typing import TYPE_CHECKING
+
+from .._registry.mirror import mirror
+
+if TYPE_CHECKING:
+    from numpyro.infer.mixed_hmc import MixedHMC as MixedHMC, MixedHMCState as MixedHMCState
+
+
+__getattr__, __dir__ = mirror(__name__)

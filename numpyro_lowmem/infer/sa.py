@@ -1,0 +1,11 @@
+"""`numpyro.infer.sa`, with the drop-ins in place."""
+
+from typing import TYPE_CHECKING
+
+from .._registry.mirror import mirror
+
+if TYPE_CHECKING:
+    from numpyro.infer.sa import SA as SA, SAAdaptState as SAAdaptState, SAState as SAState
+
+
+__getattr__, __dir__ = mirror(__name__)

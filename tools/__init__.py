@@ -1,0 +1,1 @@
+"""Checks against other people's code, which is never part of this repository."""
