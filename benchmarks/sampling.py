@@ -70,7 +70,7 @@ def _time_checkpoints() -> dict[str, float]:
 
     Commits overlap sampling, so this overstates what they cost.
     """
-    from numpyro_lowmem._mcmc import job
+    from numpyro_lowmem._mcmc import identity
     from numpyro_lowmem._store.writer import DiskWriter
 
     spent = {"checkpoint_s": 0.0, "fingerprint_s": 0.0}
@@ -86,7 +86,7 @@ def _time_checkpoints() -> dict[str, float]:
         return wrapper
 
     DiskWriter.commit = timed(DiskWriter.commit, "checkpoint_s")
-    job.take_fingerprint = timed(job.take_fingerprint, "fingerprint_s")
+    identity.take_fingerprint = timed(identity.take_fingerprint, "fingerprint_s")
     return spent
 
 

@@ -27,8 +27,11 @@ if TYPE_CHECKING:
     )
     from ._registry.table import registry as registry
     from ._results.run import Run as Run, open_run as open_run
+    from ._runtime.executors import WorkerError as WorkerError
+    from ._runtime.forecast import Forecast as Forecast
     from ._runtime.messages import LowMemWarning as LowMemWarning
     from ._runtime.options import options as options
+    from ._runtime.timing import Timing as Timing
     from ._store.draw_array import DrawArray as DrawArray
     from ._store.errors import ResumeError as ResumeError, StoreError as StoreError
     from ._svi.fitting import FitProgress as FitProgress
@@ -55,6 +58,9 @@ _HOMES = {
     "registry": "_registry.table",
     "Run": "_results.run",
     "open_run": "_results.run",
+    "WorkerError": "_runtime.executors",
+    "Forecast": "_runtime.forecast",
+    "Timing": "_runtime.timing",
     "LowMemWarning": "_runtime.messages",
     "options": "_runtime.options",
     "DrawArray": "_store.draw_array",

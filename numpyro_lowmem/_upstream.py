@@ -1,8 +1,10 @@
-"""Every use of a private NumPyro or JAX name. tests/test_upstream.py pins each one."""
+"""Every use of a private name of NumPyro, JAX or Python. tests/test_upstream.py pins each one."""
 
+import contextlib
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
@@ -218,3 +220,43 @@ def bind(equation: Any, operands: list[Any], **changes: Any) -> list[Any]:
     params = equation.primitive.get_bind_params({**equation.params, **changes})
     results = equation.primitive.bind(*operands, **params)
     return list(results) if equation.primitive.multiple_results else [results]
+
+
+def validates() -> bool:
+    """Whether distributions check their arguments and mask values outside their support."""
+    return bool(attribute(numpyro.distributions.Distribution, "_validate_args"))
+
+
+@contextlib.contextmanager
+def validating(flag: bool) -> Iterator[None]:
+    """`numpyro.validation_enabled` of NumPyro 0.21 does not restore what it found."""
+    before, put = validates(), numpyro.distributions.Distribution.set_default_validate_args
+    put(flag)
+    try:
+        yield
+    finally:
+        put(before)
+
+
+def mass_settings(kernel: Any) -> Any:
+    """A kernel's `dense_mass`, if it has one."""
+    return getattr(kernel, "_dense_mass", False)
+
+
+def pool_size(executor: Any) -> int | None:
+    """The workers of an executor, where it tells."""
+    return getattr(executor, "_max_workers", None) or getattr(executor, "num_workers", None)
+
+
+def pool_start_method(executor: Any) -> str | None:
+    if not isinstance(executor, ProcessPoolExecutor):
+        return None
+    return str(attribute(executor, "_mp_context").get_start_method())
+
+
+def pool_like(executor: Any) -> ProcessPoolExecutor | None:
+    """A new process pool with the settings of `executor`, if that is a plain one."""
+    if type(executor) is not ProcessPoolExecutor:
+        return None
+    names = ("max_workers", "mp_context", "initializer", "initargs", "max_tasks_per_child")
+    return ProcessPoolExecutor(**{name: attribute(executor, f"_{name}") for name in names})

@@ -2,8 +2,8 @@
 
 import dataclasses
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -11,20 +11,24 @@ import numpy as np
 
 from .._runtime.budget import resolve_budget
 from .._runtime.devices import to_host
+from .._runtime.executors import Workers
 from .._runtime.messages import say
 from .._runtime.options import current_options
 from .._runtime.sizes import Bytes, format_bytes, whole_number
+from .._runtime.timing import Stopwatch
 from .._store.catalog import segment
 from .._store.disk import DiskTable
+from .._store.errors import NoRoomError, StoreError
 from .._store.host import HostTable
-from .._store.location import Location, StorePath
-from .._store.manifest import Manifest
+from .._store.location import Address, Location, StorePath
 from .._store.protocol import Layout, Readable, Writable
 from .._store.reading import Draws, to_numpy
 from .._store.schema import Schema
 from .._store.target import IfExists, Target, open_table
 from .._store.temporary import TemporaryStore
 from .._store.writer import DiskWriter
+from .dispatch import Dispatch
+from .footprint import Intake
 from .moments import Moments, read_moments
 from .pipeline import Block, Pipeline
 from .placement import Placement, place
@@ -94,7 +98,7 @@ class SampleCollector:
         return tuple(n for n in self._table.counts for _ in range(self._table.layout.lane_width))
 
     @property
-    def path(self) -> Path | None:
+    def path(self) -> Address | None:
         """Where the store is, or `None` for draws in memory."""
         root = self._target.root
         return None if root is None else segment(root, self._target.segment).path
@@ -178,7 +182,34 @@ class SampleCollector:
     # The samplers know the shape of a draw in advance and fill whole blocks on the device, so
     # they enter here, past the copy that `append` makes.
 
-    def _open(self, schema: Schema, staged_lanes: int = 1) -> Placement:
+    @classmethod
+    def _opened(cls, intake: Intake, target: Target) -> tuple[Self, int]:
+        """A collector with its room set aside, and the most draws to give it at once."""
+        collector = cls(
+            intake.num_draws,
+            num_chains=intake.num_chains,
+            store=target,
+            memory_budget=intake.budget,
+            block_size=intake.block_size,
+        )
+        try:
+            placement = collector._open(intake.selection.schema, on_disk=intake.on_disk)
+        except NoRoomError as error:
+            raise StoreError(intake.explain(error)) from None
+        return collector, placement.block_size
+
+    @classmethod
+    def _around(cls, table: Writable, report: Callable[[str], None]) -> Self:
+        """A worker's collector, for its part of a table that the client has opened."""
+        collector = cls(table.layout.num_draws, num_chains=table.layout.num_chains)
+        collector._table, collector._pipeline = table, Pipeline(table, report)
+        return collector
+
+    def _dispatch(self, workers: Workers, watch: Stopwatch) -> Dispatch:
+        assert isinstance(self._table, DiskWriter)
+        return Dispatch(workers, self._table, self._target, watch)
+
+    def _open(self, schema: Schema, staged_lanes: int = 1, on_disk: bool = False) -> Placement:
         """Set the room aside. Whatever is wrong with the budget or the store is raised here."""
         target = self._target
         placement = place(
@@ -188,7 +219,8 @@ class SampleCollector:
             target.lane_width,
             self._budget,
             self._block_size,
-            on_disk=target.root is not None,
+            on_disk=on_disk or target.root is not None,
+            in_bucket=target.is_bucket,
             staged_lanes=staged_lanes,
         )
         layout = Layout(self._num_chains, self._num_draws, placement.block_size, target.lane_width)
@@ -197,10 +229,11 @@ class SampleCollector:
             table = HostTable(schema, layout)
         else:
             if target.root is None:
-                self._spill(Manifest.plan(schema, layout, {}).disk_bytes, placement.draws_bytes)
+                why = "are written by workers" if on_disk else None
+                self._spill(target.plan(schema, layout, {}).disk_bytes, placement.draws_bytes, why)
             table = open_table(self._target, schema, layout, self._temporary)
         # The callbacks lead back to the caller, and a cycle would keep the draws alive.
-        self._target = dataclasses.replace(self._target, describe=dict, check=None)
+        self._target = dataclasses.replace(self._target, describe=dict, check=None, on_claim=None)
         self._table = table
         self._pipeline = None if isinstance(table, DiskTable) else Pipeline(table)
         block_size = min(placement.block_size, table.layout.block_size)
@@ -234,16 +267,16 @@ class SampleCollector:
         if isinstance(self._table, DiskWriter):
             self._table.publish(each_array=True)
 
-    def _spill(self, disk_bytes: int, draws_bytes: int) -> None:
+    def _spill(self, disk_bytes: int, draws_bytes: int, why: str | None) -> None:
         needed = disk_bytes + 2 * self._target.checkpoint_bytes
         self._temporary = TemporaryStore(needed, self._store_dir)
         self._target = dataclasses.replace(
             self._target, root=self._temporary.location, segment=0, joins=False
         )
+        why = why or f"do not fit the memory budget of {format_bytes(self._budget)}"
         say(
-            f"{format_bytes(draws_bytes)} of draws do not fit the memory budget of "
-            f"{format_bytes(self._budget)}, so they go to the temporary store {self.path} "
-            "(pass store= to keep them)."
+            f"{format_bytes(draws_bytes)} of draws {why}, so they go to the temporary store "
+            f"{self.path} (pass store= to keep them)."
         )
 
 

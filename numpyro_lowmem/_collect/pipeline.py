@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from .._runtime.devices import like, to_host, without_keys
 from .._runtime.messages import warn
+from .._store.delegates import Overflow
 from .._store.errors import ResumeError
 from .._store.protocol import Commit, Readable, Writable
 from .moments import RunningMoments
@@ -36,7 +37,8 @@ class Block:
 class Pipeline:
     """Writes one block while the producers compute the next. A faster producer has to wait."""
 
-    def __init__(self, table: Writable) -> None:
+    def __init__(self, table: Writable, report: Callable[[str], None] = warn) -> None:
+        self._report = report
         self._table = table
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="lowmem-writer")
         self._slot = threading.Semaphore(1)
@@ -72,7 +74,7 @@ class Pipeline:
     def report(self) -> None:
         """Give the writer's warnings, here, where the user's filters apply."""
         while self._warnings:
-            warn(self._warnings.popleft())
+            self._report(self._warnings.popleft())
 
     def flush(self) -> None:
         """Wait until every queued block is written."""
@@ -86,6 +88,8 @@ class Pipeline:
         try:
             table = self._table.close()
         finally:
+            if isinstance(self._failure, Overflow):  # its warning is all that the user will see
+                self.report()
             self.check()
         self.report()
         return table

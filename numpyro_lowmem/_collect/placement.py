@@ -26,6 +26,19 @@ class Placement:
     """How many blocks the budget has room for beyond the least that one producer needs."""
 
 
+def fixed_bytes(schema: Schema, num_chains: int, lane_width: int) -> int:
+    """The running sums, their copy in a commit, and the range of each narrowed element."""
+    sums = sum(field.size for field in schema.fields if field.stored is None)
+    ranges = 2 * sum(field.nbytes for field in schema.fields if field.narrowed)
+    return sums * moments.BYTES_PER_ELEMENT * (num_chains + lane_width) + ranges
+
+
+def least_budget(schema: Schema, num_chains: int, lane_width: int) -> int:
+    """For blocks of one draw."""
+    draw = max(schema.nbytes * lane_width, 1)
+    return fixed_bytes(schema, num_chains, lane_width) + _LEAST_BLOCKS * draw
+
+
 def place(
     schema: Schema,
     num_chains: int,
@@ -35,6 +48,7 @@ def place(
     block_size: int | None = None,
     on_disk: bool = False,
     staged_lanes: int = 1,
+    in_bucket: bool = False,
 ) -> Placement:
     """Keep the draws in memory if they fit and no store was asked for, and size the blocks.
 
@@ -42,11 +56,8 @@ def place(
     """
     draw = max(schema.nbytes * lane_width, 1)
     draws_bytes = schema.stored_nbytes * num_chains * num_draws
-    # The running sums, and their copy in a commit.
-    sums = sum(field.size for field in schema.fields if field.stored is None)
-    fixed = sums * moments.BYTES_PER_ELEMENT * (num_chains + lane_width)
-    fixed += 2 * sum(field.nbytes for field in schema.fields if field.narrowed)
-    least = fixed + (_LEAST_BLOCKS + staged_lanes - 1) * draw
+    fixed = fixed_bytes(schema, num_chains, lane_width)
+    least = least_budget(schema, num_chains, lane_width) + (staged_lanes - 1) * draw
     if least > budget:
         raise ValueError(
             f"memory_budget is {format_bytes(budget)}, too small for one draw of "
@@ -56,8 +67,8 @@ def place(
     # A budget above what the machine has is no licence to be killed.
     in_memory = not on_disk and draws_bytes + least <= min(budget, available_memory())
     room = budget - fixed - (draws_bytes if in_memory else 0)
-    # Large blocks make large chunks on disk. In memory they are only buffers.
-    target = BLOCK_BYTES // 2 if in_memory else BLOCK_BYTES
+    # Large blocks make large chunks on disk, and few requests. In memory they are only buffers.
+    target = BLOCK_BYTES // 2 if in_memory else BLOCK_BYTES * (2 if in_bucket else 1)
     most = max(min(target, room // (_EASY_BLOCKS + staged_lanes - 1)) // draw, 1)
     size = block_size if block_size and block_size <= most else even_split(num_draws, most)
     size = max(min(size, num_draws), 1)

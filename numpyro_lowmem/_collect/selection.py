@@ -37,6 +37,8 @@ class Selection:
     """Which leaves of the draw become the schema's fields."""
     actions: dict[str, str]
     """What happens to each site, by name."""
+    leaves: Sequence[Leaf] = ()
+    """Everything that the draw holds, kept or not."""
 
     def pick(self, draw: Any) -> list[Any]:
         """The kept arrays. Under `jit`, whatever only the others need is never computed."""
@@ -112,7 +114,7 @@ def select(
     pruned = _prune(marked)
     sites = {leaf.name: a for leaf, a in zip(leaves, actions, strict=True) if leaf.is_site}
     empty: Any = {} if isinstance(draw, dict) else None
-    return Selection(Schema(fields, empty if pruned is _GONE else pruned), kept, sites)
+    return Selection(Schema(fields, empty if pruned is _GONE else pruned), kept, sites, leaves)
 
 
 def _decide(leaves: Sequence[Leaf], rules: Sequence[Rule], also_known: Sequence[str]) -> list[str]:

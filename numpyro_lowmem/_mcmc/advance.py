@@ -10,6 +10,7 @@ from numpyro.util import cond, identity, while_loop
 
 from .. import _upstream
 from .._runtime.devices import placed_as
+from .._runtime.forecast import temporary_bytes
 from .._runtime.pacing import Pace
 from .._store.schema import Schema
 from .chains import Chains
@@ -45,6 +46,7 @@ class Advance:
     ) -> None:
         self.rows = rows
         self._placed = [leaf.sharding for leaf in traced]
+        self._is_warm = _upstream.runs_eagerly()
         front = (rows,) if chains.width == 1 else (chains.width, rows)
         shapes = [jax.ShapeDtypeStruct((*front, *f.shape), f.dtype) for f in schema.fields]
         function = _advance_function(step, draw, chains, thinning, common)
@@ -62,11 +64,11 @@ class Advance:
             self._call = compiled
             self._shardings, block_shardings = compiled.input_shardings[0][:2]
             self.new_block = jax.jit(zeros, out_shardings=block_shardings).lower().compile()
-            self.temporary_bytes = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
-            self.overhead = self._time_empty_call(state, traced)
+            self.temporary_bytes = temporary_bytes(compiled)
 
     def serves(self, rows: int, traced: list[Any]) -> bool:
-        return rows <= self.rows and self._placed == [leaf.sharding for leaf in traced]
+        placed = zip(self._placed, traced, strict=True)
+        return rows <= self.rows and all(was in (None, now.sharding) for was, now in placed)
 
     def __call__(
         self, state: Any, block: list[Any], traced: list[Any], counters: tuple[int, ...]
@@ -82,10 +84,13 @@ class Advance:
         step, *rest = (np.asarray(value).reshape(-1) for value in tally)
         return state, block, Tally(int(step[0]), *rest)
 
-    def _time_empty_call(self, state: Any, traced: list[Any]) -> float:
+    def warm_up(self, state: Any, traced: list[Any]) -> None:
+        """Time a call of no steps, once. Each call pays that for work on the data alone."""
+        if self._is_warm:
+            return
         blocks, pace = [jax.block_until_ready(self.new_block())], Pace()
         pace.measure_overhead(lambda: blocks.append(self(state, blocks.pop(), traced, (0,) * 5)[1]))
-        return pace.overhead
+        self.overhead, self._is_warm = pace.overhead, True
 
 
 def _advance_function(

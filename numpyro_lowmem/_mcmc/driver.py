@@ -14,12 +14,12 @@ from .._collect.pool import BlockPool
 from .._runtime import pacing
 from .._runtime.budget import release_freed_memory
 from .._runtime.devices import uses_x64
-from .._runtime.signals import DeferredSignals
 from .._runtime.sizes import MiB
+from .._runtime.timing import Stopwatch
 from .advance import Advance
-from .bars import ChainBars
 from .lane import Lane
-from .schedule import Schedule
+from .request import Plan
+from .rounds import Rounds
 
 # A checkpoint above _CHEAP_BYTES, as with a dense mass matrix or running moments, waits until
 # it is a small share of the draws or of the time since the last one.
@@ -28,72 +28,41 @@ _CHECKPOINT_BYTES_PER_SECOND = 2 * MiB
 _DRAW_BYTES_PER_CHECKPOINT_BYTE = 16
 
 
-class Driver:
-    """Advances lanes to a common step. A *turn* is some compiled calls and then one block."""
+class Driver(Rounds):
+    """Advances lanes in this process. A *turn* is some compiled calls and then one block."""
 
     def __init__(
         self,
         lanes: list[Lane],
+        plan: Plan,
         advance: Advance,
-        traced: list[Any],
-        schedule: Schedule,
+        inputs: list[Any],
         collector: SampleCollector,
         block_size: int,
-        checkpoint_bytes: int,
-        workers: int,
+        watch: Stopwatch,
+        is_over: Callable[[], bool] = bool,
     ) -> None:
-        self._warmup_span = advance.rows * schedule.thinning
-        self._lanes, self._advance, self._traced = lanes, advance, traced
-        self._schedule, self._collector = schedule, collector
-        self._block_size, self._checkpoint_bytes = block_size, checkpoint_bytes
-        self._workers = workers
+        """`watch.workers` lanes run at once. `is_over` may end the work early, as a signal does."""
         table = collector._readable()
-        self._layout = table.layout
+        super().__init__(lanes, plan.schedule, table.layout, block_size, advance.rows)
+        self._advance, self._inputs, self._collector = advance, inputs, collector
+        self._checkpoint_bytes = plan.checkpoint_bytes
+        self._watch, self._workers, self._is_over = watch, watch.workers, is_over
         self._draw_bytes = table.schema.stored_nbytes * table.layout.lane_width
         self._x64 = uses_x64()
         self._failed = False
-        self._signals = DeferredSignals()
-        self._bars: ChainBars | None = None
         self._phase_began: dict[str, float] = {}
         self._blocks = BlockPool(advance.new_block)
         for lane in lanes:
             lane.pace.overhead = advance.overhead
 
-    def run(
-        self, signals: DeferredSignals, bars: ChainBars | None, pause: Callable[[], bool] | None
-    ) -> bool:
-        """Sample to the end or a signal. True if `pause`, called after each block, stopped it."""
-        self._signals, self._bars = signals, bars
-        total, stopped = self._schedule.total_steps, False
-        while not (stopped or self._halted) and (step := self._least_step()) < total:
-            if pause is None:
-                self._reach(total)
-                continue
-            self._reach(self._next_pause(step), time.monotonic() + pacing.COMMIT_SECONDS)
-            self._commit_all()
-            if not self._halted and (stopped := pause()):
-                # Readers see the draws that every chain has, so the slower ones catch up.
-                self._reach(max(lane.step for lane in self._lanes))
-        self._commit_all()
-        return stopped
-
     @property
     def _halted(self) -> bool:
-        return self._failed or self._signals.received is not None
+        return self._failed or super()._halted or self._is_over()
 
-    def _least_step(self) -> int:
-        return min(lane.step for lane in self._lanes)
-
-    def _next_pause(self, step: int) -> int:
-        schedule, size = self._schedule, self._block_size
-        if step < schedule.warmup_steps <= schedule.first_step:
-            span = self._warmup_span
-            return min(step - step % span + span, schedule.warmup_steps)
-        draws = schedule.draws_at(step)
-        return schedule.step_after(self._layout.next_stop(draws, size - draws % size))
-
-    def _reach(self, goal: int, deadline: float = math.inf) -> None:
+    def reach(self, goal: int, seconds: float = math.inf) -> None:
         """Give turns to whichever lane is furthest behind."""
+        deadline = time.monotonic() + seconds
 
         def due(busy: Any) -> Lane | None:
             self._collector._report()
@@ -138,8 +107,12 @@ class Driver:
             until = min(stop, lane.step + lane.pace.steps)
             counters = (lane.step, until, schedule.first_step, first_draw, lane.pace.work)
             began = time.monotonic()
-            state, block, tally = self._advance(lane.state, block, self._traced, counters)
-            lane.record(state, tally, time.monotonic() - began)
+            state, block, tally = self._advance(lane.state, block, self._inputs, counters)
+            seconds = time.monotonic() - began
+            self._watch.add("sampling", seconds / self._workers)
+            steps = (tally.step - lane.step) * self._layout.lane_width
+            self._watch.count(steps, int(tally.gradients.sum()))
+            lane.record(state, tally, seconds)
             self._collector._check()
             if self._bars is not None:
                 self._bars.update()
@@ -148,7 +121,8 @@ class Driver:
             if lane.step == stop or late or self._halted:
                 break
         count = schedule.draws_at(lane.step) - first_draw
-        written = self._hand_over(lane, count, block, self._is_commit_due(lane))
+        with self._watch.measuring("waiting_on_store", shared=True):
+            written = self._hand_over(lane, count, block, self._is_commit_due(lane))
         self._blocks.give(block, written)
         release_freed_memory()
 
@@ -177,8 +151,9 @@ class Driver:
         notes, state = lane.notes(self._schedule.total_steps), jax.tree.leaves(lane.state)
         return self._collector._submit(Block(lane.number, count, block, commit, notes, state))
 
-    def _commit_all(self) -> None:
-        for lane in self._lanes:
-            if lane.committed_step != lane.step:
-                self._hand_over(lane, 0, [], commit=True)
-        self._collector.flush()
+    def commit_all(self) -> None:
+        with self._watch.measuring("waiting_on_store"):
+            for lane in self._lanes:
+                if lane.committed_step != lane.step:
+                    self._hand_over(lane, 0, [], commit=True)
+            self._collector.flush()

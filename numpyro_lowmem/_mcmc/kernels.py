@@ -10,6 +10,7 @@ from numpyro.infer import HMCECS, BarkerMH
 from numpyro.infer.ensemble import EnsembleSampler
 from numpyro.infer.mcmc import MCMCKernel
 
+from .. import _upstream
 from .._runtime.devices import to_host
 
 
@@ -40,6 +41,11 @@ def binds_data(kernel: Any) -> bool:
     return isinstance(kernel, BarkerMH | EnsembleSampler | HMCECS) or any(
         binds_data(inner) for _, inner in inner_kernels(kernel)
     )
+
+
+def has_dense_mass(kernel: Any) -> bool:
+    inner = (part for _, part in inner_kernels(kernel))
+    return bool(_upstream.mass_settings(kernel)) or any(map(has_dense_mass, inner))
 
 
 def statistic(state: Any, *path: str) -> Any:

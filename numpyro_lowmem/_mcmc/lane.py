@@ -40,6 +40,13 @@ class Lane:
         step_size = np.full(len(divergences), np.nan)
         return cls(number, state, notes["step"], divergences, gradients, step_size, notes["step"])
 
+    def take_in(self, notes: dict[str, Any]) -> None:
+        """Follow a commit that a worker has made."""
+        if notes and notes["step"] >= self.step:
+            self.step = self.committed_step = notes["step"]
+            self.divergences = np.array(notes["divergences"])
+            self.step_size = np.array(notes.get("step_size", [None]), float)
+
     def record(self, state: Any, tally: Tally, seconds: float) -> None:
         """Take in the result of one compiled call."""
         self.pace.learn(tally.step - self.step, seconds, int(tally.gradients.max()))
@@ -54,4 +61,5 @@ class Lane:
             "done": self.step == total_steps,
             "divergences": self.divergences.tolist(),
             "gradients": self.gradients.tolist(),
+            "step_size": [size if np.isfinite(size) else None for size in self.step_size.tolist()],
         }

@@ -1,7 +1,8 @@
 """`LowMemMCMC`: stock's interface on top of the block-wise sampler."""
 
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,21 +12,29 @@ from .._collect.moments import Moments
 from .._collect.rules import CollectFields, parse_rules
 from .._results.export import to_datatree
 from .._results.posterior import Posterior
-from .._runtime.arguments import split_arguments
+from .._runtime import constants
+from .._runtime.arguments import require_no_key
 from .._runtime.budget import resolve_budget, usable_cores
-from .._runtime.devices import computing_on, move_to, resolve_device, uses_x64
+from .._runtime.devices import computing_on, move_to, resolve_device
+from .._runtime.executors import Workers, check_executor
+from .._runtime.forecast import Forecast
 from .._runtime.options import current_options, options
 from .._runtime.progress import bars_allowed
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
-from .._store.location import Location, StorePath
+from .._runtime.timing import Stopwatch, Timing
+from .._store.location import Address, Location, StorePath
+from .._store.manifest import Manifest
 from .._store.target import IfExists, Target
 from .callbacks import Callback, until_converged
-from .chains import Chains, Start
-from .fields import Fields
-from .job import Job, Settings
-from .program import Program, Recipe
+from .chains import Chains
+from .forecast import forecast
+from .job import Job
+from .kernels import twin
+from .program import Program
+from .request import Request, Settings
 from .schedule import Schedule
 from .segments import Segments
+from .tasks import ChainWork
 
 
 class LowMemMCMC(_upstream.StockMCMC):
@@ -51,7 +60,13 @@ class LowMemMCMC(_upstream.StockMCMC):
         as text such as `"2GB"`. By default, half of what is available.
     :param block_size: the most draws in a block. By default, as many as make 32 MiB.
     :param callback: called with a `Progress` after each block. A true result stops the run.
+    :param executor: a `dask.distributed.Client` or a `concurrent.futures.Executor`, whose workers
+        run the chains and write them to the store.
     """
+
+    timing: Timing | None = None
+    """Where the time of the latest `run` or `warmup` went. Print it for a table."""
+    _executor: Any = None
 
     def __init__(
         self,
@@ -72,10 +87,13 @@ class LowMemMCMC(_upstream.StockMCMC):
         memory_budget: Bytes | None = None,
         block_size: int | None = None,
         callback: Callback | None = None,
+        executor: Any = None,
     ) -> None:
         whole_number(num_chains, "num_chains")
         self._wants_parallel = chain_method == "parallel"
-        if self._wants_parallel and _threads_stand_in(num_chains):
+        if check_executor(executor) is not None:
+            _require_separate_chains(sampler, num_chains, chain_method)
+        if self._wants_parallel and (executor is not None or _threads_stand_in(num_chains)):
             chain_method = "sequential"  # as stock would, without its warning
         super().__init__(
             sampler,
@@ -92,6 +110,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         # Stock has no bar for a callable chain method, and warns. Ours is outside the program.
         self._draws_bars = progress_bar and callable(chain_method) and bars_allowed()
         self._configure(collect_fields, store, if_exists, memory_budget, block_size, callback)
+        self._executor = executor
 
     def _configure(
         self,
@@ -118,7 +137,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         self._is_complete = True
 
     @property
-    def path(self) -> Path | None:
+    def path(self) -> Address | None:
         """The store of the latest draws, temporary or not. `None` if they are in memory."""
         return None if self._posterior is None else self._posterior.path
 
@@ -160,15 +179,27 @@ class LowMemMCMC(_upstream.StockMCMC):
                 rng_key, *args, extra_fields=extra_fields, init_params=init_params, **kwargs
             )
             return
-        request = _upstream.take_request(self)
-        chosen = current_options().over(self._options)
-        device = resolve_device(chosen.device)
-        with options(**vars(chosen)), computing_on(device):
+        kind, watch = _upstream.take_request(self), Stopwatch()
+        with self._placed() as device, contextlib.ExitStack() as stack:
             call = move_to((rng_key, init_params, self.post_warmup_state, args, kwargs), device)
-            job, target = self._plan(request, device, extra_fields, *call)
+            target = Target()
+            if kind != "compile":
+                target = self._segments.target(self._target, is_warmup=kind != "run")
+            stored = target.inspect()
+            request, settings = self._request(kind, target, stored, device, extra_fields, *call)
+            workers = None
+            if settings.on_workers:  # pickled before `init` has left its closures in the kernel
+                budget = self._memory_budget or current_options().memory_budget
+                work = ChainWork(request, target.table, budget)
+                parts = {"the model's arguments": (args, kwargs), "the model": self.sampler}
+                workers = stack.enter_context(Workers(self._executor, work, parts))
+            plan = request.trace(settings, self._program)
+            # Only the latest program is kept, as each holds the data that it closes over.
+            self._program = plan.program
+            job = Job(plan, watch, workers, is_new=stored is None)
             _upstream.publish_call(self, args, kwargs)
             earlier = self._segments
-            if request != "compile":
+            if kind != "compile":
                 self._segments = earlier.after(target)
             self._publish(None, self.last_state)  # frees the earlier draws before more are made
             try:
@@ -177,7 +208,24 @@ class LowMemMCMC(_upstream.StockMCMC):
                 if target.if_exists == "resume":  # the same call again takes it up
                     self._segments = earlier
                 raise
+            finally:
+                self.timing = watch.read()
             self._is_complete = job.is_complete
+
+    def forecast(
+        self, *args: Any, extra_fields: Sequence[str] = (), init_params: Any = None, **kwargs: Any
+    ) -> Forecast:
+        """What `run` will need with these arguments, which are those of `run` without the key.
+
+        It initialises one chain and compiles, but takes no step and leaves this object as it was.
+        """
+        require_no_key(getattr(self.sampler, "model", None), args, kwargs)
+        with self._placed() as device:
+            key = jax.random.key(0)
+            call = move_to((key, init_params, self.post_warmup_state, args, kwargs), device)
+            target = self._segments.target(self._target, is_warmup=False)
+            request, settings = self._request("run", target, None, device, extra_fields, *call)
+            return forecast(dataclasses.replace(request, kernel=twin(self.sampler)).trace(settings))
 
     def get_samples(self, group_by_chain: bool = False) -> Any:
         """The draws, none of them on an accelerator.
@@ -250,8 +298,9 @@ class LowMemMCMC(_upstream.StockMCMC):
             super().transfer_states_to_host()
 
     def __getstate__(self) -> dict[str, Any]:
-        # A callback belongs to the process that runs the chains, and is often a lambda.
-        return {**super().__getstate__(), "_program": None, "_callback": None, "_states_flat": None}
+        # A callback and an executor belong to the process that runs the chains.
+        left_out = ("_program", "_callback", "_executor", "_states_flat")
+        return {**super().__getstate__(), **dict.fromkeys(left_out)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_rules" not in state:  # stock pickled it, and `install` has led its name here
@@ -260,60 +309,55 @@ class LowMemMCMC(_upstream.StockMCMC):
         for name, value in state.items():
             setattr(self, name, value)
 
-    def _plan(
+    @contextlib.contextmanager
+    def _placed(self) -> Iterator[Any]:
+        chosen = current_options().over(self._options)
+        device = resolve_device(chosen.device)
+        with options(**vars(chosen)), computing_on(device):
+            yield device
+
+    def _request(
         self,
-        request: str,
+        kind: str,
+        target: Target,
+        stored: Manifest | None,
         device: Any,
         extra_fields: Sequence[str],
-        rng_key: Any,
-        init_params: Any,
-        warm_state: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> tuple[Job, Target]:
-        is_warmup = request in ("warmup", "collect_warmup")
-        schedule = self._schedule(request, warm_state is not None)
-        target = (
-            Target() if request == "compile" else self._segments.target(self._target, is_warmup)
-        )
-        stored = target.inspect()
+        *call: Any,
+    ) -> tuple[Request, Settings]:
+        """`call` is the key, `init_params`, the warm state, and the model's args and kwargs."""
+        on_workers = self._executor is not None and kind != "compile"
         method = self.chain_method
-        if self._wants_parallel and method == "sequential":
+        if self._wants_parallel and method == "sequential" and not on_workers:
             method = "parallel"
-        chains = Chains.of(
-            self.sampler, self.num_chains, method, stored.layout.lane_width if stored else None
-        )
-        fields = Fields.of(self.sampler, extra_fields, self._rules)
-        start = Start(
-            self.sampler, chains, self.num_warmup, rng_key, init_params, warm_state, args, kwargs
-        )
-        state = start.state(0)
-        arguments, traced = split_arguments(args, kwargs, _upstream.jits_model_args(self))
-        recipe = Recipe(
+        request = Request(
             self.sampler,
             self.postprocess_fn,
-            chains,
-            fields,
+            Chains.of(
+                self.sampler, self.num_chains, method, stored.layout.lane_width if stored else None
+            ),
+            self._schedule(kind, is_warm=call[2] is not None),
             self.num_warmup,
-            self.thinning,
-            device,
-            uses_x64(),
-            start.common,
+            _upstream.jits_model_args(self),
+            # Lifting can change the rounding, so a run goes on as it began.
+            constants.LIFTED_BYTES if stored is None else stored.info.get("lifted_bytes"),
+            self._rules,
+            extra_fields,
+            *call,
         )
-        # Only the latest program is kept, as each holds the data that it closes over.
-        if self._program is None or not self._program.fits(recipe, arguments, traced, state):
-            self._program = Program(recipe, arguments, traced, state)
         settings = Settings(
             target,
             resolve_budget(self._memory_budget),
             self._block_size,
-            self._callback,
             method,
+            device,
+            self._callback,
             self.progress_bar or self._draws_bars,
             self.progress_rate,
-            later_draws=0 if request == "run" else self.num_samples // self.thinning,
+            0 if kind == "run" else self.num_samples // self.thinning,
+            on_workers,
         )
-        return Job(start, self._program, state, traced, schedule, settings), target
+        return request, settings
 
     def _schedule(self, request: str, is_warm: bool) -> Schedule:
         warmup = 0 if is_warm or request == "compile" else self.num_warmup
@@ -337,6 +381,7 @@ class LowMemMCMC(_upstream.StockMCMC):
             "store": self._target.root,
             "collect_fields": self._rules,
             "callback": self._callback,
+            "executor": self._executor is not None,
         }
         if names := [name for name, value in given.items() if value]:
             raise ValueError(
@@ -344,6 +389,19 @@ class LowMemMCMC(_upstream.StockMCMC):
                 f"{' or '.join(names)}. Call it outside the transformation, or leave that out; "
                 'extra_fields=("~z.site",) drops a site in either case.'
             )
+
+
+def _require_separate_chains(kernel: Any, num_chains: int, method: Any) -> None:
+    if kernel.is_ensemble_kernel:
+        raise ValueError(
+            f"{type(kernel).__name__} moves each chain by looking at the others, so its chains "
+            "cannot be separate tasks. Leave out executor=, or use a kernel such as NUTS."
+        )
+    if num_chains > 1 and method not in ("parallel", "sequential"):
+        raise ValueError(
+            f"chain_method={method!r} advances all chains in one program, and an executor runs "
+            "each as a task of its own. Leave out one of the two."
+        )
 
 
 def _threads_stand_in(num_chains: int) -> bool:

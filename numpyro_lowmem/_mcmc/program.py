@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from .. import _upstream
 from .._collect.selection import Selection
 from .._runtime.arguments import Arguments
+from .._runtime.constants import LargeConstants
 from .._runtime.digest import ProgramSurvey
 from .advance import Advance
 from .chains import Chains
@@ -31,6 +32,8 @@ class Recipe:
     device: Any
     x64: bool
     common: tuple[int, ...]
+    lifted_bytes: int | None
+    """Constants of this size or more are passed in."""
 
 
 class Program:
@@ -69,6 +72,18 @@ class Program:
         # A weakly typed leaf, such as a Python 0, takes on the dtype that the step gives it.
         self._dtypes = [info.dtype for info in jax.tree.leaves(stepped.out_info)]
         self._kinds = [_kind((state, traced)), _kind((self.conform(state), traced))]
+        least = None if _upstream.runs_eagerly() else recipe.lifted_bytes
+        self.constants = LargeConstants(self._jaxprs, least)
+        if self.constants.values:
+            if self._kinds[0] != self._kinds[1]:
+                one = self.conform(one)
+                stepped, drawn = self._step.trace(one, traced), self._draw.trace(one, traced)
+                self.constants = LargeConstants((stepped.jaxpr, drawn.jaxpr), least)
+            self._step, self._draw = (self._lifted(f, len(traced)) for f in (stepped, drawn))
+
+    def _lifted(self, function: Any, count: int) -> Any:
+        lifted = self.constants.lift(function)
+        return lambda state, inputs: lifted((state, inputs[:count]), inputs[count:])
 
     def selection(self, warmup: bool) -> Selection:
         return self._selections["warmup_" if warmup else ""]
@@ -95,7 +110,10 @@ class Program:
         return jax.tree.unflatten(structure, cast)
 
     def advance(self, rows: int, state: Any, traced: list[Any]) -> Advance:
-        """The compiled advance, with room for at least `rows` draws."""
+        """The compiled advance, with room for at least `rows` draws.
+
+        `traced` is followed by the large constants.
+        """
         if self._advance is None or not self._advance.serves(rows, traced):
             selection, draw = self.selection(False), self._draw
             self._advance = Advance(

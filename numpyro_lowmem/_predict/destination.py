@@ -76,9 +76,13 @@ def take_fingerprint(mapper: Mapper, samples: Samples, call: Any, device: Any) -
         for tile in tiles(source.shape, tile_shape(source.shape, source.chunks, _VALUES_PER_READ)):
             hashed.update(digest.array_digest(source.read(tile)).encode())
         settings[label] = f"#{hashed.hexdigest()[:16]}"
+    return {"settings": settings, **program_fingerprint(mapper, device)}
+
+
+def program_fingerprint(mapper: Mapper, device: Any) -> dict[str, Any]:
     constants = [constant for stage in mapper.stages for constant in stage.constants]
     program = digest.program_digests([stage.jaxpr for stage in mapper.stages], constants)
-    return {"settings": settings, "program": program, "environment": digest.environment(device)}
+    return {"program": program, "environment": digest.environment(device)}
 
 
 def check_fingerprint(target: Target, stored: Manifest, now: Mapping[str, Any]) -> None:

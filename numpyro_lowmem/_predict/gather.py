@@ -13,7 +13,9 @@ from .._collect.pipeline import Block
 from .._collect.selection import Selection
 from .._runtime.devices import as_host_array
 from .._runtime.progress import bars_allowed, progress_bar
+from .._runtime.timing import Stopwatch
 from .._store.draw_array import is_lazy
+from .._store.protocol import Layout
 from .._store.reading import Draws
 from .mapper import Mapper
 from .samples import Samples
@@ -46,35 +48,55 @@ def gather(
     samples: Samples,
     collector: SampleCollector,
     label: str | None,
-    batch_size: int | None = None,
 ) -> Gathered:
     """Fill the collector, from wherever its chains stand, and close it.
 
     `label` names the progress bar.
     """
-    per_chain = samples.count // samples.num_chains
     with collector:
         most = collector._open(selection.schema).block_size
-        layout = collector._readable().layout
-        spans = []
-        for chain, done in enumerate(collector.num_draws):
-            while done < per_chain:
-                stop = layout.next_stop(done, layout.block_size)
-                spans.append((chain * per_chain + done, chain * per_chain + stop))
-                done = stop
-        if spans:
-            mapper.fit(most, exact=batch_size is not None)
-            ends = {stop for _, stop in spans}
-            with bar(samples.count, label, initial=sum(collector.num_draws)) as shown:
-
-                def consume(start: int, count: int, arrays: list[Any]) -> Future[None]:
-                    collector._report()
-                    shown.update(count)
-                    block = Block(start // per_chain, count, arrays, commit=start + count in ends)
-                    return collector._submit(block)
-
-                mapper.batches(spans, consume)
+        fill(mapper, collector, most, label, Stopwatch())
     return Gathered(collector._draws(), samples.batch_shape)
+
+
+def fill(
+    mapper: Mapper,
+    collector: SampleCollector,
+    most: int,
+    label: str | None,
+    watch: Stopwatch,
+    exact: bool = False,
+) -> None:
+    """Compute what an open collector lacks, at most `most` draws at a time."""
+    layout, done = collector._readable().layout, collector.num_draws
+    spans = [
+        s for chain, n in enumerate(done) for s in spans_of(layout, chain, n, layout.num_draws)
+    ]
+    watch.end_setup(())
+    if not spans:
+        return
+    with watch.measuring("compiling"):
+        mapper.fit(most, exact)
+    ends = {stop for _, stop in spans}
+    with bar(layout.num_chains * layout.num_draws, label, initial=sum(done)) as shown:
+
+        def consume(start: int, count: int, arrays: list[Any]) -> Future[None]:
+            collector._report()
+            shown.update(count)
+            chain = start // layout.num_draws
+            return collector._submit(Block(chain, count, arrays, commit=start + count in ends))
+
+        mapper.batches(spans, consume, watch, mapper.most_threads)
+
+
+def spans_of(layout: Layout, chain: int, start: int, stop: int) -> list[tuple[int, int]]:
+    """Some draws of a chain, block by block, numbered through all the chains."""
+    spans, first = [], chain * layout.num_draws
+    while start < stop:
+        end = layout.next_stop(start, min(layout.block_size, stop - start))
+        spans.append((first + start, first + end))
+        start = end
+    return spans
 
 
 def bar(total: int, label: str | None, initial: int = 0) -> Any:

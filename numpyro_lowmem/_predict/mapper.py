@@ -1,10 +1,11 @@
 """A function of one draw, compiled once and mapped over batches of draws."""
 
+import collections
 import dataclasses
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -14,11 +15,13 @@ import numpy as np
 from .. import _upstream
 from .._collect.placement import BLOCK_BYTES
 from .._collect.pool import BlockPool
-from .._runtime.budget import available_memory, release_freed_memory
-from .._runtime.devices import computing_on
+from .._runtime.budget import available_memory, release_freed_memory, usable_cores
+from .._runtime.devices import computing_on, uses_x64
 from .._runtime.digest import ProgramSurvey
+from .._runtime.forecast import device_room, temporary_bytes
 from .._runtime.messages import warn
 from .._runtime.sizes import format_bytes
+from .._runtime.timing import Stopwatch, device_names
 from .rows import Rows
 
 # Batches of inputs alive at once: in use, read ahead, and the chunk that they are cut from.
@@ -90,9 +93,11 @@ class Mapper:
         made = {name for stage in stages[:-1] for name in stage.outputs}
         needed = dict.fromkeys(n for stage in stages for n in stage.inputs if n not in made)
         self.rows = {name: rows[name] for name in needed}
-        self._vectorize, self._budget, self._device = vectorize, budget, device
+        self.vectorize, self._budget, self._device = vectorize, budget, device
         self._executables = executables
         self._constants = jax.device_put([stage.constants for stage in stages], device)
+        own = (x for stage in stages for x in stage.constants if not isinstance(x, jax.Array))
+        self.copied_bytes = sum(np.asarray(x).nbytes for x in own)
         self.survey = ProgramSurvey(*(stage.jaxpr for stage in stages))
         self._size = 0
 
@@ -104,12 +109,11 @@ class Mapper:
         """Choose the batch size, at most `most`, and compile. With `exact`, take it on trust."""
         size = most
         if not exact:
-            read = sum(rows.row_bytes for rows in self.rows.values())
             between = sum(stage.row_bytes for stage in self.stages[:-1])
-            spread = sum(stage.intermediate_bytes for stage in self.stages) * self._vectorize
+            spread = sum(stage.intermediate_bytes for stage in self.stages) * self.vectorize
             size = min(
                 most,
-                min(BLOCK_BYTES, self._budget // (2 * _INPUT_COPIES)) // max(read, 1),
+                min(BLOCK_BYTES, self._budget // (2 * _INPUT_COPIES)) // max(self.input_bytes, 1),
                 min(2 * BLOCK_BYTES, self._budget // 4) // max(between, 1),
                 self._room() // max(spread, 1),
             )
@@ -118,31 +122,72 @@ class Mapper:
             self._compile(self._size // 2)
         return self._size
 
+    @property
+    def input_bytes(self) -> int:
+        """Of one draw."""
+        return sum(rows.row_bytes for rows in self.rows.values())
+
+    @property
+    def temporary_bytes(self) -> int:
+        return temporary_bytes(self._compiled)
+
+    @property
+    def most_threads(self) -> int:
+        """How many batches may run at once. Threads share the cores of one CPU device."""
+        placed = jax.tree.leaves(self._compiled.output_shardings)
+        on_one_cpu = all([d.platform for d in s.device_set] == ["cpu"] for s in placed)
+        if not on_one_cpu or self.survey.calls_python:
+            return 1
+        each = self._needs() + self._size * self.input_bytes
+        return max(min(usable_cores(), self._room() // max(each, 1)), 1)
+
     def batches(
         self,
         spans: Sequence[tuple[int, int]],
         consume: Callable[[int, int, list[Any]], Future[Any]],
+        watch: Stopwatch | None = None,
+        threads: int = 1,
+        is_over: Callable[[], bool] = bool,
     ) -> None:
-        """Map over each `(start, stop)` of `spans`, and pass on `(start, count, arrays)`.
+        """Map over each `(start, stop)` of `spans`, and pass on `(start, count, arrays)`, in order.
 
-        The next batch is read while this one is computed, and the one before is consumed. The
+        The next batch is read while `threads` are computed, and the one before is consumed. The
         arrays are reused when the future from `consume` is done.
         """
-        todo = _cut(spans, self._size)
-        with ThreadPoolExecutor(1, thread_name_prefix="lowmem-reader") as reader:
+        watch, todo, x64 = watch or Stopwatch(), _cut(spans, self._size), uses_x64()
+        watch.workers = threads = max(min(threads, len(todo)), 1)
+        under_way: collections.deque[tuple[int, int, Future[Any]]] = collections.deque()
+
+        def compute(reading: Future[Any], count: int) -> list[Any]:
+            with watch.measuring("waiting_on_store", shared=True):
+                inputs = reading.result()
+            with watch.measuring("sampling", shared=True), jax.enable_x64(x64):
+                return self._call(inputs, count)
+
+        with (
+            ThreadPoolExecutor(1, thread_name_prefix="lowmem-reader") as reader,
+            ThreadPoolExecutor(threads, thread_name_prefix="lowmem-batch") as computers,
+        ):
             ahead = reader.submit(self._read, *todo[-1]) if todo else None
-            while ahead is not None:
-                inputs, (start, stop) = ahead.result(), todo.pop()
-                ahead = reader.submit(self._read, *todo[-1]) if todo else None
+            while (todo or under_way) and not is_over():
+                while ahead is not None and len(under_way) < threads:
+                    start, stop = todo.pop()
+                    under_way.append((start, stop, computers.submit(compute, ahead, stop - start)))
+                    ahead = reader.submit(self._read, *todo[-1]) if todo else None
+                start, stop, future = under_way[0]
                 try:
-                    arrays = self._call(inputs, stop - start)
+                    arrays = future.result()
                 except jax.errors.JaxRuntimeError as error:
-                    if ahead is not None:
-                        ahead.result()
+                    wait([*(future for _, _, future in under_way), *filter(None, [ahead])])
                     self._shrink(error)
-                    todo = _cut([(start, stop), *reversed(todo)], self._size)
+                    todo = _cut([*(batch[:2] for batch in under_way), *todo[::-1]], self._size)
+                    under_way.clear()
                     ahead = reader.submit(self._read, *todo[-1])
-                else:
+                    continue
+                under_way.popleft()
+                watch.count(stop - start)
+                watch.device = watch.device or device_names(arrays)
+                with watch.measuring("waiting_on_store", shared=True):
                     self._pool.give(arrays, consume(start, stop - start, arrays))
 
     def compute(self, start: int, stop: int) -> Iterator[list[np.ndarray]]:
@@ -173,10 +218,7 @@ class Mapper:
         self._compile(self._size // 2)
 
     def _needs(self) -> int:
-        analysis = self._compiled.memory_analysis()
-        return (
-            getattr(analysis, "temp_size_in_bytes", 0) + 2 * self._size * self.stages[-1].row_bytes
-        )
+        return self.temporary_bytes + 2 * self._size * self.stages[-1].row_bytes
 
     def _least_needs(self) -> int:
         """The model's own step, which no batch size can shrink."""
@@ -184,10 +226,8 @@ class Mapper:
 
     def _room(self) -> int:
         """What a batch may take of the device. On the CPU, that comes out of the budget."""
-        device = self._device or jax.local_devices()[0]
-        stats = device.memory_stats() if device.platform != "cpu" else None
-        if stats and "bytes_limit" in stats:
-            return (stats["bytes_limit"] - stats["bytes_in_use"]) // 2
+        if (free := device_room(self._device)) is not None:
+            return free // 2
         return min(self._budget // 2, available_memory() // 2, 8 * BLOCK_BYTES)
 
     def _compile(self, size: int) -> None:
@@ -206,10 +246,10 @@ class Mapper:
         # The text abbreviates the constants that JAX has left inside.
         inside = self.survey.digests()["constants"]
         digest = hashlib.sha256(text.encode()).digest()
-        return digest, inside, placed, self._size, self._vectorize, self._device
+        return digest, inside, placed, self._size, self.vectorize, self._device
 
     def _build(self) -> tuple[Any, Callable[[], list[Any]]]:
-        size, names, vectorize = self._size, list(self.rows), self._vectorize
+        size, names, vectorize = self._size, list(self.rows), self.vectorize
         # Not the stages' constants: the cache must not keep a user's old data alive.
         stages = [dataclasses.replace(stage, constants=[]) for stage in self.stages]
 

@@ -83,12 +83,17 @@ class Guard(Messenger):
     """
 
     def __init__(
-        self, fn: Callable[..., Any], samples: Samples, redraw: Collection[str] | None = ()
+        self,
+        fn: Callable[..., Any],
+        samples: Samples,
+        redraw: Collection[str] | None = (),
+        objects: bool = True,
     ) -> None:
         """`redraw` lists the latents that may be drawn. It is `None` where there is no key."""
         super().__init__(fn)
         self.sites: dict[str, dict[str, Any]] = {}
         self._given, self._redraw = set(samples.arrays), redraw
+        self._objects = objects
         self._is_known = samples.origin is not None
         self._absent = absent_for_model(fn) if self._given else {}
         if samples.origin is not None:
@@ -100,7 +105,7 @@ class Guard(Messenger):
             return
         is_new, self.sites[name] = name not in self.sites, msg
         is_drawn = msg["type"] == "sample" and msg["value"] is None and name not in self._given
-        if not (is_new and is_drawn):
+        if not (is_new and is_drawn and self._objects):
             return
         why = self._absent.get(name)
         if self._redraw is None:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,7 +22,7 @@ from .._store.catalog import Catalog
 from .._store.disk import DiskTable
 from .._store.draw_array import DrawArray, is_lazy
 from .._store.host import HostTable
-from .._store.location import Location
+from .._store.location import Address, Location
 from .._store.origin import Origin, remember
 from .._store.protocol import Layout
 from .._store.reading import Draws, to_numpy
@@ -86,7 +85,7 @@ class Posterior:
         return cls(Draws(HostTable(schema, Layout(1, 0, 1)), MiB), facts)
 
     @property
-    def path(self) -> Path | None:
+    def path(self) -> Address | None:
         table = self.draws.table
         return table.location.path if isinstance(table, DiskTable) else None
 

@@ -31,16 +31,21 @@ def store_report(path: StorePath, verify: bool = False) -> dict[str, Any]:
             else:
                 tables.append({"segment": number, **_table_report(table)})
                 lost = damaged_files(table) if verify else iter(())
-            damaged += [str((location.path / key).relative_to(root.path)) for key in lost]
+            damaged += [f"{location}/{key}".removeprefix(f"{root}/") for key in lost]
     return {
         "path": str(root),
         "format_version": FORMAT_VERSION,
         "complete": not damaged and all(t["complete"] for t in tables) and _ends_in_draws(tables),
         "being_written": has_writer(root),
-        "disk_bytes": root.used_bytes(),
+        # A listing of a bucket has no sizes, so there it is the draws' own.
+        "disk_bytes": root.used_bytes() if root.bucket is None else _draw_bytes(tables),
         "tables": tables,
         "damaged": damaged if verify else None,
     }
+
+
+def _draw_bytes(tables: list[dict[str, Any]]) -> int:
+    return sum(site["bytes"] for table in tables for site in table["sites"])
 
 
 def _ends_in_draws(tables: list[dict[str, Any]]) -> bool:

@@ -1,7 +1,6 @@
 """`Run`: a stored run, read without its model."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self, cast
 
 from .._collect.moments import Moments
@@ -14,7 +13,7 @@ from .._runtime.model_probe import model_differences, model_identity, trace_at_f
 from .._runtime.sizes import Bytes
 from .._store.catalog import Catalog, segments
 from .._store.disk import DiskTable
-from .._store.location import Location, StorePath
+from .._store.location import Address, Location, StorePath
 from .export import to_datatree
 from .model_call import ModelCall
 from .posterior import Posterior
@@ -54,7 +53,7 @@ class Run:
         return self
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Address:
         return self._location.path
 
     @property
@@ -140,12 +139,12 @@ class Run:
 
     def _check_model(self, call: ModelCall) -> None:
         if (was := self._model()) is None:
-            raise ValueError(f"{self.path} was not sampled from a model. Leave out model=.")
+            raise ValueError(f"{self._location} was not sampled from a model. Leave out model=.")
         # The run's own precision, in which the probe was taken and sites are rebuilt.
         if self._table.manifest.info["fingerprint"]["settings"]["x64"] != uses_x64():
             raise ValueError(
-                f"The run at {self.path} was made with another setting of x64. Set it as it was, "
-                "with numpyro.enable_x64, before giving the model."
+                f"The run at {self._location} was made with another setting of x64. Set it as it "
+                "was, with numpyro.enable_x64, before giving the model."
             )
         if was["sites"]:  # if the arguments do not fit the model, its own error says so best
             trace_at_fixed_point(call.model, call.args, call.kwargs)
@@ -156,13 +155,14 @@ class Run:
             faults.append("the arrays in model_args and model_kwargs differ")
         if faults:
             raise ValueError(
-                f"This is not the model and data of the run at {self.path}: "
+                f"This is not the model and data of the run at {self._location}: "
                 f"{'; '.join(faults[:5])}. Pass what was given to `run`."
             )
 
     def __repr__(self) -> str:
         state = "complete" if self.complete else "unfinished"
-        return f"Run({str(self.path)!r}, {state}, num_draws={self.num_draws} of {self.total_draws})"
+        draws = f"num_draws={self.num_draws} of {self.total_draws}"
+        return f"Run({str(self._location)!r}, {state}, {draws})"
 
 
 def open_run(

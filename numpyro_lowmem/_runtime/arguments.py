@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from .devices import is_key
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Arguments:
@@ -92,3 +94,16 @@ def checked_call(model: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], d
                 "Pass what was given to `run`."
             ) from None
     return call
+
+
+def require_no_key(model: Any, args: Any, kwargs: Any) -> None:
+    """The usual slip with `forecast` is to call it as `run` is called."""
+    first = args[0] if args else None
+    looks_like_key = is_key(first) or (isinstance(first, jax.Array) and first.dtype == np.uint32)
+    if looks_like_key and inspect.isfunction(model):
+        try:
+            inspect.signature(model, follow_wrapped=False).bind(*args, **kwargs)
+        except TypeError:
+            raise TypeError(
+                "forecast takes the model's arguments alone. Leave out the key."
+            ) from None

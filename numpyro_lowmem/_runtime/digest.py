@@ -153,11 +153,17 @@ class ProgramSurvey:
     """The operations and constants of some jaxprs, whatever their names and their order."""
 
     def __init__(self, *jaxprs: Any) -> None:
+        self.intermediate_bytes = 0
+        """Every value that they make: more than XLA will ever hold at once."""
         self._constants: dict[int, Any] = {}
         self._counted: dict[int, collections.Counter[tuple[str, str]]] = {}
         self._operations: collections.Counter[tuple[str, str]] = collections.Counter()
         for jaxpr in jaxprs:
             self._operations.update(self._count(jaxpr))
+
+    @property
+    def size(self) -> int:
+        return self._operations.total()
 
     @property
     def calls_python(self) -> bool:
@@ -181,6 +187,8 @@ class ProgramSurvey:
         self._constants.update((id(value), value) for value in getattr(closed, "consts", ()))
         for equation in closed.eqns:
             details = []
+            made = (var.aval for var in equation.outvars if hasattr(var.aval, "dtype"))
+            self.intermediate_bytes += sum(aval.size * aval.dtype.itemsize for aval in made)
             for operand in equation.invars:
                 if hasattr(operand, "val") and operand.aval.shape == ():
                     number = to_host(operand.val).tolist()

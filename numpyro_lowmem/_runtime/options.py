@@ -53,6 +53,11 @@ def checked_options(
     jit_updates: bool | None,
 ) -> Options:
     """A layer from a user's arguments. The device waits until a backend may be started."""
+    if store_dir is not None and "://" in os.fspath(store_dir):
+        raise ValueError(
+            f"store_dir must be a local directory, not {store_dir!r}: temporary stores are deleted "
+            "on exit. To keep draws in a bucket, pass store=."
+        )
     return Options(
         memory_budget=None if memory_budget is None else parse_bytes(memory_budget),
         device=device,

@@ -12,8 +12,10 @@ from .._runtime.sizes import KiB, MiB, even_split
 from .protocol import Layout
 from .schema import Field
 
-# A field whose block is smaller than this keeps several blocks in one file.
-_SMALL = 256 * KiB
+# A field whose block is smaller than this keeps several blocks in one file, which every commit
+# rewrites. In a bucket a request costs more, and its bytes less.
+SMALL_FILE = 256 * KiB
+SMALL_OBJECT = 4 * MiB
 # A chunk is one block of draws by some elements, so reading by draw and by element both move the
 # data once. The width keeps all draws of one chunk's elements near _COLUMN bytes, for summaries,
 # and the chunk itself above _LEAST_CHUNK, so that the shard's index stays a small share of it.
@@ -88,13 +90,13 @@ class ArraySpec:
         return files * chunks * (chunk_bytes + 20) if field.size else 0
 
 
-def plan_array(name: str, field: Field, layout: Layout) -> ArraySpec:
+def plan_array(name: str, field: Field, layout: Layout, small: int) -> ArraySpec:
     """Choose the shard and chunk shapes of a field."""
     itemsize = np.dtype(field.stored).itemsize
     block_bytes = max(layout.block_size * field.stored_nbytes, 1)
-    width = layout.lane_width if block_bytes < _SMALL else 1
+    width = layout.lane_width if block_bytes < small else 1
     blocks = math.ceil(layout.num_draws / layout.block_size)
-    rows = layout.block_size * even_split(blocks, max(_SMALL // (block_bytes * width), 1))
+    rows = layout.block_size * even_split(blocks, max(small // (block_bytes * width), 1))
 
     for_columns = _COLUMN // (max(layout.num_chains * layout.num_draws, 1) * itemsize)
     room = min(max(for_columns, _LEAST_CHUNK // (width * rows * itemsize), 1), _WIDEST)

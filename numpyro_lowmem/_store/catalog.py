@@ -30,7 +30,7 @@ class Catalog:
     @classmethod
     def read(cls, location: Location) -> "Catalog | None":
         """The catalog, or `None` if `location` holds no store of ours."""
-        if not location.path.is_dir():
+        if not location.may_hold_files():
             return None
         raw = location.read(_ROOT)
         try:

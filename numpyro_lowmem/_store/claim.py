@@ -13,13 +13,15 @@ import socket
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from .._runtime.messages import say
-from .errors import StoreError
+from .catalog import Catalog
+from .errors import ReplacedError, StoreError
 from .location import Location
 from .manifest import PRIVATE
 
@@ -32,12 +34,43 @@ _STALE_SECONDS = 600.0
 _held: set[str] = set()
 
 
-class Claim:
+class Permit:
+    """The right to write for as long as a claim with this token stands."""
+
+    def __init__(self, location: Location, claim_token: str) -> None:
+        self.token = uuid.uuid4().hex
+        """What its commits are signed with."""
+        self._location, self._claim_token = location, claim_token
+
+    def is_valid(self) -> bool:
+        return self._own_generation() is not None
+
+    def has_store(self) -> bool:
+        return Catalog.read(self._location) is not None
+
+    def check(self) -> None:
+        """Raise if another writer has taken over."""
+        if not self.is_valid():
+            raise replaced(self._location)
+
+    def should_stop(self) -> bool:
+        """Whether the claim has gone, or its holder asks for a commit and no more work."""
+        holder = _parse(self._location.read(CLAIM_KEY))
+        return holder is None or holder["token"] != self._claim_token or holder["stop"]
+
+    def _own_generation(self) -> bytes | None:
+        raw, generation = self._location.read_versioned(CLAIM_KEY)
+        holder = _parse(raw)
+        return generation if holder is not None and holder["token"] == self._claim_token else None
+
+
+class Claim(Permit):
     """The right to write to a store, from construction until `release`."""
 
     def __init__(self, location: Location) -> None:
-        self.token = uuid.uuid4().hex
-        self._location = location
+        super().__init__(location, "")
+        self._claim_token = self.token
+        self._stop, self._rewriting = False, threading.Lock()
         self._released = threading.Event()
         raw, generation = location.read_versioned(CLAIM_KEY)
         holder = _parse(raw)
@@ -49,16 +82,17 @@ class Claim:
         self._heart = threading.Thread(target=self._beat, name="lowmem-claim", daemon=True)
         self._heart.start()
 
-    def check(self) -> None:
-        """Raise if another writer has taken over."""
-        if self._own_generation() is None:
-            raise replaced(self._location)
+    def ask_to_stop(self, stop: bool) -> None:
+        """Tell those who write under this claim to commit and stop, or take that back."""
+        self._stop = stop
+        self._rewrite(self._describe)
 
     def release(self) -> None:
         self._released.set()
         self._heart.join()
         _held.discard(self.token)
-        self._rewrite(None)
+        # S3 has no atomic conditional delete, which could remove a successor's claim.
+        self._rewrite(lambda: None if self._location.bucket is None else b"{}")
 
     def _describe(self) -> bytes:
         holder = {
@@ -68,23 +102,19 @@ class Claim:
             "pid": os.getpid(),
             "started": psutil.Process().create_time(),
             "time": time.time(),
+            "stop": self._stop,
         }
         return json.dumps(holder).encode()
 
-    def _own_generation(self) -> bytes | None:
-        raw, generation = self._location.read_versioned(CLAIM_KEY)
-        holder = _parse(raw)
-        return generation if holder is not None and holder["token"] == self.token else None
-
-    def _rewrite(self, value: bytes | None) -> None:
+    def _rewrite(self, value: Callable[[], bytes | None]) -> None:
         # A failure needs no report: the writer meets the same fault, and the claim expires.
-        with contextlib.suppress(StoreError):
+        with self._rewriting, contextlib.suppress(StoreError):
             if generation := self._own_generation():
-                self._location.write(CLAIM_KEY, value, if_equal=generation)
+                self._location.write(CLAIM_KEY, value(), if_equal=generation)
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):
-            self._rewrite(self._describe())
+            self._rewrite(self._describe)
 
 
 def has_writer(location: Location) -> bool:
@@ -96,8 +126,8 @@ def has_writer(location: Location) -> bool:
     return time.time() - holder["time"] < LEASE_SECONDS if known is None else known
 
 
-def replaced(location: Location) -> StoreError:
-    return StoreError(
+def replaced(location: Location) -> ReplacedError:
+    return ReplacedError(
         f"This process is no longer the writer of {location}: another has taken the store over, "
         "or it was moved or deleted. Nothing more was committed from here."
     )
@@ -114,7 +144,8 @@ def _refusal(location: Location, holder: dict[str, Any] | None) -> StoreError:
 def _parse(raw: bytes | None) -> dict[str, Any] | None:
     try:
         holder = json.loads(raw or b"")
-        return {key: holder[key] for key in ("token", "host", "machine", "pid", "started", "time")}
+        keys = ("token", "host", "machine", "pid", "started", "time")
+        return {key: holder[key] for key in keys} | {"stop": bool(holder.get("stop"))}
     except (KeyError, TypeError, ValueError):
         return None
 

@@ -6,7 +6,7 @@ import uuid
 import zlib
 from typing import Any
 
-from .arrays import ArraySpec, plan_array
+from .arrays import SMALL_FILE, ArraySpec, plan_array
 from .errors import StoreError
 from .location import Location, damaged
 from .names import array_names
@@ -28,14 +28,16 @@ class Manifest:
     """Plain data from whoever made the table, such as a run's fingerprint."""
 
     @classmethod
-    def plan(cls, schema: Schema, layout: Layout, info: dict[str, Any]) -> "Manifest":
+    def plan(
+        cls, schema: Schema, layout: Layout, info: dict[str, Any], small: int = SMALL_FILE
+    ) -> "Manifest":
         kept = {number: field for number, field in enumerate(schema.fields) if field.stored}
         arrays = {}
         for group in {field.group for field in kept.values()}:
             numbers = [number for number, field in kept.items() if field.group == group]
             names = array_names([kept[number].name for number in numbers])
             for number, name in zip(numbers, names, strict=True):
-                arrays[number] = plan_array(name, kept[number], layout)
+                arrays[number] = plan_array(name, kept[number], layout, small)
         return cls(uuid.uuid4().hex, schema, layout, dict(sorted(arrays.items())), info)
 
     @property

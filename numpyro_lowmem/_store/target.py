@@ -6,10 +6,11 @@ from typing import Any, Literal, get_args
 
 from .._runtime.messages import listing
 from .._runtime.sizes import format_bytes
+from .arrays import SMALL_FILE, SMALL_OBJECT
 from .catalog import Catalog, segment
 from .claim import Claim
 from .disk import DiskTable
-from .errors import ResumeError, StoreError
+from .errors import NoRoomError, ResumeError, StoreError
 from .location import Location, damaged
 from .manifest import Manifest, read_manifest
 from .protocol import Layout
@@ -39,6 +40,10 @@ class Target:
     """Raises `ResumeError` unless the stored table is this very run."""
     checkpoint_bytes: int = 0
     """The size of all lanes' records, for the check of the disk's free space."""
+    on_claim: Callable[[Location, str], None] | None = None
+    """Given the root and the claim's token, before the store is changed. It may raise to refuse."""
+    block_per_shard: bool = False
+    """Whether several workers write one lane, so that no shard may span blocks."""
 
     def __post_init__(self) -> None:
         if self.if_exists not in get_args(IfExists):
@@ -50,10 +55,19 @@ class Target:
                 'if_exists="resume" needs a store to resume from. Pass store="run.zarr".'
             )
 
+    @property
+    def is_bucket(self) -> bool:
+        return self.root is not None and self.root.bucket is not None
+
+    def plan(self, schema: Schema, layout: Layout, info: dict[str, Any]) -> Manifest:
+        """The manifest of a new table here."""
+        small = SMALL_OBJECT if self.is_bucket else SMALL_FILE
+        return Manifest.plan(schema, layout, info, 0 if self.block_per_shard else small)
+
     def inspect(self) -> Manifest | None:
         """Refuse a path that is not ours to write, and return the table to resume, if any.
 
-        It writes nothing, so it can run before the slow work of compiling.
+        It changes nothing, so it can run before the slow work of compiling.
         """
         if self.root is None:
             return None
@@ -64,7 +78,7 @@ class Target:
                     f"{self.root} holds something that is not a numpyro-lowmem store, so it is "
                     "left alone. Choose a new or empty directory."
                 )
-            self.root.nearest_directory()
+            self.root.require_writable()
             return None
         location = segment(self.root, self.segment)
         own = Catalog.read(location) or Catalog(location)
@@ -97,8 +111,9 @@ def open_table(
     location = segment(root, target.segment)
     stored = target.inspect()
     if stored is None:
-        manifest = Manifest.plan(schema, layout, target.describe())
-        _require_room(target, location, manifest)
+        manifest = target.plan(schema, layout, {})
+        require_room(target, manifest)
+        manifest = dataclasses.replace(manifest, info=target.describe())
     else:
         manifest = dataclasses.replace(
             stored, layout=_resumed_layout(target, stored, schema, layout)
@@ -111,14 +126,17 @@ def open_table(
             )
         if _is_finished(table, layout):
             return table
-        _require_room(target, location, manifest, resuming=True)
+        require_room(target, manifest, resuming=True)
 
+    root.require_writable()
     Catalog(root).create()
     claim = Claim(root)
     try:
         now = target.inspect()
         if (now and now.id) != (stored and stored.id):
             raise StoreError(f"Another process has just written to {root}. Try again.")
+        if target.on_claim is not None:
+            target.on_claim(root, claim.token)
         if target.if_exists == "overwrite" and not target.joins:
             Catalog.require(root).clear()
         catalog = Catalog.read(location) or Catalog(location)
@@ -186,9 +204,10 @@ def mismatch(target: Target, faults: list[str]) -> ResumeError:
     )
 
 
-def _require_room(
-    target: Target, location: Location, manifest: Manifest, resuming: bool = False
-) -> None:
+def require_room(target: Target, manifest: Manifest, resuming: bool = False) -> None:
+    """Refuse a disk that the table would fill."""
+    assert target.root is not None
+    location = segment(target.root, target.segment)
     # A record is written beside the one that it replaces.
     needed = manifest.disk_bytes + 2 * target.checkpoint_bytes
     free = location.free_bytes()
@@ -196,8 +215,9 @@ def _require_room(
         whole = not resuming and not target.joins
         free += sum(location.used_bytes(part) for part in ([""] if whole else manifest.groups))
     if needed > free:
-        raise StoreError(
+        raise NoRoomError.having(
+            free,
             f"The draws need {format_bytes(needed)} at {location}, but its disk has room for "
             f"{format_bytes(free)}. Free some space, choose a path on a larger disk, or keep less "
-            'with thinning or collect_fields (drop a site, or keep it as "moments" or "float16").'
+            'with thinning or collect_fields (drop a site, or keep it as "moments" or "float16").',
         )

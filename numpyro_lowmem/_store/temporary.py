@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from .._runtime.sizes import format_bytes
-from .errors import StoreError
+from .errors import NoRoomError
 from .location import Location
 
 _IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
@@ -19,7 +19,7 @@ class TemporaryStore:
     """A directory on a real disk that is deleted with its last reference, unless it is kept."""
 
     def __init__(self, nbytes: int, store_dir: str | None) -> None:
-        parent = _choose_directory(nbytes, store_dir)
+        parent = choose_directory(nbytes, store_dir)
         parent.mkdir(parents=True, exist_ok=True)
         path = tempfile.mkdtemp(prefix="numpyro-lowmem-", suffix=".zarr", dir=parent)
         self.location = Location(path)
@@ -41,9 +41,10 @@ def is_in_memory(directory: Path) -> bool:
     return nearest is not None and nearest.fstype in _IN_MEMORY
 
 
-def _choose_directory(nbytes: int, store_dir: str | None) -> Path:
+def choose_directory(nbytes: int, store_dir: str | None) -> Path:
+    """Where a temporary store of this size would go."""
     cache = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "numpyro-lowmem")
-    faults = []
+    faults, most = [], 0.0
     for candidate in [store_dir] if store_dir else [tempfile.gettempdir(), "/var/tmp", cache, "."]:
         location = Location(candidate)
         try:
@@ -51,16 +52,18 @@ def _choose_directory(nbytes: int, store_dir: str | None) -> Path:
         except OSError:
             faults.append(f"{location} cannot be written")
             continue
-        if not store_dir and is_in_memory(location.path):
+        if not store_dir and is_in_memory(location.directory):
             faults.append(f"{location} is held in memory")
         elif free < nbytes:
             faults.append(f"{location} has {format_bytes(free)} free")
+            most = max(most, free)
         else:
-            return location.path
-    raise StoreError(
+            return location.directory
+    raise NoRoomError.having(
+        most,
         f"The draws exceed the memory budget, and need {format_bytes(nbytes)} of disk, but "
         f"{'; '.join(faults)}. Pass store= with a path on a larger disk, or keep less with "
-        "collect_fields."
+        "collect_fields.",
     )
 
 

@@ -7,14 +7,16 @@ with the state that continues from them. The Zarr metadata follows, and may only
 import contextlib
 import dataclasses
 import json
+import math
+import time
 
 import numpy as np
 
 from .._runtime.sizes import MiB
 from .catalog import Catalog
-from .claim import Claim, replaced
+from .claim import Claim, Permit, replaced
 from .disk import DiskTable
-from .errors import StoreError
+from .errors import ReplacedError, StoreError
 from .location import damaged, wait_for
 from .manifest import Manifest, manifest_key
 from .protocol import Commit, Layout, Readable
@@ -24,6 +26,10 @@ from .tiles import Source
 
 # TensorStore holds about two more copies of whatever it is writing.
 _BYTES_IN_FLIGHT = 4 * MiB
+# A bucket is fast only with several requests at once, and GCS takes one write a second to a name.
+_BUCKET_BYTES_IN_FLIGHT = 32 * MiB
+_BUCKET_PUBLISH_SECONDS = 5.0
+_TAKEOVER_ATTEMPTS = 5
 
 
 def create_table(catalog: Catalog, name: str, manifest: Manifest, claim: Claim) -> None:
@@ -36,24 +42,16 @@ def create_table(catalog: Catalog, name: str, manifest: Manifest, claim: Claim) 
     catalog.show(name, manifest, 0)
 
 
-class DiskWriter:
-    """The one writer of a table. It takes the table's records over, and releases the claim."""
+class TableWriter:
+    """What every writer of a table does: shards first, and then a lane's record."""
 
     in_memory = False
 
-    def __init__(self, table: DiskTable, catalog: Catalog, claim: Claim) -> None:
+    def __init__(self, table: DiskTable, claim: Permit) -> None:
         self.table = table
-        self._catalog = catalog
         self._claim = claim
         self._location = table.location
         self._versions: dict[int, tuple[int, bytes]] = {}
-        for lane in range(self.layout.num_lanes):
-            record, generation = read_record(self._location, record_key(table.name, lane))
-            self._versions[lane] = (record.serial, generation)
-            table.headers[lane] = dataclasses.replace(record.commit, arrays={})
-            if record.writer != claim.token:
-                # From here on, the earlier writer's compare-and-swap fails.
-                self._swap(lane, record.commit)
         self._written = list(self.counts)
 
     @property
@@ -78,7 +76,8 @@ class DiskWriter:
         # Nothing fences a shard, so look first. A writer replaced after this look can only
         # repeat draws that its successor also makes, since it writes no rows but its own.
         self._claim.check()
-        chains = self.layout.chains(lane)
+        chains, timeout = self.layout.chains(lane), self._location.timeout
+        most = _BYTES_IN_FLIGHT if self._location.bucket is None else _BUCKET_BYTES_IN_FLIGHT
         with self._location.explaining("write draws"):
             futures, in_flight = [], 0
             try:
@@ -90,17 +89,78 @@ class DiskWriter:
                     write = rows.write(block, can_reference_source_data_indefinitely=True)
                     futures.append(write.commit)
                     self._written[lane] = start + block.shape[1]
-                    if (in_flight := in_flight + block.nbytes) > _BYTES_IN_FLIGHT:
-                        wait_for(futures)
+                    if (in_flight := in_flight + block.nbytes) > most:
+                        wait_for(futures, timeout)
                         futures, in_flight = [], 0
             finally:
-                wait_for(futures)
+                wait_for(futures, timeout)
+
+    def _take_over(self, lane: int) -> None:
+        """Rewrite a lane's record, so that the earlier writer's compare-and-swap fails."""
+        key = record_key(self.table.name, lane)
+        for attempts_left in reversed(range(_TAKEOVER_ATTEMPTS)):
+            record, generation = read_record(self._location, key)
+            self._versions[lane] = (record.serial, generation)
+            self.table.headers[lane] = dataclasses.replace(record.commit, arrays={})
+            self._written[lane] = record.commit.count
+            if record.writer == self._claim.token:
+                return
+            # Between the read and the swap: whoever claims the store later also swaps later.
+            self._claim.check()
+            try:
+                self._swap(lane, record.commit)
+                return
+            except ReplacedError:  # the earlier writer has just made its last commit
+                if not attempts_left:
+                    raise
+
+    def _swap(self, lane: int, commit: Commit) -> None:
+        key = record_key(self.table.name, lane)
+        serial, generation = self._versions[lane]
+        raw = Record(self.table.manifest.id, self._claim.token, serial + 1, commit).encode()
+        written = self._location.write(key, raw, if_equal=generation)
+        if not written:
+            # `touch` changes a file's generation too, and people do that against scratch purges.
+            with contextlib.suppress(StoreError):
+                found, generation = read_record(self._location, key)
+                if (found.writer, found.serial) == (self._claim.token, serial):
+                    written = self._location.write(key, raw, if_equal=generation)
+        if not written:
+            raise replaced(self._location)
+        self._versions[lane] = (serial + 1, written)
+        self.table.headers[lane] = dataclasses.replace(commit, arrays={})
+
+    def _require_earlier_rows(self, field: int, chains: slice, start: int) -> None:
+        """Adding rows to a shard that has gone would bring its earlier rows back as fill."""
+        spec = self.table.manifest.arrays[field]
+        if start % spec.shard[1]:
+            described = self.schema.fields[field]
+            for key, _, _ in spec.files(described, chains, start, start - start % spec.shard[1]):
+                if self._location.read(key, 1) is None:
+                    raise StoreError(f"{key} has gone from the store. {damaged(self._location)}")
+
+
+class DiskWriter(TableWriter):
+    """The one writer of a table. It takes the table's records over, and releases the claim."""
+
+    def __init__(self, table: DiskTable, catalog: Catalog, claim: Claim) -> None:
+        super().__init__(table, claim)
+        self.claim = claim
+        self._catalog = catalog
+        self._published_at = -math.inf
+        for lane in range(self.layout.num_lanes):
+            self._take_over(lane)
+
+    def follow(self) -> None:
+        """Take in what workers have committed under this writer's claim."""
+        self.table.refresh()
+        self._written = list(self.counts)
+        self._publish_if_due()
 
     def commit(self, lane: int, commit: Commit) -> None:
         self._claim.check()
         self._swap(lane, commit)
-        if min(self.counts) != self._catalog.tables[self.table.name]:
-            self.publish()
+        self._publish_if_due()
 
     def widen(self, field: int) -> None:
         self._claim.check()
@@ -130,7 +190,7 @@ class DiskWriter:
             self._claim.check()
             self.publish(each_array=True)
         finally:
-            self._claim.release()
+            self.claim.release()
         return self.table
 
     def publish(self, each_array: bool = False) -> None:
@@ -142,35 +202,17 @@ class DiskWriter:
             self._location.write_all(_metadata_files(manifest, count))
         self._catalog.show(self.table.name, manifest, count)
 
+    def _publish_if_due(self) -> None:
+        pause = 0 if self._location.bucket is None else _BUCKET_PUBLISH_SECONDS
+        is_due = time.monotonic() - self._published_at >= pause
+        if is_due and min(self.counts) != self._catalog.tables[self.table.name]:
+            self.publish()
+            self._published_at = time.monotonic()
+
     def _replace_manifest(self, manifest: Manifest) -> None:
         self._location.write(manifest_key(self.table.name), manifest.encode())
         self.table.manifest = manifest
         self.publish(each_array=True)
-
-    def _swap(self, lane: int, commit: Commit) -> None:
-        key = record_key(self.table.name, lane)
-        serial, generation = self._versions[lane]
-        raw = Record(self.table.manifest.id, self._claim.token, serial + 1, commit).encode()
-        written = self._location.write(key, raw, if_equal=generation)
-        if not written:
-            # `touch` changes a file's generation too, and people do that against scratch purges.
-            with contextlib.suppress(StoreError):
-                found, generation = read_record(self._location, key)
-                if (found.writer, found.serial) == (self._claim.token, serial):
-                    written = self._location.write(key, raw, if_equal=generation)
-        if not written:
-            raise replaced(self._location)
-        self._versions[lane] = (serial + 1, written)
-        self.table.headers[lane] = dataclasses.replace(commit, arrays={})
-
-    def _require_earlier_rows(self, field: int, chains: slice, start: int) -> None:
-        """Adding rows to a shard that has gone would bring its earlier rows back as fill."""
-        spec = self.table.manifest.arrays[field]
-        if start % spec.shard[1]:
-            described = self.schema.fields[field]
-            for key, _, _ in spec.files(described, chains, start, start - start % spec.shard[1]):
-                if self._location.read(key, 1) is None:
-                    raise StoreError(f"{key} has gone from the store. {damaged(self._location)}")
 
 
 def _metadata_files(manifest: Manifest, count: int) -> dict[str, bytes]:

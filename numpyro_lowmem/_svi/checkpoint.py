@@ -14,6 +14,7 @@ from .._runtime import digest, pacing
 from .._runtime.devices import without_keys
 from .._runtime.messages import say, warn
 from .._runtime.sizes import MiB
+from .._store.location import as_argument
 from .._store.manifest import Manifest
 from .._store.schema import Field, Schema
 from .._store.target import Target, mismatch
@@ -71,10 +72,11 @@ class Checkpoints:
             self._committed, self._committed_at = step, time.monotonic()
 
     def leave(self, cause: str) -> None:
+        assert self._target.root is not None
         self._collector._leave()
         say(
             f"stopped by {cause}, with {self._committed} steps committed. To go on, run it again "
-            f'with store={str(self._target.root)!r}, if_exists="resume".'
+            f'with store={as_argument(self._target.root)}, if_exists="resume".'
         )
 
     def close(self) -> None:

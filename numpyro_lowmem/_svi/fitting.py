@@ -135,7 +135,8 @@ class Fitting:
             lambda: jax.tree.map(jax.numpy.copy, self.get_params(loop.carry.state)),
         )
         try:
-            return "callback" if self.callback(progress) else None
+            with loop.watch.measuring("callback"):
+                return "callback" if self.callback(progress) else None
         except Exception:
             self._commit(now=True)
             raise
@@ -147,7 +148,8 @@ class Fitting:
 
     def _commit(self, now: bool) -> None:
         if self.checkpoints is not None:
-            self.checkpoints.commit(self._so_far, now)
+            with self.loop.watch.measuring("waiting_on_store"):
+                self.checkpoints.commit(self._so_far, now)
 
     def _stacks(self) -> Iterator[tuple[int, int, Any]]:
         """Each stack of batches with its steps. The next is read while this one is used."""

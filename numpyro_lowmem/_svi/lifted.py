@@ -54,6 +54,11 @@ def factor_shape(guide: Any, params: Any) -> tuple[int, ...] | None:
     if not isinstance(guide, AutoLowRank) or not isinstance(params, dict):
         return None
     factor = params.get(f"{guide.prefix}_cov_factor")
-    if factor is None or factor.nbytes < TILED_BYTES or factor.shape[0] <= factor.shape[1]:
+    if (
+        factor is None
+        or factor.shape[0] <= factor.shape[1]
+        or factor.size * factor.dtype.itemsize < TILED_BYTES
+    ):
         return None
-    return tuple(factor.shape) if len(factor.devices()) == 1 else None
+    is_sharded = isinstance(factor, jax.Array) and len(factor.devices()) > 1
+    return None if is_sharded else tuple(factor.shape)

@@ -9,9 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._runtime.budget import release_freed_memory
+from .._runtime.budget import release_freed_memory, require_memory
 from .._runtime.devices import placed_as
+from .._runtime.digest import ProgramSurvey
+from .._runtime.forecast import device_room, temporary_bytes, tree_bytes
 from .._runtime.pacing import Pace
+from .._runtime.timing import Stopwatch
 from .lifted import Lifted
 from .state import Seed, owned_copy
 
@@ -55,6 +58,7 @@ class Loop:
         rules: Rules,
         factor_shape: Any,
         device: Any,
+        watch: Stopwatch,
     ) -> None:
         """`update(state, batch)` takes one step. `stack` is an example of several batches."""
         self._rules, self._device = rules, device
@@ -76,8 +80,21 @@ class Loop:
             # A weakly typed leaf takes on the dtype that the step gives it, as in `lax.scan`.
             self.shapes = self.lifted.shapes[0]
             self.lifted = Lifted.of(step, self.shapes, batch, np.True_, factor_shape=factor_shape)
+        self._unmade_bytes = max(tree_bytes(self.shapes) - tree_bytes(seed.params), 0)
         self._first_carry: Callable[[], Any] | None = lambda: first_carry(seed.make())
         self._constants = jax.device_put(self.lifted.constants, device)
+        own = (x for x in self.lifted.constants if not isinstance(x, jax.Array))
+        self.copied_bytes = sum(np.asarray(x).nbytes for x in own)
+        self.watch = watch
+
+    @property
+    def size(self) -> int:
+        """The operations in a step."""
+        return ProgramSurvey(self.lifted.jaxpr).size
+
+    @property
+    def temporary_bytes(self) -> int:
+        return temporary_bytes(self._compiled)
 
     @property
     def carry(self) -> Carry:
@@ -108,13 +125,16 @@ class Loop:
         Returns the new losses, and the loss of a step that was refused, if one was.
         """
         if self._compiled is None:
-            self._compile(stack)
+            self._get_ready(stack)
         start = self.step
         stop = min(stop, start + self.pace.steps, start + MOST_STEPS_PER_CALL)
         began = time.perf_counter()
         losses, is_good = self._call(stop, stack, first, guard)
         taken = self.step - start
-        self.pace.learn(max(taken, 1), time.perf_counter() - began)
+        seconds = time.perf_counter() - began
+        self.pace.learn(max(taken, 1), seconds)
+        self.watch.add("sampling", seconds)
+        self.watch.count(taken, taken)
         return losses[:taken], None if is_good else losses[taken]
 
     def _call(self, stop: int, stack: Any, first: int, guard: bool) -> tuple[np.ndarray, bool]:
@@ -128,7 +148,20 @@ class Loop:
             release_freed_memory()
         return result
 
-    def _compile(self, stack: Any) -> None:
+    def _get_ready(self, stack: Any) -> None:
+        self.watch.end_setup(())
+        with self.watch.measuring("compiling"):
+            self.compile(stack)
+        if device_room(self._device) is None:  # an accelerator raises for itself
+            unmade = 0 if self._carry is not None else self._unmade_bytes
+            remedy = "`svi.forecast` shows what takes it. Use a smaller guide, or minibatches."
+            require_memory(unmade + self.temporary_bytes, "A step of this fit", remedy)
+        self.watch.end_setup(jax.block_until_ready(self.carry))
+        with self.watch.measuring("compiling"):
+            self.pace.measure_overhead(lambda: self._call(0, stack, 0, False))
+
+    def compile(self, stack: Any) -> None:
+        """It needs no state."""
         step, rules, loss = self.lifted.without_constants(), self._rules, self.lifted.shapes[1]
 
         def svi_steps(carry: Carry, constants: Any, stack: Any, counters: Any) -> Any:
@@ -158,8 +191,6 @@ class Loop:
         ).compile()
         self._shardings = self._compiled.input_shardings[0][0]
         release_freed_memory()
-        jax.block_until_ready(self.carry)
-        self.pace.measure_overhead(lambda: self._call(0, stack, 0, False))
 
 
 def _step_function(

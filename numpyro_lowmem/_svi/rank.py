@@ -4,9 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-import jax
-
 from .._runtime.budget import available_memory
+from .._runtime.forecast import device_room
 from .._runtime.messages import warn
 from .._runtime.options import current_options
 from .._runtime.sizes import MiB, format_bytes
@@ -18,12 +17,15 @@ VECTORS = 32
 # The factor, Adam's two moments and a gradient.
 USUAL_FACTORS = 4
 
-_factors: ContextVar[float] = ContextVar("numpyro_lowmem_factors", default=USUAL_FACTORS)
+_factors: ContextVar[float | None] = ContextVar("numpyro_lowmem_factors", default=USUAL_FACTORS)
 
 
 @contextlib.contextmanager
-def holding_factors(count: float) -> Iterator[None]:
-    """Tell a guide that is being set up how many arrays of its factor's size will be held."""
+def holding_factors(count: float | None) -> Iterator[None]:
+    """Tell a guide that is being set up how many arrays of its factor's size will be held.
+
+    With `None` it is only being traced, and refuses no rank.
+    """
     token = _factors.set(count)
     try:
         yield
@@ -55,7 +57,9 @@ def default_rank(dim: int, itemsize: int) -> int:
 
 def require_room(dim: int, rank: int, itemsize: int) -> None:
     """Refuse a rank before anything of its size is allocated."""
-    factors, room = _factors.get(), _device_room()
+    if (factors := _factors.get()) is None:
+        return
+    room = _device_room()
     needed = fit_bytes(dim, rank, itemsize, factors)
     if needed > max(room, MiB):
         most = largest_rank(dim, room, itemsize, factors)
@@ -68,10 +72,7 @@ def require_room(dim: int, rank: int, itemsize: int) -> None:
 
 
 def _device_room() -> int:
-    with jax.ensure_compile_time_eval():
-        (device,) = jax.device_put(0).devices()
-    stats = device.memory_stats() if device.platform != "cpu" else None
-    if stats and "bytes_limit" in stats:
-        return int(stats["bytes_limit"] - stats["bytes_in_use"])
+    if (free := device_room()) is not None:
+        return free
     available = available_memory()
     return min(available, current_options().memory_budget or available)

@@ -43,7 +43,7 @@ def first_state(svi: SVI, rng_key: Any, init_params: Any, args: Any, kwargs: Any
     """Stock's first state. It sets `svi.constrain_fn`, as stock's `init` does."""
     finder = copy.copy(svi)
     finder.optim = _NoOptimiser()
-    with holding_factors(_factors_held(svi)):
+    with holding_factors(factors_held(svi)):
         found = SVI.init(finder, rng_key, *args, init_params=init_params, **kwargs)
     svi.constrain_fn = finder.constrain_fn
     # Initial values belong to the user or to the guide, and a loop would overwrite them.
@@ -72,7 +72,7 @@ def owned_copy(state: Any) -> Any:
     return jax.tree.map(jnp.copy, state)
 
 
-def _factors_held(svi: SVI) -> int:
+def factors_held(svi: SVI) -> int:
     """How many arrays of a low-rank factor's size the optimiser holds, the factor included."""
     name = f"{getattr(svi.guide, 'prefix', 'auto')}_cov_factor"
     try:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from numpyro.optim import Minimize
 
 from .. import _upstream
 from .._runtime import digest
-from .._runtime.arguments import checked_call
+from .._runtime.arguments import checked_call, require_no_key
 from .._runtime.budget import resolve_budget
 from .._runtime.devices import (
     computing_on,
@@ -24,14 +24,17 @@ from .._runtime.devices import (
     resolve_device,
     to_host,
 )
+from .._runtime.forecast import Forecast
 from .._runtime.messages import say
 from .._runtime.options import Options, current_options, options
 from .._runtime.sizes import whole_number
+from .._runtime.timing import Stopwatch, Timing
 from .._store.location import Location, StorePath
 from .._store.target import IfExists, Target
 from .checkpoint import Checkpoints
 from .feed import Feed, make_feed
 from .fitting import FitProgress, Fitting, stack_size
+from .forecast import forecast
 from .lifted import factor_shape
 from .loop import Loop, Rules
 from .losses import LossWatch, report_bad_step, reproducible
@@ -61,6 +64,8 @@ class LowMemSVI(SVI):
 
     last_good_state: Any = None
     """After `run` has met a loss that is not finite, the state before that step."""
+    timing: Timing | None = None
+    """Where the time of the latest `run` or `fit` went. Print it for a table."""
 
     def __init__(self, model: Any, guide: Any, optim: Any, loss: Any, **static_kwargs: Any) -> None:
         super().__init__(model, guide, optim, loss, **static_kwargs)
@@ -119,7 +124,7 @@ class LowMemSVI(SVI):
                 **kwargs,
             )
         self.last_good_state = None
-        with self._placed((args, kwargs)) as device:
+        with self._timed() as watch, self._placed((args, kwargs)) as device:
             args, kwargs = move_to((args, kwargs), device)
             step = self._stepper(stable_update, forward_mode_differentiation)
             loop = self._loop(
@@ -128,6 +133,7 @@ class LowMemSVI(SVI):
                 None,
                 Rules(guarded=not stable_update),
                 device,
+                watch,
             )
 
             def on_bad_step(step: int, loss: Any) -> bool:
@@ -206,6 +212,7 @@ class LowMemSVI(SVI):
         call = checked_call(None, model_args, model_kwargs)
 
         with self._placed(call, device) as device, contextlib.ExitStack() as stack:
+            watch = stack.enter_context(self._timed())
             call = move_to(call, device)
             example = None if feed is None else jax.device_put(feed.example())
             seed = self._seed(rng_key, None, init_params, *_joined(call, example), device)
@@ -222,7 +229,7 @@ class LowMemSVI(SVI):
             stacked = jax.tree.map(
                 lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), example
             )
-            loop = self._loop(update, seed, stacked, rules, device)
+            loop = self._loop(update, seed, stacked, rules, device, watch)
             del seed
             checkpoints = None
             if target.root is not None:
@@ -261,6 +268,16 @@ class LowMemSVI(SVI):
             best_step = int(last.best_step if has_best else last.step)
             return FitResult(params, last.state, jnp.asarray(losses), best_step, stopped)
 
+    def forecast(self, *args: Any, **kwargs: Any) -> Forecast:
+        """What `run` will need with these arguments of the model. For `fit`, give one batch.
+
+        It compiles a step, but allocates no param, and leaves the guide as it was.
+        """
+        require_no_key(self.model, args, kwargs | self.static_kwargs)
+        with self._placed((args, kwargs)) as device:
+            args, kwargs = move_to((args, kwargs), device)
+            return forecast(self, args, kwargs, device)
+
     @staticmethod
     def to_host(result: Any) -> Any:
         """A result, a state or params, with every array copied to the host."""
@@ -273,7 +290,7 @@ class LowMemSVI(SVI):
         # Stock may have pickled it, with `install` now leading its name here.
         self._options = current_options()
         self._reset()
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     def _reset(self) -> None:
         self._compiling = SelfCompiling()
@@ -289,6 +306,14 @@ class LowMemSVI(SVI):
         device = resolve_device(device or chosen.device) or device_of((call, self.static_kwargs))
         with options(**vars(chosen)), computing_on(device):
             yield device
+
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[Stopwatch]:
+        watch = Stopwatch()
+        try:
+            yield watch
+        finally:
+            self.timing = watch.read()
 
     def _step(
         self, name: str, forward: bool, state: Any, args: Any, kwargs: Any
@@ -352,12 +377,14 @@ class LowMemSVI(SVI):
             init_state = self.init(rng_key, *args, init_params=init_params, **kwargs)
         return Seed.copying(self, move_to(init_state, device))
 
-    def _loop(self, update: Any, seed: Seed, stack: Any, rules: Rules, device: Any) -> Loop:
+    def _loop(
+        self, update: Any, seed: Seed, stack: Any, rules: Rules, device: Any, watch: Stopwatch
+    ) -> Loop:
         def params_of(state: Any) -> Any:
             return self.optim.get_params(state.optim_state)
 
         shape = factor_shape(self.guide, seed.params)
-        return Loop(update, params_of, seed, stack, rules, shape, device)
+        return Loop(update, params_of, seed, stack, rules, shape, device, watch)
 
     def _scaled(self, call: Any, feed: Feed, seed: Seed, rescale: bool) -> tuple[Any, Any]:
         """The model and the guide, with per-row sites that stand for the whole data set."""

@@ -1,0 +1,97 @@
+"""Passing large closed-over arrays to a compiled program, so that they are held once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import _upstream
+from .sizes import MiB
+
+LIFTED_BYTES = 32 * MiB
+"""Below this a constant stays in the program, which is then stock's to the last bit."""
+
+
+class LargeConstants:
+    """Those of some traced functions, each once.
+
+    JAX 0.10 copies a constant into the program three times over, and later versions copy one
+    that is in NumPy to the device on every call.
+    """
+
+    def __init__(self, jaxprs: Sequence[Any], least: int | None) -> None:
+        self.values: list[Any] = []
+        self._least = least
+        for jaxpr in jaxprs:
+            for value in jaxpr.consts:
+                self._number(value)
+
+    @property
+    def host_bytes(self) -> int:
+        """What putting them on a device copies."""
+        return sum(_nbytes(value) for value in self.values if not isinstance(value, jax.Array))
+
+    def shapes(self) -> list[Any]:
+        return [
+            x if isinstance(x, jax.Array) else jax.ShapeDtypeStruct(x.shape, x.dtype)
+            for x in self.values
+        ]
+
+    def on_device(self) -> list[jax.Array]:
+        return [x if isinstance(x, jax.Array) else _put(x) for x in self.values]
+
+    def lift(self, traced: Any) -> Callable[[Any, Sequence[Any]], Any]:
+        """A traced function as one of `(its arguments, the large constants)`."""
+        closed, structure = traced.jaxpr, jax.tree.structure(traced.out_info)
+        jaxpr, constants, used = _upstream.prune_jaxpr(closed, [True] * len(closed.out_avals))
+        numbers = [self._number(value) for value in constants]
+
+        def lifted(arguments: Any, large: Sequence[Any]) -> Any:
+            own = [x if n is None else large[n] for x, n in zip(constants, numbers, strict=True)]
+            leaves = (x for x, keep in zip(jax.tree.leaves(arguments), used, strict=True) if keep)
+            return jax.tree.unflatten(structure, _upstream.evaluate_jaxpr(jaxpr, *own, *leaves))
+
+        return lifted
+
+    def _number(self, value: Any) -> int | None:
+        if self._least is None or _nbytes(value) < self._least:
+            return None
+        # Each trace converts float64 data afresh, so equal arrays need not be the same one.
+        for number, known in enumerate(self.values):
+            if _is_equal(known, value):
+                return number
+        self.values.append(value)
+        return len(self.values) - 1
+
+
+def put_large(tree: Any, least: int | None) -> Any:
+    """A call whose arguments are traced, with its large NumPy arrays on the device already."""
+
+    def is_large(x: Any) -> bool:
+        is_numeric = isinstance(x, np.ndarray) and x.dtype.kind in "biufc"
+        return is_numeric and least is not None and x.nbytes >= least
+
+    if not any(map(is_large, jax.tree.leaves(tree))):
+        return tree
+    return jax.tree.map(lambda x: _put(x) if is_large(x) else x, tree)
+
+
+def _put(value: Any) -> jax.Array:
+    return jax.block_until_ready(jax.device_put(np.asarray(value)))
+
+
+def _nbytes(value: Any) -> int:
+    return int(np.prod(value.shape)) * value.dtype.itemsize
+
+
+def _is_equal(one: Any, other: Any) -> bool:
+    if one is other or isinstance(one, jax.Array) or isinstance(other, jax.Array):
+        return one is other
+    a, b = np.asarray(one), np.asarray(other)
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    if (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides):
+        return True
+    pairs = np.nditer([a, b], ["external_loop", "buffered"], buffersize=1 << 18)
+    return all(x.tobytes() == y.tobytes() for x, y in pairs)

@@ -1,0 +1,128 @@
+"""What a call will need, known before it starts. docs/planning.md has the arithmetic."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from .budget import available_memory
+from .devices import without_keys
+from .sizes import MiB, format_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class SiteForecast:
+    """One site, or one param of a fit."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    kept_as: str
+    nbytes: int
+    """All that is kept of it: every draw, or a param with its optimiser's state."""
+    stock_nbytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Forecast:
+    """Bytes beyond what the process holds already. Print it for a table."""
+
+    sites: dict[str, SiteForecast]
+    held_bytes: int
+    """Blocks, queues and in-memory draws: what `memory_budget` caps."""
+    step_bytes: int
+    """The host's share of the model's step: states, temporaries and a copy of the data."""
+    compile_bytes: int
+    device_bytes: int
+    """The peak on the device. On the CPU it is a part of `peak_bytes`."""
+    disk_bytes: int
+    stock_peak_bytes: int
+    where: str
+    """Where the results go."""
+    problems: tuple[str, ...] = ()
+    """Why the call cannot finish here, each with its remedy."""
+    notes: tuple[str, ...] = ()
+    collect_fields: dict[str, Any] | None = None
+    memory_budget: int | None = None
+    rank: int | None = None
+    """Where something does not fit, these three are what would, if they can help."""
+
+    @property
+    def peak_bytes(self) -> int:
+        """The peak on the host."""
+        return self.held_bytes + self.step_bytes + self.compile_bytes
+
+    @property
+    def fits(self) -> bool:
+        return not self.problems
+
+    def __str__(self) -> str:
+        totals = [
+            ("peak on the host", self.peak_bytes, ""),
+            ("  blocks and draws", self.held_bytes, "within memory_budget"),
+            ("  the model's step", self.step_bytes, ""),
+            ("  compilation", self.compile_bytes, ""),
+            ("peak on the device", self.device_bytes, ""),
+            ("disk", self.disk_bytes, self.where),
+            ("stock NumPyro's peak", self.stock_peak_bytes, ""),
+        ]
+        lines = [f"{name:<21}{format_bytes(n):>11}  {note}".rstrip() for name, n, note in totals]
+        advice = [*self.notes, *(f"Does not fit: {problem}" for problem in self.problems)]
+        return "\n".join([*self._table(), "", *lines, *([""] if advice else []), *advice])
+
+    __repr__ = __str__
+
+    def _table(self, most: int = 20) -> Iterator[str]:
+        ranked = sorted(self.sites.items(), key=lambda pair: -pair[1].stock_nbytes)
+        rows = [("site", "shape", "kept as", "size", "in stock")]
+        for name, site in ranked[:most]:
+            sizes = format_bytes(site.nbytes), format_bytes(site.stock_nbytes)
+            rows.append((name, str(site.shape), site.kept_as, *sizes))
+        if rest := [site for _, site in ranked[most:]]:
+            ours, stock = sum(s.nbytes for s in rest), sum(s.stock_nbytes for s in rest)
+            rows.append((f"{len(rest)} more", "", "", format_bytes(ours), format_bytes(stock)))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            cells = (*map(str.ljust, row[:3], widths), *map(str.rjust, row[3:], widths[3:]))
+            yield "  ".join(cells)
+
+
+def tree_bytes(tree: Any) -> int:
+    """The size of a pytree of arrays, or of their shapes."""
+    plain = jax.eval_shape(lambda tree: jax.tree.map(without_keys, tree), tree)
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(plain))
+
+
+def temporary_bytes(compiled: Any) -> int:
+    return int(getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0))
+
+
+def compile_bytes(operations: int, evaluates: bool = True) -> int:
+    """What starting XLA and compiling leave in the process.
+
+    With `evaluates` the model is also run eagerly, which compiles each of its operations alone.
+    """
+    return (170 if evaluates else 120) * MiB + 40_000 * operations
+
+
+def device_room(device: Any = None) -> int | None:
+    """The free bytes of an accelerator. `None` for the CPU, whose memory is the host's."""
+    if device is None:
+        with jax.ensure_compile_time_eval():
+            (device,) = jax.device_put(0).devices()
+    stats = device.memory_stats() if device.platform != "cpu" else None
+    if stats and "bytes_limit" in stats:
+        return int(stats["bytes_limit"] - stats["bytes_in_use"])
+    return None
+
+
+def memory_problems(forecast: Forecast, device: Any, remedy: str) -> tuple[str, ...]:
+    """What the host and the device lack."""
+    needs = [("memory", forecast.peak_bytes, available_memory())]
+    if (room := device_room(device)) is not None:
+        needs.append(("the device's memory", forecast.device_bytes, room))
+    return tuple(
+        f"It needs {format_bytes(needed)} of {what}, and {format_bytes(room)} is free. {remedy}"
+        for what, needed, room in needs
+        if needed > room
+    )

@@ -1,0 +1,167 @@
+"""What `LowMemSVI.run` will need, from a loop that is traced and compiled with no state."""
+
+import contextlib
+import copy
+import dataclasses
+import gc
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from numpyro.infer import SVI
+from numpyro.infer.autoguide import AutoDiagonalNormal, AutoGuide, AutoMultivariateNormal
+
+from .._runtime.budget import available_memory
+from .._runtime.forecast import (
+    Forecast,
+    SiteForecast,
+    compile_bytes,
+    device_room,
+    memory_problems,
+    tree_bytes,
+)
+from .._runtime.messages import LowMemWarning
+from .._runtime.options import current_options
+from .._runtime.sizes import format_bytes
+from .._runtime.timing import Stopwatch
+from . import rank as ranks
+from .guide import AutoLowRank
+from .lifted import factor_shape
+from .loop import Loop, Rules
+from .state import Seed, factors_held
+
+# Beside the state and its copy, stock's step holds the scaled factor and its gradients.
+_STOCK_TEMPORARY_FACTORS = 3.5
+# Tracing a dense guide builds the indices of its triangle in NumPy. The two rates are those of
+# 5,000 latents: bytes for each entry of the matrix, and matrices in a step.
+_MOST_DENSE_LATENTS = 2000
+_DENSE_TRACING_BYTES = 12
+_DENSE_TEMPORARY_SQUARES = 7
+
+
+def forecast(svi: SVI, args: Any, kwargs: Any, device: Any) -> Forecast:
+    """Neither a param nor the optimiser's state is allocated."""
+
+    def first_state(twin: SVI) -> Any:
+        with ranks.holding_factors(None):
+            return SVI.init(twin, jax.random.key(0), *args, **kwargs)
+
+    def update(state: Any, _: Any) -> Any:
+        # `init` readies the guide and `constrain_fn` inside this trace, and is then pruned away.
+        with _guides_left_as_found(guides):
+            first_state(twin := copy.copy(svi))
+            return SVI.update(twin, state, *args, **kwargs)
+
+    def params_of(state: Any) -> Any:
+        return svi.optim.get_params(state.optim_state)
+
+    # They may be inside a closure or a handler, so the heap is the only place to look.
+    guides = [x for x in gc.get_objects() if issubclass(type(x), AutoGuide)]
+    if isinstance(svi.guide, AutoMultivariateNormal):
+        twin = copy.copy(svi)
+        twin.guide = AutoDiagonalNormal(svi.guide.model)
+        with _guides_left_as_found(guides):
+            loc = jax.eval_shape(lambda: params_of(first_state(twin)))["auto_loc"]
+        if loc.size > _MOST_DENSE_LATENTS:
+            return _dense_estimate(svi, loc, device)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", LowMemWarning)  # the default rank is in the table
+        with _guides_left_as_found(guides):
+            shapes = jax.eval_shape(lambda: first_state(copy.copy(svi)))
+        params = jax.eval_shape(params_of, shapes)
+        seed = Seed(params, shapes, lambda: None)
+        loop = Loop(
+            update,
+            params_of,
+            seed,
+            None,
+            Rules(),
+            factor_shape(svi.guide, params),
+            device,
+            Stopwatch(),
+        )
+    loop.compile(None)
+
+    state, total = tree_bytes(shapes), max(tree_bytes(params), 1)
+    sites = {}
+    for name, param in params.items():
+        nbytes = round(tree_bytes(param) * state / total)
+        leaf = param if hasattr(param, "shape") else jax.ShapeDtypeStruct((), "float32")
+        sites[name] = SiteForecast(leaf.shape, str(leaf.dtype), str(leaf.dtype), nbytes, nbytes)
+    name = f"{svi.guide.prefix}_cov_factor" if isinstance(svi.guide, AutoLowRank) else None
+    # `run` returns the constrained params, and a guide keeps its initial ones. A factor is neither.
+    copies = 2 * tree_bytes({key: param for key, param in params.items() if key != name})
+    step = state + copies + loop.temporary_bytes + loop.copied_bytes
+    compiling = compile_bytes(loop.size)
+    found = Forecast(
+        sites,
+        held_bytes=0,
+        step_bytes=step if device_room(device) is None else 0,
+        compile_bytes=compiling,
+        device_bytes=step,
+        disk_bytes=0,
+        stock_peak_bytes=step + state + compiling,
+        where="the state stays on the device",
+    )
+    if name is None:
+        remedy = "Use a guide with fewer params, such as AutoNormal, or minibatches with `fit`."
+        return dataclasses.replace(found, problems=memory_problems(found, device, remedy))
+    return _with_rank(found, svi, name, params[name], device)
+
+
+def _dense_estimate(svi: SVI, loc: Any, device: Any) -> Forecast:
+    square = loc.size**2 * loc.dtype.itemsize
+    own, dtype = factors_held(svi) * square // 2, str(loc.dtype)
+    site = SiteForecast((loc.size * (loc.size + 1) // 2,), dtype, dtype, own, own)
+    step = own + _DENSE_TEMPORARY_SQUARES * square
+    found = Forecast(
+        {f"{svi.guide.prefix}_scale_tril": site},
+        held_bytes=0,
+        step_bytes=step if device_room(device) is None else 0,
+        compile_bytes=compile_bytes(0) + _DENSE_TRACING_BYTES * loc.size**2,
+        device_bytes=step,
+        disk_bytes=0,
+        stock_peak_bytes=step + own + compile_bytes(0) + _DENSE_TRACING_BYTES * loc.size**2,
+        where="the state stays on the device",
+        notes=("This is scaled up from a smaller guide: tracing one of this size takes memory.",),
+    )
+    remedy = "A dense guide grows with the square of the latents. Use AutoLowRank."
+    return dataclasses.replace(found, problems=memory_problems(found, device, remedy))
+
+
+def _with_rank(found: Forecast, svi: SVI, name: str, factor: Any, device: Any) -> Forecast:
+    (dim, rank), itemsize, held = factor.shape, factor.dtype.itemsize, factors_held(svi)
+    stock_rank = svi.guide.rank or round(dim**0.5)
+    own, stock = held * dim * rank * itemsize, dim * stock_rank * itemsize
+    site = dataclasses.replace(found.sites[name], nbytes=own, stock_nbytes=held * stock)
+    stock_peak = found.stock_peak_bytes - 2 * own + (2 * held + _STOCK_TEMPORARY_FACTORS) * stock
+    found = dataclasses.replace(
+        found, sites=found.sites | {name: site}, stock_peak_bytes=int(stock_peak)
+    )
+    room = device_room(device) or available_memory() - found.compile_bytes
+    budget = current_options().memory_budget if device_room(device) is None else None
+    most = int(rank * room / found.device_bytes)  # the need grows at least as fast as the rank
+    most = min(most, ranks.largest_rank(dim, min(room, budget or room), itemsize, held))
+    if most >= rank:
+        return found
+    remedy = f"Pass rank={most}" if most > 0 else "No rank would fit: use AutoNormal"
+    remedy += "; factored_adam needs a third of Adam's memory." if held > 1 else "."
+    problems = memory_problems(found, device, remedy) or (
+        f"Rank {rank} needs {format_bytes(ranks.fit_bytes(dim, rank, itemsize, held))}, and there "
+        f"is room for {format_bytes(min(room, budget or room))}. {remedy}",
+    )
+    return dataclasses.replace(found, problems=problems, rank=most if most > 0 else None)
+
+
+@contextlib.contextmanager
+def _guides_left_as_found(guides: list[Any]) -> Iterator[None]:
+    """An automatic guide sets itself up on its first call, from that call's key."""
+    before = [(guide, dict(vars(guide))) for guide in guides]
+    try:
+        yield
+    finally:
+        for guide, attributes in before:
+            for key in vars(guide).keys() - attributes.keys():
+                delattr(guide, key)
+            vars(guide).update(attributes)

@@ -1,0 +1,156 @@
+"""Forecasts, refusals, the report of the time, and large constants."""
+
+import json
+import time
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.infer import MCMC, NUTS
+
+from numpyro_lowmem import LowMemMCMC, StoreError
+from numpyro_lowmem._mcmc import forecast as forecasts
+from numpyro_lowmem._runtime import constants, forecast as arithmetic
+from numpyro_lowmem._store.location import Location
+from tests.support import KEY, assert_same_run, regression, stop_after, walk, walk_start
+
+
+def test_a_forecast_gives_the_bytes_that_the_run_then_stores(store):
+    settings = {"size": 20_000, "collect_fields": {"z.a": "float16", "z.b": "moments"}}
+    mcmc = walk(run=False, store=store, **settings)
+    found = mcmc.forecast(init_params=walk_start(2, 20_000))
+    assert not store.exists() and found.fits
+    assert (found.sites["a"].nbytes, found.sites["a"].stock_nbytes) == (3_200_000, 6_400_000)
+    assert "float16" in str(found) and "moments" in str(found)
+    mcmc.run(KEY, init_params=walk_start(2, 20_000))
+    assert found.disk_bytes == pytest.approx(Location(store).used_bytes(), rel=0.02)
+
+
+def test_a_forecast_changes_no_draw_and_is_flat_in_the_draws_on_disk(tmp_path):
+    def sampler(cls, draws=10, **settings):
+        return cls(
+            NUTS(regression), num_warmup=10, num_samples=draws, progress_bar=False, **settings
+        )
+
+    ours, stock = sampler(LowMemMCMC), sampler(MCMC)
+    with pytest.raises(TypeError, match="Leave out the key"):
+        ours.forecast(KEY, 1, 2)
+    assert ours.forecast().disk_bytes == 0
+    ours.run(KEY), stock.run(KEY)
+    assert_same_run(ours, stock)
+    few, many = (sampler(LowMemMCMC, n, store=tmp_path / "a").forecast() for n in (10**7, 10**8))
+    assert many.peak_bytes == pytest.approx(few.peak_bytes, rel=0.02)
+    assert many.stock_peak_bytes > 8 * few.stock_peak_bytes > 8 * few.peak_bytes
+
+
+def test_what_a_forecast_suggests_does_fit(store, monkeypatch):
+    def forecast(**settings):
+        return walk(run=False, num_samples=500, **settings).forecast(
+            init_params=walk_start(2, 5000)
+        )
+
+    spilled = forecast(memory_budget="5MB")
+    assert spilled.fits and spilled.where == "a temporary store"
+    assert forecast(memory_budget=spilled.memory_budget).disk_bytes == 0
+    assert forecast(memory_budget="5MB", collect_fields=spilled.collect_fields).disk_bytes == 0
+    starved = forecast(memory_budget=1000)
+    assert not starved.fits and forecast(memory_budget=starved.memory_budget).fits
+
+    monkeypatch.setattr(Location, "free_bytes", lambda _: 2e6)
+    cramped = forecast(store=store)
+    assert not cramped.fits and cramped.collect_fields == {"z.a": "moments"}
+    assert forecast(store=store, collect_fields=cramped.collect_fields).fits
+    with pytest.raises(StoreError, match="collect_fields={'z.a': 'moments'} would fit"):
+        walk(size=5000, num_samples=500, store=store)
+
+
+def test_a_deterministic_site_is_offered_for_recomputing_first(store, monkeypatch):
+    monkeypatch.setattr(Location, "free_bytes", lambda _: 3e6)
+    mcmc = LowMemMCMC(NUTS(regression), num_warmup=1, num_samples=100_000, store=store)
+    assert mcmc.forecast().collect_fields == {"z.mu": "recompute"}
+
+
+def test_a_hopeless_run_is_refused_before_its_store_is_touched(store, monkeypatch):
+    walk(store=store)
+    for module in (forecasts, arithmetic):
+        monkeypatch.setattr(module, "available_memory", lambda: 10**6)
+    with pytest.raises(MemoryError, match="(?s)not started.*Does not fit"):
+        walk(size=100_000, store=store, if_exists="overwrite")
+    assert walk(store=store, if_exists="resume").timing.steps == 0
+
+
+def test_a_dense_mass_matrix_that_cannot_fit_is_never_allocated():
+    def model():
+        numpyro.sample("x", dist.Normal().expand([1_000_000]))
+
+    with pytest.raises(MemoryError, match="TiB.*dense_mass=False"):
+        LowMemMCMC(NUTS(model, dense_mass=True), num_warmup=1, num_samples=1).run(KEY)
+
+
+def test_the_timing_accounts_for_the_whole_call():
+    mcmc = LowMemMCMC(
+        NUTS(regression),
+        num_warmup=0,
+        num_samples=20,
+        num_chains=3,
+        callback=lambda _: time.sleep(0.05),
+    )
+    assert mcmc.timing is None
+    mcmc.run(KEY, extra_fields=("num_steps",))
+    timing = mcmc.timing
+    assert (timing.steps, timing.device) == (60, "cpu:0")
+    assert timing.gradients == mcmc.get_extra_fields()["num_steps"].sum()
+    parts = (timing.setup, timing.compiling, timing.sampling, timing.waiting_on_store)
+    assert min(parts) > 0 and timing.callback >= 0.05
+    assert sum(parts) + timing.callback + timing.other == pytest.approx(timing.total)
+    assert "gradients/s on cpu:0" in str(timing)
+
+
+DATA = np.random.default_rng(0).normal(size=(300, 2))
+
+
+def linear(x=DATA):
+    assert isinstance(x, np.ndarray)
+    beta = numpyro.sample("beta", dist.Normal().expand([2]))
+    mean = numpyro.deterministic("mean", x @ beta)
+    numpyro.sample("y", dist.Normal(mean), obs=x.sum(1))
+
+
+@pytest.mark.parametrize("chain_method", ["sequential", "vectorized", "parallel"])
+def test_large_constants_are_passed_in_once_and_the_model_still_sees_arrays(
+    chain_method, monkeypatch
+):
+    monkeypatch.setattr(constants, "LIFTED_BYTES", DATA.size * 4)
+    settings = {"num_warmup": 0, "num_samples": 5, "num_chains": 2, "progress_bar": False}
+    ours, stock = (
+        cls(NUTS(linear, step_size=0.02), chain_method=chain_method, **settings)
+        for cls in (LowMemMCMC, MCMC)
+    )
+    ours.run(KEY), stock.run(KEY)
+    assert [value.shape for value in ours._program.constants.values] == [DATA.shape]
+    lowered = jax.jit(ours._program._step).lower(
+        ours._program.recipe.chains.of_chain(ours.last_state)
+        if chain_method != "sequential"
+        else jax.tree.map(lambda leaf: leaf[0], ours.last_state),
+        ours._program.constants.on_device(),
+    )
+    assert "> : tensor<300x2xf32>" not in lowered.as_text()
+    np.testing.assert_allclose(ours.get_samples()["mean"], stock.get_samples()["mean"], atol=1e-3)
+
+
+def test_a_run_resumes_with_the_choice_that_it_began_with(store, monkeypatch):
+    def sampler(**settings):
+        mcmc = LowMemMCMC(NUTS(linear), num_warmup=5, num_samples=10, block_size=5, **settings)
+        mcmc.run(KEY)
+        return mcmc
+
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "LIFTED_BYTES", 2000)
+        whole = sampler()
+        sampler(store=store, callback=stop_after(2))
+    manifest = json.loads((store / ".lowmem/draws/manifest.json").read_text())
+    resumed = sampler(store=store, if_exists="resume")
+    assert manifest["info"]["lifted_bytes"] == 2000 and resumed._program.constants.values
+    assert_same_run(resumed, whole)
