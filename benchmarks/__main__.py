@@ -26,6 +26,14 @@ SUITES = {
     "spectrum": "variational:spectrum",
     "minibatches": "variational:minibatches",
     "convergence": "variational:convergence",
+    "spectrum-nuts": "speed:spectrum",
+    "fits": "speed:fits",
+    "data": "speed:data",
+    "scaling": "speed:scaling",
+    "forecasts": "forecasts:suite",
+    "workers": "cluster:workers",
+    "client": "cluster:client",
+    "bucket": "cluster:bucket",
     "faults": "faults:suite",
 }
 
@@ -35,6 +43,9 @@ def main() -> int:
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
     parser.add_argument("--quick", action="store_true", help="small sizes; targets do not apply")
     parser.add_argument("--repeats", type=int, help="runs per timing: 3, or 1 with --quick")
+    parser.add_argument(
+        "--shorten", type=int, default=1, help="divide the iterations of spectrum-nuts and fits"
+    )
     parser.add_argument("--out", type=Path, default=ROOT / "benchmarks" / "results")
     settings = parser.parse_args()
     if unknown := set(settings.suites) - set(SUITES):
@@ -46,7 +57,7 @@ def main() -> int:
         print(name, flush=True)
         with tempfile.TemporaryDirectory(dir=settings.out.resolve()) as scratch:
             repeats = settings.repeats or (1 if settings.quick else 3)
-            session = Session(settings.quick, repeats, Path(scratch))
+            session = Session(settings.quick, repeats, Path(scratch), settings.shorten)
             module, _, function = SUITES[name].partition(":")
             getattr(importlib.import_module(f"benchmarks.{module}"), function)(session)
         results = {key: dataclasses.asdict(result) for key, result in session.results.items()}
@@ -58,7 +69,7 @@ def main() -> int:
     print()
     for row in rows:
         verdict = "" if settings.quick else {True: "met", False: "MISSED", None: ""}[row["met"]]
-        print(f"{row['what']:<72} {row['value']:>10.4g}  {row['target']:<9} {verdict}")
+        print(f"{row['what']:<80} {row['value']:>10.4g}  {row['target']:<12} {verdict}")
     return int(not settings.quick and any(row["met"] is False for row in rows))
 
 

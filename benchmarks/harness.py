@@ -38,6 +38,8 @@ class Session:
     quick: bool
     repeats: int
     scratch: Path
+    shorten: int = 1
+    """Divides the iterations of the two longest timings, whose rows then say so."""
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     results: dict[str, Result] = dataclasses.field(default_factory=dict)
 
@@ -73,7 +75,9 @@ class Session:
     ) -> None:
         """Record a figure, and whether it meets its target if it has one."""
         target, met = "", None
-        if at_most is not None:
+        if at_most is not None and at_least is not None:
+            target, met = f"{at_least:g} to {at_most:g}", bool(at_least <= value <= at_most)
+        elif at_most is not None:
             target, met = f"<= {at_most:g}", bool(value <= at_most)
         elif at_least is not None:
             target, met = f">= {at_least:g}", bool(value >= at_least)

@@ -9,19 +9,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
+from . import peers
 from .child import peak_rss
-from .harness import MiB, Session
+from .harness import MiB, Result, Session
 
-# Stock runs one chain at a time, without its bar. So do the first two of ours, with the bar.
+# Stock runs one chain at a time. So do "memory" and "disk"; ours always have their bars on.
 CONTENDERS = {
+    "stock, defaults": {"where": "stock", "progress_bar": True, "chain_method": "parallel"},
     "stock": {"where": "stock"},
+    "stock, batches to disk": {"where": "batches"},
     "memory": {"where": "memory"},
     "disk": {"where": "disk"},
     "memory, threads": {"where": "memory", "chain_method": "parallel"},
     "disk, threads": {"where": "disk", "chain_method": "parallel"},
 }
+_BATCHES = 20
 
 
 def sample(
@@ -31,6 +36,7 @@ def sample(
     people: int = 0,
     summarise: bool = False,
     chain_method: str = "sequential",
+    progress_bar: bool = False,
     **settings: Any,
 ) -> Iterator[Any]:
     import jax
@@ -38,7 +44,7 @@ def sample(
 
     from examples import cohort, schools
 
-    if where != "stock":
+    if where in ("memory", "disk"):
         from numpyro_lowmem import LowMemMCMC
     if workload == "cohort":
         kernel, data = NUTS(cohort.model, max_tree_depth=2), cohort.make_data(people)
@@ -48,8 +54,16 @@ def sample(
     key = jax.random.key(0)
     yield
 
-    if where == "stock":
+    if where == "batches":
+        settings["num_samples"] //= _BATCHES
         mcmc = MCMC(kernel, progress_bar=False, chain_method=chain_method, **settings)
+        for batch in range(_BATCHES):
+            mcmc.run(mcmc.last_state.rng_key if batch else key, *data)
+            mcmc.post_warmup_state = mcmc.last_state
+            np.savez(folder / f"{batch}.npz", **mcmc.get_samples(group_by_chain=True))
+        return
+    if where == "stock":
+        mcmc = MCMC(kernel, progress_bar=progress_bar, chain_method=chain_method, **settings)
     else:
         store = folder / "run.zarr" if where == "disk" else None
         mcmc = LowMemMCMC(kernel, store=store, chain_method=chain_method, **settings)
@@ -62,6 +76,8 @@ def sample(
         began, extra["peak_before_summary"] = time.perf_counter(), peak_rss()
         mcmc.print_summary()
         extra["summary_s"] = time.perf_counter() - began
+    elif chain_method == "parallel" and settings.get("num_chains"):
+        extra |= peers.efficiency(mcmc.get_samples(group_by_chain=True), mcmc.last_state.z)
     yield extra
 
 
@@ -90,21 +106,33 @@ def _time_checkpoints() -> dict[str, float]:
     return spent
 
 
-def _judge_speed(session: Session, name: str, results: dict[str, Any]) -> None:
-    stock, disk = results["stock"], results["disk"]
-    session.judge(f"{name}: time in memory / stock", results["memory"].wall / stock.wall, 1.05)
-    session.judge(f"{name}: time to disk / stock", disk.wall / stock.wall, 1.15)
-    threads = results["disk, threads"].wall / stock.wall
-    session.judge(f"{name}: time to disk, default chain method / stock", threads)
+def _compare(session: Session, workload: str, most: float, **size: int) -> dict[str, Result]:
+    """Every contender and peer. `most` is the target for default arguments on both sides."""
+    results = session.measure("sampling:sample", CONTENDERS, workload=workload, **size)
+    others = session.measure("peers:sample", peers.installed(), workload=workload, **size)
+    expert = min(results["stock"].wall, results["stock, batches to disk"].wall)
+    for name, target in (("memory", 1.05), ("disk", 1.15), ("disk, threads", 0.8)):
+        session.judge(
+            f"{workload}: time, {name} / tuned stock", results[name].wall / expert, target
+        )
+    ours, disk = results["memory, threads"], results["disk"]
+    session.judge(f"{workload}: time, memory, threads / tuned stock", ours.wall / expert, 0.8)
+    defaults = ours.wall / results["stock, defaults"].wall
+    session.judge(f"{workload}: time with default arguments / stock's", defaults, most)
     share = disk.extra["checkpoint_s"] / disk.wall
-    session.judge(f"{name}: share of the time in checkpoints", share, 0.03)
+    session.judge(f"{workload}: share of the time in checkpoints", share, 0.03)
+    for name, result in (results | others).items():
+        for kind in ("least", "median") if "least_ess" in result.extra else ():
+            rate = result.extra[f"{kind}_ess"] / result.wall
+            session.judge(f"{workload}: {kind} effective draws a second, {name}", rate)
+    return results | others
 
 
 def cohort(session: Session) -> None:
-    results = session.measure(
-        "sampling:sample",
-        CONTENDERS,
-        workload="cohort",
+    results = _compare(
+        session,
+        "cohort",
+        0.8,
         people=session.size(40_000, 4_000),
         num_chains=4,
         num_warmup=session.size(500, 50),
@@ -117,19 +145,17 @@ def cohort(session: Session) -> None:
     for name in ("memory", "memory, threads"):
         share = results[name].net / results[name].extra["draws_mib"]
         session.judge(f"cohort: net peak in {name} / draws", share, 1.15)
-    _judge_speed(session, "cohort", results)
+    rivals = [result for name, result in results.items() if not name.startswith(("memory", "disk"))]
+    for measure in ("peak", "wall"):
+        ratio = getattr(results["disk, threads"], measure) / min(
+            getattr(r, measure) for r in rivals
+        )
+        session.judge(f"cohort: {measure} to disk, threads / the best peer's", ratio, 1)
 
 
 def schools(session: Session) -> None:
-    results = session.measure(
-        "sampling:sample",
-        CONTENDERS,
-        workload="schools",
-        num_chains=4,
-        num_warmup=1000,
-        num_samples=session.size(10_000, 1000),
-    )
-    _judge_speed(session, "schools", results)
+    draws = session.size(10_000, 1000)
+    _compare(session, "schools", 0.5, num_chains=4, num_warmup=1000, num_samples=draws)
 
 
 def growth(session: Session) -> None:
@@ -171,7 +197,6 @@ def cohort_full(session: Session) -> None:
 
 def repeat(folder: Path, people: int, runs: int, new_data: bool) -> Iterator[Any]:
     import jax
-    import numpy as np
     from numpyro.infer import NUTS
 
     from examples import cohort

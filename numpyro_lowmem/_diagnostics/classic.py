@@ -68,8 +68,10 @@ def _from_order(values: np.ndarray, prob: float) -> tuple[Columns, np.ndarray]:
 
 
 def _from_moments(values: np.ndarray, dtype: Any) -> Columns:
-    r_hat = Chains(halves(values), dtype).r_hat()
     chains = Chains(values, dtype)
+    r_hat, is_precise = chains.split_r_hat()
+    if not is_precise.all():
+        r_hat[~is_precise] = Chains(halves(values[~is_precise]), dtype).r_hat()
     return {
         "mean": chains.mean(),
         "std": chains.std(),

@@ -17,6 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 _LAG_STEPS = (8, 24, 56)
 # An element whose correlation is still above this at the end of a step goes straight to the FFT.
 _SLOW_DECAY = 0.35
+_MOST_CANCELLATION = 8
 
 # From the first correlations and the chains' length, to the autocorrelation time and whether
 # later lags could still change it.
@@ -58,6 +59,21 @@ class Chains:
     def r_hat(self) -> np.ndarray:
         """Gelman and Rubin's ratio. It is huge or infinite for chains that are stuck apart."""
         return np.sqrt(self._total / self._within)
+
+    def split_r_hat(self) -> tuple[np.ndarray, np.ndarray]:
+        """`r_hat` of each chain's halves, and where it has kept its precision.
+
+        It reuses the deviations, so a half that lies far from its chain's mean cancels digits.
+        """
+        half = self.draws // 2
+        parts = self._padded[..., :half], self._padded[..., self.draws - half : self.draws]
+        ones = np.ones(half, self._padded.dtype)
+        gaps = np.stack([np.vecdot(part, ones) for part in parts], 2).astype(np.float64) / half
+        squares = np.stack([np.vecdot(part, part) for part in parts], 2).astype(np.float64) / half
+        biased = (squares - gaps**2).mean(axis=(1, 2))
+        means = (self._means[..., None] + gaps).reshape(len(gaps), -1)
+        r_hat = np.sqrt((biased + means.var(axis=1, ddof=1)) / biased * (half - 1) / half)
+        return r_hat, biased > squares.mean(axis=(1, 2)) / _MOST_CANCELLATION
 
     def numpyro_ess(self) -> np.ndarray:
         """The effective sample size as NumPyro defines it."""

@@ -7,6 +7,7 @@ import pickle
 import sys
 import threading
 import uuid
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol, Self
@@ -65,7 +66,8 @@ class Workers:
         self._id, self._settings = uuid.uuid4().hex, _Settings.here()
         self._payload = _pickled(work, parts)
         self._pool = executor.get_executor(pure=False) if self._is_dask else executor
-        self._scattered: Any = None
+        self._shared: Any = None
+        self._may_scatter = self._is_dask
         self._waiting: dict[Hashable, Task] = {}
         self._running: dict[futures.Future[Any], tuple[Hashable, Task, Any]] = {}
         self._losses: dict[Hashable, int] = {}
@@ -85,7 +87,7 @@ class Workers:
                 self._executor.run(_forget, self._id, on_error="ignore")
         elif self._pool is not self._executor:
             self._pool.shutdown(wait=False, cancel_futures=True)
-        self._scattered = None
+        self._shared = None
 
     @property
     def size(self) -> int:
@@ -143,16 +145,24 @@ class Workers:
                 yield key, result
 
     def _start(self, key: Hashable, task: Task, with_payload: bool) -> None:
-        payload = self._payload if with_payload else None
-        if self._is_dask and self._executor.nthreads():
-            if self._scattered is None or self._scattered.status != "finished":
-                self._scattered = self._executor.scatter(payload, broadcast=True, hash=False)
-            payload = self._scattered
-        elif self._is_dask:  # there is no worker to scatter to, so the scheduler holds it
-            self._scattered = payload = self._scattered or self._executor.submit(bytes, payload)
+        payload = None
+        if with_payload:
+            payload = self._on_cluster() if self._is_dask else self._payload
         self._copies_due -= with_payload
         future = self._send(_serve, self._id, self._settings, payload, task)
         self._running[future] = (key, task, self._pool)
+
+    def _on_cluster(self) -> Any:
+        """Scattering bypasses the scheduler, but what was scattered dies with its workers."""
+        if self._shared is None and self._may_scatter and self._executor.nthreads():
+            with contextlib.suppress(OSError):  # a worker has just gone
+                self._shared = self._executor.scatter(self._payload, broadcast=True, hash=False)
+        if self._shared is None:
+            self._may_scatter = False
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Sending large graph")
+                self._shared = self._executor.submit(bytes, self._payload, pure=False)
+        return self._shared
 
     def _send(self, *call: Any) -> futures.Future[Any]:
         try:
@@ -175,6 +185,8 @@ class Workers:
                 "cause is too little memory for one step: `forecast` shows the need. What was "
                 'committed is safe: run again with if_exists="resume".'
             ) from error
+        if self._may_scatter:
+            self._shared, self._may_scatter = None, False
         if not self._is_dask and pool is self._pool:
             self._replace_pool(error)
         self._waiting = {key: task, **self._waiting}

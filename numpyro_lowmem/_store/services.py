@@ -1,5 +1,6 @@
 """Object stores: naming one, reaching it with bounded retries, and explaining its errors."""
 
+import functools
 import json
 import os
 import re
@@ -41,7 +42,6 @@ class Bucket:
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec = spec
         self.is_patient = False
-        self._open: dict[bool, ts.KvStore] = {}
         self._is_checked = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,19 +62,7 @@ class Bucket:
 
     @property
     def kv(self) -> ts.KvStore:
-        patient = self.is_patient
-        if patient not in self._open:
-            driver, retries = self.spec["driver"], _PATIENT if patient else _QUICK
-            spec = {**self.spec}
-            name = f"{driver}_request_retries"
-            if name not in spec and name not in spec.get("context", {}):
-                spec[name] = retries
-            if driver == "s3":
-                # Otherwise the driver compares by a HEAD request of its own, which is not atomic,
-                # and would hide a service that ignores the condition.
-                spec["use_conditional_write"] = True
-            self._open[patient] = ts.KvStore.open(spec).result(self.timeout)
-        return self._open[patient]
+        return _open(json.dumps(self.spec), self.is_patient, "AWS_ACCESS_KEY_ID" in os.environ)
 
     def require_conditional_writes(self, prefix: str) -> None:
         """Refuse a service that would let two writers commit."""
@@ -122,6 +110,21 @@ class Bucket:
                 'again with if_exists="resume".'
             )
         return None
+
+
+@functools.lru_cache(maxsize=16)
+def _open(text: str, is_patient: bool, has_keys: bool) -> ts.KvStore:
+    spec = json.loads(text)
+    driver = spec["driver"]
+    defaults: dict[str, Any] = {f"{driver}_request_retries": _PATIENT if is_patient else _QUICK}
+    if driver == "s3":
+        # Otherwise the driver compares by a HEAD request of its own, which is not atomic, and
+        # would hide a service that ignores the condition.
+        defaults["use_conditional_write"] = True
+        if has_keys:  # the default chain would choose them too, after logging each file it lacks
+            defaults["aws_credentials"] = {"type": "environment"}
+    unset = {name: value for name, value in defaults.items() if name not in spec.get("context", {})}
+    return ts.KvStore.open(unset | spec).result(_QUICK_SECONDS)
 
 
 def without_secrets(text: str) -> str:

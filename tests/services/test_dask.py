@@ -96,7 +96,8 @@ def test_a_longer_outage_ends_in_an_error_and_the_run_resumes(server, url, monke
         if min(progress.num_draws) == 20:
             server.stop()
 
-    monkeypatch.setattr(services, "_PATIENT", services._QUICK)
+    opened = services._open
+    monkeypatch.setattr(services, "_open", lambda spec, _, keys: opened(spec, False, keys))
     with pytest.raises(StoreError, match="does not answer.*resume"):
         slow_run(url, callback=stop)
     server.start()

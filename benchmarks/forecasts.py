@@ -1,0 +1,119 @@
+"""Forecasts against measured peaks and stores. Each is made in a process of its own."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .harness import MiB, Session
+
+# A name, what to build, its size, and its settings.
+JOBS: dict[str, tuple[str, int, dict[str, Any]]] = {
+    "cohort to disk": ("cohort", 40_000, {"store": True, "num_chains": 4}),
+    "cohort in memory": ("cohort", 40_000, {"num_chains": 2, "memory_budget": "2GB"}),
+    "cohort, large, in memory": ("cohort", 400_000, {"num_samples": 850, "memory_budget": "8GB"}),
+    "cohort, spilled": ("cohort", 100_000, {"num_chains": 2, "memory_budget": "100MB"}),
+    "cohort, vectorized": (
+        "cohort",
+        200_000,
+        {"store": True, "num_chains": 4, "chain_method": "vectorized", "num_samples": 50},
+    ),
+    "cohort, moments and float16": (
+        "cohort",
+        500_000,
+        {
+            "num_chains": 2,
+            "num_samples": 100,
+            "collect_fields": {"z.state": "moments", "z.logits": "float16", "z.a": False},
+            "memory_budget": "3GB",
+        },
+    ),
+    "a large step": ("normal", 5_000_000, {"store": True, "num_samples": 10}),
+    "a dense mass matrix": ("dense", 4000, {"num_samples": 20, "num_chains": 2}),
+    "a regression on 1 GB": ("regression", 2_500_000, {"num_samples": 5, "num_warmup": 5}),
+    "prediction in memory": ("predict", 500_000, {"num_samples": 1000, "memory_budget": "5GB"}),
+    "prediction to disk": ("predict", 5_000_000, {"num_samples": 50, "store": True}),
+    "low-rank guide": ("low rank", 1_000_000, {"rank": 64}),
+    "low-rank guide, large": ("low rank", 2_000_000, {"rank": 128}),
+    "mean-field guide": ("mean field", 10_000_000, {}),
+}
+
+
+def _build(kind: str, size: int, settings: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
+    import numpyro
+    import numpyro.distributions as dist
+    from numpyro.infer import NUTS, Trace_ELBO, autoguide
+
+    from examples import cohort
+    from numpyro_lowmem import AutoLowRank, BatchedPredictive, LowMemMCMC, LowMemSVI
+
+    def normal() -> None:
+        numpyro.sample("x", dist.Normal(numpyro.sample("mean", dist.Normal())).expand([size]))
+
+    def regression(x: Any, y: Any) -> None:
+        numpyro.sample(
+            "y", dist.Normal(x @ numpyro.sample("w", dist.Normal().expand([100]))), obs=y
+        )
+
+    if kind == "predict":
+        return BatchedPredictive(normal, **settings), ()
+    if kind in ("low rank", "mean field"):
+        guide = (AutoLowRank if kind == "low rank" else autoguide.AutoNormal)(normal, **settings)
+        return LowMemSVI(normal, guide, numpyro.optim.Adam(0.01), Trace_ELBO()), ()
+    model, data = normal, ()
+    if kind == "cohort":
+        model, data = cohort.model, cohort.make_data(size)
+    elif kind == "regression":
+        x = np.random.default_rng(0).standard_normal((size, 100), np.float32)
+        model, data = regression, (x, x[:, 0].copy())
+    kernel = NUTS(model, max_tree_depth=1 if size > 300_000 else 2, dense_mass=kind == "dense")
+    return LowMemMCMC(kernel, **{"num_warmup": 10, "num_samples": 400, **settings}), data
+
+
+def job(folder: Path, name: str, shrink: int, forecasts: bool) -> Iterator[Any]:
+    import jax
+
+    from numpyro_lowmem import BatchedPredictive, LowMemSVI, options
+
+    kind, size, settings = JOBS[name]
+    if settings.get("store"):
+        settings = {**settings, "store": folder / "run.zarr"}
+    warnings.simplefilter("ignore")
+    with options(store_dir=folder):
+        subject, data = _build(kind, size // shrink, settings)
+    yield
+    if forecasts:
+        found = subject.forecast(*data)
+        parts = ("peak", "held", "step", "compile", "disk")
+        yield {part: getattr(found, f"{part}_bytes") / MiB for part in parts}
+    key = jax.random.key(0)
+    if isinstance(subject, BatchedPredictive):
+        result = subject(key, *data)
+    else:
+        result = subject.run(key, *((4,) if isinstance(subject, LowMemSVI) else ()), *data)
+    yield {"disk": sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / MiB}
+    del result  # only now may a temporary store go
+
+
+def suite(session: Session) -> None:
+    from numpyro_lowmem._runtime.sizes import parse_bytes
+
+    for name, (_, _, settings) in JOBS.items():
+        contenders = {f"{name}, forecast": {"forecasts": True}, name: {"forecasts": False}}
+        told, real = session.measure(
+            "forecasts:job", contenders, 1, name=name, shrink=session.size(1, 20)
+        ).values()
+        session.results.pop(f"forecasts:job {name}, forecast")
+        what = f"{name} ({real.net / 1024:.2f} GiB)"
+        session.judge(f"{what}: forecast / net peak", told.extra["peak"] / real.net, 1.2, 0.9)
+        if real.extra["disk"]:
+            ratio = told.extra["disk"] / real.extra["disk"]
+            session.judge(f"{what}: forecast / disk", ratio, 1.02, 0.98)
+        if "memory_budget" in settings:
+            allowed = parse_bytes(settings["memory_budget"]) / MiB
+            allowed += told.extra["step"] + told.extra["compile"]
+            session.judge(
+                f"{what}: net peak / (budget + step + compilation)", real.net / allowed, 1
+            )

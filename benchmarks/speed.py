@@ -1,0 +1,160 @@
+"""Time against stock with its defaults and as an expert would tune it, and how time scales."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .harness import Session
+
+
+def spectrum_nuts(folder: Path, who: str, passed: bool, length: int, scale: float) -> Iterator[Any]:
+    """The guide is fitted first, and is not timed."""
+    import jax
+    import numpyro
+    from numpyro.infer import MCMC, NUTS, Trace_ELBO, autoguide, reparam
+
+    from examples import spectrum
+    from numpyro_lowmem import LowMemMCMC, LowMemSVI
+
+    data = jax.block_until_ready(spectrum.make_data(length))
+    model, args = (spectrum.model, data) if passed else (lambda: spectrum.model(*data), ())
+    guide = autoguide.AutoMultivariateNormal(model)
+    svi = LowMemSVI(model, guide, numpyro.optim.Adam(0.005), Trace_ELBO())
+    saved = folder.parent / "guide.npz"
+    if not saved.exists():
+        np.savez(saved, **svi.fit(jax.random.key(0), 5000, model_args=args, keep_best=True).params)
+    svi.init(jax.random.key(0), *args)
+    neutra = reparam.NeuTraReparam(guide, jax.device_put(dict(np.load(saved))))
+    kernel = NUTS(neutra.reparam(model), dense_mass=True, max_tree_depth=5)
+    size = {"num_warmup": round(1000 * scale), "num_samples": round(8000 * scale)}
+    jax.clear_caches()
+    yield
+    mcmc = (LowMemMCMC if who == "ours" else MCMC)(kernel, progress_bar=who != "expert", **size)
+    mcmc.run(jax.random.key(1), *args, extra_fields=("num_steps",))
+    yield {"gradients_per_draw": float(mcmc.get_extra_fields()["num_steps"].mean())}
+
+
+def spectrum(session: Session) -> None:
+    scale = 0.05 if session.quick else 1 / session.shorten
+    label = "spectrum, NUTS" + ("" if scale == 1 else f" at {scale:g} of its iterations")
+    for passed, how in ((False, "closed over"), (True, "passed in")):
+        stock, expert, ours = session.measure(
+            "speed:spectrum_nuts",
+            {f"{who}, {how}": {"who": who} for who in ("stock", "expert", "ours")},
+            passed=passed,
+            length=session.size(2500, 500),
+            scale=scale,
+        ).values()
+        session.judge(f"{label}, {how}: time / stock", ours.wall / stock.wall, 0.7)
+        session.judge(f"{label}, {how}: time / stock without a bar", ours.wall / expert.wall, 1.05)
+
+
+def fit(folder: Path, who: str, workload: str, size: int, steps: int) -> Iterator[Any]:
+    import jax
+    import numpyro
+    from numpyro.infer import SVI, Trace_ELBO, autoguide
+
+    from examples import coins, spectrum
+    from numpyro_lowmem import LowMemSVI
+
+    if workload == "coins":
+        model, guide, data = coins.model, coins.guide, (size, jax.device_put(coins.make_data(size)))
+    else:
+        model, data = spectrum.model, jax.block_until_ready(spectrum.make_data(size))
+        guide = autoguide.AutoMultivariateNormal(model)
+    svi = (LowMemSVI if who == "ours" else SVI)(
+        model, guide, numpyro.optim.Adam(0.005), Trace_ELBO()
+    )
+    yield
+    svi.run(jax.random.key(0), steps, *data, progress_bar=who == "ours").losses.block_until_ready()
+
+
+def fits(session: Session) -> None:
+    """*wide* is in the suite "factors", against a jitted `update`."""
+    for workload, size, steps in (
+        ("spectrum", session.size(2500, 500), session.size(5000, 500)),
+        ("coins", session.size(100_000, 5000), session.size(10_000 // session.shorten, 100)),
+    ):
+        contenders = {f"{who}, {workload}": {"who": who} for who in ("expert", "ours")}
+        expert, ours = session.measure(
+            "speed:fit", contenders, workload=workload, size=size, steps=steps
+        ).values()
+        what = f"{workload}, {steps:,} steps of SVI: time / stock without a bar"
+        session.judge(what, ours.wall / expert.wall, 1.05)
+
+
+def regression(folder: Path, who: str, rows: int, passed: bool) -> Iterator[Any]:
+    import jax
+    import numpyro
+    import numpyro.distributions as dist
+
+    from numpyro_lowmem import LowMemMCMC
+
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((rows, 100), np.float32)
+    y = x[:, 0] + rng.standard_normal(rows, np.float32)
+
+    def model(x: Any = x, y: Any = y) -> None:
+        weights = numpyro.sample("weights", dist.Normal().expand([100]))
+        numpyro.sample("y", dist.Normal(x @ weights), obs=y)
+
+    warnings.simplefilter("ignore")
+    yield
+    mcmc = (LowMemMCMC if who == "ours" else numpyro.infer.MCMC)(
+        numpyro.infer.NUTS(model, max_tree_depth=2),
+        num_warmup=5,
+        num_samples=5,
+        num_chains=2,
+        progress_bar=False,
+        jit_model_args=passed,
+    )
+    mcmc.run(jax.random.key(0), *((x, y) if passed else ()))
+    mcmc.get_samples()["weights"].block_until_ready()
+    yield {"data_mib": (x.nbytes + y.nbytes) / 2**20, "jax": jax.__version__}
+
+
+def data(session: Session) -> None:
+    contenders = {
+        "stock": {"who": "stock", "passed": False},
+        "ours": {"who": "ours", "passed": False},
+        "ours, jit_model_args": {"who": "ours", "passed": True},
+    }
+    rows = session.size(2_500_000, 250_000)
+    for name, result in session.measure("speed:regression", contenders, 1, rows=rows).items():
+        what = f"a regression on 1 GB, JAX {result.extra['jax']}, {name}: net peak / data"
+        session.judge(what, result.net / result.extra["data_mib"], None if name == "stock" else 1.3)
+
+
+def normals(
+    folder: Path, sites: int, elements: int, draws: int, who: str = "ours"
+) -> Iterator[Any]:
+    import jax
+    import numpyro
+    import numpyro.distributions as dist
+
+    from numpyro_lowmem import LowMemMCMC
+
+    def model() -> None:
+        x = numpyro.sample("x", dist.Normal().expand([elements]))
+        for site in range(sites - 1):
+            numpyro.deterministic(f"x{site}", x * site)
+
+    kernel = numpyro.infer.NUTS(model, max_tree_depth=2)
+    yield
+    mcmc = LowMemMCMC(kernel, num_warmup=100, num_samples=draws, store=folder / "run.zarr")
+    mcmc.run(jax.random.key(0))
+
+
+def scaling(session: Session) -> None:
+    base = {"sites": 100, "elements": session.size(1000, 100), "draws": session.size(500, 100)}
+    contenders = {"base": base} | {
+        f"ten times the {k}": base | {k: 10 * n} for k, n in base.items()
+    }
+    first, *others = session.measure("speed:normals", contenders).items()
+    for name, result in others:
+        session.judge(f"{name}: time / the base's", result.wall / first[1].wall, 10)
+        most = 1.05 if name.endswith("draws") else 10
+        session.judge(f"{name}: peak / the base's", result.peak / first[1].peak, most)
