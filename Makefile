@@ -3,16 +3,39 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-install bench bench-quick clean
+WEED ?= $(abspath $(VENV))/seaweedfs/bin/weed
+export WEED
+
+.PHONY: demo test test-services test-patches test-all test-install lint s3 bench bench-quick clean
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/cohort.py
 
 # Most of the tests' time goes into compiling the same small programs.
-test: export JAX_COMPILATION_CACHE_DIR = $(abspath $(VENV))/compiled
-test: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0
+test test-services test-patches: export JAX_COMPILATION_CACHE_DIR = $(abspath $(VENV))/compiled
+test test-services test-patches: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0
+
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+test-services: $(VENV)/.dask $(WEED)
+	$(BIN)/python -m pytest -q -m services tests/services $(ARGS)
+
+test-patches: $(VENV)/.dev
+	$(BIN)/python -m tools.patches
+
+# Each Python with each NumPyro. The oldest pair also gets the oldest of every other dependency.
+PYTHONS ?= python3.11 python3.13
+NUMPYROS ?= 0.21 0.22
+test-all:
+	set -e; for python in $(PYTHONS); do for numpyro in $(NUMPYROS); do \
+		oldest=$$([ $$python$$numpyro = python3.110.21 ] && $$python tools/oldest.py || true); \
+		$(MAKE) test PYTHON=$$python VENV=$(VENV)-$$(basename $$python)-$$numpyro \
+			PINS="numpyro==$$numpyro.* $$oldest"; \
+	done; done
+
+s3: $(WEED)
+	$(PYTHON) -m tools.s3_server $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -22,14 +45,14 @@ lint: $(VENV)/.dev
 test-install:
 	PYTHON=$(PYTHON) bash tests/install.sh
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.dask
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-quick: $(VENV)/.dev
+bench-quick: $(VENV)/.dask
 	$(BIN)/python -m benchmarks --quick $(ARGS)
 
 clean:
-	rm -rf $(VENV) benchmarks/results
+	rm -rf $(VENV) $(VENV)-* benchmarks/results
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.13 ...")'
@@ -40,5 +63,13 @@ $(VENV)/.runtime: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[dev]' $(foreach pin,$(PINS),'$(pin)')
 	@touch $@
+
+$(VENV)/.dask: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --editable '.[dask]'
+	@touch $@
+
+$(WEED):
+	@command -v micromamba >/dev/null || { echo "Install micromamba, or set WEED to SeaweedFS's weed."; exit 1; }
+	micromamba create --quiet --yes --prefix $(abspath $(VENV))/seaweedfs --override-channels --channel conda-forge seaweedfs

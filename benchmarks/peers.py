@@ -130,7 +130,7 @@ def _nutpie(
         return float(value), np.asarray(slope, np.float64)
 
     def sites(x: np.ndarray) -> dict[str, np.ndarray]:
-        return {name: np.asarray(v).ravel() for name, v in expand(x.astype(np.float32)).items()}
+        return {name: np.asarray(v) for name, v in expand(x.astype(np.float32)).items()}
 
     model = from_pyfunc(
         flat.size,

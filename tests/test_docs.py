@@ -4,6 +4,7 @@ import doctest
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,7 +14,11 @@ import numpyro_lowmem
 from numpyro_lowmem._cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+    ROOT / "docs/upstream/README.md",
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -24,7 +29,11 @@ def test_a_pages_snippets_run_in_order_and_its_links_lead_somewhere(page, tmp_pa
         if language == "python":
             exec(compile(code, page.name, "exec"), scope)
         for command in re.findall(r"^\$ numpyro-lowmem (.*)", code, re.MULTILINE):
-            assert main(shlex.split(command)) == 0
+            line = shlex.split(command)
+            if line[0] == "run":  # it takes the process over
+                subprocess.run([sys.executable, "-m", "numpyro_lowmem", *line], check=True)
+            else:
+                assert main(line) == 0
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / path if path else page
         assert linked.exists(), path
@@ -34,7 +43,8 @@ def test_a_pages_snippets_run_in_order_and_its_links_lead_somewhere(page, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "name", ["LowMemMCMC", "SampleCollector", "BatchedPredictive", "AutoLowRank", "LowMemSVI"]
+    "name",
+    ["LowMemMCMC", "SampleCollector", "BatchedPredictive", "AutoLowRank", "LowMemSVI", "install"],
 )
 def test_a_docstrings_example_runs(name):
     example = doctest.DocTestParser().get_doctest(

@@ -1,13 +1,15 @@
 """Pins for every private name in `_upstream.py`."""
 
 import inspect
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import numpyro
 import pytest
 from numpyro.infer import HMC, MCMC, Predictive
 
-from numpyro_lowmem import AutoLowRank, _upstream
+from numpyro_lowmem import AutoLowRank, LowMemMCMC, _upstream
 from tests.support import KEY, assert_identical, regression, walk, walk_start
 
 
@@ -113,3 +115,36 @@ def test_a_kernel_whose_first_init_differs_is_recognised():
     kernel = numpyro.infer.HMCGibbs(HMC(regression), lambda **_: {"sigma": 1.0}, ["sigma"])
     first, second = (kernel.init(KEY, 0, None, (), {}).z["beta"] for _ in range(2))
     assert _upstream.remembers_first_init(kernel) == bool((first != second).any())
+
+
+def test_validation_is_read_set_and_restored():
+    before = _upstream.validates()
+    with _upstream.validating(False):
+        numpyro.distributions.Normal(0, -1)
+    with _upstream.validating(True), pytest.raises(ValueError, match="invalid scale"):
+        numpyro.distributions.Normal(0, -1)
+    assert _upstream.validates() == before
+
+
+def test_a_dense_mass_matrix_is_seen():
+    assert [_upstream.mass_settings(HMC(regression, dense_mass=d)) for d in (False, True)] == [
+        False,
+        True,
+    ]
+
+
+def test_a_process_pool_is_described_and_copied():
+    pool = ProcessPoolExecutor(3, multiprocessing.get_context("spawn"), print, ("a",))
+    twin = _upstream.pool_like(pool)
+    assert (_upstream.pool_size(twin), _upstream.pool_start_method(twin)) == (3, "spawn")
+    assert (twin._initializer, twin._initargs) == (print, ("a",))
+
+
+def test_a_model_is_called_as_often_as_by_stock():
+    def calls(cls):
+        seen = []
+        kernel = HMC(lambda: seen.append(regression()))
+        cls(kernel, num_warmup=2, num_samples=2, progress_bar=False).run(KEY)
+        return len(seen)
+
+    assert calls(LowMemMCMC) == calls(MCMC)

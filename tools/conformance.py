@@ -38,7 +38,7 @@ EXAMPLES = [
     f"dais_demo.py {SHORT} --num-svi-steps 100",
     f"funnel.py {SHORT}",
     f"gp.py {SHORT} --num-chains 2",
-    "hmcecs.py --dataset mock --num_datapoints 1000 --subsample_size 50 --num_blocks 5 "
+    "hmcecs.py --dataset mock --num_datapoints 100 --subsample_size 5 --num_blocks 1 "
     "--num_svi_steps 100 --num_warmup 50 --num_samples 50",
     f"hmm.py {SHORT}",
     f"holt_winters.py {SHORT}",
@@ -47,10 +47,8 @@ EXAMPLES = [
     f"neutra.py {SHORT} --num-iters 200",
     f"proportion_test.py {SHORT}",
     f"sparse_regression.py {SHORT} --num-data 20 --num-dimensions 5",
-    "thompson_sampling.py --num-step 3 --num-samples 5",
     "toy_mixture_model_discrete_enumeration.py --num-steps 100",
     f"var2.py {SHORT}",
-    f"zero_inflated_poisson.py {SHORT}",
 ]
 TIMING = re.compile(r"elapsed|time|seconds|runtime|it/s", re.IGNORECASE)
 

@@ -1,7 +1,7 @@
 """Run libraries that are built on NumPyro, on stock and under `install()`, and compare.
 
     pip install pymc bambi numpyro-forecast
-    python -m tools.libraries
+    python -m tools.libraries [CASE ...]
 
 Each is imported before `install()`, as a user would have it. It exits with 1 on a difference, or
 if a library never reached a drop-in.
@@ -55,7 +55,7 @@ def with_forecast() -> dict[str, np.ndarray]:
         noise = numpyro.sample("noise", dist.HalfNormal(1))
         nf.predict(horizon, dist.Normal(0, noise), steps.cumsum(-2))
 
-    key, covariates, data = jax.random.key(0), X[:, None], Y[:30, None]
+    key, (covariates, data) = jax.random.key(0), jax.device_put((X[:, None], Y[:30, None]))
     infer = numpyro.infer
     mcmc = infer.MCMC(infer.NUTS(model), num_warmup=100, num_samples=100, progress_bar=False)
     mcmc.run(key, covariates[:30], data)
@@ -83,7 +83,8 @@ ENTRIES = ((LowMemMCMC, "run"), (LowMemSVI, "run"), (BatchedPredictive, "__call_
 def main() -> int:
     warnings.simplefilter("ignore")
     failed = False
-    for name, case in CASES.items():
+    for name in sys.argv[1:] or CASES:
+        case = CASES[name]
         stock = case()
         jax.clear_caches()  # or a library's own jit would keep what it traced with stock
         spies = [
@@ -98,9 +99,8 @@ def main() -> int:
         ]
         rounded = [key for key in stock if not np.array_equal(stock[key], ours[key])]
         wrong = [key for key in rounded if not np.allclose(stock[key], ours[key], 1e-5, 1e-6)]
-        print(
-            f"{name}: used {used}; of {len(stock)} arrays, {rounded} differ, {wrong} beyond rounding"
-        )
+        print(f"{name}: used {used}, and gave {len(stock)} arrays")
+        print(f"  unequal: {rounded}; beyond rounding: {wrong}")
         failed |= bool(wrong) or not used
     return int(failed)
 

@@ -103,3 +103,10 @@ def test_a_longer_outage_ends_in_an_error_and_the_run_resumes(server, url, monke
     server.start()
     monkeypatch.undo()
     assert_same_run(slow_run(url), unbroken())
+
+
+def test_the_example_runs(cluster, url):
+    example = Path(__file__).parents[2] / "examples/cluster.py"
+    flags = ["--draws", "20", "--scheduler", cluster.scheduler_address]
+    done = subprocess.run([sys.executable, example, url, *flags], capture_output=True, text=True)
+    assert "Predicted (80, 1000)" in done.stdout, done.stderr

@@ -199,3 +199,13 @@ def test_it_pickles_after_compiling():
         pickle.loads(pickle.dumps(svi)).guide.prototype_trace.keys()
         == svi.guide.prototype_trace.keys()
     )
+
+
+@pytest.mark.filterwarnings("error")
+def test_where_warnings_are_errors_a_loss_that_is_not_finite_is_printed_and_run_goes_on(capsys):
+    def model():
+        numpyro.factor("f", numpyro.param("p", 1.0) * np.nan)
+
+    svi = LowMemSVI(model, lambda: None, numpyro.optim.Adam(0.1), numpyro.infer.Trace_ELBO())
+    assert len(svi.run(KEY, 3, progress_bar=False).losses) == 3
+    assert "The loss is nan at step 1" in capsys.readouterr().err
