@@ -1,6 +1,6 @@
 """Many coins, each with its own fairness: fit on one device, and predict within its memory.
 
-It is a stock NumPyro script but for two imports. The data goes to JAX's last device, such as a GPU.
+It is a stock NumPyro script but for its imports. The data goes to JAX's last device, such as a GPU.
 """
 
 import argparse
@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.infer import Trace_ELBO
 
-from numpyro_lowmem import BatchedPredictive as Predictive, LowMemSVI as SVI
+from numpyro_lowmem.infer import SVI, Predictive, Trace_ELBO
 
 FLIPS = 10
 

@@ -1,6 +1,6 @@
 """A dense constant covariance: SVI in a hand-written loop, then NUTS under NeuTra.
 
-It is a stock NumPyro script but for two imports. `svi.fit(key, steps, keep_best=True)` would do
+It is a stock NumPyro script but for its imports. `svi.fit(key, steps, keep_best=True)` would do
 what its loop does.
 """
 
@@ -12,11 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.infer import NUTS, Trace_ELBO
-from numpyro.infer.autoguide import AutoMultivariateNormal
-from numpyro.infer.reparam import NeuTraReparam
 
-from numpyro_lowmem import LowMemMCMC as MCMC, LowMemSVI as SVI
+from numpyro_lowmem.infer import MCMC, NUTS, SVI, Trace_ELBO
+from numpyro_lowmem.infer.autoguide import AutoMultivariateNormal
+from numpyro_lowmem.infer.reparam import NeuTraReparam
 
 PARAMETERS = 16
 

@@ -1,6 +1,6 @@
 """A low-rank guide over 2,198,596 latents, fitted by a plain Python loop.
 
-It is a stock NumPyro script but for two imports. Stock's default rank here is 1,483, whose factor
+It is a stock NumPyro script but for its imports. Stock's default rank here is 1,483, whose factor
 alone takes 12 GiB.
 """
 
@@ -11,9 +11,9 @@ import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.infer import Trace_ELBO
 
-from numpyro_lowmem import AutoLowRank as AutoLowRankMultivariateNormal, LowMemSVI as SVI
+from numpyro_lowmem.infer import SVI, Trace_ELBO
+from numpyro_lowmem.infer.autoguide import AutoLowRankMultivariateNormal
 
 LATENTS, FEATURES, BATCH = 2_198_596, 4, 50_000
 

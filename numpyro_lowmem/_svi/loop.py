@@ -23,6 +23,10 @@ _FREEING_SECONDS = 0.01
 _NEVER = np.iinfo(np.int32).max
 
 
+class StateChanges(ValueError):
+    """A step returns a state with other fields than it was given, which no loop can carry."""
+
+
 class Carry(NamedTuple):
     """Everything that a fit needs in order to go on."""
 
@@ -201,6 +205,11 @@ def _step_function(
 ) -> Callable[..., Any]:
     def step(carry: Carry, batch: Any, guard: Any) -> tuple[Carry, Any, Any]:
         state, loss = update(carry.state, batch)
+        if jax.tree.structure(state) != jax.tree.structure(carry.state):
+            raise StateChanges(
+                "A step changes the fields of the state, as when an ELBO with several particles "
+                "drops the model's mutable sites. Use one particle, or `run`."
+            )
         is_finite, is_good = jnp.isfinite(loss), jnp.bool_(True)
         count = carry.step + 1
         # The plain mean at first, so that the start carries no more weight than any other step.

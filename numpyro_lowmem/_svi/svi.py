@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpyro import handlers
 from numpyro.infer import SVI
 from numpyro.infer.svi import SVIRunResult
@@ -36,7 +37,7 @@ from .feed import Feed, make_feed
 from .fitting import FitProgress, Fitting, stack_size
 from .forecast import forecast
 from .lifted import factor_shape
-from .loop import Loop, Rules
+from .loop import Loop, Rules, StateChanges
 from .losses import LossWatch, report_bad_step, reproducible
 from .result import FitResult, on_host
 from .scaling import ScaleSites, describe_scales, row_scales
@@ -127,25 +128,33 @@ class LowMemSVI(SVI):
         with self._timed() as watch, self._placed((args, kwargs)) as device:
             args, kwargs = move_to((args, kwargs), device)
             step = self._stepper(stable_update, forward_mode_differentiation)
-            loop = self._loop(
-                lambda state, _: step(state, *args, **kwargs),
-                self._seed(rng_key, init_state, init_params, args, kwargs, device),
-                None,
-                Rules(guarded=not stable_update),
-                device,
-                watch,
-            )
+
+            def looping(seed: Seed) -> Loop:
+                rules = Rules(guarded=not stable_update)
+                return self._loop(
+                    lambda state, _: step(state, *args, **kwargs), seed, None, rules, device, watch
+                )
+
+            seed, first = self._seed(rng_key, init_state, init_params, args, kwargs, device), []
+            try:
+                loop = looping(seed)
+            except StateChanges:  # only the first step does that, and stock takes it as it is
+                state, loss = step(seed.make(), *args, **kwargs)
+                loop, first = looping(Seed.copying(self, state)), [loss]
+            del seed
 
             def on_bad_step(step: int, loss: Any) -> bool:
                 self.last_good_state = owned_copy(loop.carry.state)
                 report_bad_step(
-                    step,
+                    step + len(first),
                     loss,
                     "The run goes on, as in stock; svi.last_good_state is the state before",
                 )
                 return True
 
-            losses, _ = Fitting(loop, num_steps, self.get_params, on_bad_step, progress_bar).run()
+            rest = num_steps - len(first)
+            losses, _ = Fitting(loop, rest, self.get_params, on_bad_step, progress_bar).run()
+            losses = np.concatenate([first, losses]) if first else losses
             state = loop.carry.state
             return SVIRunResult(self.get_params(state), state, jnp.asarray(losses))
 

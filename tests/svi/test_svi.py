@@ -209,3 +209,21 @@ def test_where_warnings_are_errors_a_loss_that_is_not_finite_is_printed_and_run_
     svi = LowMemSVI(model, lambda: None, numpyro.optim.Adam(0.1), numpyro.infer.Trace_ELBO())
     assert len(svi.run(KEY, 3, progress_bar=False).losses) == 3
     assert "The loss is nan at step 1" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:.*mutable state")
+@pytest.mark.parametrize("steps", [1, 4])
+def test_run_is_stocks_where_the_first_step_drops_the_mutable_state(steps):
+    def model():
+        seen = numpyro.primitives.mutable("seen", {"value": 0.0})
+        seen["value"] = seen["value"] + 1
+        numpyro.factor("f", -((numpyro.param("p", 0.0) - seen["value"]) ** 2))
+
+    def fitter(cls):
+        return cls(model, lambda: None, numpyro.optim.Adam(0.1), numpyro.infer.Trace_ELBO(3))
+
+    ours, stock = (fitter(cls).run(KEY, steps) for cls in (LowMemSVI, numpyro.infer.SVI))
+    np.testing.assert_allclose(ours.losses, stock.losses, rtol=1e-5)
+    np.testing.assert_allclose(ours.params["p"], stock.params["p"], rtol=1e-5)
+    with pytest.raises(ValueError, match="one particle"):
+        fitter(LowMemSVI).fit(KEY, steps)
