@@ -89,6 +89,17 @@ def test_a_dense_mass_matrix_that_cannot_fit_is_never_allocated():
         LowMemMCMC(NUTS(model, dense_mass=True), num_warmup=1, num_samples=1).run(KEY)
 
 
+def test_measuring_a_given_mass_matrix_leaves_it_usable():
+    def run(cls):
+        given = {("beta",): jax.numpy.array([1.0, 2.0])}
+        kernel = NUTS(regression, dense_mass=[("beta",)], inverse_mass_matrix=given)
+        mcmc = cls(kernel, num_warmup=0, num_samples=3, progress_bar=False)
+        mcmc.run(KEY)
+        return mcmc
+
+    assert_same_run(run(LowMemMCMC), run(MCMC))
+
+
 def test_the_timing_accounts_for_the_whole_call():
     mcmc = LowMemMCMC(
         NUTS(regression),
