@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -106,6 +107,7 @@ def main() -> int:
     )
     parser.add_argument("--port", type=int, default=8333)
     port = parser.parse_args().port
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="s3-server-") as folder:
         server = Server(Path(folder), port)
         server.start()

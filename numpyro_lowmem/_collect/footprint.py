@@ -118,7 +118,9 @@ class Intake:
         except NoRoomError as error:
             found["problems"] += (self.explain(error),)
             return found | {"collect_fields": self.rules_within(error.room)}
-        return found if target.root or self.on_disk else self._to_stay_in_memory(placement) | found
+        if target.root or self.on_disk or found["problems"]:
+            return found
+        return found | self._to_stay_in_memory(placement)
 
     def explain(self, error: NoRoomError) -> str:
         """The refusal of a small disk, with the `collect_fields` that would fit it."""

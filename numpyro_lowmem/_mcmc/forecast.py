@@ -10,7 +10,8 @@ from .._runtime.forecast import (
     memory_problems,
     tree_bytes,
 )
-from .request import Plan
+from .kernels import twin
+from .request import Plan, Request, Settings, StatesTooLarge
 
 _REMEDY = (
     "One step of the model takes most of that, and no budget shrinks it: use "
@@ -18,7 +19,17 @@ _REMEDY = (
 )
 
 
-def forecast(plan: Plan) -> Forecast:
+def forecast(request: Request, settings: Settings) -> Forecast:
+    """A twin of the kernel is initialised, so the user's is left as it was."""
+    try:
+        plan = dataclasses.replace(request, kernel=twin(request.kernel)).trace(settings)
+    except StatesTooLarge as error:
+        nbytes, where = error.nbytes, "only the states are counted"
+        return Forecast({}, 0, nbytes, 0, nbytes, 0, nbytes, where, (str(error),))
+    return _of_plan(plan)
+
+
+def _of_plan(plan: Plan) -> Forecast:
     """It compiles the advance, and neither calls it nor makes its block."""
     program, intake, chains = plan.program, plan.intake, plan.start.chains
     rows = plan.rows(intake.placement().block_size)
@@ -28,7 +39,9 @@ def forecast(plan: Plan) -> Forecast:
     data = program.constants.host_bytes + tree_bytes(plan.traced)
     # Each lane has a state, each call makes another, and `last_state` stacks them all at the end.
     lanes = chains.num_lanes
-    running = (lanes + threads + 1) * plan.state_bytes + threads * temporary
+    # A commit to disk holds one more, and its copy in the record.
+    on_disk = not intake.placement().in_memory
+    running = (lanes + threads + 2 * on_disk) * plan.state_bytes + threads * temporary
     step = data + max(running, (2 * lanes + 1) * plan.state_bytes)
     outlook, compiling = intake.outlook(), compile_bytes(program.survey.size)
     removed = {path.removeprefix(intake.prefix) for path in program.fields.removed}
@@ -38,7 +51,8 @@ def forecast(plan: Plan) -> Forecast:
     )
     on_host = device_room(plan.settings.device) is None
     found = Forecast(
-        held_bytes=intake.held_bytes(threads, rows),
+        # The store's threads are slow to give about a block back to the system.
+        held_bytes=intake.held_bytes(threads, rows) + on_disk * intake.block_bytes(rows),
         step_bytes=step if on_host else plan.state_bytes,
         compile_bytes=compiling,
         device_bytes=step + (threads + 1) * intake.block_bytes(rows),
@@ -64,7 +78,7 @@ def refuse_if_hopeless(plan: Plan) -> None:
     room = device_room(plan.settings.device) or available_memory()
     if bound + plan.intake.held_bytes(1) <= room:
         return
-    found = forecast(plan)
+    found = _of_plan(plan)
     # Compilation has been paid for by now.
     if found.step_bytes + found.held_bytes > available_memory() or found.device_bytes > room:
         raise MemoryError(f"This run cannot finish, so it was not started.\n\n{found}")

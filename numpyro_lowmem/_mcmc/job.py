@@ -171,7 +171,9 @@ class Job:
         )
 
     def _draws_so_far(self) -> str:
-        return f"{min(self._collector.num_draws)} of {self._schedule.num_draws} draws per chain"
+        least, most = min(self._collector.num_draws), max(self._collector.num_draws)
+        count = f"{least} to {most}" if least < most else least
+        return f"{count} of {self._schedule.num_draws} draws per chain"
 
     def _leave_unfinished(self, cause: str) -> None:
         collector, steps = self._collector, [lane.committed_step for lane in self._lanes]

@@ -1,7 +1,6 @@
 """`LowMemMCMC`: stock's interface on top of the block-wise sampler."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from .._collect.rules import CollectFields, parse_rules
 from .._results.export import to_datatree
 from .._results.posterior import Posterior
 from .._runtime import constants
-from .._runtime.arguments import require_no_key
+from .._runtime.arguments import require_model_arguments
 from .._runtime.budget import resolve_budget, usable_cores
 from .._runtime.devices import computing_on, move_to, resolve_device
 from .._runtime.executors import Workers, check_executor
@@ -29,7 +28,6 @@ from .callbacks import Callback, until_converged
 from .chains import Chains
 from .forecast import forecast
 from .job import Job
-from .kernels import twin
 from .program import Program
 from .request import Request, Settings
 from .schedule import Schedule
@@ -219,13 +217,13 @@ class LowMemMCMC(_upstream.StockMCMC):
 
         It initialises one chain and compiles, but takes no step and leaves this object as it was.
         """
-        require_no_key(getattr(self.sampler, "model", None), args, kwargs)
+        require_model_arguments(getattr(self.sampler, "model", None), args, kwargs)
         with self._placed() as device:
             key = jax.random.key(0)
             call = move_to((key, init_params, self.post_warmup_state, args, kwargs), device)
             target = self._segments.target(self._target, is_warmup=False)
             request, settings = self._request("run", target, None, device, extra_fields, *call)
-            return forecast(dataclasses.replace(request, kernel=twin(self.sampler)).trace(settings))
+            return forecast(request, settings)
 
     def get_samples(self, group_by_chain: bool = False) -> Any:
         """The draws, none of them on an accelerator.

@@ -33,6 +33,17 @@ _CALLBACKS_PER_RUN = 50
 _LEAST_DRAWS_PER_CALLBACK = 100
 
 
+class StatesTooLarge(MemoryError):
+    """Not even the first state can be made."""
+
+    def __init__(self, nbytes: int, message: str) -> None:
+        super().__init__(nbytes, message)
+        self.nbytes = nbytes
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """Everything that decides the draws. An executor's workers are sent this."""
@@ -186,8 +197,9 @@ def _require_room_for_states(start: Start, settings: Settings) -> None:
         warnings.simplefilter("ignore")
         needed = tree_bytes(jax.eval_shape(lambda: probe.state(0))) * (start.chains.num_lanes + 1)
     if needed > (room := device_room(settings.device) or available_memory()):
-        raise MemoryError(
+        raise StatesTooLarge(
+            needed,
             f"The chains' states need {format_bytes(needed)}, and {format_bytes(room)} is free. A "
             "dense mass matrix grows with the square of the latents: pass dense_mass=False, or "
-            'name a few small sites, as in dense_mass=[("a", "b")].'
+            'name a few small sites, as in dense_mass=[("a", "b")].',
         )

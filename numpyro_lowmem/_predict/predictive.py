@@ -17,7 +17,7 @@ from .._collect.dispatch import watched_by
 from .._collect.footprint import Intake
 from .._collect.moments import Moments, read_moments
 from .._collect.rules import CollectFields, parse_rules
-from .._runtime.arguments import require_no_key
+from .._runtime.arguments import require_model_arguments
 from .._runtime.budget import resolve_budget
 from .._runtime.devices import computing_on, move_to, resolve_device
 from .._runtime.executors import Workers, check_executor
@@ -154,7 +154,7 @@ class BatchedPredictive(Predictive):
 
         It compiles a batch, but computes none and leaves the store alone.
         """
-        require_no_key(self.model, args, kwargs)
+        require_model_arguments(self.model, args, kwargs)
         with self._placed() as device:
             call = move_to((jax.random.key(0), args, kwargs), device)
             request, target = self._request(device, *call)

@@ -77,6 +77,7 @@ def register(stock: Any, drop_in: Any = None) -> Any:
     It then appears in `numpyro_lowmem.infer`, and in NumPyro under `install`. Without `drop_in`
     this is a decorator. `register(stock, stock)` removes the entry.
     """
+    table.require_stock(table.stock_for(stock))
     if drop_in is None:
         return functools.partial(register, stock)
     swap, packages = _state

@@ -37,14 +37,17 @@ def stock_for(value: Any) -> Any:
     return next((stock for stock, ours in _table.items() if ours is value), value)
 
 
-def add(stock: Any, drop_in: Any) -> None:
-    """Check an entry, and make it. A stock object as its own drop-in removes the entry."""
+def require_stock(stock: Any) -> None:
     home = getattr(stock, "__module__", None) or ""
     if not callable(stock) or isinstance(stock, ModuleType) or home.partition(".")[0] != "numpyro":
         raise TypeError(
-            f"register takes one of NumPyro's classes or functions first, such as "
-            f"numpyro.infer.NUTS, and its drop-in second. It got {stock!r} first."
+            "register takes one of NumPyro's classes or functions first, as in "
+            f"@register(numpyro.infer.NUTS), and its drop-in second. It got {stock!r} first."
         )
+
+
+def add(stock: Any, drop_in: Any) -> None:
+    """Check an entry, and make it. A stock object as its own drop-in removes the entry."""
     if isinstance(stock, type) and not (isinstance(drop_in, type) and issubclass(drop_in, stock)):
         raise TypeError(
             f"A drop-in for {stock.__name__} must be a subclass of it, and {drop_in!r} is not."

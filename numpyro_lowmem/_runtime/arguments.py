@@ -96,14 +96,17 @@ def checked_call(model: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], d
     return call
 
 
-def require_no_key(model: Any, args: Any, kwargs: Any) -> None:
+def require_model_arguments(model: Any, args: Any, kwargs: Any) -> None:
     """The usual slip with `forecast` is to call it as `run` is called."""
-    first = args[0] if args else None
-    looks_like_key = is_key(first) or (isinstance(first, jax.Array) and first.dtype == np.uint32)
-    if looks_like_key and inspect.isfunction(model):
-        try:
+    try:
+        if args and is_key(args[0]) and inspect.isfunction(model):
+            name = next(iter(inspect.signature(model).parameters), "")
+            if "key" not in name and "rng" not in name:
+                raise TypeError("the first is a random key")
+        if inspect.isfunction(model):
             inspect.signature(model, follow_wrapped=False).bind(*args, **kwargs)
-        except TypeError:
-            raise TypeError(
-                "forecast takes the model's arguments alone. Leave out the key."
-            ) from None
+    except TypeError as error:
+        raise TypeError(
+            f"forecast takes the model's arguments alone, and these do not fit it: {error}. Leave "
+            "out the key and the number of steps."
+        ) from None

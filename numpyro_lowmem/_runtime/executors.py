@@ -73,6 +73,20 @@ class Workers:
         self._losses: dict[Hashable, int] = {}
         self._window = None if self._is_dask else _upstream.pool_size(executor)
         self._copies_due = self._window or 0
+        self._require_open()
+
+    def _require_open(self) -> None:
+        try:
+            if self._is_dask and self._executor.status != "running":
+                raise RuntimeError(self._executor.status)
+            if not self._is_dask:
+                self._pool.submit(int)
+        except futures.BrokenExecutor as error:
+            self._replace_pool(error, "this process pool was broken before the call")
+        except RuntimeError:
+            raise ValueError(
+                "The executor has been closed. Make the call inside its `with` block."
+            ) from None
 
     def __enter__(self) -> Self:
         return self
@@ -191,7 +205,9 @@ class Workers:
             self._replace_pool(error)
         self._waiting = {key: task, **self._waiting}
 
-    def _replace_pool(self, error: Exception) -> None:
+    def _replace_pool(
+        self, error: Exception, cause: str = "a worker died and broke its pool"
+    ) -> None:
         """One dead process breaks a `ProcessPoolExecutor` for good, so another is made like it."""
         fresh = _upstream.pool_like(self._executor)
         if fresh is None:
@@ -199,7 +215,7 @@ class Workers:
                 "The executor has lost a worker and takes no more tasks. What was committed is "
                 'safe: make another, and run again with if_exists="resume".'
             ) from error
-        say("a worker died and broke its process pool; going on with a new pool like it.")
+        say(f"{cause}; going on with a new pool like it.")
         if self._pool is not self._executor:
             self._pool.shutdown(wait=False)
         self._pool, self._copies_due = fresh, self._window or 0

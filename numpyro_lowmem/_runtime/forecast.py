@@ -59,16 +59,16 @@ class Forecast:
     def __str__(self) -> str:
         totals = [
             ("peak on the host", self.peak_bytes, ""),
-            ("  blocks and draws", self.held_bytes, "within memory_budget"),
+            ("  blocks and draws", self.held_bytes, "what memory_budget caps"),
             ("  the model's step", self.step_bytes, ""),
             ("  compilation", self.compile_bytes, ""),
-            ("peak on the device", self.device_bytes, ""),
+            ("peak on the device", self.device_bytes, "on a CPU, a part of the host's"),
             ("disk", self.disk_bytes, self.where),
             ("stock NumPyro's peak", self.stock_peak_bytes, ""),
         ]
         lines = [f"{name:<21}{format_bytes(n):>11}  {note}".rstrip() for name, n, note in totals]
-        advice = [*self.notes, *(f"Does not fit: {problem}" for problem in self.problems)]
-        return "\n".join([*self._table(), "", *lines, *([""] if advice else []), *advice])
+        verdict = [f"Does not fit: {problem}" for problem in self.problems] or ["It fits."]
+        return "\n".join([*self._table(), "", *lines, "", *verdict, *self.notes])
 
     __repr__ = __str__
 
@@ -102,7 +102,7 @@ def compile_bytes(operations: int, evaluates: bool = True) -> int:
 
     With `evaluates` the model is also run eagerly, which compiles each of its operations alone.
     """
-    return (170 if evaluates else 120) * MiB + 40_000 * operations
+    return (222 if evaluates else 115) * MiB + 18_000 * operations
 
 
 def device_room(device: Any = None) -> int | None:

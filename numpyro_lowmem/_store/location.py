@@ -90,7 +90,7 @@ class Location:
                 remedy = self._remedy(text)
                 raise StoreError(f"Cannot {action} in {self}: {cause}. {remedy}") from error
             remedy = self.bucket.remedy(text) or self._remedy(text)
-            cause = without_secrets(cause)
+            cause = without_secrets(cause).rstrip(".")
             raise StoreError(f"Cannot {action} in {self}: {cause}. {remedy}") from None
         if self.bucket is not None:
             self.bucket.is_patient = True

@@ -76,7 +76,7 @@ class Target:
             if self.root.names():
                 raise FileExistsError(
                     f"{self.root} holds something that is not a numpyro-lowmem store, so it is "
-                    "left alone. Choose a new or empty directory."
+                    "left alone. Choose a path that is new or empty."
                 )
             self.root.require_writable()
             return None

@@ -31,6 +31,7 @@ from .lifted import factor_shape
 from .loop import Loop, Rules
 from .state import Seed, factors_held
 
+_KEPT_AS = "with its optimiser state"
 # Beside the state and its copy, stock's step holds the scaled factor and its gradients.
 _STOCK_TEMPORARY_FACTORS = 3.5
 # Tracing a dense guide builds the indices of its triangle in NumPy. The two rates are those of
@@ -88,7 +89,7 @@ def forecast(svi: SVI, args: Any, kwargs: Any, device: Any) -> Forecast:
     for name, param in params.items():
         nbytes = round(tree_bytes(param) * state / total)
         leaf = param if hasattr(param, "shape") else jax.ShapeDtypeStruct((), "float32")
-        sites[name] = SiteForecast(leaf.shape, str(leaf.dtype), str(leaf.dtype), nbytes, nbytes)
+        sites[name] = SiteForecast(leaf.shape, str(leaf.dtype), _KEPT_AS, nbytes, nbytes)
     name = f"{svi.guide.prefix}_cov_factor" if isinstance(svi.guide, AutoLowRank) else None
     # `run` returns the constrained params, and a guide keeps its initial ones. A factor is neither.
     copies = 2 * tree_bytes({key: param for key, param in params.items() if key != name})
@@ -113,7 +114,7 @@ def forecast(svi: SVI, args: Any, kwargs: Any, device: Any) -> Forecast:
 def _dense_estimate(svi: SVI, loc: Any, device: Any) -> Forecast:
     square = loc.size**2 * loc.dtype.itemsize
     own, dtype = factors_held(svi) * square // 2, str(loc.dtype)
-    site = SiteForecast((loc.size * (loc.size + 1) // 2,), dtype, dtype, own, own)
+    site = SiteForecast((loc.size * (loc.size + 1) // 2,), dtype, _KEPT_AS, own, own)
     step = own + _DENSE_TEMPORARY_SQUARES * square
     found = Forecast(
         {f"{svi.guide.prefix}_scale_tril": site},
@@ -145,8 +146,8 @@ def _with_rank(found: Forecast, svi: SVI, name: str, factor: Any, device: Any) -
     most = min(most, ranks.largest_rank(dim, min(room, budget or room), itemsize, held))
     if most >= rank:
         return found
-    remedy = f"Pass rank={most}" if most > 0 else "No rank would fit: use AutoNormal"
-    remedy += "; factored_adam needs a third of Adam's memory." if held > 1 else "."
+    remedy = f"Pass rank={most} or less" if most > 0 else "No rank would fit: use AutoNormal"
+    remedy += "; numpyro_lowmem.factored_adam needs a third of Adam's memory." if held > 1 else "."
     problems = memory_problems(found, device, remedy) or (
         f"Rank {rank} needs {format_bytes(ranks.fit_bytes(dim, rank, itemsize, held))}, and there "
         f"is room for {format_bytes(min(room, budget or room))}. {remedy}",

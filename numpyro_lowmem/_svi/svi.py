@@ -16,7 +16,7 @@ from numpyro.optim import Minimize
 
 from .. import _upstream
 from .._runtime import digest
-from .._runtime.arguments import checked_call, require_no_key
+from .._runtime.arguments import checked_call, require_model_arguments
 from .._runtime.budget import resolve_budget
 from .._runtime.devices import (
     computing_on,
@@ -282,7 +282,7 @@ class LowMemSVI(SVI):
 
         It compiles a step, but allocates no param, and leaves the guide as it was.
         """
-        require_no_key(self.model, args, kwargs | self.static_kwargs)
+        require_model_arguments(self.model, args, kwargs | self.static_kwargs)
         with self._placed((args, kwargs)) as device:
             args, kwargs = move_to((args, kwargs), device)
             return forecast(self, args, kwargs, device)

@@ -64,5 +64,5 @@ if TYPE_CHECKING:
     MCMC = LowMemMCMC
     Predictive = BatchedPredictive
     SVI = LowMemSVI
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

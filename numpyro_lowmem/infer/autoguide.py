@@ -27,5 +27,5 @@ if TYPE_CHECKING:
     from .._svi.guide import AutoLowRank
 
     AutoLowRankMultivariateNormal = AutoLowRank
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

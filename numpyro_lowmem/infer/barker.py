@@ -7,5 +7,5 @@ from .._registry.mirror import mirror
 if TYPE_CHECKING:
     from numpyro.infer.barker import BarkerMH as BarkerMH, BarkerMHState as BarkerMHState
 
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

@@ -10,5 +10,5 @@ if TYPE_CHECKING:
         vsbc_diagnostic as vsbc_diagnostic,
     )
 
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

@@ -20,5 +20,5 @@ if TYPE_CHECKING:
         guess_max_plate_nesting as guess_max_plate_nesting,
     )
 
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

@@ -14,5 +14,5 @@ if TYPE_CHECKING:
         ESSState as ESSState,
     )
 
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

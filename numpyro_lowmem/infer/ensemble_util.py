@@ -10,5 +10,5 @@ if TYPE_CHECKING:
         get_nondiagonal_indices as get_nondiagonal_indices,
     )
 
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

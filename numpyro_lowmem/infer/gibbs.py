@@ -30,5 +30,5 @@ if TYPE_CHECKING:
         with_conditioning as with_conditioning,
     )
 
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

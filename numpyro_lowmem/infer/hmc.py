@@ -13,5 +13,5 @@ if TYPE_CHECKING:
         momentum_generator as momentum_generator,
     )
 
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

@@ -14,5 +14,5 @@ if TYPE_CHECKING:
         estimate_likelihood as estimate_likelihood,
     )
 
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

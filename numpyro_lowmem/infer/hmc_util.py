@@ -23,5 +23,5 @@ if TYPE_CHECKING:
         welford_covariance as welford_covariance,
     )
 
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

@@ -7,5 +7,5 @@ from .._registry.mirror import mirror
 if TYPE_CHECKING:
     from numpyro.infer.importance import psis_diagnostic as psis_diagnostic
 
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

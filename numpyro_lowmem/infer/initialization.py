@@ -14,5 +14,5 @@ if TYPE_CHECKING:
         init_to_value as init_to_value,
     )
 
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

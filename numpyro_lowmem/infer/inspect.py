@@ -14,5 +14,5 @@ if TYPE_CHECKING:
         render_model as render_model,
     )
 
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

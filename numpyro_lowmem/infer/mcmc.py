@@ -10,5 +10,5 @@ if TYPE_CHECKING:
     from .._mcmc.mcmc import LowMemMCMC
 
     MCMC = LowMemMCMC
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

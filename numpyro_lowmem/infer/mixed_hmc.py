@@ -7,5 +7,5 @@ from .._registry.mirror import mirror
 if TYPE_CHECKING:
     from numpyro.infer.mixed_hmc import MixedHMC as MixedHMC, MixedHMCState as MixedHMCState
 
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

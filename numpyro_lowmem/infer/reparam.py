@@ -18,5 +18,5 @@ if TYPE_CHECKING:
         UnitJacobianReparam as UnitJacobianReparam,
     )
 
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

@@ -26,5 +26,5 @@ if TYPE_CHECKING:
     from .._predict.predictive import BatchedPredictive
 
     Predictive = BatchedPredictive
-
-__getattr__, __dir__ = mirror(__name__)
+else:
+    __getattr__, __dir__ = mirror(__name__)

@@ -184,6 +184,9 @@ def test_what_cannot_be_sent_or_separated_is_refused(pool, store):
         LowMemMCMC(NUTS(lambda: lock), executor=pool, store=store, **settings).run(KEY)
     with pytest.raises(TypeError, match="Cannot send the model's arguments"):
         BatchedPredictive(regression, DRAWS, executor=pool, store=store)(KEY, lock)
+    pool.shutdown()
+    with pytest.raises(ValueError, match="has been closed"):
+        walk(executor=pool, store=store)
     assert not store.exists()
     with pytest.raises(ValueError, match="AIES.*cannot be separate"):
         LowMemMCMC(AIES(regression), executor=pool, chain_method="vectorized", **settings)

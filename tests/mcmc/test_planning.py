@@ -36,7 +36,7 @@ def test_a_forecast_changes_no_draw_and_is_flat_in_the_draws_on_disk(tmp_path):
 
     ours, stock = sampler(LowMemMCMC), sampler(MCMC)
     with pytest.raises(TypeError, match="Leave out the key"):
-        ours.forecast(KEY, 1, 2)
+        ours.forecast(KEY)
     assert ours.forecast().disk_bytes == 0
     ours.run(KEY), stock.run(KEY)
     assert_same_run(ours, stock)
@@ -85,8 +85,10 @@ def test_a_dense_mass_matrix_that_cannot_fit_is_never_allocated():
     def model():
         numpyro.sample("x", dist.Normal().expand([1_000_000]))
 
+    mcmc = LowMemMCMC(NUTS(model, dense_mass=True), num_warmup=1, num_samples=1)
+    assert not mcmc.forecast().fits and "dense_mass=False" in str(mcmc.forecast())
     with pytest.raises(MemoryError, match="TiB.*dense_mass=False"):
-        LowMemMCMC(NUTS(model, dense_mass=True), num_warmup=1, num_samples=1).run(KEY)
+        mcmc.run(KEY)
 
 
 def test_measuring_a_given_mass_matrix_leaves_it_usable():

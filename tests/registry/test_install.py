@@ -163,6 +163,7 @@ def test_a_registered_drop_in_appears_at_once_and_can_be_removed(library):
     [
         (NUTS, MCMC, "must be a subclass"),
         ("MCMC", LowMemMCMC, "one of NumPyro's"),
+        (Subclass, None, "as in @register"),
         (infer.log_likelihood, 3, "must be callable"),
     ],
 )

@@ -105,6 +105,12 @@ def test_a_longer_outage_ends_in_an_error_and_the_run_resumes(server, url, monke
     assert_same_run(slow_run(url), unbroken())
 
 
+def test_a_closed_client_is_refused(client, url):
+    client.close()
+    with pytest.raises(ValueError, match="has been closed"):
+        slow_run(url, executor=client)
+
+
 def test_the_example_runs(cluster, url):
     example = Path(__file__).parents[2] / "examples/cluster.py"
     flags = ["--draws", "20", "--scheduler", cluster.scheduler_address]
