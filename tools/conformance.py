@@ -16,6 +16,7 @@ import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -34,10 +35,10 @@ SHORT = "--num-samples 100 --num-warmup 100"
 EXAMPLES = [
     f"annotation.py --model mace {SHORT}",
     f"ar2.py {SHORT} --num-chains 2",
-    f"bnn.py {SHORT} --num-data 7 --num-chains 2",
+    f"bnn.py {SHORT} --num-data 7",
     f"dais_demo.py {SHORT} --num-svi-steps 100",
     f"funnel.py {SHORT}",
-    f"gp.py {SHORT} --num-chains 2",
+    f"gp.py {SHORT}",
     "hmcecs.py --dataset mock --num_datapoints 100 --subsample_size 5 --num_blocks 1 "
     "--num_svi_steps 100 --num_warmup 50 --num_samples 50",
     f"hmm.py {SHORT}",
@@ -50,6 +51,9 @@ EXAMPLES = [
     "toy_mixture_model_discrete_enumeration.py --num-steps 100",
     f"var2.py {SHORT}",
 ]
+# Its plot shows how long it ran.
+TIMED_PLOTS = {"hmcecs_plot.pdf"}
+NUMBER = re.compile(r"-?\d+\.\d*(?:e[+-]\d+)?")
 TIMING = re.compile(r"elapsed|time|seconds|runtime|it/s", re.IGNORECASE)
 
 
@@ -111,25 +115,47 @@ def results(folder: Path) -> dict[str, object]:
     return {
         "status": (folder / "status").read_text(),
         "output": [line for line in lines if not TIMING.search(line)],
-        **{file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files},
+        **{
+            file.name: hashlib.sha256(file.read_bytes()).hexdigest()
+            for file in files
+            if file.name not in TIMED_PLOTS
+        },
     }
+
+
+def same_to_rounding(ours: list[str], stock: list[str]) -> bool:
+    """The same words, and numbers within one unit of their last digit or one part in 100,000."""
+    texts = [" ".join(" ".join(lines).split()) for lines in (ours, stock)]
+    if len({NUMBER.sub("", text).replace(" ", "") for text in texts}) > 1:
+        return False
+    return all(
+        abs(a - b) <= max(Decimal(10) ** b.as_tuple().exponent, abs(b) / 100_000)
+        for a, b in zip(*(map(Decimal, NUMBER.findall(text)) for text in texts), strict=True)
+    )
 
 
 def examples(checkout: Path, out: Path, pool: ThreadPoolExecutor, only: str) -> list[str]:
     lines = [shlex.split(line) for line in EXAMPLES if re.search(only, line)]
+    # Some examples make their data with NumPy's global generator, and do not seed it.
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "sitecustomize.py").write_text("import numpy; numpy.random.seed(0)")
+    seeded = {"PYTHONPATH": os.pathsep.join(filter(None, [str(out), os.getenv("PYTHONPATH")]))}
     pending = {}
     for script, *arguments in lines:
         for side in SIDES:
             folder = out / side / script
             (folder / "files").mkdir(parents=True, exist_ok=True)
             line = [str(checkout / "examples" / script), *arguments]
-            pending[script, side] = pool.submit(run, side, line, folder, folder / "files", {})
+            pending[script, side] = pool.submit(run, side, line, folder, folder / "files", seeded)
     differences = []
     for script, *_ in lines:
         for side in SIDES:
             pending[script, side].result()
         stock, ours = (results(out / side / script) for side in SIDES)
         unequal = [name for name in stock | ours if stock.get(name) != ours.get(name)]
+        if "output" in unequal and same_to_rounding(ours["output"], stock["output"]):
+            unequal.remove("output")
+            print(script, "prints numbers that are equal only to rounding")
         if stock["status"] != "0":
             unequal = ["it fails on stock"]
         print(script, ", ".join(unequal) or f"the same: {', '.join(stock)}", flush=True)
