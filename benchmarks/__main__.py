@@ -13,6 +13,7 @@ from .harness import ROOT, Session
 # Each is a function of a `Session`, named as "module:function".
 SUITES = {
     "cohort": "sampling:cohort",
+    "storing": "sampling:storing",
     "schools": "sampling:schools",
     "growth": "sampling:growth",
     "reuse": "sampling:reuse",

@@ -32,8 +32,9 @@ def main(job: str, folder: str, settings: str) -> None:
     extra = next(steps, {})
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     # A job may end with work of the benchmark's own, and says what that cost.
-    wall, peak = wall - extra.pop("untimed_s", 0), extra.pop("peak_until_then", peak_rss())
-    report = {"base": base, "peak": peak, "wall": wall, "cpu": cpu, "extra": extra}
+    untimed, peak = extra.pop("untimed_s", 0), extra.pop("peak_until_then", peak_rss())
+    report = {"base": base, "peak": peak, "wall": wall - untimed, "cpu": cpu, "extra": extra}
+    report["ended"] = time.time() - untimed
     (Path(folder) / "result.json").write_text(json.dumps(report))
 
 

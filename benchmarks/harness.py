@@ -97,6 +97,7 @@ class Session:
                 log.seek(0)
                 raise RuntimeError(f"{job} {settings} failed:\n{log.read().decode()[-4000:]}")
             report = json.loads((Path(folder) / "result.json").read_text())
+        trace = [(when - trace[0][0], rss) for when, rss in trace if when <= report["ended"]]
         peak = max(report["peak"], *(rss for _, rss in trace))
         return Result(
             peak, peak - report["base"], report["wall"], report["cpu"], report["extra"], trace
@@ -104,11 +105,11 @@ class Session:
 
 
 def _watch(process: psutil.Popen) -> list[tuple[float, float]]:
-    began, trace = time.monotonic(), []
+    trace = []
     while process.poll() is None:
         try:
             family = [process, *process.children(recursive=True)]
-            trace.append((time.monotonic() - began, sum(p.memory_info().rss for p in family) / MiB))
+            trace.append((time.time(), sum(p.memory_info().rss for p in family) / MiB))
         except psutil.NoSuchProcess:
             continue
         time.sleep(0.2)

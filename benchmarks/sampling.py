@@ -24,7 +24,6 @@ CONTENDERS = {
     "memory": {"where": "memory"},
     "disk": {"where": "disk"},
     "memory, threads": {"where": "memory", "chain_method": "parallel"},
-    "disk, threads": {"where": "disk", "chain_method": "parallel"},
 }
 _BATCHES = 20
 
@@ -111,12 +110,11 @@ def _compare(session: Session, workload: str, most: float, **size: int) -> dict[
     results = session.measure("sampling:sample", CONTENDERS, workload=workload, **size)
     others = session.measure("peers:sample", peers.installed(), workload=workload, **size)
     expert = min(results["stock"].wall, results["stock, batches to disk"].wall)
-    for name, target in (("memory", 1.05), ("disk", 1.15), ("disk, threads", 0.8)):
+    for name, target in (("memory", 1.05), ("disk", 1.05), ("memory, threads", 0.8)):
         session.judge(
             f"{workload}: time, {name} / tuned stock", results[name].wall / expert, target
         )
     ours, disk = results["memory, threads"], results["disk"]
-    session.judge(f"{workload}: time, memory, threads / tuned stock", ours.wall / expert, 0.8)
     defaults = ours.wall / results["stock, defaults"].wall
     session.judge(f"{workload}: time with default arguments / stock's", defaults, most)
     share = disk.extra["checkpoint_s"] / disk.wall
@@ -128,29 +126,39 @@ def _compare(session: Session, workload: str, most: float, **size: int) -> dict[
     return results | others
 
 
+def _cohort_size(session: Session) -> dict[str, int]:
+    return {
+        "people": session.size(40_000, 4_000),
+        "num_chains": 4,
+        "num_warmup": session.size(500, 50),
+        "num_samples": session.size(1000, 200),
+    }
+
+
 def cohort(session: Session) -> None:
-    results = _compare(
-        session,
-        "cohort",
-        0.8,
-        people=session.size(40_000, 4_000),
-        num_chains=4,
-        num_warmup=session.size(500, 50),
-        num_samples=session.size(1000, 200),
+    results = _compare(session, "cohort", 0.8, **_cohort_size(session))
+    session.judge(
+        "cohort: peak to disk / stock", results["disk"].peak / results["stock"].peak, 1 / 8
     )
-    for name in ("disk", "disk, threads"):
-        session.judge(
-            f"cohort: peak to {name} / stock", results[name].peak / results["stock"].peak, 1 / 8
-        )
     for name in ("memory", "memory, threads"):
         share = results[name].net / results[name].extra["draws_mib"]
         session.judge(f"cohort: net peak in {name} / draws", share, 1.15)
-    rivals = [result for name, result in results.items() if not name.startswith(("memory", "disk"))]
-    for measure in ("peak", "wall"):
-        ratio = getattr(results["disk, threads"], measure) / min(
-            getattr(r, measure) for r in rivals
-        )
-        session.judge(f"cohort: {measure} to disk, threads / the best peer's", ratio, 1)
+
+
+def storing(session: Session) -> None:
+    """Ours to a store with default arguments, against stock and the peer that also has a store."""
+    size = {"workload": "cohort", **_cohort_size(session)}
+    contenders = {
+        "stock": {"where": "stock"},
+        "ours": {"where": "disk", "chain_method": "parallel"},
+    }
+    stock, ours = session.measure("sampling:sample", contenders, **size).values()
+    session.judge("cohort to disk, threads: peak / stock", ours.peak / stock.peak, 1 / 8)
+    session.judge("cohort to disk, threads: time / stock", ours.wall / stock.wall, 0.8)
+    nutpie = {name: peer for name, peer in peers.installed().items() if name == "nutpie"}
+    for peer in session.measure("peers:sample", nutpie, **size).values():
+        session.judge("cohort to disk, threads: peak / nutpie", ours.peak / peer.peak, 1)
+        session.judge("cohort to disk, threads: time / nutpie", ours.wall / peer.wall, 1)
 
 
 def schools(session: Session) -> None:

@@ -99,13 +99,15 @@ class Chains:
             rows, known = rows[unsettled & ~far], known[unsettled & ~far]
             if not len(rows):
                 break
-        rows = np.concatenate([rows, *slow])
+        rows = np.sort(np.concatenate([rows, *slow]))
         if len(rows):
             time[rows], _ = estimator(self._correlations(rows, self._by_fft(rows)), self.draws)
         return time
 
     def _correlations(self, rows: np.ndarray, covariances: np.ndarray) -> np.ndarray:
-        rho = 1 - (self._within[rows, None] - covariances) / self._total[rows, None]
+        rho = covariances - self._within[rows, None]
+        rho /= self._total[rows, None]
+        rho += 1
         rho[:, 0] = 1
         return rho
 
@@ -119,9 +121,10 @@ class Chains:
         length = 2 * scipy.fft.next_fast_len(self.draws, real=True)
         signal = np.zeros((len(rows), length), self._padded.dtype)
         power = np.zeros((len(rows), length + 2), self._padded.dtype)
+        chosen = slice(None) if len(rows) == len(self._padded) else rows  # a view, not a copy
         # The transform is linear, so the chains' spectra are summed and inverted once.
         for chain in range(self.chains):
-            signal[:, : self.draws] = self._padded[rows, chain, : self.draws]
+            signal[:, : self.draws] = self._padded[chosen, chain, : self.draws]
             parts = scipy.fft.rfft(signal).view(power.dtype)
             power += np.square(parts, out=parts)
         del signal, parts

@@ -49,6 +49,7 @@ class Driver(Rounds):
         self._checkpoint_bytes = plan.checkpoint_bytes
         self._watch, self._workers, self._is_over = watch, watch.workers, is_over
         self._draw_bytes = table.schema.stored_nbytes * table.layout.lane_width
+        self._in_memory = table.in_memory
         self._x64 = uses_x64()
         self._failed = False
         self._phase_began: dict[str, float] = {}
@@ -87,6 +88,10 @@ class Driver(Rounds):
                     for future in wait(running, 0.2, FIRST_COMPLETED).done:
                         del running[future]
                         future.result()
+                    # Concurrent calls cycle their small buffers through all that compiling has
+                    # freed, and would make it resident again within a second or two.
+                    if not self._in_memory:  # beside draws in memory, that is too little to mind
+                        release_freed_memory()
             except BaseException:
                 self._failed = True
                 raise
