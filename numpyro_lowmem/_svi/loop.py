@@ -205,7 +205,7 @@ def _step_function(
 ) -> Callable[..., Any]:
     def step(carry: Carry, batch: Any, guard: Any) -> tuple[Carry, Any, Any]:
         state, loss = update(carry.state, batch)
-        if jax.tree.structure(state) != jax.tree.structure(carry.state):
+        if len({jax.tree.structure(state), jax.tree.structure(carry.state)}) > 1:
             raise StateChanges(
                 "A step changes the fields of the state, as when an ELBO with several particles "
                 "drops the model's mutable sites. Use one particle, or `run`."
