@@ -16,7 +16,7 @@ test test-services test-patches: export JAX_COMPILATION_CACHE_DIR = $(abspath $(
 test test-services test-patches: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-services: $(VENV)/.dask $(WEED)
 	$(BIN)/python -m pytest -q -m services tests/services $(ARGS)
@@ -31,7 +31,7 @@ test-all:
 	set -e; for python in $(PYTHONS); do for numpyro in $(NUMPYROS); do \
 		oldest=$$([ $$python$$numpyro = python3.110.21 ] && $$python tools/oldest.py || true); \
 		$(MAKE) test PYTHON=$$python VENV=$(VENV)-$$(basename $$python)-$$numpyro \
-			PINS="numpyro==$$numpyro.* $$oldest"; \
+			PINS="numpyro==$$numpyro.* $$oldest" ARGS="-m 'not services' $(ARGS)"; \
 	done; done
 
 s3: $(WEED)

@@ -45,7 +45,7 @@ def main() -> int:
     parser.add_argument("--quick", action="store_true", help="small sizes; targets do not apply")
     parser.add_argument("--repeats", type=int, help="runs per timing: 3, or 1 with --quick")
     parser.add_argument(
-        "--shorten", type=int, default=1, help="divide the iterations of spectrum-nuts and fits"
+        "--shorten", type=int, default=1, help="divide the iterations of spectrum-nuts, fits, wide"
     )
     parser.add_argument("--out", type=Path, default=ROOT / "benchmarks" / "results")
     settings = parser.parse_args()

@@ -39,7 +39,7 @@ class Session:
     repeats: int
     scratch: Path
     shorten: int = 1
-    """Divides the iterations of the two longest timings, whose rows then say so."""
+    """Divides the iterations of the longest suites, whose rows then say so."""
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     results: dict[str, Result] = dataclasses.field(default_factory=dict)
 

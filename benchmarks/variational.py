@@ -100,9 +100,14 @@ def wide(session: Session) -> None:
     results = session.measure("variational:low_rank", loops, latents=latents, rank=30, how="loop")
     speedup = results["stock"].extra["step_s"] / results["ours"].extra["step_s"]
     session.judge("wide: a step of the plain loop, stock's time / ours", speedup, at_least=5)
-    script = {"the script": {"latents": latents, "steps": session.size(1000, 10)}}
+    script = {
+        "the script": {
+            "latents": latents,
+            "steps": (steps := session.size(1000 // session.shorten, 10)),
+        }
+    }
     (result,) = session.measure("variational:wide_script", script, repeats=1).values()
-    session.judge("wide, as written, through quantiles: peak, GiB", result.peak / 1024, 2.5)
+    session.judge(f"wide, {steps:,} steps and quantiles: peak, GiB", result.peak / 1024, 2.5)
 
 
 def reparameterised(folder: Path, latents: int) -> Iterator[Any]:

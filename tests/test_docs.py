@@ -48,7 +48,11 @@ def test_a_pages_snippets_run_in_order_and_its_links_lead_somewhere(page, tmp_pa
 )
 def test_a_docstrings_example_runs(name):
     example = doctest.DocTestParser().get_doctest(
-        getattr(numpyro_lowmem, name).__doc__, dict(vars(numpyro_lowmem)), name, None, None
+        getattr(numpyro_lowmem, name).__doc__,
+        {name: getattr(numpyro_lowmem, name)},
+        name,
+        None,
+        None,
     )
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed

@@ -75,11 +75,8 @@ class Program:
         least = None if _upstream.runs_eagerly() else recipe.lifted_bytes
         self.constants = LargeConstants(self._jaxprs, least)
         if self.constants.values:
-            if self._kinds[0] != self._kinds[1]:
-                one = self.conform(one)
-                stepped, drawn = self._step.trace(one, traced), self._draw.trace(one, traced)
-                self.constants = LargeConstants((stepped.jaxpr, drawn.jaxpr), least)
-            self._step, self._draw = (self._lifted(f, len(traced)) for f in (stepped, drawn))
+            both = self._step, self._draw
+            self._step, self._draw = (self._lifted(function, len(traced)) for function in both)
 
     def _lifted(self, function: Any, count: int) -> Any:
         lifted = self.constants.lift(function)

@@ -22,10 +22,9 @@ class LargeConstants:
 
     def __init__(self, jaxprs: Sequence[Any], least: int | None) -> None:
         self.values: list[Any] = []
-        self._least = least
-        for jaxpr in jaxprs:
-            for value in jaxpr.consts:
-                self._number(value)
+        for value in (value for jaxpr in jaxprs for value in jaxpr.consts):
+            if least is not None and _nbytes(value) >= least and self._number(value) is None:
+                self.values.append(value)
 
     @property
     def host_bytes(self) -> int:
@@ -41,28 +40,23 @@ class LargeConstants:
     def on_device(self) -> list[jax.Array]:
         return [x if isinstance(x, jax.Array) else _put(x) for x in self.values]
 
-    def lift(self, traced: Any) -> Callable[[Any, Sequence[Any]], Any]:
-        """A traced function as one of `(its arguments, the large constants)`."""
-        closed, structure = traced.jaxpr, jax.tree.structure(traced.out_info)
-        jaxpr, constants, used = _upstream.prune_jaxpr(closed, [True] * len(closed.out_avals))
-        numbers = [self._number(value) for value in constants]
+    def lift(self, jitted: Any) -> Callable[[Any, Sequence[Any]], Any]:
+        """A jitted function as one of `(its arguments, the large constants)`."""
 
         def lifted(arguments: Any, large: Sequence[Any]) -> Any:
-            own = [x if n is None else large[n] for x, n in zip(constants, numbers, strict=True)]
+            # It is traced where it is called, as a trace from outside `pmap` has another mesh.
+            traced = jitted.trace(*arguments)
+            closed, structure = traced.jaxpr, jax.tree.structure(traced.out_info)
+            jaxpr, constants, used = _upstream.prune_jaxpr(closed, [True] * len(closed.out_avals))
+            own = [x if (n := self._number(x)) is None else large[n] for x in constants]
             leaves = (x for x, keep in zip(jax.tree.leaves(arguments), used, strict=True) if keep)
             return jax.tree.unflatten(structure, _upstream.evaluate_jaxpr(jaxpr, *own, *leaves))
 
         return lifted
 
     def _number(self, value: Any) -> int | None:
-        if self._least is None or _nbytes(value) < self._least:
-            return None
         # Each trace converts float64 data afresh, so equal arrays need not be the same one.
-        for number, known in enumerate(self.values):
-            if _is_equal(known, value):
-                return number
-        self.values.append(value)
-        return len(self.values) - 1
+        return next((n for n, known in enumerate(self.values) if _is_equal(known, value)), None)
 
 
 def put_large(tree: Any, least: int | None) -> Any:

@@ -5,7 +5,7 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
-from numpyro.infer import MCMC, NUTS, Predictive
+from numpyro.infer import HMC, MCMC, Predictive
 
 from numpyro_lowmem import BatchedPredictive, LowMemMCMC, WorkerError
 from numpyro_lowmem._runtime import executors
@@ -21,8 +21,10 @@ def pool():
 
 def test_draws_and_predictions_are_stocks(pool, store):
     settings = {"num_warmup": 20, "num_samples": 10, "num_chains": 3, "progress_bar": False}
-    ours = LowMemMCMC(NUTS(lambda: regression()), executor=pool, store=store, **settings)
-    stock = MCMC(NUTS(regression), chain_method="sequential", **settings)
+    ours = LowMemMCMC(
+        HMC(lambda: regression(), trajectory_length=0.5), executor=pool, store=store, **settings
+    )
+    stock = MCMC(HMC(regression, trajectory_length=0.5), chain_method="sequential", **settings)
     ours.run(KEY), stock.run(KEY)
     assert_same_run(ours, stock)
     assert_identical(

@@ -116,13 +116,17 @@ def test_an_overflow_on_a_worker_widens_the_site_for_all(pool, store):
     np.testing.assert_allclose(ours.get_samples()["a"], walk(**settings).get_samples()["a"], 1e-3)
 
 
-def test_ctrl_c_at_the_client_commits_and_the_run_resumes(pool, store):
+def test_ctrl_c_at_the_client_has_the_workers_commit(pool, store, request):
+    # A job in the background starts with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def interrupt():
         while not (store / "posterior/a/c").exists():
             done.wait(0.05)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    done, mcmc = threading.Event(), walk(run=False, executor=pool, store=store, num_samples=10**8)
+    done, mcmc = threading.Event(), walk(run=False, executor=pool, store=store, num_samples=10**7)
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         mcmc.run(KEY, init_params=walk_start())

@@ -48,7 +48,13 @@ KERNELS = {
 }
 METHODS = {"sequential": "sequential", "parallel": "parallel", "callable": jax.vmap}
 CASES = [
-    *((name, method) for name in list(KERNELS)[:-2] for method in METHODS),
+    *((name, method) for name in list(KERNELS)[:-2] for method in ("sequential", "parallel")),
+    ("HMC", "callable"),
+    ("HMCECS", "callable"),
+    *(
+        pytest.param(name, "callable", marks=pytest.mark.slow)
+        for name in ("NUTS", "SA", "BarkerMH", "MixedHMC", "HMCGibbs", "DiscreteHMCGibbs")
+    ),
     *((name, "vectorized") for name in ("NUTS", "HMC", "AIES", "ESS")),
 ]
 
@@ -90,6 +96,7 @@ def test_a_run_broken_in_warmup_and_in_sampling_has_stocks_draws(name, method, s
     assert_identical(ours.last_state.rng_key, stock.last_state.rng_key)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(numpyro.__version__ < "0.22", reason="stock cannot initialise a proxy twice")
 def test_a_taylor_proxy_is_bit_identical_except_on_several_devices_where_stock_is_not_either():
     """Under `pmap` stock compiles the proxy's sums over the data into the sampler, and rounds

@@ -8,7 +8,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from numpyro.infer import MCMC, NUTS
+from numpyro.infer import HMC, MCMC, NUTS
 
 from numpyro_lowmem import LowMemMCMC, StoreError
 from numpyro_lowmem._mcmc import forecast as forecasts
@@ -31,7 +31,7 @@ def test_a_forecast_gives_the_bytes_that_the_run_then_stores(store):
 def test_a_forecast_changes_no_draw_and_is_flat_in_the_draws_on_disk(tmp_path):
     def sampler(cls, draws=10, **settings):
         return cls(
-            NUTS(regression), num_warmup=10, num_samples=draws, progress_bar=False, **settings
+            HMC(regression), num_warmup=10, num_samples=draws, progress_bar=False, **settings
         )
 
     ours, stock = sampler(LowMemMCMC), sampler(MCMC)
@@ -94,7 +94,7 @@ def test_a_dense_mass_matrix_that_cannot_fit_is_never_allocated():
 def test_measuring_a_given_mass_matrix_leaves_it_usable():
     def run(cls):
         given = {("beta",): jax.numpy.array([1.0, 2.0])}
-        kernel = NUTS(regression, dense_mass=[("beta",)], inverse_mass_matrix=given)
+        kernel = HMC(regression, dense_mass=[("beta",)], inverse_mass_matrix=given)
         mcmc = cls(kernel, num_warmup=0, num_samples=3, progress_bar=False)
         mcmc.run(KEY)
         return mcmc
@@ -138,7 +138,11 @@ def test_large_constants_are_passed_in_once_and_the_model_still_sees_arrays(
     monkeypatch.setattr(constants, "LIFTED_BYTES", DATA.size * 4)
     settings = {"num_warmup": 0, "num_samples": 5, "num_chains": 2, "progress_bar": False}
     ours, stock = (
-        cls(NUTS(linear, step_size=0.02), chain_method=chain_method, **settings)
+        cls(
+            HMC(linear, step_size=0.02, trajectory_length=0.1),
+            chain_method=chain_method,
+            **settings,
+        )
         for cls in (LowMemMCMC, MCMC)
     )
     ours.run(KEY), stock.run(KEY)
@@ -155,7 +159,13 @@ def test_large_constants_are_passed_in_once_and_the_model_still_sees_arrays(
 
 def test_a_run_resumes_with_the_choice_that_it_began_with(store, monkeypatch):
     def sampler(**settings):
-        mcmc = LowMemMCMC(NUTS(linear), num_warmup=5, num_samples=10, block_size=5, **settings)
+        mcmc = LowMemMCMC(
+            HMC(linear, trajectory_length=0.1),
+            num_warmup=5,
+            num_samples=10,
+            block_size=5,
+            **settings,
+        )
         mcmc.run(KEY)
         return mcmc
 

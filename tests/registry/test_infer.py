@@ -70,7 +70,7 @@ def callables():
                 yield pytest.param(member, getattr(ours, name), id=f"{stock.__name__}.{name}")
 
 
-@pytest.mark.parametrize("stock, ours", callables())
+@pytest.mark.parametrize("stock, ours", list(callables()))
 def test_a_drop_in_takes_every_call_that_stock_takes(stock, ours):
     theirs, own = (inspect.signature(function).parameters for function in (stock, ours))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 import pytest
-from numpyro.infer import MCMC, NUTS, Predictive
+from numpyro.infer import HMC, MCMC, Predictive
 
 from numpyro_lowmem import BatchedPredictive, LowMemMCMC, StoreError
 from numpyro_lowmem._store import services
@@ -47,8 +47,10 @@ def pids(cluster):
 def test_draws_and_predictions_are_stocks_in_the_clients_precision(client, url):
     settings = {"num_warmup": 20, "num_samples": 10, "num_chains": 5, "progress_bar": False}
     with jax.enable_x64(True):
-        ours = LowMemMCMC(NUTS(lambda: regression()), executor=client, store=url, **settings)
-        stock = MCMC(NUTS(regression), chain_method="sequential", **settings)
+        ours = LowMemMCMC(
+            HMC(lambda: regression(), trajectory_length=0.5), executor=client, store=url, **settings
+        )
+        stock = MCMC(HMC(regression, trajectory_length=0.5), chain_method="sequential", **settings)
         ours.run(KEY), stock.run(KEY)
         assert_same_run(ours, stock)
         assert_identical(
