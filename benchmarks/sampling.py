@@ -222,7 +222,7 @@ def repeat(folder: Path, people: int, runs: int, new_data: bool) -> Iterator[Any
     mcmc = LowMemMCMC(
         NUTS(cohort.model, max_tree_depth=2),
         num_warmup=10,
-        num_samples=20 if new_data else 200,
+        num_samples=20 if new_data else 250,  # over 32 MiB a site, which is then not loaded
         store=None if new_data else folder / "run.zarr",
         jit_model_args=new_data,
     )
