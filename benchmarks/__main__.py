@@ -82,7 +82,7 @@ def plot(session: Session, path: Path) -> None:
         figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.subplots()
         for name, result in session.results.items():
-            axes.plot(*zip(*result.trace, strict=True), label=name.partition(":")[2])
+            axes.plot(*zip(*result.trace, strict=True), label=name.partition(" ")[2])
         axes.set(xlabel="seconds", ylabel="resident memory, MiB", ylim=(0, None))
         axes.legend(frameon=False)
         figure.savefig(path, dpi=120)

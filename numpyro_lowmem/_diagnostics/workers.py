@@ -12,7 +12,7 @@ from .._runtime.sizes import MiB
 
 # Beyond these, a larger budget buys no speed: a piece would only fall out of the cache.
 _MOST_SCRATCH = 48 * MiB
-_PIECE_SCRATCH = 16 * MiB
+_PIECE_SCRATCH = 8 * MiB
 # Threads with smaller pieces than this spend their time waiting for the interpreter's lock.
 _LEAST_PIECE_SCRATCH = 2 * MiB
 
