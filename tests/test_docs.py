@@ -63,9 +63,17 @@ def test_a_docstrings_example_runs(name):
     [
         ("cohort.py --people 1500 --warmup 10 --draws 20", "Peak memory"),
         ("analysis.py out", "parabola"),
-        ("wide.py --latents 300 --steps 3", "step 0: loss"),
-        ("coins.py --coins 50 --steps 20 --draws 10", "Predicted (10, 10, 50)"),
-        ("spectrum.py --length 40 --steps 50 --warmup 20 --draws 20", "std"),
+        pytest.param("wide.py --latents 300 --steps 3", "step 0: loss", marks=pytest.mark.slow),
+        pytest.param(
+            "coins.py --coins 50 --steps 20 --draws 10",
+            "Predicted (10, 10, 50)",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "spectrum.py --length 40 --steps 50 --warmup 20 --draws 20",
+            "std",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_an_example_runs(command, printed, tmp_path, monkeypatch, capsys):
