@@ -86,7 +86,9 @@ def fits(session: Session) -> None:
         session.judge(what, ours.wall / expert.wall, 1.05)
 
 
-def regression(folder: Path, who: str, rows: int, passed: bool) -> Iterator[Any]:
+def regression(
+    folder: Path, who: str, rows: int, passed: bool, jitted: bool = False
+) -> Iterator[Any]:
     import jax
     import numpyro
     import numpyro.distributions as dist
@@ -109,7 +111,7 @@ def regression(folder: Path, who: str, rows: int, passed: bool) -> Iterator[Any]
         num_samples=5,
         num_chains=2,
         progress_bar=False,
-        jit_model_args=passed,
+        jit_model_args=jitted,
     )
     mcmc.run(jax.random.key(0), *((x, y) if passed else ()))
     mcmc.get_samples()["weights"].block_until_ready()
@@ -119,8 +121,9 @@ def regression(folder: Path, who: str, rows: int, passed: bool) -> Iterator[Any]
 def data(session: Session) -> None:
     contenders = {
         "stock": {"who": "stock", "passed": False},
-        "ours": {"who": "ours", "passed": False},
-        "ours, jit_model_args": {"who": "ours", "passed": True},
+        "ours, closed over": {"who": "ours", "passed": False},
+        "ours, passed in": {"who": "ours", "passed": True},
+        "ours, jit_model_args": {"who": "ours", "passed": True, "jitted": True},
     }
     rows = session.size(2_500_000, 250_000)
     for name, result in session.measure("speed:regression", contenders, 1, rows=rows).items():

@@ -230,7 +230,8 @@ class SampleCollector:
         else:
             if target.root is None:
                 why = "are written by workers" if on_disk else None
-                self._spill(target.plan(schema, layout, {}).disk_bytes, placement.draws_bytes, why)
+                needed = target.room_for(target.plan(schema, layout, {}))
+                self._spill(needed, placement.draws_bytes, why)
             table = open_table(self._target, schema, layout, self._temporary)
         # The callbacks lead back to the caller, and a cycle would keep the draws alive.
         self._target = dataclasses.replace(self._target, describe=dict, check=None, on_claim=None)
@@ -268,8 +269,7 @@ class SampleCollector:
             self._table.publish(each_array=True)
 
     def _spill(self, disk_bytes: int, draws_bytes: int, why: str | None) -> None:
-        needed = disk_bytes + 2 * self._target.checkpoint_bytes
-        self._temporary = TemporaryStore(needed, self._store_dir)
+        self._temporary = TemporaryStore(disk_bytes, self._store_dir)
         self._target = dataclasses.replace(
             self._target, root=self._temporary.location, segment=0, joins=False
         )

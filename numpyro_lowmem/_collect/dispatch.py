@@ -5,8 +5,8 @@ import dataclasses
 import re
 import signal
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Self
 
 from .._runtime.executors import Task, Workers
 from .._runtime.messages import warn
@@ -66,12 +66,14 @@ class Shift:
             self._is_over, self._asked_at = self.permit.should_stop(), time.monotonic()
         return self._is_over or self.signals.received is not None
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        """Note in the outcome what only the client can deal with."""
+    def run(self, work: Callable[[Self], None]) -> Outcome:
+        """Do `work`, and note in the outcome what only the client can deal with."""
+        if not self.permit.has_store():  # a worker may have joined after the others were asked
+            raise unseen(self._root, "it finds nothing there")
         try:
             with self.signals:
-                yield
+                if not self.is_over():
+                    work(self)
         except Overflow as overflow:
             self.outcome.overflow = overflow.field
         except ReplacedError:
@@ -80,11 +82,7 @@ class Shift:
         # A terminal's Ctrl-C reaches a pool's processes too. What follows is the client's choice.
         if self.signals.received != signal.SIGINT:
             self.signals.deliver()
-
-    def require_store(self) -> None:
-        """A worker may have joined after the others were asked."""
-        if not self.permit.has_store():
-            raise unseen(self._root, "it finds nothing there")
+        return self.outcome
 
 
 class Dispatch:

@@ -8,11 +8,12 @@ from typing import Any
 from .._runtime.budget import available_memory
 from .._runtime.forecast import SiteForecast
 from .._runtime.options import current_options
-from .._runtime.sizes import MiB, format_bytes
+from .._runtime.sizes import format_bytes
 from .._store.errors import NoRoomError
 from .._store.protocol import Layout
 from .._store.target import Target, require_room
 from .._store.temporary import choose_directory
+from .._store.writer import bytes_in_flight
 from . import moments
 from .placement import Placement, fixed_bytes, least_budget, place
 from .rules import DROP, KEEP, MOMENTS, RECOMPUTE
@@ -70,7 +71,7 @@ class Intake:
             return held + placement.draws_bytes
         # The store writes a field at a time, and holds about two copies of it.
         largest = max((field.stored_nbytes for field in schema.fields), default=0)
-        writing = max(rows * width * largest, (32 if self.target.is_bucket else 4) * MiB)
+        writing = max(rows * width * largest, bytes_in_flight(self.target.is_bucket))
         return held + 2 * min(writing, self.block_bytes(rows))
 
     def sites(self) -> dict[str, SiteForecast]:
@@ -113,8 +114,7 @@ class Intake:
             if target.root is not None:
                 require_room(target, manifest, resuming=target.if_exists == "resume")
             else:
-                needed = manifest.disk_bytes + 2 * target.checkpoint_bytes
-                choose_directory(needed, current_options().store_dir)
+                choose_directory(target.room_for(manifest), current_options().store_dir)
         except NoRoomError as error:
             found["problems"] += (self.explain(error),)
             return found | {"collect_fields": self.rules_within(error.room)}

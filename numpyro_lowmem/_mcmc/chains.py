@@ -1,5 +1,6 @@
 """The chain methods: how chains are grouped into lanes, and how each lane starts."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from numpyro.infer import SA
 from numpyro.util import is_prng_key
 
 from .. import _upstream
+from .._runtime.eager import InStep
 from .kernels import twin, with_key
 
 
@@ -133,9 +135,10 @@ class Start:
 
     def _init(self, kernel: Any, seeds: tuple[Any, Any]) -> Any:
         rng_key, init_params = seeds
-        return kernel.init(
-            rng_key, self.num_warmup, init_params, model_args=self.args, model_kwargs=self.kwargs
-        )
+        call = {"model_args": self.args, "model_kwargs": self.kwargs}
+        has_model = getattr(kernel, "model", None) is not None
+        with InStep() if has_model else contextlib.nullcontext():
+            return kernel.init(rng_key, self.num_warmup, init_params, **call)
 
 
 def _one_by_one(function: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -36,7 +36,6 @@ class Driver(Rounds):
         lanes: list[Lane],
         plan: Plan,
         advance: Advance,
-        inputs: list[Any],
         collector: SampleCollector,
         block_size: int,
         watch: Stopwatch,
@@ -45,7 +44,7 @@ class Driver(Rounds):
         """`watch.workers` lanes run at once. `is_over` may end the work early, as a signal does."""
         table = collector._readable()
         super().__init__(lanes, plan.schedule, table.layout, block_size, advance.rows)
-        self._advance, self._inputs, self._collector = advance, inputs, collector
+        self._advance, self._inputs, self._collector = advance, plan.inputs, collector
         self._checkpoint_bytes = plan.checkpoint_bytes
         self._watch, self._workers, self._is_over = watch, watch.workers, is_over
         self._draw_bytes = table.schema.stored_nbytes * table.layout.lane_width

@@ -33,8 +33,7 @@ def _of_plan(plan: Plan) -> Forecast:
     """It compiles the advance, and neither calls it nor makes its block."""
     program, intake, chains = plan.program, plan.intake, plan.start.chains
     rows = plan.rows(intake.placement().block_size)
-    inputs = [*plan.traced, *program.constants.shapes()]
-    temporary = program.advance(rows, plan.state, inputs).temporary_bytes
+    temporary = plan.compile(rows).temporary_bytes
     threads = plan.threads(temporary)
     data = program.constants.host_bytes + tree_bytes(plan.traced)
     # Each lane has a state, each call makes another, and `last_state` stacks them all at the end.

@@ -9,7 +9,6 @@ from .._collect.collector import SampleCollector
 from .._collect.dispatch import watched_by
 from .._results.model_call import ModelCall
 from .._results.posterior import Posterior, RunFacts
-from .._runtime.budget import release_freed_memory
 from .._runtime.digest import drift_warning
 from .._runtime.executors import Workers
 from .._runtime.messages import say, warn
@@ -120,19 +119,12 @@ class Job:
             return RemoteDriver(
                 self._lanes, plan, dispatch, table, self._block_size, rows, fingerprint
             )
-        # First the states: `init` makes a passing copy of the data, and `inputs` a lasting one.
         self._lanes = [
             restored.get(n) or Lane.fresh(n, plan.first(n), chains.width) for n in numbers
         ]
-        release_freed_memory()
-        inputs = [*plan.traced, *plan.program.constants.on_device()]
-        watch.end_setup(plan.state)
-        with watch.measuring("compiling"):
-            advance = plan.program.advance(rows, plan.state, inputs)
-            advance.warm_up(plan.state, inputs)
-        release_freed_memory()
+        advance = plan.ready(rows, watch)
         watch.workers = plan.threads(advance.temporary_bytes)
-        return Driver(self._lanes, plan, advance, inputs, self._collector, self._block_size, watch)
+        return Driver(self._lanes, plan, advance, self._collector, self._block_size, watch)
 
     def _share(self) -> None:
         states = [lane.state for lane in self._lanes]

@@ -15,12 +15,14 @@ from .._collect.footprint import Intake
 from .._collect.rules import Rule
 from .._collect.selection import Selection
 from .._runtime.arguments import split_arguments
-from .._runtime.budget import available_memory, usable_cores
+from .._runtime.budget import available_memory, release_freed_memory, usable_cores
 from .._runtime.constants import put_large
-from .._runtime.devices import uses_x64, without_keys
+from .._runtime.devices import uses_x64
 from .._runtime.forecast import device_room, tree_bytes
 from .._runtime.sizes import format_bytes
+from .._runtime.timing import Stopwatch
 from .._store.target import Target
+from .advance import Advance
 from .callbacks import Callback
 from .chains import Chains, Start
 from .fields import Fields
@@ -127,7 +129,7 @@ class Plan:
 
     @functools.cached_property
     def state_bytes(self) -> int:
-        return sum(without_keys(leaf).nbytes for leaf in jax.tree.leaves(self.state))
+        return tree_bytes(self.state)
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -163,7 +165,37 @@ class Plan:
 
     def first(self, lane: int) -> Any:
         """A lane's first state."""
-        return self.program.conform(self.start.state(lane)) if lane else self.state
+        if not lane:
+            return self.state
+        release_freed_memory()
+        return self.program.conform(self.start.state(lane))
+
+    def compile(self, rows: int) -> Advance:
+        """It makes neither a block nor a copy of the data."""
+        shapes = [*self.traced, *self.program.constants.shapes()]
+        return self.program.advance(rows, self.state, shapes)
+
+    @functools.cached_property
+    def inputs(self) -> list[Any]:
+        """What the advance takes beside the state, on the device."""
+        return [*self.traced, *self.program.constants.on_device()]
+
+    def ready(self, rows: int, watch: Stopwatch) -> Advance:
+        """The advance, compiled and called once. Make the lanes' states first.
+
+        `init` holds a passing copy of the data, the compiler its own scratch, and `inputs` a
+        lasting copy. In this order, no two of them are held at once.
+        """
+        release_freed_memory()
+        watch.end_setup(self.state)
+        with watch.measuring("compiling"):
+            advance = self.compile(rows)
+        release_freed_memory()
+        inputs = self.inputs
+        watch.end_setup(self.state)
+        with watch.measuring("compiling"):
+            advance.warm_up(self.state, inputs)
+        return advance
 
     def rows(self, block_size: int) -> int:
         """The room in the compiled function's block."""

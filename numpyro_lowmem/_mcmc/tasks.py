@@ -1,13 +1,12 @@
 """A chain as a task, on an executor's worker."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from .._collect.collector import SampleCollector
 from .._collect.dispatch import Outcome, Shift
-from .._runtime.budget import release_freed_memory, resolve_budget
+from .._runtime.budget import resolve_budget
 from .._runtime.executors import WorkerError, tracing_turn
 from .._store.delegates import Delegation, LaneWriter
 from .._store.disk import DiskTable
@@ -39,10 +38,6 @@ class Prepared:
         self.plan = work.request.trace(dataclasses.replace(settings, on_workers=True))
         self._is_checked = False
 
-    @functools.cached_property
-    def inputs(self) -> list[Any]:
-        return [*self.plan.traced, *self.plan.program.constants.on_device()]
-
     def check(self, clients: dict[str, Any]) -> list[str]:
         """A model that is pickled by name may find other code or other globals here."""
         if self._is_checked:
@@ -73,12 +68,7 @@ class ChainTask:
     block_size: int
 
     def __call__(self, prepare: Callable[[], Prepared]) -> Outcome:
-        shift = Shift(self.delegation)
-        shift.require_store()
-        with shift.working():
-            if not shift.is_over():
-                self._sample(prepare(), shift)
-        return shift.outcome
+        return Shift(self.delegation).run(lambda shift: self._sample(prepare(), shift))
 
     def _sample(self, prepared: Prepared, shift: Shift) -> None:
         plan, watch = prepared.plan, shift.watch
@@ -95,15 +85,10 @@ class ChainTask:
                 lane = Lane.restored(self.lane, plan.state, commit)
             else:
                 lane = Lane.fresh(self.lane, plan.first(self.lane), 1)
-            inputs = prepared.inputs
-            watch.end_setup(plan.state)
-            with watch.measuring("compiling"):
-                advance = plan.program.advance(fitting.block_size, plan.state, inputs)
-                advance.warm_up(plan.state, inputs)
-        release_freed_memory()
+            advance = plan.ready(fitting.block_size, watch)
         with SampleCollector._around(writer, shift.outcome.warnings.append) as collector:
             size = min(fitting.block_size, self.block_size)
-            driver = Driver([lane], plan, advance, inputs, collector, size, watch, shift.is_over)
+            driver = Driver([lane], plan, advance, collector, size, watch, shift.is_over)
             driver.reach(self.goal, self.seconds)
             driver.commit_all()
         shift.outcome.reached = Commit(notes=lane.notes(plan.schedule.total_steps))

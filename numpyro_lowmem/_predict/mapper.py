@@ -16,6 +16,7 @@ from .. import _upstream
 from .._collect.placement import BLOCK_BYTES
 from .._collect.pool import BlockPool
 from .._runtime.budget import available_memory, release_freed_memory, usable_cores
+from .._runtime.constants import copied_bytes
 from .._runtime.devices import computing_on, uses_x64
 from .._runtime.digest import ProgramSurvey
 from .._runtime.forecast import device_room, temporary_bytes
@@ -96,8 +97,7 @@ class Mapper:
         self.vectorize, self._budget, self._device = vectorize, budget, device
         self._executables = executables
         self._constants = jax.device_put([stage.constants for stage in stages], device)
-        own = (x for stage in stages for x in stage.constants if not isinstance(x, jax.Array))
-        self.copied_bytes = sum(np.asarray(x).nbytes for x in own)
+        self.copied_bytes = copied_bytes(x for stage in stages for x in stage.constants)
         self.survey = ProgramSurvey(*(stage.jaxpr for stage in stages))
         self._size = 0
 

@@ -78,12 +78,7 @@ class RangeTask:
     stop: int
 
     def __call__(self, prepare: Callable[[], Prepared]) -> Outcome:
-        shift = Shift(self.delegation)
-        shift.require_store()
-        with shift.working():
-            if not shift.is_over():
-                self._predict(prepare(), shift)
-        return shift.outcome
+        return Shift(self.delegation).run(lambda shift: self._predict(prepare(), shift))
 
     def _predict(self, prepared: Prepared, shift: Shift) -> None:
         table, watch = DiskTable(self.delegation.location, self.delegation.table), shift.watch

@@ -1,6 +1,6 @@
 """Passing large closed-over arrays to a compiled program, so that they are held once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -28,8 +28,7 @@ class LargeConstants:
 
     @property
     def host_bytes(self) -> int:
-        """What putting them on a device copies."""
-        return sum(_nbytes(value) for value in self.values if not isinstance(value, jax.Array))
+        return copied_bytes(self.values)
 
     def shapes(self) -> list[Any]:
         return [
@@ -57,6 +56,11 @@ class LargeConstants:
     def _number(self, value: Any) -> int | None:
         # Each trace converts float64 data afresh, so equal arrays need not be the same one.
         return next((n for n, known in enumerate(self.values) if _is_equal(known, value)), None)
+
+
+def copied_bytes(constants: Iterable[Any]) -> int:
+    """What putting these on a device copies."""
+    return sum(np.asarray(x).nbytes for x in constants if not isinstance(x, jax.Array))
 
 
 def put_large(tree: Any, least: int | None) -> Any:

@@ -64,6 +64,10 @@ class Target:
         small = SMALL_OBJECT if self.is_bucket else SMALL_FILE
         return Manifest.plan(schema, layout, info, 0 if self.block_per_shard else small)
 
+    def room_for(self, manifest: Manifest) -> int:
+        """The disk that a table needs. A record is written beside the one that it replaces."""
+        return manifest.disk_bytes + 2 * self.checkpoint_bytes
+
     def inspect(self) -> Manifest | None:
         """Refuse a path that is not ours to write, and return the table to resume, if any.
 
@@ -208,9 +212,7 @@ def require_room(target: Target, manifest: Manifest, resuming: bool = False) -> 
     """Refuse a disk that the table would fill."""
     assert target.root is not None
     location = segment(target.root, target.segment)
-    # A record is written beside the one that it replaces.
-    needed = manifest.disk_bytes + 2 * target.checkpoint_bytes
-    free = location.free_bytes()
+    needed, free = target.room_for(manifest), location.free_bytes()
     if needed > free and (resuming or target.if_exists == "overwrite"):
         whole = not resuming and not target.joins
         free += sum(location.used_bytes(part) for part in ([""] if whole else manifest.groups))

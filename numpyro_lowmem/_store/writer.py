@@ -32,6 +32,11 @@ _BUCKET_PUBLISH_SECONDS = 5.0
 _TAKEOVER_ATTEMPTS = 5
 
 
+def bytes_in_flight(in_bucket: bool) -> int:
+    """A writer waits once it has started on more than this."""
+    return _BUCKET_BYTES_IN_FLIGHT if in_bucket else _BYTES_IN_FLIGHT
+
+
 def create_table(catalog: Catalog, name: str, manifest: Manifest, claim: Claim) -> None:
     """Write an empty table. A crash before the last step leaves a store without it."""
     catalog.reserve(name, manifest.groups)
@@ -77,7 +82,7 @@ class TableWriter:
         # repeat draws that its successor also makes, since it writes no rows but its own.
         self._claim.check()
         chains, timeout = self.layout.chains(lane), self._location.timeout
-        most = _BYTES_IN_FLIGHT if self._location.bucket is None else _BUCKET_BYTES_IN_FLIGHT
+        most = bytes_in_flight(self._location.bucket is not None)
         with self._location.explaining("write draws"):
             futures, in_flight = [], 0
             try:

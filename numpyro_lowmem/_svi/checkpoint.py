@@ -11,7 +11,7 @@ import numpy as np
 from .._collect.collector import SampleCollector
 from .._collect.pipeline import Block, restore_state
 from .._runtime import digest, pacing
-from .._runtime.devices import without_keys
+from .._runtime.forecast import tree_bytes
 from .._runtime.messages import say, warn
 from .._runtime.sizes import MiB
 from .._store.location import as_argument
@@ -31,8 +31,7 @@ class Checkpoints:
         self, target: Target, loop: Loop, num_steps: int, settings: dict[str, str], device: Any
     ) -> None:
         self._loop, self._target, self._num_steps = loop, target, num_steps
-        plain = jax.eval_shape(lambda carry: jax.tree.map(without_keys, carry), loop.shapes)
-        self._nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(plain))
+        self._nbytes = tree_bytes(loop.shapes)
         program = digest.program_digests([loop.lifted.jaxpr], loop.lifted.constants)
         self._fingerprint = {
             "settings": settings,

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._runtime.budget import release_freed_memory, require_memory
+from .._runtime.constants import copied_bytes
 from .._runtime.devices import placed_as
 from .._runtime.digest import ProgramSurvey
 from .._runtime.forecast import device_room, temporary_bytes, tree_bytes
@@ -87,8 +88,7 @@ class Loop:
         self._unmade_bytes = max(tree_bytes(self.shapes) - tree_bytes(seed.params), 0)
         self._first_carry: Callable[[], Any] | None = lambda: first_carry(seed.make())
         self._constants = jax.device_put(self.lifted.constants, device)
-        own = (x for x in self.lifted.constants if not isinstance(x, jax.Array))
-        self.copied_bytes = sum(np.asarray(x).nbytes for x in own)
+        self.copied_bytes = copied_bytes(self.lifted.constants)
         self.watch = watch
 
     @property

@@ -1,5 +1,6 @@
 """Forecasts, refusals, the report of the time, and large constants."""
 
+import gc
 import json
 import time
 
@@ -12,6 +13,7 @@ from numpyro.infer import HMC, MCMC, NUTS
 
 from numpyro_lowmem import LowMemMCMC, StoreError
 from numpyro_lowmem._mcmc import forecast as forecasts
+from numpyro_lowmem._mcmc.request import Plan
 from numpyro_lowmem._runtime import constants, forecast as arithmetic
 from numpyro_lowmem._store.location import Location
 from tests.support import KEY, assert_same_run, regression, stop_after, walk, walk_start
@@ -155,6 +157,44 @@ def test_large_constants_are_passed_in_once_and_the_model_still_sees_arrays(
     )
     assert "> : tensor<300x2xf32>" not in lowered.as_text()
     np.testing.assert_allclose(ours.get_samples()["mean"], stock.get_samples()["mean"], atol=1e-3)
+
+
+def test_large_data_is_on_the_device_only_between_compiling_and_the_end(monkeypatch):
+    def copies():
+        return sum(array.shape == DATA.shape for array in jax.live_arrays())
+
+    def compile_and_count(plan, rows, compile=Plan.compile):
+        advance = compile(plan, rows)
+        seen.append(copies())
+        return advance
+
+    gc.collect()
+    before, seen = copies(), []
+    monkeypatch.setattr(constants, "LIFTED_BYTES", DATA.size * 4)
+    monkeypatch.setattr(Plan, "compile", compile_and_count)
+    mcmc = LowMemMCMC(
+        HMC(linear, trajectory_length=0.1),
+        num_warmup=0,
+        num_samples=5,
+        callback=lambda _: seen.append(copies()),
+    )
+    mcmc.run(KEY)
+    assert [count - before for count in (*seen, copies())] == [0, 1, 0]
+
+
+def test_init_does_not_run_ahead_of_the_device():
+    """Each operation that is queued holds a copy of its NumPy operands."""
+    matrix, ready = np.eye(1000, dtype=np.float32), []
+
+    def model():
+        mean = (matrix @ (numpyro.sample("x", dist.Normal()) * matrix)).sum()
+        numpyro.sample("y", dist.Normal(mean, validate_args=False), obs=0.0)
+        value = mean.to_concrete_value() if isinstance(mean, jax.core.Tracer) else mean
+        if value is not None:
+            ready.append(value.is_ready())
+
+    LowMemMCMC(NUTS(model), num_warmup=0, num_samples=1, num_chains=2).forecast()
+    assert len(ready) >= 2 and all(ready)
 
 
 def test_a_run_resumes_with_the_choice_that_it_began_with(store, monkeypatch):
