@@ -12,7 +12,6 @@ import jax
 from numpyro.infer import SVI
 from numpyro.infer.autoguide import AutoDiagonalNormal, AutoGuide, AutoMultivariateNormal
 
-from .._runtime.budget import available_memory
 from .._runtime.forecast import (
     Forecast,
     SiteForecast,
@@ -22,7 +21,6 @@ from .._runtime.forecast import (
     tree_bytes,
 )
 from .._runtime.messages import LowMemWarning
-from .._runtime.options import current_options
 from .._runtime.sizes import format_bytes
 from .._runtime.timing import Stopwatch
 from . import rank as ranks
@@ -140,19 +138,21 @@ def _with_rank(found: Forecast, svi: SVI, name: str, factor: Any, device: Any) -
     found = dataclasses.replace(
         found, sites=found.sites | {name: site}, stock_peak_bytes=int(stock_peak)
     )
-    room = device_room(device) or available_memory() - found.compile_bytes
-    budget = current_options().memory_budget if device_room(device) is None else None
-    most = int(rank * room / found.device_bytes)  # the need grows at least as fast as the rank
-    most = min(most, ranks.largest_rank(dim, min(room, budget or room), itemsize, held))
-    if most >= rank:
-        return found
+    room, needed = ranks.Room.on(device), ranks.fit_bytes(dim, rank, itemsize, held)
+    free = ranks.Room.free_on(device).advised_bytes - found.compile_bytes
+    # Two safe bounds. The need grows at least as fast as the rank, and what the model and the
+    # optimiser add to the usual arrays is no larger at a lower rank.
+    in_proportion = int(rank * free / found.device_bytes)
+    added = max(found.device_bytes - needed, 0)
+    most = max(in_proportion, ranks.largest_rank(dim, free - added, itemsize, held))
+    most = min(most, ranks.largest_rank(dim, room.advised_bytes, itemsize, held))
     remedy = f"Pass rank={most} or less" if most > 0 else "No rank would fit: use AutoNormal"
     remedy += "; numpyro_lowmem.factored_adam needs a third of Adam's memory." if held > 1 else "."
-    problems = memory_problems(found, device, remedy) or (
-        f"Rank {rank} needs {format_bytes(ranks.fit_bytes(dim, rank, itemsize, held))}, and there "
-        f"is room for {format_bytes(min(room, budget or room))}. {remedy}",
-    )
-    return dataclasses.replace(found, problems=problems, rank=most if most > 0 else None)
+    problems = memory_problems(found, device, remedy)
+    if not problems and needed > room.nbytes:
+        problems = (f"Rank {rank} needs {format_bytes(needed)}, and {room.words}. {remedy}",)
+    offered = most if problems and most > 0 else None
+    return dataclasses.replace(found, problems=problems, rank=offered)
 
 
 @contextlib.contextmanager

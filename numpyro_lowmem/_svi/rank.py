@@ -1,8 +1,10 @@
 """Choosing a rank, and refusing one that cannot fit. See docs/variational.md."""
 
+import bisect
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from .._runtime.budget import available_memory
 from .._runtime.forecast import device_room
@@ -16,6 +18,10 @@ DEFAULT_FACTOR_BYTES = 256 * MiB
 VECTORS = 32
 # The factor, Adam's two moments and a gradient.
 USUAL_FACTORS = 4
+# Arrays of rank × rank: the capacitance matrix, its factorisation and their gradients.
+_SQUARES = 8
+# Free memory changes from one moment to the next, and compiling takes some.
+_ADVISED_SHARE = 0.9
 
 _factors: ContextVar[float | None] = ContextVar("numpyro_lowmem_factors", default=USUAL_FACTORS)
 
@@ -34,11 +40,35 @@ def holding_factors(count: float | None) -> Iterator[None]:
 
 
 def fit_bytes(dim: int, rank: int, itemsize: int, factors: float) -> int:
-    return int(itemsize * dim * (factors * rank + VECTORS))
+    return int(itemsize * (dim * (factors * rank + VECTORS) + _SQUARES * rank**2))
 
 
 def largest_rank(dim: int, nbytes: int, itemsize: int, factors: float) -> int:
-    return max(int((nbytes // (itemsize * dim) - VECTORS) // factors), 0)
+    candidates = range(1, int(max(nbytes, 0) ** 0.5) + 1)
+    return bisect.bisect(candidates, nbytes, key=lambda r: fit_bytes(dim, r, itemsize, factors))
+
+
+class Room(NamedTuple):
+    """What limits a fit."""
+
+    nbytes: int
+    advised_bytes: int
+    """What a suggested rank may take."""
+    words: str
+
+    @classmethod
+    def free_on(cls, device: Any) -> "Room":
+        free = device_room(device) or available_memory()
+        return cls(free, int(_ADVISED_SHARE * free), f"{format_bytes(free)} is free")
+
+    @classmethod
+    def on(cls, device: Any = None) -> "Room":
+        """The free memory, or on the host a budget that is less."""
+        free, budget = cls.free_on(device), current_options().memory_budget
+        if budget is None or budget > free.nbytes or device_room(device) is not None:
+            return free
+        words = f"memory_budget is {format_bytes(budget)}"
+        return cls(budget, min(budget, free.advised_bytes), words)
 
 
 def default_rank(dim: int, itemsize: int) -> int:
@@ -59,20 +89,12 @@ def require_room(dim: int, rank: int, itemsize: int) -> None:
     """Refuse a rank before anything of its size is allocated."""
     if (factors := _factors.get()) is None:
         return
-    room = _device_room()
-    needed = fit_bytes(dim, rank, itemsize, factors)
-    if needed > max(room, MiB):
-        most = largest_rank(dim, room, itemsize, factors)
+    room, needed = Room.on(), fit_bytes(dim, rank, itemsize, factors)
+    if needed > max(room.nbytes, MiB):
+        most = largest_rank(dim, room.advised_bytes, itemsize, factors)
         remedy = f"The largest rank that would fit is {most}" if most else "No rank would fit"
         raise MemoryError(
-            f"Fitting rank {rank} over {dim:,} latents needs {format_bytes(needed)}: "
-            f"{factors:g} arrays of {format_bytes(dim * rank * itemsize)}, and there is room for "
-            f"{format_bytes(room)}. {remedy}. LowMemSVI with factored_adam needs the least."
+            f"Fitting rank {rank} over {dim:,} latents needs {format_bytes(needed)}, with "
+            f"{factors:g} arrays of {format_bytes(dim * rank * itemsize)}, and {room.words}. "
+            f"{remedy}. LowMemSVI with factored_adam needs the least."
         )
-
-
-def _device_room() -> int:
-    if (free := device_room()) is not None:
-        return free
-    available = available_memory()
-    return min(available, current_options().memory_budget or available)

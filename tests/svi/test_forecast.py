@@ -1,11 +1,15 @@
 """Forecasts and timings of `LowMemSVI`."""
 
+import re
+
 import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.infer import Trace_ELBO, autoguide
 
 from numpyro_lowmem import AutoLowRank, LowMemSVI, options
+from numpyro_lowmem._runtime import forecast
+from numpyro_lowmem._svi import rank
 from tests.support import KEY, assert_identical, regression
 
 
@@ -35,10 +39,22 @@ def test_a_rank_that_cannot_fit_is_forecast_without_its_factor_and_the_one_offer
         found = fitter(wide, AutoLowRank(wide, rank=50_000)).forecast(100_000)
         assert found.sites["auto_cov_factor"].nbytes == 3 * 4 * 100_000 * 50_000
         assert not found.fits and f"rank={found.rank}" in str(found)
+        assert "memory_budget is 95.4 MiB" in str(found)
         assert fitter(wide, AutoLowRank(wide, rank=found.rank)).forecast(100_000).fits
         fitter(wide, AutoLowRank(wide, rank=found.rank)).init(KEY, 100_000)
         with pytest.raises(MemoryError):
             fitter(wide, AutoLowRank(wide, rank=found.rank + 1)).init(KEY, 100_000)
+
+
+def test_the_rank_that_a_refusal_offers_fits_its_forecast(monkeypatch):
+    for module in (rank, forecast):
+        monkeypatch.setattr(module, "available_memory", lambda: 20 * 2**30)
+    with pytest.raises(MemoryError, match="20.0 GiB is free") as refusal:
+        fitter(wide, AutoLowRank(wide, rank=50_000)).run(KEY, 1, 50_000)
+    offered = int(re.search(r"would fit is (\d+)", str(refusal.value))[1])
+    assert fitter(wide, AutoLowRank(wide, rank=offered)).forecast(50_000).fits
+    found = fitter(wide, AutoLowRank(wide, rank=50_000)).forecast(50_000)
+    assert found.rank == pytest.approx(offered, rel=0.05)
 
 
 def test_a_dense_guide_that_cannot_fit_is_forecast_too():

@@ -222,8 +222,9 @@ def test_a_rank_that_cannot_fit_is_refused_with_one_that_can():
     with pytest.raises(MemoryError, match=f"largest rank that would fit is {most}\\."):
         init(10**9, numpyro.optim.Adam(0.1))
     init(most, numpyro.optim.Adam(0.1))
-    state = init(3 * most, factored_adam(0.1))
-    assert sum(leaf.size for leaf in jax.tree.leaves(state)) < 1.05 * 1000 * 3 * most
+    more = AutoLowRank.rank_for(1000, "1MB", factors=1)
+    state = init(more, factored_adam(0.1))
+    assert sum(leaf.size for leaf in jax.tree.leaves(state)) < 1.1 * 1000 * more and more > most
     with pytest.raises(ValueError, match="No rank fits"):
         AutoLowRank.rank_for(10**6, "1MB")
 
