@@ -31,7 +31,7 @@ from .dispatch import Dispatch
 from .footprint import Intake
 from .moments import Moments, read_moments
 from .pipeline import Block, Pipeline
-from .placement import Placement, place
+from .placement import Placement, limit_in_words, place
 from .rules import CollectFields, parse_rules
 from .selection import Selection, leaves_of, select
 from .staging import Staging
@@ -273,7 +273,7 @@ class SampleCollector:
         self._target = dataclasses.replace(
             self._target, root=self._temporary.location, segment=0, joins=False
         )
-        why = why or f"do not fit the memory budget of {format_bytes(self._budget)}"
+        why = why or f"do not fit {limit_in_words(self._budget)}"
         say(
             f"{format_bytes(draws_bytes)} of draws {why}, so they go to the temporary store "
             f"{self.path} (pass store= to keep them)."

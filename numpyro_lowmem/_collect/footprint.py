@@ -15,7 +15,7 @@ from .._store.target import Target, require_room
 from .._store.temporary import choose_directory
 from .._store.writer import bytes_in_flight
 from . import moments
-from .placement import Placement, fixed_bytes, least_budget, place
+from .placement import Placement, fixed_bytes, least_budget, limit_in_words, place
 from .rules import DROP, KEEP, MOMENTS, RECOMPUTE
 from .selection import Selection
 
@@ -144,7 +144,7 @@ class Intake:
                 sums = math.prod(sites[name].shape) * moments.BYTES_PER_ELEMENT * self.num_chains
                 chosen[name] = action
                 total -= sites[name].nbytes - (2 * sums if action == MOMENTS else 0)
-                if total <= room:
+                if total <= room and set(chosen.values()) != {DROP}:
                     changed = {self._path(n): a for n, a in chosen.items() if a != KEEP}
                     return {path: a != DROP and a for path, a in changed.items()}
         return None
@@ -161,8 +161,6 @@ class Intake:
         if rules := self.rules_within(min(self.budget, available_memory()) - self.least_budget):
             found["collect_fields"] = rules  # type: ignore[assignment]
             ways.append(f"collect_fields={rules}")
-        note = (
-            f"The draws exceed the budget of {format_bytes(self.budget)}. Pass store= to keep them"
-        )
+        note = f"The draws do not fit {limit_in_words(self.budget)}. Pass store= to keep them"
         note += f" on disk, or {' or '.join(ways)} to hold them in memory." if ways else "."
         return found | {"notes": (note,)}

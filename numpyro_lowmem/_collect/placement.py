@@ -8,9 +8,11 @@ from .._store.schema import Schema
 from . import moments
 
 BLOCK_BYTES = 32 * MiB
-# Blocks alive at once for one producer: the one it fills, the one being written, and the copy
-# or copies that the store makes of that.
-_LEAST_BLOCKS = 4
+# With fewer draws in a chunk, reading an element's draws takes too many small reads.
+_ENOUGH_DRAWS = 16
+# Blocks alive at once for one producer: the one it fills, the one being written, the store's two
+# copies of that, and one that the store's threads have freed and not yet given back.
+_LEAST_BLOCKS = 5
 # With room for this many, several producers can work at once.
 _EASY_BLOCKS = 8
 
@@ -37,6 +39,13 @@ def least_budget(schema: Schema, num_chains: int, lane_width: int) -> int:
     """For blocks of one draw."""
     draw = max(schema.nbytes * lane_width, 1)
     return fixed_bytes(schema, num_chains, lane_width) + _LEAST_BLOCKS * draw
+
+
+def limit_in_words(budget: int) -> str:
+    """What draws have exceeded when `place` sends them to disk unasked."""
+    if (free := available_memory()) < budget:
+        return f"the {format_bytes(free)} of memory that is free"
+    return f"the memory budget of {format_bytes(budget)}"
 
 
 def place(
@@ -67,8 +76,13 @@ def place(
     # A budget above what the machine has is no licence to be killed.
     in_memory = not on_disk and draws_bytes + least <= min(budget, available_memory())
     room = budget - fixed - (draws_bytes if in_memory else 0)
-    # Large blocks make large chunks on disk, and few requests. In memory they are only buffers.
-    target = BLOCK_BYTES // 2 if in_memory else BLOCK_BYTES * (2 if in_bucket else 1)
+    # In memory a block is only a buffer. On disk it sets the draws in a chunk, and in a bucket the
+    # number of requests too.
+    target = BLOCK_BYTES // 2
+    if in_bucket and not in_memory:
+        target = 2 * BLOCK_BYTES
+    elif not in_memory:
+        target = min(max(target, _ENOUGH_DRAWS * draw), BLOCK_BYTES)
     most = max(min(target, room // (_EASY_BLOCKS + staged_lanes - 1)) // draw, 1)
     size = block_size if block_size and block_size <= most else even_split(num_draws, most)
     size = max(min(size, num_draws), 1)

@@ -56,7 +56,7 @@ class LowMemMCMC(_upstream.StockMCMC):
     :param if_exists: `"error"`, `"resume"` or `"overwrite"`.
     :param memory_budget: the most host memory for blocks, tiles and in-memory draws, in bytes or
         as text such as `"2GB"`. By default, half of what is available.
-    :param block_size: the most draws in a block. By default, as many as make 32 MiB.
+    :param block_size: the most draws in a block. By default, as many as make 16 to 32 MiB.
     :param callback: called with a `Progress` after each block. A true result stops the run.
     :param executor: a `dask.distributed.Client` or a `concurrent.futures.Executor`, whose workers
         run the chains and write them to the store.

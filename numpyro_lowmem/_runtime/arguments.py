@@ -98,15 +98,16 @@ def checked_call(model: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], d
 
 def require_model_arguments(model: Any, args: Any, kwargs: Any) -> None:
     """The usual slip with `forecast` is to call it as `run` is called."""
+    if not inspect.isfunction(model):
+        return
+    first = next(iter(inspect.signature(model).parameters), "")
+    if args and is_key(args[0]) and "key" not in first and "rng" not in first:
+        raise TypeError("forecast takes the model's arguments alone. Leave out the key.")
+    signature = inspect.signature(model, follow_wrapped=False)
     try:
-        if args and is_key(args[0]) and inspect.isfunction(model):
-            name = next(iter(inspect.signature(model).parameters), "")
-            if "key" not in name and "rng" not in name:
-                raise TypeError("the first is a random key")
-        if inspect.isfunction(model):
-            inspect.signature(model, follow_wrapped=False).bind(*args, **kwargs)
+        signature.bind(*args, **kwargs)
     except TypeError as error:
         raise TypeError(
-            f"forecast takes the model's arguments alone, and these do not fit it: {error}. Leave "
-            "out the key and the number of steps."
+            f"forecast takes the model's arguments alone, and these do not fit it: {error}. "
+            f"Call it as you would call {model.__name__}({', '.join(signature.parameters)})."
         ) from None

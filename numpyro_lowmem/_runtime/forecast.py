@@ -57,10 +57,11 @@ class Forecast:
         return not self.problems
 
     def __str__(self) -> str:
+        held = ("  blocks and draws", self.held_bytes, "what memory_budget caps")
         totals = [
             ("peak on the host", self.peak_bytes, ""),
-            ("  blocks and draws", self.held_bytes, "what memory_budget caps"),
-            ("  the model's step", self.step_bytes, ""),
+            *([held] if self.held_bytes else []),
+            ("  state and step", self.step_bytes, "with the data and the step's temporaries"),
             ("  compilation", self.compile_bytes, ""),
             ("peak on the device", self.device_bytes, "on a CPU, a part of the host's"),
             ("disk", self.disk_bytes, self.where),
@@ -68,7 +69,8 @@ class Forecast:
         ]
         lines = [f"{name:<21}{format_bytes(n):>11}  {note}".rstrip() for name, n, note in totals]
         verdict = [f"Does not fit: {problem}" for problem in self.problems] or ["It fits."]
-        return "\n".join([*self._table(), "", *lines, "", *verdict, *self.notes])
+        table = [*self._table(), ""] if self.sites else []
+        return "\n".join([*table, *lines, "", *verdict, *self.notes])
 
     __repr__ = __str__
 

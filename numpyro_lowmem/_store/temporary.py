@@ -61,7 +61,7 @@ def choose_directory(nbytes: int, store_dir: str | None) -> Path:
             return location.directory
     raise NoRoomError.having(
         most,
-        f"The draws exceed the memory budget, and need {format_bytes(nbytes)} of disk, but "
+        f"The draws do not fit in memory, and need {format_bytes(nbytes)} of disk, but "
         f"{'; '.join(faults)}. Pass store= with a path on a larger disk, or keep less with "
         "collect_fields.",
     )

@@ -12,6 +12,7 @@ import pytest
 from numpyro.infer import HMC, MCMC, NUTS
 
 from numpyro_lowmem import LowMemMCMC, StoreError
+from numpyro_lowmem._collect import placement
 from numpyro_lowmem._mcmc import forecast as forecasts
 from numpyro_lowmem._mcmc.request import Plan
 from numpyro_lowmem._runtime import constants, forecast as arithmetic
@@ -39,6 +40,8 @@ def test_a_forecast_changes_no_draw_and_is_flat_in_the_draws_on_disk(tmp_path):
     ours, stock = sampler(LowMemMCMC), sampler(MCMC)
     with pytest.raises(TypeError, match="Leave out the key"):
         ours.forecast(KEY)
+    with pytest.raises(TypeError, match=r"'nonsense'.*as you would call regression\("):
+        ours.forecast(nonsense=1)
     assert ours.forecast().disk_bytes == 0
     ours.run(KEY), stock.run(KEY)
     assert_same_run(ours, stock)
@@ -58,7 +61,11 @@ def test_what_a_forecast_suggests_does_fit(store, monkeypatch):
     assert forecast(memory_budget=spilled.memory_budget).disk_bytes == 0
     assert forecast(memory_budget="5MB", collect_fields=spilled.collect_fields).disk_bytes == 0
     starved = forecast(memory_budget=1000)
-    assert not starved.fits and forecast(memory_budget=starved.memory_budget).fits
+    least = forecast(memory_budget=starved.memory_budget)
+    assert not starved.fits and least.fits and least.held_bytes <= starved.memory_budget
+    with monkeypatch.context() as patch:
+        patch.setattr(placement, "available_memory", lambda: 5 * 2**20)
+        assert "5.0 MiB of memory that is free" in str(forecast(memory_budget="1TB"))
 
     monkeypatch.setattr(Location, "free_bytes", lambda _: 2e6)
     cramped = forecast(store=store)

@@ -1,5 +1,6 @@
 """Forecasts, timings and threads of `BatchedPredictive`."""
 
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
@@ -27,6 +28,12 @@ def test_a_forecast_gives_the_bytes_that_the_call_then_stores(store):
 def test_too_many_predictions_are_offered_as_moments(store):
     found = BatchedPredictive(model, num_samples=10**7, store=store).forecast(10**6)
     assert not found.fits and found.collect_fields == {"y": "moments"}
+
+
+def test_a_forecast_never_offers_to_drop_every_result():
+    predictive = BatchedPredictive(model, {"mu": np.zeros(100, "f4")}, memory_budget="250kB")
+    found = predictive.forecast(10_000)
+    assert found.where == "a temporary store" and found.collect_fields is None
 
 
 def test_a_draw_that_cannot_fit_is_refused(monkeypatch):
