@@ -147,8 +147,13 @@ def normals(
 
     kernel = numpyro.infer.NUTS(model, max_tree_depth=2)
     yield
-    mcmc = LowMemMCMC(kernel, num_warmup=100, num_samples=draws, store=folder / "run.zarr")
-    mcmc.run(jax.random.key(0))
+    size: dict[str, Any] = {"num_warmup": 100, "num_samples": draws}
+    if who == "ours":
+        LowMemMCMC(kernel, store=folder / "run.zarr", **size).run(jax.random.key(0))
+    else:
+        mcmc = numpyro.infer.MCMC(kernel, progress_bar=False, **size)
+        mcmc.run(jax.random.key(0))
+        jax.block_until_ready(mcmc.get_samples(group_by_chain=True))
 
 
 def scaling(session: Session) -> None:
@@ -161,3 +166,7 @@ def scaling(session: Session) -> None:
         session.judge(f"{name}: time / the base's", result.wall / first[1].wall, 10)
         most = 1.05 if name.endswith("draws") else 10
         session.judge(f"{name}: peak / the base's", result.peak / first[1].peak, most)
+    # With many sites the time is XLA's, in compiling.
+    sizes = {f"stock, {name}": contenders[name] for name in ("base", "ten times the sites")}
+    few, many = session.measure("speed:normals", sizes, who="stock").values()
+    session.judge("stock, ten times the sites: time / its base's", many.wall / few.wall)
