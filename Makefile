@@ -3,6 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Python compiles the few modules that are imported, which is quicker than pip compiling them all.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 WEED ?= $(abspath $(VENV))/seaweedfs/bin/weed
 export WEED
 
@@ -14,6 +18,9 @@ demo: $(VENV)/.runtime
 # Most of the tests' time goes into compiling the same small programs.
 test test-services test-patches: export JAX_COMPILATION_CACHE_DIR = $(abspath $(VENV))/compiled
 test test-services test-patches: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0
+
+QUICK_XLA ?= 1
+test test-services: export QUICK_XLA := $(QUICK_XLA)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
@@ -30,7 +37,7 @@ NUMPYROS ?= 0.21 0.22
 test-all:
 	set -e; for python in $(PYTHONS); do for numpyro in $(NUMPYROS); do \
 		oldest=$$([ $$python$$numpyro = python3.110.21 ] && $$python tools/oldest.py || true); \
-		$(MAKE) test PYTHON=$$python VENV=$(VENV)-$$(basename $$python)-$$numpyro \
+		$(MAKE) test QUICK_XLA=0 PYTHON=$$python VENV=$(VENV)-$$(basename $$python)-$$numpyro \
 			PINS="numpyro==$$numpyro.* $$oldest" ARGS="-m 'not services' $(ARGS)"; \
 	done; done
 
@@ -59,15 +66,15 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.runtime: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(INSTALL) --editable .
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev]' $(foreach pin,$(PINS),'$(pin)')
+	$(INSTALL) --editable '.[dev]' $(foreach pin,$(PINS),'$(pin)')
 	@touch $@
 
 $(VENV)/.dask: $(VENV)/.dev
-	$(BIN)/python -m pip install --quiet --editable '.[dask]'
+	$(INSTALL) --editable '.[dask]'
 	@touch $@
 
 $(WEED):

@@ -72,7 +72,7 @@ def start(store: Path, method: str) -> subprocess.Popen[bytes]:
         "JAX_COMPILATION_CACHE_DIR": str(store.parent / "compiled"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         **os.environ,
-        "XLA_FLAGS": "--xla_force_host_platform_device_count=2",
+        "XLA_FLAGS": os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2",
     }
     command = [sys.executable, "-m", "benchmarks.faults", str(store), method]
     return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, bufsize=0)

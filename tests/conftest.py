@@ -1,12 +1,24 @@
+import gc
 import os
+from importlib.metadata import version
+
+import pytest
 
 # Two devices, so that chain_method="parallel" and `device=` have somewhere to go.
-os.environ["XLA_FLAGS"] = (
-    os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2"
-)
+XLA_FLAGS = ["--xla_force_host_platform_device_count=2"]
+# These halve the time in compiling. XLA aborts on a flag that it does not know.
+if os.environ.get("QUICK_XLA") == "1" and version("jaxlib").startswith("0.10."):
+    XLA_FLAGS += [
+        "--xla_cpu_use_fusion_emitters=false",
+        "--xla_cpu_parallel_codegen_split_count=1",
+        "--xla_backend_optimization_level=0",
+        "--xla_llvm_disable_expensive_passes=true",
+    ]
+os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *XLA_FLAGS])
+# JAX's caches grow to millions of objects, which every full collection visits.
+gc.set_threshold(50_000)
 
-import jax
-import pytest
+import jax  # noqa: E402
 
 
 @pytest.fixture
