@@ -149,7 +149,7 @@ def _with_rank(found: Forecast, svi: SVI, name: str, factor: Any, device: Any) -
     remedy = f"Pass rank={most} or less" if most > 0 else "No rank would fit: use AutoNormal"
     remedy += "; numpyro_lowmem.factored_adam needs a third of Adam's memory." if held > 1 else "."
     problems = memory_problems(found, device, remedy)
-    if not problems and needed > room.nbytes:
+    if needed > room.nbytes:
         problems = (f"Rank {rank} needs {format_bytes(needed)}, and {room.words}. {remedy}",)
     offered = most if problems and most > 0 else None
     return dataclasses.replace(found, problems=problems, rank=offered)
