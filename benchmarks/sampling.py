@@ -171,7 +171,6 @@ def growth(session: Session) -> None:
     results = session.measure(
         "sampling:sample",
         {"few": {"num_samples": draws}, "ten times as many": {"num_samples": 10 * draws}},
-        repeats=1,
         workload="cohort",
         where="disk",
         people=session.size(40_000, 4_000),
