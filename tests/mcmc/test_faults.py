@@ -28,9 +28,7 @@ def assert_prefix(run, whole):
     assert_identical(run.get_samples(True), expected)
 
 
-@pytest.mark.parametrize(
-    "method", ["sequential", "parallel", pytest.param("vectorized", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("method", faults.METHODS)
 def test_a_killed_run_resumes_to_the_same_bits(method, tmp_path):
     assert faults.campaign(tmp_path, method, kills=2, seed=1).total() == 2
 

@@ -209,22 +209,23 @@ def test_the_default_rank_is_stocks_up_to_256_mib():
 
 
 def test_a_rank_that_cannot_fit_is_refused_with_one_that_can():
+    """The latents are many, so that the arrays of rank × rank are a small share."""
+
     def model():
-        numpyro.sample("x", dist.Normal().expand([1000]))
+        numpyro.sample("x", dist.Normal().expand([200_000]))
 
     def init(rank, optimiser):
-        with options(memory_budget="1MB"):
+        with options(memory_budget="200MB"):
             return LowMemSVI(
                 model, AutoLowRank(model, rank=rank), optimiser, infer.Trace_ELBO()
             ).init(KEY)
 
-    most = AutoLowRank.rank_for(1000, "1MB", factors=3)
+    most = AutoLowRank.rank_for(200_000, "200MB", factors=3)
     with pytest.raises(MemoryError, match=f"largest rank that would fit is {most}\\."):
         init(10**9, numpyro.optim.Adam(0.1))
     init(most, numpyro.optim.Adam(0.1))
-    more = AutoLowRank.rank_for(1000, "1MB", factors=1)
-    state = init(more, factored_adam(0.1))
-    assert sum(leaf.size for leaf in jax.tree.leaves(state)) < 1.1 * 1000 * more and more > most
+    state = init(3 * most, factored_adam(0.1))
+    assert sum(leaf.size for leaf in jax.tree.leaves(state)) < 1.05 * 200_000 * 3 * most
     with pytest.raises(ValueError, match="No rank fits"):
         AutoLowRank.rank_for(10**6, "1MB")
 
