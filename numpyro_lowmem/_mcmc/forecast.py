@@ -7,6 +7,7 @@ from .._runtime.forecast import (
     Forecast,
     compile_bytes,
     device_room,
+    free_bytes,
     memory_problems,
     tree_bytes,
 )
@@ -74,7 +75,7 @@ def refuse_if_hopeless(plan: Plan) -> None:
     program, lanes = plan.program, plan.start.chains.num_lanes
     bound = program.survey.intermediate_bytes * plan.start.chains.width
     bound += (2 * lanes + 1) * plan.state_bytes + program.constants.host_bytes
-    room = device_room(plan.settings.device) or available_memory()
+    room = free_bytes(plan.settings.device)
     if bound + plan.intake.held_bytes(1) <= room:
         return
     found = _of_plan(plan)

@@ -18,7 +18,7 @@ from .._runtime.arguments import split_arguments
 from .._runtime.budget import available_memory, release_freed_memory, usable_cores
 from .._runtime.constants import put_large
 from .._runtime.devices import uses_x64
-from .._runtime.forecast import device_room, tree_bytes
+from .._runtime.forecast import free_bytes, tree_bytes
 from .._runtime.sizes import format_bytes
 from .._runtime.timing import Stopwatch
 from .._store.target import Target
@@ -228,7 +228,7 @@ def _require_room_for_states(start: Start, settings: Settings) -> None:
     with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         needed = tree_bytes(jax.eval_shape(lambda: probe.state(0))) * (start.chains.num_lanes + 1)
-    if needed > (room := device_room(settings.device) or available_memory()):
+    if needed > (room := free_bytes(settings.device)):
         raise StatesTooLarge(
             needed,
             f"The chains' states need {format_bytes(needed)}, and {format_bytes(room)} is free. A "

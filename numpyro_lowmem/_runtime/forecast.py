@@ -118,6 +118,11 @@ def device_room(device: Any = None) -> int | None:
     return None
 
 
+def free_bytes(device: Any) -> int:
+    """The free memory where `device` computes: an accelerator's own, or else the host's."""
+    return device_room(device) or available_memory()
+
+
 def memory_problems(forecast: Forecast, device: Any, remedy: str) -> tuple[str, ...]:
     """What the host and the device lack."""
     needs = [("memory", forecast.peak_bytes, available_memory())]

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from .._runtime.budget import available_memory
-from .._runtime.forecast import device_room
+from .._runtime.forecast import device_room, free_bytes
 from .._runtime.messages import warn
 from .._runtime.options import current_options
 from .._runtime.sizes import MiB, format_bytes
@@ -58,7 +57,7 @@ class Room(NamedTuple):
 
     @classmethod
     def free_on(cls, device: Any) -> "Room":
-        free = device_room(device) or available_memory()
+        free = free_bytes(device)
         return cls(free, int(_ADVISED_SHARE * free), f"{format_bytes(free)} is free")
 
     @classmethod
