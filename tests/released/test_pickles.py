@@ -1,0 +1,77 @@
+"""What a release pickled loads whole, and goes on working."""
+
+import jax
+import numpy as np
+import pytest
+
+import numpyro_lowmem
+from numpyro_lowmem import DrawArray, open_run, summary
+from tests.released import calls
+from tests.released.calls import KEY, X, Y
+from tests.support import assert_identical
+
+
+def assert_released_draws(draws, release, sites=("mean", "noise", "slope")):
+    assert sorted(draws) == list(sites)
+    for site in sites:
+        np.testing.assert_allclose(draws[site], release.json("expected")["draws"][site], 1e-5, 1e-6)
+
+
+def test_a_run_in_memory_reads_and_samples_on(release):
+    mcmc = release.load("mcmc-in-memory")
+    assert_released_draws(mcmc.get_samples(), release, ("noise", "slope"))
+    expected = np.mean(release.json("expected")["draws"]["mean"], 0)
+    np.testing.assert_allclose(mcmc.get_moments()["mean"].mean, expected, atol=1e-6)
+    assert mcmc.to_datatree(log_likelihood=True).log_likelihood["y"].values.shape == (2, 16, 20)
+    mcmc.run(KEY, X, Y)
+    assert mcmc.last_state.i.tolist() == [44, 44]
+
+
+def test_a_stored_run_reads_and_samples_on_into_its_store(release):
+    mcmc = release.load("mcmc-stored")
+    assert_released_draws(mcmc.get_samples(), release)
+    mcmc.run(KEY, X, Y)
+    first, second = open_run(
+        release.folder / "whole.zarr", model=calls.line, model_args=(X, Y)
+    ).segments
+    assert_released_draws(first.get_samples(), release)
+    assert_identical(second.get_samples(), mcmc.get_samples())
+    assert mcmc.last_state.i.tolist() == [44, 44]
+
+
+def test_a_run_whose_temporary_store_has_gone_reads(release):
+    assert_released_draws(release.load("mcmc-temporary").get_samples(), release)
+
+
+@pytest.mark.parametrize("where", ["stored", "temporary"])
+def test_lazy_draws_read_and_reduce(where, release):
+    draws = release.load(f"samples-{where}")
+    assert all(isinstance(site, DrawArray) for site in draws.values())
+    assert_released_draws(draws, release)
+    expected = np.mean(release.json("expected")["draws"]["mean"], 0)
+    np.testing.assert_allclose(draws["mean"].mean(0), expected, atol=1e-6)
+    np.testing.assert_allclose(summary(draws, 0.9, False)["mean"]["mean"], expected, atol=1e-6)
+
+
+def test_a_fitter_takes_its_next_step(release):
+    svi, state = release.load("svi")
+    state, loss = svi.update(state, X, Y)
+    assert loss == pytest.approx(release.json("expected")["next loss"], rel=1e-4)
+    assert set(svi.guide.median(svi.get_params(state))) == {"mean", "noise", "slope"}
+
+
+@pytest.mark.filterwarnings("ignore::numpyro_lowmem.LowMemWarning")
+def test_every_other_public_object_works(release):
+    found = release.load("others")
+    assert_released_draws(found["run"].refresh().get_samples(), release)
+    assert found["predictive"](KEY, X)["y"].shape == (24, 20)
+    assert found["moments"]["mean"].std.shape == (20,)
+    assert found["loo"].elpd == release.json("expected")["elpd"]
+    assert len(found["fit"].losses) == 30
+    assert "It fits" in str(found["forecast"]) and "steps/s" in str(found["timing"])
+    assert found["callback"] == numpyro_lowmem.until_converged(ess=10)
+    assert np.isfinite(found["posterior"].log_prob(found["posterior"].mean))
+    assert found["neutra"].transform_sample(jax.numpy.zeros(2))["noise"] > 0
+    found["collector"].append({"x": np.arange(3, dtype="f4")})
+    assert found["collector"].get_samples()["x"].tolist() == [0, 1, 2]
+    assert all(value is getattr(numpyro_lowmem, value.__name__) for value in found["names"])

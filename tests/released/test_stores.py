@@ -1,0 +1,71 @@
+"""What a release left unfinished resumes to the right result."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from numpyro.infer import MCMC, Predictive
+
+from numpyro_lowmem import ResumeError, open_run
+from tests.released import calls
+from tests.support import assert_identical, snapshot
+
+# The fixtures come from another machine, and perhaps from other versions.
+pytestmark = pytest.mark.filterwarnings("ignore:Resuming in other surroundings")
+
+MOMENTS = {"collect_fields": {"z.mean": "moments"}}
+
+
+def assert_close(ours, theirs):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 2e-2, 2e-2), ours, theirs)
+
+
+@functools.cache
+def stock_draws():
+    stock = MCMC(calls.kernel(), progress_bar=False, **calls.SAMPLING)
+    stock.run(calls.KEY, calls.X, calls.Y)
+    return stock.get_samples(True)
+
+
+@pytest.mark.parametrize("name, done", [("in-warmup", 0), ("in-sampling", 8)])
+def test_a_stopped_run_goes_on_from_its_checkpoint(name, done, release):
+    store = release.folder / f"{name}.zarr"
+    before = jax.device_get(open_run(store).get_samples(True))
+    assert open_run(store).num_draws == (done, done)
+    mcmc, expected = calls.sample(store=store, if_exists="resume", **MOMENTS), dict(stock_draws())
+    assert mcmc.timing.steps == 2 * (8 if done else 20) and open_run(store).complete
+    assert_close(mcmc.get_moments(True)["mean"].mean, expected.pop("mean").mean(1))
+    assert_close(mcmc.get_samples(True), expected)
+    assert_identical({site: x[:, :done] for site, x in mcmc.get_samples(True).items()}, before)
+
+
+def test_a_stopped_prediction_goes_on(release):
+    store = release.folder / "prediction.zarr"
+    predictive = calls.predictive(store=store, if_exists="resume")
+    ours, stock = predictive(calls.KEY, calls.X), Predictive(calls.line, calls.DRAWS)
+    assert predictive.timing.steps == 16
+    assert_close(ours, stock(calls.KEY, calls.X))
+
+
+def test_a_stopped_fit_goes_on(release):
+    store = release.folder / "fit.zarr"
+    before = open_run(store).get_samples()["loss"]
+    resumed, whole = calls.fit(store=store, if_exists="resume"), calls.fit()
+    assert_identical(resumed.losses[:10], before)
+    assert_close((resumed.params, resumed.losses), (whole.params, whole.losses))
+
+
+def test_another_run_is_still_refused(release):
+    def resuming(name):
+        return {"store": release.folder / f"{name}.zarr", "if_exists": "resume"}
+
+    before = snapshot(release.folder)
+    for attempt in (
+        lambda: calls.sample(args=(calls.X, calls.Y + 1), **resuming("in-sampling"), **MOMENTS),
+        lambda: calls.predictive(**resuming("prediction"))(calls.KEY, calls.X + 1),
+        lambda: calls.fit(patience=7, **resuming("fit")),
+    ):
+        with pytest.raises(ResumeError):
+            attempt()
+    assert snapshot(release.folder) == before
