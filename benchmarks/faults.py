@@ -86,7 +86,7 @@ def finish(store: Path, method: str) -> None:
 
 def kill_once(store: Path, method: str, rng: random.Random, span: float) -> str | None:
     """Start or resume the run, and kill it. Returns where, or `None` if it finished first."""
-    from numpyro_lowmem._results.report import store_report
+    from numpyro_lowmem._cli.info import store_report
 
     with start(store, method) as process:
         letters = process.stdout

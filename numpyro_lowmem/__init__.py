@@ -6,14 +6,19 @@ Names load on first use, so importing the package imports neither JAX nor NumPyr
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import _pickles
+from ._runtime import forks as _forks  # noqa: F401 (it has to see every fork)
 from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from . import infer as infer
+    from ._arrays.draw_array import DrawArray as DrawArray
+    from ._cluster.executors import WorkerError as WorkerError
     from ._collect.collector import SampleCollector as SampleCollector
     from ._collect.moments import Moments as Moments
     from ._diagnostics.summary import summary as summary
     from ._diagnostics.table import print_summary as print_summary
+    from ._lowrank.optim import factored_adam as factored_adam
     from ._mcmc.callbacks import Progress as Progress, until_converged as until_converged
     from ._mcmc.mcmc import LowMemMCMC as LowMemMCMC
     from ._predict.likelihood import log_likelihood as log_likelihood
@@ -27,16 +32,13 @@ if TYPE_CHECKING:
     )
     from ._registry.table import registry as registry
     from ._results.run import Run as Run, open_run as open_run
-    from ._runtime.executors import WorkerError as WorkerError
     from ._runtime.forecast import Forecast as Forecast
     from ._runtime.messages import LowMemWarning as LowMemWarning
     from ._runtime.options import options as options
     from ._runtime.timing import Timing as Timing
-    from ._store.draw_array import DrawArray as DrawArray
     from ._store.errors import ResumeError as ResumeError, StoreError as StoreError
     from ._svi.fitting import FitProgress as FitProgress
     from ._svi.guide import AutoLowRank as AutoLowRank
-    from ._svi.optim import factored_adam as factored_adam
     from ._svi.result import FitResult as FitResult
     from ._svi.svi import LowMemSVI as LowMemSVI
 
@@ -58,17 +60,17 @@ _HOMES = {
     "registry": "_registry.table",
     "Run": "_results.run",
     "open_run": "_results.run",
-    "WorkerError": "_runtime.executors",
+    "WorkerError": "_cluster.executors",
     "Forecast": "_runtime.forecast",
     "Timing": "_runtime.timing",
     "LowMemWarning": "_runtime.messages",
     "options": "_runtime.options",
-    "DrawArray": "_store.draw_array",
+    "DrawArray": "_arrays.draw_array",
     "ResumeError": "_store.errors",
     "StoreError": "_store.errors",
     "FitProgress": "_svi.fitting",
     "AutoLowRank": "_svi.guide",
-    "factored_adam": "_svi.optim",
+    "factored_adam": "_lowrank.optim",
     "FitResult": "_svi.result",
     "LowMemSVI": "_svi.svi",
 }
@@ -79,6 +81,8 @@ if not TYPE_CHECKING:  # or a misspelt name would pass the type checker
     def __getattr__(name: str) -> Any:
         if name == "infer":
             return importlib.import_module(".infer", __name__)
+        if (pickled := _pickles.find(name)) is not None:
+            return pickled
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         value = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

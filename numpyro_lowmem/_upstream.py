@@ -1,6 +1,7 @@
 """Every use of a private name of NumPyro, JAX or Python. tests/test_upstream.py pins each one."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from typing import Any
 
 import jax
 import numpyro
-from numpyro.infer import HMC, MCMC, SA, Predictive
+from numpyro.infer import HMC, MCMC, SA, BarkerMH, Predictive
 
 
 def version_error(name: str) -> ImportError:
@@ -48,6 +49,11 @@ def runs_eagerly() -> bool:
         attribute(jax.config, "jax_disable_jit")
         or private("numpyro.util", "_DISABLE_CONTROL_FLOW_PRIM")
     )
+
+
+def jax_has_started() -> bool:
+    """Whether a backend, with its threads, exists. Asking does not start one."""
+    return bool(private("jax._src.xla_bridge", "backends_are_initialized")())
 
 
 class StockMCMC(MCMC):
@@ -116,10 +122,41 @@ def remembers_first_init(kernel: Any) -> bool:
     return hasattr(kernel, "_prototype_trace")
 
 
-def forget_sample_fn(kernel: Any) -> None:
-    """A vectorized `init` wraps the sample function in `vmap`, again on every call."""
+def forget_earlier_init(kernel: Any) -> None:
+    """Have the next `init` start from the model as it is now.
+
+    These kernels keep what their first `init` made, with the values that the model's params and
+    bounds had then. And a vectorized `init` wraps the sample function in `vmap` on every call.
+    """
     if isinstance(kernel, HMC | SA):
-        kernel._init_fn = kernel._sample_fn = None
+        kernel._init_fn = kernel._sample_fn = kernel._postprocess_fn = None
+
+
+def constrains_as_stock(kernel: Any) -> bool:
+    """Whether a kernel holds the function by which `initialize_model` constrains its draws."""
+    held = getattr(kernel, "__dict__", {}).values()
+    partials = (value for value in held if isinstance(value, functools.partial))
+    return any(getattr(p.func, "__module__", "") == "numpyro.infer.util" for p in partials)
+
+
+def model_potential(kernel: Any, args: Any, kwargs: Any) -> Callable[[Any], Any] | None:
+    """The potential whose value and gradient are in the state of an initialised kernel."""
+    if not isinstance(kernel, HMC | BarkerMH):
+        return None
+    make = getattr(kernel, "_potential_fn_gen", None)
+    return attribute(kernel, "_potential_fn") if make is None else make(*args, **kwargs)
+
+
+def scan_index(site: dict[str, Any]) -> Any:
+    """The step of NumPyro's `scan` that a site is in, or `None` outside one."""
+    return site.get("infer", {}).get("_scan_current_index")
+
+
+def has_stock_step(optimiser: Any) -> bool:
+    """Whether an optimiser's step is the gradient of the loss followed by its own `update`."""
+    base = private("numpyro.optim", "_NumPyroOptim")
+    names = ("eval_and_update", "eval_and_stable_update")
+    return all(getattr(getattr(optimiser, n), "__func__", None) is getattr(base, n) for n in names)
 
 
 def potential_fn(kernel: Any) -> Callable[[Any], Any] | None:
@@ -162,17 +199,20 @@ def sample_discrete(model: Any, sites: Any, key: Any, args: Any, kwargs: Any) ->
     return sample(model, -depth - 1, 1, key, *args, **kwargs)
 
 
-def prune_jaxpr(
-    closed: Any, outputs: list[bool], constants: list[Any] | None = None
-) -> tuple[Any, list[Any], list[bool]]:
+def prune_jaxpr(closed: Any, outputs: list[bool]) -> tuple[Any, list[Any], list[bool]]:
     """Cut a traced function down to some outputs, and turn its constants into arguments.
 
     Returns the jaxpr, the constants that it takes first, and which of the inputs follow them.
     """
-    constants = list(closed.consts) if constants is None else constants
     convert = private("jax._src.interpreters.partial_eval", "convert_constvars_jaxpr")
-    prune = private("jax.interpreters.partial_eval", "dce_jaxpr")
-    jaxpr, used = prune(convert(closed.jaxpr), outputs)
+    return prune_open_jaxpr(convert(closed.jaxpr), closed.consts, outputs)
+
+
+def prune_open_jaxpr(
+    jaxpr: Any, constants: list[Any], outputs: list[bool]
+) -> tuple[Any, list[Any], list[bool]]:
+    """`prune_jaxpr`, for a jaxpr that takes its constants as its first arguments already."""
+    jaxpr, used = private("jax.interpreters.partial_eval", "dce_jaxpr")(jaxpr, outputs)
     kept = [value for value, is_used in zip(constants, used, strict=False) if is_used]
     return jaxpr, kept, list(used[len(constants) :])
 
@@ -213,6 +253,11 @@ def called_jaxpr(equation: Any) -> Any:
     """The jaxpr of an equation that only calls one, such as an inner `jit`; else `None`."""
     key = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}.get(equation.primitive.name)
     return None if key is None else equation.params[key]
+
+
+def source_of(closed: Any) -> str:
+    """The file that defines the function which a jaxpr was traced from, or else empty."""
+    return attribute(closed.jaxpr.debug_info, "func_filename") or ""
 
 
 def bind(equation: Any, operands: list[Any], **changes: Any) -> list[Any]:

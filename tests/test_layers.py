@@ -8,17 +8,12 @@ from pathlib import Path
 import numpyro_lowmem
 
 LAYERS = [
-    *("__main__", "__init__", "_cli", "_script", "infer", "_registry", "_mcmc", "_svi"),
-    *(
-        "_results",
-        "_predict",
-        "_diagnostics",
-        "_collect",
-        "_store",
-        "_runtime",
-        "_upstream",
-        "_version",
-    ),
+    *("__main__", "__init__", "_cli", "infer", "_registry"),
+    *("_mcmc", "_svi", "_predict"),
+    *("_results", "_diagnostics"),
+    *("_map", "_job", "_cluster", "_collect", "_store", "_arrays"),
+    "_lowrank",
+    *("_tracing", "_runtime", "_upstream", "_pickles", "_version"),
 ]
 PACKAGE = Path(numpyro_lowmem.__file__).parent
 

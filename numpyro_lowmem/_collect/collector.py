@@ -1,42 +1,33 @@
-"""`SampleCollector`: the one road from the device to a store."""
+"""`SampleCollector`: the sink, for a user's own loop."""
 
-import dataclasses
+import contextlib
+import time
 import weakref
-from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from .._runtime.budget import resolve_budget
+from .._pickles import stable
+from .._runtime import pacing
+from .._runtime.budget import Budget
 from .._runtime.devices import to_host
-from .._runtime.executors import Workers
-from .._runtime.messages import say
 from .._runtime.options import current_options
-from .._runtime.sizes import Bytes, format_bytes, whole_number
-from .._runtime.timing import Stopwatch
-from .._store.catalog import segment
+from .._runtime.sizes import Bytes, whole_number
+from .._runtime.types import PyTree
 from .._store.disk import DiskTable
-from .._store.errors import NoRoomError, StoreError
-from .._store.host import HostTable
 from .._store.location import Address, Location, StorePath
-from .._store.protocol import Layout, Readable, Writable
+from .._store.protocol import Readable
 from .._store.reading import Draws, to_numpy
-from .._store.schema import Schema
-from .._store.target import IfExists, Target, open_table
-from .._store.temporary import TemporaryStore
-from .._store.writer import DiskWriter
-from .dispatch import Dispatch
-from .footprint import Intake
+from .._store.target import IfExists, Target, mismatch
 from .moments import Moments, read_moments
-from .pipeline import Block, Pipeline
-from .placement import Placement, limit_in_words, place
+from .output import Output
 from .rules import CollectFields, parse_rules
-from .selection import Selection, leaves_of, select
-from .staging import Staging
+from .selection import leaves_of, select
+from .sink import Sink
 
 
+@stable
 class SampleCollector:
     """Collects blocks of draws from any device, in host memory or in a Zarr store.
 
@@ -59,13 +50,15 @@ class SampleCollector:
     :param block_size: the most draws that are written at once.
     """
 
+    _sink: Sink | None = None
+
     def __init__(
         self,
         num_draws: int,
         *,
         num_chains: int = 1,
         collect_fields: CollectFields = None,
-        store: StorePath | Target | None = None,
+        store: StorePath | None = None,
         if_exists: IfExists = "error",
         memory_budget: Bytes | None = None,
         block_size: int | None = None,
@@ -73,37 +66,31 @@ class SampleCollector:
         self._num_draws = whole_number(num_draws, "num_draws", least=0)
         self._num_chains = whole_number(num_chains, "num_chains")
         self._rules = parse_rules(collect_fields)
-        self._budget = resolve_budget(memory_budget)
+        self._budget = Budget.of(memory_budget)
         self._block_size = None if block_size is None else whole_number(block_size, "block_size")
         self._store_dir = current_options().store_dir
-        if not isinstance(store, Target):
-            store = Target(None if store is None else Location(store), if_exists)
-        self._target = store
+        self._target = Target(None if store is None else Location(store), if_exists)
         self._table: Readable | None = None
-        self._pipeline: Pipeline | None = None
-        self._temporary: TemporaryStore | None = None
-        self._staging: Staging | None = None
-        self._finalizer: Any = None
         self._closed = False
-        if store.inspect() is not None:
-            self._table = DiskTable(segment(store.root, store.segment), store.table)  # type: ignore[arg-type]
+        if (stored := self._target.inspect()) is not None:
+            if stored.info:  # its checkpoints would be lost
+                raise mismatch(self._target, ["it was not made by a SampleCollector"])
+            self._table = DiskTable(self._target.location, self._target.table)
 
     @property
     def num_draws(self) -> tuple[int, ...]:
         """The draws that each chain has so far, those of a resumed store included."""
-        if self._staging is not None:
-            return tuple(self._staging.counts)
-        if self._table is None:
-            return (0,) * self._num_chains
-        return tuple(n for n in self._table.counts for _ in range(self._table.layout.lane_width))
+        if self._sink is not None:
+            return self._sink.taken
+        return (0,) * self._num_chains if self._table is None else self._table.counts
 
     @property
     def path(self) -> Address | None:
         """Where the store is, or `None` for draws in memory."""
         root = self._target.root
-        return None if root is None else segment(root, self._target.segment).path
+        return None if root is None else root.path
 
-    def append(self, block: Any, chain: int = 0) -> None:
+    def append(self, block: PyTree, chain: int = 0) -> None:
         """Add draws to a chain.
 
         :param block: any pytree of arrays whose first axis runs over draws. Every block has the
@@ -122,40 +109,32 @@ class SampleCollector:
                 f"Chain {chain} has {self.num_draws[chain]} draws, and {count} more exceed "
                 f"num_draws={self._num_draws}. Make the collector with a larger num_draws."
             )
-        if self._staging is None:
-            self._draw = draw
-            self._selection: Selection = select(draw, leaves_of(draw, "posterior"), self._rules)
-            placement = self._open(self._selection.schema, staged_lanes=self._num_chains)
-            submit = self._pipeline.submit if self._pipeline else None
-            self._staging = Staging(self._readable(), placement.block_size, submit)
-            if self._pipeline is not None:
-                # A collector that is dropped, or alive at exit, still commits and lets go.
-                self._finalizer = weakref.finalize(self, _finish, self._staging, self._pipeline)
+        if self._sink is None:
+            self._sink = self._open(draw)
         elif jax.tree.flatten(draw) != jax.tree.flatten(self._draw):
             raise ValueError(
                 f"This block's draws are {_describe(draw)}, but the first block's were "
                 f"{_describe(self._draw)}. Give every block the same structure, shapes and dtypes."
             )
-        self._staging.add(chain, [to_host(array) for array in self._selection.pick(block)], count)
-        self._report()
+        with self._writing():
+            self._sink.gather(chain, count, list(map(to_host, self._selection.pick(block))))
+            if time.monotonic() - self._flushed_at > pacing.COMMIT_SECONDS:
+                self.flush()
+            self._sink.report()
 
     def flush(self) -> None:
         """Commit everything appended so far, and wait for that."""
-        if self._pipeline is not None:
-            if self._staging is not None:
-                self._staging.flush()
-            self._pipeline.flush()
+        if self._sink is not None:
+            with self._writing():
+                self._sink.flush()
+            self._flushed_at = time.monotonic()
 
     def close(self) -> None:
         """Commit everything, and release the store. The draws can still be read."""
         self._closed = True
-        pipeline, self._pipeline = self._pipeline, None
-        if isinstance(self._table, DiskWriter):
-            self._table = self._table.table
-        if self._finalizer is not None:
-            self._finalizer.detach()
-        if pipeline is not None:
-            _finish(self._staging, pipeline)
+        if self._sink is not None:
+            with self._writing():
+                self._finalizer()
 
     def __enter__(self) -> Self:
         return self
@@ -179,116 +158,40 @@ class SampleCollector:
         """The draws as NumPy arrays, or a `MemoryError` with their size if they cannot fit."""
         return to_numpy(self.get_samples(group_by_chain))
 
-    # The samplers know the shape of a draw in advance and fill whole blocks on the device, so
-    # they enter here, past the copy that `append` makes.
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _budget=Budget.unpickled(state["_budget"]))
 
-    @classmethod
-    def _opened(cls, intake: Intake, target: Target) -> tuple[Self, int]:
-        """A collector with its room set aside, and the most draws to give it at once."""
-        collector = cls(
-            intake.num_draws,
-            num_chains=intake.num_chains,
-            store=target,
-            memory_budget=intake.budget,
-            block_size=intake.block_size,
+    def _open(self, draw: PyTree) -> Sink:
+        self._draw = draw
+        self._selection = select(draw, leaves_of(draw, "posterior"), self._rules)
+        output = Output(
+            selection=self._selection,
+            num_chains=self._num_chains,
+            num_draws=self._num_draws,
+            target=self._target,
+            budget=self._budget,
+            block_size=self._block_size,
+            staged_lanes=self._num_chains,
+            store_dir=self._store_dir,
         )
-        try:
-            placement = collector._open(intake.selection.schema, on_disk=intake.on_disk)
-        except NoRoomError as error:
-            raise StoreError(intake.explain(error)) from None
-        return collector, placement.block_size
+        sink = Sink.open(output, resumed=self._target.inspect())
+        self._target, self._table, self._flushed_at = sink.target, sink.table, time.monotonic()
+        # A collector that is dropped, or alive at exit, still commits and lets go.
+        self._finalizer = weakref.finalize(self, sink.close)
+        return sink
 
-    @classmethod
-    def _around(cls, table: Writable, report: Callable[[str], None]) -> Self:
-        """A worker's collector, for its part of a table that the client has opened."""
-        collector = cls(table.layout.num_draws, num_chains=table.layout.num_chains)
-        collector._table, collector._pipeline = table, Pipeline(table, report)
-        return collector
-
-    def _dispatch(self, workers: Workers, watch: Stopwatch) -> Dispatch:
-        assert isinstance(self._table, DiskWriter)
-        return Dispatch(workers, self._table, self._target, watch)
-
-    def _open(self, schema: Schema, staged_lanes: int = 1, on_disk: bool = False) -> Placement:
-        """Set the room aside. Whatever is wrong with the budget or the store is raised here."""
-        target = self._target
-        placement = place(
-            schema,
-            self._num_chains,
-            self._num_draws,
-            target.lane_width,
-            self._budget,
-            self._block_size,
-            on_disk=on_disk or target.root is not None,
-            in_bucket=target.is_bucket,
-            staged_lanes=staged_lanes,
-        )
-        layout = Layout(self._num_chains, self._num_draws, placement.block_size, target.lane_width)
-        table: Writable | DiskTable
-        if placement.in_memory:
-            table = HostTable(schema, layout)
-        else:
-            if target.root is None:
-                why = "are written by workers" if on_disk else None
-                needed = target.room_for(target.plan(schema, layout, {}))
-                self._spill(needed, placement.draws_bytes, why)
-            table = open_table(self._target, schema, layout, self._temporary)
-        # The callbacks lead back to the caller, and a cycle would keep the draws alive.
-        self._target = dataclasses.replace(self._target, describe=dict, check=None, on_claim=None)
-        self._table = table
-        self._pipeline = None if isinstance(table, DiskTable) else Pipeline(table)
-        block_size = min(placement.block_size, table.layout.block_size)
-        return dataclasses.replace(placement, block_size=block_size)
-
-    def _submit(self, block: Block) -> Future[None]:
-        assert self._pipeline is not None
-        return self._pipeline.submit(block)
-
-    def _check(self) -> None:
-        if self._pipeline is not None:
-            self._pipeline.check()
-
-    def _report(self) -> None:
-        if self._pipeline is not None:
-            self._pipeline.report()
-
-    def _readable(self) -> Readable:
-        if self._table is None:
-            raise RuntimeError("Nothing has been collected yet. Call append first.")
-        return self._table.table if isinstance(self._table, DiskWriter) else self._table
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        table = self._table
+        return table.kept_on_error() if isinstance(table, DiskTable) else contextlib.nullcontext()
 
     def _draws(self) -> Draws:
         self.flush()
-        return Draws(self._readable(), self._budget)
-
-    def _leave(self) -> None:
-        """Ready an unfinished store for this process to die. A temporary one then outlives it."""
-        if self._temporary is not None:
-            self._temporary.keep()
-        if isinstance(self._table, DiskWriter):
-            self._table.publish(each_array=True)
-
-    def _spill(self, disk_bytes: int, draws_bytes: int, why: str | None) -> None:
-        self._temporary = TemporaryStore(disk_bytes, self._store_dir)
-        self._target = dataclasses.replace(
-            self._target, root=self._temporary.location, segment=0, joins=False
-        )
-        why = why or f"do not fit {limit_in_words(self._budget)}"
-        say(
-            f"{format_bytes(draws_bytes)} of draws {why}, so they go to the temporary store "
-            f"{self.path} (pass store= to keep them)."
-        )
+        if self._table is None:
+            raise RuntimeError("Nothing has been collected yet. Call append first.")
+        return Draws(self._table, self._budget)
 
 
-def _finish(staging: Staging | None, pipeline: Pipeline) -> None:
-    try:
-        if staging is not None:
-            staging.flush()
-    finally:
-        pipeline.close()
-
-
-def _one_draw(block: Any) -> tuple[int, Any]:
+def _one_draw(block: PyTree) -> tuple[int, PyTree]:
     """The number of draws in a block, and the shapes and dtypes of one."""
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(block)}
     if len(lengths) != 1 or lengths == {()}:
@@ -300,5 +203,5 @@ def _one_draw(block: Any) -> tuple[int, Any]:
     return lengths.pop()[0], draw
 
 
-def _describe(tree: Any) -> str:
+def _describe(tree: PyTree) -> str:
     return str(jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", tree))

@@ -1,10 +1,12 @@
 """Running means and variances."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from .._pickles import stable
 from .._store.protocol import Readable
 from .._store.schema import Field
 
@@ -15,6 +17,7 @@ BYTES_PER_ELEMENT = 8 * len(PARTS)
 _STRIDE = 16384
 
 
+@stable
 @dataclasses.dataclass(frozen=True, eq=False)
 class Moments:
     """The mean and variance of a site whose draws were not kept, in float64."""
@@ -38,7 +41,9 @@ class RunningMoments:
     the result does not depend on how they were cut into blocks.
     """
 
-    def __init__(self, number: int, field: Field, width: int, saved: dict[str, np.ndarray]) -> None:
+    def __init__(
+        self, number: int, field: Field, width: int, saved: Mapping[str, np.ndarray]
+    ) -> None:
         self._names = [f"moments/{number}/{part}" for part in PARTS]
         self._shift, self._sum, self._squares = (
             saved[name].copy() if name in saved else np.zeros((width, field.size))
@@ -70,7 +75,7 @@ class RunningMoments:
 
 def read_moments(table: Readable, group_by_chain: bool) -> dict[str, Moments]:
     """The moments of every field that keeps them, over all committed draws."""
-    fields = {n: field for n, field in enumerate(table.schema.fields) if field.stored is None}
+    fields = table.schema.reduced
     layout = table.layout
     counts = np.zeros(layout.num_chains, np.int64)
     means = {n: np.full((layout.num_chains, field.size), np.nan) for n, field in fields.items()}

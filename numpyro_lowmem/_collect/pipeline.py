@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,11 +13,11 @@ import numpy as np
 
 from .._runtime.devices import like, to_host, without_keys
 from .._runtime.messages import warn
-from .._store.delegates import Overflow
-from .._store.errors import ResumeError
+from .._runtime.types import PyTree
+from .._store.errors import Overflow, ResumeError
 from .._store.protocol import Commit, Readable, Writable
-from .moments import RunningMoments
 from .narrowing import Narrowing
+from .reducers import Accumulator, reducer_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,14 +39,14 @@ class Pipeline:
     """Writes one block while the producers compute the next. A faster producer has to wait."""
 
     def __init__(self, table: Writable, report: Callable[[str], None] = warn) -> None:
-        self._report = report
+        self._report, self._process = report, os.getpid()
         self._table = table
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="lowmem-writer")
         self._slot = threading.Semaphore(1)
         self._failure: BaseException | None = None
         self._warnings: collections.deque[str] = collections.deque()
         self._positions = list(table.counts)
-        self._moments: dict[int, dict[int, RunningMoments]] = {}
+        self._accumulators: dict[int, dict[int, Accumulator]] = {}
         self._narrowing = {
             number: Narrowing(field, self._warnings.append)
             for number, field in enumerate(table.schema.fields)
@@ -54,10 +55,15 @@ class Pipeline:
 
     def submit(self, block: Block) -> Future[None]:
         """Queue a block, from any thread. The future is done when its arrays are free again."""
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "This process is a fork of the one that collects these draws, and has no writer. "
+                'Collect in one process, or start them with multiprocessing.get_context("spawn").'
+            )
         self._slot.acquire()
         if self._failure is not None:
             self._slot.release()
-            raise self._failure
+            self.check()
         try:
             return self._thread.submit(self._guarded, block)
         except RuntimeError:  # the interpreter is exiting, and has ended the thread
@@ -106,21 +112,21 @@ class Pipeline:
         table, lane = self._table, block.lane
         start = self._positions[lane]
         self._positions[lane] = stop = start + block.count
-        moments = self._moments_of(lane)
+        accumulators = self._accumulators_of(lane)
         values = {}
         for number, array in enumerate(block.arrays if block.count else ()):
             rows = to_host(array)
             if rows.ndim == 1 + len(table.schema.fields[number].shape):
                 rows = rows[None]
             rows = rows[:, : block.count]
-            if number in moments:
-                moments[number].add(rows, start)
+            if number in accumulators:
+                accumulators[number].add(rows, start)
             else:
                 values[number] = self._as_stored(number, rows)
         if values:
             table.write(lane, start, values)
         if block.commit:
-            arrays = {name: a for sums in moments.values() for name, a in sums.saved().items()}
+            arrays = {name: a for one in accumulators.values() for name, a in one.saved().items()}
             if table.in_memory:
                 arrays = {name: array.copy() for name, array in arrays.items()}
             else:
@@ -137,17 +143,18 @@ class Pipeline:
             self._table.widen(number)
         return rows.astype(self._table.schema.fields[number].stored, copy=False)
 
-    def _moments_of(self, lane: int) -> dict[int, RunningMoments]:
-        if lane not in self._moments:
-            table = self._table
-            fields = {n: f for n, f in enumerate(table.schema.fields) if f.stored is None}
+    def _accumulators_of(self, lane: int) -> dict[int, Accumulator]:
+        if lane not in self._accumulators:
+            table, fields = self._table, self._table.schema.reduced
             saved = table.last_commit(lane).arrays if fields and table.counts[lane] else {}
-            width = table.layout.lane_width
-            self._moments[lane] = {n: RunningMoments(n, f, width, saved) for n, f in fields.items()}
-        return self._moments[lane]
+            self._accumulators[lane] = {
+                number: reducer_of(field).start(number, field, table.layout.lane_width, saved)
+                for number, field in fields.items()
+            }
+        return self._accumulators[lane]
 
 
-def restore_state(template: Any, commit: Commit) -> Any:
+def restore_state(template: PyTree, commit: Commit) -> PyTree:
     """The `state` of the block that made a commit, on the default device.
 
     `template` has its structure, shapes and dtypes.

@@ -3,9 +3,9 @@
 import dataclasses
 
 from .._runtime.budget import available_memory
-from .._runtime.sizes import MiB, even_split, format_bytes
+from .._runtime.sizes import MiB, even_split
 from .._store.schema import Schema
-from . import moments
+from .reducers import reduced_bytes
 
 BLOCK_BYTES = 32 * MiB
 # With fewer draws in a chunk, reading an element's draws takes too many small reads.
@@ -19,7 +19,7 @@ _EASY_BLOCKS = 8
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """The arithmetic of one collection."""
+    """Whether a call's draws stay in memory, and how many make a block."""
 
     in_memory: bool
     block_size: int
@@ -30,26 +30,19 @@ class Placement:
 
 def fixed_bytes(schema: Schema, num_chains: int, lane_width: int) -> int:
     """The running sums, their copy in a commit, and the range of each narrowed element."""
-    sums = sum(field.size for field in schema.fields if field.stored is None)
     ranges = 2 * sum(field.nbytes for field in schema.fields if field.narrowed)
-    return sums * moments.BYTES_PER_ELEMENT * (num_chains + lane_width) + ranges
+    return reduced_bytes(schema) * (num_chains + lane_width) + ranges
 
 
-def least_budget(schema: Schema, num_chains: int, lane_width: int) -> int:
-    """For blocks of one draw."""
+def least_budget(schema: Schema, num_chains: int, lane_width: int, staged_lanes: int = 1) -> int:
+    """The budget that blocks of one draw need."""
     draw = max(schema.nbytes * lane_width, 1)
-    return fixed_bytes(schema, num_chains, lane_width) + _LEAST_BLOCKS * draw
-
-
-def limit_in_words(budget: int) -> str:
-    """What draws have exceeded when `place` sends them to disk unasked."""
-    if (free := available_memory()) < budget:
-        return f"the {format_bytes(free)} of memory that is free"
-    return f"the memory budget of {format_bytes(budget)}"
+    return fixed_bytes(schema, num_chains, lane_width) + (_LEAST_BLOCKS + staged_lanes - 1) * draw
 
 
 def place(
     schema: Schema,
+    *,
     num_chains: int,
     num_draws: int,
     lane_width: int,
@@ -61,18 +54,12 @@ def place(
 ) -> Placement:
     """Keep the draws in memory if they fit and no store was asked for, and size the blocks.
 
-    `staged_lanes` is how many lanes hold a part-filled block at once.
+    `budget` is at least `least_budget`. `staged_lanes` hold a part-filled block at once.
     """
     draw = max(schema.nbytes * lane_width, 1)
     draws_bytes = schema.stored_nbytes * num_chains * num_draws
     fixed = fixed_bytes(schema, num_chains, lane_width)
-    least = least_budget(schema, num_chains, lane_width) + (staged_lanes - 1) * draw
-    if least > budget:
-        raise ValueError(
-            f"memory_budget is {format_bytes(budget)}, too small for one draw of "
-            f"{format_bytes(draw)} to be computed, queued and written. Raise it to at least "
-            f"{format_bytes(least * 1.06)}, or drop the large sites with collect_fields."
-        )
+    least = least_budget(schema, num_chains, lane_width, staged_lanes)
     # A budget above what the machine has is no licence to be killed.
     in_memory = not on_disk and draws_bytes + least <= min(budget, available_memory())
     room = budget - fixed - (draws_bytes if in_memory else 0)

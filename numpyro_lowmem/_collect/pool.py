@@ -7,7 +7,7 @@ from typing import Any
 
 
 class BlockPool:
-    """Safe across threads."""
+    """Reusable device buffers for blocks. Safe across threads."""
 
     def __init__(self, new_block: Callable[[], list[Any]]) -> None:
         self._new_block = new_block
@@ -22,7 +22,10 @@ class BlockPool:
                     return self._lent.pop(written)
         return self._new_block()
 
-    def give(self, block: list[Any], written: Future[Any]) -> None:
-        """Hand a block back, for use once `written` is done."""
+    def give(self, block: list[Any], written: Future[Any] | None) -> None:
+        """Hand a block back, for use once `written` is done, or at once."""
+        if written is None:
+            written = Future()
+            written.set_result(None)
         with self._lock:
             self._lent[written] = block

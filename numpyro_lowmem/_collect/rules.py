@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .._pickles import stable
 from .._runtime.messages import suggest
 
 KEEP, DROP, MOMENTS, RECOMPUTE = "keep", "drop", "moments", "recompute"
@@ -15,6 +16,7 @@ FLOATS = ("float16", "float32", "float64")
 CollectFields = Mapping[str, Any] | list[str] | tuple[str, ...] | set[str] | str | None
 
 
+@stable
 @dataclasses.dataclass(frozen=True)
 class Rule:
     """What to do with whatever `name` matches."""

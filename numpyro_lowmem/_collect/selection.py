@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._arrays.draw_array import is_lazy
 from .._runtime.devices import is_key, key_impl, without_keys
 from .._runtime.messages import suggest
-from .._store.draw_array import is_lazy
 from .._store.schema import Field, Schema, key_name, storable
-from .rules import DROP, FLOATS, KEEP, MOMENTS, RECOMPUTE, Rule
+from .reducers import REDUCERS
+from .rules import DROP, FLOATS, KEEP, RECOMPUTE, Rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Leaf:
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """The outcome for one kind of draw."""
+    """What `collect_fields` keeps of one kind of draw, and in what form."""
 
     schema: Schema
     kept: tuple[int, ...]
@@ -107,7 +108,7 @@ def select(
     actions = _decide(leaves, rules, also_known)
     kept = tuple(index for index, action in enumerate(actions) if action not in (DROP, RECOMPUTE))
     fields = tuple(_field(leaves[index], actions[index]) for index in kept)
-    numbers = {index: number for number, index in enumerate(kept) if fields[number].stored}
+    numbers = {index: number for number, index in enumerate(kept) if not fields[number].reducer}
     marked = jax.tree.unflatten(
         jax.tree.structure(draw), [numbers.get(index, _GONE) for index in range(len(leaves))]
     )
@@ -127,7 +128,7 @@ def _decide(leaves: Sequence[Leaf], rules: Sequence[Rule], also_known: Sequence[
             raise unknown_name(rule.name, [*paths, *also_known])
         exact = rule.name in named
         hit = [i for i, leaf in enumerate(leaves) if not named.isdisjoint(leaf.paths)]
-        if rule.action in (MOMENTS, *FLOATS):
+        if rule.action in (*REDUCERS, *FLOATS):
             hit = _able(rule, hit, leaves)
         if rule.action == RECOMPUTE and not (hit and all(leaves[index].is_site for index in hit)):
             raise ValueError(
@@ -162,7 +163,7 @@ def _able(rule: Rule, hit: list[int], leaves: Sequence[Leaf]) -> list[int]:
     def can(leaf: Leaf) -> bool:
         if is_key(leaf.value) or jnp.issubdtype(leaf.value.dtype, jnp.complexfloating):
             return False
-        return rule.action == MOMENTS or jnp.issubdtype(leaf.value.dtype, jnp.floating)
+        return rule.action in REDUCERS or jnp.issubdtype(leaf.value.dtype, jnp.floating)
 
     able = [index for index in hit if can(leaves[index])]
     if hit and not able:
@@ -182,7 +183,7 @@ def _field(leaf: Leaf, action: str) -> Field:
         value = jax.eval_shape(jax.random.key_data, value)
     dtype = jnp.dtype(value.dtype)
     stored: str | None = storable(dtype)
-    if action == MOMENTS:
+    if action in REDUCERS:
         stored = None
     elif action in FLOATS and np.dtype(action).itemsize < dtype.itemsize:
         stored = action

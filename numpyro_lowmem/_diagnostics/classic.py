@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .mixing import Chains, halves
+from .mixing import Mixing, halves
 from .sweep import Columns
 
 # Single precision is twice as fast, and good to about 1e-6 except in three cases, which are done
@@ -68,10 +68,10 @@ def _from_order(values: np.ndarray, prob: float) -> tuple[Columns, np.ndarray]:
 
 
 def _from_moments(values: np.ndarray, dtype: Any) -> Columns:
-    chains = Chains(values, dtype)
+    chains = Mixing(values, dtype)
     r_hat, is_precise = chains.split_r_hat()
     if not is_precise.all():
-        r_hat[~is_precise] = Chains(halves(values[~is_precise]), dtype).r_hat()
+        r_hat[~is_precise] = Mixing(halves(values[~is_precise]), dtype).r_hat()
     return {
         "mean": chains.mean(),
         "std": chains.std(),

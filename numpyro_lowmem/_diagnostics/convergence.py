@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._runtime.budget import resolve_budget
+from .._runtime.budget import Budget
 from .._runtime.sizes import Bytes
 from .ranks import RankStatistics, rank_scratch
 from .sites import LEAST_DRAWS, find_sites
@@ -15,7 +15,7 @@ _UNKNOWN = (math.nan, math.nan)
 
 
 def worst_rhat_ess(
-    samples: dict[str, Any], memory_budget: Bytes | None = None
+    samples: dict[str, Any], memory_budget: Bytes | Budget | None = None
 ) -> tuple[float, float]:
     """The largest rank-normalised R-hat, and the smallest bulk or tail ESS, of any element.
 
@@ -23,7 +23,7 @@ def worst_rhat_ess(
     zeros of a Cholesky factor should be. Both numbers are NaN, and so pass no threshold, if no
     other element exists, if a draw is NaN, or if the chains are still too short to split.
     """
-    budget = resolve_budget(memory_budget)
+    budget = Budget.of(memory_budget)
     sites = find_sites(samples)
     if not sites or sites[0].draws < LEAST_DRAWS:
         return _UNKNOWN

@@ -4,22 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from .._runtime.budget import resolve_budget
+from .._runtime.budget import Budget
 from .._runtime.sizes import Bytes
 from .classic import as_numbers, classic_scratch
-from .mixing import Chains, halves
+from .mixing import Mixing, halves
 from .sites import find_sites, require_draws
 from .sweep import Columns, sweep
 
 
-def relative_efficiency(samples: Any, memory_budget: Bytes | None = None) -> float:
+def relative_efficiency(samples: Any, memory_budget: Bytes | Budget | None = None) -> float:
     """ArviZ's `reff`: the ESS of the mean, averaged over all elements, over the number of draws.
 
     `samples` are grouped by chain. As in ArviZ, one chain gives 1 and a constant element counts
     as independent draws. An element with draws that are not finite is left out, where ArviZ would
     return NaN.
     """
-    budget = resolve_budget(memory_budget)
+    budget = Budget.of(memory_budget)
     sites = find_sites(samples)
     if not sites or sites[0].chains == 1:
         return 1.0
@@ -36,4 +36,4 @@ def relative_efficiency(samples: Any, memory_budget: Bytes | None = None) -> flo
 def _ess_of_mean(values: np.ndarray) -> Columns:
     split = halves(as_numbers(values))
     constant = np.ptp(split, axis=(1, 2)) < np.finfo(np.float64).resolution
-    return {"ess": np.where(constant, split[0].size, Chains(split).arviz_ess())}
+    return {"ess": np.where(constant, split[0].size, Mixing(split).arviz_ess())}

@@ -24,7 +24,7 @@ _MOST_CANCELLATION = 8
 _Estimator = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
 
 
-class Chains:
+class Mixing:
     """Draws as each chain's mean and the deviations from it, the latter held in `dtype`."""
 
     def __init__(self, values: np.ndarray, dtype: Any = np.float64) -> None:

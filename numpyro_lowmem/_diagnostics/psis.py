@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from .._runtime.budget import resolve_budget
+from .._runtime.budget import Budget
 from .._runtime.sizes import Bytes, whole_number
 from .pareto import fit_pareto, fit_scratch, pareto_quantiles
 from .workers import share_out, workers
@@ -86,11 +86,11 @@ class StreamingPsis:
         *,
         reff: float = 1.0,
         dtype: Any = np.float32,
-        memory_budget: Bytes | None = None,
+        memory_budget: Bytes | Budget | None = None,
     ) -> None:
         self._total = whole_number(num_chains, "num_chains") * whole_number(num_draws, "num_draws")
         self._size = whole_number(num_observations, "num_observations", least=0)
-        self._scratch = resolve_budget(memory_budget) // 4
+        self._scratch = Budget.of(memory_budget).scratch
         self._kept = tail_length(self._total, reff) + 1
         self._seen = self._merged = 0
         # The lowest log-likelihoods so far. The last is the highest of them: the cutoff.

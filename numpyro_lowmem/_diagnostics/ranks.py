@@ -9,7 +9,7 @@ import numpy as np
 import scipy.special
 
 from .classic import as_numbers, middle
-from .mixing import Chains, halves
+from .mixing import Mixing, halves
 from .sweep import Columns
 
 RANK_COLUMNS = ("r_hat_rank", "ess_bulk", "ess_tail")
@@ -38,19 +38,19 @@ class RankStatistics:
         values = as_numbers(values)
         split = halves(values)
         scores, ordered = self._normal_scores(split)
-        bulk = Chains(scores)
+        bulk = Mixing(scores)
         del scores
         r_hat, ess_bulk = bulk.r_hat(), bulk.arviz_ess()
         del bulk
         folded = np.abs(split - middle(ordered)[:, None, None])
         # Draws that take two values can fold onto one, whose R-hat is NaN and says nothing.
-        r_hat = np.fmax(r_hat, Chains(self._normal_scores(folded)[0]).r_hat())
+        r_hat = np.fmax(r_hat, Mixing(self._normal_scores(folded)[0]).r_hat())
         del folded
 
         if split.size != values.size:  # the quantiles count the middle draws too
             ordered = np.sort(values.reshape(len(values), -1), axis=1)
         low, high = (
-            Chains(split <= _quantile(ordered, prob)[:, None, None]).arviz_ess()
+            Mixing(split <= _quantile(ordered, prob)[:, None, None]).arviz_ess()
             for prob in TAIL_PROBS
         )
         varies = ordered[:, 0] < ordered[:, -1]  # false with a NaN, too

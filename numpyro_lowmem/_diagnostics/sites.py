@@ -8,9 +8,9 @@ from typing import Any, Protocol, runtime_checkable
 import jax
 import jax.numpy as jnp
 
+from .._arrays.draw_array import as_source, is_lazy
+from .._arrays.tiles import Source
 from .._runtime.devices import without_keys
-from .._store.draw_array import as_source, is_lazy
-from .._store.tiles import Source
 
 # Each half of a chain needs two draws to have a variance.
 LEAST_DRAWS = 4
@@ -41,10 +41,16 @@ class Site:
         return math.prod(self.event)
 
 
+def draws_of(samples: Any, group_by_chain: bool) -> Any:
+    """The draws of an `MCMC` or a `Run`. Anything else is taken to be draws already."""
+    if isinstance(samples, HasSamples):
+        return samples.get_samples(group_by_chain=group_by_chain)
+    return samples
+
+
 def find_sites(samples: Any, group_by_chain: bool = True) -> list[Site]:
     """The sites of `samples`, with NumPyro's names and order. Nothing is loaded."""
-    if isinstance(samples, HasSamples):
-        samples = samples.get_samples(group_by_chain=group_by_chain)
+    samples = draws_of(samples, group_by_chain)
     sites = [_site(name, draws, group_by_chain) for name, draws in _named(samples, group_by_chain)]
     sites = [site for site in sites if site.chains]
     for site in sites[1:]:

@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from .._runtime.budget import resolve_budget
+from .._arrays.draw_array import budget_for
+from .._pickles import stable
+from .._runtime.budget import Budget
 from .._runtime.sizes import Bytes
 from .classic import classic_scratch, classic_statistics
 from .ranks import RANK_COLUMNS, RankStatistics, rank_scratch
-from .sites import Site, find_sites, require_draws
+from .sites import Site, draws_of, find_sites, require_draws
 from .sweep import Columns, sweep
 
 
+@stable
 def summary(
     samples: Any,
     prob: float = 0.9,
@@ -40,7 +43,8 @@ def summary(
         all draws of one element are held at once whatever the budget.
     :return: for each site, its statistics by name, each shaped like one draw.
     """
-    summarizer = Summarizer(prob, rank_normalized, memory_budget)
+    samples = draws_of(samples, group_by_chain)
+    summarizer = Summarizer(prob, rank_normalized, budget_for(samples, memory_budget))
     sites = find_sites(samples, group_by_chain)
     require_draws(sites)
     return {site.name: summarizer.whole(site) for site in sites}
@@ -49,10 +53,10 @@ def summary(
 class Summarizer:
     """One choice of statistics, to be applied to site after site."""
 
-    def __init__(self, prob: float, rank_normalized: bool, memory_budget: Bytes | None) -> None:
+    def __init__(self, prob: float, rank_normalized: bool, budget: Budget) -> None:
         self._prob = _checked(prob)
         self._rank_normalized = rank_normalized
-        self._budget = resolve_budget(memory_budget)
+        self._budget = budget
         # The heading of each statistic, in the table's order.
         self.headings = {
             **{name: name for name in ("mean", "std", "median")},

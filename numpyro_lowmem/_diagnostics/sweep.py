@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from .._arrays.tiles import Source, by_element, extent, tile_shape, tiles
+from .._runtime.budget import Budget
 from .._runtime.sizes import MiB
-from .._store.tiles import Source, by_element, extent, tile_shape, tiles
 from .sites import Site
 from .workers import share_out, workers
 
@@ -23,7 +24,7 @@ _DRAW_AXES = (0, 1)
 
 
 def sweep(
-    site: Site, statistics: Statistics, scratch_per_value: int, budget: int
+    site: Site, statistics: Statistics, scratch_per_value: int, budget: Budget
 ) -> Iterator[tuple[np.ndarray, Columns]]:
     """Yield flat positions in the event, and the statistics there, until all are covered.
 
@@ -32,9 +33,9 @@ def sweep(
     if not site.size:
         return
     source, count = by_element(site.source), site.chains * site.draws
-    budget = min(budget, _MOST_BYTES)
-    threads, width = share_out(budget // 4, count * scratch_per_value)
-    spare = budget - threads * width * count * scratch_per_value
+    budget = budget.at_most(_MOST_BYTES)
+    threads, width = share_out(budget.scratch, count * scratch_per_value)
+    spare = budget.nbytes - threads * width * count * scratch_per_value
     # A read holds its chunks as well as its result, and the allocator is slow to return either.
     read_bytes = min(_READ_BYTES, max(spare // 16, 1))
     room = (spare - 4 * read_bytes) // source.dtype.itemsize

@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays.draw_array import budget_for
+from .._pickles import stable
+from .._runtime.messages import plain
 from .._runtime.sizes import Bytes, whole_number
-from .sites import Site, find_sites, require_draws
+from .sites import Site, draws_of, find_sites, require_draws
 from .summary import Summarizer
 from .sweep import Columns
 
@@ -18,6 +21,7 @@ _CELL_WIDTH = 9
 _WORSE = {"r_hat": 1, "n_eff": -1, "r_hat_rank": 1, "ess_bulk": -1, "ess_tail": -1}
 
 
+@stable
 def print_summary(
     samples: Any,
     prob: float = 0.9,
@@ -36,7 +40,8 @@ def print_summary(
     """
     if max_rows is not None:
         max_rows = whole_number(max_rows, "max_rows", least=0)
-    summarizer = Summarizer(prob, rank_normalized, memory_budget)
+    samples = draws_of(samples, group_by_chain)
+    summarizer = Summarizer(prob, rank_normalized, budget_for(samples, memory_budget))
     sites = find_sites(samples, group_by_chain)
     require_draws(sites)
     if not sites:
@@ -100,16 +105,16 @@ def _abridged(site: Site, summarizer: Summarizer, layout: _Layout) -> Iterator[s
     if undefined:
         facts.append(f"{undefined:,} constant or not finite")
     yield (
-        f"... {site.name} has {site.size:,} elements: {', '.join(facts)}. "
+        f"... {plain(site.name)} has {site.size:,} elements: {', '.join(facts)}. "
         "For every row, pass max_rows=None or use summary()."
     )
 
 
 def _label(site: Site, position: int) -> str:
     if not site.event:
-        return str(site.name)
+        return plain(site.name)
     return _indexed(site.name, np.unravel_index(position, site.event))
 
 
 def _indexed(name: Any, index: Iterable[Any]) -> str:
-    return f"{name}[{','.join(map(str, index))}]"
+    return f"{plain(name)}[{','.join(map(str, index))}]"

@@ -12,90 +12,98 @@ from .. import _upstream
 from .._runtime.devices import placed_as
 from .._runtime.forecast import temporary_bytes
 from .._runtime.pacing import Pace
+from .._runtime.types import KernelState, PyTree
 from .._store.schema import Schema
+from .._tracing.compiling import compile_for, zeros_for
 from .chains import Chains
 from .kernels import statistic
+
+OfState = Callable[[KernelState, list[Any]], PyTree]
+"""A function of a state, and of the arrays that are passed in."""
+
+
+class Counters(NamedTuple):
+    """What one call is to do."""
+
+    step: int = 0
+    stop: int = 0
+    first_step: int = 0
+    """That of the schedule, at which draws begin."""
+    first_draw: int = 0
+    """The number of the draw in the block's first row."""
+    most_gradients: int = 0
 
 
 class Tally(NamedTuple):
     """What one call did. The arrays have an entry for each chain of the lane."""
 
-    step: Any
-    gradients: Any
-    divergences: Any
-    step_size: Any
+    step: int
+    gradients: np.ndarray
+    divergences: np.ndarray
+    step_size: np.ndarray
 
 
 class Advance:
-    """Its trip count is traced, so one compilation serves warmup, full blocks and the last one.
+    """The compiled loop that steps a lane and fills a block with its draws.
 
-    It does no I/O. The block is donated and the state is not, so a checkpoint can hold the state.
+    Its trip count is traced, so one compilation serves warmup, full blocks and the last one. It
+    does no I/O. The block is donated and the state is not, so a checkpoint can hold the state.
     """
 
     def __init__(
         self,
-        step: Callable[[Any, Any], Any],
-        draw: Callable[[Any, Any], list[Any]],
+        *,
+        step: OfState,
+        draw: OfState,
         schema: Schema,
         chains: Chains,
         thinning: int,
         common: set[int],
         rows: int,
-        state: Any,
-        traced: list[Any],
+        state: KernelState,
+        inputs: list[Any],
     ) -> None:
+        """`state` and `inputs` are examples, and are not kept."""
         self.rows = rows
-        self._placed = [leaf.sharding for leaf in traced]
-        self._is_warm = _upstream.runs_eagerly()
+        self.temporary_bytes, self.overhead = 0, 0.0
         front = (rows,) if chains.width == 1 else (chains.width, rows)
         shapes = [jax.ShapeDtypeStruct((*front, *f.shape), f.dtype) for f in schema.fields]
-        function = _advance_function(step, draw, chains, thinning, common)
-
-        def zeros() -> list[jax.Array]:
-            return [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]
-
-        self.temporary_bytes = 0
-        self._call, self.new_block = function, zeros
-        self._shardings = None
-        self.overhead = 0.0
+        self._call = _advance_function(step, draw, chains, thinning, common)
+        self.new_block: Callable[[], list[Any]] = lambda: list(map(jnp.zeros_like, shapes))
+        self._shardings, self._is_warm = None, _upstream.runs_eagerly()
         if not _upstream.runs_eagerly():
-            jitted = jax.jit(function, donate_argnums=1, keep_unused=True)
-            compiled = jitted.lower(state, shapes, traced, np.zeros(5, np.int32)).compile()
-            self._call = compiled
-            self._shardings, block_shardings = compiled.input_shardings[0][:2]
-            self.new_block = jax.jit(zeros, out_shardings=block_shardings).lower().compile()
+            counters = np.zeros(len(Counters._fields), np.int32)
+            self._call = compiled = compile_for(
+                self._call, state, shapes, inputs, counters, donate=1
+            )
+            self._shardings = compiled.input_shardings[0][0]
+            self.new_block = zeros_for(compiled, 1, shapes)
             self.temporary_bytes = temporary_bytes(compiled)
 
-    def serves(self, rows: int, traced: list[Any]) -> bool:
-        placed = zip(self._placed, traced, strict=True)
-        return rows <= self.rows and all(was in (None, now.sharding) for was, now in placed)
-
     def __call__(
-        self, state: Any, block: list[Any], traced: list[Any], counters: tuple[int, ...]
-    ) -> tuple[Any, list[Any], Tally]:
-        """Run, and wait for the result.
-
-        `counters` holds the current step, the step to stop at, the schedule's first step, the
-        number of the draw in the block's first row, and the most gradients to take.
-        """
+        self, state: KernelState, block: list[Any], inputs: list[Any], counters: Counters
+    ) -> tuple[KernelState, list[Any], Tally]:
+        """Run, and wait for the result."""
         if self._shardings is not None:
             state = placed_as(state, self._shardings)
-        state, block, tally = self._call(state, block, traced, np.array(counters, np.int32))
+        state, block, tally = self._call(state, block, inputs, np.array(counters, np.int32))
         step, *rest = (np.asarray(value).reshape(-1) for value in tally)
         return state, block, Tally(int(step[0]), *rest)
 
-    def warm_up(self, state: Any, traced: list[Any]) -> None:
+    def warm_up(self, state: KernelState, inputs: list[Any]) -> None:
         """Time a call of no steps, once. Each call pays that for work on the data alone."""
         if self._is_warm:
             return
         blocks, pace = [jax.block_until_ready(self.new_block())], Pace()
-        pace.measure_overhead(lambda: blocks.append(self(state, blocks.pop(), traced, (0,) * 5)[1]))
+        pace.measure_overhead(
+            lambda: blocks.append(self(state, blocks.pop(), inputs, Counters())[1])
+        )
         self.overhead, self._is_warm = pace.overhead, True
 
 
 def _advance_function(
-    step: Callable[[Any, Any], Any],
-    draw: Callable[[Any, Any], list[Any]],
+    step: OfState,
+    draw: OfState,
     chains: Chains,
     thinning: int,
     common: set[int],
@@ -103,13 +111,13 @@ def _advance_function(
     batch = chains.count if chains.vectorized else 1
     axis = int(chains.vectorized)
 
-    def per_chain(state: Any, default: Any, *path: str) -> jax.Array:
+    def per_chain(state: KernelState, default: Any, *path: str) -> jax.Array:
         value = statistic(state, *path)
         if value is None or value.size % batch:
             return jnp.full(batch, default)
         return value.reshape(batch, -1)[:, 0].astype(default.dtype)
 
-    def advance(state: Any, block: list[Any], traced: list[Any], counters: Any) -> Any:
+    def advance(state: KernelState, block: list[Any], inputs: list[Any], counters: Any) -> Any:
         start, stop, first_step, first_draw, most_gradients = counters
         none = jnp.zeros(batch, jnp.int32)
 
@@ -121,9 +129,9 @@ def _advance_function(
 
         def one_step(carry: Any) -> Any:
             state, block, i, gradients, divergences = carry
-            state = step(state, traced)
+            state = step(state, inputs)
             # As in stock, the draw is computed outside the branch, so XLA fuses it the same way.
-            values = draw(state, traced)
+            values = draw(state, inputs)
             number, phase = jnp.divmod(i - first_step, thinning)
             keep = (i >= first_step) & (phase == thinning - 1)
 
@@ -148,7 +156,7 @@ def _advance_function(
     if (transform := chains.transform) is None:
         return advance
 
-    def mapped(state: Any, block: list[Any], traced: list[Any], counters: Any) -> Any:
+    def mapped(state: KernelState, block: list[Any], inputs: list[Any], counters: Any) -> Any:
         # Under `vmap`, a branch on a mapped value takes both ways. So what the chains have in
         # common stays outside the map, as in stock: the counters, and leaves such as the step.
         leaves, structure = jax.tree.flatten(state)
@@ -156,7 +164,7 @@ def _advance_function(
 
         def one_chain(pair: Any) -> Any:
             own = [shared.get(i, leaf) for i, leaf in enumerate(jax.tree.leaves(pair[0]))]
-            return advance(jax.tree.unflatten(structure, own), pair[1], traced, counters)
+            return advance(jax.tree.unflatten(structure, own), pair[1], inputs, counters)
 
         return transform(one_chain)((state, block))
 

@@ -8,11 +8,13 @@ from .._collect.moments import Moments
 from .._collect.rules import KEEP, Rule
 from .._collect.selection import lazy_leaves, matches, unknown_name
 from .._diagnostics.convergence import worst_rhat_ess
+from .._pickles import stable
 from .._results.posterior import Posterior
 
 _LEAST_DRAWS = 8
 
 
+@stable
 @dataclasses.dataclass(frozen=True)
 class Progress:
     """Where a run stands after a block. The tuples have an entry for each chain."""
@@ -45,9 +47,10 @@ class Progress:
 Callback = Callable[[Progress], Any]
 
 
+@stable
 @dataclasses.dataclass(frozen=True)
 class UntilConverged:
-    """See `until_converged`."""
+    """The callback that `until_converged` makes."""
 
     rhat: float
     ess: float
@@ -90,6 +93,7 @@ class UntilConverged:
         return rest == 0 and blocks % (1 << max(blocks.bit_length() - 4, 0)) == 0
 
 
+@stable
 def until_converged(
     rhat: float = 1.01, ess: float = 400, sites: Sequence[str] | str | None = None
 ) -> Callback:

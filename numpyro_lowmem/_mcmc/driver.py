@@ -1,163 +1,182 @@
-"""The host's loop: lanes take turns on the device, and hand their blocks to the collector."""
+"""`Driver`: one call of `run` or `warmup`, from its first states to its last commit."""
 
+import contextlib
 import math
-import time
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Protocol
 
-import jax
-
-from .._collect.collector import SampleCollector
-from .._collect.pipeline import Block
-from .._collect.pool import BlockPool
-from .._runtime import pacing
-from .._runtime.budget import release_freed_memory
-from .._runtime.devices import uses_x64
-from .._runtime.sizes import MiB
-from .._runtime.timing import Stopwatch
-from .advance import Advance
+from .._arrays.origin import remember_model
+from .._job.job import Job
+from .._results import flaws
+from .._results.model_call import ModelCall
+from .._results.posterior import Posterior, RunFacts
+from .._runtime.messages import say
+from .._runtime.types import KernelState
+from .._store.disk import DiskTable
+from .bars import ChainBars
+from .callbacks import Progress, UntilConverged
+from .forecast import refuse_if_hopeless
 from .lane import Lane
-from .request import Plan
-from .rounds import Rounds
+from .program import Program
+from .recompute import recomputed_sites
+from .remote import RemoteTurns
+from .subject import misconstrained_note, subject_of
+from .turns import Turns
 
-# A checkpoint above _CHEAP_BYTES, as with a dense mass matrix or running moments, waits until
-# it is a small share of the draws or of the time since the last one.
-_CHEAP_BYTES = MiB
-_CHECKPOINT_BYTES_PER_SECOND = 2 * MiB
-_DRAW_BYTES_PER_CHECKPOINT_BYTE = 16
+Publish = Callable[[Posterior, KernelState | None], None]
+"""Given the draws so far, and the chains' last state."""
 
 
-class Driver(Rounds):
-    """Advances lanes in this process. A *turn* is some compiled calls and then one block."""
-
-    def __init__(
-        self,
-        lanes: list[Lane],
-        plan: Plan,
-        advance: Advance,
-        collector: SampleCollector,
-        block_size: int,
-        watch: Stopwatch,
-        is_over: Callable[[], bool] = bool,
-    ) -> None:
-        """`watch.workers` lanes run at once. `is_over` may end the work early, as a signal does."""
-        table = collector._readable()
-        super().__init__(lanes, plan.schedule, table.layout, block_size, advance.rows)
-        self._advance, self._inputs, self._collector = advance, plan.inputs, collector
-        self._checkpoint_bytes = plan.checkpoint_bytes
-        self._watch, self._workers, self._is_over = watch, watch.workers, is_over
-        self._draw_bytes = table.schema.stored_nbytes * table.layout.lane_width
-        self._in_memory = table.in_memory
-        self._x64 = uses_x64()
-        self._failed = False
-        self._phase_began: dict[str, float] = {}
-        self._blocks = BlockPool(advance.new_block)
-        for lane in lanes:
-            lane.pace.overhead = advance.overhead
-
-    @property
-    def _halted(self) -> bool:
-        return self._failed or super()._halted or self._is_over()
+class Stepper(Protocol):
+    """Takes the lanes' steps, here or on workers."""
 
     def reach(self, goal: int, seconds: float = math.inf) -> None:
-        """Give turns to whichever lane is furthest behind."""
-        deadline = time.monotonic() + seconds
-
-        def due(busy: Any) -> Lane | None:
-            self._collector._report()
-            if self._halted or time.monotonic() > deadline:
-                return None
-            waiting = (lane for lane in self._lanes if lane.step < goal and lane not in busy)
-            return min(waiting, key=lambda lane: lane.step, default=None)
-
-        if self._workers == 1:
-            while lane := due(()):
-                self._turn(lane, goal)
-            return
-        running: dict[Future[None], Lane] = {}
-        with ThreadPoolExecutor(self._workers, thread_name_prefix="lowmem-chain") as pool:
-            try:
-                while True:
-                    while len(running) < self._workers and (lane := due(running.values())):
-                        running[pool.submit(self._turn_in_thread, lane, goal)] = lane
-                    if not running:
-                        return
-                    # A signal that lands on another thread does not end a wait on this one.
-                    for future in wait(running, 0.2, FIRST_COMPLETED).done:
-                        del running[future]
-                        future.result()
-                    # Concurrent calls cycle their small buffers through all that compiling has
-                    # freed, and would make it resident again within a second or two.
-                    if not self._in_memory:  # beside draws in memory, that is too little to mind
-                        release_freed_memory()
-            except BaseException:
-                self._failed = True
-                raise
-
-    def _turn_in_thread(self, lane: Lane, goal: int) -> None:
-        with jax.enable_x64(self._x64):  # the caller's may be set for its own thread only
-            self._turn(lane, goal)
-
-    def _turn(self, lane: Lane, goal: int) -> None:
-        schedule = self._schedule
-        first_draw = schedule.draws_at(lane.step)
-        stop = min(goal, schedule.step_after(self._layout.next_stop(first_draw, self._block_size)))
-        if lane.step < schedule.warmup_steps:  # so that every chain is soon drawing
-            stop = min(stop, schedule.warmup_steps)
-        deadline = time.monotonic() + self._turn_seconds(lane)
-        block = self._blocks.take()
-        while True:
-            until = min(stop, lane.step + lane.pace.steps)
-            counters = (lane.step, until, schedule.first_step, first_draw, lane.pace.work)
-            began = time.monotonic()
-            state, block, tally = self._advance(lane.state, block, self._inputs, counters)
-            seconds = time.monotonic() - began
-            self._watch.add("sampling", seconds / self._workers)
-            steps = (tally.step - lane.step) * self._layout.lane_width
-            self._watch.count(steps, int(tally.gradients.sum()))
-            lane.record(state, tally, seconds)
-            self._collector._check()
-            if self._bars is not None:
-                self._bars.update()
-            # A block that is nearly full is finished, which saves rewriting its shards.
-            late = time.monotonic() > deadline and stop - lane.step > lane.pace.steps
-            if lane.step == stop or late or self._halted:
-                break
-        count = schedule.draws_at(lane.step) - first_draw
-        with self._watch.measuring("waiting_on_store", shared=True):
-            written = self._hand_over(lane, count, block, self._is_commit_due(lane))
-        self._blocks.give(block, written)
-        release_freed_memory()
-
-    def _turn_seconds(self, lane: Lane) -> float:
-        """Turns start short, so that a run that is stopped early has draws from every chain."""
-        rounds = math.ceil(len(self._lanes) / self._workers)
-        # The margin leaves room for the call that overruns, and for the write.
-        longest = 0.9 * pacing.COMMIT_SECONDS / rounds
-        now = time.monotonic()
-        began = self._phase_began.setdefault(self._schedule.phase(lane.step + 1), now)
-        return min(max((now - began) / (2 * rounds), lane.pace.seconds / 2), longest)
-
-    def _is_commit_due(self, lane: Lane) -> bool:
-        waited = time.monotonic() - lane.committed_at
-        draws = self._schedule.draws_at(lane.step) - self._schedule.draws_at(lane.committed_step)
-        affordable = max(
-            _CHEAP_BYTES,
-            waited * _CHECKPOINT_BYTES_PER_SECOND,
-            draws * self._draw_bytes / _DRAW_BYTES_PER_CHECKPOINT_BYTE,
-        )
-        return self._checkpoint_bytes <= affordable or waited > pacing.COMMIT_SECONDS / 4
-
-    def _hand_over(self, lane: Lane, count: int, block: list[Any], commit: bool) -> Future[None]:
-        if commit:
-            lane.committed_step, lane.committed_at = lane.step, time.monotonic()
-        notes, state = lane.notes(self._schedule.total_steps), jax.tree.leaves(lane.state)
-        return self._collector._submit(Block(lane.number, count, block, commit, notes, state))
+        """Advance every lane to step `goal`, or for about this long."""
 
     def commit_all(self) -> None:
-        with self._watch.measuring("waiting_on_store"):
-            for lane in self._lanes:
-                if lane.committed_step != lane.step:
-                    self._hand_over(lane, 0, [], commit=True)
-            self._collector.flush()
+        """Return once every step that was taken is committed."""
+
+
+class Driver:
+    """Brings all lanes to a common step, again and again, with the callback in between."""
+
+    def __init__(self, *, program: Program, job: Job) -> None:
+        """It checks everything and opens the job's store, and takes no step."""
+        self._program, self._job, self._request = program, job, program.request
+        self._schedule, request = program.request.schedule, program.request
+        self._lanes: list[Lane] = []
+        self._bars: ChainBars | None = None
+        self._facts = RunFacts.of(
+            sample_field=program.fields.sample_field,
+            position=program.fields.position(program.state),
+            actions=program.selection.actions,
+            removed=program.fields.removed,
+            recomputed=recomputed_sites(program),
+        )
+        self._call = None if request.model is None else ModelCall(request.model, *request.call)
+        if isinstance(request.callback, UntilConverged):
+            request.callback.watched(Posterior.empty(program.selection.schema, self._facts))
+        self._output = program.output(job, by_workers=job.workers is not None)
+        if job.stored is None and job.workers is None:
+            refuse_if_hopeless(program, self._output, job.device)
+        sink = job.open(self._output, lambda: subject_of(program, job, self._facts))
+        if job.stored is not None and isinstance(sink.table, DiskTable):
+            flaws.warn_of(misconstrained_note(program, sink.table), sink.table)
+        self._rows = program.rows(self._output, sink.block_size)
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self._lanes) and self._least_step() == self._schedule.total_steps
+
+    def run(self, publish: Publish) -> None:
+        """Sample, and give `publish` the draws and the last state however the sampling ends."""
+
+        def share() -> None:
+            states = [lane.state for lane in self._lanes if lane.state is not None]
+            is_whole = bool(states) and len(states) == len(self._lanes)
+            publish(self._posterior(), self._request.chains.join(states) if is_whole else None)
+
+        remember_model(self._request.model, self._facts.absent_latents)
+        try:
+            if (stepper := self._stepper()) is not None:
+                self._job.run(lambda: self._sample(stepper), self._progress, share)
+        finally:
+            share()
+        if not self.is_complete:
+            say(f"stopped by the callback, with {self._draws_so_far()}.")
+
+    def _stepper(self) -> Stepper | None:
+        """Make the lanes, and what advances them. `None` if there is nothing left to do."""
+        job, program, chains = self._job, self._program, self._request.chains
+        numbers = range(chains.num_lanes)
+        commits = enumerate(map(job.sink.table.last_commit, numbers))
+        restored = {n: Lane.restored(n, program.state, c) for n, c in commits if c.notes}
+        job.watch.end_setup(program.state)
+        if len(restored) == chains.num_lanes:
+            self._lanes = list(restored.values())
+            # A callback that stopped the run is asked again, before anything is compiled.
+            is_level = len({lane.step for lane in self._lanes}) == 1
+            if self.is_complete or (is_level and self._is_stopped_by_callback()):
+                return None
+        if job.workers is not None:
+            self._lanes = [restored.get(n) or Lane.fresh(n, None, 1) for n in numbers]
+            job.watch.workers = min(job.workers.size, chains.count)
+            return RemoteTurns(lanes=self._lanes, program=program, job=job, show=self._show)
+        self._lanes = [
+            restored.get(n) or Lane.fresh(n, program.first(n), chains.width) for n in numbers
+        ]
+        advance = program.ready(self._rows, job.watch)
+        job.watch.workers, why_singly = program.threads(self._output, advance.temporary_bytes)
+        if why_singly and not self._request.was_told_singly:
+            say(f"the chains run one at a time, because {why_singly}.")
+        return Turns(lanes=self._lanes, program=program, advance=advance, job=job, show=self._show)
+
+    def _sample(self, stepper: Stepper) -> bool:
+        """Sample until the end, the callback or a signal. True unless a signal cut it short."""
+        job, total, stopped = self._job, self._schedule.total_steps, False
+        with self._new_bars() as self._bars:
+            while not (stopped or job.is_stopping()) and (step := self._least_step()) < total:
+                if self._request.callback is None:
+                    stepper.reach(total)
+                    continue
+                stepper.reach(self._next_pause(step), job.policy.longest_gap)
+                stepper.commit_all()
+                if not job.is_stopping() and (stopped := self._is_stopped_by_callback()):
+                    # Readers see the draws that every chain has, so the slower ones catch up.
+                    stepper.reach(max(lane.step for lane in self._lanes))
+            stepper.commit_all()
+        if isinstance(stepper, RemoteTurns):
+            stepper.fetch_states()
+        return stopped or self.is_complete
+
+    def _least_step(self) -> int:
+        return min(lane.step for lane in self._lanes)
+
+    def _next_pause(self, step: int) -> int:
+        """The step at which the callback is next called."""
+        schedule, sink = self._schedule, self._job.sink
+        if step < schedule.warmup_steps <= schedule.first_step:
+            span = self._rows * schedule.thinning
+            return min(step - step % span + span, schedule.warmup_steps)
+        draws, size = schedule.draws_at(step), sink.block_size
+        return schedule.step_after(sink.table.layout.next_stop(draws, size - draws % size))
+
+    def _is_stopped_by_callback(self) -> bool:
+        if self._request.callback is None:
+            return False
+        sink = self._job.sink
+        steps = sink.table.layout.by_chain(lane.step for lane in self._lanes)
+        progress = Progress(
+            phase=self._schedule.phase(min(steps)),
+            num_steps=steps,
+            total_steps=self._schedule.total_steps,
+            num_draws=sink.counts,
+            total_draws=self._schedule.num_draws,
+            divergences=tuple(n for lane in self._lanes for n in lane.divergences.tolist()),
+            _posterior=self._posterior(),
+        )
+        with self._job.watch.measuring("callback"):
+            return bool(self._request.callback(progress))
+
+    def _new_bars(self) -> contextlib.AbstractContextManager[ChainBars | None]:
+        if not (self._request.progress_bar and self._schedule.total_steps):
+            return contextlib.nullcontext()
+        draw_bytes = self._program.selection.schema.stored_nbytes
+        return ChainBars(self._lanes, self._schedule, draw_bytes, self._request.progress_rate)
+
+    def _show(self) -> None:
+        if self._bars is not None:
+            self._bars.update()
+
+    def _posterior(self) -> Posterior:
+        job = self._job
+        return Posterior(job.sink.draws(job.budget), self._facts, self._call, job.target.table)
+
+    def _draws_so_far(self) -> str:
+        least, most = min(self._job.sink.counts), max(self._job.sink.counts)
+        count = f"{least} to {most}" if least < most else least
+        return f"{count} of {self._schedule.num_draws} draws per chain"
+
+    def _progress(self) -> str | None:
+        has_begun = any(lane.committed_step > 0 for lane in self._lanes)
+        return self._draws_so_far() if has_begun else None

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 
 from .._collect.rules import DROP, Rule
 from .._collect.selection import Selection, leaves_of, matches, select, unknown_name
+from .._runtime.types import KernelState, Position, PyTree
 from .._store.schema import Schema, children
+from .kernels import Kernel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Fields:
     rules: tuple[Rule, ...]
 
     @classmethod
-    def of(cls, kernel: Any, extra_fields: Sequence[str], rules: tuple[Rule, ...]) -> "Fields":
+    def of(cls, kernel: Kernel, extra_fields: Sequence[str], rules: tuple[Rule, ...]) -> "Fields":
         if not isinstance(extra_fields, tuple | list):
             raise TypeError(
                 f"extra_fields must be a tuple or a list of names, not {extra_fields!r}. For one "
@@ -36,7 +38,7 @@ class Fields:
         names = tuple(name for name in asked if name != field and name[1:] not in removed)
         return cls(field, names, removed, rules)
 
-    def resolve(self, state: Any) -> "Fields":
+    def resolve(self, state: KernelState) -> "Fields":
         """Check the names against a state, and add the fields that `collect_fields` asks for."""
         paths = list(_paths(state))
         for name in self.names:
@@ -58,7 +60,9 @@ class Fields:
                     names[name] = None
         return dataclasses.replace(self, names=tuple(names))
 
-    def draw(self, state: Any, postprocess: Callable[[Any], Any], batch: int | None) -> Any:
+    def draw(
+        self, state: KernelState, postprocess: Callable[[Position], PyTree], batch: int | None
+    ) -> PyTree:
         """Everything that could be kept of one state. With `batch`, it has a chain axis."""
         position = _look_up(state, self.sample_field)
         draw = {name: _look_up(state, name) for name in self.names}
@@ -67,7 +71,7 @@ class Fields:
             draw = jax.tree.map(lambda leaf: _per_chain(leaf, batch), draw)
         return jax.tree.map(jnp.asarray, {**draw, self.sample_field: postprocess(position)})
 
-    def select(self, draw: Any, state: Any, prefix: str) -> Selection:
+    def select(self, draw: PyTree, state: KernelState, prefix: str) -> Selection:
         """Apply the rules to the shapes of one chain's draw."""
         leaves = []
         for name in sorted(draw):
@@ -88,7 +92,7 @@ class Fields:
         skeleton = {self.sample_field: {}, **selection.schema.skeleton}
         return dataclasses.replace(selection, schema=Schema(selection.schema.fields, skeleton))
 
-    def position(self, state: Any) -> Any:
+    def position(self, state: KernelState) -> Position:
         """The unconstrained sample in a state."""
         return _look_up(state, self.sample_field)
 

@@ -1,20 +1,46 @@
 """What differs between kernels."""
 
 import copy
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import jax
 import numpy as np
-from numpyro.infer import HMCECS, BarkerMH
-from numpyro.infer.ensemble import EnsembleSampler
 from numpyro.infer.mcmc import MCMCKernel
 
 from .. import _upstream
 from .._runtime.devices import to_host
+from .._runtime.types import KernelState, PRNGKey, PyTree
 
 
-def inner_kernels(kernel: Any) -> Iterator[tuple[str, Any]]:
+class Kernel(Protocol):
+    """What we use of NumPyro's `MCMCKernel`."""
+
+    sample_field: str
+    default_fields: tuple[str, ...]
+    is_ensemble_kernel: bool
+
+    def init(
+        self,
+        rng_key: PRNGKey,
+        num_warmup: int,
+        init_params: PyTree,
+        /,
+        *,
+        model_args: tuple[Any, ...],
+        model_kwargs: dict[str, Any],
+    ) -> KernelState: ...
+
+    def sample(
+        self, state: KernelState, args: tuple[Any, ...], kwargs: dict[str, Any], /
+    ) -> KernelState: ...
+
+    def postprocess_fn(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], /
+    ) -> Callable[[Any], PyTree]: ...
+
+
+def inner_kernels(kernel: Kernel) -> Iterator[tuple[str, Kernel]]:
     """The kernels that a composite kernel is made of, with names for them."""
     if hasattr(kernel, "blocks"):
         yield from ((f"blocks[{i}]", inner) for i, (inner, _) in enumerate(kernel.blocks))
@@ -38,21 +64,33 @@ def twin(value: Any, made: dict[int, Any] | None = None) -> Any:
     return made[id(value)]
 
 
-def binds_data(kernel: Any) -> bool:
-    """Whether `init` ties the kernel to its data, so that other data needs another program."""
-    return isinstance(kernel, BarkerMH | EnsembleSampler | HMCECS) or any(
-        binds_data(inner) for _, inner in inner_kernels(kernel)
-    )
+def constrains_as_stock(kernel: Kernel) -> bool:
+    """Whether it, or a kernel inside it, constrains draws as NumPyro's `initialize_model` does."""
+    inner = (part for _, part in inner_kernels(kernel))
+    return _upstream.constrains_as_stock(kernel) or any(map(constrains_as_stock, inner))
 
 
-def has_dense_mass(kernel: Any) -> bool:
+def forget_earlier_init(kernel: Kernel) -> None:
+    """Have the next `init` start from the model as it is now."""
+    _upstream.forget_earlier_init(kernel)
+    for _, inner in inner_kernels(kernel):
+        forget_earlier_init(inner)
+
+
+def is_stocks(method: object) -> bool:
+    """Whether a kernel's method is NumPyro's own, and not the user's."""
+    return str(getattr(method, "__module__", "")).startswith("numpyro.")
+
+
+def has_dense_mass(kernel: Kernel) -> bool:
     inner = (part for _, part in inner_kernels(kernel))
     return bool(_upstream.mass_settings(kernel)) or any(map(has_dense_mass, inner))
 
 
-def statistic(state: Any, *path: str) -> Any:
+def statistic(state: KernelState, *path: str) -> jax.Array | None:
     """A field of the state, or of the HMC state inside it; `None` if there is none."""
     inner = [getattr(state, "hmc_state", None), *getattr(state, "block_states", ())]
+    value: Any
     for value in (state, *inner):
         for name in path:
             value = getattr(value, name, None)
@@ -61,7 +99,7 @@ def statistic(state: Any, *path: str) -> Any:
     return None
 
 
-def with_key(state: Any, rng_key: Any) -> Any:
+def with_key(state: Any, rng_key: PRNGKey) -> KernelState:
     """A `post_warmup_state` that goes on with the run's key."""
     if hasattr(state, "block_states") and not np.array_equal(
         to_host(state.rng_key), to_host(rng_key)
@@ -71,7 +109,7 @@ def with_key(state: Any, rng_key: Any) -> Any:
     return state._replace(rng_key=rng_key)
 
 
-def _with_block_keys(state: Any, rng_key: Any) -> Any:
+def _with_block_keys(state: Any, rng_key: PRNGKey) -> KernelState:
     fold_in = jax.random.fold_in
     if to_host(rng_key).ndim > 1:
         fold_in = jax.vmap(fold_in, (0, None))

@@ -1,40 +1,47 @@
 """`LowMemMCMC`: stock's interface on top of the block-wise sampler."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from .. import _upstream
+from .._cluster.executors import check_executor
 from .._collect.moments import Moments
 from .._collect.rules import CollectFields, parse_rules
+from .._job.job import Job
+from .._pickles import stable
 from .._results.export import to_datatree
 from .._results.posterior import Posterior
-from .._runtime import constants
-from .._runtime.arguments import require_model_arguments
-from .._runtime.budget import resolve_budget, usable_cores
-from .._runtime.devices import computing_on, move_to, resolve_device
-from .._runtime.executors import Workers, check_executor
+from .._runtime.budget import usable_cores
+from .._runtime.devices import move_to
 from .._runtime.forecast import Forecast
-from .._runtime.options import current_options, options
+from .._runtime.options import current_options
 from .._runtime.progress import bars_allowed
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
-from .._runtime.timing import Stopwatch, Timing
+from .._runtime.timing import Timing
+from .._runtime.types import Arguments, KernelState, PyTree
 from .._store.location import Address, Location, StorePath
 from .._store.manifest import Manifest
 from .._store.target import IfExists, Target
+from .._tracing import lifting
+from .._tracing.arguments import require_model_arguments
+from .._tracing.compiling import ProgramCache
+from .advance import Advance
 from .callbacks import Callback, until_converged
 from .chains import Chains
+from .driver import Driver
 from .forecast import forecast
-from .job import Job
+from .kernels import Kernel
 from .program import Program
-from .request import Request, Settings
+from .request import Request, chain_keys, chain_params, keyed_state
 from .schedule import Schedule
 from .segments import Segments
 from .tasks import ChainWork
 
 
+@stable
 class LowMemMCMC(_upstream.StockMCMC):
     """`numpyro.infer.MCMC` with the same draws, in memory that does not grow with their number.
 
@@ -65,6 +72,7 @@ class LowMemMCMC(_upstream.StockMCMC):
     timing: Timing | None = None
     """Where the time of the latest `run` or `warmup` went. Print it for a table."""
     _executor: Any = None
+    _was_told_singly = False
 
     def __init__(
         self,
@@ -93,6 +101,7 @@ class LowMemMCMC(_upstream.StockMCMC):
             _require_separate_chains(sampler, num_chains, chain_method)
         if self._wants_parallel and (executor is not None or _threads_stand_in(num_chains)):
             chain_method = "sequential"  # as stock would, without its warning
+        self._was_told_singly = chain_method == "parallel"  # unless it has a device per chain
         super().__init__(
             sampler,
             num_warmup=num_warmup,
@@ -130,7 +139,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         self._callback = callback
         self._options = current_options()
         self._segments = Segments()
-        self._program: Program | None = None
+        self._programs: ProgramCache[Advance] = ProgramCache()
         self._posterior: Posterior | None = None
         self._is_complete = True
 
@@ -177,38 +186,33 @@ class LowMemMCMC(_upstream.StockMCMC):
                 rng_key, *args, extra_fields=extra_fields, init_params=init_params, **kwargs
             )
             return
-        kind, watch = _upstream.take_request(self), Stopwatch()
-        with self._placed() as device, contextlib.ExitStack() as stack:
-            call = move_to((rng_key, init_params, self.post_warmup_state, args, kwargs), device)
-            target = Target()
-            if kind != "compile":
-                target = self._segments.target(self._target, is_warmup=kind != "run")
-            stored = target.inspect()
-            request, settings = self._request(kind, target, stored, device, extra_fields, *call)
-            workers = None
-            if settings.on_workers:  # pickled before `init` has left its closures in the kernel
-                budget = self._memory_budget or current_options().memory_budget
-                work = ChainWork(request, target.table, budget)
-                parts = {"the model's arguments": (args, kwargs), "the model": self.sampler}
-                workers = stack.enter_context(Workers(self._executor, work, parts))
-            plan = request.trace(settings, self._program)
-            # Only the latest program is kept, as each holds the data that it closes over.
-            self._program = plan.program
-            job = Job(plan, watch, workers, is_new=stored is None)
+        kind, target = _upstream.take_request(self), Target()
+        if kind != "compile":
+            target = self._segments.target(self._target, is_warmup=kind != "run")
+        with Job(self._options, target=target, memory_budget=self._memory_budget) as job:
+            call = Arguments(args, kwargs)
+            request = self._request(kind, job, job.stored, rng_key, call, extra_fields, init_params)
+            if self._executor is not None and kind != "compile":
+                # It is pickled before `init` has left its closures in the kernel.
+                work = ChainWork(dataclasses.replace(request, callback=None))
+                parts = {"the model's arguments": call, "the model": self.sampler}
+                job.hire(self._executor, work, parts)
+            program = Program(request, device=job.device, cache=self._programs)
+            driver = Driver(program=program, job=job)
             _upstream.publish_call(self, args, kwargs)
             earlier = self._segments
             if kind != "compile":
                 self._segments = earlier.after(target)
             self._publish(None, self.last_state)  # frees the earlier draws before more are made
             try:
-                job.run(self._publish)
+                driver.run(self._publish)
             except BaseException:
                 if target.if_exists == "resume":  # the same call again takes it up
                     self._segments = earlier
                 raise
             finally:
-                self.timing = watch.read()
-            self._is_complete = job.is_complete
+                self.timing = job.watch.read()
+            self._is_complete = driver.is_complete
 
     def forecast(
         self, *args: Any, extra_fields: Sequence[str] = (), init_params: Any = None, **kwargs: Any
@@ -217,13 +221,12 @@ class LowMemMCMC(_upstream.StockMCMC):
 
         It initialises one chain and compiles, but takes no step and leaves this object as it was.
         """
-        require_model_arguments(getattr(self.sampler, "model", None), args, kwargs)
-        with self._placed() as device:
-            key = jax.random.key(0)
-            call = move_to((key, init_params, self.post_warmup_state, args, kwargs), device)
-            target = self._segments.target(self._target, is_warmup=False)
-            request, settings = self._request("run", target, None, device, extra_fields, *call)
-            return forecast(request, settings)
+        call, key = Arguments(args, kwargs), jax.random.key(0)
+        require_model_arguments(getattr(self.sampler, "model", None), call)
+        target = self._segments.target(self._target, is_warmup=False)
+        with Job(self._options, target=target, memory_budget=self._memory_budget) as job:
+            request = self._request("run", job, None, key, call, extra_fields, init_params)
+            return forecast(request, job, by_workers=self._executor is not None)
 
     def get_samples(self, group_by_chain: bool = False) -> Any:
         """The draws, none of them on an accelerator.
@@ -297,7 +300,7 @@ class LowMemMCMC(_upstream.StockMCMC):
 
     def __getstate__(self) -> dict[str, Any]:
         # A callback and an executor belong to the process that runs the chains.
-        left_out = ("_program", "_callback", "_executor", "_states_flat")
+        left_out = ("_programs", "_callback", "_executor", "_states_flat")
         return {**super().__getstate__(), **dict.fromkeys(left_out)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -306,56 +309,49 @@ class LowMemMCMC(_upstream.StockMCMC):
             self._configure()
         for name, value in state.items():
             setattr(self, name, value)
-
-    @contextlib.contextmanager
-    def _placed(self) -> Iterator[Any]:
-        chosen = current_options().over(self._options)
-        device = resolve_device(chosen.device)
-        with options(**vars(chosen)), computing_on(device):
-            yield device
+        self._programs = ProgramCache()
 
     def _request(
         self,
         kind: str,
-        target: Target,
+        job: Job,
         stored: Manifest | None,
-        device: Any,
+        rng_key: Any,
+        call: Arguments,
         extra_fields: Sequence[str],
-        *call: Any,
-    ) -> tuple[Request, Settings]:
-        """`call` is the key, `init_params`, the warm state, and the model's args and kwargs."""
-        on_workers = self._executor is not None and kind != "compile"
-        method = self.chain_method
+        init_params: PyTree,
+    ) -> Request:
+        method, on_workers = self.chain_method, self._executor is not None and kind != "compile"
         if self._wants_parallel and method == "sequential" and not on_workers:
             method = "parallel"
-        request = Request(
-            self.sampler,
-            self.postprocess_fn,
-            Chains.of(
-                self.sampler, self.num_chains, method, stored.layout.lane_width if stored else None
-            ),
-            self._schedule(kind, is_warm=call[2] is not None),
-            self.num_warmup,
-            _upstream.jits_model_args(self),
+        given = rng_key, init_params, self.post_warmup_state, call
+        rng_key, init_params, warm_state, call = move_to(given, job.device)
+        width = None if stored is None else stored.layout.lane_width
+        keys = chain_keys(rng_key, self.num_chains)
+        return Request(
+            kernel=self.sampler,
+            postprocess_fn=self.postprocess_fn,
+            call=call,
+            rng_key=keys,
+            init_params=chain_params(init_params, self.num_chains),
+            warm_state=keyed_state(self.sampler, warm_state, keys),
+            chains=Chains.of(self.sampler, self.num_chains, method, width),
+            method=method,
+            schedule=self._schedule(kind, is_warm=warm_state is not None),
+            num_warmup=self.num_warmup,
+            jit_model_args=_upstream.jits_model_args(self),
             # Lifting can change the rounding, so a run goes on as it began.
-            constants.LIFTED_BYTES if stored is None else stored.info.get("lifted_bytes"),
-            self._rules,
-            extra_fields,
-            *call,
+            lifted_bytes=stored.info.get("lifted_bytes") if stored else lifting.LIFTED_BYTES,
+            rules=self._rules,
+            extra_fields=extra_fields,
+            is_warmup=job.target.table == "warmup",
+            block_size=self._block_size,
+            later_draws=0 if kind == "run" else self.num_samples // self.thinning,
+            callback=self._callback,
+            progress_bar=self.progress_bar or self._draws_bars,
+            progress_rate=self.progress_rate,
+            was_told_singly=self._was_told_singly,
         )
-        settings = Settings(
-            target,
-            resolve_budget(self._memory_budget),
-            self._block_size,
-            method,
-            device,
-            self._callback,
-            self.progress_bar or self._draws_bars,
-            self.progress_rate,
-            0 if kind == "run" else self.num_samples // self.thinning,
-            on_workers,
-        )
-        return request, settings
 
     def _schedule(self, request: str, is_warm: bool) -> Schedule:
         warmup = 0 if is_warm or request == "compile" else self.num_warmup
@@ -364,7 +360,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         collected = whole_number(self.num_samples, "num_samples") if request == "run" else 0
         return Schedule.of(warmup, warmup, collected, self.thinning)
 
-    def _publish(self, posterior: Posterior | None, last_state: Any) -> None:
+    def _publish(self, posterior: Posterior | None, last_state: KernelState | None) -> None:
         self._posterior = posterior
         _upstream.publish_draws(self, None if posterior is None else posterior.states)
         _upstream.publish_last_state(self, last_state)
@@ -389,7 +385,7 @@ class LowMemMCMC(_upstream.StockMCMC):
             )
 
 
-def _require_separate_chains(kernel: Any, num_chains: int, method: Any) -> None:
+def _require_separate_chains(kernel: Kernel, num_chains: int, method: Any) -> None:
     if kernel.is_ensemble_kernel:
         raise ValueError(
             f"{type(kernel).__name__} moves each chain by looking at the others, so its chains "

@@ -1,143 +1,298 @@
-"""The traced step and draw of one kernel on one kind of data."""
+"""`Program`: a request's kernel, initialised and traced."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from .. import _upstream
-from .._collect.selection import Selection
-from .._runtime.arguments import Arguments
-from .._runtime.constants import LargeConstants
-from .._runtime.digest import ProgramSurvey
-from .advance import Advance
-from .chains import Chains
+from .._collect.output import Output
+from .._job.job import Job
+from .._runtime.budget import available_memory, release_freed_memory, usable_cores
+from .._runtime.forecast import tree_bytes
+from .._runtime.timing import Stopwatch
+from .._runtime.types import Arguments, Device, KernelState, Position, PyTree
+from .._tracing import lifting
+from .._tracing.arguments import split_arguments
+from .._tracing.census import Census
+from .._tracing.compiling import ProgramCache
+from .._tracing.digests import array_digest
+from .._tracing.identity import program_key
+from .._tracing.traced import Traced, host_bytes
+from . import supports
+from .advance import Advance, OfState
 from .fields import Fields
-from .kernels import binds_data
+from .kernels import constrains_as_stock, has_dense_mass
+from .request import Request
+from .starting import first_state, require_room_for_states
 
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """What a program is traced from, apart from the model's arguments and the state."""
-
-    kernel: Any
-    postprocess_fn: Callable[[Any], Any] | None
-    chains: Chains
-    fields: Fields
-    num_warmup: int
-    thinning: int
-    device: Any
-    x64: bool
-    common: tuple[int, ...]
-    lifted_bytes: int | None
-    """Constants of this size or more are passed in."""
+# With a callback, the default block is small enough for it to be called about this often.
+_CALLBACKS_PER_RUN = 50
+_LEAST_DRAWS_PER_CALLBACK = 100
 
 
 class Program:
-    """Traced once, and kept for later runs that it fits."""
+    """The first lane's state, and the functions that take a step and make a draw of a state.
 
-    def __init__(self, recipe: Recipe, arguments: Arguments, traced: list[Any], state: Any) -> None:
-        self.recipe = recipe
-        self._arguments = arguments
-        self._bound = traced if binds_data(recipe.kernel) else []
-        self._advance: Advance | None = None
-        kernel, chains = recipe.kernel, recipe.chains
-        batch = chains.count if chains.vectorized else None
-        one = chains.of_chain(state)
-        fields = self.fields = recipe.fields.resolve(one)
+    It is made anew for every call, so it sees the model, its globals and its data as they are now.
+    Only compiling is saved, by `cache`, where the traces turn out to be the same.
+    """
 
-        def step(state: Any, traced: list[Any]) -> Any:
-            return kernel.sample(state, *arguments.join(traced))
-
-        def draw(state: Any, traced: list[Any]) -> Any:
-            postprocess = recipe.postprocess_fn or kernel.postprocess_fn(*arguments.join(traced))
-            return fields.draw(state, postprocess, batch)
-
-        # The advance calls these two, and so finds their traces in JAX's cache.
-        self._step, self._draw = jax.jit(step), jax.jit(draw)
-        drawn = self._draw.trace(one, traced)
-        # Stock runs the model once more, for the shapes. So do we: a model may count its calls.
-        shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape[bool(batch) :], x.dtype),
-            jax.eval_shape(lambda *arguments: draw(*arguments), one, traced),
+    def __init__(
+        self, request: Request, *, device: Device | None, cache: ProgramCache[Advance]
+    ) -> None:
+        self.request, self._device, self._cache = request, device, cache
+        fields, chains = (
+            Fields.of(request.kernel, request.extra_fields, request.rules),
+            request.chains,
         )
-        self._selections = {
-            prefix: fields.select(shapes, one, prefix) for prefix in ("", "warmup_")
-        }
-        stepped = self._step.trace(one, traced)
-        self._jaxprs = (stepped.jaxpr, drawn.jaxpr)
-        # A weakly typed leaf, such as a Python 0, takes on the dtype that the step gives it.
-        self._dtypes = [info.dtype for info in jax.tree.leaves(stepped.out_info)]
-        self._kinds = [_kind((state, traced)), _kind((self.conform(state), traced))]
-        least = None if _upstream.runs_eagerly() else recipe.lifted_bytes
-        self.constants = LargeConstants(self._jaxprs, least)
-        if self.constants.values:
-            both = self._step, self._draw
-            self._step, self._draw = (self._lifted(function, len(traced)) for function in both)
+        if request.jit_model_args:  # or `init` would make a second copy of what is passed in
+            call = lifting.put_large(request.call, request.lifted_bytes)
+            request = dataclasses.replace(request, call=call)
+        self._starting = request
+        if request.warm_state is None and has_dense_mass(request.kernel):
+            require_room_for_states(request, device)
+        self.given_state, self._common = first_state(request, 0)
+        """The first lane's, before it has been given the dtypes that a step gives it."""
+        self.arguments, self.join = split_arguments(request.call, request.jit_model_args)
+        self.fields = fields.resolve(chains.of_chain(self.given_state))
 
-    def _lifted(self, function: Any, count: int) -> Any:
-        lifted = self.constants.lift(function)
-        return lambda state, inputs: lifted((state, inputs[:count]), inputs[count:])
+        self._step = self.step_function()
+        watch = supports.SupportWatch()
+        with watch:
+            self._stepped = Traced.of(self._step, chains.of_chain(self.given_state), self.arguments)
+        self.state = self.conform(self.given_state)
+        one = chains.of_chain(self.state)
+        self.step = Traced.of(self._step, one, self.arguments)
 
-    def selection(self, warmup: bool) -> Selection:
-        return self._selections["warmup_" if warmup else ""]
+        self.misconstrained = self._find_misconstrained(watch.has_computed_support)
+        """The latents that stock would constrain wrongly."""
+        self._draw = self.draw_function(self.misconstrained)
+        self.draw = Traced.of(self._draw, one, self.arguments)
+        # Stock runs the model once more, for the shapes. So do we: a model may count its calls.
+        drawn = jax.eval_shape(self.draw_function(self.misconstrained), one, self.arguments)
+        front = int(chains.vectorized)
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[front:], x.dtype), drawn)
+        self.selection = self.fields.select(shapes, one, "warmup_" if request.is_warmup else "")
+        least = None if _upstream.runs_eagerly() else request.lifted_bytes
+        self.large_constants = lifting.large_constants([self.step, self.draw], least)
+
+    def step_function(self) -> OfState:
+        """A new closure, so that JAX has no earlier trace of it."""
+        kernel, join = self.request.kernel, self.join
+
+        def step(state: KernelState, arguments: list[Any]) -> KernelState:
+            return kernel.sample(state, *join(arguments))
+
+        return step
+
+    def draw_function(self, misconstrained: list[str]) -> OfState:
+        """From a state to everything that could be kept of it."""
+        request, join, fields = self.request, self.join, self.fields
+        batch = request.chains.count if request.chains.vectorized else None
+
+        def draw(state: KernelState, arguments: list[Any]) -> PyTree:
+            return fields.draw(state, _postprocess(request, join(arguments), misconstrained), batch)
+
+        return draw
+
+    def postprocess(self, call: Arguments) -> Callable[[Position], PyTree]:
+        """From a position to its sites."""
+        return _postprocess(self.request, call, self.misconstrained)
+
+    def position(self, state: KernelState) -> Position:
+        """The position of the first chain in a lane's state."""
+        position = self.fields.position(self.request.chains.of_chain(state))
+        if self.request.chains.vectorized:
+            return jax.tree.map(lambda leaf: leaf[0], position)
+        return position
+
+    def conform(self, state: KernelState) -> KernelState:
+        """`state` as a step leaves it: a weakly typed leaf, like a Python 0, may take a dtype."""
+
+        def cast(leaf: Any, after: Any) -> jax.Array:
+            is_array = isinstance(leaf, jax.Array) and leaf.dtype == after.dtype
+            stays = is_array and (after.weak_type or not jax.typeof(leaf).weak_type)
+            return leaf if stays else jnp.asarray(leaf, after.dtype)
+
+        leaves, structure = jax.tree.flatten(state)
+        pairs = zip(leaves, self._stepped.leaf_shapes, strict=True)
+        return jax.tree.unflatten(structure, [cast(*pair) for pair in pairs])
+
+    def first(self, lane: int) -> KernelState:
+        """A lane's first state."""
+        if not lane:
+            return self.state
+        release_freed_memory()
+        return self.conform(first_state(self._starting, lane).state)
 
     @functools.cached_property
-    def survey(self) -> ProgramSurvey:
-        return ProgramSurvey(*self._jaxprs)
+    def census(self) -> Census:
+        return Census(self.step.jaxpr, self.draw.jaxpr)
 
-    def fits(self, recipe: Recipe, arguments: Arguments, traced: list[Any], state: Any) -> bool:
-        return (
-            recipe == self.recipe
-            and arguments.same_as(self._arguments)
-            and _kind((state, traced)) in self._kinds
-            and all(jnp.array_equal(*pair) for pair in zip(self._bound, traced, strict=False))
+    @functools.cached_property
+    def state_bytes(self) -> int:
+        """The size of one lane's state."""
+        return tree_bytes(self.state)
+
+    @property
+    def data_bytes(self) -> int:
+        """The copy of the data that the device holds while sampling."""
+        return host_bytes(self.large_constants) + tree_bytes(self.arguments)
+
+    def output(self, job: Job, by_workers: bool = False) -> Output:
+        """What the job is to write."""
+        request, block_size = self.request, self.request.block_size
+        if block_size is None and request.callback is not None:
+            draws = max(request.schedule.num_draws, request.later_draws)
+            block_size = max(draws // _CALLBACKS_PER_RUN, _LEAST_DRAWS_PER_CALLBACK)
+        position = self.fields.position(self.state)
+        can_recompute = request.model is not None and request.postprocess_fn is None
+        return Output(
+            selection=self.selection,
+            num_chains=request.chains.count,
+            num_draws=request.schedule.num_draws,
+            target=job.target,
+            budget=job.budget,
+            block_size=block_size,
+            lane_width=request.chains.width,
+            state_bytes=self.state_bytes,
+            by_workers=by_workers,
+            prefix=f"{self.fields.sample_field}.",
+            latents=list(position) if can_recompute and isinstance(position, dict) else None,
         )
 
-    def conform(self, state: Any) -> Any:
-        """`state` with the dtypes that it has after a step."""
-        leaves, structure = jax.tree.flatten(state)
-        cast = [
-            x if isinstance(x, jax.Array) and x.dtype == dtype else jnp.asarray(x, dtype)
-            for x, dtype in zip(leaves, self._dtypes, strict=True)
-        ]
-        return jax.tree.unflatten(structure, cast)
+    def rows(self, output: Output, block_size: int) -> int:
+        """The room in the compiled function's block."""
+        if not self.request.later_draws:
+            return block_size
+        later = dataclasses.replace(output, num_draws=self.request.later_draws)
+        return max(block_size, later.placement.block_size)
 
-    def advance(self, rows: int, state: Any, traced: list[Any]) -> Advance:
-        """The compiled advance, with room for at least `rows` draws.
+    def compile(self, rows: int) -> Advance:
+        """The advance, with room for `rows` draws. It makes no block and no copy of the data."""
+        if _upstream.runs_eagerly():
+            return self._build(rows)
+        return self._cache.get(self._key, lambda: self._build(rows), lambda had: had.rows >= rows)
 
-        `traced` is followed by the large constants.
+    @functools.cached_property
+    def inputs(self) -> list[jax.Array]:
+        """What the advance takes beside the state, on the device."""
+        return [*self.arguments, *map(lifting.on_device, self.large_constants)]
+
+    def ready(self, rows: int, watch: Stopwatch) -> Advance:
+        """The advance, compiled and called once. Make the lanes' states first.
+
+        `init` holds a passing copy of the data, the compiler its own scratch, and `inputs` a
+        lasting copy. In this order, no two of them are held at once.
         """
-        if self._advance is None or not self._advance.serves(rows, traced):
-            selection, draw = self.selection(False), self._draw
-            self._advance = Advance(
-                self._step,
-                lambda state, traced: selection.pick(draw(state, traced)),
-                selection.schema,
-                self.recipe.chains,
-                self.recipe.thinning,
-                self._staying_common(),
-                rows,
-                state,
-                traced,
+        release_freed_memory()
+        watch.end_setup(self.state)
+        with watch.measuring("compiling"):
+            advance = self.compile(rows)
+        release_freed_memory()
+        inputs = self.inputs
+        watch.end_setup(self.state)
+        with watch.measuring("compiling"):
+            advance.warm_up(self.state, inputs)
+        return advance
+
+    def threads(self, output: Output, temporary_bytes: int) -> tuple[int, str | None]:
+        """How many lanes run at once, and why if that is one where the cores would allow more."""
+        most = min(self.request.chains.num_lanes, usable_cores())
+        on_one_cpu = all(
+            [device.platform for device in leaf.devices()] == ["cpu"]
+            for leaf in jax.tree.leaves((self.state, self.arguments))
+        )
+        if self.request.method != "parallel" or most == 1:
+            return 1, None
+        if not on_one_cpu:  # threads share the cores of one CPU device
+            return 1, "they share one accelerator, or data that is spread over several devices"
+        if _upstream.runs_eagerly():
+            return 1, "compilation is turned off"
+        if self.census.calls_python:
+            return 1, (
+                "the model calls back into Python (as pure_callback, jax.debug.callback and "
+                "equinox.error_if do), and that code may not be safe in several threads"
             )
-        return self._advance
+        limits = {
+            "the free memory holds only one chain's step": available_memory()
+            // max(4 * temporary_bytes, 1),
+            "memory_budget holds only one chain's blocks": 1 + output.placement.spare_blocks,
+        }
+        reason = min(limits, key=limits.__getitem__)
+        return (min(most, limits[reason]), None) if limits[reason] > 1 else (1, reason)
+
+    def _find_misconstrained(self, has_computed_support: bool) -> list[str]:
+        request, is_warm = self.request, self.request.warm_state is not None
+        is_stocks = request.postprocess_fn is None and constrains_as_stock(request.kernel)
+        if request.model is None or not is_stocks or not (has_computed_support or is_warm):
+            return []
+        stock, position = request.kernel.postprocess_fn(*request.call), self.position(self.state)
+        if not isinstance(position, dict):
+            return []
+        return supports.misconstrained_sites(stock, request.model, request.call, position, is_warm)
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        """Equal for two programs that compile alike. Small constants are compiled in."""
+
+        def constant_key(value: Any) -> Hashable:
+            place = lifting.place_among(self.large_constants, value)
+            return array_digest(value) if place is None else place, getattr(value, "sharding", None)
+
+        traces = [(program_key(x), *map(constant_key, x.constants)) for x in (self.step, self.draw)]
+        request, placed = self.request, [leaf.sharding for leaf in self.arguments]
+        loop = request.chains, request.schedule.thinning, self.selection.kept, self._common
+        return *traces, *placed, jax.tree.structure(self.state), loop, self._device
+
+    def _build(self, rows: int) -> Advance:
+        step, draw, selection = self._lifted(self._step), self._lifted(self._draw), self.selection
+        shapes = [
+            x if isinstance(x, jax.Array) else jax.ShapeDtypeStruct(x.shape, x.dtype)
+            for x in self.large_constants
+        ]
+        return Advance(
+            step=step,
+            draw=lambda state, inputs: selection.pick(draw(state, inputs)),
+            schema=selection.schema,
+            chains=self.request.chains,
+            thinning=self.request.schedule.thinning,
+            common=self._staying_common(),
+            rows=rows,
+            state=self.state,
+            inputs=[*self.arguments, *shapes],
+        )
+
+    def _lifted(self, function: OfState) -> OfState:
+        """The function, with the large constants after its arguments. JAX has its trace cached."""
+        large, count = self.large_constants, len(self.arguments)
+        if not large:
+            return jax.jit(function)
+
+        def lifted(state: KernelState, inputs: list[Any]) -> PyTree:
+            # It is traced where it is called, as a trace from outside `pmap` has another mesh.
+            traced = Traced.of(function, state, inputs[:count])
+            return lifting.lifted(traced, large, inputs[count:])(state, inputs[:count])
+
+        return lifted
 
     def _staying_common(self) -> set[int]:
         """The leaves that are the same in every chain at every step, such as the step number."""
-        common, leaves = set(self.recipe.common), range(len(self._dtypes))
-        needs = {
-            leaf: _upstream.prune_jaxpr(self._jaxprs[0], [i == leaf for i in leaves])[2]
-            for leaf in common
-        }
+        common, leaves = set(self._common), range(len(self.step.leaf_shapes))
+        needs = {leaf: self.step.only([leaf]).used for leaf in common}
         while lost := {k for k in common if any(needs[k][i] and i not in common for i in leaves)}:
             common -= lost
         return common
 
 
-def _kind(tree: Any) -> Any:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, [(aval.shape, aval.dtype) for aval in map(jax.typeof, leaves)]
+def _postprocess(
+    request: Request, call: Arguments, misconstrained: list[str]
+) -> Callable[[Any], PyTree]:
+    stock = request.postprocess_fn or request.kernel.postprocess_fn(*call)
+    if not misconstrained or request.model is None:
+        return stock
+    return supports.corrected(stock, request.model, call, misconstrained)  # type: ignore[arg-type]

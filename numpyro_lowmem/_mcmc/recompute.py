@@ -5,24 +5,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._collect.rules import DROP, MOMENTS, RECOMPUTE
-from .._collect.selection import Selection
+from .._collect.reducers import REDUCERS
+from .._collect.rules import DROP, RECOMPUTE
 from .._runtime.messages import listing, warn
-from .._runtime.model_probe import deterministic_values
-from .chains import Start
+from .._tracing.models import deterministic_values
 from .program import Program
 
 
-def recomputed_sites(
-    start: Start, program: Program, selection: Selection, state: Any
-) -> dict[str, dict[str, Any]]:
+def recomputed_sites(program: Program) -> dict[str, dict[str, Any]]:
     """The shape and dtype of each site that is to be recomputed."""
+    request, selection = program.request, program.selection
     names = [name for name, action in selection.actions.items() if action == RECOMPUTE]
     if not names:
         return {}
-    kernel, refusal = start.kernel, f"Cannot recompute {listing(names)}"
-    position = program.fields.position(start.chains.of_chain(state))
-    if getattr(kernel, "model", None) is None or program.recipe.postprocess_fn is not None:
+    position: Any = program.position(program.state)
+    refusal = f"Cannot recompute {listing(names)}"
+    if request.model is None or request.postprocess_fn is not None:
         raise ValueError(
             f"{refusal}: that needs a kernel with a model, and no postprocess_fn. Keep or drop it."
         )
@@ -32,7 +30,9 @@ def recomputed_sites(
                 f"Cannot recompute {name!r}: it is a latent, and only a deterministic site can be "
                 'rebuilt. Keep it, or make it smaller with "float16".'
             )
-    if lost := [name for name in position if selection.actions.get(name, DROP) in (DROP, MOMENTS)]:
+    if lost := [
+        name for name in position if selection.actions.get(name, DROP) in (DROP, *REDUCERS)
+    ]:
         raise ValueError(
             f"{refusal} without the draws of the latent {listing(lost)}. Keep every latent."
         )
@@ -42,11 +42,9 @@ def recomputed_sites(
             "so carry that rounding. Store those in full to avoid it."
         )
 
-    if start.chains.vectorized:
-        position = jax.tree.map(lambda leaf: leaf[0], position)
-    draw = kernel.postprocess_fn(start.args, start.kwargs)(position)
+    draw = program.postprocess(request.call)(position)
     latents = {name: draw[name] for name in position}
-    rebuilt = deterministic_values(kernel.model, latents, start.args, start.kwargs)
+    rebuilt = deterministic_values(request.model, latents, request.call)
     for name in names:
         is_array = hasattr(rebuilt.get(name), "shape")
         if not (is_array and np.allclose(rebuilt[name], draw[name], 1e-3, 1e-5, equal_nan=True)):

@@ -5,7 +5,7 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """Steps count from 0 at the start of the call."""
+    """Which steps of a call give draws. Steps count from 0 at the start of the call."""
 
     warmup_steps: int
     first_step: int

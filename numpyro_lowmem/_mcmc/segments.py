@@ -2,12 +2,17 @@
 
 import dataclasses
 
+from .._pickles import stable
 from .._store.target import Target
 
 
+@stable
 @dataclasses.dataclass(frozen=True)
 class Segments:
-    """`warmup` and the `run` after it share a segment. Every other call starts the next."""
+    """Which segment an object has reached.
+
+    `warmup` and the `run` after it share a segment. Every other call starts the next.
+    """
 
     current: int = -1
     awaits_run: bool = False

@@ -1,1 +1,1 @@
-"""Prediction, log-likelihoods and LOO, a batch of draws at a time."""
+"""`BatchedPredictive`, `log_likelihood` and `loo`."""

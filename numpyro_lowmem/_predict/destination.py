@@ -1,24 +1,15 @@
-"""Where a call's predictions are stored, and whether a stored group is this call's."""
+"""Which table of a store a call's predictions go to."""
 
 import dataclasses
-import hashlib
 import re
-from collections.abc import Mapping
-from typing import Any
 
-from .._runtime import digest
-from .._runtime.messages import warn
+from .._map.samples import Samples
 from .._store.catalog import Catalog, segments
 from .._store.location import Location
-from .._store.manifest import Manifest, read_manifest
-from .._store.origin import origin_of
-from .._store.target import Target, mismatch
-from .._store.tiles import tile_shape, tiles
-from .mapper import Mapper
-from .samples import Samples
+from .._store.manifest import read_manifest
+from .._store.target import Target
 
 _TAKEN = {"posterior", "sample_stats", "draws", "segments", "fit"}
-_VALUES_PER_READ = 2**22
 
 
 def check_group(group: str | None) -> str | None:
@@ -61,36 +52,3 @@ def _segment_of(root: Location, samples: Samples) -> int:
             "predictions with their own run, or at a new path."
         )
     return runs[samples.origin.table_id]
-
-
-def take_fingerprint(mapper: Mapper, samples: Samples, call: Any, device: Any) -> dict[str, Any]:
-    """Everything that decides the predictions, as plain data."""
-    settings = digest.describe(call, "the call's ")
-    for (kind, name), rows in mapper.rows.items():
-        origin = origin_of([samples.arrays.get(name)]) if kind == "site" else None
-        label = f"the draws of {name!r}" if kind == "site" else "the key of each draw"
-        if origin is not None and origin.table_id is not None:
-            settings[label] = f"{samples.count} of run {origin.table_id[:8]}"
-            continue
-        source, hashed = rows.source, hashlib.sha256()
-        for tile in tiles(source.shape, tile_shape(source.shape, source.chunks, _VALUES_PER_READ)):
-            hashed.update(digest.array_digest(source.read(tile)).encode())
-        settings[label] = f"#{hashed.hexdigest()[:16]}"
-    return {"settings": settings, **program_fingerprint(mapper, device)}
-
-
-def program_fingerprint(mapper: Mapper, device: Any) -> dict[str, Any]:
-    constants = [constant for stage in mapper.stages for constant in stage.constants]
-    program = digest.program_digests([stage.jaxpr for stage in mapper.stages], constants)
-    return {"program": program, "environment": digest.environment(device)}
-
-
-def check_fingerprint(target: Target, stored: Manifest, now: Mapping[str, Any]) -> None:
-    if stored.info.get("kind") != "prediction":
-        raise mismatch(target, ["it was not made by BatchedPredictive"])
-    changed = "the model or the guide, or data that they use,"
-    faults, drift = digest.compare_programs(stored.info["fingerprint"], now, changed)
-    if faults:
-        raise mismatch(target, faults)
-    if drift:
-        warn(digest.drift_warning(drift))

@@ -1,7 +1,7 @@
 """Stock's prediction of one draw, and the random keys that it would give each draw."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,24 +10,24 @@ from numpyro import handlers
 
 from .. import _upstream
 from .._runtime.devices import without_keys
+from .._runtime.types import Arguments, Model, PRNGKey, PyTree
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class OneDraw:
     """The guide's and the model's part of a prediction. Each takes the integers of a key."""
 
-    model: Callable[..., Any]
-    guide: Callable[..., Any] | None
-    params: Any
+    model: Model
+    guide: Model | None
+    params: PyTree
     many_params: bool
     """Whether `params` has a batch axis, which each draw then has too."""
-    return_sites: Any
+    return_sites: Sequence[str] | None
     infer_discrete: bool
     exclude_deterministic: bool
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    call: Arguments
 
-    def keys(self, rng_key: Any, count: int) -> dict[str, np.ndarray]:
+    def keys(self, rng_key: PRNGKey, count: int) -> dict[str, np.ndarray]:
         """Split the key once for all the draws, as stock does, so batches can slice the result."""
 
         def per_draw(key: Any) -> Any:
@@ -73,8 +73,8 @@ class OneDraw:
             return_sites=return_sites,
             parallel=False,
             exclude_deterministic=self.exclude_deterministic,
-            model_args=self.args,
-            model_kwargs=self.kwargs,
+            model_args=self.call.args,
+            model_kwargs=self.call.kwargs,
         )
 
     def _infer_discrete(self, key: Any, model: Any, latents: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,16 +83,20 @@ class OneDraw:
 
         model = handlers.mask(model, mask=True)
         known = handlers.seed(handlers.condition(model, latents), 0)
-        sites = handlers.trace(known).get_trace(*self.args, **self.kwargs)
+        sites = handlers.trace(known).get_trace(*self.call.args, **self.call.kwargs)
         kinds = {name: site["type"] for name, site in sites.items()}
         if self.exclude_deterministic:
             given = {name: x for name, x in latents.items() if kinds.get(name) != "deterministic"}
         else:
             given = dict(latents)
         values = _upstream.sample_discrete(
-            config_enumerate(handlers.substitute(model, given)), sites, key, self.args, self.kwargs
+            config_enumerate(handlers.substitute(model, given)),
+            sites,
+            key,
+            self.call.args,
+            self.call.kwargs,
         )
-        wanted = self.return_sites
+        wanted: Collection[str] | None = self.return_sites
         if wanted is None:
             unknown = (name for name in kinds if kinds[name] == "sample" and name not in latents)
             wanted = {*unknown, *(name for name in kinds if kinds[name] == "deterministic")}

@@ -1,30 +1,26 @@
 """`log_likelihood`, a batch of draws at a time."""
 
-import weakref
-from collections.abc import Callable
 from typing import Any
 
-import jax
 from numpyro.infer import log_likelihood as stock_log_likelihood
 
 from .. import _upstream
-from .._collect.collector import SampleCollector
-from .._collect.selection import leaves_of, select
-from .._runtime.budget import resolve_budget
-from .._runtime.devices import computing_on, move_to, resolve_device
-from .._runtime.model_probe import plate_dims
-from .._runtime.options import current_options
-from .._store.origin import Origin, remember
-from .gather import gather
-from .mapper import Mapper
-from .samples import Guard, Samples, as_dict
-from .tracing import Traced
-
-_executables: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+from .._arrays.origin import Origin, remember
+from .._job.surroundings import in_force
+from .._map.guard import Guard
+from .._map.likelihood import trace_likelihood
+from .._map.mapping import map_draws
+from .._map.samples import Samples, as_dict
+from .._pickles import stable
+from .._runtime.devices import move_to
+from .._runtime.options import Options
+from .._runtime.types import Arguments, Model
+from .._tracing.models import plate_dims
 
 
+@stable
 def log_likelihood(
-    model: Callable[..., Any],
+    model: Model,
     posterior_samples: Any,
     *args: Any,
     parallel: bool = False,
@@ -44,55 +40,16 @@ def log_likelihood(
         return stock_log_likelihood(
             guard, arrays, *args, parallel=parallel, batch_ndims=batch_ndims, **kwargs
         )
-    budget, device = resolve_budget(), resolve_device(current_options().device)
-    with computing_on(device):
-        traced = trace_likelihood(guard, samples, *move_to((args, kwargs), device))
-        selection = select(traced.shapes, leaves_of(traced.shapes, "log_likelihood"), ())
-        mapper = map_outputs(model, traced, selection.kept, samples, budget, device, parallel)
-        chains, draws = samples.num_chains, samples.count // samples.num_chains
-        collector = SampleCollector(draws, num_chains=chains, memory_budget=budget)
-        gathered = gather(mapper, selection, samples, collector, "log-likelihood")
-    origin = Origin(chains, draws, plate_dims(guard.sites))
-    return remember(gathered.tree(), origin)
-
-
-def trace_likelihood(guard: Guard, samples: Samples, args: Any, kwargs: Any) -> Traced:
-    """The log-likelihood of one draw, by observed site."""
-
-    def model() -> None:  # the model's keywords may be named like stock's own
-        guard(*args, **kwargs)
-
-    shapes = {name: rows.row for name, rows in samples.rows().items()}
-    return Traced.of(
-        lambda row: stock_log_likelihood(model, samples.of_row(row), batch_ndims=0), shapes
-    )
-
-
-def map_outputs(
-    model: Any,
-    traced: Traced,
-    outputs: Any,
-    samples: Samples,
-    budget: int,
-    device: Any = None,
-    vectorize: bool = False,
-) -> Mapper:
-    """A mapper for the numbered leaves of a traced function. Its code is cached with the model."""
-    try:
-        executables = _executables.setdefault(model, {})
-    except TypeError:
-        executables = {}
-    return Mapper(
-        [traced.stage("out", {("out", number) for number in outputs})],
-        samples.rows(),
-        vectorize=vectorize,
-        budget=budget,
-        device=device,
-        executables=executables,
-    )
-
-
-def leaf_number(traced: Traced, site: str) -> int:
-    """Where a site is among the leaves of a traced dict."""
-    paths = [path for path, _ in jax.tree.leaves_with_path(traced.shapes)]
-    return paths.index((jax.tree_util.DictKey(site),))
+    with in_force(Options()) as device:
+        function = trace_likelihood(guard, samples, move_to(Arguments(args, kwargs), device))
+        mapped = map_draws(
+            function,
+            samples,
+            owner=model,
+            group="log_likelihood",
+            label="log-likelihood",
+            vectorize=parallel,
+        )
+    layout = mapped.draws.table.layout
+    origin = Origin(layout.num_chains, layout.num_draws, plate_dims(guard.sites))
+    return remember(mapped.tree(), origin)

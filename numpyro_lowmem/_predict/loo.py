@@ -1,37 +1,45 @@
 """`loo`: leave-one-out cross-validation with no matrix of draws by observations."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from numpyro.distributions import Unit
 
+from .._arrays.draw_array import budget_for
+from .._arrays.origin import Origin, origin_of
 from .._collect.placement import BLOCK_BYTES
 from .._diagnostics.efficiency import relative_efficiency
 from .._diagnostics.psis import Pointwise, StreamingPsis, bytes_per_observation
-from .._runtime.arguments import checked_call
-from .._runtime.budget import resolve_budget
-from .._runtime.devices import computing_on, move_to, resolve_device
-from .._runtime.digest import data_digests
+from .._job.surroundings import in_force
+from .._map.batches import map_batches
+from .._map.filling import bar
+from .._map.guard import Guard
+from .._map.likelihood import trace_likelihood
+from .._map.mapper import Mapper
+from .._map.samples import Samples, as_dict
+from .._pickles import stable
+from .._runtime.budget import Budget
+from .._runtime.devices import move_to
 from .._runtime.messages import listing, suggest, warn
-from .._runtime.model_probe import plate_dims
-from .._runtime.options import current_options
+from .._runtime.options import Options
 from .._runtime.sizes import Bytes, MiB, even_split
-from .._store.origin import Origin, origin_of
-from .gather import bar
-from .likelihood import leaf_number, map_outputs, trace_likelihood
+from .._runtime.types import Arguments, Model
+from .._tracing.arguments import checked_call
+from .._tracing.compiling import cache_of
+from .._tracing.digests import data_digests
+from .._tracing.models import plate_dims
 from .loo_result import Loo
-from .mapper import Mapper
-from .samples import Guard, Samples, as_dict
 
 # Tails take half the budget, but no more than this: another pass costs less than a crash.
 _MOST_TAIL_BYTES = 1024 * MiB
 
 
+@stable
 def loo(
-    model: Callable[..., Any],
+    model: Model,
     samples: Any,
     *,
     model_args: tuple[Any, ...] = (),
@@ -57,18 +65,18 @@ def loo(
     if any(np.ndim(x) < 2 or (front and np.shape(x)[:2] != front) for x in arrays.values()):
         raise ValueError("loo needs draws grouped by chain: get_samples(group_by_chain=True).")
     draws, call = Samples.of(arrays, 2), checked_call(model, model_args, model_kwargs)
-    budget = resolve_budget(memory_budget)
-    device = resolve_device(device or current_options().device)
+    budget = budget_for(arrays, memory_budget)
     guard = Guard(model, draws, redraw=None)
-    with computing_on(device):
-        traced = trace_likelihood(guard, draws, *move_to(call, device))
+    with in_force(Options(), Options(device=device)) as device:
+        traced = trace_likelihood(guard, draws, move_to(call, device))
         site = _choose_site(site, list(traced.shapes), guard)
         _warn_of_another_fit(origin, guard, call)
         if reff is None:
             is_latent = (name for name, msg in guard.sites.items() if msg["type"] == "sample")
             latents = {name: draws.arrays[name] for name in is_latent if name in draws.arrays}
             reff = relative_efficiency(latents, budget)
-        mapper = map_outputs(model, traced, [leaf_number(traced, site)], draws, budget // 2, device)
+        half, function = budget.halved(), traced.only_site(site)  # the other is for the tails
+        mapper = Mapper(function, draws.rows(), budget=half, cache=cache_of(model), device=device)
         pointwise = _smooth(mapper, draws, reff, budget)
     shape = traced.shapes[site].shape
     dims = plate_dims(guard.sites).get(site, [])[: len(shape)]
@@ -77,7 +85,7 @@ def loo(
     return result
 
 
-def _warn_of_another_fit(origin: Origin | None, guard: Guard, call: Any) -> None:
+def _warn_of_another_fit(origin: Origin | None, guard: Guard, call: Arguments) -> None:
     """Mixing up models is the usual slip in a comparison, and gives numbers that look sound."""
     if origin is None:
         return
@@ -113,13 +121,13 @@ def _is_factor(distribution: Any) -> bool:
     return isinstance(distribution, Unit)
 
 
-def _smooth(mapper: Mapper, draws: Samples, reff: float, budget: int) -> list[Pointwise]:
+def _smooth(mapper: Mapper, draws: Samples, reff: float, budget: Budget) -> list[Pointwise]:
     """One result for each tile of observations."""
-    (row,), (chains, per_chain) = mapper.shapes, draws.batch_shape
+    (row,), (chains, per_chain) = mapper.function.results, draws.batch_shape
     size = math.prod(row.shape)
     each = bytes_per_observation(chains, per_chain, reff, row.dtype)
-    width = even_split(size, max(min(budget // 2, _MOST_TAIL_BYTES) // each, 1))
-    rows = min(BLOCK_BYTES, budget // 16) // max(size * row.dtype.itemsize, 1)
+    width = even_split(size, max(budget.halved().at_most(_MOST_TAIL_BYTES).nbytes // each, 1))
+    rows = min(BLOCK_BYTES, budget.batch_in_passing) // max(size * row.dtype.itemsize, 1)
     mapper.fit(max(min(rows, per_chain), 1))
     spans = [(chain * per_chain, (chain + 1) * per_chain) for chain in range(chains)]
     with bar(draws.count * math.ceil(size / width), "loo") as shown:
@@ -127,7 +135,7 @@ def _smooth(mapper: Mapper, draws: Samples, reff: float, budget: int) -> list[Po
         def one_pass(tile: slice) -> Pointwise:
             count = tile.stop - tile.start
             psis = StreamingPsis(
-                chains, per_chain, count, reff=reff, dtype=row.dtype, memory_budget=budget // 2
+                chains, per_chain, count, reff=reff, dtype=row.dtype, memory_budget=budget.halved()
             )
             with ThreadPoolExecutor(1, thread_name_prefix="lowmem-psis") as thread:
                 last: Future[Any] = thread.submit(int)
@@ -140,7 +148,7 @@ def _smooth(mapper: Mapper, draws: Samples, reff: float, budget: int) -> list[Po
                     last = thread.submit(psis.update, block[:, tile])
                     return last
 
-                mapper.batches(spans, consume)
+                map_batches(mapper, spans, consume)
                 last.result()
             return psis.finish()
 

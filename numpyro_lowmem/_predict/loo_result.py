@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from .._diagnostics.psis import Pointwise
+from .._pickles import stable
 from .._runtime.extras import require_extra
 from .._runtime.messages import warn
 
 
+@stable
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Loo:
     """A PSIS-LOO estimate. The arrays have the shape of the site's log-likelihood."""

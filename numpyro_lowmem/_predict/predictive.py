@@ -1,43 +1,47 @@
 """`BatchedPredictive`: stock's interface on top of the batched map."""
 
-import contextlib
 import copy
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 from numpyro.infer import Predictive
 
 from .. import _upstream
-from .._collect.collector import SampleCollector
-from .._collect.dispatch import watched_by
-from .._collect.footprint import Intake
+from .._arrays.origin import Origin, remember
+from .._cluster.executors import check_executor
 from .._collect.moments import Moments, read_moments
+from .._collect.output import Output
 from .._collect.rules import CollectFields, parse_rules
-from .._runtime.arguments import require_model_arguments
-from .._runtime.budget import resolve_budget
-from .._runtime.devices import computing_on, move_to, resolve_device
-from .._runtime.executors import Workers, check_executor
+from .._job.job import Job
+from .._map.filling import fill
+from .._map.guard import Guard
+from .._map.mapper import CompiledBatch, Mapper
+from .._map.mapping import Mapped
+from .._map.samples import Samples, as_dict
+from .._pickles import stable
+from .._runtime.devices import move_to, resolve_device
 from .._runtime.forecast import Forecast
-from .._runtime.model_probe import plate_dims
-from .._runtime.options import current_options, options
+from .._runtime.options import current_options
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
-from .._runtime.timing import Stopwatch, Timing
+from .._runtime.timing import Timing
+from .._runtime.types import Arguments, Model, PRNGKey
 from .._store.location import Address, Location, StorePath
-from .._store.origin import Origin, remember
 from .._store.target import IfExists, Target
-from .destination import check_fingerprint, check_group, choose_target, take_fingerprint
+from .._tracing.arguments import require_model_arguments
+from .._tracing.compiling import ProgramCache
+from .._tracing.models import plate_dims
+from .destination import check_group, choose_target
 from .draw import OneDraw
 from .forecast import forecast, refuse_if_hopeless
-from .gather import Gathered, fill
-from .request import Plan, Request
-from .samples import Guard, Samples, as_dict
-from .tasks import TASKS_PER_WORKER, PredictionWork, fill_on
+from .prediction import Prediction, TracedPrediction
+from .subject import subject_of
+from .tasks import TASKS_PER_WORKER, PredictionWork, Ranges
 
 
+@stable
 class BatchedPredictive(Predictive):
     """`numpyro.infer.Predictive` with the same results, computed a batch of draws at a time.
 
@@ -67,10 +71,10 @@ class BatchedPredictive(Predictive):
 
     def __init__(
         self,
-        model: Callable[..., Any],
+        model: Model,
         posterior_samples: Any = None,
         *,
-        guide: Callable[..., Any] | None = None,
+        guide: Model | None = None,
         params: dict[str, Any] | None = None,
         num_samples: int | None = None,
         return_sites: Sequence[str] | None = None,
@@ -129,8 +133,8 @@ class BatchedPredictive(Predictive):
         self._redraw = (redraw,) if isinstance(redraw, str) else tuple(redraw)
         self._options = current_options()
         self._calls = 0
-        self._executables: dict[Any, Any] = {}
-        self._gathered: Gathered | None = None
+        self._programs: ProgramCache[CompiledBatch] = ProgramCache()
+        self._gathered: Mapped | None = None
         self._path: Address | None = None
 
     @property
@@ -142,26 +146,24 @@ class BatchedPredictive(Predictive):
         """Predict. The result is as from `LowMemMCMC.get_samples`, with stock's shapes."""
         if _upstream.is_tracing() or _upstream.runs_eagerly():
             return self._as_stock(rng_key, args, kwargs)
-        watch = Stopwatch()
-        with self._placed() as device:
+        samples = self._samples()
+        with self._job(samples) as job:
             try:
-                return self._predict(device, watch, *move_to((rng_key, args, kwargs), device))
+                return self._predict(job, self._prediction(job, samples, rng_key, args, kwargs))
             finally:
-                self.timing = watch.read()
+                self.timing = job.watch.read()
 
     def forecast(self, *args: Any, **kwargs: Any) -> Forecast:
         """What a call will need with these arguments, which are its own without the key.
 
         It compiles a batch, but computes none and leaves the store alone.
         """
-        require_model_arguments(self.model, args, kwargs)
-        with self._placed() as device:
-            call = move_to((jax.random.key(0), args, kwargs), device)
-            request, target = self._request(device, *call)
-            plan = request.trace()
-            intake = self._intake(plan, request.samples, target, 1)
-            mapper = plan.mapper(intake.budget, device, self._executables)
-            return forecast(mapper, intake, device, exact=self._batch_size is not None)
+        require_model_arguments(self.model, Arguments(args, kwargs))
+        samples = self._samples()
+        with self._job(samples) as job:
+            traced = self._prediction(job, samples, jax.random.key(0), args, kwargs).trace()
+            mapper, exact = traced.mapper(job, self._programs), self._batch_size is not None
+            return forecast(mapper, self._output(job, traced), job.device, exact)
 
     def get_moments(self, group_by_chain: bool = False) -> dict[str, Moments]:
         """The mean and variance of each site that the latest call kept as `"moments"`."""
@@ -170,20 +172,13 @@ class BatchedPredictive(Predictive):
         return read_moments(self._gathered.draws.table, group_by_chain)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_executables": {}, "_gathered": None, "_executor": None}
+        return {**vars(self), "_programs": None, "_gathered": None, "_executor": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_rules" not in state:  # stock pickled it, and `install` has led its name here
             self._configure()
             self._progress_bar = True
-        self.__dict__.update(state)
-
-    @contextlib.contextmanager
-    def _placed(self) -> Iterator[Any]:
-        chosen = current_options().over(self._options)
-        device = self._device or resolve_device(chosen.device)
-        with options(**vars(chosen)), computing_on(device):
-            yield device
+        self.__dict__.update(state, _programs=ProgramCache())
 
     def _samples(self) -> Samples:
         batch_shape = _upstream.batch_shape(self)
@@ -200,88 +195,96 @@ class BatchedPredictive(Predictive):
         stock.model = Guard(self.model, self._samples(), self._redraw)
         return Predictive.__call__(stock, rng_key, *args, **kwargs)
 
-    def _request(self, device: Any, rng_key: Any, args: Any, kwargs: Any) -> tuple[Request, Target]:
-        samples = self._samples()
+    def _job(self, samples: Samples) -> Job:
         is_posterior = bool(samples.arrays) or self.guide is not None
         group = self._group or ("posterior_predictive" if is_posterior else "prior_predictive")
         target = choose_target(self._target, group, self._calls, samples)
+        return Job(
+            self._options, target=target, memory_budget=self._memory_budget, device=self._device
+        )
+
+    def _prediction(
+        self, job: Job, samples: Samples, rng_key: PRNGKey, args: Any, kwargs: Any
+    ) -> Prediction:
         many_params = self.guide is not None and self.batch_ndims != 0 and self.params != {}
         if many_params and self.batch_ndims != 1:
             raise NotImplementedError("With a guide and params, batch_ndims must be 0 or 1.")
+        rng_key, params, call = move_to((rng_key, self.params, Arguments(args, kwargs)), job.device)
         draw = OneDraw(
-            self.model,
-            self.guide,
-            move_to(self.params, device),
-            many_params,
-            self.return_sites,
-            self.infer_discrete,
-            _upstream.excludes_deterministic(self),
-            args,
-            kwargs,
+            model=self.model,
+            guide=self.guide,
+            params=params,
+            many_params=many_params,
+            return_sites=self.return_sites,
+            infer_discrete=self.infer_discrete,
+            exclude_deterministic=_upstream.excludes_deterministic(self),
+            call=call,
         )
-        rest = (self._redraw, self._rules, target.table, self.parallel)
-        return Request(draw, samples, rng_key, *rest), target
-
-    def _intake(self, plan: Plan, samples: Samples, target: Target, workers: int) -> Intake:
-        chains, on_workers = samples.num_chains, self._executor is not None
-        intake = Intake(
-            plan.selection,
-            chains,
-            samples.count // chains,
-            dataclasses.replace(target, block_per_shard=on_workers),
-            resolve_budget(self._memory_budget),
-            self._batch_size,
-            on_disk=on_workers,
+        return Prediction(
+            draw=draw,
+            samples=samples,
+            rng_key=rng_key,
+            redraw=self._redraw,
+            rules=self._rules,
+            group=job.target.table,
+            vectorize=self.parallel,
         )
-        if on_workers and self._batch_size is None:  # small results, too, must be shared out
-            share = math.ceil(samples.count / (TASKS_PER_WORKER * workers))
-            return dataclasses.replace(intake, block_size=min(share, intake.placement().block_size))
-        return intake
 
-    def _predict(
-        self, device: Any, watch: Stopwatch, rng_key: Any, args: Any, kwargs: Any
-    ) -> dict[str, Any]:
-        request, target = self._request(device, rng_key, args, kwargs)
-        samples, label = request.samples, "predicting" if self._progress_bar else None
-        is_new = target.inspect() is None
-        with contextlib.ExitStack() as stack:
-            workers = None
-            if self._executor is not None:
-                budget = self._memory_budget or current_options().memory_budget
-                parts = {"the model's arguments": (args, kwargs), "the model": self.model}
-                work = PredictionWork(request, budget, self._batch_size)
-                workers = Workers(self._executor, work, parts | {"the guide": self.guide})
-                stack.enter_context(workers)
-            plan = request.trace()
-            intake = self._intake(plan, samples, target, workers.size if workers else 1)
-            mapper = plan.mapper(intake.budget, device, self._executables)
-            exact = self._batch_size is not None
-            if is_new and workers is None:
-                refuse_if_hopeless(mapper, intake, device, exact)
+    def _output(self, job: Job, traced: TracedPrediction) -> Output:
+        samples, by_workers = traced.asked.samples, self._executor is not None
+        output = Output(
+            selection=traced.selection,
+            num_chains=samples.num_chains,
+            num_draws=samples.count // samples.num_chains,
+            target=job.target,
+            budget=job.budget,
+            block_size=self._batch_size,
+            by_workers=by_workers,
+            shares_lanes=by_workers,
+        )
+        if by_workers and self._batch_size is None:  # small results, too, must be shared out
+            tasks = TASKS_PER_WORKER * (job.workers.size if job.workers else 1)
+            share = min(math.ceil(samples.count / tasks), output.placement.block_size)
+            return dataclasses.replace(output, block_size=share)
+        return output
 
-            dims = {} if request.draw.many_params else plate_dims(plan.guard.sites)
-            call = {"key": rng_key, "args": args, "kwargs": kwargs, "params": self.params}
-            fingerprint = functools.cache(lambda: take_fingerprint(mapper, samples, call, device))
-            described = dataclasses.replace(
-                intake.target,
-                describe=lambda: {
-                    "kind": "prediction",
-                    "facts": {"dims": dims},
-                    "fingerprint": fingerprint(),
-                },
-                check=lambda stored: check_fingerprint(target, stored, fingerprint()),
-            )
-            collector, most = SampleCollector._opened(
-                intake, described if workers is None else watched_by(workers, described)
-            )
-            self._gathered = None
-            with collector:
-                if workers is None:
-                    fill(mapper, collector, most, label, watch, exact)
-                else:
-                    fill_on(workers, collector, fingerprint(), label, watch)
-        gathered = Gathered(collector._draws(), samples.batch_shape)
-        self._calls, self._path = self._calls + 1, collector.path
-        if any(field.stored is None for field in plan.selection.schema.fields):
-            self._gathered = gathered  # otherwise the results live only as long as the user's dict
-        return remember(gathered.tree(), Origin(intake.num_chains, intake.num_draws, dims))
+    def _predict(self, job: Job, prediction: Prediction) -> dict[str, Any]:
+        is_new, exact, draw = job.stored is None, self._batch_size is not None, prediction.draw
+        if self._executor is not None:
+            parts = {"the model's arguments": draw.call, "the model": draw.model}
+            work = PredictionWork(prediction, exact)
+            job.hire(self._executor, work, parts | {"the guide": draw.guide})
+        traced = prediction.trace()
+        output = self._output(job, traced)
+        mapper = traced.mapper(job, self._programs) if job.workers is None else None
+        if is_new and mapper is not None:
+            refuse_if_hopeless(mapper, output, job.device, exact)
+        dims = {} if draw.many_params else plate_dims(traced.sites)
+        sink = job.open(output, lambda: subject_of(traced, job.device, {"facts": {"dims": dims}}))
+        self._gathered = None
+        job.watch.end_setup(())
+        if min(sink.counts) < output.num_draws:
+            self._fill(job, mapper, exact)
+        mapped = Mapped(sink.draws(job.budget), prediction.samples.batch_shape)
+        self._calls, self._path = (
+            self._calls + 1,
+            None if sink.location is None else sink.location.path,
+        )
+        if output.schema.reduced:
+            self._gathered = mapped  # otherwise the results live only as long as the user's dict
+        return remember(mapped.tree(), Origin(output.num_chains, output.num_draws, dims))
+
+    def _fill(self, job: Job, mapper: Mapper | None, exact: bool) -> None:
+        label, sink = "predicting" if self._progress_bar else None, job.sink
+
+        def progress() -> str | None:
+            done, total = sum(sink.counts), len(sink.counts) * sink.table.layout.num_draws
+            return f"{done} of {total} draws" if done and sink.location else None
+
+        if mapper is None:
+            ranges = Ranges(job)
+            job.run(lambda: ranges.fill(label), progress)
+            return
+        with job.watch.measuring("compiling"):
+            mapper.fit(sink.block_size, exact)
+        job.run(lambda: fill(job, mapper, label), progress)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from .._pickles import stable
 from .._runtime.options import Options, checked_options, process_options, set_process_options
 from .._runtime.sizes import Bytes
 from . import table
@@ -35,6 +36,7 @@ class Installation:
         set_process_options(settings)
 
 
+@stable
 def install(
     *,
     memory_budget: Bytes | None = None,
@@ -65,12 +67,14 @@ def install(
     return installation
 
 
+@stable
 def uninstall() -> None:
     """Restore every name that `install` swapped, and forget its settings."""
     _become(None)
     set_process_options(Options())
 
 
+@stable
 def register(stock: Any, drop_in: Any = None) -> Any:
     """Make `drop_in` stand for one of NumPyro's classes or functions, and return it.
 

@@ -9,29 +9,36 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._collect.collector import SampleCollector
+from .._arrays.tiles import Region, Source, extent, positions
 from .._collect.placement import BLOCK_BYTES
-from .._collect.selection import leaves_of, select
-from .._predict.gather import gather
-from .._predict.likelihood import leaf_number, map_outputs
-from .._predict.mapper import Mapper
-from .._predict.samples import Samples
-from .._predict.tracing import Traced
+from .._map.function import DrawFunction
+from .._map.mapper import Mapper
+from .._map.mapping import map_draws
+from .._map.samples import Samples
+from .._pickles import same, stable
+from .._runtime.budget import Budget
 from .._runtime.devices import aligned_empty, uses_x64
-from .._store.tiles import Selection, Source, extent, positions
+from .._runtime.messages import plain
+from .._runtime.types import Shape
+from .._store.temporary import is_pickling_for_workers
+from .._tracing.compiling import ProgramCache
+
+# A budget that holds this many draws is never refused as too small.
+_LEAST_DRAWS = 8
 
 
+@stable
 class ComputedSource:
     """One site of a function of the draws. A read computes whole draws, and then selects."""
 
     def __init__(
         self,
         site: str,
-        row: jax.ShapeDtypeStruct,
+        row: Shape,
         inputs: Mapping[str, Any],
         batch_shape: tuple[int, int],
-        trace: Callable[[Samples], Traced] | None,
-        budget: int,
+        trace: Callable[[Samples], DrawFunction] | None,
+        budget: Budget,
     ) -> None:
         """`inputs` are grouped by chain. `trace` is `None` if the model is not at hand."""
         self._site, self._inputs, self._trace, self._budget = site, inputs, trace, budget
@@ -39,11 +46,10 @@ class ComputedSource:
         self._lock = threading.Lock()
         self.shape: tuple[int, ...] = (*batch_shape, *row.shape)
         self.dtype: np.dtype = np.dtype(row.dtype)
-        row_bytes = max(math.prod(row.shape) * self.dtype.itemsize, 1)
-        rows = min(BLOCK_BYTES // 4, budget // 16) // row_bytes
+        rows = min(BLOCK_BYTES // 4, budget.batch_in_passing) // self._row_bytes()
         self.chunks: tuple[int, ...] = (1, max(min(rows, batch_shape[1]), 1), *row.shape)
 
-    def read(self, selection: Selection) -> np.ndarray:
+    def read(self, selection: Region) -> np.ndarray:
         out = aligned_empty(extent(selection), self.dtype)
         draws = positions(selection[1])
         breaks = np.flatnonzero(np.diff(draws) > 1) + 1
@@ -68,36 +74,54 @@ class ComputedSource:
         """
         if self.shape[0] * self.shape[1] == 0:
             return self
+        return self._computed_once(self._own_budget())
+
+    def _own_budget(self) -> Budget:
+        # Held in memory, it would count against the budget of whatever asked for it.
+        return self._budget.in_force().halved().at_most(16 * BLOCK_BYTES)
+
+    def _row_bytes(self) -> int:
+        return max(math.prod(self.shape[2:]) * self.dtype.itemsize, 1)
+
+    def _computed_once(self, budget: Budget) -> Source:
         with self._lock, jax.enable_x64(self._x64):
-            draw = {self._site: jax.ShapeDtypeStruct(self.shape[2:], self.dtype)}
-            selection = select(draw, leaves_of(draw, "posterior"), ())
-            # Held in memory, it would count against the budget of whatever asked for it.
-            budget = min(self._budget // 2, 16 * BLOCK_BYTES)
-            collector = SampleCollector(
-                self.shape[1], num_chains=self.shape[0], memory_budget=budget
+            mapped = map_draws(
+                self._function(),
+                self._samples(),
+                owner=self,
+                group="posterior",
+                label=plain(self._site),
+                site=self._site,
+                budget=budget,
             )
-            gathered = gather(self._new_mapper(), selection, self._samples(), collector, self._site)
-        return gathered.draws.table.source(0, self.shape[1])
+        return mapped.draws.table.source(0, self.shape[1])
 
     @functools.cached_property
     def _mapper(self) -> Mapper:
-        mapper = self._new_mapper()
+        function, rows = self._function().only_site(self._site), self._samples().rows()
+        mapper = Mapper(function, rows, budget=self._budget, cache=ProgramCache())
         mapper.fit(self.chunks[1])
         return mapper
 
     def _samples(self) -> Samples:
         return Samples.of(self._inputs, 2, self.shape[:2])
 
-    def _new_mapper(self) -> Mapper:
+    def _function(self) -> DrawFunction:
         if self._trace is None:
             raise ValueError(
                 f"{self._site!r} is not stored, but recomputed from the latents, which needs the "
                 "model and its data: open_run(path, model=model, model_args=(...), "
                 "model_kwargs={...})."
             )
-        samples = self._samples()
-        traced = self._trace(samples)
-        return map_outputs(self, traced, [leaf_number(traced, self._site)], samples, self._budget)
+        return self._trace(self._samples())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Whoever loads the pickle may lack the model, and would not have needed it for a site
+        # that was small enough to be computed at once.
+        if self._trace is None or is_pickling_for_workers() or 0 in self.shape[:2]:
+            return super().__reduce_ex__(protocol)
+        budget = self._own_budget().at_least(_LEAST_DRAWS * self._row_bytes())
+        return same, (self._computed_once(budget),)
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -105,4 +129,4 @@ class ComputedSource:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        vars(self).update(state, _lock=threading.Lock(), _budget=Budget.unpickled(state["_budget"]))

@@ -8,14 +8,14 @@ import numpy as np
 import xarray
 from xarray.core import indexing
 
+from .._arrays.draw_array import DrawArray, as_source
+from .._arrays.origin import origin_of
+from .._arrays.tiles import Source, everything, extent
 from .._collect.selection import lazy_leaves
 from .._runtime.budget import require_memory
 from .._runtime.devices import without_keys
 from .._runtime.messages import suggest
-from .._store.draw_array import DrawArray, as_source
 from .._store.names import array_names
-from .._store.origin import origin_of
-from .._store.tiles import Source, everything, extent
 
 _ARVIZ_NAMES = {
     "accept_prob": "acceptance_rate",

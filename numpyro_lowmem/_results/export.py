@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._predict.samples import Samples
+from .._arrays.draw_array import DrawArray
+from .._map.samples import Samples
 from .._runtime.extras import require_extra
 from .._runtime.messages import warn
-from .._runtime.model_probe import plate_dims, trace_at_fixed_point
-from .._store.draw_array import DrawArray
+from .._tracing.models import plate_dims, trace_at_fixed_point
 from .computed import ComputedSource
 from .model_call import ModelCall
 from .posterior import Posterior
@@ -35,7 +35,7 @@ def to_datatree(
             f"observed_data is left out: the model's data has changed since the run ({changed[0]})."
         )
     elif call is not None:
-        trace = trace_at_fixed_point(call.model, call.args, call.kwargs)
+        trace = trace_at_fixed_point(call.model, call.arguments)
         plates = plate_dims(trace)
         observed = {
             name: site["value"]

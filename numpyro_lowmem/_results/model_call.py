@@ -1,31 +1,40 @@
 """A run's model and data, kept for what is computed from them later."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from .._predict.likelihood import trace_likelihood
-from .._predict.samples import Guard, Samples
-from .._predict.tracing import Traced
-from .._runtime import digest
-from .._runtime.model_probe import deterministic_values
+from .._map.function import DrawFunction
+from .._map.guard import Guard
+from .._map.likelihood import trace_likelihood
+from .._map.samples import Samples
+from .._pickles import stable
+from .._runtime.types import Arguments, Model
+from .._tracing import digests
+from .._tracing.models import deterministic_values
 
 
+@stable
 @dataclasses.dataclass
 class ModelCall:
-    """The data belongs to the user, who may change it, or rebind a global, after the run.
+    """A run's model with its arguments.
 
-    So recomputed sites are traced at once with their own copy, and anything else checks first.
+    The data belongs to the user, who may change it, or rebind a global, after the run. So
+    recomputed sites are traced at once with their own copy, and anything else checks first.
     """
 
-    model: Callable[..., Any]
+    model: Model
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        self.data = digest.data_digests((self.args, self.kwargs))
+        self.data = digests.data_digests((self.args, self.kwargs))
         self._witness = self._describe()
-        self._deterministic: Traced | None = None
+        self._deterministic: DrawFunction | None = None
+
+    @property
+    def arguments(self) -> Arguments:
+        return Arguments(self.args, dict(self.kwargs))
 
     def changes(self) -> list[str]:
         """The arrays and arguments that are no longer what they were in the run."""
@@ -40,28 +49,24 @@ class ModelCall:
                 "open_run(path, model=..., model_args=...)."
             )
 
-    def trace_deterministic(self, samples: Samples) -> Traced:
+    def trace_deterministic(self, samples: Samples) -> DrawFunction:
         """The deterministic sites as a function of the latents. It is traced only once."""
         if self._deterministic is None:
             self.require_unchanged()
-            self._deterministic = Traced.of(
-                lambda row: deterministic_values(
-                    self.model, samples.of_row(row), self.args, self.kwargs
-                ),
-                {name: rows.row for name, rows in samples.rows().items()},
-            ).with_own_constants()
+            traced = samples.trace(lambda z: deterministic_values(self.model, z, self.arguments))
+            self._deterministic = traced.with_own_constants()
         return self._deterministic
 
-    def trace_likelihood(self, samples: Samples) -> Traced:
+    def trace_likelihood(self, samples: Samples) -> DrawFunction:
         self.require_unchanged()
         guard = Guard(self.model, samples, redraw=None)
-        return trace_likelihood(guard, samples, self.args, self.kwargs).with_own_constants()
+        return trace_likelihood(guard, samples, self.arguments).with_own_constants()
 
     def _describe(self) -> dict[str, str]:
         return {
-            **digest.closed_over(self.model),
-            **digest.describe(self.args, "args"),
-            **digest.describe(self.kwargs, "kwargs"),
+            **digests.closed_over(self.model),
+            **digests.describe(self.args, "args"),
+            **digests.describe(self.kwargs, "kwargs"),
         }
 
     def __getstate__(self) -> dict[str, Any]:

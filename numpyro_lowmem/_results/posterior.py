@@ -8,30 +8,34 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._arrays.draw_array import DrawArray, is_lazy
+from .._arrays.origin import Origin, remember
+from .._arrays.tiles import Source
 from .._collect.moments import Moments, read_moments
 from .._collect.rules import DROP, MOMENTS
 from .._diagnostics.sites import LEAST_DRAWS
 from .._diagnostics.table import print_summary
-from .._predict.samples import Samples
+from .._job.recognising import stored_arguments
+from .._map.samples import Samples
+from .._pickles import stable
+from .._runtime.budget import Budget
 from .._runtime.devices import as_host_array
 from .._runtime.messages import listing
-from .._runtime.options import current_options
 from .._runtime.sizes import MiB
+from .._runtime.types import Position
 from .._store import reading
 from .._store.catalog import Catalog
 from .._store.disk import DiskTable
-from .._store.draw_array import DrawArray, is_lazy
 from .._store.host import HostTable
 from .._store.location import Address, Location
-from .._store.origin import Origin, remember
 from .._store.protocol import Layout
 from .._store.reading import Draws, to_numpy
 from .._store.schema import Schema
-from .._store.tiles import Source
 from .computed import ComputedSource
 from .model_call import ModelCall
 
 
+@stable
 @dataclasses.dataclass(frozen=True)
 class RunFacts:
     """What a reader must know about a run and cannot see from its arrays. It is plain data."""
@@ -52,22 +56,34 @@ class RunFacts:
         return {name: why for name, why in self.absent.items() if name in (self.latents or ())}
 
     @classmethod
+    def stored(cls, table: DiskTable) -> "RunFacts":
+        """Those in a table's manifest. A later release may have added others."""
+        facts, known = table.manifest.info.get("facts", {}), dataclasses.fields(cls)
+        return cls(**{field.name: facts[field.name] for field in known if field.name in facts})
+
+    @classmethod
     def of(
-        cls, sample_field: str, position: Any, actions: dict[str, str], removed: Sequence[str]
+        cls,
+        *,
+        sample_field: str,
+        position: Position,
+        actions: dict[str, str],
+        removed: Sequence[str],
+        recomputed: dict[str, dict[str, Any]],
     ) -> "RunFacts":
         absent = {
             name: "extra_fields" if f"{sample_field}.{name}" in removed else action
             for name, action in actions.items()
             if action in (DROP, MOMENTS)
         }
-        return cls(
-            sample_field, list(map(str, position)) if isinstance(position, dict) else None, absent
-        )
+        latents = list(map(str, position)) if isinstance(position, dict) else None
+        return cls(sample_field, latents, absent, recomputed=recomputed)
 
 
+@stable
 @dataclasses.dataclass(frozen=True)
 class Posterior:
-    """The draws that every chain had at one moment."""
+    """A run's draws as every chain had them at one moment, with what it takes to read them."""
 
     draws: Draws
     facts: RunFacts
@@ -82,7 +98,7 @@ class Posterior:
 
     @classmethod
     def empty(cls, schema: Schema, facts: RunFacts) -> "Posterior":
-        return cls(Draws(HostTable(schema, Layout(1, 0, 1)), MiB), facts)
+        return cls(Draws(HostTable(schema, Layout(1, 0, 1)), Budget(MiB, "default")), facts)
 
     @property
     def path(self) -> Address | None:
@@ -91,12 +107,10 @@ class Posterior:
 
     @classmethod
     def stored(
-        cls, location: Location, name: str, budget: int, call: ModelCall | None
+        cls, location: Location, name: str, budget: Budget, call: ModelCall | None
     ) -> "Posterior":
         table = DiskTable(location, name)
-        return cls(
-            Draws(table, budget), RunFacts(**table.manifest.info.get("facts", {})), call, name
-        )
+        return cls(Draws(table, budget), RunFacts.stored(table), call, name)
 
     def siblings(self) -> dict[str, "Posterior"]:
         """The other tables in the same store."""
@@ -148,7 +162,7 @@ class Posterior:
                 f"A summary needs {LEAST_DRAWS} draws in every chain, and there are "
                 f"{self.draws.count} so far. `numpyro-lowmem info` shows a stored run's progress."
             )
-        budget = current_options().memory_budget or self.draws.budget
+        budget = self.draws.budget.in_force().nbytes
         sites = self.lazy_samples(exclude_deterministic)
         unread = [] if self.call or exclude_deterministic else list(self.facts.recomputed)
         if unread:
@@ -168,14 +182,13 @@ class Posterior:
     def _origin(self) -> Origin:
         table, facts = self.draws.table, self.facts
         stored = table.manifest if isinstance(table, DiskTable) else None
-        model = stored.info.get("fingerprint", {}).get("model", {}) if stored else {}
         return Origin(
             table.layout.num_chains,
             self.draws.count,
             facts.dims,
             facts.absent_latents,
             facts.latents or (),
-            model.get("data") if self.call is None else self.call.data,
+            self.call.data if self.call else stored_arguments(stored.info if stored else {}),
             stored.id if stored else None,
         )
 
@@ -199,7 +212,7 @@ class Posterior:
     def _recomputed(self, group_by_chain: bool, load: bool) -> dict[str, Any]:
         """As for stored sites, the small ones are loaded and the large ones left lazy."""
         sites: dict[str, Any] = {}
-        room = self.draws.budget // 4 if load and self.call is not None else 0
+        room = self.draws.budget.loaded_computed_sites if load and self.call is not None else 0
         for name, source in self._computed.items():
             sites[name] = lazy = DrawArray(source, not group_by_chain, self.draws.budget)
             if lazy.nbytes < min(reading.LOADED_SITE_BYTES, room):

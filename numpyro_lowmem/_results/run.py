@@ -1,24 +1,27 @@
 """`Run`: a stored run, read without its model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, cast
 
 from .._collect.moments import Moments
-from .._runtime.arguments import checked_call
-from .._runtime.budget import resolve_budget
-from .._runtime.devices import uses_x64
-from .._runtime.digest import differences
-from .._runtime.messages import listing
-from .._runtime.model_probe import model_differences, model_identity, trace_at_fixed_point
+from .._job.recognising import recognise_model
+from .._job.verdict import Verdict
+from .._pickles import stable
+from .._runtime.budget import Budget
+from .._runtime.messages import listing, plain, say
 from .._runtime.sizes import Bytes
+from .._runtime.types import Model
 from .._store.catalog import Catalog, segments
 from .._store.disk import DiskTable
 from .._store.location import Address, Location, StorePath
+from .._tracing.arguments import checked_call
 from .export import to_datatree
+from .flaws import warn_of_flaws
 from .model_call import ModelCall
 from .posterior import Posterior
 
 
+@stable
 class Run:
     """One table of a store, as it stood when it was opened or last refreshed.
 
@@ -27,7 +30,7 @@ class Run:
     """
 
     def __init__(
-        self, location: Location, table: str | None, budget: int, call: ModelCall | None = None
+        self, location: Location, table: str | None, budget: Budget, call: ModelCall | None = None
     ) -> None:
         self._location, self._asked, self._budget, self._call = location, table, budget, call
         self.refresh()
@@ -63,7 +66,7 @@ class Run:
     @property
     def num_draws(self) -> tuple[int, ...]:
         """The committed draws of each chain. They differ while a run is unfinished."""
-        return tuple(n for n in self._table.counts for _ in range(self._table.layout.lane_width))
+        return self._table.layout.by_chain(self._table.counts)
 
     @property
     def total_draws(self) -> int:
@@ -130,34 +133,21 @@ class Run:
     def _related(self, location: Location, table: str | None) -> "Run":
         """Another table, which shares the model only if it was fitted to the same data."""
         run = Run(location, table, self._budget)
-        if self._call is not None and run._model() == self._model():
-            return Run(location, table, self._budget, self._call)
-        return run
+        warn_of_flaws(run._table)
+        if self._call is None or self._call.changes():
+            return run
+        try:
+            is_shared = not run._recognise(self._call).faults
+        except ValueError:  # it has no model
+            is_shared = False
+        return Run(location, table, self._budget, self._call) if is_shared else run
 
-    def _model(self) -> dict[str, Any] | None:
-        return self._table.manifest.info.get("fingerprint", {}).get("model")
+    def _recognise(self, call: ModelCall) -> Verdict:
+        info = self._table.manifest.info
+        return recognise_model(self._location, info, call.model, call.arguments)
 
-    def _check_model(self, call: ModelCall) -> None:
-        if (was := self._model()) is None:
-            raise ValueError(f"{self._location} was not sampled from a model. Leave out model=.")
-        # The run's own precision, in which the probe was taken and sites are rebuilt.
-        if self._table.manifest.info["fingerprint"]["settings"]["x64"] != uses_x64():
-            raise ValueError(
-                f"The run at {self._location} was made with another setting of x64. Set it as it "
-                "was, with numpyro.enable_x64, before giving the model."
-            )
-        if was["sites"]:  # if the arguments do not fit the model, its own error says so best
-            trace_at_fixed_point(call.model, call.args, call.kwargs)
-        now, _ = model_identity(call.model, call.args, call.kwargs)
-        faults = model_differences(was, now)
-        faults += differences(was["closed_over"], now["closed_over"], shared=True)
-        if was["data"] != now["data"]:
-            faults.append("the arrays in model_args and model_kwargs differ")
-        if faults:
-            raise ValueError(
-                f"This is not the model and data of the run at {self._location}: "
-                f"{'; '.join(faults[:5])}. Pass what was given to `run`."
-            )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _budget=Budget.unpickled(state["_budget"]))
 
     def __repr__(self) -> str:
         state = "complete" if self.complete else "unfinished"
@@ -165,10 +155,11 @@ class Run:
         return f"Run({str(self._location)!r}, {state}, {draws})"
 
 
+@stable
 def open_run(
     path: StorePath,
     *,
-    model: Callable[..., Any] | None = None,
+    model: Model | None = None,
     model_args: Sequence[Any] = (),
     model_kwargs: Mapping[str, Any] | None = None,
     memory_budget: Bytes | None = None,
@@ -180,12 +171,20 @@ def open_run(
         `to_datatree`. They are checked to be the run's.
     :param memory_budget: the most host memory for reductions and summaries of its draws.
     """
-    location, budget = Location(path), resolve_budget(memory_budget)
+    location, budget = Location(path), Budget.of(memory_budget)
     run = Run(location, None, budget)
+    warn_of_flaws(run._table)
     if model is None:
         if model_args or model_kwargs:
             raise ValueError("model_args and model_kwargs need model= too.")
         return run
     call = ModelCall(model, *checked_call(model, model_args, model_kwargs))
-    run._check_model(call)
+    verdict = run._recognise(call)
+    if verdict.faults:
+        raise ValueError(
+            f"This is not the model and data of the run at {location}: "
+            f"{plain('; '.join(verdict.faults[:5]))}. Pass what was given to `run`."
+        )
+    if verdict.unchecked:
+        say(f"the model seems to be that of {location}. {verdict.caveat}")
     return Run(location, None, budget, call)

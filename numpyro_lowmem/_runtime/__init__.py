@@ -1,1 +1,1 @@
-"""Options, the memory budget, devices, progress and signals."""
+"""Options, the memory budget, devices, messages, and the types that the layers share."""

@@ -1,15 +1,17 @@
 """How much memory and how many cores there are, and how much of them we may use."""
 
 import ctypes
+import dataclasses
 import functools
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
 import psutil
 
+from .._pickles import stable
 from .options import current_options
 from .sizes import Bytes, MiB, format_bytes, parse_bytes
 
@@ -50,11 +52,96 @@ def cgroup_headroom(root: Path = Path("/")) -> Iterator[int]:
             yield max(room + sum(cache), 0)
 
 
-def resolve_budget(memory_budget: Bytes | None = None) -> int:
-    """The budget in bytes: the argument, else the option, else a share of what is available."""
-    if memory_budget is not None:
-        return parse_bytes(memory_budget)
-    return current_options().memory_budget or max(int(available_memory() * _DEFAULT_SHARE), MiB)
+@stable
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """The most host memory to hold, who said so, and the share of it that each use may take."""
+
+    nbytes: int
+    source: Literal["argument", "option", "default"]
+
+    @classmethod
+    def of(cls, memory_budget: "Bytes | Budget | None" = None) -> "Budget":
+        """The argument, else the option, else a share of what is available."""
+        if isinstance(memory_budget, Budget):
+            return memory_budget
+        if memory_budget is not None:
+            return cls(parse_bytes(memory_budget), "argument")
+        if (chosen := current_options().memory_budget) is not None:
+            return cls(chosen, "option")
+        return cls(max(int(available_memory() * _DEFAULT_SHARE), MiB), "default")
+
+    @classmethod
+    def unpickled(cls, budget: "int | Budget") -> "Budget":
+        """Release 0.1.0 pickled a bare number, over which any option prevailed."""
+        return budget if isinstance(budget, Budget) else cls(budget, "default")
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the user chose it. A default holds only for the machine that it was found on."""
+        return self.source != "default"
+
+    def in_force(self) -> "Budget":
+        """For reading results later: an option takes its place, unless it was an argument."""
+        if self.source == "argument" or current_options().memory_budget is None:
+            return self
+        return Budget.of()
+
+    def at_most(self, nbytes: int) -> Self:
+        return dataclasses.replace(self, nbytes=min(self.nbytes, nbytes))
+
+    def at_least(self, nbytes: int) -> Self:
+        return dataclasses.replace(self, nbytes=max(self.nbytes, nbytes))
+
+    def halved(self) -> Self:
+        """For each of two jobs that run at the same time."""
+        return self.at_most(max(self.nbytes // 2, 1))
+
+    @property
+    def loaded_sites(self) -> int:
+        """Stored sites that `get_samples` loads."""
+        return self.nbytes // 2
+
+    @property
+    def loaded_computed_sites(self) -> int:
+        """Recomputed sites that `get_samples` loads."""
+        return self.nbytes // 4
+
+    @property
+    def iteration(self) -> int:
+        """The draws that a loop over a `DrawArray` holds."""
+        return self.nbytes // 4
+
+    @property
+    def scratch(self) -> int:
+        """The temporaries of a diagnostic, on all its threads."""
+        return self.nbytes // 4
+
+    @property
+    def batch(self) -> int:
+        """The results and temporaries of the batches of draws that are being computed."""
+        return self.nbytes // 2
+
+    @property
+    def batch_inputs(self) -> int:
+        """The inputs of one batch of draws or of rows. About four are alive at once."""
+        return self.nbytes // 8
+
+    @property
+    def between_stages(self) -> int:
+        """What a guide draws for the model, in one batch."""
+        return self.nbytes // 4
+
+    @property
+    def batch_in_passing(self) -> int:
+        """A batch of results that is computed only to be read once."""
+        return self.nbytes // 16
+
+    def in_words(self) -> str:
+        """The limit that something has exceeded: this, or the free memory if that is less."""
+        if (free := available_memory()) < self.nbytes:
+            return f"the {format_bytes(free)} of memory that is free"
+        return f"the memory budget of {format_bytes(self.nbytes)}"
 
 
 def require_memory(nbytes: int, what: str, remedy: str) -> None:

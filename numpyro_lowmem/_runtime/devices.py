@@ -2,10 +2,13 @@
 
 import contextlib
 import math
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
+
+from .forks import is_unusable
+from .types import Device, DeviceName, PyTree
 
 # `jax.device_put` shares a host buffer, and does not copy it, if it is aligned to this.
 _ALIGNMENT = 64
@@ -32,6 +35,8 @@ def as_host_array(values: np.ndarray) -> Any:
     """`values` as a `jax.Array` on the CPU, or unchanged where JAX cannot hold them there."""
     if jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype:
         return values  # without x64, JAX would narrow them silently
+    if is_unusable("JAX"):
+        return values
     try:
         cpu = jax.local_devices(backend="cpu")[0]
     except RuntimeError:  # `set_platform("cuda")` leaves no CPU backend
@@ -77,26 +82,26 @@ def to_host(value: Any) -> np.ndarray:
     return np.asarray(without_keys(value))
 
 
-def resolve_device(device: Any) -> Any:
+def resolve_device(device: DeviceName | None) -> Device | None:
     """The `jax.Device` that a `device` argument names, or `None` for `None`."""
     if device is None or isinstance(device, jax.Device):
-        return device
+        return cast(Device | None, device)
     try:
-        platform, _, index = device.lower().partition(":")
+        platform, _, index = str(device).lower().partition(":")
         return jax.local_devices(backend=platform)[int(index or 0)]
-    except (AttributeError, IndexError, RuntimeError, ValueError):
+    except (IndexError, RuntimeError, ValueError):
         found = ", ".join(f"'{d.platform}:{i}'" for i, d in enumerate(jax.local_devices()))
         raise ValueError(
             f"There is no device {device!r}. Give a jax.Device or one of {found}."
         ) from None
 
 
-def computing_on(device: Any) -> contextlib.AbstractContextManager[Any]:
+def computing_on(device: Device | None) -> contextlib.AbstractContextManager[Any]:
     """Make `device`, if there is one, JAX's default."""
     return contextlib.nullcontext() if device is None else jax.default_device(device)
 
 
-def move_to(tree: Any, device: Any) -> Any:
+def move_to(tree: PyTree, device: Device | None) -> PyTree:
     """Move a pytree's JAX arrays to `device`. The default device alone does not move them."""
     if device is None:
         return tree
@@ -105,14 +110,14 @@ def move_to(tree: Any, device: Any) -> Any:
     )
 
 
-def placed_as(tree: Any, shardings: Any) -> Any:
+def placed_as(tree: PyTree, shardings: PyTree) -> PyTree:
     """A pytree with each array where a compiled function wants it."""
     return jax.tree.map(
         lambda leaf, to: leaf if leaf.sharding == to else jax.device_put(leaf, to), tree, shardings
     )
 
 
-def device_of(tree: Any) -> Any:
+def device_of(tree: PyTree) -> Device | None:
     """The one device that the user has put a pytree's arrays on, if there is one."""
     placed = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
     devices = {device for leaf in placed if leaf.committed for device in leaf.devices()}

@@ -6,14 +6,18 @@ from typing import Any
 
 import jax
 
+from .._pickles import stable
 from .budget import available_memory
 from .devices import without_keys
+from .messages import plain
 from .sizes import MiB, format_bytes
+from .types import Device, PyTree
 
 
+@stable
 @dataclasses.dataclass(frozen=True)
 class SiteForecast:
-    """One site, or one param of a fit."""
+    """The room that one site, or one param of a fit, will take."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -23,9 +27,10 @@ class SiteForecast:
     stock_nbytes: int
 
 
+@stable
 @dataclasses.dataclass(frozen=True)
 class Forecast:
-    """Bytes beyond what the process holds already. Print it for a table."""
+    """What a call will need, in bytes beyond what the process holds. Print it for a table."""
 
     sites: dict[str, SiteForecast]
     held_bytes: int
@@ -79,7 +84,7 @@ class Forecast:
         rows = [("site", "shape", "kept as", "size", "in stock")]
         for name, site in ranked[:most]:
             sizes = format_bytes(site.nbytes), format_bytes(site.stock_nbytes)
-            rows.append((name, str(site.shape), site.kept_as, *sizes))
+            rows.append((plain(name), str(site.shape), site.kept_as, *sizes))
         if rest := [site for _, site in ranked[most:]]:
             ours, stock = sum(s.nbytes for s in rest), sum(s.stock_nbytes for s in rest)
             rows.append((f"{len(rest)} more", "", "", format_bytes(ours), format_bytes(stock)))
@@ -89,13 +94,14 @@ class Forecast:
             yield "  ".join(cells)
 
 
-def tree_bytes(tree: Any) -> int:
+def tree_bytes(tree: PyTree) -> int:
     """The size of a pytree of arrays, or of their shapes."""
     plain = jax.eval_shape(lambda tree: jax.tree.map(without_keys, tree), tree)
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(plain))
 
 
-def temporary_bytes(compiled: Any) -> int:
+def temporary_bytes(compiled: jax.stages.Compiled) -> int:
+    """XLA's own count of the scratch memory of a compiled function."""
     return int(getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0))
 
 
@@ -107,7 +113,7 @@ def compile_bytes(operations: int, evaluates: bool = True) -> int:
     return (222 if evaluates else 115) * MiB + 18_000 * operations
 
 
-def device_room(device: Any = None) -> int | None:
+def device_room(device: Device | None = None) -> int | None:
     """The free bytes of an accelerator. `None` for the CPU, whose memory is the host's."""
     if device is None:
         with jax.ensure_compile_time_eval():
@@ -118,12 +124,12 @@ def device_room(device: Any = None) -> int | None:
     return None
 
 
-def free_bytes(device: Any) -> int:
+def free_bytes(device: Device | None) -> int:
     """The free memory where `device` computes: an accelerator's own, or else the host's."""
     return device_room(device) or available_memory()
 
 
-def memory_problems(forecast: Forecast, device: Any, remedy: str) -> tuple[str, ...]:
+def memory_problems(forecast: Forecast, device: Device | None, remedy: str) -> tuple[str, ...]:
     """What the host and the device lack."""
     needs = [("memory", forecast.peak_bytes, available_memory())]
     if (room := device_room(device)) is not None:

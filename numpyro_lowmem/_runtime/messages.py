@@ -9,9 +9,12 @@ from types import FrameType
 
 from tqdm import tqdm
 
+from .._pickles import stable
+
 _PACKAGE = str(Path(__file__).parents[1])
 
 
+@stable
 class LowMemWarning(UserWarning):
     """The category of every warning from this package."""
 
@@ -25,7 +28,7 @@ def warn(message: str) -> None:
         or frame.f_globals.get("__name__") == "contextlib"
     ):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, LowMemWarning, stacklevel=level)
+    warnings.warn(plain(message), LowMemWarning, stacklevel=level)
 
 
 def warn_and_go_on(message: str) -> None:
@@ -38,7 +41,12 @@ def warn_and_go_on(message: str) -> None:
 
 def say(message: str) -> None:
     """Print one line on stderr without tearing a progress bar."""
-    tqdm.write(f"numpyro-lowmem: {message}", file=sys.stderr)
+    tqdm.write(f"numpyro-lowmem: {plain(message)}", file=sys.stderr)
+
+
+def plain(text: object) -> str:
+    """Text that cannot drive a terminal: whatever does not print is written as its escape."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:
@@ -55,3 +63,8 @@ def listing(names: Iterable[str], most: int = 8) -> str:
     known = list(names)
     rest = f" and {len(known) - most} more" if len(known) > most else ""
     return ", ".join(map(repr, known[:most])) + rest
+
+
+def joined(parts: Iterable[str]) -> str:
+    """Phrases as a list in a sentence, each once."""
+    return "; ".join(dict.fromkeys(parts))

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from .._pickles import stable
 from .sizes import Bytes, parse_bytes
 
 
+@stable
 @dataclasses.dataclass(frozen=True)
 class Options:
     """One layer of settings. `None` leaves a setting to the layer beneath."""
@@ -66,6 +68,7 @@ def checked_options(
     )
 
 
+@stable
 @contextlib.contextmanager
 def options(
     *,
@@ -81,7 +84,13 @@ def options(
     :param store_dir: the directory in which temporary stores are made.
     :param jit_updates: whether `LowMemSVI.update` and its kin compile themselves.
     """
-    layer = checked_options(memory_budget, device, store_dir, jit_updates)
+    with layered(checked_options(memory_budget, device, store_dir, jit_updates)):
+        yield
+
+
+@contextlib.contextmanager
+def layered(layer: Options) -> Iterator[None]:
+    """Put a layer over the settings in force, for a block."""
     token = _current.set(layer.over(_current.get() or Options()))
     try:
         yield

@@ -10,10 +10,13 @@ from typing import Any
 
 import jax
 
+from .._pickles import stable
 
+
+@stable
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    """Wall seconds of the latest call. Print it for a table.
+    """Where the time of a call went, in wall seconds. Print it for a table.
 
     Work that ran side by side is divided by `workers`, so the parts add up to `total`.
     """
@@ -79,7 +82,7 @@ def device_names(arrays: Any) -> str:
 
 
 class Stopwatch:
-    """Starts when it is made. Any thread may add to it."""
+    """Adds up where the time of a call goes, from when it is made. Any thread may add to it."""
 
     def __init__(self) -> None:
         self._began = time.perf_counter()

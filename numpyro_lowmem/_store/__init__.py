@@ -1,1 +1,1 @@
-"""Where draws live, and the lazy array that reads them. Nothing here knows NumPyro."""
+"""Where draws live: in memory, or in Zarr on a disk or in a bucket. Nothing here knows NumPyro."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .._pickles import stable
 from .._runtime.sizes import KiB, MiB, even_split
 from .protocol import Layout
 from .schema import Field
@@ -29,6 +30,7 @@ _CODECS: list[dict[str, Any]] = [
 ]
 
 
+@stable
 @dataclasses.dataclass(frozen=True)
 class ArraySpec:
     """Where a field is stored, and in what pieces."""
@@ -88,6 +90,17 @@ class ArraySpec:
         chunks = math.prod(self.shard) // math.prod(self.chunk)
         chunk_bytes = math.prod(self.chunk) * np.dtype(field.stored).itemsize
         return files * chunks * (chunk_bytes + 20) if field.size else 0
+
+
+def is_our_metadata(metadata: Any) -> bool:
+    """Whether an array's `zarr.json` is as `ArraySpec.metadata` writes them."""
+    try:
+        codecs = metadata["codecs"]
+        if codecs[0]["name"] == "sharding_indexed":
+            codecs = codecs[0]["configuration"]["codecs"]
+        return codecs == _CODECS and metadata["dimension_names"][:2] == ["chain", "draw"]
+    except (LookupError, TypeError):
+        return False
 
 
 def plan_array(name: str, field: Field, layout: Layout, small: int) -> ArraySpec:

@@ -19,9 +19,10 @@ from typing import Any
 
 import psutil
 
-from .._runtime.messages import say
+from .._runtime.messages import plain, say
 from .catalog import Catalog
 from .errors import ReplacedError, StoreError
+from .limits import count, parse_json
 from .location import Location
 from .manifest import PRIVATE
 
@@ -40,26 +41,26 @@ class Permit:
     def __init__(self, location: Location, claim_token: str) -> None:
         self.token = uuid.uuid4().hex
         """What its commits are signed with."""
-        self._location, self._claim_token = location, claim_token
+        self.location, self._claim_token = location, claim_token
 
     def is_valid(self) -> bool:
         return self._own_generation() is not None
 
     def has_store(self) -> bool:
-        return Catalog.read(self._location) is not None
+        return Catalog.read(self.location) is not None
 
     def check(self) -> None:
         """Raise if another writer has taken over."""
         if not self.is_valid():
-            raise replaced(self._location)
+            raise replaced(self.location)
 
     def should_stop(self) -> bool:
         """Whether the claim has gone, or its holder asks for a commit and no more work."""
-        holder = _parse(self._location.read(CLAIM_KEY))
+        holder = _parse(self.location.read(CLAIM_KEY))
         return holder is None or holder["token"] != self._claim_token or holder["stop"]
 
     def _own_generation(self) -> bytes | None:
-        raw, generation = self._location.read_versioned(CLAIM_KEY)
+        raw, generation = self.location.read_versioned(CLAIM_KEY)
         holder = _parse(raw)
         return generation if holder is not None and holder["token"] == self._claim_token else None
 
@@ -92,7 +93,7 @@ class Claim(Permit):
         self._heart.join()
         _held.discard(self.token)
         # S3 has no atomic conditional delete, which could remove a successor's claim.
-        self._rewrite(lambda: None if self._location.bucket is None else b"{}")
+        self._rewrite(lambda: None if self.location.bucket is None else b"{}")
 
     def _describe(self) -> bytes:
         holder = {
@@ -110,7 +111,7 @@ class Claim(Permit):
         # A failure needs no report: the writer meets the same fault, and the claim expires.
         with self._rewriting, contextlib.suppress(StoreError):
             if generation := self._own_generation():
-                self._location.write(CLAIM_KEY, value(), if_equal=generation)
+                self.location.write(CLAIM_KEY, value(), if_equal=generation)
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):
@@ -134,7 +135,7 @@ def replaced(location: Location) -> ReplacedError:
 
 
 def _refusal(location: Location, holder: dict[str, Any] | None) -> StoreError:
-    who = f"process {holder['pid']} on {holder['host']}" if holder else "another process"
+    who = plain(f"process {holder['pid']} on {holder['host']}") if holder else "another process"
     return StoreError(
         f"{location} is being written by {who}, and a store has one writer at a time. Wait for "
         "it, stop it, or choose another path. To watch it, use open_run."
@@ -143,10 +144,12 @@ def _refusal(location: Location, holder: dict[str, Any] | None) -> StoreError:
 
 def _parse(raw: bytes | None) -> dict[str, Any] | None:
     try:
-        holder = json.loads(raw or b"")
-        keys = ("token", "host", "machine", "pid", "started", "time")
-        return {key: holder[key] for key in keys} | {"stop": bool(holder.get("stop"))}
-    except (KeyError, TypeError, ValueError):
+        holder = parse_json(raw or b"")
+        kinds = {"token": str, "host": str, "machine": str, "started": float, "time": float}
+        found: dict[str, Any] = {key: kind(holder[key]) for key, kind in kinds.items()}
+        found["pid"] = count(holder["pid"], "pid", 2**31 - 1)
+        return found | {"stop": bool(holder.get("stop"))}
+    except (KeyError, OverflowError, TypeError, ValueError):
         return None
 
 

@@ -1,5 +1,6 @@
 """Reading a table from a Zarr store."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -11,26 +12,27 @@ import jax.numpy as jnp
 import numpy as np
 import tensorstore as ts
 
-from .._runtime.budget import resolve_budget
+from .._arrays.tiles import MemorySource, Region, Source, everything, extent, positions
+from .._pickles import same, stable
 from .._runtime.devices import aligned_empty
-from .._runtime.sizes import MiB, format_bytes
+from .._runtime.sizes import MiB
 from .errors import StoreError
 from .host import HostTable
-from .location import Location
+from .location import Location, damaged
 from .manifest import Manifest, manifest_key, read_manifest
 from .protocol import Commit, Layout
 from .records import Record, read_header, read_record, record_key
 from .schema import Schema
 from .temporary import TemporaryStore
-from .tiles import MemorySource, Selection, Source, everything, extent, positions
 
 # One request opens a file for each shard that it touches, and holds its chunks until it ends.
 _FILES_PER_READ = 64
 _BYTES_PER_READ = 8 * MiB
 
 
+@stable
 class DiskTable:
-    """A table as it stood when it was opened or last refreshed."""
+    """A table in a Zarr store, as it stood when it was opened or last refreshed."""
 
     in_memory = False
 
@@ -61,12 +63,28 @@ class DiskTable:
 
     def refresh(self) -> None:
         """Take in what has been committed since."""
-        keys = [record_key(self.name, lane) for lane in range(self.layout.num_lanes)]
+        keys = (record_key(self.name, lane) for lane in range(self.layout.num_lanes))
         self.headers = [self._own(read_header(self.location, key)) for key in keys]
         self._follow_manifest()
+        if max(self.counts) > self.layout.num_draws:
+            raise StoreError(
+                f"A checkpoint in {self.location} counts more draws than its table has room for. "
+                f"{damaged(self.location)}"
+            )
 
     def last_commit(self, lane: int) -> Commit:
-        return self._own(read_record(self.location, record_key(self.name, lane))[0])
+        with self.kept_on_error():
+            return self._own(read_record(self.location, record_key(self.name, lane))[0])
+
+    @contextlib.contextmanager
+    def kept_on_error(self) -> Iterator[None]:
+        """A store's errors name it, so a temporary one must still be there when the user looks."""
+        try:
+            yield
+        except StoreError:
+            if self.temporary is not None:
+                self.temporary.keep()
+            raise
 
     def source(self, field: int, count: int) -> Source:
         return DiskSource(self, field, count)
@@ -87,7 +105,7 @@ class DiskTable:
             self._open[key] = self.location.open_array(spec.key(described), metadata)
         return self._open[key]
 
-    def read(self, field: int, selection: Selection) -> np.ndarray:
+    def read(self, field: int, selection: Region) -> np.ndarray:
         """Read committed draws of one field, and check that they are still this run's."""
         manifest = self.manifest
         try:
@@ -100,7 +118,7 @@ class DiskTable:
         self._follow_manifest()
         return values
 
-    def _read(self, field: int, selection: Selection, manifest: Manifest) -> np.ndarray:
+    def _read(self, field: int, selection: Region, manifest: Manifest) -> np.ndarray:
         described, spec = manifest.schema.fields[field], manifest.arrays[field]
         out = aligned_empty(extent(selection), jnp.dtype(described.dtype))
         if out.size == 0:
@@ -141,28 +159,18 @@ class DiskTable:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.temporary is None or self.temporary.kept:
-            state: dict[str, Any] = {
-                **vars(self),
-                "temporary": None,
-                "_open": {},
-                "_generation": None,
-            }
-            return _revive, ({name: v for name, v in state.items() if name != "_lock"},)
-        self.require_copyable(self.schema.stored_nbytes * self.layout.num_chains * min(self.counts))
-        return _same, (HostTable.copy_of(self),)
+        nbytes = self.schema.stored_nbytes * self.layout.num_chains * min(self.counts)
+        if self.is_pickled_as_a_copy(nbytes):
+            return same, (HostTable.copy_of(self),)
+        state: dict[str, Any] = {**vars(self), "temporary": None, "_open": {}, "_generation": None}
+        return _revive, ({name: value for name, value in state.items() if name != "_lock"},)
 
-    def require_copyable(self, nbytes: int) -> None:
-        """Refuse to pickle more of a temporary store than memory can take."""
-        # The copy, and the pickle of the copy.
-        if 2 * nbytes > resolve_budget():
-            raise MemoryError(
-                f"Cannot pickle {format_bytes(nbytes)} of draws: they are in a temporary store, "
-                f"which goes when this process ends, and too large to copy. Copy {self.location} "
-                "and open it with open_run, or pass store= so that only the path is pickled."
-            )
+    def is_pickled_as_a_copy(self, nbytes: int) -> bool:
+        """Whether a pickle of this much of the table holds the draws, and not their path."""
+        return self.temporary is not None and self.temporary.lends_copy(nbytes)
 
 
+@stable
 class DiskSource:
     """The first `count` draws of a stored field."""
 
@@ -173,15 +181,14 @@ class DiskSource:
         self.dtype: np.dtype = jnp.dtype(described.dtype)
         self.chunks: tuple[int, ...] = table.manifest.arrays[field].chunk
 
-    def read(self, selection: Selection) -> np.ndarray:
-        return self._table.read(self._field, selection)
+    def read(self, selection: Region) -> np.ndarray:
+        with self._table.kept_on_error():
+            return self._table.read(self._field, selection)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        temporary = self._table.temporary
-        if temporary is None or temporary.kept:
-            return DiskSource, (self._table, self._field, self.shape[1])
-        self._table.require_copyable(math.prod(self.shape) * self.dtype.itemsize)
-        return MemorySource, (self.read(everything(self.shape)),)
+        if self._table.is_pickled_as_a_copy(math.prod(self.shape) * self.dtype.itemsize):
+            return MemorySource, (self.read(everything(self.shape)),)
+        return DiskSource, (self._table, self._field, self.shape[1])
 
 
 def _pieces(axis: slice | np.ndarray, span: int) -> Iterator[tuple[slice, slice | np.ndarray]]:
@@ -195,11 +202,11 @@ def _pieces(axis: slice | np.ndarray, span: int) -> Iterator[tuple[slice, slice 
         yield slice(first, last), piece
 
 
+@stable
 def _revive(state: dict[str, Any]) -> DiskTable:
     table = DiskTable.__new__(DiskTable)
     vars(table).update(state, _lock=threading.Lock())
     return table
 
 
-def _same(table: HostTable) -> HostTable:
-    return table
+_same = same  # the name in the pickles of release 0.1.0

@@ -1,18 +1,24 @@
 """What can go wrong with a store."""
 
+from .._pickles import stable
 
+
+@stable
 class StoreError(OSError):
     """A store cannot be read or written: it is damaged, full, too new, or has another writer."""
 
 
+@stable
 class ResumeError(ValueError):
     """`if_exists="resume"` found a store that holds a different run. The store is untouched."""
 
 
+@stable
 class ReplacedError(StoreError):
     """Another writer has taken over."""
 
 
+@stable
 class NoRoomError(StoreError):
     """The disk is too small for the draws."""
 
@@ -24,3 +30,11 @@ class NoRoomError(StoreError):
         error = cls(message)
         error.room = room
         return error
+
+
+class Overflow(Exception):
+    """A worker has found that a narrowed field must be widened, which only the client can do."""
+
+    def __init__(self, field: int) -> None:
+        super().__init__(field)
+        self.field = field

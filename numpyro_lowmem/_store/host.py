@@ -6,14 +6,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from .._arrays.tiles import MemorySource, Source, everything
+from .._pickles import stable
 from .._runtime.devices import aligned_empty
 from .protocol import Commit, Layout, Readable
 from .schema import Schema
-from .tiles import MemorySource, Source, everything
 
 
+@stable
 class HostTable:
-    """One array per field, allocated once. Pages that are never written cost nothing."""
+    """A table in host memory: one array per field, whose unwritten pages cost nothing."""
 
     in_memory = True
 
@@ -24,8 +26,7 @@ class HostTable:
         self._written = [0] * layout.num_lanes
         self._arrays = {
             number: aligned_empty((layout.num_chains, layout.num_draws, *field.shape), field.stored)
-            for number, field in enumerate(schema.fields)
-            if field.stored
+            for number, field in schema.drawn.items()
         }
 
     @classmethod
@@ -36,8 +37,9 @@ class HostTable:
         for number, array in copy._arrays.items():
             source = table.source(number, count)
             array[...] = source.read(everything(source.shape))
+        # A commit keeps its own count, as its running sums are over that many draws.
         for lane in range(table.layout.num_lanes):
-            copy.commit(lane, dataclasses.replace(table.last_commit(lane), count=count))
+            copy.commit(lane, table.last_commit(lane))
         return copy
 
     @property

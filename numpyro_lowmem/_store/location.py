@@ -7,14 +7,17 @@ import os
 import re
 import shutil
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import tensorstore as ts
 
+from .._pickles import stable
+from .._runtime.forks import require_own_threads
+from .._runtime.messages import plain
+from .buckets import Bucket, parse_remote, without_secrets
 from .errors import StoreError
-from .services import Bucket, parse_remote, without_secrets
 
 StorePath: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | ts.KvStore.Spec | ts.KvStore
 Address = Path | str | dict[str, Any]
@@ -22,6 +25,7 @@ Address = Path | str | dict[str, Any]
 
 _FULL = ("No space left", "Disk quota", "File too large", "RESOURCE_EXHAUSTED")
 _DAMAGED = ("NOT_FOUND", "DATA_LOSS", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
+_DELETES_AT_ONCE = 256
 
 
 @functools.cache
@@ -30,6 +34,7 @@ def _context() -> ts.Context:
     return ts.Context({"data_copy_concurrency": {"limit": 2}, "file_io_concurrency": {"limit": 4}})
 
 
+@stable
 class Location:
     """A directory, or a prefix in a bucket, that holds a store or a part of one."""
 
@@ -81,6 +86,7 @@ class Location:
     @contextlib.contextmanager
     def explaining(self, action: str) -> Iterator[None]:
         """Turn TensorStore's errors, which are all `ValueError`s, into ones with a remedy."""
+        require_own_threads("TensorStore")
         try:
             yield
         except (TimeoutError, ValueError) as error:
@@ -88,10 +94,10 @@ class Location:
             cause = re.sub(r"\s*\[(source locations|tensorstore_spec|os_error_code).*", "", text)
             if self.bucket is None:
                 remedy = self._remedy(text)
-                raise StoreError(f"Cannot {action} in {self}: {cause}. {remedy}") from error
+                raise StoreError(plain(f"Cannot {action} in {self}: {cause}. {remedy}")) from error
             remedy = self.bucket.remedy(text) or self._remedy(text)
             cause = without_secrets(cause).rstrip(".")
-            raise StoreError(f"Cannot {action} in {self}: {cause}. {remedy}") from None
+            raise StoreError(plain(f"Cannot {action} in {self}: {cause}. {remedy}")) from None
         if self.bucket is not None:
             self.bucket.is_patient = True
 
@@ -140,13 +146,50 @@ class Location:
         with self.explaining("write metadata"):
             wait_for([self._kv.write(key, value) for key, value in files.items()], self.timeout)
 
-    def delete(self, prefix: str) -> None:
-        """Delete every file whose name starts with `prefix`."""
-        with self.explaining(f"delete {prefix}"):
-            self._kv.delete_range(_starting_with(prefix)).result()
-        if prefix.endswith("/") and self.bucket is None:
-            # Empty directories, and a killed writer's temporary files.
-            shutil.rmtree(self.directory / prefix, ignore_errors=True)
+    def delete(self, keys: Sequence[str]) -> None:
+        """Delete these files, and the directories that this leaves empty. It follows no link."""
+        if self.bucket is not None:
+            with self.explaining("delete files"):
+                for at in range(0, len(keys), _DELETES_AT_ONCE):
+                    some = keys[at : at + _DELETES_AT_ONCE]
+                    wait_for([self._kv.write(key, None) for key in some], self.timeout)
+            return
+        folders = {os.path.dirname(key) for key in keys}
+        reachable = {folder for folder in folders if self.link_on_the_way(folder) is None}
+        try:
+            for key in keys:
+                if os.path.dirname(key) in reachable:
+                    (self.directory / key).unlink(missing_ok=True)
+        except OSError as error:
+            remedy = "Check the path, its permissions and the disk."
+            raise StoreError(plain(f"Cannot delete files in {self}: {error}. {remedy}")) from error
+        emptied = {above for folder in reachable for above in Path(folder, "file").parents[:-1]}
+        for folder in sorted(emptied, reverse=True):
+            with contextlib.suppress(OSError):  # something else is in it
+                (self.directory / folder).rmdir()
+
+    def link_on_the_way(self, folder: str) -> Path | None:
+        """The first symbolic link between this place and a folder in it, that folder included."""
+        steps = [*Path(folder, "file").parents[:-1]] if self.bucket is None else []
+        paths = (self.directory / step for step in reversed(steps))
+        return next(filter(os.path.islink, paths), None)
+
+    def files_in(self, folder: str) -> list[str]:
+        """Every file under a folder, temporary ones too. A link is listed, and not followed."""
+        if self.bucket is not None:
+            return self.keys(f"{folder}/")
+        found = []
+        for parent, folders, files in os.walk(self.directory / folder):
+            links = (name for name in folders if os.path.islink(os.path.join(parent, name)))
+            inside = Path(parent).relative_to(self.directory).as_posix()
+            found += [f"{inside}/{name}".removeprefix("./") for name in (*files, *links)]
+        return found
+
+    def size_of(self, key: str) -> int:
+        """The size of a file, where that is known without reading it; otherwise 0."""
+        with contextlib.suppress(OSError):
+            return 0 if self.bucket is not None else os.path.getsize(self.directory / key)
+        return 0
 
     def keys(self, prefix: str = "") -> list[str]:
         """The files whose names start with `prefix`."""
@@ -269,4 +312,11 @@ def _parse(store: StorePath) -> Path | tuple[Bucket, str]:
             f"{text!r} would be a local directory: pathlib drops one of a URL's slashes. Give the "
             "URL as a str."
         )
-    return Path(os.path.realpath(os.path.expanduser(text)))
+    path = os.path.realpath(os.path.expanduser(text))
+    if os.sep != "\\" and "\\" in path:
+        # It would write to one directory, while our checks looked at another.
+        raise ValueError(
+            f"The store's path {path!r} has a backslash, which TensorStore takes for a separator "
+            "and this system does not. Write it with '/', or choose a path without one."
+        )
+    return Path(path)

@@ -6,6 +6,10 @@ import uuid
 import zlib
 from typing import Any
 
+from .._pickles import stable
+from .._runtime.messages import plain
+from .._runtime.types import Json
+from . import limits
 from .arrays import SMALL_FILE, ArraySpec, plan_array
 from .errors import StoreError
 from .location import Location, damaged
@@ -16,22 +20,23 @@ from .schema import Field, Schema, skeleton_from_json, skeleton_to_json
 PRIVATE = ".lowmem"
 
 
+@stable
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """It changes only when a run is extended or a field is widened."""
+    """What a table holds, and how its arrays are laid out. It seldom changes."""
 
     id: str
     schema: Schema
     layout: Layout
     arrays: dict[int, ArraySpec]
-    info: dict[str, Any]
+    info: Json
     """Plain data from whoever made the table, such as a run's fingerprint."""
 
     @classmethod
     def plan(
-        cls, schema: Schema, layout: Layout, info: dict[str, Any], small: int = SMALL_FILE
+        cls, schema: Schema, layout: Layout, info: Json, small: int = SMALL_FILE
     ) -> "Manifest":
-        kept = {number: field for number, field in enumerate(schema.fields) if field.stored}
+        kept = schema.drawn
         arrays = {}
         for group in {field.group for field in kept.values()}:
             numbers = [number for number, field in kept.items() if field.group == group]
@@ -62,7 +67,7 @@ class Manifest:
 
     def encode(self) -> bytes:
         fields = [
-            {**vars(field), "array": vars(self.arrays[number]) if field.stored else None}
+            {**vars(field), "array": None if field.reducer else vars(self.arrays[number])}
             for number, field in enumerate(self.schema.fields)
         ]
         body = {
@@ -77,7 +82,7 @@ class Manifest:
     @classmethod
     def decode(cls, raw: bytes, location: Location, key: str) -> "Manifest":
         try:
-            body = json.loads(raw)
+            body = limits.parse_json(raw)
             if body.pop("crc32") != _checksum(body):
                 raise ValueError("its checksum is wrong")
             fields, arrays = [], {}
@@ -89,10 +94,13 @@ class Manifest:
                 fields.append(Field(**{**entry, "shape": tuple(entry["shape"])}))
                 check_name(fields[-1].group)
             schema = Schema(tuple(fields), skeleton_from_json(body["tree"]))
-            return cls(body["id"], schema, Layout(**body["layout"]), arrays, body["info"])
+            layout = Layout(**body["layout"])
+            limits.check_table(schema, layout, arrays)
+            limits.check_info(body["info"])
+            return cls(str(body["id"]), schema, layout, arrays, body["info"])
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise StoreError(
-                f"Cannot read {key} in {location}: {error}. {damaged(location)}"
+                f"Cannot read {key} in {location}: {plain(error)}. {damaged(location)}"
             ) from error
 
 
@@ -102,6 +110,7 @@ def manifest_key(table: str) -> str:
 
 def read_manifest(location: Location, table: str) -> Manifest:
     key = manifest_key(table)
+    limits.require_small(location, key)
     raw = location.read(key)
     if raw is None:
         raise StoreError(f"{key} is missing from {location}. {damaged(location)}")
@@ -114,7 +123,7 @@ def group_metadata(attributes: dict[str, Any]) -> dict[str, Any]:
 
 def check_name(name: str) -> str:
     """Refuse a name that would lead out of its directory: the store may be someone else's."""
-    if name in ("", ".", "..") or "/" in name or "\\" in name:
+    if str.strip(name, ".") == "" or any(sign in name for sign in "/\\\0"):
         raise ValueError(f"{name!r} is not a valid name in a store")
     return name
 

@@ -1,14 +1,17 @@
 """What every store does. One contract test holds the host and the disk store to it."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import numpy as np
 
+from .._arrays.tiles import Source
+from .._pickles import stable
 from .schema import Schema
-from .tiles import Source
 
 
+@stable
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """The size of a table of draws.
@@ -28,12 +31,17 @@ class Layout:
     def chains(self, lane: int) -> slice:
         return slice(lane * self.lane_width, (lane + 1) * self.lane_width)
 
+    def by_chain(self, counts: Iterable[int]) -> tuple[int, ...]:
+        """A count for each chain, from one for each lane."""
+        return tuple(count for count in counts for _ in range(self.lane_width))
+
     def next_stop(self, count: int, most: int) -> int:
         """Where a write of at most `most` draws that starts at `count` ends: never past a block."""
         block_end = count - count % self.block_size + self.block_size
         return min(block_end, count + most, self.num_draws)
 
 
+@stable
 @dataclasses.dataclass(frozen=True)
 class Commit:
     """What a lane publishes in one atomic step, after its draws are durable."""

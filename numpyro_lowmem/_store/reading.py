@@ -6,24 +6,26 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._runtime.budget import require_memory
+from .._arrays.draw_array import DrawArray, is_lazy
+from .._arrays.tiles import everything
+from .._pickles import stable
+from .._runtime.budget import Budget, require_memory
 from .._runtime.devices import as_host_array, contiguous
 from .._runtime.sizes import MiB
-from .draw_array import DrawArray, is_lazy
 from .protocol import Readable
-from .tiles import everything
 
 LOADED_SITE_BYTES = 32 * MiB
 # Small sites are loaded, smallest first, up to half the budget or this, whichever is more.
 _LOADED_TOTAL_BYTES = 128 * MiB
 
 
+@stable
 class Draws:
     """The draws that every chain of a table has, at one moment."""
 
-    def __init__(self, table: Readable, budget: int) -> None:
+    def __init__(self, table: Readable, budget: Budget | int) -> None:
         self.table = table
-        self.budget = budget
+        self.budget = Budget.unpickled(budget)
         self.count = min(table.counts)
         self._loaded: dict[int, np.ndarray] = {}
         self._arrays: dict[tuple[int, bool], Any] = {}
@@ -65,13 +67,13 @@ class Draws:
 
     def _too_large(self) -> set[int]:
         """The fields to leave where they are, among those whose loading would take memory."""
-        layout, fields = self.table.layout, self.table.schema.fields
-        room = max(self.budget // 2, _LOADED_TOTAL_BYTES)
+        layout, fields = self.table.layout, self.table.schema.drawn
+        room = max(self.budget.loaded_sites, _LOADED_TOTAL_BYTES)
         whole = self.count == layout.num_draws or layout.num_chains == 1
         lazy = set()
-        for number, field in sorted(enumerate(fields), key=lambda pair: pair[1].nbytes):
+        for number, field in sorted(fields.items(), key=lambda pair: pair[1].nbytes):
             plain = self.table.in_memory and not field.narrowed
-            if not field.stored or (plain and whole):
+            if plain and whole:
                 continue
             nbytes = field.nbytes * layout.num_chains * self.count
             room -= nbytes

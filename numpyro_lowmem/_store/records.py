@@ -10,7 +10,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from .._runtime.messages import plain
 from .errors import StoreError
+from .limits import MOST_DRAWS, count, parse_json, shape_of
 from .location import Location, damaged
 from .manifest import PRIVATE
 from .protocol import Commit
@@ -81,23 +83,31 @@ def _decode(raw: bytes | None, location: Location, key: str, with_arrays: bool) 
         offset = _PREFIX.size + length
         if magic != _MAGIC or zlib.crc32(raw[_PREFIX.size : offset]) != checksum:
             raise ValueError("its header's checksum is wrong")
-        header = json.loads(raw[_PREFIX.size : offset])
+        header = parse_json(raw[_PREFIX.size : offset])
         arrays = {}
         for entry in header["arrays"] if with_arrays else ():
             arrays[entry["name"]] = _array(entry, memoryview(raw)[offset:])
             offset += arrays[entry["name"]].nbytes
-        commit = Commit(header["count"], header["notes"], arrays)
-        return Record(header["table_id"], header["writer"], header["serial"], commit)
+        commit = Commit(count(header["count"], "count", MOST_DRAWS), _notes(header), arrays)
+        serial = count(header["serial"], "serial", 2**63)
+        return Record(header["table_id"], header["writer"], serial, commit)
     except (KeyError, TypeError, ValueError, struct.error) as error:
         raise StoreError(
-            f"Cannot read the checkpoint {key} in {location}: {error}. {damaged(location)}"
+            f"Cannot read the checkpoint {key} in {location}: {plain(error)}. {damaged(location)}"
         ) from error
+
+
+def _notes(header: dict[str, Any]) -> dict[str, Any]:
+    notes = dict(header["notes"])
+    for number in (notes.get("step", 0), *notes.get("divergences", ())):
+        count(number, "a count of steps", 2**63)
+    return notes
 
 
 def _array(entry: dict[str, Any], rest: memoryview) -> np.ndarray:
     dtype = jnp.dtype(entry["dtype"])
     storable(dtype)  # numbers only
-    payload = rest[: math.prod(entry["shape"]) * dtype.itemsize]
+    payload = rest[: math.prod(shape_of(entry["shape"])) * dtype.itemsize]
     if zlib.crc32(payload) != entry["crc32"]:
         raise ValueError(f"the checksum of {entry['name']!r} is wrong")
     return np.frombuffer(payload, np.uint8).view(dtype).reshape(entry["shape"])

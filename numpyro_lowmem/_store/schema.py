@@ -2,14 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._pickles import stable
 
+
+@stable
 @dataclasses.dataclass(frozen=True)
 class Field:
     """One array of a draw: a site, or a statistic of the sampler."""
@@ -20,7 +22,7 @@ class Field:
     dtype: str
     """The dtype that it is computed in and read back as."""
     stored: str | None
-    """The dtype that it is kept in, or `None` if only its moments are kept."""
+    """The dtype that it is kept in, or `None` if its draws go to a reducer instead."""
     key_impl: str | None = None
     """Set if the integers are typed random keys of this implementation."""
     widened_from: str | None = None
@@ -41,13 +43,24 @@ class Field:
         return self.size * np.dtype(self.stored).itemsize if self.stored else 0
 
     @property
+    def reducer(self) -> str | None:
+        """The name of what is kept in place of its draws. Format 1 knows only one."""
+        return "moments" if self.stored is None else None
+
+    @property
+    def kept_as(self) -> str:
+        """The stored dtype, or the reducer's name."""
+        return str(self.reducer or self.stored)
+
+    @property
     def narrowed(self) -> bool:
-        return self.stored is not None and self.stored_nbytes < self.nbytes
+        return not self.reducer and self.stored_nbytes < self.nbytes
 
     def widened(self) -> "Field":
         return dataclasses.replace(self, stored=storable(self.dtype), widened_from=self.stored)
 
 
+@stable
 @dataclasses.dataclass(frozen=True)
 class Schema:
     """The fields of a draw, and the pytree that a reader gets, with field numbers as leaves."""
@@ -63,9 +76,15 @@ class Schema:
     def stored_nbytes(self) -> int:
         return sum(field.stored_nbytes for field in self.fields)
 
-    def build(self, leaf: Callable[[int], Any]) -> Any:
-        """The reader's pytree, with `leaf(number)` in each field's place."""
-        return jax.tree.map(leaf, self.skeleton)
+    @property
+    def drawn(self) -> dict[int, Field]:
+        """The fields whose draws are kept, by number."""
+        return {number: field for number, field in enumerate(self.fields) if not field.reducer}
+
+    @property
+    def reduced(self) -> dict[int, Field]:
+        """The fields whose draws go to a reducer, by number."""
+        return {number: field for number, field in enumerate(self.fields) if field.reducer}
 
 
 def storable(dtype: Any) -> str:

@@ -1,12 +1,14 @@
 """Opening a table for writing, under the rules of `if_exists`."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
-from .._runtime.messages import listing
+from .._pickles import stable
+from .._runtime.messages import listing, plain
 from .._runtime.sizes import format_bytes
-from .arrays import SMALL_FILE, SMALL_OBJECT
+from . import erasing, limits
 from .catalog import Catalog, segment
 from .claim import Claim
 from .disk import DiskTable
@@ -21,29 +23,21 @@ from .writer import DiskWriter, create_table
 
 IfExists = Literal["error", "resume", "overwrite"]
 
+_MOST_LISTED = 1000
 
+
+@stable
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """Which table of which store to write."""
+    """Which table of which store to write, and what to do if it is there already."""
 
     root: Location | None = None
-    """`None` leaves the place to the collector: host memory, or a temporary store."""
+    """`None` leaves the place to the sink: host memory, or a temporary store."""
     if_exists: IfExists = "error"
     table: str = "draws"
     segment: int = 0
     joins: bool = False
     """Whether the table is added to a store. Then `if_exists` concerns the table alone."""
-    lane_width: int = 1
-    describe: Callable[[], dict[str, Any]] = dict
-    """Makes the manifest's `info`. It is called only for a store on disk."""
-    check: Callable[[Manifest], None] | None = None
-    """Raises `ResumeError` unless the stored table is this very run."""
-    checkpoint_bytes: int = 0
-    """The size of all lanes' records, for the check of the disk's free space."""
-    on_claim: Callable[[Location, str], None] | None = None
-    """Given the root and the claim's token, before the store is changed. It may raise to refuse."""
-    block_per_shard: bool = False
-    """Whether several workers write one lane, so that no shard may span blocks."""
 
     def __post_init__(self) -> None:
         if self.if_exists not in get_args(IfExists):
@@ -59,14 +53,15 @@ class Target:
     def is_bucket(self) -> bool:
         return self.root is not None and self.root.bucket is not None
 
-    def plan(self, schema: Schema, layout: Layout, info: dict[str, Any]) -> Manifest:
-        """The manifest of a new table here."""
-        small = SMALL_OBJECT if self.is_bucket else SMALL_FILE
-        return Manifest.plan(schema, layout, info, 0 if self.block_per_shard else small)
+    @property
+    def location(self) -> Location:
+        """The segment that holds the table."""
+        assert self.root is not None
+        return segment(self.root, self.segment)
 
-    def room_for(self, manifest: Manifest) -> int:
-        """The disk that a table needs. A record is written beside the one that it replaces."""
-        return manifest.disk_bytes + 2 * self.checkpoint_bytes
+    @property
+    def replaces_store(self) -> bool:
+        return self.if_exists == "overwrite" and not self.joins
 
     def inspect(self) -> Manifest | None:
         """Refuse a path that is not ours to write, and return the table to resume, if any.
@@ -84,7 +79,7 @@ class Target:
                 )
             self.root.require_writable()
             return None
-        location = segment(self.root, self.segment)
+        location = self.location
         own = Catalog.read(location) or Catalog(location)
         taken = self.table in own.tables if self.joins else bool(catalog.tables)
         if taken and self.if_exists == "error":
@@ -104,53 +99,63 @@ class Target:
 
 
 def open_table(
-    target: Target, schema: Schema, layout: Layout, temporary: TemporaryStore | None = None
+    target: Target,
+    planned: Manifest,
+    *,
+    resumed: Manifest | None = None,
+    record_bytes: int = 0,
+    temporary: TemporaryStore | None = None,
+    admit: Callable[[Claim], None] | None = None,
 ) -> DiskWriter | DiskTable:
     """Make or take up the target's table. One that is already full comes back for reading.
 
     Everything that can refuse does so before the store is changed.
+
+    :param planned: the table that is wanted. Its `info`, if any, replaces that of a resumed one.
+    :param resumed: what `Target.inspect` found, which the caller has recognised as this run.
+    :param record_bytes: the size of all lanes' checkpoints, for the check of the disk's room.
+    :param admit: called once the store is claimed. It may raise to refuse.
     """
-    root = target.root
+    root, location, wanted = target.root, target.location, planned.layout
     assert root is not None
-    location = segment(root, target.segment)
-    stored = target.inspect()
-    if stored is None:
-        manifest = target.plan(schema, layout, {})
-        require_room(target, manifest)
-        manifest = dataclasses.replace(manifest, info=target.describe())
+    if resumed is None:
+        require_room(target, planned, record_bytes)
+        limits.require_storable(planned.schema, wanted, planned.arrays, planned.encode())
+        erasing.require_no_obstacle(root, location, target.table, planned, target.replaces_store)
     else:
-        manifest = dataclasses.replace(
-            stored, layout=_resumed_layout(target, stored, schema, layout)
-        )
+        layout = _resumed_layout(target, resumed, planned.schema, wanted)
         table = DiskTable(location, target.table)
-        table.adopt(schema)
-        if lost := list(missing_files(table)):
+        table.adopt(planned.schema)
+        if lost := list(itertools.islice(missing_files(table), _MOST_LISTED)):
             raise StoreError(
                 f"Cannot resume {location}: it lacks {listing(lost)}. {damaged(location)}"
             )
-        if _is_finished(table, layout):
+        if _is_finished(table, wanted):
             return table
-        require_room(target, manifest, resuming=True)
+        extended = dataclasses.replace(resumed, layout=layout)
+        require_room(target, extended, record_bytes, resuming=True)
 
     root.require_writable()
     Catalog(root).create()
     claim = Claim(root)
     try:
         now = target.inspect()
-        if (now and now.id) != (stored and stored.id):
+        if (now and now.id) != (resumed and resumed.id):
             raise StoreError(f"Another process has just written to {root}. Try again.")
-        if target.on_claim is not None:
-            target.on_claim(root, claim.token)
-        if target.if_exists == "overwrite" and not target.joins:
-            Catalog.require(root).clear()
+        if admit is not None:
+            admit(claim)
+        if target.replaces_store:
+            erasing.clear_store(root)
         catalog = Catalog.read(location) or Catalog(location)
-        if stored is None:
-            create_table(catalog, target.table, manifest, claim)
+        if resumed is None:
+            create_table(catalog, target.table, planned, claim)
         table = DiskTable(location, target.table, temporary)
-        table.adopt(schema)
+        table.adopt(planned.schema)
         writer = DiskWriter(table, catalog, claim)
-        if layout.num_draws > table.layout.num_draws:
-            writer.extend(layout.num_draws)
+        if resumed is not None and planned.info:
+            writer.amend(planned.info)
+        if wanted.num_draws > table.layout.num_draws:
+            writer.extend(wanted.num_draws)
         return writer
     except BaseException:
         claim.release()
@@ -165,8 +170,6 @@ def _is_finished(table: DiskTable, wanted: Layout) -> bool:
 
 
 def _resumed_layout(target: Target, stored: Manifest, schema: Schema, wanted: Layout) -> Layout:
-    if target.check is not None:
-        target.check(stored)
     faults = field_differences(stored.schema, schema)
     if stored.layout.num_chains != wanted.num_chains:
         faults.append(f"num_chains was {stored.layout.num_chains} and is {wanted.num_chains}")
@@ -183,7 +186,7 @@ def field_differences(stored: Schema, wanted: Schema) -> list[str]:
     def describe(field: Field | None) -> str:
         if field is None:
             return "not collected"
-        kept = field.widened_from or field.stored or "moments"
+        kept = field.widened_from or field.kept_as
         return f"{field.dtype}{list(field.shape)} kept as {kept}"
 
     was, now = ({(f.group, f.name): f for f in schema.fields} for schema in (stored, wanted))
@@ -198,21 +201,26 @@ def field_differences(stored: Schema, wanted: Schema) -> list[str]:
 
 def mismatch(target: Target, faults: list[str]) -> ResumeError:
     """The refusal to resume a different run."""
-    assert target.root is not None
-    lines = "".join(f"\n  - {fault}" for fault in faults[:12])
+    lines = "".join(f"\n  - {plain(fault)}" for fault in faults[:12])
     more = f"\n  - and {len(faults) - 12} more" if len(faults) > 12 else ""
     return ResumeError(
-        f"Cannot resume {segment(target.root, target.segment)}: it holds a different run."
+        f"Cannot resume {target.location}: it holds a different run."
         f"{lines}{more}\nThe store is untouched. Undo the change, choose another path, or pass "
         'if_exists="overwrite" to start again.'
     )
 
 
-def require_room(target: Target, manifest: Manifest, resuming: bool = False) -> None:
+def disk_needed(manifest: Manifest, record_bytes: int) -> int:
+    """The disk that a table needs. A record is written beside the one that it replaces."""
+    return manifest.disk_bytes + 2 * record_bytes
+
+
+def require_room(
+    target: Target, manifest: Manifest, record_bytes: int, resuming: bool = False
+) -> None:
     """Refuse a disk that the table would fill."""
-    assert target.root is not None
-    location = segment(target.root, target.segment)
-    needed, free = target.room_for(manifest), location.free_bytes()
+    location = target.location
+    needed, free = disk_needed(manifest, record_bytes), location.free_bytes()
     if needed > free and (resuming or target.if_exists == "overwrite"):
         whole = not resuming and not target.joins
         free += sum(location.used_bytes(part) for part in ([""] if whole else manifest.groups))

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from .._arrays.tiles import everything
 from .disk import DiskTable
 from .errors import StoreError
 from .location import Location
 from .protocol import Layout
 from .records import read_record, record_key
-from .tiles import everything
 
 
 def missing_files(table: DiskTable) -> Iterator[str]:

@@ -12,7 +12,10 @@ import time
 
 import numpy as np
 
+from .._arrays.tiles import Source
 from .._runtime.sizes import MiB
+from .._runtime.types import Json
+from . import erasing
 from .catalog import Catalog
 from .claim import Claim, Permit, replaced
 from .disk import DiskTable
@@ -22,7 +25,6 @@ from .manifest import Manifest, manifest_key
 from .protocol import Commit, Layout, Readable
 from .records import Record, read_record, record_key
 from .schema import Schema
-from .tiles import Source
 
 # TensorStore holds about two more copies of whatever it is writing.
 _BYTES_IN_FLIGHT = 4 * MiB
@@ -39,11 +41,12 @@ def bytes_in_flight(in_bucket: bool) -> int:
 
 def create_table(catalog: Catalog, name: str, manifest: Manifest, claim: Claim) -> None:
     """Write an empty table. A crash before the last step leaves a store without it."""
-    catalog.reserve(name, manifest.groups)
+    erasing.make_room(catalog, name, manifest)
+    # The manifest comes first, as it is how the other files are later known to be ours.
+    catalog.location.write(manifest_key(name), manifest.encode())
     empty = Record(manifest.id, claim.token, 0, Commit()).encode()
     records = {record_key(name, lane): empty for lane in range(manifest.layout.num_lanes)}
-    files = {**_metadata_files(manifest, 0), **records, manifest_key(name): manifest.encode()}
-    catalog.location.write_all(files)
+    catalog.location.write_all({**_metadata_files(manifest, 0), **records})
     catalog.show(name, manifest, 0)
 
 
@@ -183,12 +186,16 @@ class DiskWriter(TableWriter):
                 for _, chains, draws in spec.files(narrow, self.layout.chains(lane), count):
                     copy[chains, draws].write(source[chains, draws].read().result()).result()
         self._replace_manifest(new)
-        self._location.delete(f"{spec.key(narrow)}/c.")
+        erasing.erase_narrow_shards(self._location, spec.key(narrow))
 
     def extend(self, num_draws: int) -> None:
         """Make room for more draws."""
         layout = dataclasses.replace(self.layout, num_draws=num_draws)
         self._replace_manifest(dataclasses.replace(self.table.manifest, layout=layout))
+
+    def amend(self, info: Json) -> None:
+        """Replace what the manifest says of the run."""
+        self._replace_manifest(dataclasses.replace(self.table.manifest, info=info))
 
     def close(self) -> Readable:
         try:

@@ -1,1 +1,1 @@
-"""`LowMemSVI`, `AutoLowRank`, the low-rank algebra and the minibatch feed."""
+"""`LowMemSVI`, `AutoLowRank` and the minibatch feed."""

@@ -1,6 +1,8 @@
 """Minibatches from data that stays on the host."""
 
+import hashlib
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
@@ -8,18 +10,23 @@ import jax
 import numpy as np
 import tensorstore as ts
 
+from .._arrays.draw_array import is_lazy
 from .._runtime.devices import aligned_empty
-from .._runtime.digest import array_digest
 from .._runtime.messages import warn
-from .._runtime.sizes import whole_number
-from .._store.draw_array import is_lazy
+from .._runtime.sizes import GiB, MiB, format_bytes, whole_number
+from .._tracing.digests import array_digest
+
+MOST_BATCHES_PER_STACK = 256
 
 _ROUNDS = 6
 _SAMPLED_ROWS = 4096
+# Hashing a larger column whole would read more than a short fit does.
+_MOST_HASHED_BYTES = GiB
+_BYTES_PER_READ = 16 * MiB
 
 
 class Feed(Protocol):
-    """Batches of one shape. A batch is a dict of keywords, or a tuple of arguments."""
+    """A source of batches of one shape. A batch is a dict of keywords, or a tuple of arguments."""
 
     batch_size: int
     num_rows: int | None
@@ -32,7 +39,19 @@ class Feed(Protocol):
         """One batch, the same in every process."""
 
     def describe(self) -> dict[str, Any]:
-        """What tells this data from other data."""
+        """What tells this data from other data, as far as is known before the fit."""
+
+    def describe_sample(self) -> dict[str, Any]:
+        """What release 0.1.0 told it by."""
+
+    def unseen(self) -> list[str]:
+        """What neither `describe` nor `checksum` covers."""
+
+    def checksum(self, step: int) -> int | None:
+        """Of the batches before `step`, if `describe` does not cover them. It is for a commit."""
+
+    def catch_up(self, step: int, checksum: int | None) -> bool:
+        """Pass over what a resumed fit has had, and say whether that has its commit's checksum."""
 
 
 def make_feed(batches: Any, batch_size: int | None, num_rows: int | None, seed: np.ndarray) -> Feed:
@@ -82,9 +101,39 @@ class ArrayFeed:
         return self._take(np.arange(self.batch_size))
 
     def describe(self) -> dict[str, Any]:
-        # Hashing it all would read more than a short fit does.
-        rows = np.unique(np.linspace(0, self._rows - 1, _SAMPLED_ROWS).astype(np.int64))
-        return {"batches": jax.tree.map(array_digest, self._take(rows))}
+        return {"batches": jax.tree.map(self._digest, self._data, is_leaf=is_lazy)}
+
+    def describe_sample(self) -> dict[str, Any]:
+        return {"batches": jax.tree.map(array_digest, self._take(self._sampled_rows()))}
+
+    def unseen(self) -> list[str]:
+        columns = jax.tree.leaves(self._data, is_leaf=is_lazy)
+        if all(self._rows * _row_bytes(column) <= _MOST_HASHED_BYTES for column in columns):
+            return []
+        limit = format_bytes(_MOST_HASHED_BYTES)
+        return [f"all but {_SAMPLED_ROWS:,} rows of each array in batches that is over {limit}"]
+
+    def checksum(self, step: int) -> None:
+        return None
+
+    def catch_up(self, step: int, checksum: int | None) -> bool:
+        return True
+
+    def _sampled_rows(self) -> np.ndarray:
+        return np.unique(np.linspace(0, self._rows - 1, _SAMPLED_ROWS).astype(np.int64))
+
+    def _digest(self, column: Any) -> str:
+        row_bytes, hashed = _row_bytes(column), hashlib.sha256()
+        if self._rows * row_bytes > _MOST_HASHED_BYTES:
+            pieces: Iterable[np.ndarray] = [self._sampled_rows()]
+        else:
+            step = max(_BYTES_PER_READ // row_bytes, 1)
+            pieces = (
+                np.arange(at, min(at + step, self._rows)) for at in range(0, self._rows, step)
+            )
+        for rows in pieces:
+            hashed.update(array_digest(_take(column, rows)).encode())
+        return f"{self._rows} rows #{hashed.hexdigest()[:16]}"
 
     def _take(self, rows: np.ndarray) -> Any:
         return jax.tree.map(lambda column: _take(column, rows), self._data, is_leaf=is_lazy)
@@ -103,13 +152,14 @@ class IteratorFeed:
         self._first, rows = first
         self._held = [first]
         self._step = 0
+        # The reader runs ahead of the commits, so the recent steps' are kept.
+        self._checksums = {0: 0}
         self.batch_size, self.num_rows = batch_size or rows, num_rows
         self._fill(self.batch_size)
         self._example = self._peek(self.batch_size)
 
     def stack(self, step: int, count: int, size: int) -> tuple[Any, int]:
-        while self._step < step and self._pop(1)[1]:  # a resumed fit passes over what it has had
-            pass
+        assert step == self._step
         rows, count = self._pop(count)
         return (_stacked(rows, count, size) if count else None), count
 
@@ -118,6 +168,20 @@ class IteratorFeed:
 
     def describe(self) -> dict[str, Any]:
         return {"the first batch": jax.tree.map(array_digest, self._example)}
+
+    describe_sample = describe
+
+    def unseen(self) -> list[str]:
+        return []
+
+    def checksum(self, step: int) -> int:
+        return self._checksums[step]
+
+    def catch_up(self, step: int, checksum: int | None) -> bool:
+        while self._step < step and self._pop(1)[1]:
+            pass
+        # Release 0.1.0 stored no checksum.
+        return self._step == step and checksum in (None, self._checksums[step])
 
     def _fill(self, rows: int) -> int:
         held = sum(count for _, count in self._held)
@@ -143,8 +207,19 @@ class IteratorFeed:
         used = count * self.batch_size
         rows = self._peek(used)
         self._held = [(jax.tree.map(lambda column: column[used:], self._held[0][0]), held - used)]
-        self._step += count
+        for start in range(0, used, self.batch_size):
+            self._count_batch([x[start : start + self.batch_size] for x in jax.tree.leaves(rows)])
         return rows, count
+
+    def _count_batch(self, columns: list[np.ndarray]) -> None:
+        checksum = self._checksums[self._step]
+        for column in columns:
+            checksum = zlib.crc32(
+                np.ascontiguousarray(column).reshape(-1).view("u1").data, checksum
+            )
+        self._step += 1
+        self._checksums[self._step] = checksum
+        self._checksums.pop(self._step - 3 * MOST_BATCHES_PER_STACK, None)
 
 
 def shuffled(rows: np.ndarray, total: int, seed: list[int]) -> np.ndarray:
@@ -225,6 +300,10 @@ def _take(column: Any, rows: np.ndarray) -> np.ndarray:
     if isinstance(column, ts.TensorStore):
         column = column.translate_to[0]
     return np.asarray(column[distinct])[inverse]
+
+
+def _row_bytes(column: Any) -> int:
+    return max(_take(column, np.zeros(1, np.int64)).nbytes, 1)
 
 
 def _stacked(rows: Any, count: int, size: int) -> Any:

@@ -2,26 +2,27 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from numpyro.infer.svi import SVIState
 
-from .._runtime.devices import uses_x64
+from .._collect.output import Output
+from .._collect.pipeline import Block, restore_state
+from .._collect.selection import leaves_of, select
+from .._job.job import Job
+from .._job.subject import Subject
+from .._pickles import stable
+from .._runtime.forecast import tree_bytes
 from .._runtime.messages import warn
 from .._runtime.progress import bars_allowed, progress_bar
-from .._runtime.signals import DeferredSignals
-from .._runtime.sizes import MiB
-from .checkpoint import Checkpoints
-from .feed import Feed
-from .loop import Loop
-
-_STACK_BYTES = 8 * MiB
-_MOST_BATCHES_PER_STACK = 256
+from .loop import MOST_STEPS_PER_CALL, Loop
+from .stacks import Stack, Stacks
 
 
+@stable
 @dataclasses.dataclass(frozen=True)
 class FitProgress:
     """Where a fit stands. It is valid only during the callback."""
@@ -40,84 +41,105 @@ class FitProgress:
         return self._params()
 
 
-def stack_size(feed: Feed | None, budget: int) -> int:
-    """How many batches go to the device at once. Several stacks are alive at a time."""
-    if feed is None:
-        return 0
-    batch_bytes = (
-        sum(leaf.nbytes for leaf in jax.tree.leaves(feed.example())) + 32 * feed.batch_size
-    )
-    return max(min(min(_STACK_BYTES, budget // 8) // batch_bytes, _MOST_BATCHES_PER_STACK), 1)
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class Fitting:
-    """Drives a `Loop` to its last step."""
+    """Drives a `Loop` to its last step.
 
+    In a store, the losses are the table's draws, and the loop's carry is its checkpoint.
+    """
+
+    job: Job
     loop: Loop
     num_steps: int
-    get_params: Callable[[Any], Any]
+    stacks: Stacks
+    get_params: Callable[[SVIState], dict[str, Any]]
     on_bad_step: Callable[[int, Any], bool]
     """Told the step and the loss that were refused. A true result goes on without the guard."""
     show_bar: bool
-    feed: Feed | None = None
-    stack_size: int = 0
-    checkpoints: Checkpoints | None = None
     callback: Callable[[FitProgress], Any] | None = None
     callback_every: int = 1
 
+    def __post_init__(self) -> None:
+        self._losses = np.empty(0, self.loop.loss.dtype)
+        self._has_store, self._guard = False, True
+        self._stopped: str | None = None
+
+    def open(self, subject: Callable[[], Subject]) -> None:
+        """Open the job's store, and put its last commit into the loop."""
+        draw = {"loss": self.loop.loss}
+        output = Output(
+            selection=select(draw, leaves_of(draw, self.job.target.table), ()),
+            num_chains=1,
+            num_draws=self.num_steps,
+            target=self.job.target,
+            # Four bytes a step are not worth a smaller block, whatever the budget.
+            budget=self.job.budget.at_least(64 * MOST_STEPS_PER_CALL),
+            block_size=MOST_STEPS_PER_CALL,
+            state_bytes=tree_bytes(self.loop.shapes),
+        )
+        table = self.job.open(output, subject).table
+        self._has_store = True
+        if (commit := table.last_commit(0)).count:
+            self.loop.carry = restore_state(self.loop.shapes, commit)
+            rows = slice(0, 1), slice(0, commit.count)
+            self._losses = np.array(table.source(0, commit.count).read(rows)[0])
+
     def run(self) -> tuple[np.ndarray, str | None]:
         """The losses, and why the fit ended early if it did."""
-        self._losses = np.empty(0, self.loop.lifted.shapes[1].dtype)
-        if self.checkpoints is not None:
-            self._losses = self.checkpoints.restore()
-        self._guard = True
-        step = self.loop.step
-        stopped = self._pause() if 0 < step < self.num_steps else None
-        if stopped is None and step < self.num_steps:
-            enabled = self.show_bar and bars_allowed()
-            with progress_bar(self.num_steps, "fit", enabled=enabled, initial=step) as self._bar:
-                stopped = self._steps()
-        self._commit(now=True)
-        return self._so_far(), stopped if self.loop.step < self.num_steps else None
+        if 0 < self.loop.step < self.num_steps:  # whatever stopped it is asked again
+            self._stopped = self._pause()
+        if not self._is_over:
+            with self.stacks.reading(self.loop.step, self.num_steps):
+                self.job.run(self._work, self._progress)
+        return self._so_far(), self._stopped if self.loop.step < self.num_steps else None
 
-    def _steps(self) -> str | None:
-        for first, end, stack in self._stacks():
-            while self.loop.step < end:
-                # Without a store there is nothing to save, and a signal acts at once.
-                with DeferredSignals(enabled=self.checkpoints is not None) as signals:
-                    stopped = self._advance(end, stack, first)
-                    self._commit(now=signals.received is not None)
-                if signals.received is not None and self.checkpoints is not None:
-                    self.checkpoints.leave(signals.received.name)
-                    signals.deliver()
-                if stopped := stopped or self._pause():
-                    return stopped
-        if self.loop.step < self.num_steps:
-            warn(
-                f"The batches ran out after {self.loop.step:,} of {self.num_steps:,} steps. Pass "
-                "what can be iterated over again, such as a list, or an endless generator."
-            )
-            return "batches"
-        return None
+    @property
+    def _is_over(self) -> bool:
+        return self._stopped is not None or self.loop.step >= self.num_steps
 
-    def _advance(self, end: int, stack: Any, first: int) -> str | None:
-        start = self.loop.step
+    def _work(self) -> bool:
+        job, loop, enabled = self.job, self.loop, self.show_bar and bars_allowed()
+        with progress_bar(self.num_steps, "fit", enabled=enabled, initial=loop.step) as bar:
+            while not (self._is_over or job.is_stopping()):
+                try:
+                    stack = self.stacks.holding(loop.step, job.is_stopping)
+                except Exception:
+                    self._commit()
+                    raise
+                if stack is not None:
+                    self._stopped = self._advance(stack, bar)
+                    if self._has_store and job.policy.is_due(loop.pace.seconds):
+                        self._commit()
+                    self._stopped = self._stopped or self._pause()
+                elif not job.is_stopping():
+                    self._stopped = self._run_out()
+        self._commit()
+        return self._is_over
+
+    def _advance(self, stack: Stack, bar: Any) -> str | None:
+        start, end = self.loop.step, stack.end
         if self.callback is not None:
             end = min(end, start - start % self.callback_every + self.callback_every)
-        losses, refused = self.loop.advance(end, stack, first, self._guard)
+        losses, refused = self.loop.advance(end, stack.batches, stack.first, self._guard)
         step = start + len(losses)
         if step > len(self._losses):  # `num_steps` may be far more than is ever used
             self._losses = np.resize(self._losses, min(2 * step, self.num_steps))
         self._losses[start:step] = losses
         if finite := [loss for loss in losses[-100:].tolist() if math.isfinite(loss)]:
-            self._bar.set_postfix_str(f"loss {sum(finite) / len(finite):.4f}", refresh=False)
-        self._bar.update(len(losses))
+            bar.set_postfix_str(f"loss {sum(finite) / len(finite):.4f}", refresh=False)
+        bar.update(len(losses))
         if refused is not None:
             if not self.on_bad_step(step, refused):
                 return "non-finite"
             self._guard = False
         return None
+
+    def _run_out(self) -> str:
+        warn(
+            f"The batches ran out after {self.loop.step:,} of {self.num_steps:,} steps. Pass what "
+            "can be iterated over again, such as a list, or an endless generator."
+        )
+        return "batches"
 
     def _pause(self) -> str | None:
         loop, step = self.loop, self.loop.step
@@ -127,18 +149,18 @@ class Fitting:
         if self.callback is None or not is_due:
             return None
         progress = FitProgress(
-            step,
-            self.num_steps,
-            self._so_far(),
-            float(loop.carry.smoothed),
-            int(loop.carry.best_step),
-            lambda: jax.tree.map(jax.numpy.copy, self.get_params(loop.carry.state)),
+            step=step,
+            total_steps=self.num_steps,
+            losses=self._so_far(),
+            smoothed_loss=float(loop.carry.smoothed),
+            best_step=int(loop.carry.best_step),
+            _params=lambda: jax.tree.map(jax.numpy.copy, self.get_params(loop.carry.state)),
         )
         try:
             with loop.watch.measuring("callback"):
                 return "callback" if self.callback(progress) else None
         except Exception:
-            self._commit(now=True)
+            self._commit()
             raise
 
     def _so_far(self) -> np.ndarray:
@@ -146,30 +168,19 @@ class Fitting:
         losses.flags.writeable = False
         return losses
 
-    def _commit(self, now: bool) -> None:
-        if self.checkpoints is not None:
-            with self.loop.watch.measuring("waiting_on_store"):
-                self.checkpoints.commit(self._so_far, now)
-
-    def _stacks(self) -> Iterator[tuple[int, int, Any]]:
-        """Each stack of batches with its steps. The next is read while this one is used."""
-        feed, step, size = self.feed, self.loop.step, self.stack_size
-        if feed is None:
-            yield step, self.num_steps, None
+    def _commit(self) -> None:
+        """It waits for the write, since the loop's next call overwrites the carry."""
+        if not self._has_store:
             return
-        with ThreadPoolExecutor(1, thread_name_prefix="lowmem-batches") as reader:
-            x64 = uses_x64()
+        sink, step = self.job.sink, self.loop.step
+        if new := step - sink.counts[0]:
+            notes = {"batches": self.stacks.checksum(step)}
+            state = jax.tree.leaves(self.loop.carry)
+            with self.loop.watch.measuring("waiting_on_store"):
+                sink.submit(Block(0, new, [self._so_far()[-new:]], notes=notes, state=state))
+                sink.flush()
+            self.job.policy.note_commit()
 
-            def read(step: int) -> tuple[Any, int]:
-                with jax.enable_x64(x64):
-                    return feed.stack(step, min(size, self.num_steps - step), size)
-
-            ahead = reader.submit(read, step)
-            while step < self.num_steps:
-                stack, count = ahead.result()
-                if count == 0:
-                    return
-                if step + count < self.num_steps:
-                    ahead = reader.submit(read, step + count)
-                yield step, step + count, stack
-                step += count
+    def _progress(self) -> str | None:
+        done = self.job.sink.counts[0] if self._has_store else 0
+        return f"{done} of {self.num_steps} steps" if done else None

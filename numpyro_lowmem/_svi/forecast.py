@@ -1,33 +1,34 @@
 """What `LowMemSVI.run` will need, from a loop that is traced and compiled with no state."""
 
-import contextlib
 import copy
 import dataclasses
-import gc
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 from numpyro.infer import SVI
-from numpyro.infer.autoguide import AutoDiagonalNormal, AutoGuide, AutoMultivariateNormal
+from numpyro.infer.autoguide import AutoDiagonalNormal, AutoMultivariateNormal
 
+from .._lowrank import rank as ranks
 from .._runtime.forecast import (
     Forecast,
     SiteForecast,
     compile_bytes,
     device_room,
     memory_problems,
+    temporary_bytes,
     tree_bytes,
 )
 from .._runtime.messages import LowMemWarning
 from .._runtime.sizes import format_bytes
 from .._runtime.timing import Stopwatch
-from . import rank as ranks
+from .._runtime.types import Arguments, Device
+from .._tracing.compiling import ProgramCache
+from .factor import factor_shape
 from .guide import AutoLowRank
-from .lifted import factor_shape
 from .loop import Loop, Rules
-from .state import Seed, factors_held
+from .state import PendingState, factors_held
+from .untouched import GuidesLeftAsFound
 
 _KEPT_AS = "with its optimiser state"
 # Beside the state and its copy, stock's step holds the scaled factor and its gradients.
@@ -39,8 +40,9 @@ _DENSE_TRACING_BYTES = 12
 _DENSE_TEMPORARY_SQUARES = 7
 
 
-def forecast(svi: SVI, args: Any, kwargs: Any, device: Any) -> Forecast:
+def forecast(svi: SVI, call: Arguments, device: Device | None) -> Forecast:
     """Neither a param nor the optimiser's state is allocated."""
+    args, kwargs = call
 
     def first_state(twin: SVI) -> Any:
         with ranks.holding_factors(None):
@@ -48,39 +50,36 @@ def forecast(svi: SVI, args: Any, kwargs: Any, device: Any) -> Forecast:
 
     def update(state: Any, _: Any) -> Any:
         # `init` readies the guide and `constrain_fn` inside this trace, and is then pruned away.
-        with _guides_left_as_found(guides):
+        with GuidesLeftAsFound():
             first_state(twin := copy.copy(svi))
             return SVI.update(twin, state, *args, **kwargs)
 
     def params_of(state: Any) -> Any:
         return svi.optim.get_params(state.optim_state)
 
-    # They may be inside a closure or a handler, so the heap is the only place to look.
-    guides = [x for x in gc.get_objects() if issubclass(type(x), AutoGuide)]
     if isinstance(svi.guide, AutoMultivariateNormal):
         twin = copy.copy(svi)
         twin.guide = AutoDiagonalNormal(svi.guide.model)
-        with _guides_left_as_found(guides):
+        with GuidesLeftAsFound():
             loc = jax.eval_shape(lambda: params_of(first_state(twin)))["auto_loc"]
         if loc.size > _MOST_DENSE_LATENTS:
             return _dense_estimate(svi, loc, device)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", LowMemWarning)  # the default rank is in the table
-        with _guides_left_as_found(guides):
+        with GuidesLeftAsFound():
             shapes = jax.eval_shape(lambda: first_state(copy.copy(svi)))
         params = jax.eval_shape(params_of, shapes)
-        seed = Seed(params, shapes, lambda: None)
         loop = Loop(
-            update,
-            params_of,
-            seed,
-            None,
-            Rules(),
-            factor_shape(svi.guide, params),
-            device,
-            Stopwatch(),
+            update=update,
+            params_of=params_of,
+            first=PendingState(params, None, shapes, lambda: None),
+            rules=Rules(),
+            factor_shape=factor_shape(svi.guide, params),
+            device=device,
+            watch=Stopwatch(),
+            cache=ProgramCache(),
         )
-    loop.compile(None)
+    temporary = temporary_bytes(loop.compile())
 
     state, total = tree_bytes(shapes), max(tree_bytes(params), 1)
     sites = {}
@@ -91,7 +90,7 @@ def forecast(svi: SVI, args: Any, kwargs: Any, device: Any) -> Forecast:
     name = f"{svi.guide.prefix}_cov_factor" if isinstance(svi.guide, AutoLowRank) else None
     # `run` returns the constrained params, and a guide keeps its initial ones. A factor is neither.
     copies = 2 * tree_bytes({key: param for key, param in params.items() if key != name})
-    step = state + copies + loop.temporary_bytes + loop.copied_bytes
+    step = state + copies + temporary + loop.step_traced.host_bytes
     compiling = compile_bytes(loop.size)
     found = Forecast(
         sites,
@@ -109,7 +108,7 @@ def forecast(svi: SVI, args: Any, kwargs: Any, device: Any) -> Forecast:
     return _with_rank(found, svi, name, params[name], device)
 
 
-def _dense_estimate(svi: SVI, loc: Any, device: Any) -> Forecast:
+def _dense_estimate(svi: SVI, loc: Any, device: Device | None) -> Forecast:
     square = loc.size**2 * loc.dtype.itemsize
     own, dtype = factors_held(svi) * square // 2, str(loc.dtype)
     site = SiteForecast((loc.size * (loc.size + 1) // 2,), dtype, _KEPT_AS, own, own)
@@ -129,7 +128,9 @@ def _dense_estimate(svi: SVI, loc: Any, device: Any) -> Forecast:
     return dataclasses.replace(found, problems=memory_problems(found, device, remedy))
 
 
-def _with_rank(found: Forecast, svi: SVI, name: str, factor: Any, device: Any) -> Forecast:
+def _with_rank(
+    found: Forecast, svi: SVI, name: str, factor: Any, device: Device | None
+) -> Forecast:
     (dim, rank), itemsize, held = factor.shape, factor.dtype.itemsize, factors_held(svi)
     stock_rank = svi.guide.rank or round(dim**0.5)
     own, stock = held * dim * rank * itemsize, dim * stock_rank * itemsize
@@ -153,16 +154,3 @@ def _with_rank(found: Forecast, svi: SVI, name: str, factor: Any, device: Any) -
         problems = (f"Rank {rank} needs {format_bytes(needed)}, and {room.words}. {remedy}",)
     offered = most if problems and most > 0 else None
     return dataclasses.replace(found, problems=problems, rank=offered)
-
-
-@contextlib.contextmanager
-def _guides_left_as_found(guides: list[Any]) -> Iterator[None]:
-    """An automatic guide sets itself up on its first call, from that call's key."""
-    before = [(guide, dict(vars(guide))) for guide in guides]
-    try:
-        yield
-    finally:
-        for guide, attributes in before:
-            for key in vars(guide).keys() - attributes.keys():
-                delattr(guide, key)
-            vars(guide).update(attributes)

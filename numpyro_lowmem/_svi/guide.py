@@ -15,18 +15,15 @@ from numpyro.infer import init_to_uniform
 from numpyro.infer.autoguide import AutoLowRankMultivariateNormal
 
 from .. import _upstream
-from .._collect.collector import SampleCollector
-from .._collect.selection import leaves_of, select
-from .._predict.gather import gather
-from .._predict.likelihood import map_outputs
-from .._predict.samples import Samples
-from .._predict.tracing import Traced
-from .._runtime.budget import resolve_budget
-from .._runtime.devices import resolve_device, to_host
-from .._runtime.options import current_options
+from .._job.surroundings import in_force
+from .._lowrank import rank as ranks
+from .._lowrank.gaussian import LowRankAffine, ScaledLowRankNormal
+from .._map.mapping import map_draws
+from .._map.samples import Samples
+from .._pickles import stable
+from .._runtime.devices import to_host
+from .._runtime.options import Options
 from .._runtime.sizes import Bytes, MiB, parse_bytes, whole_number
-from . import rank as ranks
-from .gaussian import LowRankAffine, ScaledLowRankNormal
 
 # Up to this size, draws are made at once, and are then the stock guide's.
 _ONE_BATCH_BYTES = 32 * MiB
@@ -39,6 +36,7 @@ def is_fresh_factor(array: Any) -> bool:
     return _fresh_factors.pop(id(array), None) is array
 
 
+@stable
 class AutoLowRank(_upstream.GuideHooks, AutoLowRankMultivariateNormal):
     """`AutoLowRankMultivariateNormal` in O(D·rank) memory, with no copy of its factor.
 
@@ -134,18 +132,14 @@ class AutoLowRank(_upstream.GuideHooks, AutoLowRankMultivariateNormal):
         keys = to_host(jax.random.split(rng_key, count))
         samples = Samples.of({"key": keys.reshape(*shape, -1)}, len(shape))
         wrap = functools.partial(jax.random.wrap_key_data, impl=jax.random.key_impl(rng_key))
-        traced = Traced.of(
-            lambda row: _upstream.constrain_latent(
-                self, posterior.sample(wrap(samples.of_row(row)["key"])), params
-            ),
-            {name: rows.row for name, rows in samples.rows().items()},
-        )
-        selection = select(traced.shapes, leaves_of(traced.shapes, "posterior"), ())
-        budget, device = resolve_budget(), resolve_device(current_options().device)
-        mapper = map_outputs(self, traced, selection.kept, samples, budget, device)
-        chains = samples.num_chains
-        collector = SampleCollector(count // chains, num_chains=chains, memory_budget=budget)
-        return gather(mapper, selection, samples, collector, "sampling").tree()
+
+        def one_draw(draw: dict[str, Any]) -> dict[str, Any]:
+            return _upstream.constrain_latent(self, posterior.sample(wrap(draw["key"])), params)
+
+        with in_force(Options()):
+            function = samples.trace(one_draw)
+            mapped = map_draws(function, samples, owner=self, group="posterior", label="sampling")
+        return mapped.tree()
 
     def _names(self) -> list[str]:
         return [f"{self.prefix}_{name}" for name in ("loc", "cov_factor", "scale")]

@@ -1,6 +1,7 @@
 """The compiled loop of `run` and `fit`: many steps to a call, with the state updated in place."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,16 +9,24 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.stages import Compiled
+from numpyro.infer.svi import SVIState
 
 from .._runtime.budget import release_freed_memory, require_memory
-from .._runtime.constants import copied_bytes
 from .._runtime.devices import placed_as
-from .._runtime.digest import ProgramSurvey
 from .._runtime.forecast import device_room, temporary_bytes, tree_bytes
 from .._runtime.pacing import Pace
 from .._runtime.timing import Stopwatch
-from .lifted import Lifted
-from .state import Seed, owned_copy
+from .._runtime.types import Device, PyTree, Shape
+from .._tracing.census import Census
+from .._tracing.compiling import ProgramCache, compile_for, shapes_on
+from .._tracing.identity import program_key
+from .._tracing.traced import Traced
+from .factor import FactorShape, call_tiled
+from .state import PendingState, owned_copy
+
+Update = Callable[[SVIState, PyTree], tuple[SVIState, jax.Array]]
+"""Takes one step on one batch, and returns the new state and the loss."""
 
 MOST_STEPS_PER_CALL = 4096
 _FREEING_SECONDS = 0.01
@@ -31,13 +40,13 @@ class StateChanges(ValueError):
 class Carry(NamedTuple):
     """Everything that a fit needs in order to go on."""
 
-    state: Any
-    best: Any
+    state: SVIState
+    best: PyTree
     """The optimiser's params at the lowest smoothed loss, or `None` if they are not kept."""
-    step: Any
-    smoothed: Any
-    lowest: Any
-    best_step: Any
+    step: jax.Array
+    smoothed: jax.Array
+    lowest: jax.Array
+    best_step: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,26 +61,32 @@ class Rules:
 
 
 class Loop:
-    """Owns its carry, which is donated to every call. Nothing of the user's may be in it."""
+    """The compiled loop of a fit, and the carry that it has reached.
+
+    The carry is donated to every call, so nothing of the user's may be in it.
+    """
 
     def __init__(
         self,
-        update: Callable[[Any, Any], tuple[Any, Any]],
-        params_of: Callable[[Any], Any],
-        seed: Seed,
-        stack: Any,
+        *,
+        update: Update,
+        params_of: Callable[[SVIState], PyTree],
+        first: PendingState,
+        stack: PyTree = None,
         rules: Rules,
-        factor_shape: Any,
-        device: Any,
+        factor_shape: FactorShape,
+        device: Device | None,
         watch: Stopwatch,
+        cache: ProgramCache[Compiled],
     ) -> None:
-        """`update(state, batch)` takes one step. `stack` is an example of several batches."""
-        self._rules, self._device = rules, device
+        """`stack` has the shapes of the batches that one call is given."""
+        self.rules, self.factor_shape, self.watch = rules, factor_shape, watch
+        self._device, self._cache, self._stack = device, cache, stack
         self.pace = Pace()
         self._carry: Carry | None = None
-        self._compiled: Any = None
+        self._compiled: Compiled | None = None
 
-        def first_carry(state: Any) -> Carry:
+        def first_carry(state: SVIState) -> Carry:
             best = owned_copy(params_of(state)) if rules.keep_best else None
             wide = jnp.result_type(float)
             counters = (np.int32(0), np.zeros((), wide), np.full((), np.inf, wide), np.int32(0))
@@ -79,26 +94,28 @@ class Loop:
 
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), stack)
         step = _step_function(update, params_of, rules, factor_shape)
-        self.shapes = jax.eval_shape(first_carry, seed.shapes)
-        self.lifted = Lifted.of(step, self.shapes, batch, np.True_, factor_shape=factor_shape)
-        if _kinds(self.lifted.shapes[0]) != _kinds(self.shapes):
+        self.shapes: Carry = jax.eval_shape(first_carry, first.shapes)
+        self.step_traced = Traced.of(step, self.shapes, batch, np.True_)
+        if _kinds(self.step_traced.shapes[0]) != _kinds(self.shapes):
             # A weakly typed leaf takes on the dtype that the step gives it, as in `lax.scan`.
-            self.shapes = self.lifted.shapes[0]
-            self.lifted = Lifted.of(step, self.shapes, batch, np.True_, factor_shape=factor_shape)
-        self._unmade_bytes = max(tree_bytes(self.shapes) - tree_bytes(seed.params), 0)
-        self._first_carry: Callable[[], Any] | None = lambda: first_carry(seed.make())
-        self._constants = jax.device_put(self.lifted.constants, device)
-        self.copied_bytes = copied_bytes(self.lifted.constants)
-        self.watch = watch
+            self.shapes = self.step_traced.shapes[0]
+            self.step_traced = Traced.of(step, self.shapes, batch, np.True_)
+        self._unmade_bytes = max(tree_bytes(self.shapes) - tree_bytes(first.params), 0)
+        self._first_carry: Callable[[], Carry] | None = lambda: first_carry(first.make())
+
+    @functools.cached_property
+    def _constants(self) -> list[jax.Array]:
+        return jax.device_put(self.step_traced.constants, self._device)
+
+    @property
+    def loss(self) -> Shape:
+        """The shape and the dtype of one step's loss."""
+        return self.step_traced.shapes[1]
 
     @property
     def size(self) -> int:
         """The operations in a step."""
-        return ProgramSurvey(self.lifted.jaxpr).size
-
-    @property
-    def temporary_bytes(self) -> int:
-        return temporary_bytes(self._compiled)
+        return Census(self.step_traced.jaxpr).size
 
     @property
     def carry(self) -> Carry:
@@ -121,9 +138,9 @@ class Loop:
 
     @property
     def is_out_of_patience(self) -> bool:
-        return bool(_out_of_patience(jax.device_get(self.carry[2:]), self._rules))
+        return bool(_out_of_patience(jax.device_get(self.carry[2:]), self.rules))
 
-    def advance(self, stop: int, stack: Any, first: int, guard: bool) -> tuple[np.ndarray, Any]:
+    def advance(self, stop: int, stack: PyTree, first: int, guard: bool) -> tuple[np.ndarray, Any]:
         """Go towards step `stop`, with the batches from step `first` in `stack`.
 
         Returns the new losses, and the loss of a step that was refused, if one was.
@@ -141,36 +158,47 @@ class Loop:
         self.watch.count(taken, taken)
         return losses[:taken], None if is_good else losses[taken]
 
-    def _call(self, stop: int, stack: Any, first: int, guard: bool) -> tuple[np.ndarray, bool]:
+    def _call(self, stop: int, stack: PyTree, first: int, guard: bool) -> tuple[np.ndarray, bool]:
         counters = np.array([stop, first, guard], np.int32)
-        carry = placed_as(self.carry, self._shardings)
+        assert self._compiled is not None
+        carry = placed_as(self.carry, self._compiled.input_shardings[0][0])
         self.carry, losses, is_good = self._compiled(carry, self._constants, stack, counters)
         result = np.array(losses), bool(is_good)
-        if self.lifted.factor_shape is not None:
+        if self.factor_shape is not None:
             # XLA frees a call's temporaries just after it returns, and the next would hold both.
             time.sleep(_FREEING_SECONDS)
             release_freed_memory()
         return result
 
-    def _get_ready(self, stack: Any) -> None:
+    def _get_ready(self, stack: PyTree) -> None:
         self.watch.end_setup(())
         with self.watch.measuring("compiling"):
-            self.compile(stack)
+            self._compiled = self.compile()
         if device_room(self._device) is None:  # an accelerator raises for itself
             unmade = 0 if self._carry is not None else self._unmade_bytes
             remedy = "`svi.forecast` shows what takes it. Use a smaller guide, or minibatches."
-            require_memory(unmade + self.temporary_bytes, "A step of this fit", remedy)
+            require_memory(unmade + temporary_bytes(self._compiled), "A step of this fit", remedy)
         self.watch.end_setup(jax.block_until_ready(self.carry))
         with self.watch.measuring("compiling"):
             self.pace.measure_overhead(lambda: self._call(0, stack, 0, False))
 
-    def compile(self, stack: Any) -> None:
-        """It needs no state."""
-        step, rules, loss = self.lifted.without_constants(), self._rules, self.lifted.shapes[1]
+    def compile(self) -> Compiled:
+        """The loop, compiled. That needs no state."""
+        placed = tuple(leaf.sharding for leaf in self._constants)
+        shapes, structure = jax.tree.flatten((self.shapes, self._stack))
+        inputs = (*shapes, structure, *placed, self._device)
+        key = program_key(self.step_traced), self.rules, self.factor_shape, inputs
+        compiled = self._cache.get(key, self._build)
+        release_freed_memory()
+        return compiled
+
+    def _build(self) -> Compiled:
+        bare, rules, loss = self.step_traced.without_constants(), self.rules, self.loss
+        factor_shape = self.factor_shape
 
         def svi_steps(carry: Carry, constants: Any, stack: Any, counters: Any) -> Any:
             stop, first, guard = counters
-            start = carry.step
+            step, start = bare.with_constants(constants), carry.step
 
             def unfinished(loop: Any) -> Any:
                 carry, _, is_good = loop
@@ -179,30 +207,21 @@ class Loop:
             def one(loop: Any) -> Any:
                 carry, losses, _ = loop
                 batch = jax.tree.map(lambda rows: rows[carry.step - first], stack)
-                after, value, is_good = step(constants, carry, batch, guard > 0)
+                after, value, is_good = call_tiled(step, factor_shape, carry, batch, guard > 0)
                 return after, losses.at[carry.step - start].set(value), is_good
 
             losses = jnp.zeros((MOST_STEPS_PER_CALL, *loss.shape), loss.dtype)
             return jax.lax.while_loop(unfinished, one, (carry, losses, jnp.bool_(True)))
 
-        sharding = self._device and jax.device_put(0, self._device).sharding
-        shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), self.shapes
-        )
-        jitted = jax.jit(svi_steps, donate_argnums=0, keep_unused=True)
-        self._compiled = jitted.lower(
-            shapes, self._constants, stack, np.zeros(3, np.int32)
-        ).compile()
-        self._shardings = self._compiled.input_shardings[0][0]
-        release_freed_memory()
+        shapes, counters = shapes_on(self._device, self.shapes), np.zeros(3, np.int32)
+        return compile_for(svi_steps, shapes, self._constants, self._stack, counters, donate=0)
 
 
 def _step_function(
-    update: Callable[[Any, Any], tuple[Any, Any]],
-    params_of: Callable[[Any], Any],
-    rules: Rules,
-    factor_shape: Any,
+    update: Update, params_of: Callable[[SVIState], PyTree], rules: Rules, factor_shape: FactorShape
 ) -> Callable[..., Any]:
+    # Release 0.1.0 recognised a fit by the operations of this function, so its stores are refused
+    # if they change.
     def step(carry: Carry, batch: Any, guard: Any) -> tuple[Carry, Any, Any]:
         state, loss = update(carry.state, batch)
         if len({jax.tree.structure(state), jax.tree.structure(carry.state)}) > 1:

@@ -1,6 +1,5 @@
 """The loss of a fit: adding it up in one order, and reporting one that is not finite."""
 
-import collections
 import copy
 from typing import Any
 
@@ -8,8 +7,6 @@ import numpy as np
 from numpyro.infer import ELBO, Trace_ELBO
 
 from .._runtime.messages import warn_and_go_on
-
-_MOST_UNREAD = 32
 
 
 def reproducible(loss: Any) -> Any:
@@ -43,28 +40,15 @@ def report_bad_step(step: int, loss: Any, outcome: str) -> None:
 
 
 class LossWatch:
-    """Reports the first loss of a hand-written loop that is not finite.
-
-    It reads losses as they become ready, so the loop does not wait for the device.
-    """
+    """Reports the first loss of a hand-written loop that is not finite."""
 
     def __init__(self) -> None:
-        self._unread: collections.deque[Any] = collections.deque()
         self._step = 0
         self._has_reported = False
 
     def see(self, loss: Any) -> None:
-        if self._has_reported:
-            return
-        self._unread.append(loss)
-        while self._unread and (len(self._unread) > _MOST_UNREAD or self._unread[0].is_ready()):
-            earlier = self._unread.popleft()
-            if not np.isfinite(np.asarray(earlier)).all():
-                self._has_reported = True
-                report_bad_step(
-                    self._step,
-                    earlier,
-                    "States are never overwritten, so you can go on from one before",
-                )
-                return
-            self._step += 1
+        if not self._has_reported and not np.isfinite(np.asarray(loss)).all():
+            self._has_reported = True
+            outcome = "States are never overwritten, so you can go on from one before"
+            report_bad_step(self._step, loss, outcome)
+        self._step += 1

@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 
+from .._pickles import stable
 from .._runtime.devices import as_host_array, is_key, to_host
 
 
+@stable
 @dataclasses.dataclass(frozen=True, eq=False)
 class FitResult:
     """What `LowMemSVI.fit` returns."""

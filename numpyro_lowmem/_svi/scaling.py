@@ -10,8 +10,8 @@ from numpyro.primitives import Messenger
 
 from .._runtime.devices import uses_x64
 from .._runtime.messages import listing
-from .._runtime.model_probe import at_fixed_point
-from .survey import Invoke, Site, log_densities, survey
+from .._tracing.models import at_fixed_point
+from .survey import BatchUse, Invoke, log_densities, survey
 
 _CLOSE = 1e-3
 
@@ -87,7 +87,9 @@ def row_scales(
     return in_model, in_guide
 
 
-def _factor(name: str, site: Site, is_steady: bool, batch_size: int, num_rows: int | None) -> float:
+def _factor(
+    name: str, site: BatchUse, is_steady: bool, batch_size: int, num_rows: int | None
+) -> float:
     """What is left to do. Weights, and tempering by a number below 1, come on top."""
     scale = site.plate_scale if site.plate_scale > 1 else max(site.own_scale or 1, 1)
     if scale == 1 and is_steady:  # inside its weights or its own arithmetic, by a number unseen
@@ -119,7 +121,9 @@ def describe_scales(factors: Mapping[str, float]) -> str:
     )
 
 
-def _survey_compilable(model: Callable[..., Any], invoke: Invoke, batch: Any) -> dict[str, Site]:
+def _survey_compilable(
+    model: Callable[..., Any], invoke: Invoke, batch: Any
+) -> dict[str, BatchUse]:
     try:
         return survey(model, invoke, batch)
     except jax.errors.JAXTypeError as error:

@@ -8,10 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from numpyro.infer import SVI
+from numpyro.infer.svi import SVIState
 
+from .._lowrank.rank import holding_factors
 from .._runtime.budget import release_freed_memory
+from .._runtime.types import Arguments, PRNGKey, PyTree
 from .guide import is_fresh_factor
-from .rank import holding_factors
 
 _PROBE_SHAPE = (1009, 7)
 
@@ -24,33 +26,37 @@ class _NoOptimiser:
 
 
 @dataclasses.dataclass(frozen=True)
-class Seed:
+class PendingState:
     """A state that is made when it is needed: after compiling, which takes memory of its own."""
 
-    params: Any
+    params: PyTree
     """As the optimiser holds them."""
-    shapes: Any
-    make: Callable[[], Any]
+    mutable_state: PyTree
+    shapes: SVIState
+    make: Callable[[], SVIState]
     """Returns a state that shares no memory with anything else. Call it once."""
 
     @classmethod
-    def copying(cls, svi: SVI, state: Any) -> "Seed":
+    def copying(cls, svi: SVI, state: SVIState) -> "PendingState":
         params = svi.optim.get_params(state.optim_state)
-        return cls(params, jax.eval_shape(lambda: state), lambda: owned_copy(state))
+        return cls(
+            params, state.mutable_state, jax.eval_shape(lambda: state), lambda: owned_copy(state)
+        )
 
 
-def first_state(svi: SVI, rng_key: Any, init_params: Any, args: Any, kwargs: Any) -> Seed:
+def first_state(svi: SVI, rng_key: PRNGKey, init_params: PyTree, call: Arguments) -> PendingState:
     """Stock's first state. It sets `svi.constrain_fn`, as stock's `init` does."""
     finder = copy.copy(svi)
     finder.optim = _NoOptimiser()
     with holding_factors(factors_held(svi)):
-        found = SVI.init(finder, rng_key, *args, init_params=init_params, **kwargs)
+        found = SVI.init(finder, rng_key, *call.args, init_params=init_params, **call.kwargs)
     svi.constrain_fn = finder.constrain_fn
     # Initial values belong to the user or to the guide, and a loop would overwrite them.
     params = jax.tree.map(lambda x: x if is_fresh_factor(x) else jnp.copy(x), found.optim_state)
     rest = owned_copy(found._replace(optim_state=None))
+    jax.block_until_ready((params, rest))  # they may be made from a buffer that the caller refills
 
-    def make() -> Any:
+    def make() -> SVIState:
         release_freed_memory()
         seen: set[int] = set()
 
@@ -65,10 +71,11 @@ def first_state(svi: SVI, rng_key: Any, init_params: Any, args: Any, kwargs: Any
     shapes = jax.eval_shape(
         lambda params: rest._replace(optim_state=svi.optim.init(params)), params
     )
-    return Seed(params, shapes, make)
+    return PendingState(params, rest.mutable_state, shapes, make)
 
 
-def owned_copy(state: Any) -> Any:
+def owned_copy(state: PyTree) -> PyTree:
+    """A copy that a compiled loop may overwrite."""
     return jax.tree.map(jnp.copy, state)
 
 

@@ -18,7 +18,9 @@ Invoke = Callable[[Callable[..., Any], Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class BatchUse:
+    """What one sample site does with a minibatch."""
+
     shape: tuple[int, ...]
     is_observed: bool
     plates: frozenset[str]
@@ -43,7 +45,7 @@ class _MarkSubsamples(Messenger):
             msg["value"] = jnp.arange(self._rows) + self._mark
 
 
-def survey(function: Callable[..., Any], invoke: Invoke, batch: Any) -> dict[str, Site]:
+def survey(function: Callable[..., Any], invoke: Invoke, batch: Any) -> dict[str, BatchUse]:
     """Trace a model or a guide, without computing anything, and describe its sample sites."""
     trace: dict[str, Any] = {}
 
@@ -62,7 +64,7 @@ def survey(function: Callable[..., Any], invoke: Invoke, batch: Any) -> dict[str
         scale = 1.0 if site["scale"] is None else site["scale"]
         is_number = not isinstance(scale, jax.core.Tracer) and np.ndim(scale) == 0
         reads_mark, *reads = _upstream.prune_jaxpr(closed, [other == name for other in names])[2]
-        sites[name] = Site(
+        sites[name] = BatchUse(
             jnp.shape(site["value"]),
             site["is_observed"],
             frozenset(frame.name for frame in frames),

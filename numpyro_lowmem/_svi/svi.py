@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,42 +11,41 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.stages import Compiled
 from numpyro import handlers
 from numpyro.infer import SVI
-from numpyro.infer.svi import SVIRunResult
-from numpyro.optim import Minimize
+from numpyro.infer.svi import SVIRunResult, SVIState
 
 from .. import _upstream
-from .._runtime import digest
-from .._runtime.arguments import checked_call, require_model_arguments
-from .._runtime.budget import resolve_budget
-from .._runtime.devices import (
-    computing_on,
-    device_of,
-    move_to,
-    resolve_device,
-    to_host,
-)
+from .._job.job import Job
+from .._job.surroundings import in_force
+from .._pickles import stable
+from .._runtime.devices import move_to, to_host
 from .._runtime.forecast import Forecast
 from .._runtime.messages import say
-from .._runtime.options import Options, current_options, options
+from .._runtime.options import current_options
 from .._runtime.sizes import whole_number
-from .._runtime.timing import Stopwatch, Timing
+from .._runtime.timing import Timing
+from .._runtime.types import Arguments, Device, Model, PRNGKey, PyTree
 from .._store.location import Location, StorePath
 from .._store.target import IfExists, Target
-from .checkpoint import Checkpoints
+from .._tracing.arguments import checked_call, require_model_arguments
+from .._tracing.compiling import ProgramCache
+from .factor import factor_shape
 from .feed import Feed, make_feed
-from .fitting import FitProgress, Fitting, stack_size
+from .fitting import FitProgress, Fitting
 from .forecast import forecast
-from .lifted import factor_shape
-from .loop import Loop, Rules, StateChanges
+from .loop import Loop, Rules, StateChanges, Update
 from .losses import LossWatch, report_bad_step, reproducible
 from .result import FitResult, on_host
 from .scaling import ScaleSites, describe_scales, row_scales
-from .self_compiling import Same, SelfCompiling
-from .state import Seed, first_state, owned_copy
+from .stacks import Stacks
+from .state import PendingState, first_state, owned_copy
+from .steps import CompiledSteps, StepCall
+from .subject import Fit, subject_of
 
 
+@stable
 class LowMemSVI(SVI):
     """`numpyro.infer.SVI`, with steps that compile themselves and run where the data is.
 
@@ -71,20 +72,22 @@ class LowMemSVI(SVI):
     def __init__(self, model: Any, guide: Any, optim: Any, loss: Any, **static_kwargs: Any) -> None:
         super().__init__(model, guide, optim, loss, **static_kwargs)
         self._options = current_options()
-        self._reset()
+        self._forget_programs()
 
     def init(self, rng_key: Any, *args: Any, init_params: Any = None, **kwargs: Any) -> Any:
         """The first state. See `numpyro.infer.SVI.init`."""
         if _upstream.is_tracing():
             return super().init(rng_key, *args, init_params=init_params, **kwargs)
-        with self._placed((args, kwargs)) as device:
-            return move_to(self._first(rng_key, init_params, args, kwargs, device).make(), device)
+        call = Arguments(args, kwargs)
+        with in_force(self._options, data=(call, self.static_kwargs)) as device:
+            return move_to(self._first(rng_key, init_params, call, device).make(), device)
 
     def update(
         self, svi_state: Any, *args: Any, forward_mode_differentiation: bool = False, **kwargs: Any
     ) -> tuple[Any, Any]:
         """One step, compiled. See `numpyro.infer.SVI.update`."""
-        state, loss = self._step("update", forward_mode_differentiation, svi_state, args, kwargs)
+        asked = StepCall("update", forward_mode_differentiation, Arguments(args, kwargs))
+        state, loss = self._step(asked, svi_state)
         if not _upstream.is_tracing():
             self._watch.see(loss)
         return state, loss
@@ -93,11 +96,12 @@ class LowMemSVI(SVI):
         self, svi_state: Any, *args: Any, forward_mode_differentiation: bool = False, **kwargs: Any
     ) -> tuple[Any, Any]:
         """One step, compiled, that is skipped if it is not finite. See `SVI.stable_update`."""
-        return self._step("stable_update", forward_mode_differentiation, svi_state, args, kwargs)
+        asked = StepCall("stable_update", forward_mode_differentiation, Arguments(args, kwargs))
+        return self._step(asked, svi_state)
 
     def evaluate(self, svi_state: Any, *args: Any, **kwargs: Any) -> Any:
         """The loss at a state, compiled. See `numpyro.infer.SVI.evaluate`."""
-        return self._step("evaluate", False, svi_state, args, kwargs)[1]
+        return self._step(StepCall("evaluate", False, Arguments(args, kwargs)), svi_state)[1]
 
     def run(
         self,
@@ -125,36 +129,35 @@ class LowMemSVI(SVI):
                 **kwargs,
             )
         self.last_good_state = None
-        with self._timed() as watch, self._placed((args, kwargs)) as device:
-            args, kwargs = move_to((args, kwargs), device)
-            step = self._stepper(stable_update, forward_mode_differentiation)
-
-            def looping(seed: Seed) -> Loop:
-                rules = Rules(guarded=not stable_update)
-                return self._loop(
-                    lambda state, _: step(state, *args, **kwargs), seed, None, rules, device, watch
-                )
-
-            seed, first = self._seed(rng_key, init_state, init_params, args, kwargs, device), []
+        with self._job(Arguments(args, kwargs)) as job:
+            call = move_to(Arguments(args, kwargs), job.device)
+            update = self._update(call, stable_update, forward_mode_differentiation)
+            rules, taken = Rules(guarded=not stable_update), []
+            first = self._first_of(rng_key, init_state, init_params, call, job.device)
             try:
-                loop = looping(seed)
+                loop = self._loop(job, update, first, None, rules)
             except StateChanges:  # only the first step does that, and stock takes it as it is
-                state, loss = step(seed.make(), *args, **kwargs)
-                loop, first = looping(Seed.copying(self, state)), [loss]
-            del seed
+                state, loss = update(first.make(), None)
+                first, taken = PendingState.copying(self, state), [loss]
+                loop = self._loop(job, update, first, None, rules)
+            del first
 
             def on_bad_step(step: int, loss: Any) -> bool:
                 self.last_good_state = owned_copy(loop.carry.state)
-                report_bad_step(
-                    step + len(first),
-                    loss,
-                    "The run goes on, as in stock; svi.last_good_state is the state before",
-                )
+                outcome = "The run goes on, as in stock; svi.last_good_state is the state before"
+                report_bad_step(step + len(taken), loss, outcome)
                 return True
 
-            rest = num_steps - len(first)
-            losses, _ = Fitting(loop, rest, self.get_params, on_bad_step, progress_bar).run()
-            losses = np.concatenate([first, losses]) if first else losses
+            losses, _ = Fitting(
+                job=job,
+                loop=loop,
+                num_steps=num_steps - len(taken),
+                stacks=Stacks(None, job.budget),
+                get_params=self.get_params,
+                on_bad_step=on_bad_step,
+                show_bar=progress_bar,
+            ).run()
+            losses = np.concatenate([taken, losses]) if taken else losses
             state = loop.carry.state
             return SVIRunResult(self.get_params(state), state, jnp.asarray(losses))
 
@@ -214,59 +217,48 @@ class LowMemSVI(SVI):
         if batches is None and (batch_size or num_rows):
             raise ValueError("batch_size and num_rows need the data in batches=.")
         target = Target(None if store is None else Location(store), if_exists, table="fit")
-        target.inspect()
+        target.inspect()  # before the first batch is taken from a generator
         feed = (
             None if batches is None else make_feed(batches, batch_size, num_rows, to_host(rng_key))
         )
         call = checked_call(None, model_args, model_kwargs)
 
-        with self._placed(call, device) as device, contextlib.ExitStack() as stack:
-            watch = stack.enter_context(self._timed())
-            call = move_to(call, device)
-            example = None if feed is None else jax.device_put(feed.example())
-            seed = self._seed(rng_key, None, init_params, *_joined(call, example), device)
-            twin = copy.copy(self)
-            twin.loss = reproducible(self.loss)
+        with self._job(call, target, device) as job:
+            call, stacks = move_to(call, job.device), Stacks(feed, job.budget)
+            example = _joined(call, None if feed is None else jax.device_put(feed.example()))
+            first = self._first_of(rng_key, None, init_params, example, job.device)
+            scaled = copy.copy(self)
+            scaled.loss = reproducible(self.loss)
             if feed is not None:
-                twin.model, twin.guide = self._scaled(call, feed, seed, scale_likelihood)
-            step, size = twin._stepper(stable_update, False), stack_size(feed, resolve_budget())
-
-            def update(state: Any, batch: Any) -> tuple[Any, Any]:
-                args, kwargs = _joined(call, batch)
-                return step(state, *args, **kwargs)
-
-            stacked = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), example
+                scaled.model, scaled.guide = self._scaled(call, feed, first, scale_likelihood)
+            update = scaled._update(call, stable_update, False)
+            loop = self._loop(job, update, first, stacks.shapes, rules)
+            fitting = Fitting(
+                job=job,
+                loop=loop,
+                num_steps=num_steps,
+                stacks=stacks,
+                get_params=self.get_params,
+                on_bad_step=_stop_the_fit,
+                show_bar=progress_bar,
+                callback=callback,
+                callback_every=callback_every,
             )
-            loop = self._loop(update, seed, stacked, rules, device, watch)
-            del seed
-            checkpoints = None
             if target.root is not None:
-                given = {"rng_key": rng_key, "model_args": call[0], "model_kwargs": call[1]}
-                given |= {"init_params": init_params, **vars(rules)}
-                given |= {} if feed is None else {"batch_size": feed.batch_size, **feed.describe()}
-                settings = {
-                    k: v for name, x in given.items() for k, v in digest.describe(x, name).items()
-                }
-                checkpoints = Checkpoints(target, loop, num_steps, settings, device)
-                stack.callback(checkpoints.close)
-
-            def on_bad_step(step: int, loss: Any) -> bool:
-                report_bad_step(step, loss, "The fit stops, and returns the state before")
-                return False
-
-            losses, stopped = Fitting(
-                loop,
-                num_steps,
-                self.get_params,
-                on_bad_step,
-                progress_bar,
-                feed,
-                size,
-                checkpoints,
-                callback,
-                callback_every,
-            ).run()
+                fit = Fit(
+                    svi=self,
+                    scaled=scaled,
+                    rng_key=rng_key,
+                    num_steps=num_steps,
+                    call=call,
+                    example_call=example,
+                    init_params=init_params,
+                    feed=feed,
+                    loop=loop,
+                )
+                fitting.open(functools.partial(subject_of, fit, first, job.device))
+            del first
+            losses, stopped = fitting.run()
             last = loop.carry
             has_best = math.isfinite(last.lowest)
             params = (
@@ -282,10 +274,10 @@ class LowMemSVI(SVI):
 
         It compiles a step, but allocates no param, and leaves the guide as it was.
         """
-        require_model_arguments(self.model, args, kwargs | self.static_kwargs)
-        with self._placed((args, kwargs)) as device:
-            args, kwargs = move_to((args, kwargs), device)
-            return forecast(self, args, kwargs, device)
+        call = Arguments(args, kwargs)
+        require_model_arguments(self.model, Arguments(args, kwargs | self.static_kwargs))
+        with in_force(self._options, data=(call, self.static_kwargs)) as device:
+            return forecast(self, move_to(call, device), device)
 
     @staticmethod
     def to_host(result: Any) -> Any:
@@ -293,117 +285,105 @@ class LowMemSVI(SVI):
         return jax.tree.map(on_host, result)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_compiling": SelfCompiling(), "_watch": LossWatch()}
+        return {name: x for name, x in vars(self).items() if name not in _NOT_PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Stock may have pickled it, with `install` now leading its name here.
         self._options = current_options()
-        self._reset()
-        self.__dict__.update(state)
+        self.__dict__.update({name: x for name, x in state.items() if name not in _NOT_PICKLED})
+        self._forget_programs()
 
-    def _reset(self) -> None:
-        self._compiling = SelfCompiling()
-        self._watch = LossWatch()
-
-    def _settings(self) -> Options:
-        return current_options().over(self._options)
+    def _forget_programs(self) -> None:
+        self._steps, self._watch = CompiledSteps(), LossWatch()
+        self._loops: ProgramCache[Compiled] = ProgramCache()
 
     @contextlib.contextmanager
-    def _placed(self, call: Any, device: Any = None) -> Any:
-        """Work on the chosen device, or else on that of the data."""
-        chosen = self._settings()
-        device = resolve_device(device or chosen.device) or device_of((call, self.static_kwargs))
-        with options(**vars(chosen)), computing_on(device):
-            yield device
+    def _job(
+        self, call: Arguments, target: Target | None = None, device: Any = None
+    ) -> Iterator[Job]:
+        """It works on the chosen device, or else on that of the data."""
+        data = call, self.static_kwargs
+        with Job(self._options, target=target, device=device, data=data) as job:
+            try:
+                yield job
+            finally:
+                self.timing = job.watch.read()
 
-    @contextlib.contextmanager
-    def _timed(self) -> Iterator[Stopwatch]:
-        watch = Stopwatch()
-        try:
-            yield watch
-        finally:
-            self.timing = watch.read()
-
-    def _step(
-        self, name: str, forward: bool, state: Any, args: Any, kwargs: Any
-    ) -> tuple[Any, Any]:
-        def method(state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-            if name == "evaluate":
-                return None, SVI.evaluate(self, state, *args, **kwargs)
-            return getattr(SVI, name)(
-                self, state, *args, forward_mode_differentiation=forward, **kwargs
-            )
-
+    def _step(self, asked: StepCall, state: SVIState) -> tuple[Any, Any]:
         if _upstream.is_tracing() or _upstream.runs_eagerly():
-            return method(state, *args, **kwargs)
-        chosen = self._settings()
-        device = resolve_device(chosen.device) or device_of((args, kwargs))
-        with computing_on(device):
-            state, (args, kwargs) = move_to((state, (args, kwargs)), device)
-            # `Minimize` reports the loss at its optimum, which no eager evaluation could check.
-            if (
-                chosen.jit_updates is False
-                or self._compiling.is_eager
-                or isinstance(self.optim, Minimize)
-            ):
-                return method(state, *args, **kwargs)
-            parts = (self.model, self.guide, self.optim, self.loss, self.constrain_fn)
-            result = self._compiling.call(
-                (name, forward, *map(Same, (*parts, *self.static_kwargs.values()))),
-                method,
-                (lambda *a, **k: method(*a, **k)[1]) if name == "evaluate" else self._eager_loss,
-                state,
-                (args, kwargs),
-                lambda: factor_shape(self.guide, self.optim.get_params(state.optim_state)),
-            )
-        self._compiling.warn_of_recompiling()
-        return result
+            return asked.by_stock(self, state)
+        with in_force(self._options, data=asked.call) as device:
+            state, call = move_to((state, asked.call), device)
+            asked = dataclasses.replace(asked, call=call)
+            if current_options().jit_updates is False:
+                return jax.block_until_ready(asked.by_stock(self, state))
+            return self._steps.take(self, asked, state)
 
-    def _eager_loss(self, state: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The loss that `update` will report. `evaluate` would leave the mutable sites out."""
-        params = {**self.get_params(state), **(state.mutable_state or {})}
-        key = jax.random.split(state.rng_key)[1]
-        return self.loss.loss(
-            key, params, self.model, self.guide, *args, **kwargs, **self.static_kwargs
-        )
-
-    def _stepper(self, stable: bool, forward: bool) -> Callable[..., Any]:
+    def _update(self, call: Arguments, stable: bool, forward: bool) -> Update:
         method = self.stable_update if stable else self.update
-        return lambda state, /, *a, **k: method(
-            state, *a, forward_mode_differentiation=forward, **k
-        )
 
-    def _first(self, rng_key: Any, init_params: Any, args: Any, kwargs: Any, device: Any) -> Seed:
-        self._reset()
-        return first_state(self, *move_to((rng_key, init_params, args, kwargs), device))
+        def update(state: SVIState, batch: PyTree) -> tuple[SVIState, jax.Array]:
+            args, kwargs = _joined(call, batch)
+            return method(state, *args, forward_mode_differentiation=forward, **kwargs)
 
-    def _seed(
-        self, rng_key: Any, init_state: Any, init_params: Any, args: Any, kwargs: Any, device: Any
-    ) -> Seed:
+        return update
+
+    def _first(
+        self, rng_key: PRNGKey, init_params: PyTree, call: Arguments, device: Device | None
+    ) -> PendingState:
+        self._steps.begin_fit()
+        self._watch = LossWatch()
+        return first_state(self, *move_to((rng_key, init_params, call), device))
+
+    def _first_of(
+        self,
+        rng_key: PRNGKey,
+        init_state: SVIState | None,
+        init_params: PyTree,
+        call: Arguments,
+        device: Device | None,
+    ) -> PendingState:
+        """The state that was given, or else that of our `init` or of a subclass's."""
         if init_state is None and type(self).init is LowMemSVI.init:
-            return self._first(rng_key, init_params, args, kwargs, device)
-        if init_state is None:  # a subclass has an `init` of its own
-            init_state = self.init(rng_key, *args, init_params=init_params, **kwargs)
-        return Seed.copying(self, move_to(init_state, device))
+            return self._first(rng_key, init_params, call, device)
+        if init_state is None:
+            init_state = self.init(rng_key, *call.args, init_params=init_params, **call.kwargs)
+        return PendingState.copying(self, move_to(init_state, device))
 
     def _loop(
-        self, update: Any, seed: Seed, stack: Any, rules: Rules, device: Any, watch: Stopwatch
+        self, job: Job, update: Update, first: PendingState, stack: PyTree, rules: Rules
     ) -> Loop:
-        def params_of(state: Any) -> Any:
-            return self.optim.get_params(state.optim_state)
+        return Loop(
+            update=update,
+            params_of=lambda state: self.optim.get_params(state.optim_state),
+            first=first,
+            stack=stack,
+            rules=rules,
+            factor_shape=factor_shape(self.guide, first.params),
+            device=job.device,
+            watch=job.watch,
+            cache=self._loops,
+        )
 
-        shape = factor_shape(self.guide, seed.params)
-        return Loop(update, params_of, seed, stack, rules, shape, device, watch)
-
-    def _scaled(self, call: Any, feed: Feed, seed: Seed, rescale: bool) -> tuple[Any, Any]:
+    def _scaled(
+        self, call: Arguments, feed: Feed, first: PendingState, rescale: bool
+    ) -> tuple[Model, Model]:
         """The model and the guide, with per-row sites that stand for the whole data set."""
+        params = self.constrain_fn(first.params)
 
-        def invoke(function: Callable[..., Any], batch: Any) -> Any:
+        def at_first_state(function: Model) -> Model:
+            def substituted(*args: Any, **kwargs: Any) -> object:
+                # A module writes into the dict that holds its state, so each call gets its own.
+                state = jax.tree.map(lambda leaf: leaf, first.mutable_state or {})
+                return handlers.substitute(function, params | state)(*args, **kwargs)
+
+            return substituted
+
+        def invoke(function: Model, batch: PyTree) -> object:
             args, kwargs = _joined(call, batch)
             return function(*args, **kwargs, **self.static_kwargs)
 
-        params = self.constrain_fn(seed.params)
-        model, guide = (handlers.substitute(f, params) for f in (self.model, self.guide))
+        model, guide = at_first_state(self.model), at_first_state(self.guide)
         in_model, in_guide = row_scales(
             model, guide, invoke, feed.example(), feed.batch_size, feed.num_rows, rescale
         )
@@ -412,11 +392,19 @@ class LowMemSVI(SVI):
         return ScaleSites(self.model, in_model), ScaleSites(self.guide, in_guide)
 
 
-def _joined(call: Any, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+# The last is what release 0.1.0 had.
+_NOT_PICKLED = ("_steps", "_loops", "_watch", "_compiling")
+
+
+def _stop_the_fit(step: int, loss: Any) -> bool:
+    report_bad_step(step, loss, "The fit stops, and returns the state before")
+    return False
+
+
+def _joined(call: Arguments, batch: PyTree) -> Arguments:
     """The model's arguments, with a batch."""
-    args, kwargs = call
     if not isinstance(batch, dict):
-        return (*args, *(batch or ())), kwargs
-    if both := sorted(set(kwargs) & set(batch)):
+        return Arguments((*call.args, *(batch or ())), call.kwargs)
+    if both := sorted(set(call.kwargs) & set(batch)):
         raise ValueError(f"{both} is in both model_kwargs and batches. Leave it out of one.")
-    return args, {**kwargs, **batch}
+    return Arguments(call.args, {**call.kwargs, **batch})

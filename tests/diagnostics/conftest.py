@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import scipy.signal
 
-from numpyro_lowmem._store.draw_array import DrawArray
-from numpyro_lowmem._store.tiles import MemorySource
+from numpyro_lowmem._arrays.draw_array import DrawArray
+from numpyro_lowmem._arrays.tiles import MemorySource
 
 
 class CountingSource(MemorySource):

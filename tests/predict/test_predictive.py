@@ -22,7 +22,7 @@ from numpyro_lowmem import (
     open_run,
     options,
 )
-from numpyro_lowmem._predict.mapper import Mapper
+from numpyro_lowmem._map.mapper import Mapper
 from numpyro_lowmem._store import disk, reading
 from tests.support import KEY, X, Y, assert_identical, regression
 

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from numpyro.infer import Predictive
 
 from numpyro_lowmem import DrawArray, SampleCollector, open_run, options
+from numpyro_lowmem._arrays.tiles import MemorySource
 from numpyro_lowmem._store import reading
-from numpyro_lowmem._store.tiles import MemorySource
 from tests.support import KEY, assert_identical, regression
 
 GROUPED = np.random.default_rng(0).normal(1000, 1, (3, 17, 4, 2500)).astype(np.float32)

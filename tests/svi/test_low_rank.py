@@ -14,9 +14,9 @@ from numpyro.infer.reparam import NeuTraReparam
 from scipy import stats
 
 from numpyro_lowmem import AutoLowRank, LowMemMCMC, LowMemSVI, LowMemWarning, factored_adam, options
+from numpyro_lowmem._lowrank.gaussian import LowRankAffine, ScaledLowRankNormal
+from numpyro_lowmem._lowrank.rank import default_rank
 from numpyro_lowmem._svi import guide as guide_module
-from numpyro_lowmem._svi.gaussian import LowRankAffine, ScaledLowRankNormal
-from numpyro_lowmem._svi.rank import default_rank
 from tests.support import KEY, regression
 
 # The dimension, the rank, the size of the factor, and the decades that the scales span.

@@ -24,7 +24,7 @@ def model():
 def small_tiles(monkeypatch):
     monkeypatch.setattr(lifted, "TILED_BYTES", 0)
     monkeypatch.setattr(tiling, "TILE_VALUES", 20 * RANK)
-    monkeypatch.setattr("numpyro_lowmem._svi.algebra._GRAM_VALUES", 1)
+    monkeypatch.setattr("numpyro_lowmem._lowrank.algebra._GRAM_VALUES", 1)
 
 
 def make(svi_class, optimiser, particles=1):

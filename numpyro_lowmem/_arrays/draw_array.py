@@ -1,0 +1,357 @@
+"""`DrawArray`: draws that are too large to load, behind NumPy's interface."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from .._pickles import stable
+from .._runtime.budget import Budget, require_memory
+from .._runtime.sizes import Bytes, MiB, format_bytes
+from . import reductions
+from .indexing import read_merged, split_index
+from .tiles import MemorySource, Source, everything, extent
+
+Axis = int | tuple[int, ...] | None
+
+_ITERATION_BYTES = 32 * MiB
+_INSTEAD = (
+    "Index the part that you need, as in x[:, :1000] or x[::100], or use a reduction that works "
+    "block by block: mean, var, std, sum, min, max or quantile."
+)
+
+
+@stable
+class DrawArray(NDArrayOperatorsMixin):
+    """The draws of one site: lazy, read-only and NumPy-like.
+
+    Indexing reads only what it selects and returns a NumPy array. `mean`, `var`, `std`, `sum`,
+    `min`, `max` and `quantile` work within the memory budget. Anything else loads the whole
+    array, or raises `MemoryError` if it cannot fit. That includes `jax.tree.map`: the class is
+    a pytree whose one leaf is the loaded array, which is what lets JAX functions take it.
+
+    Get one from `get_samples`; the constructor is not public.
+    """
+
+    def __init__(self, source: Source, merged: bool = False, budget: Budget | None = None) -> None:
+        self._source = source
+        self._merged = merged
+        self._budget = budget
+        self._loaded: Callable[[], np.ndarray | None] | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        chains, draws, *event = self._source.shape
+        return (chains * draws, *event) if self._merged else self._source.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._source.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"DrawArray(shape={self.shape}, dtype={self.dtype}, {format_bytes(self.nbytes)})"
+
+    def __getitem__(self, index: Any) -> Any:
+        selection, rest = split_index(index, self.shape)
+        shape = extent(selection)
+        # A result that NumPy has to gather from what was read is a second array of that size.
+        copies = 2 if any(isinstance(item, np.ndarray) for item in rest) else 1
+        require_memory(
+            copies * math.prod(shape) * self.itemsize, f"Loading draws of shape {shape}", _INSTEAD
+        )
+        if self._merged:
+            return read_merged(self._source, selection)[rest]
+        return self._source.read(selection)[rest]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise TypeError("A DrawArray is read-only. Change a copy: np.array(x).")
+
+    def __iter__(self) -> Iterator[Any]:
+        row_bytes = max(self.nbytes // max(len(self), 1), 1)
+        step = max(min(self._budget_now().iteration, _ITERATION_BYTES) // row_bytes, 1)
+        if self._merged and step > (rows := self._source.chunks[1]):
+            step -= step % rows
+        for start in range(0, len(self), step):
+            yield from self[start : start + step]
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError("The truth value of an array is ambiguous. Use .any() or .all().")
+        return bool(self.to_numpy())
+
+    def to_numpy(self) -> np.ndarray:
+        """Load every draw, as a read-only array."""
+        # One `jnp` call asks for the array several times.
+        values = self._loaded() if self._loaded else None
+        if values is None:
+            require_memory(self.nbytes, f"Loading draws of shape {self.shape}", _INSTEAD)
+            values = self._source.read(everything(self._source.shape)).reshape(self.shape)
+            values.flags.writeable = False
+            self._loaded = weakref.ref(values)
+        return values
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy or (dtype is not None and dtype != self.dtype):
+            extra = self.size * np.dtype(dtype or self.dtype).itemsize
+            require_memory(self.nbytes + extra, f"Copying draws of shape {self.shape}", _INSTEAD)
+        return np.array(self.to_numpy(), dtype=dtype, copy=copy or None)
+
+    def __jax_array__(self) -> jax.Array:
+        return jnp.asarray(self.to_numpy())
+
+    @property
+    def at(self) -> Any:
+        """JAX's `x.at[index]`, on the loaded array."""
+        return self.__jax_array__().at
+
+    def block_until_ready(self) -> "DrawArray":
+        """Stored draws are always ready."""
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"'DrawArray' object has no attribute {name!r}")
+        if callable(getattr(np.ndarray, name)):  # so that `hasattr` alone loads nothing
+            return self._loaded_method(name)
+        return getattr(self.to_numpy(), name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loaded": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        budget = state["_budget"]
+        vars(self).update(state, _budget=budget and Budget.unpickled(budget))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if any(isinstance(out, DrawArray) for out in kwargs.get("out", ())):
+            return NotImplemented
+        lazy = {id(value): value.nbytes for value in inputs if isinstance(value, DrawArray)}
+        result = self.nbytes if method == "__call__" and ufunc.signature is None else 0
+        require_memory(sum(lazy.values()) + result, f"{ufunc.__name__} of {self!r}", _INSTEAD)
+        return getattr(ufunc, method)(*_load_all(inputs), **_load_all(kwargs))
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if func in _BLOCKWISE and args and args[0] is self:
+            return _BLOCKWISE[func](*args, **kwargs)
+        return func(*_load_all(args), **_load_all(kwargs))
+
+    def _in_place(self, other: Any) -> Any:
+        # As for a `jax.Array`, `x += 1` falls back to `x = x + 1`.
+        return NotImplemented
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _in_place
+    __ipow__ = __imatmul__ = __iand__ = __ior__ = __ixor__ = _in_place
+
+    def sum(
+        self,
+        axis: Axis = None,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: bool = False,
+        **kw: Any,
+    ) -> Any:
+        """`np.sum`, block by block."""
+        if kw:
+            return self._loaded_method("sum")(axis, dtype, out, keepdims=keepdims, **kw)
+        result = dtype or np.zeros(1, self.dtype).sum().dtype
+        return self._reduce(reductions.total, axis, result, out, keepdims, dtype)
+
+    def mean(
+        self,
+        axis: Axis = None,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: bool = False,
+        **kw: Any,
+    ) -> Any:
+        """`np.mean`, block by block."""
+        if kw:
+            return self._loaded_method("mean")(axis, dtype, out, keepdims=keepdims, **kw)
+        result = dtype or np.zeros(1, self.dtype).mean().dtype
+        return self._reduce(reductions.mean, axis, result, out, keepdims)
+
+    def var(
+        self,
+        axis: Axis = None,
+        dtype: Any = None,
+        out: Any = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        **kw: Any,
+    ) -> Any:
+        """`np.var`, block by block."""
+        ddof = kw.pop("correction", ddof)
+        if kw:
+            return self._loaded_method("var")(axis, dtype, out, ddof, keepdims=keepdims, **kw)
+        result = dtype or np.zeros(1, self.dtype).var().dtype
+        return self._reduce(reductions.variance, axis, result, out, keepdims, ddof)
+
+    def std(
+        self,
+        axis: Axis = None,
+        dtype: Any = None,
+        out: Any = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        **kw: Any,
+    ) -> Any:
+        """`np.std`, block by block."""
+        root = np.sqrt(self.var(axis, np.float64, None, ddof, keepdims, **kw))
+        return _deliver(root, dtype or np.zeros(1, self.dtype).std().dtype, out)
+
+    def min(self, axis: Axis = None, out: Any = None, keepdims: bool = False, **kw: Any) -> Any:
+        """`np.min`, block by block."""
+        if kw:
+            return self._loaded_method("min")(axis, out, keepdims=keepdims, **kw)
+        return self._reduce(reductions.extreme, axis, None, out, keepdims, np.minimum)
+
+    def max(self, axis: Axis = None, out: Any = None, keepdims: bool = False, **kw: Any) -> Any:
+        """`np.max`, block by block."""
+        if kw:
+            return self._loaded_method("max")(axis, out, keepdims=keepdims, **kw)
+        return self._reduce(reductions.extreme, axis, None, out, keepdims, np.maximum)
+
+    def quantile(
+        self,
+        q: Any,
+        axis: Axis = None,
+        out: Any = None,
+        overwrite_input: bool = False,
+        method: str = "linear",
+        keepdims: bool = False,
+        **kw: Any,
+    ) -> Any:
+        """`np.quantile`, exact and within the budget. It may read the draws several times."""
+        if kw:
+            return np.quantile(self.to_numpy(), q, axis, out, False, method, keepdims, **kw)  # type: ignore[call-overload]
+        return self._reduce(reductions.quantile, axis, None, out, keepdims, q, method)
+
+    def _loaded_method(self, name: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: getattr(self.to_numpy(), name)(*args, **kwargs)
+
+    def _budget_now(self) -> Budget:
+        return Budget.of() if self._budget is None else self._budget.in_force()
+
+    def _reduce(
+        self,
+        reduction: Callable[..., np.ndarray],
+        axis: Axis,
+        dtype: Any,
+        out: Any,
+        keepdims: bool,
+        *args: Any,
+    ) -> Any:
+        axes = range(self.ndim) if axis is None else normalize_axis_tuple(axis, self.ndim)
+        own = set(axes)
+        if self._merged:
+            own = {a + 1 for a in axes} | ({0} if 0 in axes else set())
+        result = reduction(self._source, tuple(sorted(own)), self._budget_now().nbytes, *args)
+        front = result.shape[: result.ndim - len(self._source.shape)]
+        kept = [
+            1 if a in axes else n for a, n in enumerate(self.shape) if keepdims or a not in axes
+        ]
+        return _deliver(result.reshape((*front, *kept)), dtype or result.dtype, out)
+
+
+def as_source(draws: Any, group_by_chain: bool = True) -> Source:
+    """Any array of draws as a `Source`, without loading or copying it.
+
+    Ungrouped draws keep the chains that they came from if they are a `DrawArray`, and are one
+    chain otherwise.
+    """
+    if isinstance(draws, DrawArray) and draws._merged != group_by_chain:
+        return draws._source
+    values = np.asarray(draws)
+    return MemorySource(values if group_by_chain else values[None])
+
+
+def budget_for(draws: Any, memory_budget: Bytes | Budget | None = None) -> Budget:
+    """The budget for reading a pytree of draws.
+
+    One that was passed to `open_run` or to a sampler is an argument too, and so beats an option.
+    """
+    lazy = filter(is_lazy, jax.tree.leaves(draws, is_leaf=is_lazy))
+    own = (x._budget for x in lazy if x._budget and x._budget.source == "argument")
+    return Budget.of(next(own, None) if memory_budget is None else memory_budget)
+
+
+def is_lazy(value: Any) -> bool:
+    """The `is_leaf` that keeps `jax.tree` functions from loading a `DrawArray`."""
+    return isinstance(value, DrawArray)
+
+
+def _deliver(result: Any, dtype: Any, out: Any) -> Any:
+    if out is None:
+        return np.asarray(result).astype(dtype, copy=False)[()]
+    out[...] = result
+    return out
+
+
+def _load_all(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _load_all(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        loaded = [_load_all(item) for item in value]
+        return loaded if isinstance(value, list) else tuple(loaded)
+    return value.to_numpy() if isinstance(value, DrawArray) else value
+
+
+def _median(
+    a: DrawArray,
+    axis: Axis = None,
+    out: Any = None,
+    overwrite_input: bool = False,
+    keepdims: bool = False,
+) -> Any:
+    return a.quantile(0.5, axis, out, keepdims=keepdims)
+
+
+def _percentile(a: DrawArray, q: Any, *args: Any, **kwargs: Any) -> Any:
+    return a.quantile(q / 100 if isinstance(q, int | float) else np.divide(q, 100), *args, **kwargs)
+
+
+_BLOCKWISE: dict[Any, Callable[..., Any]] = {
+    np.sum: DrawArray.sum,
+    np.mean: DrawArray.mean,
+    np.var: DrawArray.var,
+    np.std: DrawArray.std,
+    np.min: DrawArray.min,
+    np.amin: DrawArray.min,
+    np.max: DrawArray.max,
+    np.amax: DrawArray.max,
+    np.quantile: DrawArray.quantile,
+    np.percentile: _percentile,
+    np.median: _median,
+    np.shape: lambda a: a.shape,
+    np.ndim: lambda a: a.ndim,
+    np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
+}
+
+jax.tree_util.register_pytree_node(
+    DrawArray, lambda array: ((array.to_numpy(),), None), lambda _, leaves: next(iter(leaves))
+)

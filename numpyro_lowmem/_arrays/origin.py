@@ -1,0 +1,71 @@
+"""Remembering which run an array of draws came from.
+
+The dict from `get_samples` cannot carry that: a subclass of dict is another pytree type. So each
+array is looked up by its identity, for as long as it lives.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from .._runtime.types import Model
+from .draw_array import is_lazy
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """A run, as far as those who are handed its draws need to know it."""
+
+    num_chains: int
+    num_draws: int
+    dims: Mapping[str, list[str | None]]
+    absent: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The latents that have no draws, and why: "drop", "moments" or "extra_fields"."""
+    latents: Sequence[str] = ()
+    data: list[str] | None = None
+    """Digests of the arrays that the model was given."""
+    table_id: str | None = None
+
+
+_origins: dict[int, tuple[weakref.ref[Any], Origin, str]] = {}
+_by_model: weakref.WeakKeyDictionary[Any, Mapping[str, str]] = weakref.WeakKeyDictionary()
+
+
+def remember(draws: Any, origin: Origin) -> Any:
+    """Note the origin of every array in a pytree, and return the pytree."""
+    for path, array in jax.tree.leaves_with_path(draws, is_leaf=is_lazy):
+        key = id(array)
+        alive = weakref.ref(array, lambda _, key=key: _origins.pop(key, None))  # type: ignore[misc]
+        _origins[key] = (alive, origin, jax.tree_util.keystr(path))
+    return draws
+
+
+def origin_of(arrays: Iterable[Any]) -> Origin | None:
+    """The origin of the first of `arrays` that has one."""
+    return next((_origins[id(array)][1] for array in arrays if id(array) in _origins), None)
+
+
+def site_of(array: Any) -> str | None:
+    """Which of its run's sites an array is, whatever name the user has since given it."""
+    return _origins[id(array)][2] if id(array) in _origins else None
+
+
+def remember_model(model: Model | None, absent: Mapping[str, str]) -> None:
+    """Note what a model's latest run left out, for draws that have since been sliced or copied."""
+    if _is_weak_key(model):
+        _by_model[model] = absent
+
+
+def absent_for_model(model: Model | None) -> Mapping[str, str]:
+    return _by_model.get(model, {}) if _is_weak_key(model) else {}
+
+
+def _is_weak_key(model: Model | None) -> bool:
+    try:
+        hash(weakref.ref(model))
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,135 @@
+"""The `numpyro-lowmem` command."""
+
+import argparse
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from .._runtime.messages import plain
+from .._runtime.options import checked_options
+from .._version import __version__
+from .script import run_script
+
+# Nothing above imports JAX, which `run` leaves to the script.
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    arguments = _parser().parse_args(argv)
+    return int(arguments.command(arguments))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="numpyro-lowmem", description="NumPyro inference in flat memory."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    run = commands.add_parser(
+        "run",
+        help="run an unedited script with the drop-ins installed",
+        description="Run an unedited script with the drop-ins installed, and exit as it does.",
+        allow_abbrev=False,
+    )
+    run.add_argument("--memory-budget", metavar="SIZE", help='such as "2GB"')
+    run.add_argument("--device", help='where to compute, such as "cpu" or "gpu:1"')
+    run.add_argument("--store-dir", metavar="DIR", help="where temporary stores are made")
+    run.add_argument(
+        "--jit-updates",
+        action=argparse.BooleanOptionalAction,
+        help="whether SVI.update compiles itself; it does by default",
+    )
+    run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
+    # One argument for both, or argparse would take a "--" out of the script's own.
+    run.add_argument(
+        "line", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments"
+    )
+    run.set_defaults(command=_run, refuse=run.error)
+
+    info = commands.add_parser("info", help="show a store's progress, sites and sizes")
+    info.add_argument("path", help="the store: finished, killed or still being written")
+    info.add_argument(
+        "--verify", action="store_true", help="check every checksum; exit 1 on damage"
+    )
+    info.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    info.set_defaults(command=_info)
+
+    summary = commands.add_parser("summary", help="print the summary table of a store's draws")
+    summary.add_argument("path", help="the store: finished, killed or still being written")
+    summary.add_argument("--segment", type=int, default=0, help="which run; -1 is the latest")
+    summary.add_argument("--prob", type=float, default=0.9, help="the mass of the interval")
+    summary.add_argument("--deterministic", action="store_true", help="include deterministic sites")
+    summary.add_argument(
+        "--rank-normalized",
+        action="store_true",
+        help="add rank-normalised R-hat, bulk and tail ESS",
+    )
+    summary.add_argument("--all-rows", action="store_true", help="print large sites in full")
+    summary.add_argument("--memory-budget", metavar="SIZE", help='such as "500MB"')
+    summary.set_defaults(command=_summary)
+    return parser
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    line = arguments.line[arguments.line[:1] == ["--"] :]
+    if not line:
+        arguments.refuse("name the script to run")
+    script, *rest = line
+    if arguments.is_module:
+        sys.path.insert(1, os.getcwd())
+        if not script or importlib.util.find_spec(script.partition(".")[0]) is None:
+            arguments.refuse(f"there is no module {script!r}")
+        del sys.path[1]
+    elif not os.path.exists(script):
+        arguments.refuse(f"there is no file {script!r}")
+    try:
+        settings = checked_options(
+            arguments.memory_budget, arguments.device, arguments.store_dir, arguments.jit_updates
+        )
+    except ValueError as error:
+        arguments.refuse(str(error))
+    return run_script(script, rest, arguments.is_module, settings)
+
+
+def _info(arguments: argparse.Namespace) -> int:
+    from .info import report_lines, store_report
+
+    try:
+        report = store_report(arguments.path, arguments.verify)
+    except (OSError, ValueError) as error:
+        return _fail(error)
+    print(json.dumps(report, indent=2) if arguments.json else "\n".join(report_lines(report)))
+    return 1 if report["damaged"] else 0
+
+
+def _summary(arguments: argparse.Namespace) -> int:
+    from .._results.run import open_run
+
+    try:
+        run = open_run(arguments.path, memory_budget=arguments.memory_budget)
+        if len(runs := run.segments) > 1 or arguments.segment:
+            if not -len(runs) <= arguments.segment < len(runs):
+                raise ValueError(f"There is no segment {arguments.segment}: there are {len(runs)}.")
+            run = runs[arguments.segment]
+            print(f"Segment {runs.index(run)} of 0 to {len(runs) - 1}; choose with --segment.")
+        if not run.complete:
+            print(f"Unfinished: {min(run.num_draws)} of {run.total_draws} draws per chain.")
+        run.print_summary(
+            arguments.prob,
+            exclude_deterministic=not arguments.deterministic,
+            rank_normalized=arguments.rank_normalized,
+            max_rows=None if arguments.all_rows else 1000,
+        )
+    except BrokenPipeError:  # as in `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (OSError, TypeError, ValueError) as error:
+        return _fail(error)
+    return 0
+
+
+def _fail(error: Exception) -> int:
+    print(f"numpyro-lowmem: {plain(error)}", file=sys.stderr)
+    return 1

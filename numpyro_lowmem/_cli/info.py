@@ -1,0 +1,143 @@
+"""What `numpyro-lowmem info` says about a store."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from .._results.run import open_run
+from .._runtime.messages import plain
+from .._runtime.sizes import format_bytes
+from .._store.catalog import FORMAT_VERSION, Catalog, segments
+from .._store.claim import has_writer
+from .._store.disk import DiskTable
+from .._store.errors import StoreError
+from .._store.location import Location, StorePath
+from .._store.manifest import read_manifest
+from .._store.verify import damaged_files, damaged_records
+
+
+def store_report(path: StorePath, verify: bool = False) -> dict[str, Any]:
+    """Plain data about every table of every segment. With `verify`, it reads every byte."""
+    root = Location(path)
+    if Catalog.read(root) is None:
+        open_run(path)  # raises, and says what is there instead
+    tables, damaged = [], []
+    for number, location in enumerate(segments(root)):
+        for name in Catalog.require(location).tables:
+            try:
+                table = DiskTable(location, name)
+            except StoreError:
+                if not verify:
+                    raise
+                lost = damaged_records(location, name, read_manifest(location, name).layout)
+            else:
+                tables.append({"segment": number, **_table_report(table)})
+                lost = damaged_files(table) if verify else iter(())
+            damaged += [f"{location}/{key}".removeprefix(f"{root}/") for key in lost]
+    return {
+        "path": str(root),
+        "format_version": FORMAT_VERSION,
+        "complete": not damaged and all(t["complete"] for t in tables) and _ends_in_draws(tables),
+        "being_written": has_writer(root),
+        # A listing of a bucket has no sizes, so there it is the draws' own.
+        "disk_bytes": root.used_bytes() if root.bucket is None else _draw_bytes(tables),
+        "tables": tables,
+        "damaged": damaged if verify else None,
+    }
+
+
+def _draw_bytes(tables: list[dict[str, Any]]) -> int:
+    return sum(site["bytes"] for table in tables for site in table["sites"])
+
+
+def _ends_in_draws(tables: list[dict[str, Any]]) -> bool:
+    return bool(tables) and tables[-1]["name"] != "warmup"
+
+
+def _table_report(table: DiskTable) -> dict[str, Any]:
+    layout, info, count = table.layout, table.manifest.info, min(table.counts)
+    headers = [header for header in table.headers for _ in range(layout.lane_width)]
+    report: dict[str, Any] = {
+        "name": table.name,
+        "complete": count == layout.num_draws,
+        "num_chains": layout.num_chains,
+        "num_draws": [header.count for header in headers],
+        "total_draws": layout.num_draws,
+        "environment": info.get("fingerprint", {}).get("environment"),
+        "sites": [
+            {
+                "name": field.name,
+                "group": field.group,
+                "shape": field.shape if field.reducer else [layout.num_chains, count, *field.shape],
+                "dtype": field.dtype,
+                "stored_as": field.kept_as,
+                "bytes": field.stored_nbytes * sum(header.count for header in headers),
+            }
+            for field in table.schema.fields
+        ],
+    }
+    for name, row in info.get("facts", {}).get("recomputed", {}).items():
+        shape = [layout.num_chains, count, *row["shape"]]
+        site = {"name": name, "group": "posterior", "shape": shape, "dtype": row["dtype"]}
+        report["sites"].append({**site, "stored_as": "recompute", "bytes": 0})
+    if schedule := info.get("schedule"):
+        steps = [header.notes.get("step", 0) for header in headers]
+        total = schedule["first_step"] + layout.num_draws * schedule["thinning"]
+        none = [0] * layout.lane_width
+        report |= {
+            "complete": min(steps) == total,
+            "phase": "warmup" if min(steps) < schedule["warmup_steps"] else "sample",
+            "num_steps": steps,
+            "total_steps": total,
+            "divergences": [n for h in table.headers for n in h.notes.get("divergences", none)],
+        }
+    return report
+
+
+def report_lines(report: dict[str, Any]) -> Iterator[str]:
+    """The report, for people. Its names are someone else's, so they are made plain."""
+    return map(plain, _lines(report))
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    state = "being written" if report["being_written"] else "unfinished"
+    state = "complete" if report["complete"] else "damaged" if report["damaged"] else state
+    yield f"{report['path']}: {state}, {format_bytes(report['disk_bytes'])} on disk"
+    for table in report["tables"]:
+        yield ""
+        yield from _table_lines(table)
+    if report["damaged"] is not None:
+        yield ""
+        yield from (f"damaged or missing: {key}" for key in report["damaged"])
+        if not report["damaged"]:
+            yield "Every checksum is right."
+
+
+def _table_lines(table: dict[str, Any]) -> Iterator[str]:
+    state = "complete" if table["complete"] else f"in {table.get('phase', 'progress')}"
+    yield f"segment {table['segment']}, {table['name']}: {state}"
+    for label, key, total in (
+        ("steps", "num_steps", "total_steps"),
+        ("draws", "num_draws", "total_draws"),
+        ("divergences", "divergences", ""),
+    ):
+        if key in table:
+            of = f" of {table[total]}" if total else ""
+            yield f"  {label} per chain: {', '.join(map(str, table[key]))}{of}"
+    if table["environment"]:
+        numpyro, jax, device = map(table["environment"].get, ("numpyro", "jax", "device"))
+        yield f"  made with: numpyro {numpyro}, jax {jax}, on {device}"
+    rows = [
+        (
+            plain(site["group"]),
+            plain(site["name"]),
+            str(tuple(site["shape"])),
+            site["dtype"]
+            + ("" if site["stored_as"] == site["dtype"] else f" as {site['stored_as']}"),
+            format_bytes(site["bytes"]),
+        )
+        for site in sorted(table["sites"], key=lambda site: site["group"])
+        if table["total_draws"]
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()

@@ -1,0 +1,211 @@
+"""`Job`: the life of one call, which is the same for sampling, prediction and fitting.
+
+A job puts the options in force, recognises a stored run, opens the sink, holds signals back until
+the work is safe, and tells the user how to go on. A driver keeps its own loop, and asks the job
+whether a commit or a stop is due.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+from .._cluster.dispatch import Dispatch, require_seen
+from .._cluster.executors import Work, Workers
+from .._collect.output import Output
+from .._collect.sink import Sink
+from .._runtime.budget import Budget, release_freed_memory
+from .._runtime.messages import say, warn
+from .._runtime.options import Options
+from .._runtime.sizes import Bytes
+from .._runtime.timing import Stopwatch
+from .._runtime.types import Device, DeviceName, Json, PyTree
+from .._store.disk import DiskTable
+from .._store.errors import StoreError
+from .._store.location import as_argument
+from .._store.manifest import Manifest
+from .._store.target import Target, field_differences, mismatch
+from .commits import CommitPolicy
+from .fingerprint import Fingerprint
+from .recognising import recognise, stored_fingerprint
+from .signals import DeferredSignals
+from .subject import Subject
+from .surroundings import in_force
+from .verdict import Verdict
+
+
+class Job:
+    """One call. Enter it, `open` its output, and `run` the driver's loop."""
+
+    device: Device | None
+    budget: Budget
+    policy: CommitPolicy
+    fingerprint: Fingerprint
+    """What the store says of the call. It is set only where there is a store to write to."""
+
+    def __init__(
+        self,
+        remembered: Options | None = None,
+        *,
+        target: Target | None = None,
+        memory_budget: Bytes | Budget | None = None,
+        device: DeviceName | None = None,
+        data: PyTree = None,
+    ) -> None:
+        """`remembered` and `data` are as for `in_force`. The other arguments beat any option."""
+        self.target = target or Target()
+        self.watch = Stopwatch()
+        self.workers: Workers | None = None
+        self._sink: Sink | None = None
+        self._memory_budget = memory_budget
+        self._in_force = in_force(remembered or Options(), Options(device=device), data)
+        self._signals = DeferredSignals()
+        self._has_told = False
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            self.device = stack.enter_context(self._in_force)
+            self.budget = Budget.of(self._memory_budget)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exc_info: Any) -> None:
+        self._stack.__exit__(*exc_info)
+
+    @functools.cached_property
+    def stored(self) -> Manifest | None:
+        """The table that this call is to resume. Asking refuses a path that is not ours."""
+        return self.target.inspect()
+
+    @property
+    def sink(self) -> Sink:
+        """What `open` has opened."""
+        assert self._sink is not None
+        return self._sink
+
+    @property
+    def budget_for_workers(self) -> int | None:
+        """A default is left to each worker's own machine."""
+        return self.budget.nbytes if self.budget.is_given else None
+
+    def hire(self, executor: Any, work: Work, parts: dict[str, Any]) -> Workers:
+        """Send an executor's workers what they need. The arguments are those of `Workers`."""
+        self.workers = self._stack.enter_context(Workers(executor, work, parts))
+        return self.workers
+
+    def open(self, output: Output, subject: Callable[[], Subject] | None = None) -> Sink:
+        """Open the table, new or resumed. Whatever refuses does so before the store is changed.
+
+        `subject` is called only for a table on disk. Without it, the table cannot be resumed.
+        """
+        output.require_budget()
+        info: Json = {}
+        verdict = Verdict()
+        if subject is not None and not output.placement.in_memory:
+            info, verdict = self._identify(output, subject())
+            release_freed_memory()
+        admit = None if self.workers is None else functools.partial(require_seen, self.workers)
+        sink = Sink.open(output, info=info, resumed=self.stored, admit=admit)
+        self._adopt(sink, output.checkpoint_bytes)
+        if verdict.drift and self.sink.writer is not None:
+            warn(verdict.drift_warning)
+        elif verdict.unchecked:
+            say(f"taking up {self.sink.location}. {verdict.caveat}")
+        return self.sink
+
+    def dispatch(self) -> Dispatch:
+        """The client's side of the work, for a job that has workers."""
+        assert self.workers is not None
+        return Dispatch(self.workers, self.sink, self.watch, self.is_stopping)
+
+    def is_stopping(self) -> bool:
+        """Whether the driver should commit what it has and return. Any thread may ask."""
+        return self._signals.received is not None
+
+    def run(
+        self,
+        work: Callable[[], bool],
+        progress: Callable[[], str | None],
+        share: Callable[[], None] | None = None,
+    ) -> None:
+        """Do the work, with Ctrl-C and SIGTERM held back until it is safe, and close the sink.
+
+        A job that has opened nothing, as a fit without a store, is stopped in the same way.
+
+        :param work: goes on until the job is stopping, commits, and says whether it is over.
+        :param progress: how much is committed, in words, or `None` if nothing worth a mention.
+        :param share: hands the results so far to the user, before a signal takes effect.
+        """
+        try:
+            with contextlib.closing(self._sink) if self._sink else contextlib.nullcontext():
+                while not self._run_until_signal(work, progress, share):
+                    say("the signal's handler has returned, so the run goes on.")
+        except BaseException as error:
+            if isinstance(error, StoreError) and self._sink is not None:  # it names the store
+                self._sink.keep()
+            if not self._has_told:
+                self._leave(type(error).__name__, progress())
+            raise
+
+    def _adopt(self, sink: Sink, checkpoint_bytes: int) -> None:
+        self._sink, self.policy = sink, CommitPolicy(checkpoint_bytes)
+        self._stack.callback(sink.close)
+
+    def _run_until_signal(
+        self,
+        work: Callable[[], bool],
+        progress: Callable[[], str | None],
+        share: Callable[[], None] | None,
+    ) -> bool:
+        with self._signals:
+            is_over = work()
+            if self._sink is not None:
+                self._sink.flush()
+        if self._signals.received is None:
+            return True
+        self._leave(self._signals.received.name, progress())
+        if share is not None:
+            share()
+        self._signals.deliver()
+        self._has_told = False  # the user's own handler has returned
+        return is_over
+
+    def _leave(self, cause: str, progress: str | None) -> None:
+        if progress is None:
+            return
+        self._has_told, stopped = True, f"stopped by {cause}, with {progress}"
+        if (root := self.sink.target.root) is None:
+            say(
+                f'{stopped} in memory. To make a run resumable, pass store= and if_exists="resume".'
+            )
+            return
+        self.sink.leave()
+        store = as_argument(root)
+        say(f'{stopped} committed. To go on, run it again with store={store}, if_exists="resume".')
+
+    def _identify(self, output: Output, subject: Subject) -> tuple[Json, Verdict]:
+        """The `info` to write into the manifest, if any, and the verdict on a stored table."""
+        verdict = Verdict()
+        if self.stored is not None:
+            verdict = self._recognise(self.stored, output, subject)
+            if (known := stored_fingerprint(self.target.location, self.stored.info)) is not None:
+                self.fingerprint = known
+                return {}, verdict
+        self.fingerprint = Fingerprint.take(subject)
+        info = {"kind": subject.kind, **subject.info, "fingerprint": self.fingerprint.to_json()}
+        return info, verdict
+
+    def _recognise(self, stored: Manifest, output: Output, subject: Subject) -> Verdict:
+        location = self.target.location
+        verdict = recognise(location, stored.info, subject)
+        faults = verdict.faults
+        if stored.info.get("kind") == subject.kind:
+            # Other fields are cause enough, and make any program differ.
+            if fields := field_differences(stored.schema, output.schema):
+                faults = [*(fault for fault in faults if "traced program" not in fault), *fields]
+            faults = faults or subject.conflicts(
+                DiskTable(location, self.target.table), verdict.is_proven
+            )
+        if faults:
+            raise mismatch(self.target, faults)
+        return verdict

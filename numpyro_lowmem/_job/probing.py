@@ -1,0 +1,162 @@
+"""Comparing functions by their values and gradients, where their traces cannot be compared.
+
+The points and the sketches are stored data. A change to them needs a new fingerprint version.
+"""
+
+import contextlib
+import functools
+import math
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._runtime.budget import release_freed_memory
+from .._runtime.devices import to_host
+from .._runtime.types import PyTree, Shape
+from .._tracing.compiling import compile_for
+from .._tracing.traced import Traced
+
+# How far from the centre each point lies. The last is as far as NumPyro's own first points.
+SCALES = (0.1, 0.5, 1.0, 2.0)
+# A few of float32's steps: enough to round everything anew, and to change nothing else.
+_NUDGE = 4e-7
+_NOISE_MARGIN = 16
+_ABSOLUTE = 1e-6
+_PIECE = 2**16
+
+Sketch = list[float]
+"""An array as four numbers: how many values are not finite, its norm, and two weighted sums."""
+Reading = list[float]
+"""A sketch, and then how far it moved when the point was nudged."""
+
+
+def scattered(shape: Shape, name: str, point: int) -> np.ndarray:
+    """Values for an input at a point: floats around zero, or else whole numbers from zero up."""
+    # NumPy promises never to change this generator's stream, and JAX does not.
+    stream = np.random.RandomState(zlib.crc32(f"{name} {point}".encode(errors="replace")))
+    if jnp.issubdtype(shape.dtype, jnp.inexact):
+        return np.asarray(SCALES[point] * stream.uniform(-1, 1, shape.shape), shape.dtype)
+    return np.asarray(stream.randint(0, 2**15, shape.shape)).astype(shape.dtype)
+
+
+def scattered_tree(shapes: PyTree, name: str, point: int) -> PyTree:
+    return jax.tree.map_with_path(
+        lambda path, shape: scattered(shape, name + jax.tree_util.keystr(path), point), shapes
+    )
+
+
+def sketch(tree: PyTree) -> Sketch:
+    """Numbers that any change of the arrays moves, in proportion to the change."""
+    unusable, squares, sums, count = 0, 0.0, np.zeros(2), 0
+    for leaf in jax.tree.leaves(tree):
+        flat = np.ravel(to_host(leaf))
+        flat = flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat
+        for start in range(0, flat.size, _PIECE):
+            values = flat[start : start + _PIECE].astype(np.float64)
+            is_usable = np.abs(values) < 1e30
+            values[~is_usable] = 0
+            unusable += values.size - int(is_usable.sum())
+            squares += float(np.square(values).sum())
+            # Each piece has the weights in another order, so that pieces cannot change places.
+            weights = _weights()[:, (count * 7919) % _PIECE :][:, : values.size]
+            sums += (weights * values).sum(1)
+            count += 1
+    return [unusable, math.sqrt(squares), *sums.tolist()]
+
+
+@functools.cache
+def _weights() -> np.ndarray:
+    """Of either sign, and none near zero."""
+    drawn = np.random.RandomState(0).uniform(-1, 1, (2, 2 * _PIECE))
+    return drawn + np.copysign(0.5, drawn)
+
+
+def distance(one: Sequence[float], other: Sequence[float]) -> float:
+    """How far apart two sketches are, in the units of their arrays."""
+    return max(abs(a - b) for a, b in zip(one[1:4], other[1:4], strict=True))
+
+
+def are_close(
+    was: Sequence[float], now: Sequence[float], tolerance: float, noise: float = 0
+) -> bool:
+    allowed = tolerance * max(was[1], now[1]) + _NOISE_MARGIN * noise
+    return was[0] == now[0] and distance(was, now) <= allowed
+
+
+def readings_agree(
+    was: Sequence[Reading | None], now: Sequence[Reading | None], tolerance: float
+) -> bool:
+    """Whether a result is the same, up to rounding, at all the points at which both have it."""
+    pairs = [(a, b) for a, b in zip(was, now, strict=True) if a and b]
+    # At a far point, one device may overflow where another does not.
+    alike = [(a, b) for a, b in pairs if a[0] == b[0]] or pairs
+    floor = _ABSOLUTE / _NOISE_MARGIN
+    return all(are_close(a, b, tolerance, a[4] + b[4] + floor) for a, b in alike)
+
+
+def read_at(
+    function: Callable[[PyTree], Mapping[str, PyTree]], point: PyTree
+) -> dict[str, Reading]:
+    """A reading of each result. The nudge shows how much is rounding, as where sums cancel."""
+    sketches = [
+        {label: sketch(value) for label, value in function(inputs).items()}
+        for inputs in (point, jax.tree.map(_nudged, point))
+    ]
+    return {
+        label: [float(f"{x:.9g}") for x in (*found, distance(found, sketches[1][label]))]
+        for label, found in sketches[0].items()
+    }
+
+
+def _nudged(values: Any) -> Any:
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        return values
+    factors = np.resize(1 + _NUDGE * _weights()[0, :4099].astype(np.float32), values.shape)
+    return (to_host(values) * factors).astype(values.dtype)
+
+
+def readings(
+    function: Callable[[PyTree], Mapping[str, PyTree]], point: Callable[[int], PyTree]
+) -> dict[str, list[Reading | None]]:
+    """For each result, a reading at each point, or `None` where the function failed."""
+    taken = []
+    for number in range(len(SCALES)):
+        found: dict[str, Reading] = {}
+        with contextlib.suppress(Exception):  # the points are ours, so the user is not at fault
+            found = read_at(function, point(number))
+        taken.append(found)
+    labels = dict.fromkeys(label for found in taken for label in found)
+    return {label: [found.get(label) for found in taken] for label in labels}
+
+
+def compiled(traced: Traced, example: PyTree, held: PyTree) -> Callable[[PyTree], PyTree]:
+    """A traced function of `(point, held)`, compiled, as one of the point."""
+    bare = traced.without_constants()
+
+    def probe(constants: list[Any], point: PyTree, held: PyTree) -> PyTree:
+        return bare.with_constants(constants)(point, held)
+
+    program = compile_for(probe, traced.constants, example, held, quick=True)
+    release_freed_memory()
+    constants = jax.device_put(traced.constants)
+    return lambda point: program(constants, point, held)
+
+
+def read_gradient(function: Callable[[PyTree], Any], point: PyTree) -> dict[str, Reading]:
+    """Readings of a scalar function's "value" and "gradient" at one point."""
+
+    def both(point: PyTree, _: None) -> dict[str, PyTree]:
+        value, gradient = jax.value_and_grad(function)(point)
+        return {"value": value, "gradient": gradient}
+
+    with exactly():
+        return read_at(compiled(Traced.of(both, point, None), point, None), point)
+
+
+def exactly() -> contextlib.AbstractContextManager[object]:
+    """Recent GPUs multiply matrices in reduced precision unless they are told not to."""
+    return jax.default_matmul_precision("highest")

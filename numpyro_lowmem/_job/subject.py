@@ -1,0 +1,86 @@
+"""What a driver tells the job about its call, for the call's fingerprint."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import jax
+
+from .._runtime.types import Arguments, Device, Json, PyTree
+from .._store.disk import DiskTable
+from .._tracing.traced import Traced
+
+Kind = Literal["mcmc", "prediction", "svi"]
+
+
+class Results(NamedTuple):
+    """What a user's function computes, under labels for people: "the log density of 'y'"."""
+
+    values: dict[str, PyTree]
+    draws: dict[str, PyTree]
+    """These depend on a random stream, so their dataflow is compared and not their numbers."""
+    objective: jax.Array | None = None
+    """The scalar whose gradient is compared."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UserFunction:
+    """A model, a guide, an optimiser, a loss or a `postprocess_fn`, as a function of arrays."""
+
+    name: str
+    """As in a sentence: "the model"."""
+    compute: Callable[[dict[str, PyTree], PyTree], Results]
+    """Takes a point and `held`."""
+    point: Callable[[int], dict[str, PyTree]]
+    """Gives the inputs, by name, at each of the points at which versions are compared."""
+    held: PyTree = None
+    """Inputs that are too large to vary or to differentiate."""
+    sites: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The kind and the shape of each sample site, in the order in which they are met."""
+    tolerance: float = 1e-4
+    """How far rounding may move its values, over their size."""
+    is_traced_alike: bool = True
+    """False if the same code is traced otherwise in each process, as enumeration is."""
+
+
+def _no_conflicts(table: DiskTable, is_proven: bool) -> list[str]:
+    return []
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Subject:
+    """Everything that decides the results of a call."""
+
+    kind: Kind
+    device: Device | None
+    settings: Mapping[str, str]
+    """These must match exactly."""
+    call: Arguments
+    functions: Sequence[UserFunction]
+    objects: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The settings of a kernel, a guide or a loss. Another version may have more or fewer."""
+    data: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Arguments and closed-over arrays. They may differ where it is proven that they are unused."""
+    steps: Mapping[str, Traced] = dataclasses.field(default_factory=dict)
+    """The functions as NumPyro puts them together, with none of our loop around them."""
+    enumerates: bool = False
+    """Whether the `steps` sum latents out. Funsor does that in the order of a set."""
+    start: Mapping[str, PyTree] = dataclasses.field(default_factory=dict)
+    """Where the work begins."""
+    surroundings: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """What else may change the last bits of the results."""
+    libraries: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Versions that decide the traces, beyond those that are found unasked."""
+    only_in_steps: Sequence[str] = ()
+    """Code of the user's that no function above shows, and so goes unchecked in other versions."""
+    unseen: Sequence[str] = ()
+    """What is never checked."""
+    info: Json = dataclasses.field(default_factory=dict)
+    """What the manifest says of the call, beside its fingerprint."""
+    released: Callable[[], Json] = dict
+    """Makes the fingerprint that release 0.1.0 would have taken."""
+    conflicts: Callable[[DiskTable, bool], list[str]] = _no_conflicts
+    """Why a stored table with this fingerprint still cannot be resumed.
+
+    It is also told whether the dataflow has proven the functions to be the same.
+    """

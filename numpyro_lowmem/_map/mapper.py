@@ -1,0 +1,209 @@
+"""`Mapper`: a function of one draw, compiled for a batch of draws that fits the memory."""
+
+import copy
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.stages import Compiled
+
+from .._collect.placement import BLOCK_BYTES
+from .._collect.pool import BlockPool
+from .._runtime.budget import Budget, available_memory, release_freed_memory, usable_cores
+from .._runtime.devices import computing_on
+from .._runtime.forecast import device_room, temporary_bytes
+from .._runtime.forks import require_own_threads
+from .._runtime.messages import warn
+from .._runtime.sizes import format_bytes
+from .._runtime.types import Device
+from .._tracing.census import Census
+from .._tracing.compiling import ProgramCache, compile_for, shapes_on, zeros_for
+from .._tracing.identity import program_key
+from .._tracing.traced import Traced
+from .function import DrawFunction, row_bytes
+from .rows import Rows
+
+
+class CompiledBatch(NamedTuple):
+    """The compiled function, and what makes a block for it to fill."""
+
+    call: Compiled
+    new_block: Callable[[], list[Any]]
+
+
+class Mapper:
+    """Computes a function for some rows of its inputs. Call `fit` first."""
+
+    def __init__(
+        self,
+        function: DrawFunction,
+        rows: Mapping[str, Rows],
+        *,
+        budget: Budget,
+        cache: ProgramCache[CompiledBatch],
+        device: Device | None = None,
+        vectorize: bool = False,
+    ) -> None:
+        """With `vectorize`, the draws of a batch are computed at once, and not one by one."""
+        require_own_threads("JAX")
+        self.function, self.vectorize = function, vectorize
+        # Each holds what it has read ahead, so each mapper needs its own.
+        self.rows = {name: copy.copy(rows[name]) for name in function.inputs}
+        self.census = Census(*(stage.jaxpr for stage in function.stages))
+        self.size = 0
+        """The most draws in a batch."""
+        self._budget, self._cache, self._device = budget, cache, device
+        # Passed in, as stock's `lax.map` passes them. Compiled in, XLA would round otherwise.
+        self._constants = jax.device_put([stage.constants for stage in function.stages], device)
+
+    def fit(self, most: int, exact: bool = False) -> int:
+        """Choose the batch size, at most `most`, and compile. With `exact`, take it on trust."""
+        size = most
+        if not exact:
+            size = min(
+                most,
+                min(BLOCK_BYTES, self._budget.batch_inputs) // max(self.input_bytes, 1),
+                min(2 * BLOCK_BYTES, self._budget.between_stages) // max(self.between_bytes, 1),
+                self._room() // max(self._intermediate_bytes() * self.vectorize, 1),
+            )
+        self._compile(max(size, 1))
+        while not exact and self.size > 1 and self._needs() > self._room() + self._least_needs():
+            self._compile(self.size // 2)
+        return self.size
+
+    @property
+    def input_bytes(self) -> int:
+        """What it reads for one draw."""
+        return sum(rows.row_bytes for rows in self.rows.values())
+
+    @property
+    def between_bytes(self) -> int:
+        """What its earlier stages hand on for one draw."""
+        return sum(row_bytes(stage.leaf_shapes) for stage in self.function.stages[:-1])
+
+    @property
+    def copied_bytes(self) -> int:
+        """The data that was in NumPy, and is now on the device too."""
+        return sum(stage.host_bytes for stage in self.function.stages)
+
+    @property
+    def temporary_bytes(self) -> int:
+        return temporary_bytes(self._compiled)
+
+    @property
+    def most_threads(self) -> int:
+        """How many batches may run at once. Threads share the cores of one CPU device."""
+        placed = jax.tree.leaves(self._compiled.output_shardings)
+        on_one_cpu = all([d.platform for d in s.device_set] == ["cpu"] for s in placed)
+        if not on_one_cpu or self.census.calls_python:
+            return 1
+        each = self._needs() + self.size * self.input_bytes
+        return max(min(usable_cores(), self._room() // max(each, 1)), 1)
+
+    def read(self, start: int, stop: int) -> list[np.ndarray]:
+        """The inputs of a batch."""
+        held = self._budget.batch_inputs // max(len(self.rows), 1)
+        return [rows.read(start, stop - start, self.size, held) for rows in self.rows.values()]
+
+    def call(self, block: list[Any], inputs: list[np.ndarray], count: int) -> list[Any]:
+        """Fill the first `count` rows of a block from `pool`, which is used up, and wait."""
+        return jax.block_until_ready(
+            self._compiled(block, self._constants, inputs, np.int32(count))
+        )
+
+    def compute(self, start: int, stop: int) -> Iterator[list[np.ndarray]]:
+        """The results for some rows, batch by batch, with nothing overlapped or reused."""
+        require_own_threads("JAX")
+        for first in range(start, stop, self.size):
+            count = min(self.size, stop - first)
+            arrays = self.call(self.pool.take(), self.read(first, first + count), count)
+            yield [np.asarray(array)[:count] for array in arrays]
+
+    def shrink(self, error: Exception) -> None:
+        """Halve the batch if the device has run out of memory. Any other error is raised."""
+        if "RESOURCE_EXHAUSTED" not in str(error) and "out of memory" not in str(error).lower():
+            raise error
+        if self.size == 1:
+            raise MemoryError(
+                f"The device ran out of memory on a single draw, which needs about "
+                f"{format_bytes(self._needs())}. Return fewer sites, or pass device='cpu'."
+            ) from error
+        warn(f"The device ran out of memory on {self.size} draws; going on with {self.size // 2}.")
+        self._compile(self.size // 2)
+
+    def _needs(self) -> int:
+        return self.temporary_bytes + 2 * self.size * row_bytes(self.function.results)
+
+    def _least_needs(self) -> int:
+        """The model's own step, which no batch size can shrink."""
+        results = self.between_bytes + row_bytes(self.function.results)
+        return self._intermediate_bytes() + 2 * results
+
+    def _intermediate_bytes(self) -> int:
+        """Every value that the stages' own equations make for one draw."""
+        equations = (equation for stage in self.function.stages for equation in stage.jaxpr.eqns)
+        made: Iterator[Any] = (var.aval for equation in equations for var in equation.outvars)
+        return row_bytes([aval for aval in made if hasattr(aval, "dtype")])
+
+    def _room(self) -> int:
+        """What a batch may take of the device. On the CPU, that comes out of the budget."""
+        if (free := device_room(self._device)) is not None:
+            return free // 2
+        return min(self._budget.batch, available_memory() // 2, 8 * BLOCK_BYTES)
+
+    def _compile(self, size: int) -> None:
+        self.size = size
+        self._compiled, new_block = self._cache.get(self._key(), self._build)
+        self.pool = BlockPool(new_block)
+        release_freed_memory()
+
+    def _key(self) -> Hashable:
+        stages = tuple(map(program_key, self.function.stages))
+        placed = tuple(leaf.sharding for leaf in jax.tree.leaves(self._constants))
+        return stages, self.function.reads, placed, self.size, self.vectorize, self._device
+
+    def _build(self) -> CompiledBatch:
+        size, names, reads = self.size, list(self.rows), self.function.reads
+        stages = [stage.without_constants() for stage in self.function.stages]
+        width = size if self.vectorize else None
+
+        def predict_batch(block: list[Any], constants: Any, inputs: list[Any], count: Any) -> Any:
+            known = dict(zip(names, inputs, strict=True))
+            results: list[Any] = []
+            for stage, own, read in zip(stages, constants, reads, strict=True):
+                into = block
+                if stage is not stages[-1]:
+                    into = [jnp.zeros((size, *x.shape), x.dtype) for x in stage.leaf_shapes]
+                arguments = [*(known[name] for name in read), *results]
+                results = _map_stage(stage.with_constants(own), arguments, into, width, count)
+            return results
+
+        rows = self.function.results, [rows.row for rows in self.rows.values()]
+        batches = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), rows)
+        block, inputs = shapes_on(self._device, batches)
+        with computing_on(self._device):
+            examples = block, self._constants, inputs, np.int32(0)
+            compiled = compile_for(predict_batch, *examples, donate=0)
+            return CompiledBatch(compiled, zeros_for(compiled, 0, block))
+
+
+def _map_stage(
+    stage: Traced, inputs: list[Any], into: list[Any], width: int | None, count: Any
+) -> list[Any]:
+    if width is not None and into:
+        if inputs:
+            return jax.vmap(stage, axis_size=width)(*inputs)
+        return [jnp.broadcast_to(value, (width, *jnp.shape(value))) for value in stage()]
+
+    def fill(i: Any, into: list[Any]) -> list[Any]:
+        values = stage(*(jax.lax.dynamic_index_in_dim(rows, i, keepdims=False) for rows in inputs))
+        return [
+            jax.lax.dynamic_update_index_in_dim(rows, jnp.asarray(value, rows.dtype), i, 0)
+            for rows, value in zip(into, values, strict=True)
+        ]
+
+    # A traced trip count skips the padding, and keeps XLA from unrolling a batch of one into
+    # code that rounds otherwise.
+    return jax.lax.fori_loop(0, count, fill, into)

@@ -1,0 +1,235 @@
+"""What decides a run's draws, for its fingerprint."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import _upstream
+from .._collect.pipeline import restore_state
+from .._job import probing, released
+from .._job.job import Job
+from .._job.recognising import described_data
+from .._job.sites import discrete_latents, model_function
+from .._job.subject import Results, Subject, UserFunction
+from .._job.surroundings import environment, is_cpu
+from .._results import flaws
+from .._results.posterior import RunFacts
+from .._runtime.devices import uses_x64
+from .._runtime.types import Device, Json, ModelTrace, Position, PyTree
+from .._store.disk import DiskTable
+from .._tracing.digests import array_digest, constructor_settings, describe, tree_digest
+from .._tracing.models import plate_dims
+from .kernels import Kernel, inner_kernels, is_stocks
+from .program import Program
+from .schedule import Schedule
+
+# At a checkpoint the gradient is a small difference of large sums.
+_TOLERANCES = {"value": 1e-4, "gradient": 1e-2}
+
+
+def subject_of(program: Program, job: Job, facts: RunFacts | None = None) -> Subject:
+    """Without `facts` it is only for comparing, as on a worker."""
+    request, position = program.request, program.position(program.state)
+    functions, trace = _functions(program, position)
+    settings = {**_settings(program), "jit_model_args": str(request.jit_model_args)}
+    if request.model is None and program.arguments:  # no trace of a model shows their values
+        settings["the arguments"] = tree_digest(program.arguments)
+    sampled = set(position) if isinstance(position, dict) else set()
+    remembers = _upstream.remembers_first_init(request.kernel)
+    own_code = (request.model, _upstream.potential_fn(request.kernel), request.postprocess_fn)
+    return Subject(
+        kind="mcmc",
+        device=_device(program),
+        settings={name: str(value) for name, value in settings.items()},
+        objects=_kernel_settings(request.kernel),
+        call=request.call,
+        data=described_data(request.call, *own_code),
+        functions=functions,
+        steps={"the kernel's step": program.step},
+        enumerates=bool(discrete_latents(trace) - sampled),
+        start={} if remembers else {"the initial state": position},
+        surroundings=_surroundings(program),
+        only_in_steps=["the kernel's own code, and functions that it was given"],
+        info={} if facts is None else _info(program, job, facts, trace),
+        released=lambda: _released_fingerprint(program),
+        conflicts=lambda table, is_proven: _conflicts(program, facts, table, is_proven),
+    )
+
+
+def misconstrained_note(program: Program, table: DiskTable) -> Json | None:
+    """Which draws in a table that is being resumed are wrong, if release 0.1.0 stored any."""
+    info = table.manifest.info
+    if not released.is_released(info["fingerprint"]):
+        return info.get(flaws.KEY)
+    if not program.misconstrained:
+        return None
+    position: Any = program.position(program.state)
+    # Whatever else is among the sites is deterministic, and was computed from the wrong values.
+    sites = [
+        s for s in program.selection.actions if s in program.misconstrained or s not in position
+    ]
+    return flaws.flaw(sites, table.layout.by_chain(table.counts))
+
+
+def _info(program: Program, job: Job, facts: RunFacts, trace: ModelTrace) -> Json:
+    request = program.request
+    info = {
+        "schedule": {name: n for name, n in vars(request.schedule).items() if name != "num_draws"},
+        "lifted_bytes": request.lifted_bytes,
+        "facts": vars(dataclasses.replace(facts, dims=plate_dims(trace))),
+    }
+    if job.stored is not None and job.stored.info.get("kind") == "mcmc":
+        table = DiskTable(job.target.location, job.target.table)
+        if note := misconstrained_note(program, table):
+            info[flaws.KEY] = note
+    return info
+
+
+def _functions(program: Program, position: Position) -> tuple[list[UserFunction], ModelTrace]:
+    """The user's functions, and the trace of the model if there is one."""
+    request, functions = program.request, []
+    trace: ModelTrace = {}
+
+    def of_position(name: str, function: Any, is_scalar: bool) -> UserFunction:
+        def compute(point: dict[str, PyTree], _: None) -> Results:
+            value = jax.tree.map(jnp.asarray, function(point["the position"]))
+            return Results({f"the value of {name}": value}, {}, value if is_scalar else None)
+
+        def point(number: int) -> dict[str, PyTree]:
+            tree = probing.scattered_tree(position, "position", number)
+            return {"the position": jax.tree.map(_as_small_count, tree)}
+
+        return UserFunction(name=name, compute=compute, point=point)
+
+    if request.model is not None:
+        function, trace = model_function("the model", request.model, request.call)
+        functions.append(function)
+    elif (potential := _upstream.potential_fn(request.kernel)) is not None:
+        functions.append(of_position("potential_fn", potential, True))
+    if request.postprocess_fn is not None or not is_stocks(request.kernel.postprocess_fn):
+        postprocess = request.postprocess_fn or request.kernel.postprocess_fn(*request.call)
+        functions.append(of_position("postprocess_fn", postprocess, False))
+    return functions, trace
+
+
+def _as_small_count(values: np.ndarray) -> np.ndarray:
+    """Nothing says how many values a discrete site has, but it has 0 and most likely 1."""
+    return np.asarray(values % 2, values.dtype) if values.dtype.kind in "iu" else values
+
+
+def _settings(program: Program) -> Json:
+    request, method = program.request, program.request.method
+    separate = request.chains.count == 1 or method in ("sequential", "parallel")
+    method_name = method if isinstance(method, str) else "a callable"
+    return {
+        "rng_key": array_digest(request.rng_key),
+        "num_warmup": request.num_warmup,
+        "thinning": request.schedule.thinning,
+        "num_chains": request.chains.count,
+        "chain_method": "sequential or parallel" if separate else method_name,
+        "x64": uses_x64(),
+        "kernel": type(request.kernel).__name__,
+        "postprocess_fn": "absent" if request.postprocess_fn is None else "given",
+        "post_warmup_state": tree_digest(request.warm_state),
+        "init_params": tree_digest(request.init_params),
+    }
+
+
+def _kernel_settings(kernel: Kernel, prefix: str = "the kernel's ") -> dict[str, str]:
+    inner = dict(inner_kernels(kernel))
+    settings = constructor_settings(kernel, prefix, skipped=inner)
+    for name, part in inner.items():
+        settings[prefix + name] = type(part).__name__
+        settings.update(_kernel_settings(part, f"{prefix}{name}."))
+    return settings
+
+
+def _device(program: Program) -> Device:
+    return min(jax.tree.leaves(program.state)[0].devices(), key=lambda device: device.id)
+
+
+def _surroundings(program: Program) -> dict[str, str]:
+    return {"a device per chain": str(program.request.chains.transform is jax.pmap)}
+
+
+def _conflicts(
+    program: Program, facts: RunFacts | None, table: DiskTable, is_proven: bool
+) -> list[str]:
+    schedule, info = program.request.schedule, table.manifest.info
+    if facts is not None and set(RunFacts.stored(table).recomputed) != set(facts.recomputed):
+        return ['the sites that are kept as "recompute" differ']
+    steps = {name: info["schedule"][name] for name in ("warmup_steps", "first_step", "thinning")}
+    was = Schedule(**steps, num_draws=table.layout.num_draws)
+    if was.num_draws > schedule.num_draws or was.first_step != schedule.first_step:
+        return [
+            f"it is for {was.total_steps} steps and {was.num_draws} draws, and this call for "
+            f"{schedule.total_steps} and {schedule.num_draws}; num_samples can only grow, and "
+            "by a multiple of thinning"
+        ]
+    if table.layout.lane_width != program.request.chains.width:
+        return ['its chains advanced together, so it needs chain_method="parallel" and no executor']
+    return [] if is_proven else _checkpoint_differences(program, table)
+
+
+def _checkpoint_differences(program: Program, table: DiskTable) -> list[str]:
+    """Evaluate the model where the first chain stands, and compare with what its state says.
+
+    Unlike the fingerprint's own points, that is where the posterior is. So it shows an edit that is
+    small beside the data, and it serves for a store of any release.
+    """
+    request, commit = program.request, table.last_commit(0)
+    potential = _upstream.model_potential(request.kernel, *request.call)
+    # On an accelerator, the run itself may have multiplied matrices in reduced precision.
+    was_on_cpu = is_cpu(table.manifest.info["fingerprint"]["environment"])
+    if potential is None or not commit.notes or not was_on_cpu:
+        return []
+    state: Any = restore_state(program.state, commit)
+    if request.chains.width > 1:
+        state = jax.tree.map(lambda leaf: leaf[0], state)
+    # Until it has moved, a state that the user gave may have the energy of other data.
+    if tree_digest(state.z) == tree_digest(program.position(program.state)):
+        return []
+    now = {}
+    with contextlib.suppress(Exception):  # as where only forward mode can differentiate it
+        now = probing.read_gradient(potential, state.z)
+    was = {
+        "value": probing.sketch(state.potential_energy),
+        "gradient": probing.sketch(state.z_grad),
+    }
+    return [
+        f"the {name} of the potential differs where the first chain stands"
+        for name, reading in now.items()
+        if not probing.are_close(was[name], reading, _TOLERANCES[name], reading[4] + 1e-5)
+    ]
+
+
+def _released_fingerprint(program: Program) -> Json:
+    request, device = program.request, _device(program)
+    position, one = (
+        program.position(program.given_state),
+        request.chains.of_chain(program.given_state),
+    )
+    if request.model is None:
+        model = released.potential_identity(_upstream.potential_fn(request.kernel), position)
+    else:
+        model = released.model_identity(request.model, request.call)
+    # That release did not correct stock's constraining, nor prune what it traced.
+    functions = program.step_function(), program.draw_function([])
+    jaxprs = [jax.jit(function).trace(one, program.arguments).jaxpr for function in functions]
+    is_repeatable = device.platform == "cpu" and not _upstream.remembers_first_init(request.kernel)
+    return {
+        "settings": {
+            **_settings(program),
+            **describe(request.call.args, "the model's args"),
+            **describe(request.call.kwargs, "the model's kwargs"),
+        },
+        "kernel": _kernel_settings(request.kernel),
+        "model": model,
+        "program": released.census_digests(jaxprs),
+        "start": tree_digest(position) if is_repeatable else None,
+        "environment": {**environment(device), **_surroundings(program)},
+    }

@@ -1,0 +1,107 @@
+"""Constraining a latent whose support depends on another latent.
+
+Stock replays the model for each draw only if a support is a plain interval or lower bound made of
+arrays. For any other form (an upper bound, `to_event`, `ImproperUniform`, ...) it applies the
+bounds of the model's first trace to every draw. The chain is right, since the potential always
+replays the model, but the draws are wrong. docs/upstream/dependent-support has the patch.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro import handlers
+from numpyro.distributions.constraints import Constraint
+from numpyro.infer.util import constrain_fn
+from numpyro.primitives import Messenger
+
+from .._runtime.devices import to_host
+from .._runtime.types import Arguments, Model
+from .._tracing.dataflow import dataflow
+from .._tracing.traced import Traced
+
+Sites = dict[str, Any]
+Constrain = Callable[[Sites], Sites]
+
+
+class SupportWatch(Messenger):
+    """While a step is traced, notices whether any latent's support is computed."""
+
+    has_computed_support = False
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample" and not msg["is_observed"]:
+            with contextlib.suppress(AttributeError, NotImplementedError):
+                self.has_computed_support |= not _is_fixed(msg["fn"].support)
+
+
+def misconstrained_sites(
+    stock: Constrain, model: Model, call: Arguments, position: Sites, may_be_stale: bool
+) -> list[str]:
+    """The latents that stock's function gets wrong.
+
+    With `may_be_stale`, the kernel was initialised by an earlier call, and bounds that are plain
+    numbers may have changed since.
+    """
+
+    def both(position: Sites) -> list[Any]:
+        given = stock(position)
+        right = _replayed(given, model, call, position)
+        names.extend(name for name in position if name in given and name in right)
+        return [x for name in names for x in (given[name], right[name])]
+
+    names: list[str] = []
+    traced = Traced.of(both, position)
+    flows = dataflow(traced, list(map(str, range(len(traced.used)))), _constant_name)
+    wrong = []
+    for number, name in enumerate(names):
+        if flows[2 * number].digest == flows[2 * number + 1].digest:
+            continue
+        theirs, ours = (traced.only([2 * number + side]) for side in (0, 1))
+        needs_more = any(new and not old for old, new in zip(theirs.used, ours.used, strict=True))
+        if needs_more or (may_be_stale and not _are_close(theirs(position), ours(position))):
+            wrong.append(name)
+    return wrong
+
+
+def corrected(stock: Constrain, model: Model, call: Arguments, wrong: Collection[str]) -> Constrain:
+    """Stock's function, with the model replayed for the `wrong` latents and what follows them."""
+
+    def constrain(position: Sites) -> Sites:
+        given = stock(position)
+        right = _replayed(given, model, call, position)
+        redone = (name for name in given if name in wrong or name not in position)
+        return {**given, **{name: right[name] for name in redone if name in right}}
+
+    return constrain
+
+
+def _replayed(given: Sites, model: Model, call: Arguments, position: Sites) -> Sites:
+    # What stock hands back untouched is in its support already: a real latent, or a Gibbs site.
+    ready = {name: x for name, x in position.items() if given.get(name, x) is x}
+    free = {name: x for name, x in position.items() if name not in ready}
+    known = handlers.substitute(handlers.seed(model, 0), data=ready)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # `init` has given the model's warnings
+        return constrain_fn(known, call.args, call.kwargs, free, return_deterministic=True)
+
+
+def _constant_name(constant: Any) -> str:
+    """Data is not worth hashing here: within one trace, an array is the same object."""
+    return repr(to_host(constant).tolist()) if constant.shape == () else str(id(constant))
+
+
+def _are_close(one: list[Any], other: list[Any]) -> bool:
+    return bool(np.allclose(one[0], other[0], rtol=1e-5, atol=1e-7, equal_nan=True))
+
+
+def _is_fixed(part: object) -> bool:
+    if isinstance(part, Constraint):
+        return all(map(_is_fixed, vars(part).values()))
+    if isinstance(part, tuple | list):
+        return all(map(_is_fixed, part))
+    is_plain = isinstance(part, int | float | str | np.ndarray | np.generic | jax.Array | None)
+    return is_plain and not isinstance(part, jax.core.Tracer)

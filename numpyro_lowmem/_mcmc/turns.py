@@ -1,0 +1,154 @@
+"""The host's loop: lanes take turns on the device, and hand their blocks to the sink."""
+
+import math
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import jax
+
+from .._collect.pipeline import Block
+from .._collect.pool import BlockPool
+from .._job.job import Job
+from .._runtime.budget import release_freed_memory
+from .._runtime.devices import uses_x64
+from .advance import Advance, Counters
+from .lane import Lane
+from .program import Program
+
+# Of the policy's longest gap: the most that a round of turns may take, which leaves room for the
+# call that overruns and for the write; and how far off a lane's next commit is taken to be.
+_LONGEST_ROUND = 0.9
+_NEXT_CHANCE = 0.75
+
+
+class Turns:
+    """Advances lanes in this process. A *turn* is some compiled calls and then one block."""
+
+    def __init__(
+        self,
+        *,
+        lanes: list[Lane],
+        program: Program,
+        advance: Advance,
+        job: Job,
+        show: Callable[[], object] = bool,
+    ) -> None:
+        """`job.watch.workers` lanes run at once. `show` is called whenever one has moved."""
+        self._lanes, self._advance, self._job, self._show = lanes, advance, job, show
+        self._schedule, self._inputs = program.request.schedule, program.inputs
+        self._sink, self._watch, self._workers = job.sink, job.watch, job.watch.workers
+        self._layout = job.sink.table.layout
+        self._draw_bytes = job.sink.table.schema.stored_nbytes * self._layout.lane_width
+        self._x64 = uses_x64()
+        self._failed = False
+        self._phase_began: dict[str, float] = {}
+        self._blocks = BlockPool(advance.new_block)
+        for lane in lanes:
+            lane.pace.overhead = advance.overhead
+
+    @property
+    def _halted(self) -> bool:
+        return self._failed or self._job.is_stopping()
+
+    def reach(self, goal: int, seconds: float = math.inf) -> None:
+        """Give turns to whichever lane is furthest behind."""
+        deadline = time.monotonic() + seconds
+
+        def due(busy: Collection[Lane]) -> Lane | None:
+            self._sink.report()
+            if self._halted or time.monotonic() > deadline:
+                return None
+            waiting = (lane for lane in self._lanes if lane.step < goal and lane not in busy)
+            return min(waiting, key=lambda lane: lane.step, default=None)
+
+        if self._workers == 1:
+            while lane := due(()):
+                self._turn(lane, goal)
+            return
+        running: dict[Future[None], Lane] = {}
+        with ThreadPoolExecutor(self._workers, thread_name_prefix="lowmem-chain") as pool:
+            try:
+                while True:
+                    while len(running) < self._workers and (lane := due(running.values())):
+                        running[pool.submit(self._turn_in_thread, lane, goal)] = lane
+                    if not running:
+                        return
+                    # A signal that lands on another thread does not end a wait on this one.
+                    for future in wait(running, 0.2, FIRST_COMPLETED).done:
+                        del running[future]
+                        future.result()
+                    # Concurrent calls cycle their small buffers through all that compiling has
+                    # freed, and would make it resident again within a second or two.
+                    if not self._sink.table.in_memory:  # beside draws in memory it is little
+                        release_freed_memory()
+            except BaseException:
+                self._failed = True
+                raise
+
+    def _turn_in_thread(self, lane: Lane, goal: int) -> None:
+        with jax.enable_x64(self._x64):  # the caller's may be set for its own thread only
+            self._turn(lane, goal)
+
+    def _turn(self, lane: Lane, goal: int) -> None:
+        schedule = self._schedule
+        first_draw = schedule.draws_at(lane.step)
+        last_draw = self._layout.next_stop(first_draw, self._sink.block_size)
+        stop = min(goal, schedule.step_after(last_draw))
+        if lane.step < schedule.warmup_steps:  # so that every chain is soon drawing
+            stop = min(stop, schedule.warmup_steps)
+        deadline = time.monotonic() + self._turn_seconds(lane)
+        block = self._blocks.take()
+        while True:
+            assert lane.state is not None
+            until = min(stop, lane.step + lane.pace.steps)
+            counters = Counters(lane.step, until, schedule.first_step, first_draw, lane.pace.work)
+            began = time.monotonic()
+            state, block, tally = self._advance(lane.state, block, self._inputs, counters)
+            seconds = time.monotonic() - began
+            self._watch.add("sampling", seconds / self._workers)
+            steps = (tally.step - lane.step) * self._layout.lane_width
+            self._watch.count(steps, int(tally.gradients.sum()))
+            lane.record(state, tally, seconds)
+            self._sink.check()
+            self._show()
+            # A block that is nearly full is finished, which saves rewriting its shards.
+            late = time.monotonic() > deadline and stop - lane.step > lane.pace.steps
+            if lane.step == stop or late or self._halted:
+                break
+        count = schedule.draws_at(lane.step) - first_draw
+        with self._watch.measuring("waiting_on_store", shared=True):
+            written = self._hand_over(lane, count, block, self._is_commit_due(lane))
+        self._blocks.give(block, written)
+        release_freed_memory()
+
+    def _turn_seconds(self, lane: Lane) -> float:
+        """Turns start short, so that a run that is stopped early has draws from every chain."""
+        rounds = math.ceil(len(self._lanes) / self._workers)
+        longest = _LONGEST_ROUND * self._job.policy.longest_gap / rounds
+        now = time.monotonic()
+        began = self._phase_began.setdefault(self._schedule.phase(lane.step + 1), now)
+        return min(max((now - began) / (2 * rounds), lane.pace.seconds / 2), longest)
+
+    def _is_commit_due(self, lane: Lane) -> bool:
+        policy, schedule = self._job.policy, self._schedule
+        draws = schedule.draws_at(lane.step) - schedule.draws_at(lane.committed_step)
+        return policy.is_due(
+            _NEXT_CHANCE * policy.longest_gap, draws * self._draw_bytes, lane.number
+        )
+
+    def _hand_over(self, lane: Lane, count: int, block: list[Any], commit: bool) -> Future[None]:
+        if commit:
+            lane.committed_step = lane.step
+            self._job.policy.note_commit(lane.number)
+        notes, state = lane.notes(self._schedule.total_steps), jax.tree.leaves(lane.state)
+        return self._sink.submit(Block(lane.number, count, block, commit, notes, state))
+
+    def commit_all(self) -> None:
+        """Return once every step that was taken is committed."""
+        with self._watch.measuring("waiting_on_store"):
+            for lane in self._lanes:
+                if lane.committed_step != lane.step:
+                    self._hand_over(lane, 0, [], commit=True)
+            self._sink.flush()

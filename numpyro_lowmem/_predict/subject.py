@@ -1,0 +1,116 @@
+"""What decides a call's predictions, for its fingerprint."""
+
+import hashlib
+from collections.abc import Mapping
+
+import jax
+from numpyro import handlers
+
+from .._arrays.origin import origin_of, site_of
+from .._arrays.tiles import Source, tile_shape, tiles
+from .._job import released
+from .._job.probing import SCALES
+from .._job.recognising import described_data
+from .._job.sites import Inputs, model_function
+from .._job.subject import Subject
+from .._job.surroundings import environment
+from .._map.rows import Rows
+from .._map.samples import input_name
+from .._runtime.types import Device, Json, PyTree
+from .._tracing.digests import array_digest, describe
+from .prediction import TracedPrediction
+
+_VALUES_PER_READ = 2**22
+
+
+class _Given(Inputs):
+    """The posterior's draws. A few of them are the points at which versions are compared."""
+
+    def __init__(self, traced: TracedPrediction) -> None:
+        samples, needed = traced.asked.samples, set(traced.function.inputs)
+        is_lone = samples.count == 1  # its function holds the result, and reads nothing
+        self._rows: dict[str, Rows] = {
+            name: traced.rows[input_name(name)]
+            for name in samples.arrays
+            if (is_lone or input_name(name) in needed) and name in traced.sites
+        }
+        self._count = samples.count
+        self.known = frozenset(samples.arrays) if traced.asked.draw.guide is None else frozenset()
+
+    def at(self, point: int) -> dict[str, PyTree]:
+        row = point * self._count // len(SCALES)
+        return {repr(name): rows.read(row, 1, 1, 0)[0] for name, rows in self._rows.items()}
+
+    def substituted(self, point: Mapping[str, PyTree], held: PyTree) -> dict[str, PyTree]:
+        return {name: point[repr(name)] for name in self._rows}
+
+
+def subject_of(traced: TracedPrediction, device: Device | None, info: Json | None) -> Subject:
+    """Without `info` it is only for comparing, on a worker, which has been sent the draws."""
+    asked, draw = traced.asked, traced.asked.draw
+    params = jax.tree.map(lambda x: x[0], draw.params) if draw.many_params else draw.params
+    named = {"the model": (draw.model, _Given(traced)), "the guide": (draw.guide, None)}
+    functions = [
+        model_function(name, handlers.substitute(model, params), draw.call, given, draws=True)[0]
+        for name, (model, given) in named.items()
+        if model is not None
+    ]
+    settings = {
+        **describe(asked.rng_key, "the key"),
+        **describe(draw.params, "params"),
+        "the guide": "absent" if draw.guide is None else "given",
+        "infer_discrete": str(draw.infer_discrete),
+        "exclude_deterministic": str(draw.exclude_deterministic),
+    }
+    stages = traced.function.stages
+    # Stock computes a lone draw eagerly, so all that its function holds is the result.
+    steps = dict(zip(("the prediction", "the guide's draw"), stages[::-1], strict=False))
+    return Subject(
+        kind="prediction",
+        device=device,
+        settings=settings | ({} if info is None else _draws_by_name(traced, with_sites=True)),
+        call=draw.call,
+        data=described_data(draw.call, draw.model, draw.guide),
+        functions=functions,
+        steps=steps if asked.samples.count > 1 else {},
+        enumerates=draw.infer_discrete,
+        only_in_steps=["how a distribution of your own draws"],
+        info=info or {},
+        released=lambda: _released_fingerprint(traced, device),
+    )
+
+
+def _draws_by_name(traced: TracedPrediction, with_sites: bool) -> dict[str, str]:
+    """The draws that it reads. Those of a stored run are known by the run, and are not read."""
+    samples, described = traced.asked.samples, {}
+    is_lone = with_sites and samples.count == 1
+    for name, draws in samples.arrays.items():
+        if (label := input_name(name)) not in traced.function.inputs and not is_lone:
+            continue
+        origin = origin_of([draws])
+        if origin is None or origin.table_id is None:
+            described[label] = _hashed(traced.rows[label].source)
+        else:
+            site = f", its site {site_of(draws)}" if with_sites else ""
+            described[label] = f"{samples.count} of run {origin.table_id[:8]}{site}"
+    return described
+
+
+def _hashed(source: Source) -> str:
+    hashed = hashlib.sha256()
+    for tile in tiles(source.shape, tile_shape(source.shape, source.chunks, _VALUES_PER_READ)):
+        hashed.update(array_digest(source.read(tile)).encode())
+    return f"#{hashed.hexdigest()[:16]}"
+
+
+def _released_fingerprint(traced: TracedPrediction, device: Device | None) -> Json:
+    asked, (args, kwargs) = traced.asked, traced.asked.draw.call
+    call = {"key": asked.rng_key, "args": args, "kwargs": kwargs, "params": asked.draw.params}
+    settings = describe(call, "the call's ") | _draws_by_name(traced, with_sites=False)
+    if keys := [name for name in traced.function.inputs if name.endswith("'s keys")]:
+        settings["the key of each draw"] = _hashed(traced.rows[keys[-1]].source)
+    return {
+        "settings": settings,
+        "program": released.program_digests(traced.function.stages),
+        "environment": environment(device),
+    }

@@ -1,0 +1,35 @@
+"""Draws that an earlier release is known to have stored wrong."""
+
+from collections.abc import Sequence
+
+from .._runtime.messages import listing, warn
+from .._runtime.types import Json
+from .._store.disk import DiskTable
+
+KEY = "misconstrained"
+"""In a manifest's `info`."""
+
+
+def flaw(sites: Sequence[str], counts: Sequence[int]) -> Json:
+    """The note that these sites are wrong in the first `counts` draws of each chain."""
+    return {"sites": list(sites), "draws": list(counts)}
+
+
+def warn_of(note: Json | None, table: DiskTable) -> None:
+    if not note or not any(note["draws"]):
+        return
+    spans = [f"0 to {count - 1}" if count else "none" for count in note["draws"]]
+    where = (
+        f"{spans[0]} of every chain" if len(set(spans)) == 1 else f"{', '.join(spans)}, by chain"
+    )
+    warn(
+        f"In {table.location}, the draws of {listing(note['sites'])} are wrong at draws {where}, "
+        "and so are any moments of them. Release 0.1.0 stored them, and like stock NumPyro took a "
+        "support that depends on another latent for a fixed one. The chains themselves were right, "
+        'and later draws are too. Leave those out, or run again with if_exists="overwrite".'
+    )
+
+
+def warn_of_flaws(table: DiskTable) -> None:
+    """Repeat the warning that a store got when it was resumed."""
+    warn_of(table.manifest.info.get(KEY), table)

@@ -1,0 +1,184 @@
+"""Deleting the files that we wrote, by name, and nothing else.
+
+A store's directory may hold a user's notes, plots or arrays, at any depth. So nothing is deleted
+by prefix: a table's manifest names its arrays, and an array's files have names of a fixed form.
+"""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator
+
+from .arrays import is_our_metadata
+from .catalog import METADATA, Catalog, segments
+from .errors import StoreError
+from .limits import parse_json
+from .location import Location
+from .manifest import PRIVATE, Manifest, manifest_key, read_manifest
+
+# A killed writer leaves TensorStore's temporary file beside the one that it was replacing.
+_LOCK = r"(\.__lock)?"
+_OF_ARRAY = re.compile(rf"(?P<array>[^/]+/[^/]+)/(zarr\.json|(?P<shard>c([./]\d+)*)){_LOCK}")
+_OF_GROUP = re.compile(rf"(?P<group>[^/]+)/zarr\.json{_LOCK}")
+_OF_TABLE = re.compile(rf"\{PRIVATE}/(?P<table>[^/]+)/(manifest\.json|commit-\d+){_LOCK}")
+_OF_STORE = re.compile(rf"(zarr\.json|\{PRIVATE}/writer\.json){_LOCK}")
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnFiles:
+    """The names of one table's files. `key in own` tells whether a file is among them."""
+
+    table: str
+    arrays: frozenset[str]
+    """The folders of its arrays, as "group/name"."""
+
+    @classmethod
+    def of(cls, table: str, manifest: Manifest) -> "OwnFiles":
+        return cls(table, frozenset(key for key in manifest.nodes(0) if "/" in key))
+
+    @classmethod
+    def stored(cls, catalog: Catalog, table: str) -> "OwnFiles":
+        """For a table that is in a store, whole or half made."""
+        try:
+            return cls.of(table, read_manifest(catalog.location, table))
+        except StoreError:
+            return cls(table, frozenset())
+
+    @property
+    def groups(self) -> set[str]:
+        return {array.partition("/")[0] for array in self.arrays}
+
+    def __contains__(self, key: str) -> bool:
+        if found := _OF_TABLE.fullmatch(key):
+            return found["table"] == self.table
+        if found := _OF_GROUP.fullmatch(key):
+            return found["group"] in self.groups
+        return (found := _OF_ARRAY.fullmatch(key)) is not None and found["array"] in self.arrays
+
+    def is_shard(self, key: str) -> bool:
+        found = _OF_ARRAY.fullmatch(key)
+        return found is not None and bool(found["shard"]) and key in self
+
+    def find(self, location: Location) -> list[str]:
+        """Those that exist. A link in place of one of the table's folders is among them."""
+        folders = [*sorted(self.groups), f"{PRIVATE}/{self.table}"]
+        return [key for folder in folders for key in location.files_in(folder) if key in self]
+
+    def erase(self, location: Location) -> None:
+        # The manifest goes last, so that after a crash it still names the rest.
+        manifest, files = manifest_key(self.table), self.find(location)
+        location.delete([key for key in files if key != manifest])
+        location.delete([key for key in files if key == manifest])
+
+
+def is_store_file(key: str) -> bool:
+    """Whether a file is one of the two that a store has whatever its tables."""
+    return _OF_STORE.fullmatch(key) is not None
+
+
+def require_no_obstacle(
+    root: Location, location: Location, table: str, manifest: Manifest, replaces_store: bool
+) -> None:
+    """Refuse a new table in `location` that would replace a user's file, or pass through a link."""
+    catalog = Catalog.read(location)
+    if catalog is None and METADATA in location.names():
+        raise _in_the_way(location.child(METADATA))
+    catalog = catalog or Catalog(location)
+    new = OwnFiles.of(table, manifest)
+    touched = [(location, new), (location, OwnFiles.stored(catalog, table))]
+    for place in segments(root) if replaces_store and Catalog.read(root) else ():
+        touched += [(place, own) for own in _tables_in(Catalog.require(place))]
+    for place, own in touched:
+        if (link := _first_link(root, place, own)) is not None:
+            raise FileExistsError(
+                f"{link} is a symbolic link, and nothing is deleted or replaced through one. "
+                "Remove the link, or choose another path."
+            )
+    for group in new.groups:
+        names = location.child(group).names()
+        if names and group not in catalog.groups:
+            raise _in_the_way(location.child(group))
+        replaced = {array for place, own in touched[1:] for array in own.arrays}
+        for array in {f"{group}/{name}" for name in names} & new.arrays - replaced:
+            if _holds_another_array(location, array):
+                raise _in_the_way(location.child(array))
+
+
+def make_room(catalog: Catalog, table: str, manifest: Manifest) -> None:
+    """Clear the place of a new table, of an older one or of what a crash left half made."""
+    old, new = OwnFiles.stored(catalog, table), OwnFiles.of(table, manifest)
+    catalog.tables.pop(table, None)
+    catalog.groups = sorted({*catalog.groups, *new.groups})
+    gone = old.groups | new.groups
+    catalog.nodes = {k: node for k, node in catalog.nodes.items() if k.split("/")[0] not in gone}
+    catalog.save()
+    OwnFiles(table, old.arrays | new.arrays).erase(catalog.location)
+
+
+def clear_store(root: Location) -> None:
+    """Delete every table of every segment."""
+    # The last segment goes first, so that a crash here leaves an earlier state of the store.
+    for number, place in reversed(list(enumerate(segments(root)))):
+        catalog = Catalog.require(place)
+        tables = list(_tables_in(catalog))
+        catalog.tables, catalog.nodes = {}, {}
+        catalog.save()
+        for own in tables:
+            own.erase(place)
+        if number:
+            root.delete([f"{_inside(root, place)}{METADATA}"])
+        else:  # a folder in which the user has left a file is still ours to write to
+            catalog.groups = [group for group in catalog.groups if place.child(group).names()]
+            catalog.save()
+
+
+def erase_narrow_shards(location: Location, array: str) -> None:
+    """Delete an array's first copy, once the manifest has switched to the wider one."""
+    found = filter(None, map(_OF_ARRAY.fullmatch, location.files_in(array)))
+    location.delete([match[0] for match in found if (match["shard"] or "").startswith("c.")])
+
+
+def _tables_in(catalog: Catalog) -> Iterator[OwnFiles]:
+    """Those that it lists, and those that a crash has left unlisted."""
+    found = filter(None, map(_OF_TABLE.fullmatch, catalog.location.files_in(PRIVATE)))
+    for table in {*catalog.tables, *(match["table"] for match in found)}:
+        own = OwnFiles.stored(catalog, table)
+        if not own.arrays and table in catalog.tables:  # its manifest may be damaged
+            own = OwnFiles(table, frozenset(_listed_arrays(catalog)))
+        yield own
+
+
+def _listed_arrays(catalog: Catalog) -> Iterable[str]:
+    for key, node in catalog.nodes.items():
+        if key.partition("/")[0] in catalog.groups and is_our_metadata(node):
+            yield key
+
+
+def _first_link(root: Location, place: Location, own: OwnFiles) -> str | None:
+    if root.bucket is not None:
+        return None
+    folders = [f"{PRIVATE}/{own.table}", *own.arrays]
+    folders += [key for key in own.find(place) if (place.directory / key).is_dir()]
+    links = (root.link_on_the_way(_inside(root, place) + folder) for folder in folders)
+    return next((str(link) for link in links if link is not None), None)
+
+
+def _inside(root: Location, place: Location) -> str:
+    """The prefix, in the root, of a segment's files."""
+    return f"{place}/".removeprefix(f"{root}/")
+
+
+def _holds_another_array(location: Location, array: str) -> bool:
+    if not location.child(array).may_hold_files():
+        return True
+    raw = location.read(f"{array}/{METADATA}")
+    try:
+        return raw is not None and not is_our_metadata(parse_json(raw))
+    except ValueError:
+        return True
+
+
+def _in_the_way(place: Location) -> FileExistsError:
+    return FileExistsError(
+        f"{place} is where these draws would go, but numpyro-lowmem did not write it, so it is "
+        "left alone. Move it, or choose another path (or, for predictions, another group=)."
+    )

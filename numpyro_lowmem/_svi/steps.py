@@ -1,0 +1,220 @@
+"""`update` and its kin, traced at every call and compiled only when the trace has changed.
+
+The model's arguments stay concrete while it is traced, so it sees what it would in an eager call:
+globals, attributes, data frames and float64. Whatever it takes from them reaches the trace as a
+constant or a float, and both are passed to the compiled step. Taking the gradient is the slow part
+of tracing, so a call traces only the loss and the optimiser's update, and the compiled step is put
+together from those two traces.
+"""
+
+import collections
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import numpy as np
+import numpyro
+from numpyro.infer import SVI
+from numpyro.infer.svi import SVIState
+from numpyro.primitives import Messenger
+
+from .. import _upstream
+from .._runtime.messages import warn
+from .._runtime.types import Arguments, PyTree
+from .._tracing.compiling import ProgramCache
+from .._tracing.floats import call_with_floats, floats_of
+from .._tracing.identity import program_key
+from .._tracing.jaxprs import AnyJaxpr, inner_jaxprs
+from .._tracing.traced import Traced
+from .factor import FactorShape, call_tiled, factor_shape
+
+Method = Literal["update", "stable_update", "evaluate"]
+Step = Callable[[SVIState], tuple[SVIState | None, Any]]
+
+_PROGRAMS_KEPT = 32
+# A first batch, a short last one, and a validation set are three shapes that are no mistake.
+_SHAPES_BEFORE_WARNING = 3
+# The rules for derivatives in these packages depend on nothing that a user can change.
+_STEADY_RULES = tuple(str(Path(file).parent) for file in (jax.__file__, numpyro.__file__))
+_STEADY_RULES += (str(Path(__file__).parents[1]),)
+
+
+@dataclasses.dataclass(frozen=True)
+class StepCall:
+    """One call of `update`, `stable_update` or `evaluate`, but for its state."""
+
+    method: Method
+    forward_mode: bool
+    call: Arguments
+
+    def by_stock(self, svi: SVI, state: SVIState) -> tuple[SVIState | None, Any]:
+        """The new state, if there is one, and the loss."""
+        args, kwargs = self.call
+        if self.method == "evaluate":
+            return None, SVI.evaluate(svi, state, *args, **kwargs)
+        kwargs = {**kwargs, "forward_mode_differentiation": self.forward_mode}
+        return getattr(SVI, self.method)(svi, state, *args, **kwargs)
+
+
+class CompiledSteps:
+    """The compiled steps of one SVI object."""
+
+    def __init__(self) -> None:
+        self._programs: ProgramCache[Callable[..., Any]] = ProgramCache(_PROGRAMS_KEPT)
+        self.begin_fit()
+
+    def begin_fit(self) -> None:
+        """Forget what went wrong in an earlier fit. Its programs stay: they hold no data."""
+        self._is_eager = self._has_warned = False
+        self._compiled: collections.Counter[Method] = collections.Counter()
+
+    def take(self, svi: SVI, asked: StepCall, state: SVIState) -> tuple[SVIState | None, Any]:
+        """What `asked.by_stock` returns. It waits, since the caller may then refill its buffers."""
+        if self._is_eager:
+            return jax.block_until_ready(asked.by_stock(svi, state))
+        try:
+            result = jax.block_until_ready(self._take_compiled(svi, asked, state))
+        except Exception as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise
+            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        else:
+            self._warn_of_recompiling()
+            return result
+        # If this fails too, the fault is the model's.
+        result = jax.block_until_ready(asked.by_stock(svi, state))
+        self._is_eager = True
+        warn(
+            "LowMemSVI goes on without compiling this model, as stock does, because it cannot be "
+            f"compiled ({reason}). That is slower. Use options(jit_updates=False) to say that this "
+            "is intended."
+        )
+        return result
+
+    def _take_compiled(self, svi: SVI, asked: StepCall, state: SVIState) -> Any:
+        with _SteadyScales():
+            traces = _trace(svi, asked, state)
+        shape = factor_shape(svi.guide, svi.optim.get_params(state.optim_state))
+        keys: Hashable = tuple(program_key(traced, any_floats=True) for traced in traces)
+
+        def build() -> Callable[..., Any]:
+            self._compiled[asked.method] += 1
+            return _jitted(traces, svi.optim, asked.method, asked.forward_mode, shape)
+
+        structure = jax.tree.structure(state)
+        program = self._programs.get(
+            (asked.method, asked.forward_mode, shape, structure, keys), build
+        )
+        floats = [value for traced in traces for value in floats_of(traced.jaxpr)]
+        packed = np.array(floats, jax.numpy.result_type(float))
+        return program([traced.constants for traced in traces], packed, state)
+
+    def _warn_of_recompiling(self) -> None:
+        if (
+            not self._has_warned
+            and max(self._compiled.values(), default=0) > _SHAPES_BEFORE_WARNING
+        ):
+            self._has_warned = True
+            warn(
+                "LowMemSVI keeps recompiling, because the shapes of the arguments, or a Python int "
+                "or a branch in the model, keep changing. Give every batch one shape "
+                "(fit(batches=...) does), and pass a changing number as a float or an array."
+            )
+
+
+class _SteadyScales(Messenger):
+    """NumPyro skips a scale of exactly 1, so an annealed one would change the trace there."""
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample" and isinstance(scale := msg.get("scale"), int | float):
+            msg["scale"] = jax.numpy.asarray(float(scale))
+
+
+class _LossOnly:
+    """Stands in for the optimiser, so that stock's `update` evaluates the loss and no more."""
+
+    def __init__(self, params: PyTree) -> None:
+        self._params = params
+
+    def eval_and_update(
+        self, loss: Callable[[PyTree], Any], *_: Any, **__: Any
+    ) -> tuple[Any, None]:
+        return loss(self._params), None
+
+
+def _trace(svi: SVI, asked: StepCall, state: SVIState) -> list[Traced]:
+    """The loss, the optimiser's params and its update; or else the whole step as one."""
+    optimiser = svi.optim
+
+    def loss(state: SVIState, params: PyTree) -> tuple[SVIState, Any]:
+        twin = copy.copy(svi)
+        twin.optim = _LossOnly(params)
+        return SVI.update(twin, state, *asked.call.args, **asked.call.kwargs)
+
+    if asked.method != "evaluate" and _upstream.has_stock_step(optimiser):
+        params = Traced.of(lambda held: optimiser.get_params(held), state.optim_state)
+        traced = Traced.of(loss, state, params.shapes)
+        # Only the trace of a gradient shows a rule of the user's own for a derivative.
+        if not any(_own_rules(traced.jaxpr)):
+            example = params.shapes, state.optim_state, traced.shapes[1]
+            update = Traced.of(lambda g, held, x: optimiser.update(g, held, value=x), *example)
+            return [traced, params, update]
+    return [Traced.of(lambda state: asked.by_stock(svi, state), state)]
+
+
+def _own_rules(jaxpr: AnyJaxpr) -> Iterator[bool]:
+    """For each custom derivative in a jaxpr, whether it may be the user's."""
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        if name == "custom_jvp_call":
+            yield not _upstream.source_of(equation.params["call_jaxpr"]).startswith(_STEADY_RULES)
+        elif name.startswith("custom_v"):
+            yield True
+        for inner in inner_jaxprs(equation):
+            yield from _own_rules(inner)
+
+
+def _jitted(
+    traces: list[Traced], optimiser: Any, method: Method, forward_mode: bool, shape: FactorShape
+) -> Callable[..., Any]:
+    """The step as a function of the traces' constants, their floats and the state."""
+    bare = [traced.without_constants() for traced in traces]
+    counts = [sum(1 for _ in floats_of(traced.jaxpr)) for traced in traces]
+    optimiser = copy.copy(optimiser)
+
+    def step(constants: list[list[Any]], floats: jax.Array, state: SVIState) -> Any:
+        rest = (floats[number] for number in range(len(floats)))
+        functions = [
+            _with_inputs(traced.with_constants(own), list(itertools.islice(rest, count)))
+            for traced, own, count in zip(bare, constants, counts, strict=True)
+        ]
+        if len(functions) == 1:
+            return functions[0](state)
+        loss, optimiser.get_params, update = functions
+        optimiser.update = lambda gradient, held, value: update(gradient, held, value)
+        take = optimiser.eval_and_update if method == "update" else optimiser.eval_and_stable_update
+        (value, after), held = take(
+            lambda params: loss(state, params)[::-1],
+            state.optim_state,
+            forward_mode_differentiation=forward_mode,
+        )
+        del optimiser.get_params, optimiser.update  # they hold tracers
+        return after._replace(optim_state=held), value
+
+    def svi_step(constants: list[list[Any]], floats: jax.Array, state: SVIState) -> Any:
+        if shape is None or method == "evaluate":
+            return step(constants, floats, state)
+        whole = Traced.of(
+            lambda state, *rest: step(rest[0], rest[1], state), state, constants, floats
+        )
+        return call_tiled(whole, shape, state, constants, floats)
+
+    return jax.jit(svi_step)
+
+
+def _with_inputs(traced: Traced, floats: list[jax.Array]) -> Callable[..., Any]:
+    return lambda *arguments: call_with_floats(traced, floats, *arguments)

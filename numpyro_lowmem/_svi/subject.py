@@ -1,0 +1,210 @@
+"""What decides a fit, for its fingerprint."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from numpyro.infer import SVI
+
+from .._job import probing, released
+from .._job.recognising import described_data
+from .._job.sites import Inputs, discrete_latents, model_function
+from .._job.subject import Results, Subject, UserFunction
+from .._job.surroundings import environment
+from .._runtime.devices import to_host
+from .._runtime.types import Arguments, Device, Json, PRNGKey, PyTree
+from .._store.disk import DiskTable
+from .._tracing.digests import constructor_settings, describe
+from .._tracing.traced import Traced
+from .._version import __version__
+from .feed import Feed
+from .guide import AutoLowRank
+from .loop import Loop
+from .state import PendingState
+
+# The optimiser is tried at these steps of its schedule, on params of at most this size.
+_STEPS = (0, 30, 1000, 20_000)
+_MOST_VALUES, _LONGEST_AXIS = 2**20, 256
+# Adam's correction of its bias loses digits in float32.
+_OPTIMISER_TOLERANCE = 1e-3
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Fit:
+    """What one call of `fit` was given, and what it has made of that."""
+
+    svi: SVI
+    """As the user made it."""
+    scaled: SVI
+    """With a model and a guide whose likelihood stands for the whole data set."""
+    rng_key: PRNGKey
+    num_steps: int
+    call: Arguments
+    """Without a batch."""
+    example_call: Arguments
+    init_params: PyTree
+    feed: Feed | None
+    loop: Loop
+
+
+class _Params(Inputs):
+    """The params around their first values, but for a factor that is too large to copy."""
+
+    def __init__(self, svi: SVI, first: PendingState, factor_shape: tuple[int, ...] | None) -> None:
+        self._constrain, self._mutable = svi.constrain_fn, first.mutable_state
+        self.held = {
+            n: x for n, x in first.params.items() if getattr(x, "shape", 0) == factor_shape
+        }
+        self.varied = {n: x for n, x in first.params.items() if n not in self.held}
+
+    def at(self, point: int) -> dict[str, PyTree]:
+        def moved(first: Any, step: Any) -> Any:
+            return (to_host(first) + step / 4).astype(first.dtype)
+
+        return {
+            _key(name): jax.tree.map(moved, tree, probing.scattered_tree(tree, name, point))
+            for name, tree in self.varied.items()
+        }
+
+    def substituted(self, point: Mapping[str, PyTree], held: PyTree) -> dict[str, PyTree]:
+        params = self._constrain({name: point[_key(name)] for name in self.varied} | held)
+        # A module writes into the dict that holds its state.
+        return params | jax.tree.map(lambda leaf: leaf, self._mutable or {})
+
+
+def subject_of(fit: Fit, first: PendingState, device: Device | None) -> Subject:
+    """Call it before the first state is made, and so before the loop has changed its params."""
+    svi, feed, (args, kwargs) = fit.svi, fit.feed, fit.example_call
+    call = Arguments(args, {**kwargs, **svi.static_kwargs})
+    params = _Params(svi, first, fit.loop.factor_shape)
+    model, trace = model_function("the model", fit.scaled.model, call, params)
+    guide, _ = model_function("the guide", fit.scaled.guide, call, params, draws=True)
+    functions = [model, guide, _optimiser_function(svi.optim, first.params)]
+    enumerates = bool(svi.loss.can_infer_discrete and discrete_latents(trace))
+    if not _is_from(svi.loss, "numpyro."):
+        functions.append(_loss_function(fit, call, params, enumerates))
+    # The attributes of the user's own classes may be anything, such as a clock or a path.
+    owners = {"the guide": svi.guide, "the loss": svi.loss}
+    known = {name: x for name, x in owners.items() if _is_from(x, "numpyro.", "numpyro_lowmem")}
+    objects = {name: type(owner).__name__ for name, owner in known.items()}
+    for name, owner in known.items():
+        objects |= constructor_settings(owner, f"{name}'s ")
+    fixed = Arguments(fit.call.args, {**fit.call.kwargs, **svi.static_kwargs})
+    return Subject(
+        kind="svi",
+        device=device,
+        settings=_described(_settings(fit) | ({} if feed is None else feed.describe())),
+        objects=objects,
+        call=call,
+        data=described_data(fixed, svi.model, svi.guide),
+        functions=functions,
+        steps={"the step of the model, the guide, the optimiser and the loss": _step(fit, first)},
+        enumerates=enumerates,
+        start={f"the first value of {name!r}": tree for name, tree in params.varied.items()},
+        libraries={"numpyro-lowmem": __version__} if isinstance(svi.guide, AutoLowRank) else {},
+        only_in_steps=[f"the optimiser's schedule away from steps {', '.join(map(str, _STEPS))}"],
+        unseen=[] if feed is None else feed.unseen(),
+        released=lambda: _released_fingerprint(fit, device),
+        conflicts=lambda table, _: _conflicts(fit, table),
+    )
+
+
+def _key(name: str) -> str:
+    return f"the param {name!r}"
+
+
+def _is_from(owner: object, *packages: str) -> bool:
+    return type(owner).__module__.startswith(packages)
+
+
+def _settings(fit: Fit) -> dict[str, Any]:
+    given = {"rng_key": fit.rng_key, "init_params": fit.init_params, **vars(fit.loop.rules)}
+    return given if fit.feed is None else given | {"batch_size": fit.feed.batch_size}
+
+
+def _described(given: Mapping[str, Any]) -> dict[str, str]:
+    return {key: text for name, x in given.items() for key, text in describe(x, name).items()}
+
+
+def _step(fit: Fit, first: PendingState) -> Traced:
+    args, kwargs = fit.example_call
+    method = fit.scaled.update if fit.loop.rules.guarded else fit.scaled.stable_update
+    return Traced.of(lambda state: method(state, *args, **kwargs), first.shapes)
+
+
+def _optimiser_function(optimiser: Any, params: PyTree) -> UserFunction:
+    """Three steps down a bowl, with gradients that grow until any clipping sets in."""
+
+    def shrunk(leaf: Any) -> jax.ShapeDtypeStruct:
+        is_large = leaf.size > _MOST_VALUES
+        shape = [min(size, _LONGEST_AXIS) for size in leaf.shape] if is_large else leaf.shape
+        return jax.ShapeDtypeStruct(shape, leaf.dtype)
+
+    def point(number: int) -> dict[str, PyTree]:
+        shapes = jax.tree.map(shrunk, params)
+        start, bottom = (probing.scattered_tree(shapes, n, number) for n in ("start", "bottom"))
+        return {"start": start, "bottom": bottom, "step": jnp.int32(_STEPS[number])}
+
+    def compute(point: dict[str, PyTree], _: None) -> Results:
+        def at_step(leaf: Any) -> Any:
+            is_count = jnp.shape(leaf) == () and jnp.issubdtype(jnp.result_type(leaf), jnp.integer)
+            return leaf + point["step"].astype(jnp.result_type(leaf)) if is_count else leaf
+
+        def descend(state: PyTree, steepness: jax.Array) -> tuple[PyTree, None]:
+            def bowl(params: PyTree) -> tuple[jax.Array, None]:
+                gaps = jax.tree.leaves(jax.tree.map(jnp.subtract, params, point["bottom"]))
+                return steepness * sum((jnp.square(gap).sum() for gap in gaps), jnp.zeros(())), None
+
+            return optimiser.eval_and_update(bowl, state)[1], None
+
+        start = jax.tree.map(lambda leaf: leaf / 100, point["start"])
+        state = jax.tree.map(at_step, optimiser.init(start))
+        state, _ = jax.lax.scan(descend, state, jnp.array([0.01, 1.0, 100.0]))
+        moves = jax.tree.map(jnp.subtract, optimiser.get_params(state), start)
+        return Results({"the optimiser's step": moves}, {})
+
+    return UserFunction(
+        name="the optimiser", compute=compute, point=point, tolerance=_OPTIMISER_TOLERANCE
+    )
+
+
+def _loss_function(fit: Fit, call: Arguments, params: _Params, enumerates: bool) -> UserFunction:
+    loss: Callable[..., Any] = fit.svi.loss.loss
+
+    def compute(point: dict[str, PyTree], held: PyTree) -> Results:
+        given = (
+            jax.random.key(0),
+            params.substituted(point, held),
+            fit.scaled.model,
+            fit.scaled.guide,
+        )
+        value = loss(*given, *call.args, **call.kwargs)
+        return Results({"the loss": value}, {}, value)
+
+    return UserFunction(
+        name="the loss",
+        compute=compute,
+        point=params.at,
+        held=params.held,
+        is_traced_alike=not enumerates,
+    )
+
+
+def _conflicts(fit: Fit, table: DiskTable) -> list[str]:
+    if table.layout.num_draws > fit.num_steps:
+        return [f"it is for {table.layout.num_draws} steps, and num_steps can only grow"]
+    (header,) = table.headers
+    if fit.feed is not None and not fit.feed.catch_up(header.count, header.notes.get("batches")):
+        return [f"the batches of its first {header.count:,} steps were others"]
+    return []
+
+
+def _released_fingerprint(fit: Fit, device: Device | None) -> Json:
+    given = _settings(fit) | {"model_args": fit.call.args, "model_kwargs": fit.call.kwargs}
+    return {
+        "settings": _described(given | ({} if fit.feed is None else fit.feed.describe_sample())),
+        "program": released.program_digests([fit.loop.step_traced]),
+        "environment": environment(device),
+    }

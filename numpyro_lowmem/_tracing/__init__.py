@@ -1,0 +1,1 @@
+"""A traced function with its constants, what identifies it, and compiling it."""

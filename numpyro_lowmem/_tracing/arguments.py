@@ -1,0 +1,77 @@
+"""A model's arguments: checking them, and splitting off those that a compiled function takes."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .._runtime.devices import is_key
+from .._runtime.types import Arguments, Model
+
+
+def split_arguments(
+    call: Arguments, traced: bool
+) -> tuple[list[jax.Array], Callable[[Sequence[Any]], Arguments]]:
+    """The arrays to pass to a compiled function, and what makes the whole call of them again.
+
+    With `traced` they are the numbers and the arrays, and otherwise none.
+    """
+    if traced and _can_flatten(call):
+        numeric, fixed = eqx.partition(call, _is_numeric)
+        leaves, structure = jax.tree.flatten(numeric)
+        # A NumPy argument would be copied to the device on every call.
+        return jax.device_put(leaves), lambda xs: eqx.combine(
+            jax.tree.unflatten(structure, xs), fixed
+        )
+    return [], lambda _: call  # rebuilding it would sort the keys of its dicts
+
+
+def _can_flatten(call: Arguments) -> bool:
+    try:
+        jax.tree.structure(call)
+    except (TypeError, ValueError):  # a dict whose keys cannot be sorted
+        return False
+    return True
+
+
+def _is_numeric(leaf: object) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind in "biufcV"
+    return isinstance(leaf, jax.Array | int | float | complex)
+
+
+def checked_call(model: Model | None, args: Any, kwargs: Any) -> Arguments:
+    """`model_args` and `model_kwargs`, or an error that names them if they do not fit the model."""
+    if not isinstance(args, tuple | list):
+        raise TypeError("model_args must be a tuple. For one argument, write model_args=(data,).")
+    call = Arguments(tuple(args), dict(kwargs or {}))
+    if inspect.isfunction(model):
+        try:
+            inspect.signature(model, follow_wrapped=False).bind(*call.args, **call.kwargs)
+        except TypeError as error:
+            raise TypeError(
+                f"The model cannot be called with these model_args and model_kwargs: {error}. "
+                "Pass what was given to `run`."
+            ) from None
+    return call
+
+
+def require_model_arguments(model: Model | None, call: Arguments) -> None:
+    """Check the arguments of `forecast`. The usual slip is to call it as `run` is called."""
+    args, kwargs = call
+    if not inspect.isfunction(model):
+        return
+    first = next(iter(inspect.signature(model).parameters), "")
+    if args and is_key(args[0]) and "key" not in first and "rng" not in first:
+        raise TypeError("forecast takes the model's arguments alone. Leave out the key.")
+    signature = inspect.signature(model, follow_wrapped=False)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(
+            f"forecast takes the model's arguments alone, and these do not fit it: {error}. "
+            f"Call it as you would call {model.__name__}({', '.join(signature.parameters)})."
+        ) from None

@@ -1,0 +1,87 @@
+"""Compiling ahead of the first call, and keeping what was compiled for as long as it is of use."""
+
+import collections
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.stages import Compiled
+
+from .._runtime.forks import require_own_threads
+from .._runtime.types import Device, PyTree, Shape
+
+Program = TypeVar("Program")
+
+
+def compile_for(
+    function: Callable[..., PyTree],
+    *examples: PyTree,
+    donate: int | None = None,
+    quick: bool = False,
+) -> Compiled:
+    """Compile a function for arrays like `examples`, which may be only shapes.
+
+    :param donate: the position of an argument whose memory the results may take over.
+    :param quick: for a function that is called only a few times, spend less on optimising it.
+    """
+    require_own_threads("JAX")
+    jitted = jax.jit(function, donate_argnums=() if donate is None else donate, keep_unused=True)
+    settings: dict[str, Any] = {"xla_backend_optimization_level": 0} if quick else {}
+    return jitted.lower(*examples).compile(settings)
+
+
+def zeros_for(compiled: Compiled, position: int, shapes: list[Shape]) -> Callable[[], list[Any]]:
+    """A function that makes zeros for an argument of a compiled function, where it wants them."""
+
+    def zeros() -> list[jax.Array]:
+        return [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]
+
+    return jax.jit(zeros, out_shardings=compiled.input_shardings[0][position]).lower().compile()
+
+
+def shapes_on(device: Device | None, tree: PyTree) -> PyTree:
+    """The shapes of a pytree's arrays, for compiling a function that runs on `device`."""
+    sharding = device and jax.device_put(0, device).sharding
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
+class ProgramCache(Generic[Program]):
+    """The compiled programs that one object has used most recently. They go when it goes.
+
+    Models are traced afresh at every call, so that they see whatever has changed. The key is the
+    identity of that trace, and only compiling is saved.
+    """
+
+    def __init__(self, capacity: int = 1) -> None:
+        self._capacity = capacity
+        self._programs: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
+
+    def get(
+        self,
+        key: Hashable,
+        build: Callable[[], Program],
+        serves: Callable[[Program], bool] = lambda program: True,
+    ) -> Program:
+        """The program for `key`. It is built unless there is one that `serves`."""
+        # This setting changes what a trace is compiled to, and not the trace.
+        key = (key, jax.config.jax_threefry_partitionable)  # type: ignore[attr-defined]
+        if key not in self._programs or not serves(self._programs[key]):
+            self._programs.pop(key, None)
+            while len(self._programs) >= self._capacity:  # first, so as not to hold both
+                self._programs.popitem(last=False)
+            self._programs[key] = build()
+        self._programs.move_to_end(key)
+        return self._programs[key]
+
+
+_by_owner: weakref.WeakKeyDictionary[Any, ProgramCache[Any]] = weakref.WeakKeyDictionary()
+
+
+def cache_of(owner: object) -> ProgramCache[Any]:
+    """The cache of an object that is not ours, such as the model of a `log_likelihood` call."""
+    try:
+        return _by_owner.setdefault(owner, ProgramCache())
+    except TypeError:  # it cannot be hashed, or weakly referenced
+        return ProgramCache()

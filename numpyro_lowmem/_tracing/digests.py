@@ -1,0 +1,216 @@
+"""Short descriptions of data and settings, which have the same meaning in another process.
+
+They are stored data, in the fingerprints of every release.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import inspect
+import numbers
+import sysconfig
+from collections.abc import Collection, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._runtime.devices import to_host
+from .._runtime.sizes import MiB
+from .._runtime.types import PyTree
+
+_DEEPEST = 6
+_NARROW = {"float64": "float32", "int64": "int32"}
+# What these do is seen by tracing them.
+_NOT_SETTINGS = {"self", "model", "potential_fn"}
+
+UNORDERED = " (unordered)"
+"""Ends the digest of Python objects whose `repr` differs from one process to the next."""
+
+
+def is_array(value: Any) -> bool:
+    """Whether `value` is an array of any library, a data frame included."""
+    return not isinstance(value, type) and hasattr(value, "__array__") and hasattr(value, "shape")
+
+
+def array_digest(value: Any, dtype: str | None = None) -> str:
+    """An array's dtype, shape and a hash of its values, as `dtype` if one is given."""
+    array = to_host(value)
+    digest, note = hashlib.sha256(), ""
+    rows = np.atleast_1d(array)
+    step = max(16 * MiB * len(rows) // max(rows.nbytes, 1), 1)
+    for start in range(0, len(rows), step):  # a strided array is copied only a piece at a time
+        piece = np.ascontiguousarray(rows[start : start + step], dtype).reshape(-1)
+        if piece.dtype.hasobject:
+            items = piece.tolist()
+            text, has_sets = _steady_repr(items), any(type(x) in (set, frozenset) for x in items)
+            note = UNORDERED if has_sets or text != repr(items) else note
+            digest.update(text.encode(errors="backslashreplace"))
+        else:
+            digest.update(piece.view("u1").data)
+    return f"{dtype or array.dtype}{list(array.shape)} #{digest.hexdigest()[:16]}{note}"
+
+
+def tree_digest(tree: PyTree) -> str:
+    """A hash of all the arrays in a pytree."""
+    if tree is None:
+        return "None"
+    return array_digest([array_digest(leaf) for leaf in jax.tree.leaves(tree)]).partition(" ")[2]
+
+
+def is_array_digest(text: str) -> bool:
+    return "] #" in text
+
+
+def _steady_repr(value: Any) -> str:
+    """`repr`, but with sets in order and without addresses."""
+    if type(value) is str:
+        return repr(value)
+    if type(value) is list:
+        return f"[{', '.join(map(_steady_repr, value))}]"
+    if isinstance(value, set | frozenset):
+        return f"{{{', '.join(sorted(map(_steady_repr, value)))}}}"
+    text = repr(value)
+    if isinstance(value, dict | tuple) and ("{" in text[1:] or " at 0x" in text):
+        return _steady_repr(list(value.items() if isinstance(value, dict) else value))
+    return type(value).__name__ if " at 0x" in text else text
+
+
+def describe(value: Any, name: str, depth: int = 0) -> dict[str, str]:
+    """Text for each part of `value` that has the same meaning in another process, by its path."""
+    if value is None or isinstance(value, bool | str | bytes):
+        return {name: repr(value)}
+    if isinstance(value, numbers.Real):
+        return {name: repr(int(value) if isinstance(value, numbers.Integral) else float(value))}
+    if is_array(value) and not _is_table(value):
+        with contextlib.suppress(Exception):  # a deleted array, or one that its library guards
+            return {name: array_digest(value)}
+        return {}
+    if isinstance(value, list | tuple) and len(value) > 16 and all(map(np.isscalar, value)):
+        return {name: array_digest(np.array(value))}
+    described = {}
+    if str(getattr(value, "__module__", "")).startswith("numpyro.") and hasattr(value, "__name__"):
+        described[name] = value.__name__
+    for suffix, part in _parts(value) if depth < _DEEPEST else ():
+        described.update(describe(part, name + suffix, depth + 1))
+    return described
+
+
+def _is_table(value: Any) -> bool:
+    """As one array, a data frame of mixed columns would become millions of Python objects."""
+    return hasattr(value, "columns") and hasattr(value, "items") and is_array(value)
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping) or _is_table(value):
+        yield from ((f"[{k!r}]", v) for k, v in value.items() if isinstance(k, str | int | tuple))
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{i}]", part) for i, part in enumerate(value))
+    elif isinstance(value, functools.partial):
+        yield "", value.func
+        yield from _parts(value.args)
+        yield from ((f".{key}", part) for key, part in value.keywords.items())
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from ((f".{f.name}", getattr(value, f.name, None)) for f in dataclasses.fields(value))
+    elif not callable(value):
+        # Of an object that we know nothing about, only the arrays: the rest may be clocks or ids.
+        attributes = getattr(value, "__dict__", {})
+        yield from ((f".{key}", part) for key, part in attributes.items() if is_array(part))
+
+
+def data_digests(tree: PyTree) -> list[str]:
+    """The arrays in a call as JAX would see them, however and in whatever order they are passed."""
+    digests = []
+    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, dict)):
+        if isinstance(leaf, dict) or _is_table(leaf):
+            digests += data_digests([part for _, part in leaf.items()])
+        elif is_array(leaf) and getattr(getattr(leaf, "dtype", None), "kind", "O") in "biufc":
+            digests.append(array_digest(leaf, _NARROW.get(str(leaf.dtype))))
+    return sorted(digests)
+
+
+def closed_over(function: Any, seen: set[int] | None = None) -> dict[str, str]:
+    """The arrays that a function reaches through its closure, defaults and globals, by name."""
+    seen = set() if seen is None else seen
+    if id(function) in seen:
+        return {}
+    seen.add(id(function))
+    found: dict[str, str] = {}
+    for name, value in _references(function):
+        if not callable(value):
+            found.update({k: v for k, v in describe(value, name).items() if is_array_digest(v)})
+        elif not isinstance(value, type):
+            found.update(closed_over(value, seen))
+    return found
+
+
+def _references(function: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(function, functools.partial):
+        yield "func", function.func
+        yield from ((f"args[{i}]", value) for i, value in enumerate(function.args))
+        yield from function.keywords.items()
+    elif hasattr(function, "__func__"):
+        yield from (("self", function.__self__), ("method", function.__func__))
+        yield from getattr(function.__self__, "__dict__", {}).items()
+    elif not hasattr(function, "__code__"):  # a handler, or another callable object
+        yield from getattr(function, "__dict__", {}).items()
+    elif "site-packages" not in function.__code__.co_filename:
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            try:
+                yield name, cell.cell_contents
+            except ValueError:  # not assigned yet
+                continue
+        yield from (
+            (f"defaults[{i}]", value) for i, value in enumerate(function.__defaults__ or ())
+        )
+        scope = function.__globals__
+        for name in _global_names(function.__code__):
+            if name in scope and not isinstance(scope[name], ModuleType):
+                yield name, scope[name]
+            elif name in scope and _is_users(scope[name]):  # as in `config.X`
+                held = vars(scope[name])
+                used = (key for key in _global_names(function.__code__) if key in held)
+                yield from ((f"{name}.{key}", held[key]) for key in used)
+
+
+def _is_users(module: ModuleType) -> bool:
+    file = vars(module).get("__file__") or ""
+    is_installed = "site-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
+    return bool(file) and not is_installed
+
+
+def _global_names(code: Any) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if hasattr(constant, "co_names"):
+            yield from _global_names(constant)
+
+
+def constructor_settings(
+    owner: object, prefix: str, skipped: Collection[str] = ()
+) -> dict[str, str]:
+    """The attributes that hold the arguments of an object's constructors, described."""
+    arguments = {
+        name
+        for cls in type(owner).__mro__
+        if inspect.isfunction(constructor := vars(cls).get("__init__"))
+        for name in inspect.signature(constructor).parameters
+    }
+    settings = {}
+    for name, value in getattr(owner, "__dict__", {}).items():
+        if name.lstrip("_") in arguments - _NOT_SETTINGS and name not in skipped:
+            settings.update(describe(value, prefix + name.lstrip("_")))
+    return settings
+
+
+def differences(was: Mapping[str, Any], now: Mapping[str, Any], shared: bool = False) -> list[str]:
+    """A line for each entry that differs. With `shared`, one that a side lacks does not count."""
+    return [
+        f"{name} was {was.get(name, 'absent')} and is {now.get(name, 'absent')}"
+        for name in {**was, **now}
+        if was.get(name) != now.get(name) and not (shared and (name not in was or name not in now))
+    ]
