@@ -25,6 +25,8 @@ SUITES = {
     "wide": "variational:wide",
     "neutra": "variational:neutra",
     "spectrum": "variational:spectrum",
+    "updates": "repeated:updates",
+    "leaks": "repeated:leaks",
     "minibatches": "variational:minibatches",
     "convergence": "variational:convergence",
     "spectrum-nuts": "speed:spectrum",

@@ -85,7 +85,8 @@ def _time_checkpoints() -> dict[str, float]:
 
     Commits overlap sampling, so this overstates what they cost.
     """
-    from numpyro_lowmem._mcmc import identity
+    from numpyro_lowmem._job.fingerprint import Fingerprint
+    from numpyro_lowmem._mcmc import driver
     from numpyro_lowmem._store.writer import DiskWriter
 
     spent = {"checkpoint_s": 0.0, "fingerprint_s": 0.0}
@@ -101,7 +102,8 @@ def _time_checkpoints() -> dict[str, float]:
         return wrapper
 
     DiskWriter.commit = timed(DiskWriter.commit, "checkpoint_s")
-    identity.take_fingerprint = timed(identity.take_fingerprint, "fingerprint_s")
+    driver.subject_of = timed(driver.subject_of, "fingerprint_s")
+    Fingerprint.take = timed(Fingerprint.take, "fingerprint_s")
     return spent
 
 

@@ -55,7 +55,7 @@ def test_a_kernels_readiness_and_potential_can_be_seen():
         assert not _upstream.is_initialised(kernel)
         kernel.init(KEY, 0, 1.0, (), {})
         assert _upstream.is_initialised(kernel)
-        _upstream.forget_sample_fn(kernel)
+        _upstream.forget_earlier_init(kernel)
 
 
 def test_a_name_that_has_gone_gives_one_error_about_versions(monkeypatch):

@@ -3,24 +3,18 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from .._arrays.draw_array import as_source, is_lazy
 from .._arrays.tiles import Source
+from .._map.samples import draws_of
 from .._runtime.devices import without_keys
 
 # Each half of a chain needs two draws to have a variance.
 LEAST_DRAWS = 4
-
-
-@runtime_checkable
-class HasSamples(Protocol):
-    """An `MCMC` or a `Run`."""
-
-    def get_samples(self, group_by_chain: bool = ...) -> Any: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +33,6 @@ class Site:
     @property
     def size(self) -> int:
         return math.prod(self.event)
-
-
-def draws_of(samples: Any, group_by_chain: bool) -> Any:
-    """The draws of an `MCMC` or a `Run`. Anything else is taken to be draws already."""
-    if isinstance(samples, HasSamples):
-        return samples.get_samples(group_by_chain=group_by_chain)
-    return samples
 
 
 def find_sites(samples: Any, group_by_chain: bool = True) -> list[Site]:

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from .._arrays.draw_array import budget_for
+from .._map.samples import draws_of
 from .._pickles import stable
 from .._runtime.budget import Budget
 from .._runtime.sizes import Bytes
 from .classic import classic_scratch, classic_statistics
 from .ranks import RANK_COLUMNS, RankStatistics, rank_scratch
-from .sites import Site, draws_of, find_sites, require_draws
+from .sites import Site, find_sites, require_draws
 from .sweep import Columns, sweep
 
 

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from .._arrays.draw_array import budget_for
+from .._map.samples import draws_of
 from .._pickles import stable
 from .._runtime.messages import plain
 from .._runtime.sizes import Bytes, whole_number
-from .sites import Site, draws_of, find_sites, require_draws
+from .sites import Site, find_sites, require_draws
 from .summary import Summarizer
 from .sweep import Columns
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._runtime.sizes import MiB
 from .._runtime.types import PyTree
-from .._tracing.dataflow import Flow, Trait, dataflow
+from .._tracing.dataflow import COPIES, Flow, Trait, dataflow
 from .._tracing.digests import array_digest
 from .._tracing.traced import Traced
 from . import probing
@@ -80,7 +80,7 @@ class Constants:
 def step_part(traced: Traced, constants: Constants, enumerates: bool) -> Part:
     """The part of a function that NumPyro has put together from the user's."""
     if enumerates:  # only the number of each operation is the same in every process
-        digest = census_digests([traced.jaxpr])["operations"]
+        digest = census_digests([traced.jaxpr], ignored=COPIES)["operations"]
         return Part(dataflow={"": digest}, arrays=_arrays(traced, constants))
     flows = dataflow(traced, list(map(str, range(len(traced.used)))), constants.name)
     return Part(dataflow={"": _joined(flows)}, arrays=_arrays(traced, constants))

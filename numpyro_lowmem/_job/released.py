@@ -8,7 +8,7 @@ been resumed.
 import contextlib
 import hashlib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -34,10 +34,10 @@ def is_released(fingerprint: Json) -> bool:
     return "version" not in fingerprint
 
 
-def census_digests(jaxprs: Sequence[AnyJaxpr]) -> dict[str, str]:
+def census_digests(jaxprs: Sequence[AnyJaxpr], ignored: Iterable[str] = ()) -> dict[str, str]:
     """Hashes of how often each operation occurs, and of the constants in the jaxprs."""
-    census = Census(*jaxprs)
-    operations = sorted(item for item in census.operations.items() if item[0][0] not in _PLUMBING)
+    census, skipped = Census(*jaxprs), {*_PLUMBING, *ignored}
+    operations = sorted(item for item in census.operations.items() if item[0][0] not in skipped)
     constants = sorted(set(map(array_digest, census.constants.values())))
     return {
         name: hashlib.sha256(repr(listed).encode()).hexdigest()[:16]

@@ -3,15 +3,28 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from .._arrays.origin import Origin, origin_of
-from .._diagnostics.sites import draws_of
 from .._runtime.types import PyTree
 from .function import DrawFunction, Row
 from .rows import Rows
+
+
+@runtime_checkable
+class HasSamples(Protocol):
+    """An `MCMC` or a `Run`."""
+
+    def get_samples(self, group_by_chain: bool = ...) -> Any: ...
+
+
+def draws_of(samples: Any, group_by_chain: bool) -> Any:
+    """The draws of an `MCMC` or a `Run`. Anything else is taken to be draws already."""
+    if isinstance(samples, HasSamples):
+        return samples.get_samples(group_by_chain=group_by_chain)
+    return samples
 
 
 def as_dict(samples: Any, group_by_chain: bool) -> Any:

@@ -25,7 +25,7 @@ def warn(message: str) -> None:
     frame: FrameType | None = sys._getframe()
     while frame is not None and (
         frame.f_code.co_filename.startswith(_PACKAGE)
-        or frame.f_globals.get("__name__") == "contextlib"
+        or frame.f_globals.get("__name__") in ("contextlib", "weakref")
     ):
         frame, level = frame.f_back, level + 1
     warnings.warn(plain(message), LowMemWarning, stacklevel=level)

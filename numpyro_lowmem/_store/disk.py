@@ -207,6 +207,3 @@ def _revive(state: dict[str, Any]) -> DiskTable:
     table = DiskTable.__new__(DiskTable)
     vars(table).update(state, _lock=threading.Lock())
     return table
-
-
-_same = same  # the name in the pickles of release 0.1.0

@@ -208,10 +208,9 @@ def _jitted(
     def svi_step(constants: list[list[Any]], floats: jax.Array, state: SVIState) -> Any:
         if shape is None or method == "evaluate":
             return step(constants, floats, state)
-        whole = Traced.of(
-            lambda state, *rest: step(rest[0], rest[1], state), state, constants, floats
-        )
-        return call_tiled(whole, shape, state, constants, floats)
+        inputs = constants, floats
+        whole = Traced.of(lambda state, rest: step(rest[0], rest[1], state), state, inputs)
+        return call_tiled(whole, shape, state, inputs)
 
     return jax.jit(svi_step)
 

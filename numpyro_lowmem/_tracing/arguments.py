@@ -22,10 +22,11 @@ def split_arguments(
     if traced and _can_flatten(call):
         numeric, fixed = eqx.partition(call, _is_numeric)
         leaves, structure = jax.tree.flatten(numeric)
-        # A NumPy argument would be copied to the device on every call.
-        return jax.device_put(leaves), lambda xs: eqx.combine(
-            jax.tree.unflatten(structure, xs), fixed
-        )
+
+        def join(arrays: Sequence[Any]) -> Arguments:
+            return eqx.combine(jax.tree.unflatten(structure, arrays), fixed)
+
+        return jax.device_put(leaves), join  # NumPy would be copied to the device on every call
     return [], lambda _: call  # rebuilding it would sort the keys of its dicts
 
 

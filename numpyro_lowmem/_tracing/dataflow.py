@@ -33,7 +33,7 @@ from .traced import Traced
 
 _SUMS = {"add", "add_any"}
 _SYMMETRIC = {"mul", "max", "min", "and", "or", "xor", "eq", "ne"}
-_COPIES = {"copy", "device_put", "name", "sharding_constraint"}
+COPIES = frozenset({"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"})
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
 _FACTORISATIONS = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd"}
 # These say where or how quickly something is computed, and not what.
@@ -110,7 +110,7 @@ class _Walker:
 
     def _apply(self, equation: JaxprEqn, operands: list[Flow]) -> list[Flow]:
         name, kinds = equation.primitive.name, [_kind(var) for var in equation.outvars]
-        if name in _COPIES or (
+        if name in COPIES or (
             name == "convert_element_type" and kinds == [_kind(equation.invars[0])]
         ):
             return operands

@@ -124,7 +124,8 @@ def _token(value: Any, depth: int = 0) -> Any:
     if isinstance(value, functools.partial):
         return _token((value.func, value.args, *value.keywords.items()), depth + 1)
     if dataclasses.is_dataclass(value) and type(value).__module__.startswith("jax."):
-        return type(value), _token(tuple(vars(value).values()), depth + 1)
+        fields = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+        return type(value), _token(fields, depth + 1)
     if isinstance(value, np.generic | float):
         return type(value), np.asarray(value).tobytes()
     if isinstance(value, jax.Array) or not _is_hashable(value):

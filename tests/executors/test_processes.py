@@ -8,7 +8,7 @@ import pytest
 from numpyro.infer import HMC, MCMC, Predictive
 
 from numpyro_lowmem import BatchedPredictive, LowMemMCMC, WorkerError
-from numpyro_lowmem._runtime import executors
+from numpyro_lowmem._cluster import executors
 from tests.executors.slow import in_background, kill_in_each_phase, slow_run, unbroken
 from tests.support import KEY, Walk, X, assert_identical, assert_same_run, regression, walk
 

@@ -21,8 +21,8 @@ from numpyro_lowmem import (
     WorkerError,
     open_run,
 )
+from numpyro_lowmem._cluster import executors
 from numpyro_lowmem._cluster.delegates import LaneWriter
-from numpyro_lowmem._runtime import executors
 from numpyro_lowmem._store.claim import Permit
 from numpyro_lowmem._store.disk import DiskTable
 from numpyro_lowmem._store.location import Location

@@ -114,7 +114,8 @@ def test_a_taylor_proxy_is_bit_identical_except_on_several_devices_where_stock_i
     assert_identical(draws(LowMemMCMC, "sequential"), sequential)
     ours = draws(LowMemMCMC, "parallel")
     np.testing.assert_allclose(ours, parallel, atol=1e-3)
-    assert np.array_equal(ours, parallel) or not np.array_equal(sequential, parallel)
+    # We are no further from stock's parallel draws than its own sequential ones are.
+    assert np.abs(ours - parallel).max() <= 2 * np.abs(sequential - parallel).max()
 
 
 def test_chains_in_threads_have_the_sequential_draws():

@@ -1,5 +1,6 @@
 """Where draws go: memory, a temporary store or a path, and what is refused before warmup."""
 
+import gc
 import os
 import pickle
 import shutil
@@ -47,15 +48,24 @@ def test_draws_that_do_not_fit_go_to_a_store_that_lasts_as_long_as_they_do(
     assert not path.exists()
 
 
-def test_pickling_a_temporary_store_copies_the_draws_or_refuses(tmp_path, lazy_sites):
-    with options(store_dir=tmp_path):
-        mcmc = walk(size=200, memory_budget="20kB")
-    with options(memory_budget="20kB"), pytest.raises(MemoryError, match="temporary store"):
-        pickle.dumps(mcmc)
-    whole, site = pickle.dumps(mcmc), pickle.dumps(mcmc.get_samples()["a"])
+def test_pickling_a_temporary_store_copies_the_draws_whatever_the_budget(tmp_path, lazy_sites):
+    with options(store_dir=tmp_path, memory_budget="20kB"):
+        mcmc = walk(size=200)
+        whole, site = pickle.dumps(mcmc), pickle.dumps(mcmc.get_samples()["a"])
     shutil.rmtree(mcmc.path)
     assert_same_run(pickle.loads(whole), walk(size=200))
     assert_identical(pickle.loads(site), walk(size=200).get_samples()["a"])
+
+
+def test_draws_too_large_to_copy_are_pickled_by_a_path_that_stays(tmp_path, monkeypatch, capsys):
+    with options(store_dir=tmp_path):
+        mcmc = walk(size=200, memory_budget="20kB")
+    monkeypatch.setattr(temporary, "available_memory", lambda: 1000)
+    path, pickled = mcmc.path, pickle.dumps(mcmc)
+    del mcmc
+    gc.collect()
+    assert f"{path}, which will not be deleted" in capsys.readouterr().err
+    assert_same_run(pickle.loads(pickled), walk(size=200))
 
 
 @pytest.mark.skipif(not temporary.is_in_memory(Path("/dev/shm")), reason="needs a tmpfs")

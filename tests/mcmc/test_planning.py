@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 import time
 
 import jax
@@ -14,9 +15,11 @@ from numpyro.infer import HMC, MCMC, NUTS
 from numpyro_lowmem import LowMemMCMC, StoreError
 from numpyro_lowmem._collect import placement
 from numpyro_lowmem._mcmc import forecast as forecasts
-from numpyro_lowmem._mcmc.request import Plan
-from numpyro_lowmem._runtime import constants, forecast as arithmetic
+from numpyro_lowmem._mcmc.program import Program
+from numpyro_lowmem._runtime import forecast as arithmetic
 from numpyro_lowmem._store.location import Location
+from numpyro_lowmem._tracing import lifting
+from numpyro_lowmem._tracing.compiling import compile_for
 from tests.support import KEY, assert_same_run, regression, stop_after, walk, walk_start
 
 
@@ -120,13 +123,15 @@ def test_the_timing_accounts_for_the_whole_call():
         callback=lambda _: time.sleep(0.05),
     )
     assert mcmc.timing is None
+    began = time.perf_counter()
     mcmc.run(KEY, extra_fields=("num_steps",))
-    timing = mcmc.timing
+    elapsed, timing = time.perf_counter() - began, mcmc.timing
     assert (timing.steps, timing.device) == (60, "cpu:0")
     assert timing.gradients == mcmc.get_extra_fields()["num_steps"].sum()
     parts = (timing.setup, timing.compiling, timing.sampling, timing.waiting_on_store)
     assert min(parts) > 0 and timing.callback >= 0.05
-    assert sum(parts) + timing.callback + timing.other == pytest.approx(timing.total)
+    # `other` is what is left of the total, so the named parts are held against our own clock.
+    assert 0.8 * elapsed < sum(parts) + timing.callback <= timing.total <= elapsed
     assert "gradients/s on cpu:0" in str(timing)
 
 
@@ -140,11 +145,33 @@ def linear(x=DATA):
     numpyro.sample("y", dist.Normal(mean), obs=x.sum(1))
 
 
+@pytest.fixture
+def advances(monkeypatch):
+    """For each advance that is compiled, the arrays in its code and those that are passed."""
+    seen = []
+
+    def note(function, state, block, inputs, counters, **settings):
+        text = jax.jit(function).lower(state, block, inputs, counters).as_text()
+        held = set(re.findall(r"stablehlo.constant dense.*: tensor<(\w+)>", text))
+        seen.append((held, [x.shape for x in inputs]))
+        return compile_for(function, state, block, inputs, counters, **settings)
+
+    monkeypatch.setattr("numpyro_lowmem._mcmc.advance.compile_for", note)
+    return seen
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="JAX then passes all arrays in itself")
+def test_small_constants_are_compiled_in(advances):
+    LowMemMCMC(HMC(linear, trajectory_length=0.1), num_warmup=0, num_samples=1).run(KEY)
+    ((held, passed),) = advances
+    assert "300x2xf32" in held and not passed
+
+
 @pytest.mark.parametrize("chain_method", ["sequential", "vectorized", "parallel"])
 def test_large_constants_are_passed_in_once_and_the_model_still_sees_arrays(
-    chain_method, monkeypatch
+    chain_method, advances, monkeypatch
 ):
-    monkeypatch.setattr(constants, "LIFTED_BYTES", DATA.size * 4)
+    monkeypatch.setattr(lifting, "LIFTED_BYTES", DATA.size * 4)
     settings = {"num_warmup": 0, "num_samples": 5, "num_chains": 2, "progress_bar": False}
     ours, stock = (
         cls(
@@ -155,14 +182,8 @@ def test_large_constants_are_passed_in_once_and_the_model_still_sees_arrays(
         for cls in (LowMemMCMC, MCMC)
     )
     ours.run(KEY), stock.run(KEY)
-    assert [value.shape for value in ours._program.constants.values] == [DATA.shape]
-    lowered = jax.jit(ours._program._step).lower(
-        ours._program.recipe.chains.of_chain(ours.last_state)
-        if chain_method != "sequential"
-        else jax.tree.map(lambda leaf: leaf[0], ours.last_state),
-        ours._program.constants.on_device(),
-    )
-    assert "> : tensor<300x2xf32>" not in lowered.as_text()
+    ((held, passed),) = advances
+    assert passed == [DATA.shape] and not {"300x2xf32", "2x300xf32"} & held
     np.testing.assert_allclose(ours.get_samples()["mean"], stock.get_samples()["mean"], atol=1e-3)
 
 
@@ -170,15 +191,15 @@ def test_large_data_is_on_the_device_only_between_compiling_and_the_end(monkeypa
     def copies():
         return sum(array.shape == DATA.shape for array in jax.live_arrays())
 
-    def compile_and_count(plan, rows, compile=Plan.compile):
-        advance = compile(plan, rows)
+    def compile_and_count(program, rows, compile=Program.compile):
+        advance = compile(program, rows)
         seen.append(copies())
         return advance
 
     gc.collect()
     before, seen = copies(), []
-    monkeypatch.setattr(constants, "LIFTED_BYTES", DATA.size * 4)
-    monkeypatch.setattr(Plan, "compile", compile_and_count)
+    monkeypatch.setattr(lifting, "LIFTED_BYTES", DATA.size * 4)
+    monkeypatch.setattr(Program, "compile", compile_and_count)
     mcmc = LowMemMCMC(
         HMC(linear, trajectory_length=0.1),
         num_warmup=0,
@@ -204,7 +225,7 @@ def test_init_does_not_run_ahead_of_the_device():
     assert len(ready) >= 2 and all(ready)
 
 
-def test_a_run_resumes_with_the_choice_that_it_began_with(store, monkeypatch):
+def test_a_run_resumes_with_the_choice_that_it_began_with(store, advances, monkeypatch):
     def sampler(**settings):
         mcmc = LowMemMCMC(
             HMC(linear, trajectory_length=0.1),
@@ -217,10 +238,10 @@ def test_a_run_resumes_with_the_choice_that_it_began_with(store, monkeypatch):
         return mcmc
 
     with monkeypatch.context() as patch:
-        patch.setattr(constants, "LIFTED_BYTES", 2000)
+        patch.setattr(lifting, "LIFTED_BYTES", 2000)
         whole = sampler()
         sampler(store=store, callback=stop_after(2))
     manifest = json.loads((store / ".lowmem/draws/manifest.json").read_text())
     resumed = sampler(store=store, if_exists="resume")
-    assert manifest["info"]["lifted_bytes"] == 2000 and resumed._program.constants.values
+    assert manifest["info"]["lifted_bytes"] == 2000 and advances[-1][1] == [DATA.shape]
     assert_same_run(resumed, whole)

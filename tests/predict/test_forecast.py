@@ -7,7 +7,8 @@ import pytest
 from numpyro.infer import Predictive
 
 from numpyro_lowmem import BatchedPredictive
-from numpyro_lowmem._predict import forecast, mapper
+from numpyro_lowmem._map import mapper
+from numpyro_lowmem._predict import forecast
 from numpyro_lowmem._store.location import Location
 from tests.support import KEY, assert_identical
 

@@ -168,14 +168,14 @@ def test_only_moments_can_be_kept():
 
 
 def test_a_device_that_runs_out_gets_half_the_batch(monkeypatch):
-    call = Mapper._call
+    call = Mapper.call
 
-    def limited(self, inputs, count):
-        if self._size > 3:
+    def limited(self, *arguments):
+        if self.size > 3:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return call(self, inputs, count)
+        return call(self, *arguments)
 
-    monkeypatch.setattr(Mapper, "_call", limited)
+    monkeypatch.setattr(Mapper, "call", limited)
     with pytest.warns(LowMemWarning, match="ran out of memory") as caught:
         ours = BatchedPredictive(regression, draws(30), batch_size=12)(KEY, X, None)
     assert len(caught) == 2
@@ -199,9 +199,9 @@ def test_temporaries_shrink_a_parallel_batch(monkeypatch):
 def test_the_work_runs_on_the_device_and_no_result_stays_there(device, monkeypatch):
     if device == "gpu" and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
-    places, call = set(), Mapper._call
+    places, call = set(), Mapper.call
     monkeypatch.setattr(
-        Mapper, "_call", lambda *args: places.update((out := call(*args))[0].devices()) or out
+        Mapper, "call", lambda *args: places.update((out := call(*args))[0].devices()) or out
     )
     host = jax.devices("cpu")[0]
     x = jax.device_put(X, host)
@@ -221,9 +221,12 @@ def test_an_interrupted_prediction_resumes_and_another_is_refused(store, monkeyp
             key, x, None
         )
 
-    call, calls = Mapper._call, []
+    def read(mapper, start, stop, read=Mapper.read):
+        # Batches run in any order, so the failure is tied to the rows and not to a count of calls.
+        return read(mapper, start, stop) if start < 8 else 1 / 0
+
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Mapper, "_call", lambda *a: calls.append(1 / (2 - len(calls))) or call(*a))
+        patch.setattr(Mapper, "read", read)
         predict()
     assert open_run(store).num_draws == (8,)
     doubled = {name: 2 * values for name, values in draws(20).items()}

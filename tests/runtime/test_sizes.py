@@ -40,10 +40,10 @@ def test_sizes_are_written_in_the_unit_that_suits():
 def test_an_argument_beats_an_inner_option_beats_an_outer_one():
     with options(memory_budget="1GB"):
         with options(store_dir="."):
-            assert budget.resolve_budget() == 10**9
+            assert budget.Budget.of(None).nbytes == 10**9
         with options(memory_budget="1MB"):
-            assert (budget.resolve_budget(), budget.resolve_budget(5)) == (10**6, 5)
-    assert 0 < budget.resolve_budget() < budget.available_memory()
+            assert (budget.Budget.of(None).nbytes, budget.Budget.of(5).nbytes) == (10**6, 5)
+    assert 0 < budget.Budget.of(None).nbytes < budget.available_memory()
 
 
 @pytest.mark.parametrize(

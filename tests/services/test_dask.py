@@ -10,7 +10,7 @@ import pytest
 from numpyro.infer import HMC, MCMC, Predictive
 
 from numpyro_lowmem import BatchedPredictive, LowMemMCMC, StoreError
-from numpyro_lowmem._store import services
+from numpyro_lowmem._store import buckets
 from tests.executors.slow import (
     in_background,
     kill_in_each_phase,
@@ -98,8 +98,8 @@ def test_a_longer_outage_ends_in_an_error_and_the_run_resumes(server, url, monke
         if min(progress.num_draws) == 20:
             server.stop()
 
-    opened = services._open
-    monkeypatch.setattr(services, "_open", lambda spec, _, keys: opened(spec, False, keys))
+    opened = buckets._open
+    monkeypatch.setattr(buckets, "_open", lambda spec, _, keys: opened(spec, False, keys))
     with pytest.raises(StoreError, match="does not answer.*resume"):
         slow_run(url, callback=stop)
     server.start()

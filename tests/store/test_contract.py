@@ -6,6 +6,7 @@ import pytest
 from numpyro_lowmem._arrays.tiles import everything
 from numpyro_lowmem._store.host import HostTable
 from numpyro_lowmem._store.location import Location
+from numpyro_lowmem._store.manifest import Manifest
 from numpyro_lowmem._store.protocol import Commit, Layout
 from numpyro_lowmem._store.schema import Field, Schema
 from numpyro_lowmem._store.target import Target, open_table
@@ -31,7 +32,7 @@ def table(request, store):
     table = (
         HostTable(schema, layout)
         if kind == "host"
-        else open_table(Target(Location(store)), schema, layout)
+        else open_table(Target(Location(store)), Manifest.plan(schema, layout, {}))
     )
     yield table
     if kind == "disk":

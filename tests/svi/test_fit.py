@@ -56,6 +56,7 @@ def test_every_kind_of_array_gives_each_row_once_an_epoch(tmp_path):
 
 def test_an_iterable_is_cut_to_one_shape_and_started_again():
     feed = make_feed([np.arange(4), np.arange(4, 7)], None, 7, np.zeros(2))
+    assert feed.catch_up(1, None)
     ((stack,), count) = feed.stack(1, 3, 3)
     assert count == 3 and stack.ravel().tolist() == [4, 5, 6, 0, 1, 2, 3, 4, 5, 6, 0, 1]
 

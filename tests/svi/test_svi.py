@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import optax
-import pandas as pd
 import pytest
 from numpyro.infer import SVI, Trace_ELBO, autoguide
 
 from examples import coins
-from numpyro_lowmem import LowMemSVI, LowMemWarning, options
+from numpyro_lowmem import LowMemSVI, LowMemWarning
 from tests.support import KEY, X, Y, assert_identical, regression
 
 
@@ -84,38 +83,6 @@ def test_it_works_inside_jit_and_fori_loop():
     looped = jax.jit(lambda s: jax.lax.fori_loop(0, 7, lambda _, s: svi.update(s)[0], s))(state)
     assert_close(svi.get_params(looped), svi.run(KEY, 7, init_state=state).params)
     assert_close(jax.jit(lambda key: svi.run(key, 7).params)(KEY), svi.get_params(looped))
-
-
-SHIFT = {"now": 0.0}
-AWKWARD = {
-    "data frame": (lambda d: d["x"].to_numpy(), pd.DataFrame({"x": X}), "cannot be compiled"),
-    "unique": (lambda x: np.unique(x), X, "cannot be compiled"),
-    "timestamps": (lambda t: t - 1.7e9, 1.7e9 + X.astype(float), "compiled loss was"),
-    "large ids": (lambda i: i % 7 / 7, 2**40 + np.arange(12), "64-bit integers"),
-    "global": (lambda x: x + SHIFT["now"], X, "at call 2"),
-}
-
-
-@pytest.mark.parametrize("kind", AWKWARD)
-def test_a_model_that_compiling_would_break_or_change_goes_on_eagerly(kind):
-    prepare, data, text = AWKWARD[kind]
-
-    def losses(cls):
-        SHIFT["now"] = 0.0
-        svi = make(cls, lambda data: regression(prepare(data), Y))
-        state, seen = svi.init(KEY, data), []
-        for _ in range(4):
-            state, loss = svi.update(state, data)
-            seen.append(loss)
-            SHIFT["now"] += 1
-        return seen
-
-    with pytest.warns(LowMemWarning, match=text) as caught:
-        ours = losses(LowMemSVI)
-    assert len(caught) == 1
-    assert_close(ours, losses(SVI))
-    with options(jit_updates=False):
-        assert_identical(losses(LowMemSVI), losses(SVI))
 
 
 def test_an_error_of_the_models_is_raised_as_it_is_and_compiling_stays_on(compilations):

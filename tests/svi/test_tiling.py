@@ -9,7 +9,8 @@ import pytest
 from numpyro.infer import SVI, Trace_ELBO
 
 from numpyro_lowmem import AutoLowRank, LowMemSVI, factored_adam
-from numpyro_lowmem._svi import lifted, loop, tiling
+from numpyro_lowmem._lowrank import tiling
+from numpyro_lowmem._svi import factor, loop
 from tests.support import KEY
 
 DIM, RANK = 1003, 100
@@ -22,7 +23,7 @@ def model():
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(lifted, "TILED_BYTES", 0)
+    monkeypatch.setattr(factor, "TILED_BYTES", 0)
     monkeypatch.setattr(tiling, "TILE_VALUES", 20 * RANK)
     monkeypatch.setattr("numpyro_lowmem._lowrank.algebra._GRAM_VALUES", 1)
 
@@ -52,7 +53,7 @@ def test_run_matches_stock_with_no_temporary_as_large_as_the_factor(
     optimiser, particles, monkeypatch
 ):
     loops, compile_loop = [], loop.Loop.compile
-    monkeypatch.setattr(loop.Loop, "compile", lambda s, x: loops.append(s) or compile_loop(s, x))
+    monkeypatch.setattr(loop.Loop, "compile", lambda s: loops.append(s) or compile_loop(s))
     ours, stock = (
         make(c, optimiser, particles).run(KEY, 5, progress_bar=False) for c in (LowMemSVI, SVI)
     )
