@@ -56,6 +56,14 @@ def jax_has_started() -> bool:
     return bool(private("jax._src.xla_bridge", "backends_are_initialized")())
 
 
+def forget_pmap_of(function: Callable[..., Any]) -> None:
+    """Free what `pmap` made of a function. Its cache would keep both alive for ever."""
+    cache = getattr(importlib.import_module("jax._src.pmap"), "_cached_shard_map", None)
+    for name in ("evict_function", "evict_weakref"):  # in JAX 0.10, and later
+        if hasattr(cache, name):
+            getattr(cache, name)(function)
+
+
 class StockMCMC(MCMC):
     """Stock `MCMC`, whose private record of the draws can be filled in on demand.
 

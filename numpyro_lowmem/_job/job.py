@@ -25,6 +25,7 @@ from .._store.errors import StoreError
 from .._store.location import as_argument
 from .._store.manifest import Manifest
 from .._store.target import Target, field_differences, mismatch
+from .._tracing.eager import passing_loops
 from .commits import CommitPolicy
 from .fingerprint import Fingerprint
 from .recognising import recognise, stored_fingerprint
@@ -65,6 +66,7 @@ class Job:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             self.device = stack.enter_context(self._in_force)
+            stack.enter_context(passing_loops())
             self.budget = Budget.of(self._memory_budget)
             self._stack = stack.pop_all()
         return self

@@ -193,9 +193,9 @@ def _map_stage(
     stage: Traced, inputs: list[Any], into: list[Any], width: int | None, count: Any
 ) -> list[Any]:
     if width is not None and into:
-        if inputs:
-            return jax.vmap(stage, axis_size=width)(*inputs)
-        return [jnp.broadcast_to(value, (width, *jnp.shape(value))) for value in stage()]
+        # The results are written into the block, or JAX would drop it and allocate another.
+        pairs = zip(into, jax.vmap(lambda xs: stage(*xs), axis_size=width)(inputs), strict=True)
+        return [jax.lax.dynamic_update_slice_in_dim(rows, x, 0, 0) for rows, x in pairs]
 
     def fill(i: Any, into: list[Any]) -> list[Any]:
         values = stage(*(jax.lax.dynamic_index_in_dim(rows, i, keepdims=False) for rows in inputs))

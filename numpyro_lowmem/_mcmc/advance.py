@@ -153,7 +153,7 @@ def _advance_function(
             (*tally, per_chain(state, np.float32("nan"), "adapt_state", "step_size")),
         )
 
-    if (transform := chains.transform) is None:
+    if chains.transform is None:
         return advance
 
     def mapped(state: KernelState, block: list[Any], inputs: list[Any], counters: Any) -> Any:
@@ -166,6 +166,6 @@ def _advance_function(
             own = [shared.get(i, leaf) for i, leaf in enumerate(jax.tree.leaves(pair[0]))]
             return advance(jax.tree.unflatten(structure, own), pair[1], inputs, counters)
 
-        return transform(one_chain)((state, block))
+        return chains.map(one_chain, (state, block))
 
     return mapped

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from numpyro.infer import SA
 
+from .. import _upstream
 from .._runtime.types import KernelState, PyTree
 from .kernels import Kernel
 
@@ -50,6 +51,14 @@ class Chains:
     @property
     def num_lanes(self) -> int:
         return self.count // self.width
+
+    def map(self, function: Callable[[PyTree], PyTree], batch: PyTree) -> PyTree:
+        """Apply a function of one chain to all of them, by the `transform`."""
+        assert self.transform is not None
+        try:
+            return self.transform(function)(batch)
+        finally:
+            _upstream.forget_pmap_of(function)
 
     def of_lane(self, tree: PyTree, lane: int) -> PyTree:
         """One lane's part of something that has a row for each chain."""

@@ -80,7 +80,7 @@ def _initialise(request: Request, lane: int) -> FirstState:
             common[:] = [i for i, leaf in leaves if not isinstance(leaf, jax.core.Tracer)]
         return state
 
-    states = chains.transform(init_chain)(seeds)
+    states = chains.map(init_chain, seeds)
     _init(request, kernel, *chains.of_chain(seeds))
     return FirstState(states, tuple(common))
 

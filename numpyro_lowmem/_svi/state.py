@@ -13,6 +13,7 @@ from numpyro.infer.svi import SVIState
 from .._lowrank.rank import holding_factors
 from .._runtime.budget import release_freed_memory
 from .._runtime.types import Arguments, PRNGKey, PyTree
+from .._tracing.eager import passing_loops
 from .guide import is_fresh_factor
 
 _PROBE_SHAPE = (1009, 7)
@@ -48,7 +49,7 @@ def first_state(svi: SVI, rng_key: PRNGKey, init_params: PyTree, call: Arguments
     """Stock's first state. It sets `svi.constrain_fn`, as stock's `init` does."""
     finder = copy.copy(svi)
     finder.optim = _NoOptimiser()
-    with holding_factors(factors_held(svi)):
+    with holding_factors(factors_held(svi)), passing_loops():
         found = SVI.init(finder, rng_key, *call.args, init_params=init_params, **call.kwargs)
     svi.constrain_fn = finder.constrain_fn
     # Initial values belong to the user or to the guide, and a loop would overwrite them.

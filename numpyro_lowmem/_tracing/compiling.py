@@ -27,7 +27,8 @@ def compile_for(
     :param quick: for a function that is called only a few times, spend less on optimising it.
     """
     require_own_threads("JAX")
-    jitted = jax.jit(function, donate_argnums=() if donate is None else donate, keep_unused=True)
+    # With `keep_unused`, JAX 0.12 would keep the program and its constants for ever.
+    jitted = jax.jit(function, donate_argnums=() if donate is None else donate)
     settings: dict[str, Any] = {"xla_backend_optimization_level": 0} if quick else {}
     return jitted.lower(*examples).compile(settings)
 
