@@ -76,17 +76,17 @@ def resident() -> float:
     return psutil.Process().memory_info().rss / MiB
 
 
-def many_fits(folder: Path, way: str, is_reused: bool, fits: int) -> Iterator[Any]:
-    """Each data set has 4 MiB. New objects write a store, and a reused one keeps to memory."""
+def many_fits(folder: Path, way: str, fits: int) -> Iterator[Any]:
+    """Each data set has 4 MiB. A new object with a store, and one reused object, take turns."""
     flags = os.environ.get("XLA_FLAGS", "")
     os.environ["XLA_FLAGS"] = f"{flags} --xla_force_host_platform_device_count=2"
     import jax
 
     process, store, seen = psutil.Process(), folder / "run.zarr", []
-    reused = fitter(way, 256, None) if is_reused else None
+    reused = fitter(way, 256, None)
     yield
     for seed in range(fits):
-        (reused or fitter(way, 256, store))(*dataset(seed, 4096, 256))
+        (reused if seed % 2 else fitter(way, 256, store))(*dataset(seed, 4096, 256))
         shutil.rmtree(store, ignore_errors=True)
         if seed + 1 in (SETTLED, fits):
             size, programs = resident(), jax.devices()[0].client.live_executables()
@@ -98,11 +98,7 @@ def many_fits(folder: Path, way: str, is_reused: bool, fits: int) -> Iterator[An
 
 def leaks(session: Session) -> None:
     fits = session.size(200, 20)
-    contenders = {
-        f"{way}, {objects}": {"way": way, "is_reused": objects == "one object"}
-        for way in WAYS
-        for objects in ("new objects", "one object")
-    }
+    contenders = {way: {"way": way} for way in WAYS}
     results = session.measure("repeated:many_fits", contenders, repeats=1, fits=fits)
     for name, result in results.items():
         session.judge(f"{fits} fits, {name}: MiB a fit after the tenth", result.extra["mib"], 1)

@@ -49,7 +49,7 @@ _INNER = {
     "UntilConverged": "_mcmc.callbacks",
     "_labels": "_lowrank.optim",
     "_revive": "_store.disk",
-    "same": "_pickles",
+    "_same": "_store.disk",
 }
 
 # The modules that pickles of release 0.1.0 name, and that have since moved or gone.
@@ -70,12 +70,6 @@ def stable(named: Named) -> Named:
     if target.__name__ in _INNER:
         target.__qualname__ = f"_{target.__name__}"
     return named
-
-
-@stable
-def same(value: Named) -> Named:
-    """For an object that is pickled as another."""
-    return value
 
 
 def find(stable_name: str) -> Any:

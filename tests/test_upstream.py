@@ -1,12 +1,15 @@
 """Pins for every private name in `_upstream.py`."""
 
+import gc
 import inspect
 import multiprocessing
+import weakref
 from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import numpyro
 import pytest
+from numpyro.contrib.control_flow import scan
 from numpyro.infer import HMC, MCMC, Predictive
 
 from numpyro_lowmem import AutoLowRank, LowMemMCMC, _upstream
@@ -148,3 +151,48 @@ def test_a_model_is_called_as_often_as_by_stock():
         return len(seen)
 
     assert calls(LowMemMCMC) == calls(MCMC)
+
+
+def test_what_pmap_made_of_a_function_can_be_freed():
+    def double(x):
+        return 2 * x
+
+    jax.pmap(double)(jax.numpy.ones(1))
+    _upstream.forget_pmap_of(double)
+    function = weakref.ref(double)
+    del double
+    gc.collect()
+    assert function() is None
+
+
+def test_a_kernels_own_potential_and_constraining_can_be_seen():
+    kernel = HMC(regression)
+    assert not _upstream.constrains_as_stock(kernel)
+    state = kernel.init(KEY, 0, None, (), {})
+    assert _upstream.constrains_as_stock(kernel) and _upstream.jax_has_started()
+    potential = _upstream.model_potential(kernel, (), {})
+    assert float(potential(state.z)) == pytest.approx(float(state.potential_energy), rel=1e-5)
+
+
+def test_a_site_in_a_scan_knows_its_step():
+    def step(carry, _):
+        return carry, numpyro.sample("x", numpyro.distributions.Normal())
+
+    def note(site):
+        seen.append(_upstream.scan_index(site))
+
+    seen, model = [], numpyro.handlers.seed(lambda: scan(step, 0, None, length=2), 0)
+    jax.eval_shape(numpyro.handlers.substitute(model, substitute_fn=note))
+    assert any(index is not None for index in seen)
+
+
+def test_an_optimiser_with_a_step_of_its_own_is_recognised():
+    assert _upstream.has_stock_step(numpyro.optim.Adam(0.1))
+    assert not _upstream.has_stock_step(numpyro.optim.Minimize())
+
+
+def test_the_file_of_a_rule_for_derivatives_is_known():
+    same = jax.custom_jvp(lambda x: x)
+    same.defjvps(lambda tangent, *_: tangent)
+    (equation,) = jax.make_jaxpr(same)(1.0).eqns
+    assert _upstream.source_of(equation.params["call_jaxpr"]) == __file__

@@ -113,6 +113,9 @@ class Fingerprint:
         )
         verdict.faults += differences(self.settings, now.settings, shared=partly)
         verdict.faults += differences(self.objects, now.objects, shared=partly or bool(retraced))
+        if not partly:  # as where a loss of the user's own has taken the place of NumPyro's
+            lone = sorted(self.functions.keys() ^ now.functions.keys())
+            verdict.faults += [f"{name} is your own in only one of the two" for name in lone]
         for name, part in now.functions.items():
             if part.sites and self.functions.get(name, part).sites:
                 verdict.faults += differences(self.functions[name].sites, part.sites)

@@ -1,5 +1,6 @@
 """Draws that are not stored, but computed from the stored ones when they are read."""
 
+import copy
 import functools
 import math
 import threading
@@ -15,7 +16,7 @@ from .._map.function import DrawFunction
 from .._map.mapper import Mapper
 from .._map.mapping import map_draws
 from .._map.samples import Samples
-from .._pickles import same, stable
+from .._pickles import stable
 from .._runtime.budget import Budget
 from .._runtime.devices import aligned_empty, uses_x64
 from .._runtime.messages import plain
@@ -121,7 +122,7 @@ class ComputedSource:
         if self._trace is None or is_pickling_for_workers() or 0 in self.shape[:2]:
             return super().__reduce_ex__(protocol)
         budget = self._own_budget().at_least(_LEAST_DRAWS * self._row_bytes())
-        return same, (self._computed_once(budget),)
+        return copy.copy, (self._computed_once(budget),)
 
     def __getstate__(self) -> dict[str, Any]:
         return {

@@ -13,7 +13,7 @@ import numpy as np
 import tensorstore as ts
 
 from .._arrays.tiles import MemorySource, Region, Source, everything, extent, positions
-from .._pickles import same, stable
+from .._pickles import stable
 from .._runtime.devices import aligned_empty
 from .._runtime.sizes import MiB
 from .errors import StoreError
@@ -161,7 +161,7 @@ class DiskTable:
     def __reduce__(self) -> tuple[Any, ...]:
         nbytes = self.schema.stored_nbytes * self.layout.num_chains * min(self.counts)
         if self.is_pickled_as_a_copy(nbytes):
-            return same, (HostTable.copy_of(self),)
+            return _same, (HostTable.copy_of(self),)
         state: dict[str, Any] = {**vars(self), "temporary": None, "_open": {}, "_generation": None}
         return _revive, ({name: value for name, value in state.items() if name != "_lock"},)
 
@@ -206,4 +206,9 @@ def _pieces(axis: slice | np.ndarray, span: int) -> Iterator[tuple[slice, slice 
 def _revive(state: dict[str, Any]) -> DiskTable:
     table = DiskTable.__new__(DiskTable)
     vars(table).update(state, _lock=threading.Lock())
+    return table
+
+
+@stable
+def _same(table: HostTable) -> HostTable:
     return table

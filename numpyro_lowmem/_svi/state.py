@@ -15,6 +15,7 @@ from .._runtime.budget import release_freed_memory
 from .._runtime.types import Arguments, PRNGKey, PyTree
 from .._tracing.eager import passing_loops
 from .guide import is_fresh_factor
+from .supports import warn_of_dependent_supports
 
 _PROBE_SHAPE = (1009, 7)
 
@@ -52,6 +53,7 @@ def first_state(svi: SVI, rng_key: PRNGKey, init_params: PyTree, call: Arguments
     with holding_factors(factors_held(svi)), passing_loops():
         found = SVI.init(finder, rng_key, *call.args, init_params=init_params, **call.kwargs)
     svi.constrain_fn = finder.constrain_fn
+    warn_of_dependent_supports(svi.guide, Arguments(call.args, call.kwargs | svi.static_kwargs))
     # Initial values belong to the user or to the guide, and a loop would overwrite them.
     params = jax.tree.map(lambda x: x if is_fresh_factor(x) else jnp.copy(x), found.optim_state)
     rest = owned_copy(found._replace(optim_state=None))

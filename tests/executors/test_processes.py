@@ -10,12 +10,13 @@ from numpyro.infer import HMC, MCMC, Predictive
 from numpyro_lowmem import BatchedPredictive, LowMemMCMC, WorkerError
 from numpyro_lowmem._cluster import executors
 from tests.executors.slow import in_background, kill_in_each_phase, slow_run, unbroken
+from tests.processes import CONTEXT
 from tests.support import KEY, Walk, X, assert_identical, assert_same_run, regression, walk
 
 
 @pytest.fixture
 def pool():
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(2, CONTEXT) as pool:
         yield pool
 
 

@@ -13,10 +13,10 @@ import pytest
 from numpyro.infer import HMC, MCMC, NUTS
 
 from numpyro_lowmem import LowMemMCMC, StoreError
-from numpyro_lowmem._collect import placement
+from numpyro_lowmem._collect import output, placement
 from numpyro_lowmem._mcmc import forecast as forecasts
 from numpyro_lowmem._mcmc.program import Program
-from numpyro_lowmem._runtime import forecast as arithmetic
+from numpyro_lowmem._runtime import budget, forecast as arithmetic
 from numpyro_lowmem._store.location import Location
 from numpyro_lowmem._tracing import lifting
 from numpyro_lowmem._tracing.compiling import compile_for
@@ -67,7 +67,8 @@ def test_what_a_forecast_suggests_does_fit(store, monkeypatch):
     least = forecast(memory_budget=starved.memory_budget)
     assert not starved.fits and least.fits and least.held_bytes <= starved.memory_budget
     with monkeypatch.context() as patch:
-        patch.setattr(placement, "available_memory", lambda: 5 * 2**20)
+        for module in (placement, output, budget):
+            patch.setattr(module, "available_memory", lambda: 5 * 2**20)
         assert "5.0 MiB of memory that is free" in str(forecast(memory_budget="1TB"))
 
     monkeypatch.setattr(Location, "free_bytes", lambda _: 2e6)

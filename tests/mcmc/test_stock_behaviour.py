@@ -132,6 +132,25 @@ def test_data_that_was_changed_in_place_is_other_data():
     assert_same_run(ours, stock)
 
 
+SHIFT = 0.0
+
+
+@pytest.mark.parametrize("jit_model_args", [False, True])
+def test_a_second_run_sees_a_changed_global_even_where_stock_does_not(jit_model_args, monkeypatch):
+    def model(x):
+        numpyro.sample("mu", dist.Normal(x + SHIFT))
+
+    def sampler(cls):
+        kernel = HMC(model, num_steps=1, trajectory_length=None, adapt_step_size=False)
+        return cls(kernel, jit_model_args=jit_model_args, **SHORT)
+
+    ours, fresh, x = sampler(LowMemMCMC), sampler(MCMC), jnp.zeros(())
+    ours.run(KEY, x)
+    monkeypatch.setitem(globals(), "SHIFT", 20.0)
+    ours.run(KEY, x), fresh.run(KEY, x)
+    assert_same_run(ours, fresh)
+
+
 def test_a_second_run_frees_the_first_runs_draws():
     mcmc = walk()
     first = weakref.ref(mcmc._posterior.draws.table)

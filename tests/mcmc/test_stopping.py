@@ -2,21 +2,22 @@
 
 import json
 import os
+import pickle
 import signal
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import jax
 import numpy as np
+import psutil
 import pytest
 from numpyro.infer import MCMC
 
 from numpyro_lowmem import StoreError, open_run, summary, until_converged
 from numpyro_lowmem._cli import main
 from numpyro_lowmem._runtime import pacing
+from numpyro_lowmem._runtime.budget import usable_cores
 from numpyro_lowmem._store import claim
+from tests.processes import Child
 from tests.support import (
     KEY,
     Walk,
@@ -33,27 +34,13 @@ ENDLESS = {"num_samples": 10**9, "thinning": 1000, "if_exists": "resume"}
 @pytest.fixture
 def live(store):
     """Another process, sampling into the store without end."""
-    code = (
-        # A shell that starts the tests in the background leaves SIGINT ignored.
-        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
-        f"from tests.support import walk; walk(store={str(store)!r}, **{ENDLESS})"
-    )
-    root = Path(__file__).parents[2]
-    with subprocess.Popen(
-        [sys.executable, "-c", code],
-        cwd=root,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as process:
-        while process.poll() is None:
-            time.sleep(0.1)
-            try:
-                if min(open_run(store).num_draws):
-                    break
-            except FileNotFoundError:
-                continue
-        yield process
-        process.kill()
+    with Child(sample_without_end, store) as child:
+        child.wait_until(lambda: min(open_run(store).num_draws))
+        yield child
+
+
+def sample_without_end(store):
+    walk(store=store, **ENDLESS)
 
 
 def resume_briefly(store):
@@ -63,9 +50,9 @@ def resume_briefly(store):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_commits_says_how_to_resume_and_then_acts(number, live, store):
     before = open_run(store).num_draws
-    live.send_signal(number)
-    _, text = live.communicate(timeout=30)
-    assert live.returncode == -number
+    live.send(number)
+    code, text = live.finish()
+    assert code == -number if number == signal.SIGTERM else "KeyboardInterrupt" in text
     assert f"stopped by {number.name}" in text and 'if_exists="resume"' in text
     run = open_run(store)
     assert sum(run.num_draws) > sum(before)
@@ -73,15 +60,20 @@ def test_a_signal_commits_says_how_to_resume_and_then_acts(number, live, store):
     assert_same_run(run, whole)
 
 
-def test_a_second_writer_is_refused_until_the_first_is_dead(live, store, capsys):
+def test_a_second_writer_is_refused_until_the_first_is_dead(live, store, capsys, request):
     with pytest.raises(StoreError, match=f"being written by process {live.pid}"):
         resume_briefly(store)
     with pytest.raises(StoreError, match="being written"):
         walk(store=store, if_exists="overwrite")
     main(["info", "--json", str(store)])
     assert json.loads(capsys.readouterr().out)["being_written"]
-    live.kill()
-    os.waitid(os.P_PID, live.pid, os.WEXITED | os.WNOWAIT)  # dead, but not yet reaped
+    # Its parent is stopped, so it is dead but not yet reaped.
+    process = psutil.Process(live.pid)
+    (parent := process.parent()).suspend()
+    request.addfinalizer(parent.resume)
+    live.send(signal.SIGKILL)
+    while process.status() != psutil.STATUS_ZOMBIE:
+        time.sleep(0.01)
     before = open_run(store).num_draws
     assert all(np.greater_equal(open_run(resume_briefly(store).path).num_draws, before))
 
@@ -94,16 +86,16 @@ def test_a_writer_on_another_machine_is_refused_and_once_replaced_cannot_commit(
         resume_briefly(store)
     monkeypatch.setattr(claim, "LEASE_SECONDS", 1.0)
     while True:  # freeze it, but not while it holds one of TensorStore's file locks
-        live.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, live.pid, os.WSTOPPED | os.WNOWAIT)
+        live.send(signal.SIGSTOP)
+        live.wait_until(lambda: psutil.Process(live.pid).status() == psutil.STATUS_STOPPED)
         if not list(store.rglob("*.__lock")):
             break
-        live.send_signal(signal.SIGCONT)
+        live.send(signal.SIGCONT)
         time.sleep(0.05)
     resume_briefly(store)
     after = open_run(store).num_draws
-    live.send_signal(signal.SIGCONT)
-    _, text = live.communicate(timeout=60)
+    live.send(signal.SIGCONT)
+    _, text = live.finish()
     assert "no longer the writer" in text
     assert open_run(store).num_draws == after
     assert_same_run(open_run(store), walk(num_samples=min(after) * 1000, thinning=1000))
@@ -149,6 +141,28 @@ def test_after_ctrl_c_the_draws_so_far_are_in_memory(handle):
     assert 16 <= count < 400
     assert_same_run(mcmc, walk(num_samples=count))
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_the_moments_of_chains_of_unequal_length_survive_pickling(handle):
+    handle(signal.SIGINT, signal.default_int_handler)
+    settings = {"num_samples": 400, "block_size": 8, "collect_fields": {"z.a": "moments"}}
+    mcmc = walk(kernel=signal_at(30, signal.SIGINT), run=False, **settings)
+    with pytest.raises(KeyboardInterrupt):
+        mcmc.run(KEY, init_params=walk_start())
+    mcmc.sampler = Walk()  # its hook cannot be pickled
+    before, after = (m.get_moments(True)["a"] for m in (mcmc, pickle.loads(pickle.dumps(mcmc))))
+    assert len(set(np.ravel(before.count).tolist())) == 2
+    assert_identical(vars(after), vars(before))
+
+
+@pytest.mark.skipif(usable_cores() < 2, reason="on one core, chains always take turns")
+def test_chains_that_must_run_one_at_a_time_say_why(capsys):
+    settings = {"num_chains": 3, "chain_method": "parallel"}  # there are two devices
+    assert walk(**settings).timing.workers > 1 and not capsys.readouterr().err
+    assert walk(kernel=Hooked(lambda _: None), **settings).timing.workers == 1
+    assert "one at a time, because the model calls back into Python" in capsys.readouterr().err
+    walk(kernel=Hooked(lambda _: None), num_chains=3)
+    assert not capsys.readouterr().err
 
 
 def test_a_handler_of_the_users_is_called_after_the_commit_and_the_run_goes_on(handle, store):

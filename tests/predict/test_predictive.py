@@ -1,6 +1,8 @@
 """`BatchedPredictive` and `log_likelihood` against stock with the same key."""
 
 import pickle
+import re
+import time
 
 import jax
 import jax.numpy as jnp
@@ -234,6 +236,25 @@ def test_an_interrupted_prediction_resumes_and_another_is_refused(store, monkeyp
         with pytest.raises(ResumeError):
             predict(**change)
     assert_identical(predict(), Predictive(regression, draws(20))(KEY, X, None))
+
+
+def test_explicit_arguments_beat_the_options():
+    predictive = BatchedPredictive(regression, draws(5), device="cpu:1", memory_budget="1GB")
+    with options(device="cpu:0", memory_budget=100):
+        predictive(KEY, X, None)
+    assert (predictive.timing.device, predictive.path) == ("cpu:1", None)
+
+
+def test_the_bar_of_a_slow_prediction_moves_within_a_block(monkeypatch, capsys):
+    def model():
+        jax.debug.callback(lambda _: time.sleep(0.04), numpyro.sample("x", dist.Normal()))
+
+    for name in ("CI", "PYTEST_XDIST_WORKER"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("numpyro_lowmem._map.filling.QUIET_SECONDS", 0)
+    monkeypatch.setattr("numpyro_lowmem._runtime.pacing.CALL_SECONDS", 0.05)
+    BatchedPredictive(model, num_samples=20)(KEY)
+    assert len(set(re.findall(r"(\d+)/20", capsys.readouterr().err))) > 3
 
 
 def test_each_call_to_a_store_is_a_segment(store):

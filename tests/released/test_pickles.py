@@ -1,11 +1,16 @@
 """What a release pickled loads whole, and goes on working."""
 
+import ast
+import pickle
+import pickletools
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
 
 import numpyro_lowmem
-from numpyro_lowmem import DrawArray, open_run, summary
+from numpyro_lowmem import DrawArray, _pickles, open_run, summary
 from tests.released import calls
 from tests.released.calls import KEY, X, Y
 from tests.support import assert_identical
@@ -75,3 +80,26 @@ def test_every_other_public_object_works(release):
     found["collector"].append({"x": np.arange(3, dtype="f4")})
     assert found["collector"].get_samples()["x"].tolist() == [0, 1, 2]
     assert all(value is getattr(numpyro_lowmem, value.__name__) for value in found["names"])
+
+
+@pytest.mark.parametrize(
+    "name", ["mcmc-in-memory", "mcmc-stored", "mcmc-temporary", "samples-stored", "svi", "others"]
+)
+def test_a_new_pickle_names_no_private_module(name, first_release):
+    raw = pickle.dumps(first_release.load(name))
+    texts = {value for _, value, _ in pickletools.genops(raw) if isinstance(value, str)}
+    assert {text for text in texts if text.startswith("numpyro_lowmem")} == {"numpyro_lowmem"}
+    assert type(pickle.loads(raw)) is type(first_release.load(name))
+
+
+def test_each_stable_name_leads_to_its_own_object():
+    for name in _pickles._INNER:
+        found = getattr(numpyro_lowmem, f"_{name}")
+        assert pickle.loads(pickle.dumps(found)) is found
+
+
+def test_no_class_shares_its_name_with_another():
+    files = Path(numpyro_lowmem.__file__).parent.rglob("*.py")
+    nodes = (node for file in files for node in ast.parse(file.read_text()).body)
+    names = [node.name for node in nodes if isinstance(node, ast.ClassDef)]
+    assert sorted(names) == sorted(set(names))

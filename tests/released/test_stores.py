@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpyro.infer import MCMC, Predictive
 
-from numpyro_lowmem import ResumeError, open_run
+from numpyro_lowmem import LowMemWarning, ResumeError, open_run
 from tests.released import calls
 from tests.support import assert_identical, snapshot
 
@@ -69,3 +69,26 @@ def test_another_run_is_still_refused(release):
         with pytest.raises(ResumeError):
             attempt()
     assert snapshot(release.folder) == before
+
+
+def test_a_resumed_store_is_held_to_todays_fingerprint(first_release):
+    def predict(column):
+        store = first_release.folder / "prediction.zarr"
+        model = functools.partial(calls.line, column=column)
+        calls.predictive(model, store=store, if_exists="resume")(calls.KEY, calls.X)
+
+    predict(0)
+    with pytest.raises(ResumeError, match="the traced program differs in the value of 'mean'"):
+        predict(1)
+
+
+def test_draws_that_the_first_release_got_wrong_are_named(first_release):
+    store, text = first_release.folder / "triangle.zarr", "'b' are wrong at draws 0 to 7 of every"
+    before = jax.device_get(open_run(store).get_samples(True))
+    with pytest.warns(LowMemWarning, match=text):
+        draws = calls.sample(calls.triangle, (), store=store, if_exists="resume").get_samples(True)
+    assert_identical({site: x[:, :8] for site, x in draws.items()}, before)
+    is_outside = draws["a"] + draws["b"] > 1 + 1e-6
+    assert is_outside[:, :8].any() and not is_outside[:, 8:].any()
+    with pytest.warns(LowMemWarning, match=text):
+        open_run(store)

@@ -1,10 +1,9 @@
 """`fit`: minibatches, their scaling, the best params, early stopping and resume."""
 
 import itertools
-import subprocess
+import os
 import sys
 import time
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -14,10 +13,13 @@ import optax
 import pandas as pd
 import pytest
 import tensorstore as ts
+from flax import linen
+from numpyro.contrib.module import flax_module
 from numpyro.infer import Trace_ELBO, autoguide
 
 from numpyro_lowmem import LowMemSVI, LowMemWarning, ResumeError, open_run
 from numpyro_lowmem._svi.feed import make_feed, shuffled
+from tests.processes import Child
 from tests.support import KEY, assert_identical, snapshot
 
 ROWS = 1000
@@ -211,25 +213,48 @@ def resumable(store=None, steps=400, y=Y, step_size=0.05, key=KEY, **settings):
     return make(step_size=step_size).fit(key, steps, **settings)
 
 
+def fit_slowly(store):
+    resumable(store, callback=lambda _: time.sleep(0.1), callback_every=7)
+
+
 def test_a_killed_fit_resumes_to_the_same_bits(store):
-    code = (
-        "import time; from tests.svi.test_fit import resumable; "
-        f"resumable({str(store)!r}, callback=lambda _: time.sleep(0.1), callback_every=7)"
-    )
-    with subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parents[2]) as process:
-        while process.poll() is None:
-            time.sleep(0.03)
-            try:
-                if open_run(store).num_draws[0] > 60:
-                    process.kill()
-            except FileNotFoundError:
-                continue
-    assert process.returncode == -9 and not open_run(store).complete
+    code = f"from tests.svi.test_fit import fit_slowly; fit_slowly({str(store)!r})"
+    # A new interpreter has another hash seed, and so another order of NumPyro's sums.
+    with Child(os.execv, sys.executable, [sys.executable, "-c", code]) as child:
+        child.wait_until(lambda: open_run(store).num_draws[0] > 60)
+    assert not open_run(store).complete
     whole = resumable()
     assert_identical(resumable(store), whole)
     assert_identical(resumable(store), whole)
     assert_identical(open_run(store).get_samples()["loss"], whole.losses)
     assert_identical(resumable(store, 500), resumable(steps=500))
+
+
+def test_a_modules_mutable_state_is_trained_with_minibatches():
+    class Net(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.BatchNorm(use_running_average=False, momentum=0.5)(x)[:, 0]
+
+    def model(y):
+        net = flax_module("net", Net(), input_shape=(2, 1), mutable=["batch_stats"])
+        with numpyro.plate("rows", len(y)):
+            numpyro.sample("y", dist.Normal(net(y[:, None])), obs=y)
+
+    def fitter(cls):
+        return cls(model, lambda y: None, numpyro.optim.SGD(1e-4), Trace_ELBO())
+
+    batches, stock = np.split(Y, 4), fitter(numpyro.infer.SVI)
+    ours = fitter(LowMemSVI).fit(KEY, 4, batches=batches, num_rows=ROWS, scale_likelihood=False)
+    state, update = stock.init(KEY, batches[0]), jax.jit(stock.update)
+    for batch in batches:
+        state, _ = update(state, batch)
+    for pair in (
+        (ours.state.mutable_state, state.mutable_state),
+        (ours.params, stock.get_params(state)),
+    ):
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4), *pair)
+    assert len(fitter(LowMemSVI).fit(KEY, 4, batches={"y": Y}, batch_size=250).losses) == 4
 
 
 def test_a_fit_from_a_generator_resumes(store):

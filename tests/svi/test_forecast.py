@@ -1,5 +1,6 @@
 """Forecasts and timings of `LowMemSVI`."""
 
+import gc
 import re
 
 import numpyro
@@ -20,7 +21,9 @@ def fitter(model, guide):
     return LowMemSVI(model, guide, numpyro.optim.Adam(0.1), Trace_ELBO())
 
 
-def test_a_forecast_leaves_even_a_wrapped_guide_as_it_was():
+def test_a_forecast_leaves_even_a_wrapped_guide_as_it_was(monkeypatch):
+    monkeypatch.delattr(gc, "get_objects")  # it misses whatever `gc.freeze` has put away
+
     def fit(forecasts):
         guide = autoguide.AutoNormal(regression)
         svi = fitter(regression, lambda: guide())

@@ -12,7 +12,7 @@ import pytest
 from numpyro.infer import SVI, Trace_ELBO, autoguide
 
 from examples import coins
-from numpyro_lowmem import LowMemSVI, LowMemWarning
+from numpyro_lowmem import LowMemSVI, LowMemWarning, options
 from tests.support import KEY, X, Y, assert_identical, regression
 
 
@@ -153,6 +153,22 @@ def test_computation_follows_the_data_and_results_can_come_back(platform):
         back = LowMemSVI.to_host(result)
         assert {device for leaf in jax.tree.leaves(back) for device in leaf.devices()} == {host}
         assert_close(back.params, jax.device_get(passed.params))
+
+
+def test_a_support_that_an_automatic_guide_cannot_follow_is_named():
+    def model():
+        top = numpyro.sample("top", numpyro.distributions.LogNormal())
+        numpyro.sample("fixed", numpyro.distributions.Uniform(0, jnp.ones(2)).to_event())
+        numpyro.sample("below", numpyro.distributions.Uniform(0, top))
+
+    with pytest.warns(LowMemWarning, match="The support of 'below' depends on another latent"):
+        make(model=model).init(KEY)
+
+
+def test_an_explicit_device_beats_the_option():
+    with options(device="cpu:0"):
+        result = make().fit(KEY, 1, device="cpu:1")
+    assert result.params["beta_auto_loc"].devices() == {jax.devices("cpu")[1]}
 
 
 def test_it_pickles_after_compiling():
