@@ -6,6 +6,7 @@ measured. What it yields second, if anything, is a dict of other figures.
 
 import importlib
 import json
+import os
 import resource
 import sys
 import time
@@ -20,6 +21,12 @@ def peak_rss() -> float:
     if not status.exists():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def use_two_devices() -> None:
+    """Call it before JAX starts."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = f"{flags} --xla_force_host_platform_device_count=2"
 
 
 def main(job: str, folder: str, settings: str) -> None:

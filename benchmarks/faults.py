@@ -5,45 +5,35 @@ process has begun to sample, or, for one in three, a random time after it has be
 """
 
 import collections
-import json
+import multiprocessing
 import os
 import random
-import subprocess
-import sys
 import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .harness import ROOT, Session
+from .child import use_two_devices
+from .harness import Session
 
 METHODS = ("sequential", "vectorized", "parallel")
 WARMUP, DRAWS, BLOCK = 150, 200, 8
 
+# A fork of a server that has imported the libraries, and started no thread, begins at once.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["numpyro_lowmem._cli.info", "numpyro_lowmem.infer"])
 
-def victim(store: str, method: str) -> None:
-    """Sample, and print a letter at each stage, for the killer to see where it struck."""
+
+def sample(store: Path, method: str) -> float:
+    """Start or resume the run. Returns the seconds from its first step to its end."""
     import jax
     import numpyro
     import numpyro.distributions as dist
 
     from numpyro_lowmem import LowMemMCMC
-    from numpyro_lowmem._mcmc.driver import Driver
-    from numpyro_lowmem._store.writer import DiskWriter
-
-    def announced(function: Any, before: bytes, after: bytes) -> Any:
-        def wrapper(*args: Any) -> Any:
-            os.write(1, before)
-            result = function(*args)
-            os.write(1, after)
-            return result
-
-        return wrapper
-
-    Driver.run = announced(Driver.run, b"S", b".")
-    DiskWriter.write = announced(DiskWriter.write, b"W", b".")
-    DiskWriter.commit = announced(DiskWriter.commit, b"C", b".")
 
     def model() -> None:
         scale = numpyro.sample("scale", dist.LogNormal())
@@ -51,7 +41,7 @@ def victim(store: str, method: str) -> None:
         numpyro.deterministic("large", scale * np.linspace(0, 1, 500)[:, None] * x)
         numpyro.deterministic("summed", scale * x)
 
-    LowMemMCMC(
+    mcmc = LowMemMCMC(
         numpyro.infer.NUTS(model, max_tree_depth=4),
         num_warmup=WARMUP,
         num_samples=DRAWS,
@@ -63,34 +53,40 @@ def victim(store: str, method: str) -> None:
         if_exists="resume",
         block_size=BLOCK,
         callback=lambda progress: False,  # commits after every block of warmup too
-    ).run(jax.random.key(0))
+    )
+    mcmc.run(jax.random.key(0))
+    return mcmc.timing.total - mcmc.timing.setup - mcmc.timing.compiling
 
 
-def start(store: Path, method: str) -> subprocess.Popen[bytes]:
-    environment = {
-        # Hundreds of processes compile the same few programs.
-        "JAX_COMPILATION_CACHE_DIR": str(store.parent / "compiled"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        **os.environ,
-        "XLA_FLAGS": os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2",
-    }
-    command = [sys.executable, "-m", "benchmarks.faults", str(store), method]
-    return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, bufsize=0)
+def victim(store: Path, method: str, pipe: Connection) -> None:
+    """Sample, and send a letter at each stage, for the killer to see where it struck."""
+    from numpyro_lowmem._job.job import Job
+    from numpyro_lowmem._store.writer import DiskWriter
 
+    def announced(function: Any, letter: bytes) -> Any:
+        def wrapper(*args: Any) -> Any:
+            os.write(pipe.fileno(), letter)
+            result = function(*args)
+            os.write(pipe.fileno(), b".")
+            return result
 
-def finish(store: Path, method: str) -> None:
-    with start(store, method) as process:
-        process.communicate()
-    assert process.returncode == 0, f"the run at {store} failed"
+        return wrapper
+
+    Job.run = announced(Job.run, b"S")
+    DiskWriter.write = announced(DiskWriter.write, b"W")
+    DiskWriter.commit = announced(DiskWriter.commit, b"C")
+    sample(store, method)
 
 
 def kill_once(store: Path, method: str, rng: random.Random, span: float) -> str | None:
     """Start or resume the run, and kill it. Returns where, or `None` if it finished first."""
     from numpyro_lowmem._cli.info import store_report
 
-    with start(store, method) as process:
-        letters = process.stdout
-        assert letters is not None
+    ours, theirs = CONTEXT.Pipe(duplex=False)
+    process = CONTEXT.Process(target=victim, args=(store, method, theirs))
+    process.start()
+    theirs.close()
+    with ours, open(ours.fileno(), "rb", buffering=0, closefd=False) as letters:
         while letters.read(1) not in (b"S", b""):
             pass
         time.sleep(rng.uniform(0, span))
@@ -103,9 +99,10 @@ def kill_once(store: Path, method: str, rng: random.Random, span: float) -> str 
             time.sleep(rng.uniform(0, 0.002))
         process.kill()
         seen += letters.read()
-    if process.returncode == 0:
+    process.join()
+    if process.exitcode == 0:
         return None
-    assert process.returncode == -9, f"the run at {store} failed"
+    assert process.exitcode == -9, f"the run at {store} failed"
     stage = {b"W": "writing draws", b"C": "committing"}.get(seen[-1:], "between writes")
     return f"{store_report(store)['tables'][0]['phase']}, {stage}"
 
@@ -132,13 +129,8 @@ def campaign(folder: Path, method: str, kills: int, seed: int) -> collections.Co
     from numpyro_lowmem import open_run
 
     rng, reference = random.Random(seed), folder / f"{method}.zarr"
-    with start(reference, method) as process:
-        assert process.stdout is not None
-        process.stdout.read(1)
-        began = time.monotonic()
-        process.communicate()
     # About ten kills to a run.
-    span = (time.monotonic() - began) / max(min(kills, 10), 1) * 1.5
+    span = sample(reference, method) / max(min(kills, 10), 1) * 1.5
     places: collections.Counter[str] = collections.Counter()
     for number in range(kills):
         store, counts = folder / f"{method}-{number}.zarr", (0, 0)
@@ -147,7 +139,7 @@ def campaign(folder: Path, method: str, kills: int, seed: int) -> collections.Co
             counts = check(store, reference, counts)
             if min(counts) == DRAWS:
                 break
-        finish(store, method)
+        sample(store, method)
         check(store, reference, (DRAWS, DRAWS))
         assert open_run(store).complete
         if places.total() == kills:
@@ -155,18 +147,17 @@ def campaign(folder: Path, method: str, kills: int, seed: int) -> collections.Co
     return places
 
 
+def job(folder: Path, method: str, kills: int) -> Iterator[Any]:
+    # Hundreds of processes compile the same few programs.
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "compiled")
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    use_two_devices()
+    yield
+    yield dict(sorted(campaign(folder, method, kills, METHODS.index(method)).items()))
+
+
 def suite(session: Session) -> None:
-    from concurrent.futures import ThreadPoolExecutor
-
-    kills = session.size(67, 3)
-    with ThreadPoolExecutor(len(METHODS)) as pool:
-        found = pool.map(lambda m: campaign(session.scratch, m, kills, METHODS.index(m)), METHODS)
-        places = sum(found, collections.Counter())
-    print(f"  {json.dumps(dict(sorted(places.items())))}")
-    session.judge(
-        "kills that were resumed to the bit-identical result", places.total(), at_least=200
-    )
-
-
-if __name__ == "__main__":
-    victim(*sys.argv[1:])
+    contenders = {method: {"method": method} for method in METHODS}
+    results = session.measure("faults:job", contenders, repeats=1, kills=session.size(67, 3))
+    kills = sum(sum(result.extra.values()) for result in results.values())
+    session.judge("kills that were resumed to the bit-identical result", kills, at_least=200)

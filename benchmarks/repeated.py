@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from .child import use_two_devices
 from .harness import MiB, Session
 
 SETTLED = 10
@@ -78,8 +78,7 @@ def resident() -> float:
 
 def many_fits(folder: Path, way: str, fits: int) -> Iterator[Any]:
     """Each data set has 4 MiB. A new object with a store, and one reused object, take turns."""
-    flags = os.environ.get("XLA_FLAGS", "")
-    os.environ["XLA_FLAGS"] = f"{flags} --xla_force_host_platform_device_count=2"
+    use_two_devices()
     import jax
 
     process, store, seen = psutil.Process(), folder / "run.zarr", []

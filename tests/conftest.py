@@ -1,6 +1,8 @@
 import gc
+import itertools
 import os
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -18,7 +20,15 @@ os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *XLA_FLAGS]
 # JAX's caches grow to millions of objects, which every full collection visits.
 gc.set_threshold(50_000)
 
+MAPS, _tests_run = Path("/proc/self/maps"), itertools.count()
+
 import jax  # noqa: E402
+
+import tests.processes  # noqa: E402, F401  (before any test starts its server)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported is not garbage
 
 
 @pytest.fixture
@@ -40,11 +50,9 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _free_compiled_code():
-    # Every executable holds memory mappings, of which a process may have only 65,530.
+    # A program holds some memory mappings, of which a process may have only 65,530.
     yield
-    with open("/proc/self/maps") if os.path.exists("/proc/self/maps") else open(os.devnull) as maps:
-        crowded = sum(1 for _ in maps) > 25_000
-    if crowded:
+    if next(_tests_run) % 16 == 0 and MAPS.exists() and MAPS.read_bytes().count(b"\n") > 48_000:
         jax.clear_caches()

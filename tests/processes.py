@@ -1,16 +1,16 @@
 """Real child processes that start in a moment, from a server that has imported the libraries."""
 
 import contextlib
-import multiprocessing
 import os
 import signal
 import tempfile
 import time
 
-CONTEXT = multiprocessing.get_context("forkserver")
-# None of these starts JAX's threads, so a fork of the server is as good as a new interpreter.
+from benchmarks.faults import CONTEXT
+
+# A process has one server. None of these starts JAX's threads, so its forks are safe.
 CONTEXT.set_forkserver_preload(
-    ["pytest", "numpyro_lowmem._mcmc.mcmc", "numpyro_lowmem._cli", "numpyro_lowmem.infer"]
+    ["pytest", "optax", "numpyro_lowmem._cli.info", "numpyro_lowmem.infer"]
 )
 
 

@@ -86,6 +86,14 @@ def assert_same_run(ours, theirs):
     assert_identical(ours.get_extra_fields(True), theirs.get_extra_fields(True))
 
 
+def aligned(values):
+    """A copy on a 64-byte boundary, which JAX uses where it is."""
+    raw = np.zeros(values.size + 16, values.dtype)
+    buffer = raw[-raw.ctypes.data % 64 // raw.itemsize :][: values.size]
+    buffer[:] = values
+    return buffer
+
+
 def snapshot(path):
     """A hash of every file under `path`."""
     files = (file for file in sorted(path.rglob("*")) if file.is_file())

@@ -6,14 +6,13 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import jax
 import numpy as np
 
 from .._runtime.devices import like, to_host, without_keys
 from .._runtime.messages import warn
-from .._runtime.types import PyTree
+from .._runtime.types import Json, PyTree
 from .._store.errors import Overflow, ResumeError
 from .._store.protocol import Commit, Readable, Writable
 from .narrowing import Narrowing
@@ -26,12 +25,12 @@ class Block:
 
     lane: int
     count: int
-    arrays: Sequence[Any]
+    arrays: Sequence[jax.Array | np.ndarray]
     """One for each field, shaped (chain, draw, *event), on any device. Only the first `count`
     draws are real. A lane of one chain may leave out the chain axis."""
     commit: bool = True
-    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
-    state: Sequence[Any] = ()
+    notes: Json = dataclasses.field(default_factory=dict)
+    state: Sequence[jax.Array] = ()
     """Arrays that continue the lane from the end of this block, for the commit's checkpoint."""
 
 

@@ -5,16 +5,18 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+import jax
+
 
 class BlockPool:
     """Reusable device buffers for blocks. Safe across threads."""
 
-    def __init__(self, new_block: Callable[[], list[Any]]) -> None:
+    def __init__(self, new_block: Callable[[], list[jax.Array]]) -> None:
         self._new_block = new_block
-        self._lent: dict[Future[Any], list[Any]] = {}
+        self._lent: dict[Future[Any], list[jax.Array]] = {}
         self._lock = threading.Lock()
 
-    def take(self) -> list[Any]:
+    def take(self) -> list[jax.Array]:
         """A block that nothing reads any more, and that may be donated."""
         with self._lock:
             for written in self._lent:
@@ -22,7 +24,7 @@ class BlockPool:
                     return self._lent.pop(written)
         return self._new_block()
 
-    def give(self, block: list[Any], written: Future[Any] | None) -> None:
+    def give(self, block: list[jax.Array], written: Future[Any] | None) -> None:
         """Hand a block back, for use once `written` is done, or at once."""
         if written is None:
             written = Future()

@@ -11,6 +11,7 @@ import numpy as np
 from .._arrays.draw_array import is_lazy
 from .._runtime.devices import is_key, key_impl, without_keys
 from .._runtime.messages import suggest
+from .._runtime.types import PyTree
 from .._store.schema import Field, Schema, key_name, storable
 from .reducers import REDUCERS
 from .rules import DROP, FLOATS, KEEP, RECOMPUTE, Rule
@@ -48,7 +49,7 @@ class Selection:
 
 
 def leaves_of(
-    tree: Any, group: str, root: str | None = None, *, is_site: bool = True, bare: str = "draws"
+    tree: PyTree, group: str, root: str | None = None, *, is_site: bool = True, bare: str = "draws"
 ) -> list[Leaf]:
     """Name the leaves of a pytree that the rules know as `root`.
 

@@ -16,7 +16,7 @@ from .mapper import Mapper
 
 Span = tuple[int, int]
 """The first row of some, and the row after their last."""
-Consume = Callable[[int, int, list[Any]], Future[Any] | None]
+Consume = Callable[[int, int, list[jax.Array]], Future[Any] | None]
 """Takes a batch's first row, its count and its arrays. A future says when those are free again."""
 
 # A batch may take this many times the usual time, if it then reaches the end of its span.
@@ -59,7 +59,7 @@ def map_batches(
             todo.appendleft((start + count, stop))
         return _Batch((start, start + count), reader.submit(mapper.read, start, start + count))
 
-    def compute(batch: _Batch) -> tuple[list[Any], float]:
+    def compute(batch: _Batch) -> tuple[list[jax.Array], float]:
         with watch.measuring("waiting_on_store", shared=True):
             inputs: list[np.ndarray] = batch.future.result()
         with watch.measuring("sampling", shared=True), jax.enable_x64(x64):

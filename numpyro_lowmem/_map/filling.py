@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+import jax
 import numpy as np
 
 from .._collect.pipeline import Block
@@ -57,7 +58,7 @@ def fill_spans(
             policy.note_commit()
         uncommitted = 0
 
-    def consume(start: int, count: int, arrays: list[Any]) -> Future[None] | None:
+    def consume(start: int, count: int, arrays: list[jax.Array]) -> Future[None] | None:
         nonlocal uncommitted, last_chain
         sink.report()
         if (chain := start // per_chain) != last_chain:

@@ -38,7 +38,7 @@ class DrawFunction:
         """Add a stage, which is given the row and what this function returns."""
         names, returned = tuple(row), []
 
-        def stage(inputs: list[Any], earlier: list[Any]) -> list[Any]:
+        def stage(inputs: list[jax.Array], earlier: list[jax.Array]) -> list[jax.Array]:
             before = jax.tree.unflatten(jax.tree.structure(self.shapes), earlier)
             result = function(dict(zip(names, inputs, strict=True)), before)
             result = jax.tree.map(jax.numpy.asarray, result)

@@ -30,7 +30,7 @@ class CompiledBatch(NamedTuple):
     """The compiled function, and what makes a block for it to fill."""
 
     call: Compiled
-    new_block: Callable[[], list[Any]]
+    new_block: Callable[[], list[jax.Array]]
 
 
 class Mapper:
@@ -107,7 +107,7 @@ class Mapper:
         held = self._budget.batch_inputs // max(len(self.rows), 1)
         return [rows.read(start, stop - start, self.size, held) for rows in self.rows.values()]
 
-    def call(self, block: list[Any], inputs: list[np.ndarray], count: int) -> list[Any]:
+    def call(self, block: list[jax.Array], inputs: list[np.ndarray], count: int) -> list[jax.Array]:
         """Fill the first `count` rows of a block from `pool`, which is used up, and wait."""
         return jax.block_until_ready(
             self._compiled(block, self._constants, inputs, np.int32(count))
@@ -169,9 +169,11 @@ class Mapper:
         stages = [stage.without_constants() for stage in self.function.stages]
         width = size if self.vectorize else None
 
-        def predict_batch(block: list[Any], constants: Any, inputs: list[Any], count: Any) -> Any:
+        def predict_batch(
+            block: list[jax.Array], constants: Any, inputs: list[jax.Array], count: Any
+        ) -> Any:
             known = dict(zip(names, inputs, strict=True))
-            results: list[Any] = []
+            results: list[jax.Array] = []
             for stage, own, read in zip(stages, constants, reads, strict=True):
                 into = block
                 if stage is not stages[-1]:
@@ -190,14 +192,14 @@ class Mapper:
 
 
 def _map_stage(
-    stage: Traced, inputs: list[Any], into: list[Any], width: int | None, count: Any
-) -> list[Any]:
+    stage: Traced, inputs: list[jax.Array], into: list[jax.Array], width: int | None, count: Any
+) -> list[jax.Array]:
     if width is not None and into:
         # The results are written into the block, or JAX would drop it and allocate another.
         pairs = zip(into, jax.vmap(lambda xs: stage(*xs), axis_size=width)(inputs), strict=True)
         return [jax.lax.dynamic_update_slice_in_dim(rows, x, 0, 0) for rows, x in pairs]
 
-    def fill(i: Any, into: list[Any]) -> list[Any]:
+    def fill(i: Any, into: list[jax.Array]) -> list[jax.Array]:
         values = stage(*(jax.lax.dynamic_index_in_dim(rows, i, keepdims=False) for rows in inputs))
         return [
             jax.lax.dynamic_update_index_in_dim(rows, jnp.asarray(value, rows.dtype), i, 0)

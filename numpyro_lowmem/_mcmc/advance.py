@@ -1,6 +1,6 @@
 """The one compiled function: advance a lane by some steps, writing draws into a block."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,13 +12,13 @@ from .. import _upstream
 from .._runtime.devices import placed_as
 from .._runtime.forecast import temporary_bytes
 from .._runtime.pacing import Pace
-from .._runtime.types import KernelState, PyTree
+from .._runtime.types import KernelState, PyTree, Shape
 from .._store.schema import Schema
 from .._tracing.compiling import compile_for, zeros_for
 from .chains import Chains
 from .kernels import statistic
 
-OfState = Callable[[KernelState, list[Any]], PyTree]
+OfState = Callable[[KernelState, list[jax.Array]], PyTree]
 """A function of a state, and of the arrays that are passed in."""
 
 
@@ -61,7 +61,7 @@ class Advance:
         common: set[int],
         rows: int,
         state: KernelState,
-        inputs: list[Any],
+        inputs: Sequence[jax.Array | Shape],
     ) -> None:
         """`state` and `inputs` are examples, and are not kept."""
         self.rows = rows
@@ -69,7 +69,7 @@ class Advance:
         front = (rows,) if chains.width == 1 else (chains.width, rows)
         shapes = [jax.ShapeDtypeStruct((*front, *f.shape), f.dtype) for f in schema.fields]
         self._call = _advance_function(step, draw, chains, thinning, common)
-        self.new_block: Callable[[], list[Any]] = lambda: list(map(jnp.zeros_like, shapes))
+        self.new_block: Callable[[], list[jax.Array]] = lambda: list(map(jnp.zeros_like, shapes))
         self._shardings, self._is_warm = None, _upstream.runs_eagerly()
         if not _upstream.runs_eagerly():
             counters = np.zeros(len(Counters._fields), np.int32)
@@ -81,8 +81,12 @@ class Advance:
             self.temporary_bytes = temporary_bytes(compiled)
 
     def __call__(
-        self, state: KernelState, block: list[Any], inputs: list[Any], counters: Counters
-    ) -> tuple[KernelState, list[Any], Tally]:
+        self,
+        state: KernelState,
+        block: list[jax.Array],
+        inputs: list[jax.Array],
+        counters: Counters,
+    ) -> tuple[KernelState, list[jax.Array], Tally]:
         """Run, and wait for the result."""
         if self._shardings is not None:
             state = placed_as(state, self._shardings)
@@ -90,7 +94,7 @@ class Advance:
         step, *rest = (np.asarray(value).reshape(-1) for value in tally)
         return state, block, Tally(int(step[0]), *rest)
 
-    def warm_up(self, state: KernelState, inputs: list[Any]) -> None:
+    def warm_up(self, state: KernelState, inputs: list[jax.Array]) -> None:
         """Time a call of no steps, once. Each call pays that for work on the data alone."""
         if self._is_warm:
             return
@@ -117,7 +121,9 @@ def _advance_function(
             return jnp.full(batch, default)
         return value.reshape(batch, -1)[:, 0].astype(default.dtype)
 
-    def advance(state: KernelState, block: list[Any], inputs: list[Any], counters: Any) -> Any:
+    def advance(
+        state: KernelState, block: list[jax.Array], inputs: list[jax.Array], counters: Any
+    ) -> Any:
         start, stop, first_step, first_draw, most_gradients = counters
         none = jnp.zeros(batch, jnp.int32)
 
@@ -135,7 +141,7 @@ def _advance_function(
             number, phase = jnp.divmod(i - first_step, thinning)
             keep = (i >= first_step) & (phase == thinning - 1)
 
-            def write(block: list[Any]) -> list[Any]:
+            def write(block: list[jax.Array]) -> list[jax.Array]:
                 return [
                     jax.lax.dynamic_update_index_in_dim(rows, value, number - first_draw, axis)
                     for rows, value in zip(block, values, strict=True)
@@ -156,7 +162,9 @@ def _advance_function(
     if chains.transform is None:
         return advance
 
-    def mapped(state: KernelState, block: list[Any], inputs: list[Any], counters: Any) -> Any:
+    def mapped(
+        state: KernelState, block: list[jax.Array], inputs: list[jax.Array], counters: Any
+    ) -> Any:
         # Under `vmap`, a branch on a mapped value takes both ways. So what the chains have in
         # common stays outside the map, as in stock: the counters, and leaves such as the step.
         leaves, structure = jax.tree.flatten(state)

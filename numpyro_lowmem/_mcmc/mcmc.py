@@ -21,7 +21,7 @@ from .._runtime.options import current_options
 from .._runtime.progress import bars_allowed
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
 from .._runtime.timing import Timing
-from .._runtime.types import Arguments, KernelState, PyTree
+from .._runtime.types import Arguments, KernelState, PRNGKey, PyTree
 from .._store.location import Address, Location, StorePath
 from .._store.manifest import Manifest
 from .._store.target import IfExists, Target
@@ -76,7 +76,7 @@ class LowMemMCMC(_upstream.StockMCMC):
 
     def __init__(
         self,
-        sampler: Any,
+        sampler: Kernel,
         *,
         num_warmup: int,
         num_samples: int,
@@ -150,11 +150,11 @@ class LowMemMCMC(_upstream.StockMCMC):
 
     def warmup(
         self,
-        rng_key: Any,
+        rng_key: PRNGKey,
         *args: Any,
         extra_fields: Sequence[str] = (),
         collect_warmup: bool = False,
-        init_params: Any = None,
+        init_params: PyTree = None,
         **kwargs: Any,
     ) -> None:
         """Adapt the kernel, and set `post_warmup_state`. See `numpyro.infer.MCMC.warmup`."""
@@ -171,10 +171,10 @@ class LowMemMCMC(_upstream.StockMCMC):
 
     def run(
         self,
-        rng_key: Any,
+        rng_key: PRNGKey,
         *args: Any,
         extra_fields: Sequence[str] = (),
-        init_params: Any = None,
+        init_params: PyTree = None,
         **kwargs: Any,
     ) -> None:
         """Sample, a block at a time. See `numpyro.infer.MCMC.run`."""
@@ -215,7 +215,11 @@ class LowMemMCMC(_upstream.StockMCMC):
             self._is_complete = driver.is_complete
 
     def forecast(
-        self, *args: Any, extra_fields: Sequence[str] = (), init_params: Any = None, **kwargs: Any
+        self,
+        *args: Any,
+        extra_fields: Sequence[str] = (),
+        init_params: PyTree = None,
+        **kwargs: Any,
     ) -> Forecast:
         """What `run` will need with these arguments, which are those of `run` without the key.
 
@@ -316,7 +320,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         kind: str,
         job: Job,
         stored: Manifest | None,
-        rng_key: Any,
+        rng_key: PRNGKey,
         call: Arguments,
         extra_fields: Sequence[str],
         init_params: PyTree,

@@ -19,8 +19,7 @@ from .._tracing import lifting
 from .._tracing.arguments import split_arguments
 from .._tracing.census import Census
 from .._tracing.compiling import ProgramCache
-from .._tracing.digests import array_digest
-from .._tracing.identity import program_key
+from .._tracing.identity import ByValue, program_key
 from .._tracing.traced import Traced, host_bytes
 from . import supports
 from .advance import Advance, OfState
@@ -84,7 +83,7 @@ class Program:
         """A new closure, so that JAX has no earlier trace of it."""
         kernel, join = self.request.kernel, self.join
 
-        def step(state: KernelState, arguments: list[Any]) -> KernelState:
+        def step(state: KernelState, arguments: list[jax.Array]) -> KernelState:
             return kernel.sample(state, *join(arguments))
 
         return step
@@ -94,7 +93,7 @@ class Program:
         request, join, fields = self.request, self.join, self.fields
         batch = request.chains.count if request.chains.vectorized else None
 
-        def draw(state: KernelState, arguments: list[Any]) -> PyTree:
+        def draw(state: KernelState, arguments: list[jax.Array]) -> PyTree:
             return fields.draw(state, _postprocess(request, join(arguments), misconstrained), batch)
 
         return draw
@@ -242,7 +241,7 @@ class Program:
 
         def constant_key(value: Any) -> Hashable:
             place = lifting.place_among(self.large_constants, value)
-            return array_digest(value) if place is None else place, getattr(value, "sharding", None)
+            return ByValue(value) if place is None else place, getattr(value, "sharding", None)
 
         traces = [(program_key(x), *map(constant_key, x.constants)) for x in (self.step, self.draw)]
         request, placed = self.request, [leaf.sharding for leaf in self.arguments]
@@ -273,7 +272,7 @@ class Program:
         if not large:
             return jax.jit(function)
 
-        def lifted(state: KernelState, inputs: list[Any]) -> PyTree:
+        def lifted(state: KernelState, inputs: list[jax.Array]) -> PyTree:
             # It is traced where it is called, as a trace from outside `pmap` has another mesh.
             traced = Traced.of(function, state, inputs[:count])
             return lifting.lifted(traced, large, inputs[count:])(state, inputs[:count])

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +51,7 @@ class Request:
         return getattr(self.kernel, "model", None)
 
 
-def chain_keys(rng_key: Any, count: int) -> PRNGKey:
+def chain_keys(rng_key: PRNGKey, count: int) -> PRNGKey:
     """The user's key, as one for each chain."""
     if not hasattr(rng_key, "dtype"):
         raise TypeError(f"rng_key must be a key such as jax.random.key(0), not {rng_key!r}.")

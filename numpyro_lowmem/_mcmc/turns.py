@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any
 
 import jax
 
@@ -138,7 +137,9 @@ class Turns:
             _NEXT_CHANCE * policy.longest_gap, draws * self._draw_bytes, lane.number
         )
 
-    def _hand_over(self, lane: Lane, count: int, block: list[Any], commit: bool) -> Future[None]:
+    def _hand_over(
+        self, lane: Lane, count: int, block: list[jax.Array], commit: bool
+    ) -> Future[None]:
         if commit:
             lane.committed_step = lane.step
             self._job.policy.note_commit(lane.number)

@@ -30,10 +30,10 @@ class OneDraw:
     def keys(self, rng_key: PRNGKey, count: int) -> dict[str, np.ndarray]:
         """Split the key once for all the draws, as stock does, so batches can slice the result."""
 
-        def per_draw(key: Any) -> Any:
+        def per_draw(key: PRNGKey) -> Any:
             return without_keys(jax.random.split(key, count) if count > 1 else key[None])
 
-        def split(key: Any) -> dict[str, Any]:
+        def split(key: PRNGKey) -> dict[str, Any]:
             keys = {}
             if self.guide is not None:
                 key, guide_key = jax.random.split(key)
@@ -47,15 +47,15 @@ class OneDraw:
         sets = len(jax.tree.leaves(self.params)[0])
         return jax.device_get(jax.vmap(split, out_axes=1)(jax.random.split(rng_key, sets)))
 
-    def from_guide(self, key: Any) -> dict[str, Any]:
-        def one(key: Any, params: Any) -> dict[str, Any]:
+    def from_guide(self, key: PRNGKey) -> dict[str, Any]:
+        def one(key: PRNGKey, params: PyTree) -> dict[str, Any]:
             guide = handlers.substitute(self.guide, params)
             return self._predict(key, guide, {}, return_sites="")
 
         return (jax.vmap(one) if self.many_params else one)(key, self.params)
 
-    def from_model(self, key: Any, latents: Mapping[str, Any]) -> dict[str, Any]:
-        def one(key: Any, latents: Mapping[str, Any]) -> dict[str, Any]:
+    def from_model(self, key: PRNGKey, latents: Mapping[str, Any]) -> dict[str, Any]:
+        def one(key: PRNGKey, latents: Mapping[str, Any]) -> dict[str, Any]:
             model = handlers.substitute(self.model, self.params)
             if self.infer_discrete:
                 return self._infer_discrete(key, model, latents)
@@ -63,7 +63,9 @@ class OneDraw:
 
         return (jax.vmap(one) if self.many_params else one)(key, latents)
 
-    def _predict(self, key: Any, model: Any, latents: Any, return_sites: Any) -> dict[str, Any]:
+    def _predict(
+        self, key: PRNGKey, model: Model, latents: Any, return_sites: Any
+    ) -> dict[str, Any]:
         # With no batch axes, stock does not split the key.
         return _upstream.predict(
             key,
@@ -77,7 +79,9 @@ class OneDraw:
             model_kwargs=self.call.kwargs,
         )
 
-    def _infer_discrete(self, key: Any, model: Any, latents: Mapping[str, Any]) -> dict[str, Any]:
+    def _infer_discrete(
+        self, key: PRNGKey, model: Model, latents: Mapping[str, Any]
+    ) -> dict[str, Any]:
         """Here stock splits the key before it maps, so it cannot be called on one draw."""
         from numpyro.contrib.funsor import config_enumerate
 

@@ -26,7 +26,7 @@ from .._runtime.devices import move_to
 from .._runtime.messages import listing, suggest, warn
 from .._runtime.options import Options
 from .._runtime.sizes import Bytes, MiB, even_split
-from .._runtime.types import Arguments, Model
+from .._runtime.types import Arguments, DeviceName, Model
 from .._tracing.arguments import checked_call
 from .._tracing.compiling import cache_of
 from .._tracing.digests import data_digests
@@ -47,7 +47,7 @@ def loo(
     site: str | None = None,
     reff: float | None = None,
     memory_budget: Bytes | None = None,
-    device: Any = None,
+    device: DeviceName | None = None,
 ) -> Loo:
     """Estimate the expected log predictive density by Pareto-smoothed importance sampling.
 

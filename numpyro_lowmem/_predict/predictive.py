@@ -27,7 +27,7 @@ from .._runtime.forecast import Forecast
 from .._runtime.options import current_options
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
 from .._runtime.timing import Timing
-from .._runtime.types import Arguments, Model, PRNGKey
+from .._runtime.types import Arguments, DeviceName, Model, PRNGKey
 from .._store.location import Address, Location, StorePath
 from .._store.target import IfExists, Target
 from .._tracing.arguments import require_model_arguments
@@ -88,7 +88,7 @@ class BatchedPredictive(Predictive):
         store: StorePath | None = None,
         if_exists: IfExists = "error",
         memory_budget: Bytes | None = None,
-        device: Any = None,
+        device: DeviceName | None = None,
         group: str | None = None,
         redraw: Collection[str] | str = (),
         progress_bar: bool = True,
@@ -120,7 +120,7 @@ class BatchedPredictive(Predictive):
         store: StorePath | None = None,
         if_exists: IfExists = "error",
         memory_budget: Bytes | None = None,
-        device: Any = None,
+        device: DeviceName | None = None,
         group: str | None = None,
         redraw: Collection[str] | str = (),
     ) -> None:
@@ -142,7 +142,7 @@ class BatchedPredictive(Predictive):
         """The store of the latest predictions, temporary or not. `None` if they are in memory."""
         return self._path
 
-    def __call__(self, rng_key: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def __call__(self, rng_key: PRNGKey, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Predict. The result is as from `LowMemMCMC.get_samples`, with stock's shapes."""
         if _upstream.is_tracing() or _upstream.runs_eagerly():
             return self._as_stock(rng_key, args, kwargs)
@@ -184,7 +184,7 @@ class BatchedPredictive(Predictive):
         batch_shape = _upstream.batch_shape(self)
         return Samples.of(self.posterior_samples, len(batch_shape), batch_shape)
 
-    def _as_stock(self, rng_key: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    def _as_stock(self, rng_key: PRNGKey, args: Any, kwargs: Any) -> dict[str, Any]:
         if self._rules or self._target.root is not None or self._executor is not None:
             raise ValueError(
                 "Under jit or vmap, or with compilation off, this is stock NumPyro's Predictive, "

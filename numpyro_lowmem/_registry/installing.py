@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from .._pickles import stable
 from .._runtime.options import Options, checked_options, process_options, set_process_options
 from .._runtime.sizes import Bytes
+from .._runtime.types import DeviceName
 from . import table
 from .swap import Swap
 
@@ -40,7 +41,7 @@ class Installation:
 def install(
     *,
     memory_budget: Bytes | None = None,
-    device: Any = None,
+    device: DeviceName | None = None,
     store_dir: str | os.PathLike[str] | None = None,
     jit_updates: bool | None = None,
     packages: Collection[str] | str = (),

@@ -15,6 +15,7 @@ from .._collect.selection import lazy_leaves
 from .._runtime.budget import require_memory
 from .._runtime.devices import without_keys
 from .._runtime.messages import suggest
+from .._runtime.types import PyTree
 from .._store.names import array_names
 
 _ARVIZ_NAMES = {
@@ -69,7 +70,7 @@ class TreeBuilder:
     groups: dict[str, xarray.Dataset] = dataclasses.field(default_factory=dict)
 
     def add_draws(
-        self, group: str, tree: Any, plates: Mapping[str, Any], bare: str = "draws"
+        self, group: str, tree: PyTree, plates: Mapping[str, Any], bare: str = "draws"
     ) -> None:
         """Add a pytree of draws that are grouped by chain."""
         variables = {}

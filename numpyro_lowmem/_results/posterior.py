@@ -22,7 +22,7 @@ from .._runtime.budget import Budget
 from .._runtime.devices import as_host_array
 from .._runtime.messages import listing
 from .._runtime.sizes import MiB
-from .._runtime.types import Position
+from .._runtime.types import Position, PyTree
 from .._store import reading
 from .._store.catalog import Catalog
 from .._store.disk import DiskTable
@@ -230,7 +230,7 @@ class Posterior:
             return {}
         return {name: part for name, part in skeleton.items() if name != self.facts.sample_field}
 
-    def _delivered(self, tree: Any) -> Any:
+    def _delivered(self, tree: PyTree) -> Any:
         if not self.as_numpy:
             return tree
         return jax.tree.map(lambda x: x if is_lazy(x) else np.asarray(x), tree, is_leaf=is_lazy)

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from .._pickles import stable
+from .._runtime.types import DeviceName
 from .sizes import Bytes, parse_bytes
 
 
@@ -17,7 +18,7 @@ class Options:
     """One layer of settings. `None` leaves a setting to the layer beneath."""
 
     memory_budget: int | None = None
-    device: Any = None
+    device: DeviceName | None = None
     store_dir: str | None = None
     jit_updates: bool | None = None
 
@@ -73,7 +74,7 @@ def checked_options(
 def options(
     *,
     memory_budget: Bytes | None = None,
-    device: Any = None,
+    device: DeviceName | None = None,
     store_dir: str | os.PathLike[str] | None = None,
     jit_updates: bool | None = None,
 ) -> Iterator[None]:

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from .._arrays.tiles import Source
 from .._pickles import stable
+from .._runtime.types import Json
 from .schema import Schema
 
 
@@ -48,7 +49,7 @@ class Commit:
 
     count: int = 0
     """The draws in each of the lane's chains."""
-    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    notes: Json = dataclasses.field(default_factory=dict)
     """Small plain data, such as the step number."""
     arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """The sampler's state and the running moments."""

@@ -12,6 +12,7 @@ from .._pickles import stable
 from .._runtime.budget import Budget, require_memory
 from .._runtime.devices import as_host_array, contiguous
 from .._runtime.sizes import MiB
+from .._runtime.types import PyTree
 from .protocol import Readable
 
 LOADED_SITE_BYTES = 32 * MiB
@@ -85,7 +86,7 @@ class Draws:
         return Draws, (self.table, self.budget)
 
 
-def to_numpy(tree: Any) -> Any:
+def to_numpy(tree: PyTree) -> Any:
     """Load a pytree of draws, or refuse with its size."""
     lazy = [leaf for leaf in jax.tree.leaves(tree, is_leaf=is_lazy) if is_lazy(leaf)]
     require_memory(

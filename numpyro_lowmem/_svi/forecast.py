@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from numpyro.infer import SVI
 from numpyro.infer.autoguide import AutoDiagonalNormal, AutoMultivariateNormal
+from numpyro.infer.svi import SVIState
 
 from .._lowrank import rank as ranks
 from .._runtime.forecast import (
@@ -22,7 +23,7 @@ from .._runtime.forecast import (
 from .._runtime.messages import LowMemWarning
 from .._runtime.sizes import format_bytes
 from .._runtime.timing import Stopwatch
-from .._runtime.types import Arguments, Device
+from .._runtime.types import Arguments, Device, PyTree
 from .._tracing.compiling import ProgramCache
 from .factor import factor_shape
 from .guide import AutoLowRank
@@ -48,13 +49,13 @@ def forecast(svi: SVI, call: Arguments, device: Device | None) -> Forecast:
         with ranks.holding_factors(None):
             return SVI.init(twin, jax.random.key(0), *args, **kwargs)
 
-    def update(state: Any, _: Any) -> Any:
+    def update(state: SVIState, _: None) -> tuple[SVIState, jax.Array]:
         # `init` readies the guide and `constrain_fn` inside this trace, and is then pruned away.
         with GuidesLeftAsFound():
             first_state(twin := copy.copy(svi))
             return SVI.update(twin, state, *args, **kwargs)
 
-    def params_of(state: Any) -> Any:
+    def params_of(state: SVIState) -> PyTree:
         return svi.optim.get_params(state.optim_state)
 
     if isinstance(svi.guide, AutoMultivariateNormal):

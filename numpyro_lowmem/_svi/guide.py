@@ -24,6 +24,7 @@ from .._pickles import stable
 from .._runtime.devices import to_host
 from .._runtime.options import Options
 from .._runtime.sizes import Bytes, MiB, parse_bytes, whole_number
+from .._runtime.types import PRNGKey
 
 # Up to this size, draws are made at once, and are then the stock guide's.
 _ONE_BATCH_BYTES = 32 * MiB
@@ -114,7 +115,7 @@ class AutoLowRank(_upstream.GuideHooks, AutoLowRankMultivariateNormal):
 
     def sample_posterior(
         self,
-        rng_key: Any,
+        rng_key: PRNGKey,
         params: Mapping[str, Any],
         *args: Any,
         sample_shape: tuple[int, ...] = (),

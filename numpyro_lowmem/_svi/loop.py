@@ -263,5 +263,5 @@ def _where(condition: Any, chosen: Any, other: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
-def _kinds(tree: Any) -> list[Any]:
+def _kinds(tree: PyTree) -> list[Any]:
     return [leaf.dtype for leaf in jax.tree.leaves(tree)]

@@ -26,7 +26,7 @@ from .._runtime.messages import say
 from .._runtime.options import current_options
 from .._runtime.sizes import whole_number
 from .._runtime.timing import Timing
-from .._runtime.types import Arguments, Device, Model, PRNGKey, PyTree
+from .._runtime.types import Arguments, Device, DeviceName, Model, PRNGKey, PyTree
 from .._store.location import Location, StorePath
 from .._store.target import IfExists, Target
 from .._tracing.arguments import checked_call, require_model_arguments
@@ -64,17 +64,19 @@ class LowMemSVI(SVI):
     you hold always stays valid.
     """
 
-    last_good_state: Any = None
+    last_good_state: SVIState | None = None
     """After `run` has met a loss that is not finite, the state before that step."""
     timing: Timing | None = None
     """Where the time of the latest `run` or `fit` went. Print it for a table."""
 
-    def __init__(self, model: Any, guide: Any, optim: Any, loss: Any, **static_kwargs: Any) -> None:
+    def __init__(
+        self, model: Model, guide: Model, optim: Any, loss: Any, **static_kwargs: Any
+    ) -> None:
         super().__init__(model, guide, optim, loss, **static_kwargs)
         self._options = current_options()
         self._forget_programs()
 
-    def init(self, rng_key: Any, *args: Any, init_params: Any = None, **kwargs: Any) -> Any:
+    def init(self, rng_key: PRNGKey, *args: Any, init_params: PyTree = None, **kwargs: Any) -> Any:
         """The first state. See `numpyro.infer.SVI.init`."""
         if _upstream.is_tracing():
             return super().init(rng_key, *args, init_params=init_params, **kwargs)
@@ -83,7 +85,11 @@ class LowMemSVI(SVI):
             return move_to(self._first(rng_key, init_params, call, device).make(), device)
 
     def update(
-        self, svi_state: Any, *args: Any, forward_mode_differentiation: bool = False, **kwargs: Any
+        self,
+        svi_state: SVIState,
+        *args: Any,
+        forward_mode_differentiation: bool = False,
+        **kwargs: Any,
     ) -> tuple[Any, Any]:
         """One step, compiled. See `numpyro.infer.SVI.update`."""
         asked = StepCall("update", forward_mode_differentiation, Arguments(args, kwargs))
@@ -93,26 +99,30 @@ class LowMemSVI(SVI):
         return state, loss
 
     def stable_update(
-        self, svi_state: Any, *args: Any, forward_mode_differentiation: bool = False, **kwargs: Any
+        self,
+        svi_state: SVIState,
+        *args: Any,
+        forward_mode_differentiation: bool = False,
+        **kwargs: Any,
     ) -> tuple[Any, Any]:
         """One step, compiled, that is skipped if it is not finite. See `SVI.stable_update`."""
         asked = StepCall("stable_update", forward_mode_differentiation, Arguments(args, kwargs))
         return self._step(asked, svi_state)
 
-    def evaluate(self, svi_state: Any, *args: Any, **kwargs: Any) -> Any:
+    def evaluate(self, svi_state: SVIState, *args: Any, **kwargs: Any) -> Any:
         """The loss at a state, compiled. See `numpyro.infer.SVI.evaluate`."""
         return self._step(StepCall("evaluate", False, Arguments(args, kwargs)), svi_state)[1]
 
     def run(
         self,
-        rng_key: Any,
+        rng_key: PRNGKey,
         num_steps: int,
         *args: Any,
         progress_bar: bool = True,
         stable_update: bool = False,
         forward_mode_differentiation: bool = False,
-        init_state: Any = None,
-        init_params: Any = None,
+        init_state: SVIState | None = None,
+        init_params: PyTree = None,
         **kwargs: Any,
     ) -> SVIRunResult:
         """Take `num_steps` steps, many to a compiled call. See `numpyro.infer.SVI.run`."""
@@ -163,7 +173,7 @@ class LowMemSVI(SVI):
 
     def fit(
         self,
-        rng_key: Any,
+        rng_key: PRNGKey,
         num_steps: int,
         *,
         model_args: Sequence[Any] = (),
@@ -179,8 +189,8 @@ class LowMemSVI(SVI):
         callback_every: int = 100,
         store: StorePath | None = None,
         if_exists: IfExists = "error",
-        device: Any = None,
-        init_params: Any = None,
+        device: DeviceName | None = None,
+        init_params: PyTree = None,
         stable_update: bool = False,
         progress_bar: bool = True,
     ) -> FitResult:
@@ -299,7 +309,7 @@ class LowMemSVI(SVI):
 
     @contextlib.contextmanager
     def _job(
-        self, call: Arguments, target: Target | None = None, device: Any = None
+        self, call: Arguments, target: Target | None = None, device: DeviceName | None = None
     ) -> Iterator[Job]:
         """It works on the chosen device, or else on that of the data."""
         data = call, self.static_kwargs

@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn
 from .digests import array_digest
 from .floats import is_float, is_opened
 from .jaxprs import AnyJaxpr, is_jaxpr, is_literal, own_constants, variables
-from .traced import Traced
+from .traced import Constant, Traced
 
 # Closures that nest deeper than this are compared by identity, which at worst compiles again.
 _DEEPEST = 8
@@ -35,6 +35,29 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Same) and self.value is other.value
+
+
+class ByValue:
+    """An array that is compiled in, as a part of a key.
+
+    JAX may leave such an array where it is, so the program follows a buffer that its owner
+    refills. It therefore equals another only while it still has the values that it had.
+    """
+
+    def __init__(self, array: Constant) -> None:
+        self._array, self._digest = array, array_digest(array)
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ByValue) or self._digest != other._digest:
+            return False
+        return self._array is other._array or (self._is_intact() and other._is_intact())
+
+    def _is_intact(self) -> bool:
+        is_deleted = isinstance(self._array, jax.Array) and self._array.is_deleted()
+        return not is_deleted and array_digest(self._array) == self._digest
 
 
 class _Hashed:
@@ -74,7 +97,7 @@ def _key(jaxpr: AnyJaxpr, any_floats: bool) -> Hashable:
         return atom.aval.dtype, _values(atom.val)
 
     parts: list[Hashable] = [
-        tuple(map(array_digest, own_constants(jaxpr))),
+        tuple(map(ByValue, own_constants(jaxpr))),
         tuple(var.aval for var in inputs),
     ]
     for equation in jaxpr.eqns:
@@ -86,9 +109,9 @@ def _key(jaxpr: AnyJaxpr, any_floats: bool) -> Hashable:
 
 
 def _values(literal: Any) -> Hashable:
-    return (
-        np.asarray(literal).tobytes() if isinstance(literal, int | float) else array_digest(literal)
-    )
+    if isinstance(literal, int | float):
+        return np.asarray(literal).tobytes()
+    return ByValue(literal) if literal.shape else array_digest(literal)
 
 
 def _parameters(equation: JaxprEqn, any_floats: bool) -> Hashable:

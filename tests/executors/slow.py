@@ -20,7 +20,7 @@ class SlowWalk(Walk):
     """`Walk`, with a pause in each step."""
 
     def sample(self, state, model_args, model_kwargs):
-        jax.debug.callback(lambda _: time.sleep(0.02), state.i)
+        jax.debug.callback(lambda _: time.sleep(0.01), state.i)
         return super().sample(state, model_args, model_kwargs)
 
 

@@ -1,7 +1,7 @@
 """Resuming the same run, and refusing any other."""
 
 import json
-import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -163,8 +163,8 @@ def test_another_version_resumes_with_a_warning_but_still_checks_the_data(
 SCRIPT = """
 import sys, jax, numpy as np, numpyro, numpyro.distributions as dist
 from numpyro_lowmem import LowMemMCMC
-data = np.array([-1.0, 0.5, 2.0])
-def {name}():  # {name}
+data, tags = np.array([-1.0, 0.5, 2.0]), np.array([{{"red", "green", "blue"}}] * 3)
+def {name}(unused):  # {name}
     loc = numpyro.sample("loc", dist.Normal().expand([2]).to_event())
     with numpyro.plate("rows", 3):
         c = numpyro.sample("c", dist.Bernoulli(0.3), infer={{"enumerate": "parallel"}})
@@ -172,16 +172,18 @@ def {name}():  # {name}
         numpyro.sample("y", dist.Normal(loc[c] + d, 1), obs=data)
 kernel = numpyro.infer.HMC({name}, num_steps=2, trajectory_length=None)
 mcmc = LowMemMCMC(kernel, num_warmup=5, num_samples={draws}, store=sys.argv[1], if_exists="resume")
-mcmc.run(jax.random.key(0))
+mcmc.run(jax.random.key(0), tags)
 """
 
 
-def test_names_comments_and_hash_seeds_are_no_mismatch(store, tmp_path):
-    for seed, name in enumerate(["first", "second"], 1):
-        script = tmp_path / f"{name}.py"
-        script.write_text("\n" * seed + SCRIPT.format(name=name, draws=5 * seed))
-        environment = {**os.environ, "PYTHONHASHSEED": str(seed)}
-        subprocess.run([sys.executable, script, store], check=True, env=environment)
+def test_names_comments_and_hash_seeds_are_no_mismatch(store, tmp_path, monkeypatch):
+    first, second = tmp_path / "first.py", tmp_path / "second.py"
+    first.write_text(SCRIPT.format(name="first", draws=5))
+    second.write_text("\n" + SCRIPT.format(name="second", draws=10))
+    monkeypatch.setattr(sys, "argv", [str(first), str(store)])
+    runpy.run_path(str(first))
+    monkeypatch.setenv("PYTHONHASHSEED", "random")  # and so not that of this process
+    subprocess.run([sys.executable, second, store], check=True)
     assert open_run(store).num_draws == (10,)
 
 

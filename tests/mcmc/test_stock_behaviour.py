@@ -20,6 +20,7 @@ from tests.support import (
     Walk,
     X,
     Y,
+    aligned,
     assert_identical,
     assert_same_run,
     regression,
@@ -130,6 +131,16 @@ def test_data_that_was_changed_in_place_is_other_data():
     ours.run(KEY, X, y)
     stock.run(KEY, X, y)
     assert_same_run(ours, stock)
+
+
+def test_a_kept_program_does_not_follow_a_buffer_that_has_been_refilled():
+    x, y = np.tile(X, 400), np.tile(Y, 400)  # JAX copies a small array
+    mcmc, buffer = LowMemMCMC(kernel(), **SHORT), aligned(y)
+    mcmc.run(KEY, x, buffer)
+    first = mcmc.get_samples()
+    buffer += 5
+    mcmc.run(KEY, x, y)
+    assert_identical(mcmc.get_samples(), first)
 
 
 SHIFT = 0.0

@@ -40,6 +40,7 @@ def live(store):
 
 
 def sample_without_end(store):
+    claim.HEARTBEAT_SECONDS = 0.3
     walk(store=store, **ENDLESS)
 
 

@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import subprocess
 import sys
 
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 
 from numpyro_lowmem import BatchedPredictive, SampleCollector, StoreError, open_run, options
 from numpyro_lowmem._store import temporary
-from tests.processes import Child, run
+from tests.processes import run
 from tests.support import KEY, snapshot
 
 
@@ -124,15 +125,19 @@ def spill(folder):
     return collector
 
 
-def end_a_script(folder, ending):
-    script = f"from {__name__} import spill\nheld = spill({str(folder)!r})\n{ending}"
-    os.execv(sys.executable, [sys.executable, "-c", script])
+SCRIPT = """
+import sys, numpy as np, numpyro_lowmem as lowmem
+with lowmem.options(store_dir=sys.argv[1], memory_budget="20kB"):
+    with lowmem.SampleCollector(100) as held:
+        held.append({"mu": np.ones((100, 100), "f4")})
+"""
 
 
 @pytest.mark.parametrize("ending, stays", [("", False), ("1 / 0", True)], ids=["well", "badly"])
 def test_a_temporary_store_outlives_only_a_script_that_fails(ending, stays, tmp_path):
-    with Child(end_a_script, tmp_path, ending) as child:
-        code, text = child.finish()
+    command = [sys.executable, "-c", SCRIPT + ending, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    code, text = done.returncode, done.stderr
     stores = list(tmp_path.iterdir())
     assert (code, len(stores)) == (stays, stays), text
     for store in stores:

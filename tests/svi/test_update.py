@@ -13,17 +13,9 @@ from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoDelta
 
 from numpyro_lowmem import LowMemSVI, LowMemWarning, options
-from tests.support import KEY, X, Y, assert_identical
+from tests.support import KEY, X, Y, aligned, assert_identical
 
 SHIFT = 0.0
-
-
-def aligned(values):
-    """JAX uses a buffer on a 64-byte boundary without copying it."""
-    raw = np.zeros(values.size + 16, values.dtype)
-    buffer = raw[-raw.ctypes.data % 64 // raw.itemsize :][: values.size]
-    buffer[:] = values
-    return buffer
 
 
 def scanned(x, rate):
