@@ -109,7 +109,7 @@ class Fingerprint:
         verdict = Verdict(
             drift=list(dict.fromkeys(drift + retraced)),
             unchecked=list(now.unseen),
-            is_proven=not changed and not now._is_opaque,
+            is_proven=not (changed or now._is_opaque or now.has_rounded),
         )
         verdict.faults += differences(self.settings, now.settings, shared=partly)
         verdict.faults += differences(self.objects, now.objects, shared=partly or bool(retraced))
@@ -119,14 +119,16 @@ class Fingerprint:
         for name, part in now.functions.items():
             if part.sites and self.functions.get(name, part).sites:
                 verdict.faults += differences(self.functions[name].sites, part.sites)
-        if not verdict.is_proven or now.has_rounded:
+        if not verdict.is_proven:
             verdict.faults += self._data_differences(now)
         if self._needs_numbers(now):
             self._compare_numbers(now, verdict, bool(changed))
         elif changed:
             verdict.faults += [f"the traced program differs in {label}" for label in changed]
         if now.has_rounded:
-            verdict.unchecked.append("the last bits of constants that the functions compute")
+            verdict.unchecked.append("changes as small as rounding in arrays made in NumPy")
+        if not self._has_same_order(now) and (now.steps or not partly):
+            self._compare_orders(now, verdict)
         if not verdict.faults:
             self._compare_starts(now, verdict)
         return verdict
@@ -156,7 +158,7 @@ class Fingerprint:
     def _needs_numbers(self, now: "Fingerprint") -> bool:
         if self._changed(now):
             return bool(self._retraced(now))
-        return now._is_opaque
+        return now._is_opaque or now.has_rounded
 
     def _data_differences(self, now: "Fingerprint") -> list[str]:
         """An array that is in neither call's trace, such as an unused column, is no difference."""
@@ -185,13 +187,21 @@ class Fingerprint:
                 if not probing.readings_agree(was.numbers[label], part.numbers[label], tolerance):
                     verdict.faults.append(f"{label} differs")
         if loosest:
-            subject = "the code" if is_retraced else "Python that the traced program calls"
+            subject = "the code" if is_retraced else "what no trace shows"
             verdict.unchecked.append(
                 f"a change of {subject} that moves no value or gradient by one part in "
                 f"{1 / loosest:,.0f} at any of {len(probing.SCALES)} points"
             )
         if is_retraced:
             verdict.unchecked += now.only_in_steps
+
+    def _compare_orders(self, now: "Fingerprint", verdict: Verdict) -> None:
+        """Sites get their keys in order. A loop over a set has another order in each process."""
+        for name, part in now.functions.items():
+            if part.written_order != self.functions.get(name, part).written_order:
+                verdict.faults.append(f"{name} has its sites in another order, and so other keys")
+        verdict.unchecked += ["the random keys, as the sites come in another order"]
+        verdict.unchecked += now.only_in_steps
 
     def _compare_starts(self, now: "Fingerprint", verdict: Verdict) -> None:
         """A start is random. It differs with the order of the keys, and may with the platform."""

@@ -24,7 +24,8 @@ from .subject import Results, UserFunction
 _DELICATE_TOLERANCE = 1e-2
 _MOST_SKETCHED_BYTES = 32 * MiB
 _MOST_SKETCHES = 256
-_ROUNDING = {"float32": 2e-6, "float64": 1e-10}
+# The root mean square of the relative changes that rounding makes in an array.
+_ROUNDING = {"float32": 1e-5, "float64": 1e-10}
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -32,6 +33,8 @@ class Part:
     """One function, as plain data. Its results go by their labels."""
 
     sites: dict[str, str] = dataclasses.field(default_factory=dict)
+    written_order: str = ""
+    """As in `UserFunction`."""
     dataflow: dict[str, str] = dataclasses.field(default_factory=dict)
     arrays: str = ""
     """A hash of the arrays that it was traced with."""
@@ -45,7 +48,8 @@ class Constants:
     """Names the constants of traced functions by their values.
 
     What a model computes in NumPy can round otherwise on another processor or with more threads.
-    So a constant that is one of the `known` ones up to rounding takes that one's name.
+    So a constant that is one of the `known` ones up to rounding takes that one's name. Each is
+    known by a sketch, followed by the floor with which that was made.
     """
 
     def __init__(self, known: Mapping[str, Sketch]) -> None:
@@ -63,17 +67,20 @@ class Constants:
         name = array_digest(value)
         dtype, kind = name.partition("[")[0], name.partition("#")[0]
         size = int(np.prod(value.shape))
-        is_rounded = dtype == "float64" or (dtype == "float32" and size > 1)
+        is_rounded = (dtype == "float64" and size > 0) or (dtype == "float32" and size > 1)
         is_new = name not in self.sketches and name not in self._known
         if not (is_rounded and is_new) or size * value.dtype.itemsize > _MOST_SKETCHED_BYTES:
             return name
-        found = probing.sketch(np.asarray(value))
+        array, allowed = np.asarray(value), _ROUNDING[dtype] * size**0.5
         for other, known in self._known.items():
-            if other.startswith(kind) and probing.are_close(known, found, _ROUNDING[dtype]):
-                self.has_rounded = True
-                return other
+            if other.startswith(kind):
+                found = probing.sketch(array, floor=known[-1])
+                if found[0] == known[0] and probing.distance(known, found) <= allowed:
+                    self.has_rounded = True
+                    return other
         if len(self.sketches) < _MOST_SKETCHES:
-            self.sketches[name] = found
+            floor = probing.floor_of(array)
+            self.sketches[name] = [*probing.sketch(array, floor), floor]
         return name
 
 
@@ -92,7 +99,9 @@ class Examination:
     def __init__(self, function: UserFunction, constants: Constants) -> None:
         self._function, self._traced = function, None
         self._delicate: set[str] = set()
-        self.part = Part(sites=dict(function.sites), is_opaque=True)
+        self.part = Part(
+            sites=dict(function.sites), written_order=function.written_order, is_opaque=True
+        )
         # A model that only runs eagerly, or not at our points, is not at fault.
         with contextlib.suppress(Exception), probing.exactly():
             self._example = function.point(0)

@@ -27,6 +27,7 @@ _NUDGE = 4e-7
 _NOISE_MARGIN = 16
 _ABSOLUTE = 1e-6
 _PIECE = 2**16
+_HUGE = 1e30
 
 Sketch = list[float]
 """An array as four numbers: how many values are not finite, its norm, and two weighted sums."""
@@ -49,16 +50,21 @@ def scattered_tree(shapes: PyTree, name: str, point: int) -> PyTree:
     )
 
 
-def sketch(tree: PyTree) -> Sketch:
-    """Numbers that any change of the arrays moves, in proportion to the change."""
+def sketch(tree: PyTree, floor: float | None = None) -> Sketch:
+    """Numbers that any change of the arrays moves, in proportion to the change.
+
+    With a `floor`, each value above it counts by its relative change, so that large values cannot
+    hide small ones.
+    """
     unusable, squares, sums, count = 0, 0.0, np.zeros(2), 0
     for leaf in jax.tree.leaves(tree):
         flat = np.ravel(to_host(leaf))
         flat = flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat
         for start in range(0, flat.size, _PIECE):
             values = flat[start : start + _PIECE].astype(np.float64)
-            is_usable = np.abs(values) < 1e30
+            is_usable = np.abs(values) < _HUGE
             values[~is_usable] = 0
+            values = values if floor is None else np.arcsinh(values / floor)
             unusable += values.size - int(is_usable.sum())
             squares += float(np.square(values).sum())
             # Each piece has the weights in another order, so that pieces cannot change places.
@@ -66,6 +72,18 @@ def sketch(tree: PyTree) -> Sketch:
             sums += (weights * values).sum(1)
             count += 1
     return [unusable, math.sqrt(squares), *sums.tolist()]
+
+
+def floor_of(array: np.ndarray) -> float:
+    """The size of its small values: the lowest tenth, or those of its smallest row or column."""
+    sample = np.abs(array.flat[:: array.size // _PIECE + 1])
+    sample = sample[(sample > 0) & (sample < _HUGE)]
+    sizes = [np.quantile(sample, [0.1], method="lower")] if sample.size else []
+    for axis in range(array.ndim) if array.ndim > 1 else ():
+        others = tuple(other for other in range(array.ndim) if other != axis)
+        sizes.append(np.fmax(np.fmax.reduce(array, others), -np.fmin.reduce(array, others)))
+    found = np.concatenate([[_HUGE], *sizes])
+    return max(float(found[found > 0].min()), 1 / _HUGE)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """A model or a guide as a `UserFunction`: from its latents to what it computes at each site."""
 
 import contextlib
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 from numpyro.distributions import Delta, biject_to, constraints
+from numpyro.primitives import Messenger
 
 from .. import _upstream
 from .._runtime.types import Arguments, Model, ModelTrace, PyTree, Shape
+from .._tracing.digests import array_digest
 from .probing import scattered
 from .subject import Results, UserFunction
 
@@ -33,6 +36,24 @@ class Inputs:
     def substituted(self, point: Mapping[str, PyTree], held: PyTree) -> dict[str, PyTree]:
         """What the model gets for them."""
         return {}
+
+
+class _Places(Messenger):
+    """Notes where each latent is sampled: the lines of all the calls that lead there."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._places: dict[str, tuple[int, ...]] = {}
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "sample" and not msg["is_observed"]:
+            lines = [line for _, line in traceback.walk_stack(None)]
+            self._places[_key(msg["name"])] = tuple(reversed(lines))
+
+    def digest(self) -> str:
+        """Unlike the order in which they are met, this owes nothing to the order of a set."""
+        names = sorted(self._places, key=lambda name: (self._places[name], name))
+        return array_digest(np.array(names, object))
 
 
 def model_function(
@@ -69,13 +90,22 @@ def model_function(
         latents = {_key(n): scattered(shape, _key(n), number) for n, shape in shapes.items()}
         return {**given.at(number), **latents}
 
-    trace = _outline(lambda point, held: run(point, held, note_shape), given)
+    places = _Places()
+    with places if draws else contextlib.nullcontext():
+        trace = _outline(lambda point, held: run(point, held, note_shape), given)
     sites = {
         f"{name}'s site {site['name']!r}": _kind(site)
         for site in trace.values()
         if site["type"] == "sample"
     }
-    function = UserFunction(name=name, compute=compute, point=point, held=given.held, sites=sites)
+    function = UserFunction(
+        name=name,
+        compute=compute,
+        point=point,
+        held=given.held,
+        sites=sites,
+        written_order=places.digest() if draws else "",
+    )
     return function, trace
 
 

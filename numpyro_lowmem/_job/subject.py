@@ -37,6 +37,8 @@ class UserFunction:
     """Inputs that are too large to vary or to differentiate."""
     sites: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The kind and the shape of each sample site, in the order in which they are met."""
+    written_order: str = ""
+    """A hash of the order in which the code has the sites that it draws, if it draws any."""
     tolerance: float = 1e-4
     """How far rounding may move its values, over their size."""
     is_traced_alike: bool = True

@@ -74,7 +74,10 @@ def subject_of(traced: TracedPrediction, device: Device | None, info: Json | Non
         functions=functions,
         steps=steps if asked.samples.count > 1 else {},
         enumerates=draw.infer_discrete,
-        only_in_steps=["how a distribution of your own draws"],
+        only_in_steps=[
+            "how a distribution of your own draws",
+            "the random key that each site gets",
+        ],
         info=info or {},
         released=lambda: _released_fingerprint(traced, device),
     )

@@ -5,8 +5,10 @@ by prefix: a table's manifest names its arrays, and an array's files have names 
 """
 
 import dataclasses
+import math
+import operator
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from .arrays import is_our_metadata
 from .catalog import METADATA, Catalog, segments
@@ -19,7 +21,7 @@ from .manifest import PRIVATE, Manifest, manifest_key, read_manifest
 _LOCK = r"(\.__lock)?"
 _OF_ARRAY = re.compile(rf"(?P<array>[^/]+/[^/]+)/(zarr\.json|(?P<shard>c([./]\d+)*)){_LOCK}")
 _OF_GROUP = re.compile(rf"(?P<group>[^/]+)/zarr\.json{_LOCK}")
-_OF_TABLE = re.compile(rf"\{PRIVATE}/(?P<table>[^/]+)/(manifest\.json|commit-\d+){_LOCK}")
+_OF_TABLE = re.compile(rf"\{PRIVATE}/(?P<table>[^/]+)/(manifest\.json|commit-(?P<lane>\d+)){_LOCK}")
 _OF_STORE = re.compile(rf"(zarr\.json|\{PRIVATE}/writer\.json){_LOCK}")
 
 
@@ -28,12 +30,19 @@ class OwnFiles:
     """The names of one table's files. `key in own` tells whether a file is among them."""
 
     table: str
-    arrays: frozenset[str]
-    """The folders of its arrays, as "group/name"."""
+    arrays: Mapping[str, tuple[int, ...] | None]
+    """By its folder, "group/name", how many files each array has along each axis, if known."""
+    lanes: int | None = None
 
     @classmethod
     def of(cls, table: str, manifest: Manifest) -> "OwnFiles":
-        return cls(table, frozenset(key for key in manifest.nodes(0) if "/" in key))
+        layout, arrays = manifest.layout, {}
+        for number, spec in manifest.arrays.items() if manifest.groups else ():
+            field = manifest.schema.fields[number]
+            sizes = zip((layout.num_chains, layout.num_draws), spec.shard, strict=False)
+            counts = [math.ceil(size / shard) for size, shard in sizes]
+            arrays[spec.key(field)] = (*counts, *(1 for _ in field.shape))
+        return cls(table, arrays, layout.num_lanes)
 
     @classmethod
     def stored(cls, catalog: Catalog, table: str) -> "OwnFiles":
@@ -41,7 +50,7 @@ class OwnFiles:
         try:
             return cls.of(table, read_manifest(catalog.location, table))
         except StoreError:
-            return cls(table, frozenset())
+            return cls(table, {}, lanes=0)
 
     @property
     def groups(self) -> set[str]:
@@ -49,10 +58,16 @@ class OwnFiles:
 
     def __contains__(self, key: str) -> bool:
         if found := _OF_TABLE.fullmatch(key):
-            return found["table"] == self.table
+            is_lane = self.lanes is None or int(found["lane"] or -1) < self.lanes
+            return found["table"] == self.table and is_lane
         if found := _OF_GROUP.fullmatch(key):
             return found["group"] in self.groups
-        return (found := _OF_ARRAY.fullmatch(key)) is not None and found["array"] in self.arrays
+        if (found := _OF_ARRAY.fullmatch(key)) is None or found["array"] not in self.arrays:
+            return False
+        grid, place = self.arrays[found["array"]], re.findall(r"\d+", found["shard"] or "")
+        if grid is None or not found["shard"]:
+            return True
+        return len(place) == len(grid) and all(map(operator.lt, map(int, place), grid))
 
     def is_shard(self, key: str) -> bool:
         found = _OF_ARRAY.fullmatch(key)
@@ -98,7 +113,7 @@ def require_no_obstacle(
         if names and group not in catalog.groups:
             raise _in_the_way(location.child(group))
         replaced = {array for place, own in touched[1:] for array in own.arrays}
-        for array in {f"{group}/{name}" for name in names} & new.arrays - replaced:
+        for array in {f"{group}/{name}" for name in names} & new.arrays.keys() - replaced:
             if _holds_another_array(location, array):
                 raise _in_the_way(location.child(array))
 
@@ -106,12 +121,14 @@ def require_no_obstacle(
 def make_room(catalog: Catalog, table: str, manifest: Manifest) -> None:
     """Clear the place of a new table, of an older one or of what a crash left half made."""
     old, new = OwnFiles.stored(catalog, table), OwnFiles.of(table, manifest)
-    catalog.tables.pop(table, None)
+    if catalog.tables.pop(table, None) is not None and not old.arrays:  # a damaged manifest
+        old = OwnFiles(table, dict.fromkeys(new.arrays))
     catalog.groups = sorted({*catalog.groups, *new.groups})
     gone = old.groups | new.groups
     catalog.nodes = {k: node for k, node in catalog.nodes.items() if k.split("/")[0] not in gone}
     catalog.save()
-    OwnFiles(table, old.arrays | new.arrays).erase(catalog.location)
+    old.erase(catalog.location)
+    new.erase(catalog.location)
 
 
 def clear_store(root: Location) -> None:
@@ -143,7 +160,7 @@ def _tables_in(catalog: Catalog) -> Iterator[OwnFiles]:
     for table in {*catalog.tables, *(match["table"] for match in found)}:
         own = OwnFiles.stored(catalog, table)
         if not own.arrays and table in catalog.tables:  # its manifest may be damaged
-            own = OwnFiles(table, frozenset(_listed_arrays(catalog)))
+            own = OwnFiles(table, dict.fromkeys(_listed_arrays(catalog)))
         yield own
 
 
@@ -157,7 +174,8 @@ def _first_link(root: Location, place: Location, own: OwnFiles) -> str | None:
     if root.bucket is not None:
         return None
     folders = [f"{PRIVATE}/{own.table}", *own.arrays]
-    folders += [key for key in own.find(place) if (place.directory / key).is_dir()]
+    anywhere = OwnFiles(own.table, dict.fromkeys(own.arrays))  # `c` and `c/0` are no shards
+    folders += [key for key in anywhere.find(place) if (place.directory / key).is_dir()]
     links = (root.link_on_the_way(_inside(root, place) + folder) for folder in folders)
     return next((str(link) for link in links if link is not None), None)
 

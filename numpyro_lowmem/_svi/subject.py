@@ -104,7 +104,10 @@ def subject_of(fit: Fit, first: PendingState, device: Device | None) -> Subject:
         enumerates=enumerates,
         start={f"the first value of {name!r}": tree for name, tree in params.varied.items()},
         libraries={"numpyro-lowmem": __version__} if isinstance(svi.guide, AutoLowRank) else {},
-        only_in_steps=[f"the optimiser's schedule away from steps {', '.join(map(str, _STEPS))}"],
+        only_in_steps=[
+            f"the optimiser's schedule away from steps {', '.join(map(str, _STEPS))}",
+            "the random key that each site gets",
+        ],
         unseen=[] if feed is None else feed.unseen(),
         released=lambda: _released_fingerprint(fit, device),
         conflicts=lambda table, _: _conflicts(fit, table),

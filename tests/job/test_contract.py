@@ -15,12 +15,12 @@ import pytest
 from numpyro import infer
 from numpyro.infer import autoguide
 
-from numpyro_lowmem import LowMemWarning, ResumeError, open_run
+from numpyro_lowmem import BatchedPredictive, LowMemWarning, ResumeError, open_run
 from numpyro_lowmem._job import surroundings
 from tests.job import drivers
 from tests.job.drivers import DRAWS, STEPS, Script, X, Y
 from tests.processes import Child
-from tests.support import assert_identical, snapshot
+from tests.support import KEY, assert_identical, snapshot
 
 DRIVERS = ("sample", "predict", "fit")
 each_driver = pytest.mark.parametrize("driver", DRIVERS)
@@ -156,6 +156,36 @@ def test_an_edit_of_postprocess_fn_is_refused(environment, store):
     sample(store, "level", "slope")
     environment()
     assert_refused(lambda store: sample(store, "slope", "level"), store, "postprocess_fn")
+
+
+@pytest.mark.parametrize("driver", ["predict", "fit"])
+def test_sites_that_change_places_get_other_keys_and_are_refused(driver, store):
+    def first(x, y=None, notes=None):
+        numpyro.sample("a", dist.Normal())
+        numpyro.sample("b", dist.Normal(1))
+
+    def second(x, y=None, notes=None):
+        numpyro.sample("b", dist.Normal(1))
+        numpyro.sample("a", dist.Normal())
+
+    def attempt(model):
+        script = type("Edited", (Script,), {"model": lambda _: model})()
+        if driver == "fit":
+            return functools.partial(script.fit, guide=lambda model: model)
+        return functools.partial(script.predict, draws=None, num_samples=4)
+
+    attempt(first)(store)
+    assert_refused(attempt(second), store, "in another order")
+
+
+def test_a_loop_whose_order_changes_is_no_edit_but_is_mentioned(store, capsys):
+    def model():
+        for name in names:  # as over a set, in two processes
+            numpyro.sample(name, dist.Normal())
+
+    for names in ("ab", "ba"):  # noqa: B007
+        BatchedPredictive(model, num_samples=4, store=store, if_exists="resume")(KEY)
+    assert "Not checked: the random keys" in capsys.readouterr().err
 
 
 def test_open_run_holds_a_model_to_the_same_standard(environment, finished):

@@ -14,6 +14,7 @@ import numpyro.distributions as dist
 import pytest
 import scipy.stats
 
+from numpyro_lowmem._job import surroundings
 from numpyro_lowmem._job.fingerprint import Fingerprint
 from numpyro_lowmem._job.recognising import described_data
 from numpyro_lowmem._job.sites import model_function
@@ -138,3 +139,42 @@ def check(seed, changes_version, monkeypatch):
 def test_every_change_of_meaning_is_refused(seeds, changes_version, monkeypatch):
     tried = set().union(*(check(seed, changes_version, monkeypatch) for seed in seeds))
     assert tried == set(KINDS)
+
+
+PRICES = np.column_stack([_rng.uniform(2e5, 1e6, (500, 20)), _rng.uniform(0, 0.1, 500)])
+
+
+def with_last_column(values):
+    return np.column_stack([PRICES[:, :-1], values])
+
+
+@pytest.mark.parametrize(
+    "was, now, is_refused",
+    [
+        (PRICES, PRICES * (1 + 2e-7 * _rng.normal(size=PRICES.shape)), False),
+        (DATA["x"], DATA["x"] + 1e-7 * DATA["y"], False),
+        (PRICES, with_last_column(PRICES[::-1, -1]), True),
+        (PRICES.T, with_last_column(1.01 * PRICES[:, -1]).T, True),
+        (np.array([1e5, 0.01]), np.array([1e5, 0.01001]), True),
+    ],
+    ids=[
+        "relative rounding",
+        "absolute rounding",
+        "a small column",
+        "a small row",
+        "a small value",
+    ],
+)
+def test_on_other_cores_an_array_may_differ_only_by_rounding(was, now, is_refused, monkeypatch):
+    def subject(array):
+        def model():
+            numpyro.deterministic("scaled", numpyro.sample("a", dist.Normal()) * array)
+
+        call = Arguments((), {})
+        functions = [model_function("the model", model, call)[0]]
+        return Subject(kind="mcmc", device=None, settings={}, call=call, functions=functions)
+
+    stored = Fingerprint.take(subject(was))
+    assert stored.compare(Fingerprint.take(subject(now), stored)).faults
+    monkeypatch.setattr(surroundings, "usable_cores", lambda: 999)
+    assert bool(stored.compare(Fingerprint.take(subject(now), stored)).faults) == is_refused
