@@ -7,6 +7,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
+from .. import _upstream  # noqa: F401 (loaded now, and not in the middle of a fork)
 from .forks import is_unusable
 from .types import Device, DeviceName, PyTree
 
