@@ -5,11 +5,13 @@ import dataclasses
 import os
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._pickles import stable
-from .._runtime.types import DeviceName
 from .sizes import Bytes, parse_bytes
+
+if TYPE_CHECKING:  # the command sets options before a script has configured JAX
+    from .types import DeviceName
 
 
 @stable
@@ -18,7 +20,7 @@ class Options:
     """One layer of settings. `None` leaves a setting to the layer beneath."""
 
     memory_budget: int | None = None
-    device: DeviceName | None = None
+    device: "DeviceName | None" = None
     store_dir: str | None = None
     jit_updates: bool | None = None
 
@@ -74,7 +76,7 @@ def checked_options(
 def options(
     *,
     memory_budget: Bytes | None = None,
-    device: DeviceName | None = None,
+    device: "DeviceName | None" = None,
     store_dir: str | os.PathLike[str] | None = None,
     jit_updates: bool | None = None,
 ) -> Iterator[None]:
