@@ -166,9 +166,12 @@ def test_a_support_that_an_automatic_guide_cannot_follow_is_named():
 
 
 def test_an_explicit_device_beats_the_option():
+    def model():
+        numpyro.factor("square", -(numpyro.param("w", 1.0) ** 2))
+
     with options(device="cpu:0"):
-        result = make().fit(KEY, 1, device="cpu:1")
-    assert result.params["beta_auto_loc"].devices() == {jax.devices("cpu")[1]}
+        result = make(model=model, guide=lambda _: lambda: None).fit(KEY, 1, device="cpu:1")
+    assert result.params["w"].devices() == {jax.devices("cpu")[1]}
 
 
 def test_it_pickles_after_compiling():
