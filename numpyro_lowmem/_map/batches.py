@@ -1,6 +1,7 @@
 """The host's loop of a map: one batch is read, some are computed, and one is consumed at a time."""
 
 import collections
+import math
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -19,8 +20,9 @@ Span = tuple[int, int]
 Consume = Callable[[int, int, list[jax.Array]], Future[Any] | None]
 """Takes a batch's first row, its count and its arrays. A future says when those are free again."""
 
-# A batch may take this many times the usual time, if it then reaches the end of its span.
-_LEEWAY = 3
+# A batch may take this many times the usual time, if it then reaches the end of its span. A whole
+# block is written from where it is, whereas parts are first copied into one more.
+_LEEWAY = 6
 
 
 class _Batch(NamedTuple):
@@ -40,12 +42,13 @@ def map_batches(
     """Compute each span in batches, on `threads` threads, and consume them in order.
 
     A slow model gets batches of fewer draws than there is room for, so that the caller has a turn
-    about twice a second. Once `is_stopping`, those that are under way are the last.
+    every few seconds at most. Once `is_stopping`, those that are under way are the last.
     """
     watch, todo, x64 = watch or Stopwatch(), collections.deque(spans), uses_x64()
     full_batches = sum(-(-(stop - start) // mapper.size) for start, stop in todo)
     watch.workers = threads = max(min(threads, full_batches), 1)
     pace, under_way = pacing.Pace(), collections.deque[_Batch]()
+    draw_seconds = math.inf
 
     def read_next() -> _Batch | None:
         if not todo:
@@ -53,8 +56,8 @@ def map_batches(
         start, stop = todo.popleft()
         count = min(stop - start, mapper.size)
         # A vectorized batch takes as long however few of its rows are used.
-        if not mapper.vectorize and count > _LEEWAY * pace.steps:
-            count = pace.steps
+        if not mapper.vectorize and count * draw_seconds > _LEEWAY * pace.seconds:
+            count = min(count, pace.steps)
         if start + count < stop:
             todo.appendleft((start + count, stop))
         return _Batch((start, start + count), reader.submit(mapper.read, start, start + count))
@@ -94,6 +97,7 @@ def map_batches(
                 continue
             under_way.popleft()
             pace.learn(stop - start, seconds)
+            draw_seconds = seconds / (stop - start)
             watch.count(stop - start)
             watch.device = watch.device or device_names(arrays)
             with watch.measuring("waiting_on_store", shared=True):

@@ -31,6 +31,7 @@ from .._tracing.identity import program_key
 from .._tracing.jaxprs import AnyJaxpr, inner_jaxprs
 from .._tracing.traced import Traced
 from .factor import FactorShape, call_tiled, factor_shape
+from .optimiser import OptimiserTraces
 
 Method = Literal["update", "stable_update", "evaluate"]
 Step = Callable[[SVIState], tuple[SVIState | None, Any]]
@@ -65,6 +66,7 @@ class CompiledSteps:
 
     def __init__(self) -> None:
         self._programs: ProgramCache[Callable[..., Any]] = ProgramCache(_PROGRAMS_KEPT)
+        self._optimiser = OptimiserTraces()
         self.begin_fit()
 
     def begin_fit(self) -> None:
@@ -97,7 +99,7 @@ class CompiledSteps:
 
     def _take_compiled(self, svi: SVI, asked: StepCall, state: SVIState) -> Any:
         with _SteadyScales():
-            traces = _trace(svi, asked, state)
+            traces = _trace(svi, asked, state, self._optimiser)
         shape = factor_shape(svi.guide, svi.optim.get_params(state.optim_state))
         keys: Hashable = tuple(program_key(traced, any_floats=True) for traced in traces)
 
@@ -146,22 +148,20 @@ class _LossOnly:
         return loss(self._params), None
 
 
-def _trace(svi: SVI, asked: StepCall, state: SVIState) -> list[Traced]:
+def _trace(svi: SVI, asked: StepCall, state: SVIState, optimiser: OptimiserTraces) -> list[Traced]:
     """The loss, the optimiser's params and its update; or else the whole step as one."""
-    optimiser = svi.optim
 
     def loss(state: SVIState, params: PyTree) -> tuple[SVIState, Any]:
         twin = copy.copy(svi)
         twin.optim = _LossOnly(params)
         return SVI.update(twin, state, *asked.call.args, **asked.call.kwargs)
 
-    if asked.method != "evaluate" and _upstream.has_stock_step(optimiser):
-        params = Traced.of(lambda held: optimiser.get_params(held), state.optim_state)
+    if asked.method != "evaluate" and _upstream.has_stock_step(svi.optim):
+        params = optimiser.params(svi.optim, state.optim_state)
         traced = Traced.of(loss, state, params.shapes)
         # Only the trace of a gradient shows a rule of the user's own for a derivative.
         if not any(_own_rules(traced.jaxpr)):
-            example = params.shapes, state.optim_state, traced.shapes[1]
-            update = Traced.of(lambda g, held, x: optimiser.update(g, held, value=x), *example)
+            update = optimiser.update(svi.optim, params.shapes, state.optim_state, traced.shapes[1])
             return [traced, params, update]
     return [Traced.of(lambda state: asked.by_stock(svi, state), state)]
 

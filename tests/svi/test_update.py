@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import optax
 import pandas as pd
 import pytest
 from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoDelta
 
 from numpyro_lowmem import LowMemSVI, LowMemWarning, options
+from numpyro_lowmem._svi.optimiser import OptimiserTraces
 from tests.support import KEY, X, Y, aligned, assert_identical
 
 SHIFT = 0.0
@@ -111,6 +113,59 @@ def test_a_step_size_that_the_user_changes_counts_too():
         return losses(cls, lambda: set_global(None, 0.0), lambda _, b: b * X, set_global, optimiser)
 
     np.testing.assert_allclose(run(LowMemSVI), run(SVI), 1e-5)
+
+
+def clipped():
+    return numpyro.optim.ClippedAdam(0.1, clip_norm=9.0)
+
+
+def through_optax(step_size):
+    return numpyro.optim.optax_to_numpyro(optax.chain(optax.clip(50.0), optax.sgd(step_size)))
+
+
+# How the optimiser is made, and what is done to it halfway.
+OPTIMISER_CHANGES = {
+    "another one": (clipped, lambda svi: setattr(svi, "optim", numpyro.optim.Adam(0.3))),
+    "an attribute": (clipped, lambda svi: setattr(svi.optim, "clip_norm", 0.01)),
+    "another from optax": (
+        lambda: through_optax(0.01),
+        lambda svi: setattr(svi, "optim", through_optax(0.03)),
+    ),
+    "a schedule in optax": (
+        lambda: through_optax(lambda _: 0.01 + SHIFT),
+        lambda _: set_global(None, 0.02),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", OPTIMISER_CHANGES)
+def test_a_changed_optimiser_counts_at_the_very_next_call(kind):
+    make, change = OPTIMISER_CHANGES[kind]
+
+    def model():
+        numpyro.factor("square", -((numpyro.param("w", 0.0) - 3) ** 2))
+
+    def steps(cls, change):
+        set_global(None, 0.0)
+        svi = cls(model, lambda: None, make(), Trace_ELBO())
+        state = svi.init(KEY)
+        for step in range(3):
+            if step == 2:
+                change(svi)
+            state, _ = svi.update(state)
+        return float(svi.get_params(state)["w"])
+
+    assert steps(LowMemSVI, change) == pytest.approx(steps(SVI, change), 1e-5)
+    assert steps(SVI, lambda _: None) != pytest.approx(steps(SVI, change), 1e-3)
+
+
+@pytest.mark.parametrize("make", [clipped, lambda: through_optax(0.1)])
+def test_an_optimiser_of_library_parts_is_traced_once_for_each_shape(make):
+    optimiser, traces = make(), OptimiserTraces()
+    first, again, longer = (
+        traces.params(optimiser, optimiser.init({"w": jnp.zeros(size)})) for size in (2, 2, 3)
+    )
+    assert first is again and longer.shapes["w"].shape == (3,)
 
 
 def test_a_model_that_cannot_be_traced_goes_on_eagerly_with_one_warning():
