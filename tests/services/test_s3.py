@@ -92,7 +92,8 @@ def test_other_objects_and_damage_are_noticed(url):
     with pytest.raises(FileExistsError, match="not a numpyro-lowmem store"):
         walk(store=url, if_exists="overwrite")
     walk(store=f"{url}-2")
-    Location(f"{url}-2").delete("posterior/a/c/0")
+    damaged = Location(f"{url}-2")
+    damaged.delete(damaged.keys("posterior/a/c/0"))
     with pytest.raises(StoreError, match="damaged"):
         open_run(f"{url}-2").get_samples()
     with pytest.raises(FileNotFoundError, match="holds no store"):
