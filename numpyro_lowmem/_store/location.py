@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import urllib.request
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -146,7 +146,7 @@ class Location:
         with self.explaining("write metadata"):
             wait_for([self._kv.write(key, value) for key, value in files.items()], self.timeout)
 
-    def delete(self, keys: Sequence[str]) -> None:
+    def delete(self, keys: list[str]) -> None:
         """Delete these files, and the directories that this leaves empty. It follows no link."""
         if self.bucket is not None:
             with self.explaining("delete files"):
