@@ -13,6 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .._pickles import stable
 from .._runtime.budget import Budget, require_memory
+from .._runtime.devices import to_host
 from .._runtime.sizes import Bytes, MiB, format_bytes
 from . import reductions
 from .indexing import read_merged, split_index
@@ -109,7 +110,7 @@ class DrawArray(NDArrayOperatorsMixin):
         # One `jnp` call asks for the array several times.
         values = self._loaded() if self._loaded else None
         if values is None:
-            require_memory(self.nbytes, f"Loading draws of shape {self.shape}", _INSTEAD)
+            require_memory(bytes_to_load(self), f"Loading draws of shape {self.shape}", _INSTEAD)
             values = self._source.read(everything(self._source.shape)).reshape(self.shape)
             values.flags.writeable = False
             self._loaded = weakref.ref(values)
@@ -118,7 +119,9 @@ class DrawArray(NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy or (dtype is not None and dtype != self.dtype):
             extra = self.size * np.dtype(dtype or self.dtype).itemsize
-            require_memory(self.nbytes + extra, f"Copying draws of shape {self.shape}", _INSTEAD)
+            require_memory(
+                bytes_to_load(self) + extra, f"Copying draws of shape {self.shape}", _INSTEAD
+            )
         return np.array(self.to_numpy(), dtype=dtype, copy=copy or None)
 
     def __jax_array__(self) -> jax.Array:
@@ -150,7 +153,7 @@ class DrawArray(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if any(isinstance(out, DrawArray) for out in kwargs.get("out", ())):
             return NotImplemented
-        lazy = {id(value): value.nbytes for value in inputs if isinstance(value, DrawArray)}
+        lazy = {id(value): bytes_to_load(value) for value in inputs if is_lazy(value)}
         result = self.nbytes if method == "__call__" and ufunc.signature is None else 0
         require_memory(sum(lazy.values()) + result, f"{ufunc.__name__} of {self!r}", _INSTEAD)
         return getattr(ufunc, method)(*_load_all(inputs), **_load_all(kwargs))
@@ -286,7 +289,7 @@ def as_source(draws: Any, group_by_chain: bool = True) -> Source:
     """
     if isinstance(draws, DrawArray) and draws._merged != group_by_chain:
         return draws._source
-    values = np.asarray(draws)
+    values = to_host(draws)
     return MemorySource(values if group_by_chain else values[None])
 
 
@@ -298,6 +301,12 @@ def budget_for(draws: Any, memory_budget: Bytes | Budget | None = None) -> Budge
     lazy = filter(is_lazy, jax.tree.leaves(draws, is_leaf=is_lazy))
     own = (x._budget for x in lazy if x._budget and x._budget.source == "argument")
     return Budget.of(next(own, None) if memory_budget is None else memory_budget)
+
+
+def bytes_to_load(draws: DrawArray) -> int:
+    """The memory that `to_numpy` takes. It is none for draws that are in memory as they are."""
+    is_there = isinstance(draws._source, MemorySource) and draws._source.is_whole_view
+    return 0 if is_there else draws.nbytes
 
 
 def is_lazy(value: Any) -> bool:

@@ -46,6 +46,11 @@ class MemorySource:
         self.dtype: np.dtype = values.dtype if dtype is None else np.dtype(dtype)
         self.chunks: tuple[int, ...] = (1,) * values.ndim
 
+    @property
+    def is_whole_view(self) -> bool:
+        """Whether reading everything, in any shape, copies nothing."""
+        return self._values.dtype == self.dtype and self._values.flags.c_contiguous
+
     def read(self, selection: Region) -> np.ndarray:
         if all(isinstance(axis, slice) for axis in selection):
             values = self._values[selection]

@@ -3,7 +3,9 @@
 import concurrent.futures as futures
 import contextlib
 import dataclasses
+import os
 import pickle
+import platform
 import sys
 import threading
 import uuid
@@ -17,8 +19,10 @@ import jax
 from .. import _upstream
 from .._pickles import stable
 from .._runtime.devices import uses_x64
+from .._runtime.hardware import computing_on
 from .._runtime.messages import say
 from .._store.temporary import pickling_for_workers
+from .sharing import own_accelerator, say_what_the_client_holds, take_memory_as_needed
 
 # A task that loses its worker this often in a row, with nothing gained, is what kills them.
 _MOST_LOSSES = 4
@@ -42,11 +46,11 @@ Task = Callable[[Callable[[], Any]], Any]
 
 def check_executor(executor: Any) -> Any:
     """Return an `executor` argument that can be used, or say why it cannot."""
-    if executor is None or _is_dask(executor):
-        if getattr(executor, "asynchronous", False):
-            raise ValueError("executor= needs a Client that was made without asynchronous=True.")
-        return executor
-    if not isinstance(executor, futures.Executor):
+    if executor is None:
+        return None
+    if _is_dask(executor) and executor.asynchronous:
+        raise ValueError("executor= needs a Client that was made without asynchronous=True.")
+    if not (_is_dask(executor) or isinstance(executor, futures.Executor)):
         hint = " For a cluster, pass Client(cluster)." if hasattr(executor, "get_client") else ""
         raise TypeError(
             "executor must be a dask.distributed.Client or a concurrent.futures.Executor, not "
@@ -57,6 +61,8 @@ def check_executor(executor: Any) -> Any:
             "This ProcessPoolExecutor forks its workers, and a fork of a process that uses JAX "
             'deadlocks. Make it with mp_context=multiprocessing.get_context("spawn").'
         )
+    if not isinstance(executor, futures.ThreadPoolExecutor):
+        take_memory_as_needed()
     return executor
 
 
@@ -77,6 +83,8 @@ class Workers:
         self._window = None if self._is_dask else _upstream.pool_size(executor)
         self._copies_due = self._window or 0
         self._require_open()
+        if not isinstance(executor, futures.ThreadPoolExecutor):
+            say_what_the_client_holds()
 
     def _require_open(self) -> None:
         try:
@@ -261,12 +269,15 @@ class _JaxSettings:
     partitionable: bool
     matmul_precision: str | None
     validation: bool
+    client: tuple[str, int]
 
     @classmethod
     def here(cls) -> "_JaxSettings":
         names = ("default_prng_impl", "threefry_partitionable", "default_matmul_precision")
         prng, partitionable, precision = (getattr(jax.config, f"jax_{name}") for name in names)
-        return cls(uses_x64(), prng, partitionable, precision, _upstream.validates())
+        return cls(
+            uses_x64(), prng, partitionable, precision, _upstream.validates(), _process_name()
+        )
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -306,8 +317,16 @@ def _serve(call: str, settings: _JaxSettings, payload: bytes | None, task: Task)
             return _prepared[call]
 
     _validation.set(settings.validation)
-    with settings.applied():
+    device = None
+    if settings.client != _process_name():  # a thread of the client's stays where that is
+        take_memory_as_needed()
+        device = None if jax.config.jax_default_device else own_accelerator()  # type: ignore[attr-defined]
+    with settings.applied(), computing_on(device):
         return task(prepared)
+
+
+def _process_name() -> tuple[str, int]:
+    return platform.node(), os.getpid()
 
 
 def _unpickled(payload: bytes) -> Work:

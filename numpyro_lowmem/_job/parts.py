@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._runtime.devices import to_host
 from .._runtime.sizes import MiB
 from .._runtime.types import PyTree
 from .._tracing.dataflow import COPIES, Flow, Trait, dataflow
@@ -71,7 +72,7 @@ class Constants:
         is_new = name not in self.sketches and name not in self._known
         if not (is_rounded and is_new) or size * value.dtype.itemsize > _MOST_SKETCHED_BYTES:
             return name
-        array, allowed = np.asarray(value), _ROUNDING[dtype] * size**0.5
+        array, allowed = to_host(value), _ROUNDING[dtype] * size**0.5
         for other, known in self._known.items():
             if other.startswith(kind):
                 found = probing.sketch(array, floor=known[-1])

@@ -15,8 +15,9 @@ import numpyro
 
 from .. import _upstream
 from .._runtime.budget import usable_cores
-from .._runtime.devices import computing_on, device_of, resolve_device
+from .._runtime.devices import device_of
 from .._runtime.forks import require_own_threads
+from .._runtime.hardware import computing_on, default_device, resolve_device
 from .._runtime.options import Options, current_options, layered
 from .._runtime.types import Device, PyTree
 
@@ -41,7 +42,7 @@ def in_force(
 
 def environment(device: Device | None) -> dict[str, str]:
     """What decides the last bits of a computation."""
-    device = device or jax.local_devices()[0]
+    device = device or default_device()
     on_cpu = device.platform == "cpu"
     return {
         "numpyro": numpyro.__version__,
@@ -61,7 +62,7 @@ def tracing_conditions(device: Device | None) -> dict[str, str]:
     return {
         **library_versions(),
         "jaxlib": jaxlib.__version__,
-        "the platform": (device or jax.local_devices()[0]).platform,
+        "the platform": (device or default_device()).platform,
         "NumPyro's validation": str(_upstream.validates()),
         "running without jit": str(_upstream.runs_eagerly()),
     }

@@ -33,7 +33,11 @@ def _cross(left: jax.Array, right: jax.Array) -> jax.Array:
 def gram(factor: jax.Array) -> jax.Array:
     """FᵀF, summed over runs of rows: one product would pack a copy of F, and round more."""
     dim, rank = factor.shape
-    rows = min(max(_GRAM_VALUES // rank, rank), dim)
+    return gram_by_rows(factor, min(max(_GRAM_VALUES // rank, rank), dim))
+
+
+def gram_by_rows(factor: jax.Array, rows: int) -> jax.Array:
+    dim = len(factor)
 
     def add(i: Any, total: jax.Array) -> jax.Array:
         piece = jax.lax.dynamic_slice_in_dim(factor, i * rows, rows)

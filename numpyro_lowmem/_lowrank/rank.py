@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from .._runtime.forecast import device_room, free_bytes
+from .._runtime.hardware import free_bytes, is_accelerator
 from .._runtime.messages import warn
 from .._runtime.options import current_options
 from .._runtime.sizes import MiB, format_bytes
@@ -65,7 +65,7 @@ class Room(NamedTuple):
     def on(cls, device: Device | None = None) -> "Room":
         """The free memory, or on the host a budget that is less."""
         free, budget = cls.free_on(device), current_options().memory_budget
-        if budget is None or budget > free.nbytes or device_room(device) is not None:
+        if budget is None or budget > free.nbytes or is_accelerator(device):
             return free
         words = f"memory_budget is {format_bytes(budget)}"
         return cls(budget, min(budget, free.advised_bytes), words)

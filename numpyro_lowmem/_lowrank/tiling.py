@@ -17,10 +17,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import _upstream
+from . import algebra
 
 # The values in one tile. Smaller tiles lose more to XLA's threads than they gain from the cache.
 TILE_VALUES = 2**19
+# An accelerator waits for the host at every turn of a loop, so it takes few tiles, and large ones.
+_ACCELERATOR_TILES = 16
+_ACCELERATOR_TILE_VALUES = 2**22
 
+_ALGEBRA = algebra.gram_by_rows.__code__.co_filename
 _ELEMENTWISE = {
     *("abs", "add", "add_any", "and", "clamp", "convert_element_type", "copy", "div", "eq", "exp"),
     *("ge", "gt", "integer_pow", "is_finite", "le", "log", "lt", "max", "min", "mul", "ne", "neg"),
@@ -56,7 +61,9 @@ class RowTiler:
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._dim, rank = shape
         self._shapes = (shape, shape[::-1])
-        self._rows = min(max(TILE_VALUES // rank, 1), self._dim)
+        self._cpu_rows = min(max(TILE_VALUES // rank, 1), self._dim)
+        few = -(-self._dim // _ACCELERATOR_TILES)
+        self._accelerator_rows = min(max(_ACCELERATOR_TILE_VALUES // rank, few), self._dim)
 
     def evaluate(self, jaxpr: Any, arguments: Sequence[Any], replaces: Sequence[Any]) -> list[Any]:
         """The jaxpr's outputs. Each may take over the memory of its entry in `replaces`."""
@@ -90,7 +97,10 @@ class RowTiler:
         name = equation.primitive.name
         makes_large = any(getattr(v.aval, "shape", None) in self._shapes for v in equation.outvars)
         takes_deferred = any(isinstance(x, _Deferred) and x.whole is None for x in operands)
-        if (makes_large or takes_deferred) and (inner := _upstream.called_jaxpr(equation)):
+        takes_large = any(getattr(v.aval, "shape", None) in self._shapes for v in equation.invars)
+        if (makes_large or takes_large) and (inner := _upstream.called_jaxpr(equation)):
+            if equation.params.get("name") == "gram" and _upstream.source_of(inner) == _ALGEBRA:
+                return [self._gram(self._whole(operands[0]))]
             return self._run(inner.jaxpr, inner.consts, operands)
         if makes_large and (axes := self._row_axes(equation)) is not None:
             return [_Deferred(equation, operands, axes)]
@@ -129,8 +139,27 @@ class RowTiler:
             )
         return value.whole
 
-    def _tiles(self, values: list[_Deferred], start: Any, current: dict[int, Any]) -> list[Any]:
-        """The rows of `values` from `start`. `current` maps arrays, by id, to their stand-ins."""
+    def _gram(self, factor: jax.Array) -> jax.Array:
+        """Chosen here and not in `gram`, since stored fits are recognised by its trace."""
+        in_few = functools.partial(algebra.gram_by_rows, rows=self._accelerator_rows)
+        return lax.platform_dependent(factor, cpu=algebra.gram, default=in_few)
+
+    def _over_tiles(self, step: Callable[[int, Any, Any], Any], first: Any) -> Any:
+        """A loop over `step(rows, i, carry)`, with tiles that suit what it is compiled for."""
+
+        def loop(rows: int, first: Any) -> Any:
+            return lax.fori_loop(0, -(-self._dim // rows), functools.partial(step, rows), first)
+
+        return lax.platform_dependent(
+            first,
+            cpu=functools.partial(loop, self._cpu_rows),
+            default=functools.partial(loop, self._accelerator_rows),
+        )
+
+    def _tiles(
+        self, values: list[_Deferred], start: Any, rows: int, current: dict[int, Any]
+    ) -> list[Any]:
+        """Some rows of `values` from `start`. `current` maps arrays, by id, to their stand-ins."""
         sliced: dict[tuple[int, int], Any] = {}
         order: dict[int, _Deferred] = {}
 
@@ -143,9 +172,7 @@ class RowTiler:
                         gather(operand)
                 elif (id(operand), axis) not in sliced:
                     array = current.get(id(operand), self._whole(operand))
-                    sliced[id(operand), axis] = lax.dynamic_slice_in_dim(
-                        array, start, self._rows, axis
-                    )
+                    sliced[id(operand), axis] = lax.dynamic_slice_in_dim(array, start, rows, axis)
             order[id(node)] = node
 
         for value in values:
@@ -156,7 +183,7 @@ class RowTiler:
                 self._whole(x) if axis is None else made.get(id(x), sliced.get((id(x), axis)))
                 for x, axis in zip(node.operands, node.axes, strict=True)
             ]
-            shape = tuple(self._rows if size == self._dim else size for size in node.aval.shape)
+            shape = tuple(rows if size == self._dim else size for size in node.aval.shape)
             changes = {"shape": shape} if "shape" in node.equation.params else {}
             (made[key],) = _upstream.bind(node.equation, operands, **changes)
         return [made[id(value)] for value in values]
@@ -173,43 +200,42 @@ class RowTiler:
                     seen.add(id(operand))
                     todo.append(operand)
 
-    def _starts(self, i: Any, axis: int) -> tuple[Any, Any]:
+    def _starts(self, i: Any, rows: int, axis: int) -> tuple[Any, Any]:
         """A tile's first row, and which of its rows are new: the last overlaps the one before."""
-        start = jnp.minimum(i * self._rows, self._dim - self._rows)
-        return start, jnp.expand_dims(start + jnp.arange(self._rows) >= i * self._rows, 1 - axis)
+        start = jnp.minimum(i * rows, self._dim - rows)
+        return start, jnp.expand_dims(start + jnp.arange(rows) >= i * rows, 1 - axis)
 
     def _reduce(self, equation: Any, value: _Deferred) -> Any:
         self._settle([value])
         axis, aval = value.aval.shape.index(self._dim), equation.outvars[0].aval
         combine, over_rows = _REDUCTIONS[equation.primitive.name], axis in equation.params["axes"]
 
-        def reduced(i: Any) -> tuple[Any, Any]:
-            start, is_new = self._starts(i, axis)
-            (tile,) = self._tiles([value], start, {})
+        def step(rows: int, i: Any, total: Any) -> Any:
+            start, is_new = self._starts(i, rows, axis)
+            (tile,) = self._tiles([value], start, rows, {})
             if over_rows and combine is jnp.add:  # the others do not mind a row twice
                 tile = jnp.where(is_new, tile, 0)
-            return start, _upstream.bind(equation, [tile])[0]
-
-        def step(i: Any, total: Any) -> Any:
-            start, part = reduced(i)
+            (part,) = _upstream.bind(equation, [tile])
             if over_rows:
                 return jnp.where(i == 0, part, combine(total, part))
             return lax.dynamic_update_slice_in_dim(total, part, start, 0)
 
-        return lax.fori_loop(
-            0, -(-self._dim // self._rows), step, jnp.zeros(aval.shape, aval.dtype)
-        )
+        return self._over_tiles(step, jnp.zeros(aval.shape, aval.dtype))
 
     def _update(self, values: list[_Deferred], old: list[Any]) -> list[Any]:
         self._settle(values)
 
-        def step(i: Any, arrays: list[Any]) -> list[Any]:
-            start, _ = self._starts(i, 0)
+        def step(rows: int, i: Any, arrays: list[Any]) -> list[Any]:
+            start, _ = self._starts(i, rows, 0)
             axes = [array.shape.index(self._dim) for array in arrays]
 
+            def over_old(tile: Any, array: Any, axis: int) -> Any:
+                _, is_new = self._starts(i, rows, axis)
+                return jnp.where(is_new, tile, lax.dynamic_slice_in_dim(array, start, rows, axis))
+
             def new_tiles(arrays: list[Any]) -> list[Any]:
-                tiles = self._tiles(values, start, dict(zip(map(id, old), arrays, strict=True)))
-                return list(map(functools.partial(self._over_old, i), tiles, arrays, axes))
+                current = dict(zip(map(id, old), arrays, strict=True))
+                return list(map(over_old, self._tiles(values, start, rows, current), arrays, axes))
 
             def no_tiles(arrays: list[Any]) -> list[Any]:
                 return [jnp.zeros(x.shape, x.dtype) for x in jax.eval_shape(new_tiles, arrays)]
@@ -221,8 +247,4 @@ class RowTiler:
                 map(lax.dynamic_update_slice_in_dim, arrays, tiles, [start] * len(axes), axes)
             )
 
-        return lax.fori_loop(0, -(-self._dim // self._rows), step, old)
-
-    def _over_old(self, i: Any, tile: Any, array: Any, axis: int) -> Any:
-        start, is_new = self._starts(i, axis)
-        return jnp.where(is_new, tile, lax.dynamic_slice_in_dim(array, start, self._rows, axis))
+        return self._over_tiles(step, old)

@@ -49,6 +49,8 @@ def map_batches(
     watch.workers = threads = max(min(threads, full_batches), 1)
     pace, under_way = pacing.Pace(), collections.deque[_Batch]()
     draw_seconds = math.inf
+    # An accelerator has its next batch waiting, so it computes while this one is copied.
+    depth = threads + mapper.is_on_accelerator
 
     def read_next() -> _Batch | None:
         if not todo:
@@ -79,7 +81,7 @@ def map_batches(
     ):
         ahead = read_next()
         while True:
-            while ahead is not None and len(under_way) < threads and not is_stopping():
+            while ahead is not None and len(under_way) < depth and not is_stopping():
                 under_way.append(_Batch(ahead.span, computers.submit(compute, ahead)))
                 ahead = read_next()
             if not under_way:
@@ -87,7 +89,7 @@ def map_batches(
             start, stop = under_way[0].span
             try:
                 arrays, seconds = under_way[0].future.result()
-            except jax.errors.JaxRuntimeError as error:
+            except Exception as error:
                 undone = [*under_way, *([ahead] if ahead else [])]
                 wait([batch.future for batch in undone])
                 mapper.shrink(error)

@@ -5,11 +5,11 @@ from concurrent.futures import Future
 from typing import Any
 
 import jax
-import numpy as np
 
 from .._collect.pipeline import Block
 from .._job.job import Job
 from .._runtime import pacing
+from .._runtime.devices import to_host
 from .._runtime.progress import bars_allowed, progress_bar
 from .._store.protocol import Layout
 from .batches import Span, map_batches
@@ -67,7 +67,7 @@ def fill_spans(
         if sink.is_whole_block(chain, count):
             written = sink.submit(Block(chain, count, arrays, commit=commits_block()))
         else:
-            sink.gather(chain, count, list(map(np.asarray, arrays)), commits_block)
+            sink.gather(chain, count, list(map(to_host, arrays)), commits_block)
         if policy.is_late(pacing.CALL_SECONDS):
             commit_now()
         show(count)

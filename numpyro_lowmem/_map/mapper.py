@@ -12,9 +12,16 @@ from jax.stages import Compiled
 from .._collect.placement import BLOCK_BYTES
 from .._collect.pool import BlockPool
 from .._runtime.budget import Budget, available_memory, release_freed_memory, usable_cores
-from .._runtime.devices import computing_on
-from .._runtime.forecast import device_room, temporary_bytes
+from .._runtime.devices import device_of, to_host
+from .._runtime.forecast import temporary_bytes
 from .._runtime.forks import require_own_threads
+from .._runtime.hardware import (
+    computing_on,
+    free_bytes,
+    host_device,
+    is_accelerator,
+    is_out_of_memory,
+)
 from .._runtime.messages import warn
 from .._runtime.sizes import format_bytes
 from .._runtime.types import Device
@@ -54,9 +61,13 @@ class Mapper:
         self.census = Census(*(stage.jaxpr for stage in function.stages))
         self.size = 0
         """The most draws in a batch."""
-        self._budget, self._cache, self._device = budget, cache, device
+        self._budget, self._cache = budget, cache
+        constants = [stage.constants for stage in function.stages]
+        self.device = device or device_of(constants)
+        """The chosen one, or else that of the data which the function closes over."""
+        self.is_on_accelerator = is_accelerator(self.device)
         # Passed in, as stock's `lax.map` passes them. Compiled in, XLA would round otherwise.
-        self._constants = jax.device_put([stage.constants for stage in function.stages], device)
+        self._constants = jax.device_put(constants, self.device)
 
     def fit(self, most: int, exact: bool = False) -> int:
         """Choose the batch size, at most `most`, and compile. With `exact`, take it on trust."""
@@ -96,8 +107,8 @@ class Mapper:
     def most_threads(self) -> int:
         """How many batches may run at once. Threads share the cores of one CPU device."""
         placed = jax.tree.leaves(self._compiled.output_shardings)
-        on_one_cpu = all([d.platform for d in s.device_set] == ["cpu"] for s in placed)
-        if not on_one_cpu or self.census.calls_python:
+        is_spread = any(len(sharding.device_set) > 1 for sharding in placed)
+        if self.is_on_accelerator or is_spread or self.census.calls_python:
             return 1
         each = self._needs() + self.size * self.input_bytes
         return max(min(usable_cores(), self._room() // max(each, 1)), 1)
@@ -116,25 +127,35 @@ class Mapper:
     def compute(self, start: int, stop: int) -> Iterator[list[np.ndarray]]:
         """The results for some rows, batch by batch, with nothing overlapped or reused."""
         require_own_threads("JAX")
-        for first in range(start, stop, self.size):
-            count = min(self.size, stop - first)
-            arrays = self.call(self.pool.take(), self.read(first, first + count), count)
-            yield [np.asarray(array)[:count] for array in arrays]
+        while start < stop:
+            count = min(self.size, stop - start)
+            inputs = self.read(start, start + count)
+            try:
+                arrays = self.call(self.pool.take(), inputs, count)
+            except Exception as error:
+                self.shrink(error)
+                continue
+            yield [to_host(array)[:count] for array in arrays]
+            start += count
 
     def shrink(self, error: Exception) -> None:
         """Halve the batch if the device has run out of memory. Any other error is raised."""
-        if "RESOURCE_EXHAUSTED" not in str(error) and "out of memory" not in str(error).lower():
+        if not is_out_of_memory(error):
             raise error
         if self.size == 1:
+            can_move = self.is_on_accelerator and host_device() is not None
+            elsewhere = ', or compute under options(device="cpu")' if can_move else ""
             raise MemoryError(
                 f"The device ran out of memory on a single draw, which needs about "
-                f"{format_bytes(self._needs())}. Return fewer sites, or pass device='cpu'."
+                f"{format_bytes(self._needs())}. Return fewer sites{elsewhere}."
             ) from error
         warn(f"The device ran out of memory on {self.size} draws; going on with {self.size // 2}.")
         self._compile(self.size // 2)
 
     def _needs(self) -> int:
-        return self.temporary_bytes + 2 * self.size * row_bytes(self.function.results)
+        # One block is filled and one is written. An accelerator has a third on its way out.
+        blocks = 2 + self.is_on_accelerator
+        return self.temporary_bytes + blocks * self.size * row_bytes(self.function.results)
 
     def _least_needs(self) -> int:
         """The model's own step, which no batch size can shrink."""
@@ -149,8 +170,8 @@ class Mapper:
 
     def _room(self) -> int:
         """What a batch may take of the device. On the CPU, that comes out of the budget."""
-        if (free := device_room(self._device)) is not None:
-            return free // 2
+        if self.is_on_accelerator:
+            return free_bytes(self.device) // 2
         return min(self._budget.batch, available_memory() // 2, 8 * BLOCK_BYTES)
 
     def _compile(self, size: int) -> None:
@@ -162,7 +183,7 @@ class Mapper:
     def _key(self) -> Hashable:
         stages = tuple(map(program_key, self.function.stages))
         placed = tuple(leaf.sharding for leaf in jax.tree.leaves(self._constants))
-        return stages, self.function.reads, placed, self.size, self.vectorize, self._device
+        return stages, self.function.reads, placed, self.size, self.vectorize, self.device
 
     def _build(self) -> CompiledBatch:
         size, names, reads = self.size, list(self.rows), self.function.reads
@@ -184,8 +205,8 @@ class Mapper:
 
         rows = self.function.results, [rows.row for rows in self.rows.values()]
         batches = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), rows)
-        block, inputs = shapes_on(self._device, batches)
-        with computing_on(self._device):
+        block, inputs = shapes_on(self.device, batches)
+        with computing_on(self.device):
             examples = block, self._constants, inputs, np.int32(0)
             compiled = compile_for(predict_batch, *examples, donate=0)
             return CompiledBatch(compiled, zeros_for(compiled, 0, block))

@@ -10,9 +10,8 @@ from .._collect.output import Output
 from .._collect.selection import leaves_of, select
 from .._job.job import Job
 from .._runtime.budget import Budget
-from .._runtime.devices import as_host_array
 from .._runtime.types import PyTree
-from .._store.reading import Draws
+from .._store.reading import Draws, delivered
 from .._tracing.compiling import cache_of
 from .filling import fill
 from .function import DrawFunction
@@ -32,7 +31,7 @@ class Mapped:
         if len(self.batch_shape) in (1, 2):
             return self.draws.tree(group_by_chain=len(self.batch_shape) == 2)
         return jax.tree.map(
-            lambda x: as_host_array(np.asarray(x).reshape(self.batch_shape + x.shape[1:])),
+            lambda x: delivered(np.asarray(x).reshape(self.batch_shape + x.shape[1:])),
             self.draws.tree(group_by_chain=False),
             is_leaf=is_lazy,
         )

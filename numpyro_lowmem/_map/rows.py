@@ -8,7 +8,7 @@ import numpy as np
 
 from .._arrays.draw_array import DrawArray, as_source
 from .._arrays.tiles import MemorySource, Source, everything
-from .._runtime.devices import aligned_empty
+from .._runtime.devices import aligned_empty, to_host
 
 
 class Rows:
@@ -19,7 +19,7 @@ class Rows:
         if isinstance(draws, DrawArray) and draws.ndim - batch_ndims == len(_event(draws)):
             self.source = as_source(draws, group_by_chain=batch_ndims == 2)
         else:
-            values = np.asarray(draws)
+            values = to_host(draws)
             count = math.prod(values.shape[:batch_ndims])
             self.source = MemorySource(values.reshape(1, count, *values.shape[batch_ndims:]))
         # Stock, too, narrows 64-bit draws when x64 is off.

@@ -76,7 +76,7 @@ class Advance:
             self._call = compiled = compile_for(
                 self._call, state, shapes, inputs, counters, donate=1
             )
-            self._shardings = compiled.input_shardings[0][0]
+            self._shardings = compiled.input_shardings[0]
             self.new_block = zeros_for(compiled, 1, shapes)
             self.temporary_bytes = temporary_bytes(compiled)
 
@@ -89,10 +89,16 @@ class Advance:
     ) -> tuple[KernelState, list[jax.Array], Tally]:
         """Run, and wait for the result."""
         if self._shardings is not None:
-            state = placed_as(state, self._shardings)
+            state = placed_as(state, self._shardings[0])
         state, block, tally = self._call(state, block, inputs, np.array(counters, np.int32))
-        step, *rest = (np.asarray(value).reshape(-1) for value in tally)
+        step, *rest = (value.reshape(-1) for value in map(np.asarray, jax.device_get(tally)))
         return state, block, Tally(int(step[0]), *rest)
+
+    def placed(self, inputs: list[jax.Array]) -> list[jax.Array]:
+        """The inputs where the loop wants them. Otherwise each call would copy them there."""
+        if self._shardings is None:
+            return inputs
+        return list(placed_as(inputs, self._shardings[2]))
 
     def warm_up(self, state: KernelState, inputs: list[jax.Array]) -> None:
         """Time a call of no steps, once. Each call pays that for work on the data alone."""

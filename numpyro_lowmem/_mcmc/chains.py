@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from numpyro.infer import SA
 
 from .. import _upstream
-from .._runtime.types import KernelState, PyTree
+from .._runtime.hardware import is_accelerator
+from .._runtime.types import Device, KernelState, PyTree
 from .kernels import Kernel
 
 ChainMethod = Literal["sequential", "parallel", "vectorized"] | Callable[..., Any]
@@ -27,17 +28,27 @@ class Chains:
 
     @classmethod
     def of(
-        cls, kernel: Kernel, count: int, method: ChainMethod, stored_width: int | None
+        cls,
+        kernel: Kernel,
+        count: int,
+        method: ChainMethod,
+        stored_width: int | None,
+        device: Device | None,
     ) -> "Chains":
-        """`method` is "parallel" also where there are too few devices for it."""
+        """`method` is "parallel" also with too few devices, or with one chosen `device`."""
         if count == 1 or method == "sequential":
             return cls(count)
         if method == "parallel":
-            enough = jax.local_device_count() >= count
+            enough = device is None and jax.local_device_count() >= count
             # A resumed run keeps its lanes, on whatever devices it finds now.
             if stored_width == 1 or not (enough or stored_width):
                 return cls(count)
             return cls(count, transform=jax.pmap if enough else _one_by_one)
+        if method is jax.pmap and device is not None:
+            raise ValueError(
+                f"chain_method=jax.pmap puts each chain on a device of its own, and the options "
+                f"choose the one device {device}. Leave out one of the two."
+            )
         if callable(method):
             return cls(count, transform=method)
         if isinstance(kernel, SA) and kernel.model is not None:  # its own batched init raises
@@ -51,6 +62,10 @@ class Chains:
     @property
     def num_lanes(self) -> int:
         return self.count // self.width
+
+    def sharing(self, device: Device | None) -> int:
+        """How many memories a lane is divided among. The CPU's devices all have the same one."""
+        return self.count if self.transform is jax.pmap and is_accelerator(device) else 1
 
     def map(self, function: Callable[[PyTree], PyTree], batch: PyTree) -> PyTree:
         """Apply a function of one chain to all of them, by the `transform`."""

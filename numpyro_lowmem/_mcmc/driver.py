@@ -53,12 +53,16 @@ class Driver:
             removed=program.fields.removed,
             recomputed=recomputed_sites(program),
         )
-        self._call = None if request.model is None else ModelCall(request.model, *request.call)
+        self._call = (
+            None
+            if request.model is None
+            else ModelCall(request.model, *request.call, program.device)
+        )
         if isinstance(request.callback, UntilConverged):
             request.callback.watched(Posterior.empty(program.selection.schema, self._facts))
         self._output = program.output(job, by_workers=job.workers is not None)
         if job.stored is None and job.workers is None:
-            refuse_if_hopeless(program, self._output, job.device)
+            refuse_if_hopeless(program, self._output)
         sink = job.open(self._output, lambda: subject_of(program, job, self._facts))
         if job.stored is not None and isinstance(sink.table, DiskTable):
             flaws.warn_of(misconstrained_note(program, sink.table), sink.table)

@@ -15,8 +15,9 @@ from .._pickles import stable
 from .._results.export import to_datatree
 from .._results.posterior import Posterior
 from .._runtime.budget import usable_cores
-from .._runtime.devices import move_to
+from .._runtime.devices import move_to, require_one_host
 from .._runtime.forecast import Forecast
+from .._runtime.hardware import is_accelerator, resolve_device
 from .._runtime.options import current_options
 from .._runtime.progress import bars_allowed
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
@@ -101,7 +102,7 @@ class LowMemMCMC(_upstream.StockMCMC):
             _require_separate_chains(sampler, num_chains, chain_method)
         if self._wants_parallel and (executor is not None or _threads_stand_in(num_chains)):
             chain_method = "sequential"  # as stock would, without its warning
-        self._was_told_singly = chain_method == "parallel"  # unless it has a device per chain
+        self._was_told_singly = chain_method == "parallel" and jax.local_device_count() < num_chains
         super().__init__(
             sampler,
             num_warmup=num_warmup,
@@ -189,8 +190,8 @@ class LowMemMCMC(_upstream.StockMCMC):
         kind, target = _upstream.take_request(self), Target()
         if kind != "compile":
             target = self._segments.target(self._target, is_warmup=kind != "run")
-        with Job(self._options, target=target, memory_budget=self._memory_budget) as job:
-            call = Arguments(args, kwargs)
+        call = Arguments(args, kwargs)
+        with self._job(target, call) as job:
             request = self._request(kind, job, job.stored, rng_key, call, extra_fields, init_params)
             if self._executor is not None and kind != "compile":
                 # It is pickled before `init` has left its closures in the kernel.
@@ -228,15 +229,15 @@ class LowMemMCMC(_upstream.StockMCMC):
         call, key = Arguments(args, kwargs), jax.random.key(0)
         require_model_arguments(getattr(self.sampler, "model", None), call)
         target = self._segments.target(self._target, is_warmup=False)
-        with Job(self._options, target=target, memory_budget=self._memory_budget) as job:
+        with self._job(target, call) as job:
             request = self._request("run", job, None, key, call, extra_fields, init_params)
             return forecast(request, job, by_workers=self._executor is not None)
 
     def get_samples(self, group_by_chain: bool = False) -> Any:
         """The draws, none of them on an accelerator.
 
-        Draws in memory, and stored sites of up to 32 MiB, are JAX arrays on the CPU. Larger
-        stored sites are `DrawArray`s.
+        Sites of up to 32 MiB are JAX arrays on the CPU. Larger ones are `DrawArray`s if they are
+        stored, or if JAX's default device is an accelerator.
         """
         if self._posterior is None:
             return super().get_samples(group_by_chain)
@@ -315,6 +316,13 @@ class LowMemMCMC(_upstream.StockMCMC):
             setattr(self, name, value)
         self._programs = ProgramCache()
 
+    def _job(self, target: Target, call: Arguments) -> Job:
+        """It works on the chosen device, or else on that of the data, unless the chains spread."""
+        require_one_host(call)
+        may_spread = self.chain_method == "parallel" or callable(self.chain_method)
+        data = None if may_spread and self.num_chains > 1 else call
+        return Job(self._options, target=target, memory_budget=self._memory_budget, data=data)
+
     def _request(
         self,
         kind: str,
@@ -339,7 +347,7 @@ class LowMemMCMC(_upstream.StockMCMC):
             rng_key=keys,
             init_params=chain_params(init_params, self.num_chains),
             warm_state=keyed_state(self.sampler, warm_state, keys),
-            chains=Chains.of(self.sampler, self.num_chains, method, width),
+            chains=Chains.of(self.sampler, self.num_chains, method, width, job.device),
             method=method,
             schedule=self._schedule(kind, is_warm=warm_state is not None),
             num_warmup=self.num_warmup,
@@ -404,5 +412,6 @@ def _require_separate_chains(kernel: Kernel, num_chains: int, method: Any) -> No
 
 def _threads_stand_in(num_chains: int) -> bool:
     """Whether chains that lack a device each will run at the same time all the same."""
-    too_few = jax.local_device_count() < num_chains
-    return too_few and jax.default_backend() == "cpu" and usable_cores() > 1
+    if jax.local_device_count() >= num_chains or usable_cores() == 1:
+        return False
+    return not is_accelerator(resolve_device(current_options().device))

@@ -12,7 +12,9 @@ from .. import _upstream
 from .._collect.output import Output
 from .._job.job import Job
 from .._runtime.budget import available_memory, release_freed_memory, usable_cores
+from .._runtime.devices import device_of
 from .._runtime.forecast import tree_bytes
+from .._runtime.hardware import is_accelerator
 from .._runtime.timing import Stopwatch
 from .._runtime.types import Arguments, Device, KernelState, Position, PyTree
 from .._tracing import lifting
@@ -43,7 +45,7 @@ class Program:
     def __init__(
         self, request: Request, *, device: Device | None, cache: ProgramCache[Advance]
     ) -> None:
-        self.request, self._device, self._cache = request, device, cache
+        self.request, self._cache = request, cache
         fields, chains = (
             Fields.of(request.kernel, request.extra_fields, request.rules),
             request.chains,
@@ -56,6 +58,8 @@ class Program:
             require_room_for_states(request, device)
         self.given_state, self._common = first_state(request, 0)
         """The first lane's, before it has been given the dtypes that a step gives it."""
+        self.device = device or device_of(self.given_state)
+        """The chosen one, or else that of the data which the model closes over."""
         self.arguments, self.join = split_arguments(request.call, request.jit_model_args)
         self.fields = fields.resolve(chains.of_chain(self.given_state))
 
@@ -140,7 +144,15 @@ class Program:
     @property
     def data_bytes(self) -> int:
         """The copy of the data that the device holds while sampling."""
-        return host_bytes(self.large_constants) + tree_bytes(self.arguments)
+        return host_bytes(self.large_constants) + self.copied_argument_bytes
+
+    @property
+    def copied_argument_bytes(self) -> int:
+        """The traced arguments that were not JAX arrays. They are on the device already."""
+        if not self.arguments:
+            return 0
+        given = [x for x in jax.tree.leaves(self.request.call) if isinstance(x, jax.Array)]
+        return tree_bytes(self.arguments) - tree_bytes(given)
 
     def output(self, job: Job, by_workers: bool = False) -> Output:
         """What the job is to write."""
@@ -193,7 +205,7 @@ class Program:
         with watch.measuring("compiling"):
             advance = self.compile(rows)
         release_freed_memory()
-        inputs = self.inputs
+        self.inputs = inputs = advance.placed(self.inputs)
         watch.end_setup(self.state)
         with watch.measuring("compiling"):
             advance.warm_up(self.state, inputs)
@@ -202,14 +214,14 @@ class Program:
     def threads(self, output: Output, temporary_bytes: int) -> tuple[int, str | None]:
         """How many lanes run at once, and why if that is one where the cores would allow more."""
         most = min(self.request.chains.num_lanes, usable_cores())
-        on_one_cpu = all(
-            [device.platform for device in leaf.devices()] == ["cpu"]
-            for leaf in jax.tree.leaves((self.state, self.arguments))
-        )
+        is_spread = any(len(x.devices()) > 1 for x in jax.tree.leaves((self.state, self.arguments)))
         if self.request.method != "parallel" or most == 1:
             return 1, None
-        if not on_one_cpu:  # threads share the cores of one CPU device
-            return 1, "they share one accelerator, or data that is spread over several devices"
+        # Threads share the cores of one CPU device.
+        if is_accelerator(self.device):
+            return 1, 'they share one accelerator (chain_method="vectorized" steps them together)'
+        if is_spread:
+            return 1, "their data is spread over several devices"
         if _upstream.runs_eagerly():
             return 1, "compilation is turned off"
         if self.census.calls_python:
@@ -246,7 +258,7 @@ class Program:
         traces = [(program_key(x), *map(constant_key, x.constants)) for x in (self.step, self.draw)]
         request, placed = self.request, [leaf.sharding for leaf in self.arguments]
         loop = request.chains, request.schedule.thinning, self.selection.kept, self._common
-        return *traces, *placed, jax.tree.structure(self.state), loop, self._device
+        return *traces, *placed, jax.tree.structure(self.state), loop, self.device
 
     def _build(self, rows: int) -> Advance:
         step, draw, selection = self._lifted(self._step), self._lifted(self._draw), self.selection

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import jax
 
 from .. import _upstream
-from .._runtime.forecast import free_bytes, tree_bytes
+from .._runtime.forecast import tree_bytes
+from .._runtime.hardware import free_bytes
 from .._runtime.sizes import format_bytes
 from .._runtime.types import Device, KernelState, PRNGKey, PyTree
 from .._tracing.eager import InStep
@@ -52,6 +53,7 @@ def require_room_for_states(request: Request, device: Device | None) -> None:
         warnings.simplefilter("ignore")
         state = jax.eval_shape(lambda: first_state(probe, 0).state)
         needed = tree_bytes(state) * (request.chains.num_lanes + 1)
+        needed //= request.chains.sharing(device)
     if needed > (room := free_bytes(device)):
         raise StatesTooLarge(
             needed,

@@ -5,13 +5,12 @@ import dataclasses
 from .._collect.output import Output
 from .._map.mapper import Mapper
 from .._runtime.budget import available_memory
-from .._runtime.forecast import Forecast, compile_bytes, device_room, memory_problems
-from .._runtime.types import Device
+from .._runtime.forecast import Forecast, compile_bytes, memory_problems
 
 _REMEDY = "One draw takes most of that. Return fewer sites, or pass parallel=False or a batch_size."
 
 
-def forecast(mapper: Mapper, output: Output, device: Device | None, exact: bool) -> Forecast:
+def forecast(mapper: Mapper, output: Output, exact: bool) -> Forecast:
     """It compiles a batch, and does not run it."""
     size = mapper.fit(output.placement.block_size, exact)
     count, threads = output.num_chains * output.num_draws, mapper.most_threads
@@ -29,23 +28,26 @@ def forecast(mapper: Mapper, output: Output, device: Device | None, exact: bool)
     stock = sum(site.stock_nbytes for site in outlook["sites"].values())
     stock += count * (mapper.input_bytes + between // size) + compiling + mapper.copied_bytes
     stock += temporary * (count // size if mapper.vectorize else 1)
+    blocks = threads + 1 + mapper.is_on_accelerator
     found = Forecast(
         held_bytes=held,
-        step_bytes=step if device_room(device) is None else 0,
+        step_bytes=0 if mapper.is_on_accelerator else step,
         compile_bytes=compiling,
-        device_bytes=step + threads * between + (threads + 1) * output.block_bytes(size),
+        device_bytes=step + threads * between + blocks * output.block_bytes(size),
         stock_peak_bytes=stock,
         **outlook,
     )
-    problems = () if output.by_workers else memory_problems(found, device, _REMEDY)
+    if output.by_workers:  # their memory cannot be seen from here
+        return found
+    problems = memory_problems(found, mapper.device, _REMEDY, taken=mapper.copied_bytes)
     return dataclasses.replace(found, problems=found.problems + problems)
 
 
-def refuse_if_hopeless(mapper: Mapper, output: Output, device: Device | None, exact: bool) -> None:
+def refuse_if_hopeless(mapper: Mapper, output: Output, exact: bool) -> None:
     """Raise if the host's memory must run out. An accelerator says so itself, and is retried."""
     draws = output.placement.block_size if mapper.vectorize else 1
-    if device_room(device) or draws * mapper.census.intermediate_bytes <= available_memory():
+    if mapper.is_on_accelerator or draws * mapper.census.intermediate_bytes <= available_memory():
         return
-    found = forecast(mapper, output, device, exact)
+    found = forecast(mapper, output, exact)
     if found.step_bytes + found.held_bytes > available_memory():
         raise MemoryError(f"This prediction cannot finish, so it was not started.\n\n{found}")

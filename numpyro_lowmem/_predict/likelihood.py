@@ -40,7 +40,7 @@ def log_likelihood(
         return stock_log_likelihood(
             guard, arrays, *args, parallel=parallel, batch_ndims=batch_ndims, **kwargs
         )
-    with in_force(Options()) as device:
+    with in_force(Options(), data=(args, kwargs)) as device:
         function = trace_likelihood(guard, samples, move_to(Arguments(args, kwargs), device))
         mapped = map_draws(
             function,

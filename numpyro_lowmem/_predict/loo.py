@@ -22,7 +22,7 @@ from .._map.mapper import Mapper
 from .._map.samples import Samples, as_dict
 from .._pickles import stable
 from .._runtime.budget import Budget
-from .._runtime.devices import move_to
+from .._runtime.devices import move_to, to_host
 from .._runtime.messages import listing, suggest, warn
 from .._runtime.options import Options
 from .._runtime.sizes import Bytes, MiB, even_split
@@ -67,7 +67,7 @@ def loo(
     draws, call = Samples.of(arrays, 2), checked_call(model, model_args, model_kwargs)
     budget = budget_for(arrays, memory_budget)
     guard = Guard(model, draws, redraw=None)
-    with in_force(Options(), Options(device=device)) as device:
+    with in_force(Options(), Options(device=device), call) as device:
         traced = trace_likelihood(guard, draws, move_to(call, device))
         site = _choose_site(site, list(traced.shapes), guard)
         _warn_of_another_fit(origin, guard, call)
@@ -144,7 +144,7 @@ def _smooth(mapper: Mapper, draws: Samples, reff: float, budget: Budget) -> list
                     nonlocal last
                     last.result()
                     shown.update(count)
-                    block = np.asarray(arrays[0])[:count].reshape(count, size)
+                    block = to_host(arrays[0])[:count].reshape(count, size)
                     last = thread.submit(psis.update, block[:, tile])
                     return last
 

@@ -22,8 +22,9 @@ from .._map.mapper import CompiledBatch, Mapper
 from .._map.mapping import Mapped
 from .._map.samples import Samples, as_dict
 from .._pickles import stable
-from .._runtime.devices import move_to, resolve_device
+from .._runtime.devices import move_to
 from .._runtime.forecast import Forecast
+from .._runtime.hardware import resolve_device
 from .._runtime.options import current_options
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
 from .._runtime.timing import Timing
@@ -56,7 +57,8 @@ class BatchedPredictive(Predictive):
     `LowMemMCMC`, and `store` may be the run's own.
 
     :param batch_size: the most draws in a batch. By default, what the budget and the device allow.
-    :param device: where to compute. Results always come back to the host.
+    :param device: where to compute. By default, where the data and the params are. Results always
+        come back to the host.
     :param group: the name of the predictions in a store. By default `"posterior_predictive"`, or
         `"prior_predictive"` without draws or a guide.
     :param redraw: latents that the run did not keep, and that are to be drawn from their prior.
@@ -147,11 +149,14 @@ class BatchedPredictive(Predictive):
         if _upstream.is_tracing() or _upstream.runs_eagerly():
             return self._as_stock(rng_key, args, kwargs)
         samples = self._samples()
-        with self._job(samples) as job:
+        with self._job(samples, Arguments(args, kwargs)) as job:
             try:
-                return self._predict(job, self._prediction(job, samples, rng_key, args, kwargs))
+                prediction = self._prediction(job, samples, rng_key, args, kwargs)
+                mapped, origin = self._predict(job, prediction)
             finally:
                 self.timing = job.watch.read()
+        # Outside the job, since the kind of array suits the caller's default device.
+        return remember(mapped.tree(), origin)
 
     def forecast(self, *args: Any, **kwargs: Any) -> Forecast:
         """What a call will need with these arguments, which are its own without the key.
@@ -160,10 +165,10 @@ class BatchedPredictive(Predictive):
         """
         require_model_arguments(self.model, Arguments(args, kwargs))
         samples = self._samples()
-        with self._job(samples) as job:
+        with self._job(samples, Arguments(args, kwargs)) as job:
             traced = self._prediction(job, samples, jax.random.key(0), args, kwargs).trace()
             mapper, exact = traced.mapper(job, self._programs), self._batch_size is not None
-            return forecast(mapper, self._output(job, traced), job.device, exact)
+            return forecast(mapper, self._output(job, traced), exact)
 
     def get_moments(self, group_by_chain: bool = False) -> dict[str, Moments]:
         """The mean and variance of each site that the latest call kept as `"moments"`."""
@@ -195,12 +200,16 @@ class BatchedPredictive(Predictive):
         stock.model = Guard(self.model, self._samples(), self._redraw)
         return Predictive.__call__(stock, rng_key, *args, **kwargs)
 
-    def _job(self, samples: Samples) -> Job:
+    def _job(self, samples: Samples, call: Arguments) -> Job:
         is_posterior = bool(samples.arrays) or self.guide is not None
         group = self._group or ("posterior_predictive" if is_posterior else "prior_predictive")
         target = choose_target(self._target, group, self._calls, samples)
         return Job(
-            self._options, target=target, memory_budget=self._memory_budget, device=self._device
+            self._options,
+            target=target,
+            memory_budget=self._memory_budget,
+            device=self._device,
+            data=(call, self.params),
         )
 
     def _prediction(
@@ -248,7 +257,7 @@ class BatchedPredictive(Predictive):
             return dataclasses.replace(output, block_size=share)
         return output
 
-    def _predict(self, job: Job, prediction: Prediction) -> dict[str, Any]:
+    def _predict(self, job: Job, prediction: Prediction) -> tuple[Mapped, Origin]:
         is_new, exact, draw = job.stored is None, self._batch_size is not None, prediction.draw
         if self._executor is not None:
             parts = {"the model's arguments": draw.call, "the model": draw.model}
@@ -258,7 +267,7 @@ class BatchedPredictive(Predictive):
         output = self._output(job, traced)
         mapper = traced.mapper(job, self._programs) if job.workers is None else None
         if is_new and mapper is not None:
-            refuse_if_hopeless(mapper, output, job.device, exact)
+            refuse_if_hopeless(mapper, output, exact)
         dims = {} if draw.many_params else plate_dims(traced.sites)
         sink = job.open(output, lambda: subject_of(traced, job.device, {"facts": {"dims": dims}}))
         self._gathered = None
@@ -272,7 +281,7 @@ class BatchedPredictive(Predictive):
         )
         if output.schema.reduced:
             self._gathered = mapped  # otherwise the results live only as long as the user's dict
-        return remember(mapped.tree(), Origin(output.num_chains, output.num_draws, dims))
+        return mapped, Origin(output.num_chains, output.num_draws, dims)
 
     def _fill(self, job: Job, mapper: Mapper | None, exact: bool) -> None:
         label, sink = "predicting" if self._progress_bar else None, job.sink

@@ -1,10 +1,10 @@
 """Draws that are not stored, but computed from the stored ones when they are read."""
 
+import contextlib
 import copy
-import functools
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 
 from .._arrays.tiles import Region, Source, extent, positions
 from .._collect.placement import BLOCK_BYTES
+from .._job.surroundings import in_force
 from .._map.function import DrawFunction
 from .._map.mapper import Mapper
 from .._map.mapping import map_draws
@@ -20,7 +21,8 @@ from .._pickles import stable
 from .._runtime.budget import Budget
 from .._runtime.devices import aligned_empty, uses_x64
 from .._runtime.messages import plain
-from .._runtime.types import Shape
+from .._runtime.options import Options, current_options
+from .._runtime.types import Device, Shape
 from .._store.temporary import is_pickling_for_workers
 from .._tracing.compiling import ProgramCache
 
@@ -40,8 +42,14 @@ class ComputedSource:
         batch_shape: tuple[int, int],
         trace: Callable[[Samples], DrawFunction] | None,
         budget: Budget,
+        device: Device | None = None,
     ) -> None:
-        """`inputs` are grouped by chain. `trace` is `None` if the model is not at hand."""
+        """`inputs` are grouped by chain. `trace` is `None` if the model is not at hand.
+
+        It computes on the device of the options at each read, else of those now, else on `device`.
+        """
+        self._options = Options(device=current_options().device or device)
+        self._mappers: dict[Device | None, Mapper] = {}
         self._site, self._inputs, self._trace, self._budget = site, inputs, trace, budget
         self._x64 = uses_x64()
         self._lock = threading.Lock()
@@ -57,13 +65,12 @@ class ComputedSource:
         event: Any = selection[2:]
         if not all(isinstance(axis, slice) for axis in event):
             event = np.ix_(*map(positions, event))
-        with self._lock, jax.enable_x64(self._x64):
+        with self._computing() as device:
             for at, chain in enumerate(positions(selection[0]).tolist() if out.size else ()):
                 done, base = 0, chain * self.shape[1]
                 for run in np.split(draws, breaks):
-                    for (rows,) in self._mapper.compute(
-                        base + int(run[0]), base + int(run[-1]) + 1
-                    ):
+                    start, stop = base + int(run[0]), base + int(run[-1]) + 1
+                    for (rows,) in self._mapper(device).compute(start, stop):
                         out[at, done : done + len(rows)] = rows[(slice(None), *event)]
                         done += len(rows)
         return out
@@ -85,7 +92,7 @@ class ComputedSource:
         return max(math.prod(self.shape[2:]) * self.dtype.itemsize, 1)
 
     def _computed_once(self, budget: Budget) -> Source:
-        with self._lock, jax.enable_x64(self._x64):
+        with self._computing():
             mapped = map_draws(
                 self._function(),
                 self._samples(),
@@ -97,12 +104,21 @@ class ComputedSource:
             )
         return mapped.draws.table.source(0, self.shape[1])
 
-    @functools.cached_property
-    def _mapper(self) -> Mapper:
-        function, rows = self._function().only_site(self._site), self._samples().rows()
-        mapper = Mapper(function, rows, budget=self._budget, cache=ProgramCache())
-        mapper.fit(self.chunks[1])
-        return mapper
+    @contextlib.contextmanager
+    def _computing(self) -> Iterator[Device | None]:
+        with self._lock, jax.enable_x64(self._x64), in_force(self._options) as device:
+            yield device
+
+    def _mapper(self, device: Device | None) -> Mapper:
+        """That of the latest device is kept."""
+        if device not in self._mappers:
+            function, rows = self._function().only_site(self._site), self._samples().rows()
+            mapper = Mapper(
+                function, rows, budget=self._budget, cache=ProgramCache(), device=device
+            )
+            mapper.fit(self.chunks[1])
+            self._mappers = {device: mapper}
+        return self._mappers[device]
 
     def _samples(self) -> Samples:
         return Samples.of(self._inputs, 2, self.shape[:2])
@@ -125,9 +141,9 @@ class ComputedSource:
         return copy.copy, (self._computed_once(budget),)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("_lock", "_mapper")
-        }
+        local = ("_lock", "_mappers", "_options")
+        return {name: value for name, value in vars(self).items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock(), _budget=Budget.unpickled(state["_budget"]))
+        vars(self).update(state, _budget=Budget.unpickled(state["_budget"]))
+        self._lock, self._mappers, self._options = threading.Lock(), {}, Options()

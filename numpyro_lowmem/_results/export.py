@@ -78,7 +78,9 @@ def _lazy_likelihood(posterior: Posterior, call: ModelCall | None) -> dict[str, 
     front = samples.batch_shape[0], samples.batch_shape[1]
     return {
         site: DrawArray(
-            ComputedSource(site, row, samples.arrays, front, call.trace_likelihood, budget),
+            ComputedSource(
+                site, row, samples.arrays, front, call.trace_likelihood, budget, call.device
+            ),
             budget=budget,
         )
         for site, row in shapes.items()

@@ -4,12 +4,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from .._job.surroundings import in_force
 from .._map.function import DrawFunction
 from .._map.guard import Guard
 from .._map.likelihood import trace_likelihood
 from .._map.samples import Samples
 from .._pickles import stable
-from .._runtime.types import Arguments, Model
+from .._runtime.devices import move_to
+from .._runtime.options import Options
+from .._runtime.types import Arguments, Device, Model
 from .._tracing import digests
 from .._tracing.models import deterministic_values
 
@@ -26,6 +29,8 @@ class ModelCall:
     model: Model
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
+    device: Device | None = None
+    """Where to compute, unless an option says otherwise by then."""
 
     def __post_init__(self) -> None:
         self.data = digests.data_digests((self.args, self.kwargs))
@@ -53,14 +58,18 @@ class ModelCall:
         """The deterministic sites as a function of the latents. It is traced only once."""
         if self._deterministic is None:
             self.require_unchanged()
-            traced = samples.trace(lambda z: deterministic_values(self.model, z, self.arguments))
-            self._deterministic = traced.with_own_constants()
+            with in_force(Options(device=self.device)) as device:
+                call = move_to(self.arguments, device)
+                traced = samples.trace(lambda z: deterministic_values(self.model, z, call))
+                self._deterministic = traced.with_own_constants()
         return self._deterministic
 
     def trace_likelihood(self, samples: Samples) -> DrawFunction:
         self.require_unchanged()
         guard = Guard(self.model, samples, redraw=None)
-        return trace_likelihood(guard, samples, self.arguments).with_own_constants()
+        with in_force(Options(device=self.device)) as device:
+            call = move_to(self.arguments, device)
+            return trace_likelihood(guard, samples, call).with_own_constants()
 
     def _describe(self) -> dict[str, str]:
         return {
@@ -70,4 +79,4 @@ class ModelCall:
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_deterministic": None}
+        return {**vars(self), "_deterministic": None, "device": None}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from .._map.samples import Samples
 from .._pickles import stable
 from .._runtime.budget import Budget
 from .._runtime.devices import as_host_array
+from .._runtime.hardware import computing_on, host_device
 from .._runtime.messages import listing
 from .._runtime.sizes import MiB
 from .._runtime.types import Position, PyTree
@@ -128,7 +129,7 @@ class Posterior:
         return {self.facts.sample_field: self.get_samples(True), **self.get_extra_fields(True)}
 
     def get_samples(self, group_by_chain: bool) -> Any:
-        sites = self.draws.tree(group_by_chain, self._sites)
+        sites = self._tree(group_by_chain, self._sites)
         if self.facts.recomputed:
             sites = dict(sorted({**sites, **self._recomputed(group_by_chain, load=True)}.items()))
         return remember(self._delivered(sites), self._origin)
@@ -137,7 +138,7 @@ class Posterior:
         return remember(to_numpy(self.get_samples(group_by_chain)), self._origin)
 
     def get_extra_fields(self, group_by_chain: bool) -> dict[str, Any]:
-        return self._delivered(self.draws.tree(group_by_chain, self._extras))
+        return self._delivered(self._tree(group_by_chain, self._extras))
 
     def get_moments(self, group_by_chain: bool) -> dict[str, Moments]:
         return read_moments(self.draws.table, group_by_chain)
@@ -205,6 +206,7 @@ class Posterior:
                 front,
                 trace,
                 self.draws.budget,
+                None if self.call is None else self.call.device,
             )
             for name, row in self.facts.recomputed.items()
         }
@@ -221,6 +223,11 @@ class Posterior:
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def _tree(self, group_by_chain: bool, part: Callable[[Any], Any]) -> Any:
+        # NumPy arrays never go to an accelerator, so none needs to be a `DrawArray` for that.
+        with computing_on(host_device() if self.as_numpy else None):
+            return self.draws.tree(group_by_chain, part)
 
     def _sites(self, skeleton: Any) -> Any:
         return skeleton if self.facts.sample_field is None else skeleton[self.facts.sample_field]

@@ -8,7 +8,9 @@ from .._job.recognising import recognise_model
 from .._job.verdict import Verdict
 from .._pickles import stable
 from .._runtime.budget import Budget
+from .._runtime.hardware import resolve_device
 from .._runtime.messages import listing, plain, say
+from .._runtime.options import current_options
 from .._runtime.sizes import Bytes
 from .._runtime.types import Model
 from .._store.catalog import Catalog, segments
@@ -178,7 +180,11 @@ def open_run(
         if model_args or model_kwargs:
             raise ValueError("model_args and model_kwargs need model= too.")
         return run
-    call = ModelCall(model, *checked_call(model, model_args, model_kwargs))
+    call = ModelCall(
+        model,
+        *checked_call(model, model_args, model_kwargs),
+        resolve_device(current_options().device),
+    )
     verdict = run._recognise(call)
     if verdict.faults:
         raise ValueError(

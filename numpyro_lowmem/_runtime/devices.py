@@ -1,15 +1,16 @@
 """Moving arrays between the host and JAX's devices."""
 
-import contextlib
 import math
-from typing import Any, cast
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
 from .. import _upstream  # noqa: F401 (loaded now, and not in the middle of a fork)
 from .forks import is_unusable
-from .types import Device, DeviceName, PyTree
+from .hardware import default_device, host_device, is_accelerator
+from .types import Device, PyTree
 
 # `jax.device_put` shares a host buffer, and does not copy it, if it is aligned to this.
 _ALIGNMENT = 64
@@ -33,18 +34,20 @@ def contiguous(values: np.ndarray) -> np.ndarray:
 
 
 def as_host_array(values: np.ndarray) -> Any:
-    """`values` as a `jax.Array` on the CPU, or unchanged where JAX cannot hold them there."""
-    if jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype:
-        return values  # without x64, JAX would narrow them silently
-    if is_unusable("JAX"):
-        return values
-    try:
-        cpu = jax.local_devices(backend="cpu")[0]
-    except RuntimeError:  # `set_platform("cuda")` leaves no CPU backend
-        return values
+    """`values` as a `jax.Array` on the CPU, or where JAX cannot hold them as a read-only view."""
+    is_narrowed = jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype  # without x64
+    if is_narrowed or is_unusable("JAX") or (host := host_device()) is None:
+        view = values.view()
+        view.flags.writeable = False
+        return view
     # Left uncommitted, the array combines with data on any device, as stock's draws do.
-    with jax.default_device(cpu), jax.ensure_compile_time_eval():
+    with jax.default_device(host), jax.ensure_compile_time_eval():
         return jax.device_put(values)
+
+
+def would_leave_host() -> bool:
+    """Whether JAX would move what `as_host_array` returns elsewhere, whole, to compute on it."""
+    return not is_unusable("JAX") and host_device() not in (None, default_device())
 
 
 def uses_x64() -> bool:
@@ -80,46 +83,90 @@ def like(template: Any, values: np.ndarray) -> Any:
 
 def to_host(value: Any) -> np.ndarray:
     """One array in NumPy. On the CPU this is a view, not a copy."""
-    return np.asarray(without_keys(value))
+    value = without_keys(value)
+    if _is_placed(value):
+        require_one_host(value)
+        # JAX keeps a host copy on the array that it was asked of, so a passing twin is asked.
+        shards = [shard.data for shard in value.addressable_shards]
+        if len(shards) > 1 or is_accelerator(shards[0].device):
+            value = jax.make_array_from_single_device_arrays(value.shape, value.sharding, shards)
+    return np.asarray(value)
 
 
-def resolve_device(device: DeviceName | None) -> Device | None:
-    """The `jax.Device` that a `device` argument names, or `None` for `None`."""
-    if device is None or isinstance(device, jax.Device):
-        return cast(Device | None, device)
-    try:
-        platform, _, index = str(device).lower().partition(":")
-        return jax.local_devices(backend=platform)[int(index or 0)]
-    except (IndexError, RuntimeError, ValueError):
-        found = ", ".join(f"'{d.platform}:{i}'" for i, d in enumerate(jax.local_devices()))
-        raise ValueError(
-            f"There is no device {device!r}. Give a jax.Device or one of {found}."
-        ) from None
-
-
-def computing_on(device: Device | None) -> contextlib.AbstractContextManager[Any]:
-    """Make `device`, if there is one, JAX's default."""
-    return contextlib.nullcontext() if device is None else jax.default_device(device)
+def pieces_on_host(value: Any, most_bytes: int) -> Iterator[np.ndarray]:
+    """An array's rows in NumPy, some at a time, so that no whole copy is made on the host."""
+    is_apart = _is_placed(value) and any(map(is_accelerator, value.devices()))
+    is_sliced = is_apart and len(value.devices()) == 1 and value.ndim and not is_key(value)
+    rows = value if is_sliced else np.atleast_1d(to_host(value))
+    step = max(most_bytes * len(rows) // max(rows.nbytes, 1), 1)
+    if step >= len(rows):
+        yield to_host(rows)
+        return
+    for start in range(0, len(rows), step):
+        with jax.ensure_compile_time_eval():
+            piece = rows[start : start + step]
+        yield to_host(piece)
 
 
 def move_to(tree: PyTree, device: Device | None) -> PyTree:
     """Move a pytree's JAX arrays to `device`. The default device alone does not move them."""
     if device is None:
         return tree
-    return jax.tree.map(
-        lambda leaf: jax.device_put(leaf, device) if isinstance(leaf, jax.Array) else leaf, tree
-    )
+    return _map_arrays(lambda array: jax.device_put(array, device), tree)
 
 
 def placed_as(tree: PyTree, shardings: PyTree) -> PyTree:
-    """A pytree with each array where a compiled function wants it."""
-    return jax.tree.map(
-        lambda leaf, to: leaf if leaf.sharding == to else jax.device_put(leaf, to), tree, shardings
-    )
+    """A pytree with each array where a compiled function wants it: anywhere, if it is unused."""
+
+    def placed(leaf: jax.Array, to: Any) -> jax.Array:
+        return leaf if to is None or leaf.sharding == to else jax.device_put(leaf, to)
+
+    return jax.tree.map(placed, tree, shardings)
 
 
 def device_of(tree: PyTree) -> Device | None:
     """The one device that the user has put a pytree's arrays on, if there is one."""
-    placed = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
-    devices = {device for leaf in placed if leaf.committed for device in leaf.devices()}
+    devices = {device for x in _arrays_in(tree) if x.committed for device in x.devices()}
     return devices.pop() if len(devices) == 1 else None
+
+
+def require_one_host(tree: PyTree) -> None:
+    """Refuse arrays of which this process has only a part."""
+    for array in _arrays_in(tree):
+        if not (array.is_fully_addressable or array.is_fully_replicated):
+            raise ValueError(
+                f"An array of shape {array.shape} is spread over several hosts, and this call "
+                "must read all of it in one process. Shard it over jax.local_devices() alone. To "
+                "use several machines, give each the data and pass executor=."
+            )
+
+
+def _arrays_in(tree: PyTree) -> list[jax.Array]:
+    """A pytree's JAX arrays, but for tracers."""
+    arrays = []
+    for leaf in jax.tree.leaves(tree, is_leaf=_is_kept_whole):
+        if type(leaf) is dict:
+            arrays += _arrays_in(list(leaf.values()))
+        elif _is_placed(leaf):
+            arrays.append(leaf)
+    return arrays
+
+
+def _map_arrays(function: Callable[[jax.Array], jax.Array], tree: PyTree) -> PyTree:
+    """What holds no array stays the object that it was, so the model may still write into it."""
+
+    def of_leaf(leaf: Any) -> Any:
+        if type(leaf) is dict and _arrays_in(leaf):
+            return {key: _map_arrays(function, value) for key, value in leaf.items()}
+        return function(leaf) if _is_placed(leaf) else leaf
+
+    return jax.tree.map(of_leaf, tree, is_leaf=lambda x: _is_kept_whole(x) or not _arrays_in(x))
+
+
+def _is_kept_whole(node: Any) -> bool:
+    """JAX would sort a dict, whose order a model may follow, and would load a `DrawArray`."""
+    return type(node) is dict or hasattr(type(node), "__array_function__")
+
+
+def _is_placed(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)

@@ -9,6 +9,7 @@ import jax
 from .._pickles import stable
 from .budget import available_memory
 from .devices import without_keys
+from .hardware import free_bytes, is_accelerator
 from .messages import plain
 from .sizes import MiB, format_bytes
 from .types import Device, PyTree
@@ -39,7 +40,7 @@ class Forecast:
     """The host's share of the model's step: states, temporaries and a copy of the data."""
     compile_bytes: int
     device_bytes: int
-    """The peak on the device. On the CPU it is a part of `peak_bytes`."""
+    """The peak on the device, or on each of several. On the CPU it is a part of `peak_bytes`."""
     disk_bytes: int
     stock_peak_bytes: int
     where: str
@@ -113,27 +114,13 @@ def compile_bytes(operations: int, evaluates: bool = True) -> int:
     return (222 if evaluates else 115) * MiB + 18_000 * operations
 
 
-def device_room(device: Device | None = None) -> int | None:
-    """The free bytes of an accelerator. `None` for the CPU, whose memory is the host's."""
-    if device is None:
-        with jax.ensure_compile_time_eval():
-            (device,) = jax.device_put(0).devices()
-    stats = device.memory_stats() if device.platform != "cpu" else None
-    if stats and "bytes_limit" in stats:
-        return int(stats["bytes_limit"] - stats["bytes_in_use"])
-    return None
-
-
-def free_bytes(device: Device | None) -> int:
-    """The free memory where `device` computes: an accelerator's own, or else the host's."""
-    return device_room(device) or available_memory()
-
-
-def memory_problems(forecast: Forecast, device: Device | None, remedy: str) -> tuple[str, ...]:
-    """What the host and the device lack."""
+def memory_problems(
+    forecast: Forecast, device: Device | None, remedy: str, taken: int = 0
+) -> tuple[str, ...]:
+    """What the host and the device lack. `taken` bytes of the need are on the device already."""
     needs = [("memory", forecast.peak_bytes, available_memory())]
-    if (room := device_room(device)) is not None:
-        needs.append(("the device's memory", forecast.device_bytes, room))
+    if is_accelerator(device):
+        needs.append(("the device's memory", forecast.device_bytes, free_bytes(device) + taken))
     return tuple(
         f"It needs {format_bytes(needed)} of {what}, and {format_bytes(room)} is free. {remedy}"
         for what, needed, room in needs

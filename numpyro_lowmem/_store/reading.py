@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arrays.draw_array import DrawArray, is_lazy
-from .._arrays.tiles import everything
+from .._arrays.draw_array import DrawArray, bytes_to_load, is_lazy
+from .._arrays.tiles import MemorySource, everything
 from .._pickles import stable
 from .._runtime.budget import Budget, require_memory
-from .._runtime.devices import as_host_array, contiguous
+from .._runtime.devices import as_host_array, contiguous, would_leave_host
 from .._runtime.sizes import MiB
 from .._runtime.types import PyTree
 from .protocol import Readable
@@ -29,7 +29,7 @@ class Draws:
         self.budget = Budget.unpickled(budget)
         self.count = min(table.counts)
         self._loaded: dict[int, np.ndarray] = {}
-        self._arrays: dict[tuple[int, bool], Any] = {}
+        self._arrays: dict[tuple[int, bool, bool], Any] = {}
         self._lazy = self._too_large()
 
     def tree(self, group_by_chain: bool, part: Callable[[Any], Any] = lambda tree: tree) -> Any:
@@ -50,19 +50,21 @@ class Draws:
         return DrawArray(self.table.source(number, self.count), not group_by_chain, self.budget)
 
     def _array(self, number: int, group_by_chain: bool) -> Any:
-        if (number, group_by_chain) not in self._arrays:
-            self._arrays[number, group_by_chain] = self._make(number, group_by_chain)
-        return self._arrays[number, group_by_chain]
+        field = self.table.schema.fields[number]
+        nbytes = field.nbytes * self.table.layout.num_chains * self.count
+        stays_lazy = number in self._lazy or (_must_stay(nbytes) and not field.key_impl)
+        if (key := (number, group_by_chain, stays_lazy)) not in self._arrays:
+            self._arrays[key] = (self.lazy if stays_lazy else self._load)(number, group_by_chain)
+        return self._arrays[key]
 
-    def _make(self, number: int, group_by_chain: bool) -> Any:
-        lazy = self.lazy(number, group_by_chain)
-        if number in self._lazy:
-            return lazy
+    def _load(self, number: int, group_by_chain: bool) -> Any:
         if number not in self._loaded:
             whole = self.table.source(number, self.count)
             self._loaded[number] = contiguous(whole.read(everything(whole.shape)))
         # A reshape in NumPy is a view, and in JAX a copy.
-        values = as_host_array(self._loaded[number].reshape(lazy.shape))
+        values = as_host_array(
+            self._loaded[number].reshape(self.lazy(number, group_by_chain).shape)
+        )
         impl = self.table.schema.fields[number].key_impl
         return jax.random.wrap_key_data(values, impl=impl) if impl else values
 
@@ -86,11 +88,23 @@ class Draws:
         return Draws, (self.table, self.budget)
 
 
+def delivered(values: np.ndarray) -> Any:
+    """Results in host memory, as the kind of array that `Draws.tree` gives."""
+    if values.ndim and _must_stay(values.nbytes):
+        return DrawArray(MemorySource(values[None]), merged=True)
+    return as_host_array(values)
+
+
+def _must_stay(nbytes: int) -> bool:
+    """As a JAX array, even `x[0]` would move all of a large site to the default accelerator."""
+    return nbytes > LOADED_SITE_BYTES and would_leave_host()
+
+
 def to_numpy(tree: PyTree) -> Any:
     """Load a pytree of draws, or refuse with its size."""
     lazy = [leaf for leaf in jax.tree.leaves(tree, is_leaf=is_lazy) if is_lazy(leaf)]
     require_memory(
-        sum(leaf.nbytes for leaf in lazy),
+        sum(map(bytes_to_load, lazy)),
         "Loading all the draws",
         "Use get_samples(), whose large sites stay on disk, and index or reduce them.",
     )

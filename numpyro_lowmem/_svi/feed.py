@@ -11,7 +11,7 @@ import numpy as np
 import tensorstore as ts
 
 from .._arrays.draw_array import is_lazy
-from .._runtime.devices import aligned_empty
+from .._runtime.devices import aligned_empty, to_host
 from .._runtime.messages import warn
 from .._runtime.sizes import GiB, MiB, format_bytes, whole_number
 from .._tracing.digests import array_digest
@@ -277,7 +277,7 @@ def _columns(data: Any) -> tuple[Any, int]:
                 "as another column, for handlers.mask, or drop those rows."
             )
         can_slice = hasattr(values, "shape") and not hasattr(values, "iloc")
-        return values if can_slice and not isinstance(values, jax.Array) else np.asarray(values)
+        return values if can_slice and not isinstance(values, jax.Array) else to_host(values)
 
     if isinstance(data, Mapping) or hasattr(data, "columns"):  # a data frame, by its columns
         columns: Any = {name: column(data[name]) for name in getattr(data, "columns", data)}

@@ -15,11 +15,11 @@ from .._runtime.forecast import (
     Forecast,
     SiteForecast,
     compile_bytes,
-    device_room,
     memory_problems,
     temporary_bytes,
     tree_bytes,
 )
+from .._runtime.hardware import is_accelerator
 from .._runtime.messages import LowMemWarning
 from .._runtime.sizes import format_bytes
 from .._runtime.timing import Stopwatch
@@ -80,7 +80,9 @@ def forecast(svi: SVI, call: Arguments, device: Device | None) -> Forecast:
             watch=Stopwatch(),
             cache=ProgramCache(),
         )
-    temporary = temporary_bytes(loop.compile())
+    temporary, device = temporary_bytes(loop.compile()), loop.device
+    copied, compiling = loop.step_traced.host_bytes, compile_bytes(loop.size)
+    del loop  # its copy of the data would count against the free memory too
 
     state, total = tree_bytes(shapes), max(tree_bytes(params), 1)
     sites = {}
@@ -91,12 +93,11 @@ def forecast(svi: SVI, call: Arguments, device: Device | None) -> Forecast:
     name = f"{svi.guide.prefix}_cov_factor" if isinstance(svi.guide, AutoLowRank) else None
     # `run` returns the constrained params, and a guide keeps its initial ones. A factor is neither.
     copies = 2 * tree_bytes({key: param for key, param in params.items() if key != name})
-    step = state + copies + temporary + loop.step_traced.host_bytes
-    compiling = compile_bytes(loop.size)
+    step = state + copies + temporary + copied
     found = Forecast(
         sites,
         held_bytes=0,
-        step_bytes=step if device_room(device) is None else 0,
+        step_bytes=0 if is_accelerator(device) else step,
         compile_bytes=compiling,
         device_bytes=step,
         disk_bytes=0,
@@ -117,7 +118,7 @@ def _dense_estimate(svi: SVI, loc: Any, device: Device | None) -> Forecast:
     found = Forecast(
         {f"{svi.guide.prefix}_scale_tril": site},
         held_bytes=0,
-        step_bytes=step if device_room(device) is None else 0,
+        step_bytes=0 if is_accelerator(device) else step,
         compile_bytes=compile_bytes(0) + _DENSE_TRACING_BYTES * loc.size**2,
         device_bytes=step,
         disk_bytes=0,

@@ -137,7 +137,7 @@ class AutoLowRank(_upstream.GuideHooks, AutoLowRankMultivariateNormal):
         def one_draw(draw: dict[str, Any]) -> dict[str, Any]:
             return _upstream.constrain_latent(self, posterior.sample(wrap(draw["key"])), params)
 
-        with in_force(Options()):
+        with in_force(Options(), data=params):
             function = samples.trace(one_draw)
             mapped = map_draws(function, samples, owner=self, group="posterior", label="sampling")
         return mapped.tree()

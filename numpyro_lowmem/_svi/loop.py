@@ -13,8 +13,9 @@ from jax.stages import Compiled
 from numpyro.infer.svi import SVIState
 
 from .._runtime.budget import release_freed_memory, require_memory
-from .._runtime.devices import placed_as
-from .._runtime.forecast import device_room, temporary_bytes, tree_bytes
+from .._runtime.devices import device_of, placed_as
+from .._runtime.forecast import temporary_bytes, tree_bytes
+from .._runtime.hardware import is_accelerator
 from .._runtime.pacing import Pace
 from .._runtime.timing import Stopwatch
 from .._runtime.types import Device, PyTree, Shape
@@ -81,7 +82,7 @@ class Loop:
     ) -> None:
         """`stack` has the shapes of the batches that one call is given."""
         self.rules, self.factor_shape, self.watch = rules, factor_shape, watch
-        self._device, self._cache, self._stack = device, cache, stack
+        self._cache, self._stack = cache, stack
         self.pace = Pace()
         self._carry: Carry | None = None
         self._compiled: Compiled | None = None
@@ -100,12 +101,14 @@ class Loop:
             # A weakly typed leaf takes on the dtype that the step gives it, as in `lax.scan`.
             self.shapes = self.step_traced.shapes[0]
             self.step_traced = Traced.of(step, self.shapes, batch, np.True_)
+        self.device = device or device_of(self.step_traced.constants)
+        """The chosen one, or else that of the data which the model closes over."""
         self._unmade_bytes = max(tree_bytes(self.shapes) - tree_bytes(first.params), 0)
         self._first_carry: Callable[[], Carry] | None = lambda: first_carry(first.make())
 
     @functools.cached_property
     def _constants(self) -> list[jax.Array]:
-        return jax.device_put(self.step_traced.constants, self._device)
+        return jax.device_put(self.step_traced.constants, self.device)
 
     @property
     def loss(self) -> Shape:
@@ -174,7 +177,7 @@ class Loop:
         self.watch.end_setup(())
         with self.watch.measuring("compiling"):
             self._compiled = self.compile()
-        if device_room(self._device) is None:  # an accelerator raises for itself
+        if not is_accelerator(self.device):  # an accelerator raises for itself
             unmade = 0 if self._carry is not None else self._unmade_bytes
             remedy = "`svi.forecast` shows what takes it. Use a smaller guide, or minibatches."
             require_memory(unmade + temporary_bytes(self._compiled), "A step of this fit", remedy)
@@ -186,7 +189,7 @@ class Loop:
         """The loop, compiled. That needs no state."""
         placed = tuple(leaf.sharding for leaf in self._constants)
         shapes, structure = jax.tree.flatten((self.shapes, self._stack))
-        inputs = (*shapes, structure, *placed, self._device)
+        inputs = (*shapes, structure, *placed, self.device)
         key = program_key(self.step_traced), self.rules, self.factor_shape, inputs
         compiled = self._cache.get(key, self._build)
         release_freed_memory()
@@ -213,7 +216,7 @@ class Loop:
             losses = jnp.zeros((MOST_STEPS_PER_CALL, *loss.shape), loss.dtype)
             return jax.lax.while_loop(unfinished, one, (carry, losses, jnp.bool_(True)))
 
-        shapes, counters = shapes_on(self._device, self.shapes), np.zeros(3, np.int32)
+        shapes, counters = shapes_on(self.device, self.shapes), np.zeros(3, np.int32)
         return compile_for(svi_steps, shapes, self._constants, self._stack, counters, donate=0)
 
 

@@ -23,6 +23,7 @@ from numpyro.infer.svi import SVIState
 from numpyro.primitives import Messenger
 
 from .. import _upstream
+from .._runtime.hardware import is_out_of_memory
 from .._runtime.messages import warn
 from .._runtime.types import Arguments, PyTree
 from .._tracing.compiling import ProgramCache
@@ -81,7 +82,7 @@ class CompiledSteps:
         try:
             result = jax.block_until_ready(self._take_compiled(svi, asked, state))
         except Exception as error:
-            if "RESOURCE_EXHAUSTED" in str(error):
+            if is_out_of_memory(error):
                 raise
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
         else:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.stages import Compiled
 
 from .._runtime.forks import require_own_threads
+from .._runtime.hardware import default_device
 from .._runtime.types import Device, PyTree, Shape
 
 Program = TypeVar("Program")
@@ -66,8 +67,9 @@ class ProgramCache(Generic[Program]):
         serves: Callable[[Program], bool] = lambda program: True,
     ) -> Program:
         """The program for `key`. It is built unless there is one that `serves`."""
-        # This setting changes what a trace is compiled to, and not the trace.
-        key = (key, jax.config.jax_threefry_partitionable)  # type: ignore[attr-defined]
+        # These change what a trace is compiled to, and not the trace.
+        partitionable = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+        key = (key, partitionable, default_device())
         if key not in self._programs or not serves(self._programs[key]):
             self._programs.pop(key, None)
             while len(self._programs) >= self._capacity:  # first, so as not to hold both

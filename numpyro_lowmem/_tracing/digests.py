@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._runtime.devices import to_host
+from .._runtime.devices import pieces_on_host, without_keys
 from .._runtime.sizes import MiB
 from .._runtime.types import PyTree
 
@@ -37,12 +37,10 @@ def is_array(value: Any) -> bool:
 
 def array_digest(value: Any, dtype: str | None = None) -> str:
     """An array's dtype, shape and a hash of its values, as `dtype` if one is given."""
-    array = to_host(value)
+    array = without_keys(value) if isinstance(value, jax.Array) else np.asarray(value)
     digest, note = hashlib.sha256(), ""
-    rows = np.atleast_1d(array)
-    step = max(16 * MiB * len(rows) // max(rows.nbytes, 1), 1)
-    for start in range(0, len(rows), step):  # a strided array is copied only a piece at a time
-        piece = np.ascontiguousarray(rows[start : start + step], dtype).reshape(-1)
+    for rows in pieces_on_host(array, 16 * MiB):
+        piece = np.ascontiguousarray(rows, dtype).reshape(-1)
         if piece.dtype.hasobject:
             items = piece.tolist()
             text, has_sets = _steady_repr(items), any(type(x) in (set, frozenset) for x in items)

@@ -16,7 +16,7 @@ from numpyro_lowmem import LowMemMCMC, StoreError
 from numpyro_lowmem._collect import output, placement
 from numpyro_lowmem._mcmc import forecast as forecasts
 from numpyro_lowmem._mcmc.program import Program
-from numpyro_lowmem._runtime import budget, forecast as arithmetic
+from numpyro_lowmem._runtime import budget, forecast as arithmetic, hardware
 from numpyro_lowmem._store.location import Location
 from numpyro_lowmem._tracing import lifting
 from numpyro_lowmem._tracing.compiling import compile_for
@@ -87,7 +87,7 @@ def test_a_deterministic_site_is_offered_for_recomputing_first(store, monkeypatc
 
 def test_a_hopeless_run_is_refused_before_its_store_is_touched(store, monkeypatch):
     walk(store=store)
-    for module in (forecasts, arithmetic):
+    for module in (forecasts, arithmetic, hardware):
         monkeypatch.setattr(module, "available_memory", lambda: 10**6)
     with pytest.raises(MemoryError, match="(?s)not started.*Does not fit"):
         walk(size=100_000, store=store, if_exists="overwrite")
