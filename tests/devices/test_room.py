@@ -1,0 +1,153 @@
+"""An accelerator's memory: counting it, staying within it, and running out of it."""
+
+import math
+import re
+import threading
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.infer import HMC, MCMC, Predictive, Trace_ELBO
+
+from numpyro_lowmem import AutoLowRank, BatchedPredictive, LowMemMCMC, LowMemSVI, factored_adam
+from numpyro_lowmem._map import filling
+from numpyro_lowmem._map.mapper import Mapper
+from numpyro_lowmem._runtime import hardware
+from numpyro_lowmem._svi import loop
+from numpyro_lowmem._tracing import digests
+from tests import processes
+from tests.support import KEY, assert_same_run, walk, walk_start
+from tools.stand_in import squeezed, standing_in
+
+MiB = 2**20
+
+
+def total(x):
+    numpyro.sample("mean", dist.Normal(x.mean()))
+
+
+def test_data_on_the_device_is_counted_once():
+    mcmc = LowMemMCMC(HMC(total), num_warmup=1, num_samples=1, jit_model_args=True)
+    with standing_in(6 * MiB) as device:
+        data = np.ones(MiB, "f4")
+        to_copy = mcmc.forecast(data)
+        there = mcmc.forecast(jax.device_put(data, device))
+    assert to_copy.fits and there.fits
+    assert to_copy.device_bytes - there.device_bytes == data.nbytes
+    with standing_in(3 * MiB):
+        assert "the device's memory" in mcmc.forecast(data).problems[0]
+
+
+@pytest.mark.skipif(jax.local_device_count() < 2, reason="needs two devices")
+def test_chains_with_a_device_each_are_not_held_against_one(monkeypatch):
+    monkeypatch.setattr(hardware, "_has_own_memory", lambda _: True)
+    spread, together = (
+        walk(chain_method=method, run=False).forecast(init_params=walk_start(2, 5000)).device_bytes
+        for method in ("parallel", "vectorized")
+    )
+    assert 0.4 < spread / together < 0.6
+
+
+def test_an_accelerator_without_statistics_is_not_taken_for_the_host(monkeypatch):
+    monkeypatch.setattr(hardware, "available_memory", lambda: 0)
+    with standing_in(None):
+        found = walk(run=False).forecast(init_params=walk_start(2, 5000))
+        assert found.fits and found.step_bytes < 30_000 < found.device_bytes
+        assert_same_run(walk(), walk(MCMC))
+    with standing_in(1), pytest.raises(MemoryError, match="the device's memory"):
+        walk()
+
+
+def wasteful(length):
+    z = numpyro.sample("z", dist.Normal())
+    numpyro.deterministic("last", jnp.cumsum(jnp.full(length, z))[length // 2] / length)
+
+
+def run_out_after_the_first_call():
+    with standing_in() as device, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        predictive = BatchedPredictive(wasteful, num_samples=4, batch_size=4, parallel=True)
+        whole, need = predictive(KEY, 2**24), predictive.forecast(2**24).device_bytes
+        with squeezed(device, need * 4 // 5):
+            halved = predictive(KEY, 2**24)
+    np.testing.assert_allclose(halved["last"], whole["last"], 1e-3)
+    print(*(warning.message for warning in caught))
+
+
+def test_a_batch_is_halved_when_an_allocation_really_fails():
+    assert "ran out of memory on 4 draws; going on with 2" in processes.run(
+        run_out_after_the_first_call
+    )
+
+
+@pytest.mark.parametrize("has_cpu", [True, False])
+def test_the_cpu_is_advised_only_where_there_is_one(has_cpu, monkeypatch):
+    def full(*_):
+        raise ValueError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes.")
+
+    monkeypatch.setattr(Mapper, "call", full)
+    with standing_in(has_cpu=has_cpu), pytest.raises(MemoryError, match="a single draw") as caught:
+        BatchedPredictive(wasteful, num_samples=2, batch_size=1)(KEY, 3)
+    assert ('device="cpu"' in str(caught.value)) == has_cpu
+
+
+def test_the_next_batch_is_computed_while_one_is_copied(accelerator, monkeypatch):
+    calls, second, call, to_host = [], threading.Event(), Mapper.call, filling.to_host
+
+    def counted(*arguments):
+        calls.append(arguments[3])
+        if sum(calls) > 2:
+            second.set()
+        return call(*arguments)
+
+    monkeypatch.setattr(Mapper, "call", counted)
+    monkeypatch.setattr(Mapper, "fit", lambda self, *_: self._compile(2))  # less than a block
+    monkeypatch.setattr(filling, "to_host", lambda x: to_host(x) if second.wait(20) else None)
+    ours = BatchedPredictive(wasteful, num_samples=6)(KEY, 3)
+    np.testing.assert_allclose(ours["z"], Predictive(wasteful, num_samples=6)(KEY, 3)["z"], 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (700, 30), (0, 3)])
+def test_hashing_reads_pieces_and_leaves_no_copy_on_the_host(shape, accelerator, monkeypatch):
+    values = np.arange(math.prod(shape), dtype="f4").reshape(shape)
+    data, expected = jax.device_put(values, accelerator), digests.array_digest(values)
+    read, pieces = [], digests.pieces_on_host
+
+    def watched(array, _):
+        for piece in pieces(array, 10_000):
+            read.append(piece.base.nbytes if isinstance(piece.base, np.ndarray) else piece.nbytes)
+            yield piece
+
+    monkeypatch.setattr(digests, "pieces_on_host", watched)
+    assert digests.array_digest(data) == expected
+    assert max(read) <= 10_000 and data._npy_value is None
+
+
+def loop_turns(text):
+    """The turns of each loop with a fixed count, in a lowered program."""
+    conditions = re.findall(r"cond \{(.*?)\} do", text, re.DOTALL)
+    return [int(n) for condition in conditions for n in re.findall(r"dense<(\d+)>", condition)]
+
+
+@pytest.mark.parametrize("optimiser", [numpyro.optim.Adam, factored_adam])
+def test_a_low_rank_step_for_cuda_has_few_turns(optimiser, monkeypatch):
+    class Lowered(Exception):
+        pass
+
+    def lower(function, *examples, **_):
+        traced = jax.jit(function).trace(*examples)
+        raise Lowered(*(traced.lower(lowering_platforms=[p]).as_text() for p in ("cuda", "cpu")))
+
+    def model():
+        numpyro.sample("x", dist.Normal().expand([1_000_000]))
+
+    monkeypatch.setattr(loop, "compile_for", lower)
+    with pytest.raises(Lowered) as caught:
+        LowMemSVI(model, AutoLowRank(model, rank=1000), optimiser(0.01), Trace_ELBO()).forecast()
+    cuda, cpu = caught.value.args
+    print(loop_turns(cuda), loop_turns(cpu), cuda.count("stablehlo.case"))
+    assert 32 <= sum(loop_turns(cuda)) <= 100 and sum(loop_turns(cpu)) > 2500
