@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 WEED ?= $(abspath $(VENV))/seaweedfs/bin/weed
 export WEED
 
-.PHONY: demo test test-services test-patches test-all test-install lint s3 bench bench-quick clean
+.PHONY: demo test test-services test-patches test-all test-install lint s3 bench bench-quick gpu-check clean
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/cohort.py
@@ -57,6 +57,12 @@ bench: $(VENV)/.dask
 
 bench-quick: $(VENV)/.dask
 	$(BIN)/python -m benchmarks --quick $(ARGS)
+
+# It installs nothing: without the virtual environment, it uses the packages that $(PYTHON) has.
+gpu-check: AT_HAND = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu-check:
+	XLA_PYTHON_CLIENT_MEM_FRACTION=0.1 $(AT_HAND) -m pytest -q tests/devices
+	$(AT_HAND) -m benchmarks gpu --repeats 1 --no-plots $(ARGS)
 
 clean:
 	rm -rf $(VENV) $(VENV)-* benchmarks/results

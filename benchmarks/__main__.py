@@ -38,6 +38,7 @@ SUITES = {
     "client": "cluster:client",
     "bucket": "cluster:bucket",
     "faults": "faults:suite",
+    "gpu": "gpu:suite",
 }
 
 
@@ -49,6 +50,7 @@ def main() -> int:
     parser.add_argument(
         "--shorten", type=int, default=1, help="divide the iterations of spectrum-nuts, fits, wide"
     )
+    parser.add_argument("--no-plots", action="store_true", help="do without matplotlib")
     parser.add_argument("--out", type=Path, default=ROOT / "benchmarks" / "results")
     settings = parser.parse_args()
     if unknown := set(settings.suites) - set(SUITES):
@@ -64,16 +66,17 @@ def main() -> int:
             module, _, function = SUITES[name].partition(":")
             getattr(importlib.import_module(f"benchmarks.{module}"), function)(session)
         results = {key: dataclasses.asdict(result) for key, result in session.results.items()}
-        report = {"quick": settings.quick, "rows": session.rows, "results": results}
+        report = {"quick": session.quick, "rows": session.rows, "results": results}
         (settings.out / f"{name}.json").write_text(json.dumps(report))
-        plot(session, settings.out / f"{name}.png")
+        if not settings.no_plots:
+            plot(session, settings.out / f"{name}.png")
         rows += session.rows
 
     print()
     for row in rows:
-        verdict = "" if settings.quick else {True: "met", False: "MISSED", None: ""}[row["met"]]
+        verdict = {True: "met", False: "MISSED", None: ""}[row["met"]]
         print(f"{row['what']:<80} {row['value']:>10.4g}  {row['target']:<12} {verdict}")
-    return int(not settings.quick and any(row["met"] is False for row in rows))
+    return int(any(row["met"] is False for row in rows))
 
 
 def plot(session: Session, path: Path) -> None:

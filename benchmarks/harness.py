@@ -7,6 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -51,13 +52,20 @@ class Session:
         job: str,
         contenders: dict[str, dict[str, Any]],
         repeats: int | None = None,
+        at_once: int = 1,
         **shared: Any,
     ) -> dict[str, Result]:
-        """Run `job`, as "module:function", once per contender and repeat, in alternating order."""
+        """Run `job`, as "module:function", once per contender and repeat, in alternating order.
+
+        Times mean nothing when several contenders run `at_once`.
+        """
         runs: dict[str, list[Result]] = {name: [] for name in contenders}
         for repeat in range(repeats or self.repeats):
-            for name in list(contenders)[:: -1 if repeat % 2 else 1]:
-                runs[name].append(self._run(job, {**shared, **contenders[name]}))
+            names = list(contenders)[:: -1 if repeat % 2 else 1]
+            with ThreadPoolExecutor(at_once) as pool:
+                results = pool.map(lambda name: self._run(job, shared | contenders[name]), names)
+                for name, result in zip(names, results, strict=True):
+                    runs[name].append(result)
         medians = {name: _median(results) for name, results in runs.items()}
         for name, r in medians.items():
             self.results[f"{job} {name}"] = r
@@ -81,6 +89,7 @@ class Session:
             target, met = f"<= {at_most:g}", bool(value <= at_most)
         elif at_least is not None:
             target, met = f">= {at_least:g}", bool(value >= at_least)
+        met = None if self.quick else met
         self.rows.append({"what": what, "value": value, "target": target, "met": met})
 
     def _run(self, job: str, settings: dict[str, Any]) -> Result:

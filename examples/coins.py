@@ -1,6 +1,7 @@
 """Many coins, each with its own fairness: fit on one device, and predict within its memory.
 
-It is a stock NumPyro script but for its imports. The data goes to JAX's last device, such as a GPU.
+It is a stock NumPyro script but for its imports. With `JAX_PLATFORMS=cpu,cuda` and `--platform gpu`,
+the CPU is JAX's default and only the data is put on the GPU.
 """
 
 import argparse
@@ -35,18 +36,20 @@ def guide(coins: int, flips: jax.Array | None = None) -> None:
         numpyro.sample("fairness", dist.Beta(alpha, beta))
 
 
-def main(coins: int, steps: int, draws: int) -> None:
-    flips = jax.device_put(make_data(coins), jax.devices()[-1])
+def main(coins: int, steps: int, draws: int, platform: str | None) -> tuple[dict, Predictive]:
+    flips = jax.device_put(make_data(coins), jax.devices(platform)[-1])
     svi = SVI(model, guide, numpyro.optim.Adam(0.005), Trace_ELBO())
     params = svi.run(jax.random.key(0), steps, coins, flips).params
     predictive = Predictive(model, guide=guide, params=params, num_samples=draws)
     heads = predictive(jax.random.key(1), coins)["heads"]
     print(f"Fitted on {params['alpha'].device}.")
     print(f"Predicted {heads.shape}, with mean {heads.mean():.3f}.")
+    return params, predictive
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"coins": 100_000, "steps": 10_000, "draws": 2000}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--platform", help="where the data goes; by default, JAX's own choice")
     main(**vars(parser.parse_args()))

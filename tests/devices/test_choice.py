@@ -26,7 +26,7 @@ needs_two = pytest.mark.skipif(jax.local_device_count() < 2, reason="needs two d
 
 
 @pytest.mark.filterwarnings("ignore:There are not enough devices")
-@pytest.mark.parametrize("method", ["sequential", "vectorized", "parallel"])
+@pytest.mark.parametrize("method", ["sequential", jax.vmap, "parallel"])
 def test_each_chain_method_gives_stocks_draws_and_resumes(method, accelerator, store):
     settings = {"chain_method": method, "num_chains": 3}
     ours = {**settings, "store": store, "block_size": 7}
@@ -148,3 +148,14 @@ def test_a_client_leaves_the_memory_to_its_workers_or_says_how(accelerator, monk
         monkeypatch.setattr(hardware, "_statistics", lambda _, known=pool_of: known)
         sharing.say_what_the_client_holds()
         assert ("holds 32.0 GiB" in capsys.readouterr().err) == is_said
+
+
+def test_data_that_spans_hosts_is_refused_with_the_cause(monkeypatch):
+    """The array only claims to span hosts, as one does under `jax.distributed`."""
+    x = jax.device_put(X)
+    for name in ("is_fully_addressable", "is_fully_replicated"):
+        monkeypatch.setattr(type(x), name, property(lambda array: array is not x))
+    with pytest.raises(ValueError, match=r"\(12,\) is spread over several hosts.*executor="):
+        LowMemMCMC(HMC(regression), num_warmup=1, num_samples=1).run(KEY, x)
+    with pytest.raises(ValueError, match="several hosts"):
+        BatchedPredictive(regression, {"sigma": x})(KEY)

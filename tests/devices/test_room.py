@@ -149,5 +149,5 @@ def test_a_low_rank_step_for_cuda_has_few_turns(optimiser, monkeypatch):
     with pytest.raises(Lowered) as caught:
         LowMemSVI(model, AutoLowRank(model, rank=1000), optimiser(0.01), Trace_ELBO()).forecast()
     cuda, cpu = caught.value.args
-    print(loop_turns(cuda), loop_turns(cpu), cuda.count("stablehlo.case"))
+    assert cuda.count("stablehlo.case") <= 4  # each makes the host wait, in each turn
     assert 32 <= sum(loop_turns(cuda)) <= 100 and sum(loop_turns(cpu)) > 2500
