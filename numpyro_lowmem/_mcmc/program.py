@@ -14,7 +14,7 @@ from .._job.job import Job
 from .._runtime.budget import available_memory, release_freed_memory, usable_cores
 from .._runtime.devices import device_of
 from .._runtime.forecast import tree_bytes
-from .._runtime.hardware import is_accelerator
+from .._runtime.hardware import free_bytes, is_accelerator
 from .._runtime.timing import Stopwatch
 from .._runtime.types import Arguments, Device, KernelState, Position, PyTree
 from .._tracing import lifting
@@ -33,6 +33,8 @@ from .starting import first_state, require_room_for_states
 # With a callback, the default block is small enough for it to be called about this often.
 _CALLBACKS_PER_RUN = 50
 _LEAST_DRAWS_PER_CALLBACK = 100
+# Two blocks are alive at once. The rest of an accelerator's room is for the states and the step.
+_BLOCKS_IN_AN_ACCELERATOR = 8
 
 
 class Program:
@@ -160,6 +162,10 @@ class Program:
         if block_size is None and request.callback is not None:
             draws = max(request.schedule.num_draws, request.later_draws)
             block_size = max(draws // _CALLBACKS_PER_RUN, _LEAST_DRAWS_PER_CALLBACK)
+        if is_accelerator(self.device) and not by_workers:
+            draw = max(self.selection.schema.nbytes * request.chains.width, 1)
+            most = max(free_bytes(self.device) // _BLOCKS_IN_AN_ACCELERATOR // draw, 1)
+            block_size = min(block_size or most, most)
         position = self.fields.position(self.state)
         can_recompute = request.model is not None and request.postprocess_fn is None
         return Output(
