@@ -21,7 +21,7 @@ from numpyro_lowmem._runtime import hardware
 from tests.processes import CONTEXT
 from tests.support import KEY, X, Y, assert_same_run, regression, stop_after, walk
 
-DRAWS = {"beta": np.linspace(0, 1, 48, dtype="f4").reshape(24, 2), "sigma": np.ones(24, "f4")}
+DRAWS = {"beta": np.linspace(0, 1, 60, dtype="f4").reshape(30, 2), "sigma": np.ones(30, "f4")}
 needs_two = pytest.mark.skipif(jax.local_device_count() < 2, reason="needs two devices")
 
 
@@ -60,8 +60,9 @@ def test_a_chosen_device_takes_all_the_chains_where_each_could_have_one(store):
 
     spread = {"chain_method": "parallel", "store": store, "block_size": 7}
     walk(callback=stop_after(3), **spread)
-    with options(device=last):
-        assert_same_run(walk(if_exists="resume", **spread), walk(MCMC, chain_method="parallel"))
+    with options(device=last), pytest.warns(lowmem.LowMemWarning, match="a device per chain"):
+        resumed = walk(if_exists="resume", **spread)
+    assert_same_run(resumed, walk(MCMC, chain_method="parallel"))
 
 
 @needs_two

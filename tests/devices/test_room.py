@@ -47,7 +47,7 @@ def test_chains_with_a_device_each_are_not_held_against_one(monkeypatch):
     monkeypatch.setattr(hardware, "_has_own_memory", lambda _: True)
     spread, together = (
         walk(chain_method=method, run=False).forecast(init_params=walk_start(2, 5000)).device_bytes
-        for method in ("parallel", "vectorized")
+        for method in ("parallel", jax.vmap)
     )
     assert 0.4 < spread / together < 0.6
 
@@ -100,7 +100,7 @@ def test_the_next_batch_is_computed_while_one_is_copied(accelerator, monkeypatch
 
     def counted(*arguments):
         calls.append(arguments[3])
-        if sum(calls) > 2:
+        if np.count_nonzero(calls) > 1:
             second.set()
         return call(*arguments)
 
