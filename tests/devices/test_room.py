@@ -140,7 +140,7 @@ def test_a_low_rank_step_for_cuda_has_few_turns(optimiser, monkeypatch):
 
     def lower(function, *examples, **_):
         traced = jax.jit(function).trace(*examples)
-        raise Lowered(*(traced.lower(lowering_platforms=[p]).as_text() for p in ("cuda", "cpu")))
+        raise Lowered(*(traced.lower(lowering_platforms=(p,)).as_text() for p in ("cuda", "cpu")))
 
     def model():
         numpyro.sample("x", dist.Normal().expand([1_000_000]))
