@@ -51,6 +51,7 @@ class Session:
         self,
         job: str,
         contenders: dict[str, dict[str, Any]],
+        /,
         repeats: int | None = None,
         at_once: int = 1,
         **shared: Any,
