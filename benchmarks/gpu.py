@@ -110,7 +110,9 @@ def _peaks(session: Session, measure: Measure, timed: dict[str, Result]) -> None
         is_done = found[name].extra.get("worked_there", False)
         session.judge(f"{name} as written: finishes on the GPU in 16 GB", is_done, at_least=1)
         session.judge(f"{name} as written: device peak, MiB", _peak(found[name]))
-    session.judge("wide as written: stock finishes in 16 GB", found["wide, stock"].extra["finished"])
+    session.judge(
+        "wide as written: stock finishes in 16 GB", found["wide, stock"].extra["finished"]
+    )
 
 
 def _peak(result: Result) -> float:

@@ -1,7 +1,7 @@
 """Many coins, each with its own fairness: fit on one device, and predict within its memory.
 
-It is a stock NumPyro script but for its imports. With `JAX_PLATFORMS=cpu,cuda` and `--platform gpu`,
-the CPU is JAX's default and only the data is put on the GPU.
+It is a stock NumPyro script but for its imports. With `JAX_PLATFORMS=cpu,cuda` and
+`--platform gpu`, the CPU is JAX's default and only the data is put on the GPU.
 """
 
 import argparse
