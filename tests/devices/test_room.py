@@ -128,9 +128,14 @@ def test_hashing_reads_pieces_and_leaves_no_copy_on_the_host(shape, accelerator,
 
 
 def loop_turns(text):
-    """The turns of each loop with a fixed count, in a lowered program."""
-    conditions = re.findall(r"cond \{(.*?)\} do", text, re.DOTALL)
+    """The turns of each loop in a lowered program, but for the first, which is over the steps."""
+    conditions = re.findall(r"cond \{(.*?)\} do", text, re.DOTALL)[1:]
     return [int(n) for condition in conditions for n in re.findall(r"dense<(\d+)>", condition)]
+
+
+def conditionals(text):
+    """Those that test a value. A choice of platform is a constant, and XLA drops it."""
+    return len(re.findall(r'tensor<i1>\) -> tensor<i32>\n.*"stablehlo.case"', text))
 
 
 @pytest.mark.parametrize("optimiser", [numpyro.optim.Adam, factored_adam])
@@ -149,5 +154,5 @@ def test_a_low_rank_step_for_cuda_has_few_turns(optimiser, monkeypatch):
     with pytest.raises(Lowered) as caught:
         LowMemSVI(model, AutoLowRank(model, rank=1000), optimiser(0.01), Trace_ELBO()).forecast()
     cuda, cpu = caught.value.args
-    assert cuda.count("stablehlo.case") <= 4  # each makes the host wait, in each turn
+    assert conditionals(cuda) == 1  # it makes the host wait, in each turn
     assert 32 <= sum(loop_turns(cuda)) <= 100 and sum(loop_turns(cpu)) > 2500
