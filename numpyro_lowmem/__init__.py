@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ._cluster.executors import WorkerError as WorkerError
     from ._collect.collector import SampleCollector as SampleCollector
     from ._collect.moments import Moments as Moments
+    from ._diagnostics.intervals import hpdi as hpdi
     from ._diagnostics.summary import summary as summary
     from ._diagnostics.table import print_summary as print_summary
     from ._lowrank.optim import factored_adam as factored_adam
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
         uninstall as uninstall,
     )
     from ._registry.table import registry as registry
-    from ._results.run import Run as Run, open_run as open_run
+    from ._results.run import Run as Run, concat as concat, open_run as open_run
     from ._runtime.forecast import Forecast as Forecast
     from ._runtime.messages import LowMemWarning as LowMemWarning
     from ._runtime.options import options as options
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "SampleCollector": "_collect.collector",
     "Moments": "_collect.moments",
+    "hpdi": "_diagnostics.intervals",
     "summary": "_diagnostics.summary",
     "print_summary": "_diagnostics.table",
     "Progress": "_mcmc.callbacks",
@@ -59,6 +61,7 @@ _HOMES = {
     "uninstall": "_registry.installing",
     "registry": "_registry.table",
     "Run": "_results.run",
+    "concat": "_results.run",
     "open_run": "_results.run",
     "WorkerError": "_cluster.executors",
     "Forecast": "_runtime.forecast",

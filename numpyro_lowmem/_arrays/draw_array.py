@@ -1,8 +1,9 @@
 """`DrawArray`: draws that are too large to load, behind NumPy's interface."""
 
+import functools
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -14,16 +15,20 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from .._pickles import stable
 from .._runtime.budget import Budget, require_memory
 from .._runtime.devices import to_host
+from .._runtime.messages import say
+from .._runtime.options import current_options
 from .._runtime.sizes import Bytes, MiB, format_bytes
-from . import reductions
+from . import expressions, lazy, reductions
 from .indexing import read_merged, split_index
+from .lazy import Lazy
 from .tiles import MemorySource, Source, everything, extent
 
 Axis = int | tuple[int, ...] | None
 
 _ITERATION_BYTES = 32 * MiB
 _INSTEAD = (
-    "Index the part that you need, as in x[:, :1000] or x[::100], or use a reduction that works "
+    "With get_samples(lazy=True), arithmetic and slices load nothing; for more, use Run.map. Or "
+    "index the part that you need, as in x[:, :1000] or x[::100], or use a reduction that works "
     "block by block: mean, var, std, sum, min, max or quantile."
 )
 
@@ -33,14 +38,28 @@ class DrawArray(NDArrayOperatorsMixin):
     """The draws of one site: lazy, read-only and NumPy-like.
 
     Indexing reads only what it selects and returns a NumPy array. `mean`, `var`, `std`, `sum`,
-    `min`, `max` and `quantile` work within the memory budget. Anything else loads the whole
-    array, or raises `MemoryError` if it cannot fit. That includes `jax.tree.map`: the class is
-    a pytree whose one leaf is the loaded array, which is what lets JAX functions take it.
+    `min`, `max`, `any`, `all` and `quantile` work within the memory budget. Anything else loads the
+    whole array, or raises `MemoryError` if it cannot fit. That includes `jax.tree.map`: the class
+    is a pytree whose one leaf is the loaded array, which is what lets JAX functions take it.
+
+    Under `lazy=True`, ufuncs, operators, `astype`, slices, `np.where`, and `@` with an array in
+    memory load nothing, and return another `DrawArray`.
 
     Get one from `get_samples`; the constructor is not public.
     """
 
-    def __init__(self, source: Source, merged: bool = False, budget: Budget | None = None) -> None:
+    _is_lazy: bool | None = None
+    """Whether operations return expressions. `None` leaves that to the option at the time."""
+    _has_told = False
+
+    def __init__(
+        self,
+        source: Source,
+        merged: bool = False,
+        budget: Budget | None = None,
+        is_lazy: bool | None = None,
+    ) -> None:
+        self._is_lazy = is_lazy
         self._source = source
         self._merged = merged
         self._budget = budget
@@ -48,8 +67,7 @@ class DrawArray(NDArrayOperatorsMixin):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        chains, draws, *event = self._source.shape
-        return (chains * draws, *event) if self._merged else self._source.shape
+        return Lazy(self._source, self._merged).shape
 
     @property
     def dtype(self) -> np.dtype:
@@ -78,13 +96,18 @@ class DrawArray(NDArrayOperatorsMixin):
         return f"DrawArray(shape={self.shape}, dtype={self.dtype}, {format_bytes(self.nbytes)})"
 
     def __getitem__(self, index: Any) -> Any:
+        if self._defers() and (view := lazy.indexed(_unwrapped(self), index)) is not None:
+            return self._derived(view)
+        return self._read(index)
+
+    def _read(self, index: Any) -> Any:
         selection, rest = split_index(index, self.shape)
         shape = extent(selection)
         # A result that NumPy has to gather from what was read is a second array of that size.
         copies = 2 if any(isinstance(item, np.ndarray) for item in rest) else 1
-        require_memory(
-            copies * math.prod(shape) * self.itemsize, f"Loading draws of shape {shape}", _INSTEAD
-        )
+        nbytes = copies * math.prod(shape) * self.itemsize
+        require_memory(nbytes, f"Loading draws of shape {shape}", _INSTEAD)
+        self._tell_if_large(nbytes if bytes_to_load(self) else 0)
         if self._merged:
             return read_merged(self._source, selection)[rest]
         return self._source.read(selection)[rest]
@@ -98,7 +121,7 @@ class DrawArray(NDArrayOperatorsMixin):
         if self._merged and step > (rows := self._source.chunks[1]):
             step -= step % rows
         for start in range(0, len(self), step):
-            yield from self[start : start + step]
+            yield from self._read(slice(start, start + step))
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -116,16 +139,33 @@ class DrawArray(NDArrayOperatorsMixin):
             self._loaded = weakref.ref(values)
         return values
 
+    def _load(self) -> np.ndarray:
+        """`to_numpy`, for an operation whose user may not expect it."""
+        values = self.to_numpy()
+        self._tell_if_large(bytes_to_load(self))
+        return values
+
+    def _tell_if_large(self, nbytes: int) -> None:
+        if nbytes > MiB and not self._has_told and nbytes > (budget := self._budget_now().nbytes):
+            self._has_told = True
+            remedy = "With lazy=True, arithmetic and slices load nothing"
+            if self._defers():
+                remedy = "Even with lazy=True only arithmetic and slices are put off"
+            say(
+                f"this loads {format_bytes(nbytes)} of {self!r}, more than the memory budget of "
+                f"{format_bytes(budget)}. {remedy}; Run.map does anything else in batches."
+            )
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy or (dtype is not None and dtype != self.dtype):
             extra = self.size * np.dtype(dtype or self.dtype).itemsize
             require_memory(
                 bytes_to_load(self) + extra, f"Copying draws of shape {self.shape}", _INSTEAD
             )
-        return np.array(self.to_numpy(), dtype=dtype, copy=copy or None)
+        return np.array(self._load(), dtype=dtype, copy=copy or None)
 
     def __jax_array__(self) -> jax.Array:
-        return jnp.asarray(self.to_numpy())
+        return jnp.asarray(self._load())
 
     @property
     def at(self) -> Any:
@@ -141,7 +181,7 @@ class DrawArray(NDArrayOperatorsMixin):
             raise AttributeError(f"'DrawArray' object has no attribute {name!r}")
         if callable(getattr(np.ndarray, name)):  # so that `hasattr` alone loads nothing
             return self._loaded_method(name)
-        return getattr(self.to_numpy(), name)
+        return getattr(self._load(), name)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_loaded": None}
@@ -153,15 +193,59 @@ class DrawArray(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if any(isinstance(out, DrawArray) for out in kwargs.get("out", ())):
             return NotImplemented
-        lazy = {id(value): bytes_to_load(value) for value in inputs if is_lazy(value)}
+        is_plain = method == "__call__" and set(kwargs) <= {"dtype", "casting"}
+        if is_plain and (deferred := self._deferred_ufunc(ufunc, inputs, kwargs)) is not None:
+            return deferred
+        loads = {id(value): bytes_to_load(value) for value in inputs if is_lazy(value)}
         result = self.nbytes if method == "__call__" and ufunc.signature is None else 0
-        require_memory(sum(lazy.values()) + result, f"{ufunc.__name__} of {self!r}", _INSTEAD)
+        require_memory(sum(loads.values()) + result, f"{ufunc.__name__} of {self!r}", _INSTEAD)
+        self._tell_if_large(sum(loads.values()) + result)
         return getattr(ufunc, method)(*_load_all(inputs), **_load_all(kwargs))
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if func in _BLOCKWISE and args and args[0] is self:
             return _BLOCKWISE[func](*args, **kwargs)
+        is_choice = func is np.where and len(args) == 3
+        if is_choice and (deferred := self._deferred(np.where, args)) is not None:
+            return deferred
         return func(*_load_all(args), **_load_all(kwargs))
+
+    def astype(
+        self, dtype: Any, order: Any = "K", casting: Any = "unsafe", *args: Any, **kwargs: Any
+    ) -> Any:
+        """`np.ndarray.astype`. It is lazy under `lazy=True`."""
+        cast = functools.partial(expressions.cast, dtype=dtype, casting=casting)
+        if np.dtype(dtype).kind not in "OSU" and (new := self._deferred(cast, [self])) is not None:
+            return new
+        return self._load().astype(dtype, order, casting, *args, **kwargs)
+
+    def _defers(self) -> bool:
+        return bool(current_options().lazy) if self._is_lazy is None else self._is_lazy
+
+    def _derived(self, draws: Lazy) -> "DrawArray":
+        return DrawArray(draws.source, draws.merged, self._budget, is_lazy=True)
+
+    def _deferred(self, function: Callable[..., Any], operands: Any) -> "DrawArray | None":
+        """An elementwise function as an expression, if one is wanted and can be had."""
+        if not any(is_lazy(x) and x._defers() for x in operands):
+            return None
+        unwrapped = list(map(_unwrapped, operands))
+        found = lazy.elementwise(function, unwrapped, lambda x: self._derived(x)._load())
+        return None if found is None else self._derived(found)
+
+    def _deferred_ufunc(self, ufunc: np.ufunc, inputs: Any, options: dict[str, Any]) -> Any:
+        if ufunc is np.matmul and not options and self._defers():
+            found = lazy.product(*map(_unwrapped, inputs))
+            return self._derived(found) if isinstance(found, Lazy) else found
+        if ufunc.signature is not None:
+            return None
+        if ufunc.nout == 1:
+            return self._deferred(functools.partial(ufunc, **options), inputs)
+        outputs = tuple(
+            self._deferred(functools.partial(expressions.one_output, ufunc, n, **options), inputs)
+            for n in range(ufunc.nout)
+        )
+        return None if outputs[0] is None else outputs
 
     def _in_place(self, other: Any) -> Any:
         # As for a `jax.Array`, `x += 1` falls back to `x = x + 1`.
@@ -212,7 +296,7 @@ class DrawArray(NDArrayOperatorsMixin):
         if kw:
             return self._loaded_method("var")(axis, dtype, out, ddof, keepdims=keepdims, **kw)
         result = dtype or np.zeros(1, self.dtype).var().dtype
-        return self._reduce(reductions.variance, axis, result, out, keepdims, ddof)
+        return self._reduce(reductions.variance, axis, result, out, keepdims, ddof, False)
 
     def std(
         self,
@@ -224,20 +308,35 @@ class DrawArray(NDArrayOperatorsMixin):
         **kw: Any,
     ) -> Any:
         """`np.std`, block by block."""
-        root = np.sqrt(self.var(axis, np.float64, None, ddof, keepdims, **kw))
-        return _deliver(root, dtype or np.zeros(1, self.dtype).std().dtype, out)
+        ddof = kw.pop("correction", ddof)
+        if kw:
+            return self._loaded_method("std")(axis, dtype, out, ddof, keepdims=keepdims, **kw)
+        result = dtype or np.zeros(1, self.dtype).std().dtype
+        return self._reduce(reductions.variance, axis, result, out, keepdims, ddof, True)
 
     def min(self, axis: Axis = None, out: Any = None, keepdims: bool = False, **kw: Any) -> Any:
         """`np.min`, block by block."""
         if kw:
             return self._loaded_method("min")(axis, out, keepdims=keepdims, **kw)
-        return self._reduce(reductions.extreme, axis, None, out, keepdims, np.minimum)
+        return self._reduce(reductions.extreme, axis, self.dtype, out, keepdims, np.minimum)
 
     def max(self, axis: Axis = None, out: Any = None, keepdims: bool = False, **kw: Any) -> Any:
         """`np.max`, block by block."""
         if kw:
             return self._loaded_method("max")(axis, out, keepdims=keepdims, **kw)
-        return self._reduce(reductions.extreme, axis, None, out, keepdims, np.maximum)
+        return self._reduce(reductions.extreme, axis, self.dtype, out, keepdims, np.maximum)
+
+    def any(self, axis: Axis = None, out: Any = None, keepdims: bool = False, **kw: Any) -> Any:
+        """`np.any`, block by block."""
+        if kw:
+            return self._loaded_method("any")(axis, out=out, keepdims=keepdims, **kw)
+        return self._reduce(reductions.extreme, axis, bool, out, keepdims, np.logical_or)
+
+    def all(self, axis: Axis = None, out: Any = None, keepdims: bool = False, **kw: Any) -> Any:
+        """`np.all`, block by block."""
+        if kw:
+            return self._loaded_method("all")(axis, out=out, keepdims=keepdims, **kw)
+        return self._reduce(reductions.extreme, axis, bool, out, keepdims, np.logical_and)
 
     def quantile(
         self,
@@ -251,11 +350,12 @@ class DrawArray(NDArrayOperatorsMixin):
     ) -> Any:
         """`np.quantile`, exact and within the budget. It may read the draws several times."""
         if kw:
-            return np.quantile(self.to_numpy(), q, axis, out, False, method, keepdims, **kw)  # type: ignore[call-overload]
-        return self._reduce(reductions.quantile, axis, None, out, keepdims, q, method)
+            return np.quantile(self._load(), q, axis, out, False, method, keepdims, **kw)  # type: ignore[call-overload]
+        result = reductions.quantile_dtype(self.dtype, q, method)
+        return self._reduce(reductions.quantile, axis, result, out, keepdims, q, method)
 
     def _loaded_method(self, name: str) -> Callable[..., Any]:
-        return lambda *args, **kwargs: getattr(self.to_numpy(), name)(*args, **kwargs)
+        return lambda *args, **kwargs: getattr(self._load(), name)(*args, **kwargs)
 
     def _budget_now(self) -> Budget:
         return Budget.of() if self._budget is None else self._budget.in_force()
@@ -270,15 +370,30 @@ class DrawArray(NDArrayOperatorsMixin):
         *args: Any,
     ) -> Any:
         axes = range(self.ndim) if axis is None else normalize_axis_tuple(axis, self.ndim)
-        own = set(axes)
-        if self._merged:
-            own = {a + 1 for a in axes} | ({0} if 0 in axes else set())
-        result = reduction(self._source, tuple(sorted(own)), self._budget_now().nbytes, *args)
+        dtype, budget = dtype if out is None else out.dtype, self._budget_now().nbytes
+        result = reduction(self._source, self._own_axes(axes), budget, dtype, *args)
         front = result.shape[: result.ndim - len(self._source.shape)]
         kept = [
             1 if a in axes else n for a, n in enumerate(self.shape) if keepdims or a not in axes
         ]
-        return _deliver(result.reshape((*front, *kept)), dtype or result.dtype, out)
+        if out is None:
+            return result.reshape((*front, *kept))[()]
+        out[...] = result.reshape((*front, *kept))
+        return out
+
+    def _own_axes(self, axes: Collection[int]) -> tuple[int, ...]:
+        """The source's axes for some of this array's."""
+        own = {a + 1 for a in axes} | ({0} if 0 in axes else set()) if self._merged else set(axes)
+        return tuple(sorted(own))
+
+
+def apply_along(
+    function: Callable[[np.ndarray], np.ndarray], draws: DrawArray, axis: int, size: int
+) -> np.ndarray:
+    """Replace an axis by `size` values, within the budget. `function` does that to its first."""
+    (axis,), budget = normalize_axis_tuple(axis, draws.ndim), draws._budget_now().nbytes
+    result = reductions.along(draws._source, draws._own_axes([axis]), budget, size, function)
+    return result.reshape(*draws.shape[:axis], size, *draws.shape[axis + 1 :])
 
 
 def as_source(draws: Any, group_by_chain: bool = True) -> Source:
@@ -298,8 +413,8 @@ def budget_for(draws: Any, memory_budget: Bytes | Budget | None = None) -> Budge
 
     One that was passed to `open_run` or to a sampler is an argument too, and so beats an option.
     """
-    lazy = filter(is_lazy, jax.tree.leaves(draws, is_leaf=is_lazy))
-    own = (x._budget for x in lazy if x._budget and x._budget.source == "argument")
+    arrays = filter(is_lazy, jax.tree.leaves(draws, is_leaf=is_lazy))
+    own = (x._budget for x in arrays if x._budget and x._budget.source == "argument")
     return Budget.of(next(own, None) if memory_budget is None else memory_budget)
 
 
@@ -314,11 +429,8 @@ def is_lazy(value: Any) -> bool:
     return isinstance(value, DrawArray)
 
 
-def _deliver(result: Any, dtype: Any, out: Any) -> Any:
-    if out is None:
-        return np.asarray(result).astype(dtype, copy=False)[()]
-    out[...] = result
-    return out
+def _unwrapped(value: Any) -> Any:
+    return Lazy(value._source, value._merged) if isinstance(value, DrawArray) else value
 
 
 def _load_all(value: Any) -> Any:
@@ -327,7 +439,7 @@ def _load_all(value: Any) -> Any:
     if isinstance(value, list | tuple):
         loaded = [_load_all(item) for item in value]
         return loaded if isinstance(value, list) else tuple(loaded)
-    return value.to_numpy() if isinstance(value, DrawArray) else value
+    return value._load() if isinstance(value, DrawArray) else value
 
 
 def _median(
@@ -353,6 +465,8 @@ _BLOCKWISE: dict[Any, Callable[..., Any]] = {
     np.amin: DrawArray.min,
     np.max: DrawArray.max,
     np.amax: DrawArray.max,
+    np.any: DrawArray.any,
+    np.all: DrawArray.all,
     np.quantile: DrawArray.quantile,
     np.percentile: _percentile,
     np.median: _median,
@@ -362,5 +476,5 @@ _BLOCKWISE: dict[Any, Callable[..., Any]] = {
 }
 
 jax.tree_util.register_pytree_node(
-    DrawArray, lambda array: ((array.to_numpy(),), None), lambda _, leaves: next(iter(leaves))
+    DrawArray, lambda array: ((array._load(),), None), lambda _, leaves: next(iter(leaves))
 )

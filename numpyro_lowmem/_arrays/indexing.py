@@ -43,6 +43,31 @@ def split_index(index: Any, shape: tuple[int, ...]) -> tuple[Region, tuple[Any, 
     return tuple(selection), tuple(rest)
 
 
+def spelled_out(index: Any, shape: tuple[int, ...]) -> list[Any] | None:
+    """For each axis a range, positions or one position, and `None` for each new axis.
+
+    The result is `None` where NumPy would pair several index arrays up, or move an axis.
+    """
+    items = [_normalise(item) for item in (index if isinstance(index, tuple) else (index,))]
+    split_index(tuple(items), shape)  # it raises what NumPy would
+    arrays = {n: item for n, item in enumerate(items) if isinstance(item, np.ndarray)}
+    lists = [item for item in arrays.values() if item.ndim or item.dtype == bool]
+    if lists and (len(lists) > 1 or lists[0].ndim != 1 or max(arrays) - min(arrays) >= len(arrays)):
+        return None
+    at = next((n for n, item in enumerate(items) if item is Ellipsis), len(items))
+    items[at : at + 1] = [slice(None)] * (len(shape) - sum(map(_axes_used, items)))
+    sizes = iter(shape)
+
+    def pick(item: Any) -> Any:
+        size = next(sizes)
+        if isinstance(item, slice):
+            return range(size)[item]
+        places = np.flatnonzero(item) if item.dtype == bool else item.astype(np.intp)
+        return np.where(places < 0, places + size, places) if places.ndim else int(places) % size
+
+    return [None if item is None else pick(item) for item in items]
+
+
 def read_merged(source: Source, selection: Region) -> np.ndarray:
     """Read a selection whose first axis runs over the draws of all chains, end to end."""
     rows, event = selection[0], selection[1:]

@@ -3,15 +3,17 @@
 Each takes sorted `axes` and returns its result with those axes kept at length one.
 """
 
+import functools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._runtime.budget import require_memory
 from .._runtime.sizes import MiB
-from .tiles import Source, by_element, everything, extent, tile_shape, tiles
+from .tiles import Region, Source, by_element, extent, tile_shape, tiles, within
 
 _TILE_BYTES = 64 * MiB
 # What one value costs while its tile is reduced: the read, and double-precision temporaries.
@@ -21,62 +23,88 @@ _DIGIT_BITS = 16
 Axes = tuple[int, ...]
 
 
-def total(source: Source, axes: Axes, budget: int, dtype: Any = None) -> np.ndarray:
-    """The sum, accumulated in double precision where the draws are floats."""
-    wide = dtype or (_double(source) if source.dtype.kind not in "biu" else None)
-    out = _result(source, axes, np.zeros(1, source.dtype).sum(dtype=wide).dtype)
-    for where, values in _scan(source, axes, budget):
-        out[where] += values.sum(axes, dtype=wide, keepdims=True)
-    return out
+def total(source: Source, axes: Axes, budget: int, dtype: Any, wide: Any = None) -> np.ndarray:
+    """The sum, accumulated in `wide`: by default in double precision, if the draws are floats."""
+    wide = wide or (_double(source) if source.dtype.kind not in "biu" else None)
+    return _by_part(source, axes, budget, dtype, lambda parts: _sum(parts, axes, wide))
 
 
-def mean(source: Source, axes: Axes, budget: int) -> np.ndarray:
-    """The mean, in double precision."""
-    return total(source, axes, budget, _double(source)) / _count(source, axes)
+def mean(source: Source, axes: Axes, budget: int, dtype: Any) -> np.ndarray:
+    """The mean, computed in double precision."""
+    count, wide = _count(source, axes), _double(source)
+    return _by_part(source, axes, budget, dtype, lambda parts: _sum(parts, axes, wide) / count)
 
 
-def variance(source: Source, axes: Axes, budget: int, ddof: float) -> np.ndarray:
-    """The variance in one pass, by merging each tile's centred sum of squares."""
-    centre = _result(source, axes, _double(source))
-    squares, seen = _result(source, axes, np.float64), _result(source, axes, np.float64)
-    for where, values in _scan(source, axes, budget):
-        count = math.prod(values.shape[axis] for axis in axes)
-        own = values.mean(axes, dtype=centre.dtype, keepdims=True)
-        gap, share = own - centre[where], count / (seen[where] + count)
-        squares[where] += count * values.var(axes, dtype=centre.dtype, keepdims=True).real
-        squares[where] += np.abs(gap) ** 2 * seen[where] * share
-        centre[where] += gap * share
-        seen[where] += count
-    return squares / max(_count(source, axes) - ddof, 0)
+def variance(
+    source: Source, axes: Axes, budget: int, dtype: Any, ddof: float, is_rooted: bool
+) -> np.ndarray:
+    """The variance or its root, in one pass, by merging each tile's centred sum of squares."""
+    wide = _double(source)
+
+    def of_part(parts: Iterator[np.ndarray]) -> Any:
+        centre: Any = 0
+        squares, seen = np.float64(0), 0
+        for values in parts:
+            count = math.prod(values.shape[axis] for axis in axes)
+            gap = values.mean(axes, dtype=wide, keepdims=True) - centre
+            share = count / (seen + count)
+            squares = squares + count * values.var(axes, dtype=wide, keepdims=True).real
+            squares += np.abs(gap) ** 2 * (seen * share)
+            centre, seen = centre + gap * share, seen + count
+        squares /= max(seen - ddof, 0)
+        return np.sqrt(squares) if is_rooted else squares
+
+    return _by_part(source, axes, budget // 2, dtype, of_part)
 
 
-def extreme(source: Source, axes: Axes, budget: int, ufunc: np.ufunc) -> np.ndarray:
-    """The minimum or the maximum, by `np.minimum` or `np.maximum`."""
-    if _count(source, axes) == 0:
+def extreme(source: Source, axes: Axes, budget: int, dtype: Any, ufunc: np.ufunc) -> np.ndarray:
+    """The reduction by `np.minimum`, `np.maximum`, `np.logical_and` or `np.logical_or`."""
+    if _count(source, axes) == 0 and ufunc.identity is None:
         raise ValueError(f"Cannot take the {ufunc.__name__} over an axis of length 0.")
-    out, seen = _result(source, axes, source.dtype), _result(source, axes, bool)
-    for where, values in _scan(source, axes, budget):
-        own = ufunc.reduce(values, axes, keepdims=True)
-        out[where] = np.where(seen[where], ufunc(out[where], own), own)
-        seen[where] = True
-    return out
+
+    def of_part(parts: Iterator[np.ndarray]) -> Any:
+        each = (ufunc.reduce(values, axes, keepdims=True) for values in parts)
+        return functools.reduce(ufunc, each, next(each, ufunc.identity))
+
+    return _by_part(source, axes, budget, dtype, of_part)
 
 
-def quantile(source: Source, axes: Axes, budget: int, q: Any, method: str) -> np.ndarray:
+def along(
+    source: Source, axes: Axes, budget: int, size: int, function: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """A function of values shaped (all of `axes`, others), that returns `size` rows for them.
+
+    They take the place of the last of `axes`. All values for one result are held at once.
+    """
+    dtype = function(np.zeros((2, 1), source.dtype)).dtype
+    out, count = _result(source, axes, dtype, (size,)), _count(source, axes)
+    source = by_element(source) if 1 in axes else source
+    for tile in _whole_tiles(source, axes, budget // (4 * source.dtype.itemsize)):
+        where = out[(slice(None), *_target(tile, axes))]
+        values = np.moveaxis(source.read(tile), axes, range(len(axes))).reshape(count, -1)
+        where[...] = function(values).reshape(where.shape)
+        del values
+    return np.swapaxes(out, 0, axes[-1] + 1)[0]
+
+
+def quantile_dtype(dtype: np.dtype, q: Any, method: str) -> np.dtype:
+    return np.asarray(np.quantile(_numeric(np.zeros(2, dtype)), q, method=method)).dtype  # type: ignore[call-overload]
+
+
+def quantile(
+    source: Source, axes: Axes, budget: int, dtype: Any, q: Any, method: str
+) -> np.ndarray:
     """`np.quantile`, with the axes of `q` in front."""
-    dtype = np.asarray(np.quantile(_numeric(np.zeros(2, source.dtype)), q, method=method)).dtype  # type: ignore[call-overload]
     out = _result(source, axes, dtype, np.shape(q))
     source = by_element(source) if 1 in axes else source
     # A tile is read once and partitioned in a copy.
     most = max(budget // (3 * source.dtype.itemsize), 1)
-    across = math.prod(size for axis, size in enumerate(source.chunks) if axis not in axes)
-    aligned = _count(source, axes) * across
-    limit = min(most, max(_TILE_BYTES // _BYTES_PER_VALUE, aligned))
-    for tile in tiles(source.shape, tile_shape(source.shape, source.chunks, limit, axes)):
+    for tile in _whole_tiles(source, axes, most):
         where: Any = (..., *_target(tile, axes))
         if math.prod(extent(tile)) <= most:
             values = _numeric(source.read(tile))
             out[where] = np.quantile(values, q, axes, method=method, keepdims=True)  # type: ignore[call-overload]
+            del values
         else:
             found = _quantile_by_counting(source, tile, budget, q, method)
             out[where] = np.reshape(found, np.shape(q) + (1,) * len(tile))
@@ -108,7 +136,7 @@ def _quantile_by_counting(
     prefixes = np.zeros(len(ranks), f"u{dtype.itemsize}")
     for shift in range(bits - digit, -1, -digit):
         counts = {prefix: np.zeros(1 << digit, np.int64) for prefix in prefixes.tolist()}
-        for _, values in _scan(source, (), budget, region):
+        for values in _scan(source, region, _tile(extent(region), source, budget)):
             if values.dtype.kind == "f" and np.isnan(values).any():
                 return np.full(place.shape, np.nan)
             keys = _sortable(_numeric(values).ravel()) >> shift
@@ -147,19 +175,38 @@ def _numeric(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float32) if values.dtype.kind == "V" else values
 
 
-def _scan(
-    source: Source, axes: Axes, budget: int, region: tuple[slice, ...] | None = None
-) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
-    """Each tile of `region`, with the part of the result that it belongs to."""
-    region = region or everything(source.shape)
-    shape = extent(region)
-    most = max(min(budget, _TILE_BYTES) // _BYTES_PER_VALUE, 1)
-    for inner in tiles(shape, tile_shape(shape, source.chunks, most)):
-        tile = tuple(
-            slice(outer.start + part.start, outer.start + part.stop)
-            for outer, part in zip(region, inner, strict=True)
+def _by_part(
+    source: Source, axes: Axes, budget: int, dtype: Any, reduce: Callable[[Iterator[Any]], Any]
+) -> np.ndarray:
+    """Finish one part of the result after another, so that no accumulator is as large as it."""
+    out, tile = _result(source, axes, dtype), _tile(source.shape, source, budget)
+    kept = [1 if axis in axes else size for axis, size in enumerate(source.shape)]
+    for part in tiles(kept, tile):
+        region = tuple(
+            slice(0, size) if axis in axes else part[axis] for axis, size in enumerate(source.shape)
         )
-        yield _target(tile, axes), source.read(tile)
+        out[part] = reduce(_scan(source, region, tile))
+    return out
+
+
+def _sum(parts: Iterator[np.ndarray], axes: Axes, wide: Any) -> Any:
+    each = (values.sum(axes, dtype=wide, keepdims=True) for values in parts)
+    return functools.reduce(operator.iadd, each, next(each, np.float64(0)))
+
+
+def _scan(source: Source, region: Region, tile: Sequence[int]) -> Iterator[np.ndarray]:
+    return (source.read(within(region, part)) for part in tiles(extent(region), tile))
+
+
+def _tile(shape: Sequence[int], source: Source, budget: int) -> tuple[int, ...]:
+    return tile_shape(shape, source.chunks, max(min(budget, _TILE_BYTES) // _BYTES_PER_VALUE, 1))
+
+
+def _whole_tiles(source: Source, axes: Axes, most: int) -> Iterator[tuple[slice, ...]]:
+    """Tiles that span `axes`, and are one chunk wide if that is at most `most` values."""
+    across = math.prod(size for axis, size in enumerate(source.chunks) if axis not in axes)
+    limit = min(max(most, 1), max(_TILE_BYTES // _BYTES_PER_VALUE, _count(source, axes) * across))
+    return tiles(source.shape, tile_shape(source.shape, source.chunks, limit, axes))
 
 
 def _target(tile: tuple[slice, ...], axes: Axes) -> tuple[slice, ...]:

@@ -82,6 +82,18 @@ def extent(selection: Region) -> tuple[int, ...]:
     )
 
 
+def within(selection: Region, part: Sequence[slice]) -> Region:
+    """The region of an array that a part of what `selection` reads comes from."""
+
+    def of_axis(outer: slice | np.ndarray, inner: slice) -> slice | np.ndarray:
+        if not isinstance(outer, slice):
+            return outer[inner]
+        run = range(outer.start, outer.stop, outer.step or 1)[inner]
+        return slice(run[0], run[-1] + 1, run.step)
+
+    return tuple(map(of_axis, selection, part))
+
+
 def everything(shape: Sequence[int]) -> tuple[slice, ...]:
     """The selection of a whole array."""
     return tuple(slice(0, size) for size in shape)

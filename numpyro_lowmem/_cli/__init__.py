@@ -42,6 +42,9 @@ def _parser() -> argparse.ArgumentParser:
         action=argparse.BooleanOptionalAction,
         help="whether SVI.update compiles itself; it does by default",
     )
+    run.add_argument(
+        "--lazy", action="store_const", const=True, help="arithmetic on draws loads nothing"
+    )
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
     # One argument for both, or argparse would take a "--" out of the script's own.
     run.add_argument(
@@ -60,6 +63,10 @@ def _parser() -> argparse.ArgumentParser:
     summary = commands.add_parser("summary", help="print the summary table of a store's draws")
     summary.add_argument("path", help="the store: finished, killed or still being written")
     summary.add_argument("--segment", type=int, default=0, help="which run; -1 is the latest")
+    summary.add_argument(
+        "--sites", nargs="+", action="extend", metavar="NAME", help="names, or patterns as 'beta*'"
+    )
+    summary.add_argument("--csv", action="store_true", help="print CSV, with every row")
     summary.add_argument("--prob", type=float, default=0.9, help="the mass of the interval")
     summary.add_argument("--deterministic", action="store_true", help="include deterministic sites")
     summary.add_argument(
@@ -87,7 +94,11 @@ def _run(arguments: argparse.Namespace) -> int:
         arguments.refuse(f"there is no file {script!r}")
     try:
         settings = checked_options(
-            arguments.memory_budget, arguments.device, arguments.store_dir, arguments.jit_updates
+            arguments.memory_budget,
+            arguments.device,
+            arguments.store_dir,
+            arguments.jit_updates,
+            arguments.lazy,
         )
     except ValueError as error:
         arguments.refuse(str(error))
@@ -106,23 +117,10 @@ def _info(arguments: argparse.Namespace) -> int:
 
 
 def _summary(arguments: argparse.Namespace) -> int:
-    from .._results.run import open_run
+    from .summary import show_summary
 
     try:
-        run = open_run(arguments.path, memory_budget=arguments.memory_budget)
-        if len(runs := run.segments) > 1 or arguments.segment:
-            if not -len(runs) <= arguments.segment < len(runs):
-                raise ValueError(f"There is no segment {arguments.segment}: there are {len(runs)}.")
-            run = runs[arguments.segment]
-            print(f"Segment {runs.index(run)} of 0 to {len(runs) - 1}; choose with --segment.")
-        if not run.complete:
-            print(f"Unfinished: {min(run.num_draws)} of {run.total_draws} draws per chain.")
-        run.print_summary(
-            arguments.prob,
-            exclude_deterministic=not arguments.deterministic,
-            rank_normalized=arguments.rank_normalized,
-            max_rows=None if arguments.all_rows else 1000,
-        )
+        show_summary(arguments)
     except BrokenPipeError:  # as in `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (OSError, TypeError, ValueError) as error:

@@ -142,13 +142,13 @@ class SampleCollector:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def get_samples(self, group_by_chain: bool = False) -> Any:
+    def get_samples(self, group_by_chain: bool = False, lazy: bool | None = None) -> Any:
         """The draws that every chain has, in the blocks' structure.
 
         Draws in memory, and stored sites of up to 32 MiB, are JAX arrays on the CPU. Larger
-        stored sites are `DrawArray`s.
+        stored sites are `DrawArray`s, and with `lazy` all are.
         """
-        return self._draws().tree(group_by_chain)
+        return self._draws().tree(group_by_chain, lazy=lazy)
 
     def get_moments(self, group_by_chain: bool = False) -> dict[str, Moments]:
         """The mean and variance of each site that is kept as `"moments"`."""

@@ -1,13 +1,13 @@
 """Running means and variances."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._pickles import stable
-from .._store.protocol import Readable
+from .._store.protocol import Commit, Readable
 from .._store.schema import Field
 
 PARTS = ("shift", "sum", "squares")
@@ -71,6 +71,25 @@ class RunningMoments:
     def saved(self) -> dict[str, np.ndarray]:
         """The sums themselves, which the next `add` changes."""
         return dict(zip(self._names, (self._shift, self._sum, self._squares), strict=True))
+
+
+def joined_sums(number: int, pieces: Sequence[tuple[Commit, int, int]]) -> dict[str, np.ndarray]:
+    """A commit's arrays for field `number`, in a chain that consists of these pieces.
+
+    Each piece is a commit, a chain of its lane, and the number that the field has there.
+    """
+    sums: list[tuple[Any, ...]] = [
+        (commit.count, *(commit.arrays[f"moments/{own}/{part}"][[chain]] for part in PARTS))
+        for commit, chain, own in pieces
+    ]
+    (_, shift, total, squares), *later = sums
+    with np.errstate(invalid="ignore", over="ignore"):
+        for count, own_shift, own_total, own_squares in later:
+            gap = own_shift - shift
+            squares += own_squares + gap * (2 * own_total + count * gap)
+            total += own_total + count * gap
+    names = (f"moments/{number}/{part}" for part in PARTS)
+    return dict(zip(names, (shift, total, squares), strict=True))
 
 
 def read_moments(table: Readable, group_by_chain: bool) -> dict[str, Moments]:

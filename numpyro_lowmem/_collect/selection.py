@@ -1,7 +1,7 @@
 """Applying the rules of `collect_fields` to what a draw holds."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -113,10 +113,10 @@ def select(
     marked = jax.tree.unflatten(
         jax.tree.structure(draw), [numbers.get(index, _GONE) for index in range(len(leaves))]
     )
-    pruned = _prune(marked)
+    left = _prune(marked)
     sites = {leaf.name: a for leaf, a in zip(leaves, actions, strict=True) if leaf.is_site}
     empty: Any = {} if isinstance(draw, dict) else None
-    return Selection(Schema(fields, empty if pruned is _GONE else pruned), kept, sites, leaves)
+    return Selection(Schema(fields, empty if left is _GONE else left), kept, sites, leaves)
 
 
 def _decide(leaves: Sequence[Leaf], rules: Sequence[Rule], also_known: Sequence[str]) -> list[str]:
@@ -198,11 +198,17 @@ def _label(key: Any) -> str:
 _GONE: Any = object()
 
 
+def pruned(skeleton: Any, kept: Collection[int]) -> Any:
+    """A schema's skeleton with only these fields."""
+    left = _prune(jax.tree.map(lambda number: number if number in kept else _GONE, skeleton))
+    return {} if left is _GONE else left
+
+
 def _prune(node: Any) -> Any:
     """Remove what is gone: from a dict with its key, and elsewhere by leaving `None`."""
     if isinstance(node, dict):
-        pruned = {key: _prune(child) for key, child in node.items()}
-        left = {key: child for key, child in pruned.items() if child is not _GONE}
+        children = {key: _prune(child) for key, child in node.items()}
+        left = {key: child for key, child in children.items() if child is not _GONE}
         if node and not left:
             return _GONE
         same = node.copy()

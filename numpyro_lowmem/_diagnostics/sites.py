@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from .._arrays.draw_array import as_source, is_lazy
 from .._arrays.tiles import Source
+from .._collect.choosing import Sites, choose_sites
 from .._map.samples import draws_of
 from .._runtime.devices import without_keys
 
@@ -35,19 +36,23 @@ class Site:
         return math.prod(self.event)
 
 
-def find_sites(samples: Any, group_by_chain: bool = True) -> list[Site]:
+def find_sites(samples: Any, group_by_chain: bool = True, sites: Sites = None) -> list[Site]:
     """The sites of `samples`, with NumPyro's names and order. Nothing is loaded."""
     samples = draws_of(samples, group_by_chain)
-    sites = [_site(name, draws, group_by_chain) for name, draws in _named(samples, group_by_chain)]
-    sites = [site for site in sites if site.chains]
-    for site in sites[1:]:
-        if (site.chains, site.draws) != (sites[0].chains, sites[0].draws):
+    named = _named(samples, group_by_chain)
+    chosen = choose_sites(
+        sites, {n: (str(key), str(name)) for n, (key, name, _) in enumerate(named)}
+    )
+    found = [_site(named[n][1], named[n][2], group_by_chain) for n in chosen]
+    found = [site for site in found if site.chains]
+    for site in found[1:]:
+        if (site.chains, site.draws) != (found[0].chains, found[0].draws):
             raise ValueError(
-                f"The sites have unequal numbers of draws: {_count(sites[0])}, but {_count(site)}. "
+                f"The sites have unequal numbers of draws: {_count(found[0])}, but {_count(site)}. "
                 "Pass sites from different runs separately. If the draws have no chain axis, pass "
                 "group_by_chain=False, or get them with get_samples(group_by_chain=True)."
             )
-    return sites
+    return found
 
 
 def require_draws(sites: list[Site]) -> None:
@@ -59,14 +64,15 @@ def require_draws(sites: list[Site]) -> None:
         )
 
 
-def _named(samples: Any, group_by_chain: bool) -> list[tuple[Any, Any]]:
+def _named(samples: Any, group_by_chain: bool) -> list[tuple[Any, Any, Any]]:
+    """Each array, after the key that it is under and its own name."""
     if not isinstance(samples, Mapping):
         leaves = jax.tree.leaves(samples, is_leaf=is_lazy)
-        return [(f"Param:{number}", leaf) for number, leaf in enumerate(leaves)]
+        return [(f"Param:{number}", f"Param:{number}", leaf) for number, leaf in enumerate(leaves)]
     # NumPyro adds the chain axis with a tree map, which sorts the keys of a plain dict.
     names = sorted(samples) if type(samples) is dict and not group_by_chain else list(samples)
     return [
-        (f"{name}{jax.tree_util.keystr(path)}" if path else name, leaf)
+        (name, f"{name}{jax.tree_util.keystr(path)}" if path else name, leaf)
         for name in names
         for path, leaf in jax.tree.leaves_with_path(samples[name], is_leaf=is_lazy)
     ]

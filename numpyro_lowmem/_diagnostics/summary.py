@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays.draw_array import budget_for
+from .._collect.choosing import Sites
 from .._map.samples import draws_of
 from .._pickles import stable
 from .._runtime.budget import Budget
@@ -24,6 +25,7 @@ def summary(
     prob: float = 0.9,
     group_by_chain: bool = True,
     *,
+    sites: Sites = None,
     rank_normalized: bool = False,
     memory_budget: Bytes | None = None,
 ) -> dict[str, dict[str, Any]]:
@@ -39,6 +41,7 @@ def summary(
     :param prob: the mass of the highest-density interval.
     :param group_by_chain: whether the draws are shaped (chain, draw, ...). If not, they are
         shaped (draw, ...) and count as one chain.
+    :param sites: names or patterns, such as `["mu", "beta_*"]`. By default, all.
     :param rank_normalized: add `r_hat_rank`, `ess_bulk` and `ess_tail`, as in ArviZ 1.x.
     :param memory_budget: the most memory for tiles and scratch. The result is not counted, and
         all draws of one element are held at once whatever the budget.
@@ -46,9 +49,9 @@ def summary(
     """
     samples = draws_of(samples, group_by_chain)
     summarizer = Summarizer(prob, rank_normalized, budget_for(samples, memory_budget))
-    sites = find_sites(samples, group_by_chain)
-    require_draws(sites)
-    return {site.name: summarizer.whole(site) for site in sites}
+    found = find_sites(samples, group_by_chain, sites)
+    require_draws(found)
+    return {site.name: summarizer.whole(site) for site in found}
 
 
 class Summarizer:

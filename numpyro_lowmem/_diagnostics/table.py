@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays.draw_array import budget_for
+from .._collect.choosing import Sites
 from .._map.samples import draws_of
 from .._pickles import stable
 from .._runtime.messages import plain
@@ -28,6 +29,7 @@ def print_summary(
     prob: float = 0.9,
     group_by_chain: bool = True,
     *,
+    sites: Sites = None,
     rank_normalized: bool = False,
     max_rows: int | None = 1000,
     memory_budget: Bytes | None = None,
@@ -39,11 +41,14 @@ def print_summary(
 
     The other arguments are those of `summary`.
     """
-    if max_rows is not None:
-        max_rows = whole_number(max_rows, "max_rows", least=0)
     samples = draws_of(samples, group_by_chain)
     summarizer = Summarizer(prob, rank_normalized, budget_for(samples, memory_budget))
-    sites = find_sites(samples, group_by_chain)
+    print_table(find_sites(samples, group_by_chain, sites), summarizer, max_rows)
+
+
+def print_table(sites: list[Site], summarizer: Summarizer, max_rows: int | None) -> None:
+    if max_rows is not None:
+        max_rows = whole_number(max_rows, "max_rows", least=0)
     require_draws(sites)
     if not sites:
         return

@@ -16,7 +16,14 @@ from .sites import model_function
 from .subject import Subject
 from .verdict import Verdict
 
-_MAKERS = {"mcmc": "LowMemMCMC", "prediction": "BatchedPredictive", "svi": "LowMemSVI.fit"}
+_MAKERS = {
+    "mcmc": "LowMemMCMC",
+    "prediction": "BatchedPredictive",
+    "svi": "LowMemSVI.fit",
+    "map": "Run.map",
+}
+# A copy keeps the fingerprint of its run, to recognise the model by. It cannot be resumed.
+_SAMPLED = ("mcmc", "copy")
 
 
 def recognise(location: Location, info: Json, subject: Subject) -> Verdict:
@@ -34,7 +41,12 @@ def recognise(location: Location, info: Json, subject: Subject) -> Verdict:
 
 def recognise_model(location: Location, info: Json, model: Model, call: Arguments) -> Verdict:
     """Whether a model and its data are those of the run with this `info`."""
-    if info.get("kind") != "mcmc":
+    if info.get("kind") == "copy" and "fingerprint" not in info:
+        raise ValueError(
+            f"{location} was saved from draws that had no record of their model, such as draws in "
+            "memory. Leave out model=."
+        )
+    if info.get("kind") not in _SAMPLED:
         raise ValueError(f"{location} was not sampled from a model. Leave out model=.")
     # Sites are rebuilt in the run's own precision.
     if str(info.get("fingerprint", {}).get("settings", {}).get("x64")) != str(uses_x64()):
@@ -82,8 +94,14 @@ def stored_fingerprint(location: Location, info: Json) -> Fingerprint | None:
 
 def stored_arguments(info: Json) -> list[str] | None:
     """Digests of the arrays that a stored run's model was given."""
-    fingerprint = info.get("fingerprint", {}) if info.get("kind") == "mcmc" else {}
+    fingerprint = info.get("fingerprint", {}) if info.get("kind") in _SAMPLED else {}
     return fingerprint.get("arguments", fingerprint.get("model", {}).get("data"))
+
+
+def info_for_copy(info: Json) -> Json:
+    """What a copy of some of a table's draws keeps of its fingerprint."""
+    has_model = info.get("kind") in _SAMPLED and "fingerprint" in info
+    return {"kind": "copy"} | ({"fingerprint": info["fingerprint"]} if has_model else {})
 
 
 def described_data(call: Arguments, *functions: object) -> dict[str, str]:

@@ -10,7 +10,7 @@ from .._runtime.types import Arguments, Device, Json, PyTree
 from .._store.disk import DiskTable
 from .._tracing.traced import Traced
 
-Kind = Literal["mcmc", "prediction", "svi"]
+Kind = Literal["mcmc", "prediction", "svi", "map"]
 
 
 class Results(NamedTuple):

@@ -10,7 +10,15 @@ from .._runtime.messages import warn
 from .._runtime.types import Model, ModelTrace
 from .samples import Samples
 
-_WHY = {"drop": "dropped", "moments": "kept only as moments"}
+_WHY = {
+    "drop": "dropped by collect_fields",
+    "moments": "kept only as moments by collect_fields",
+    "select": "left out by select",
+}
+
+
+class MissingLatentError(ValueError):
+    """A latent has no draws, where there is no key to draw it with."""
 
 
 class Guard(Messenger):
@@ -29,6 +37,8 @@ class Guard(Messenger):
         """`redraw` lists the latents that may be drawn. It is `None` where there is no key."""
         super().__init__(fn)
         self.sites: ModelTrace = {}
+        self.unfitted: list[str] = []
+        """The params that stand at their initial values."""
         self._given, self._redraw = set(samples.arrays), redraw
         self._objects = objects
         self._is_known = samples.origin is not None
@@ -36,19 +46,28 @@ class Guard(Messenger):
         if samples.origin is not None:
             self._absent = samples.origin.absent
 
+    def allow(self, names: Collection[str]) -> None:
+        """Take these latents as given, and forget the sites that have been seen."""
+        self._given |= set(names)
+        self.sites.clear()
+        self.unfitted.clear()
+
     def process_message(self, msg: dict[str, Any]) -> None:
         name = msg.get("name")
         if name is None:
             return
         is_new, self.sites[name] = name not in self.sites, msg
-        is_drawn = msg["type"] == "sample" and msg["value"] is None and name not in self._given
-        if not (is_new and is_drawn and self._objects):
+        if not is_new or msg["value"] is not None or name in self._given:
+            return
+        if msg["type"] == "param":
+            self.unfitted.append(name)
+        if msg["type"] != "sample" or not self._objects:
             return
         why = self._absent.get(name)
         if self._redraw is None:
             if msg["kwargs"].get("rng_key") is None:
-                cause = f", as it was {_WHY.get(why, 'dropped')} in the run" if why else ""
-                raise ValueError(
+                cause = f", as it was {_WHY.get(why, 'dropped in the run')}" if why else ""
+                raise MissingLatentError(
                     f"There are no draws of {name!r}{cause}. Every latent needs draws, and every "
                     "observed site its data: check the draws and the model's arguments."
                 )
@@ -56,8 +75,8 @@ class Guard(Messenger):
             return
         elif self._is_known and why in _WHY:
             raise ValueError(
-                f"The latent {name!r} was {_WHY[why]} by collect_fields, so these predictions "
-                f"would draw it from its prior and not its posterior. Sample again and keep it, "
+                f"The latent {name!r} was {_WHY[why]}, so these predictions would draw it from its "
+                "prior and not its posterior. Use a run that keeps it, "
                 f"or pass redraw=[{name!r}] if the prior is what you want."
             )
         else:

@@ -8,6 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from .._arrays.origin import Origin, origin_of
+from .._runtime.options import Options, layered
 from .._runtime.types import PyTree
 from .function import DrawFunction, Row
 from .rows import Rows
@@ -21,9 +22,13 @@ class HasSamples(Protocol):
 
 
 def draws_of(samples: Any, group_by_chain: bool) -> Any:
-    """The draws of an `MCMC` or a `Run`. Anything else is taken to be draws already."""
+    """The draws of an `MCMC` or a `Run`. Anything else is taken to be draws already.
+
+    Ours come with nothing loaded, and with the budget that they were opened under.
+    """
     if isinstance(samples, HasSamples):
-        return samples.get_samples(group_by_chain=group_by_chain)
+        with layered(Options(lazy=True)):  # stock's method has no such argument
+            return samples.get_samples(group_by_chain=group_by_chain)
     return samples
 
 

@@ -8,12 +8,14 @@ import jax
 
 from .. import _upstream
 from .._cluster.executors import check_executor
+from .._collect.choosing import Sites
 from .._collect.moments import Moments
 from .._collect.rules import CollectFields, parse_rules
 from .._job.job import Job
 from .._pickles import stable
 from .._results.export import to_datatree
 from .._results.posterior import Posterior
+from .._results.run import Run
 from .._runtime.budget import usable_cores
 from .._runtime.devices import move_to, require_one_host
 from .._runtime.forecast import Forecast
@@ -23,6 +25,7 @@ from .._runtime.progress import bars_allowed
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
 from .._runtime.timing import Timing
 from .._runtime.types import Arguments, KernelState, PRNGKey, PyTree
+from .._store.catalog import segment
 from .._store.location import Address, Location, StorePath
 from .._store.manifest import Manifest
 from .._store.target import IfExists, Target
@@ -233,15 +236,18 @@ class LowMemMCMC(_upstream.StockMCMC):
             request = self._request("run", job, None, key, call, extra_fields, init_params)
             return forecast(request, job, by_workers=self._executor is not None)
 
-    def get_samples(self, group_by_chain: bool = False) -> Any:
+    def get_samples(self, group_by_chain: bool = False, lazy: bool | None = None) -> Any:
         """The draws, none of them on an accelerator.
 
         Sites of up to 32 MiB are JAX arrays on the CPU. Larger ones are `DrawArray`s if they are
         stored, or if JAX's default device is an accelerator.
+
+        :param lazy: make every site a `DrawArray` whose arithmetic loads nothing. By default, the
+            option.
         """
         if self._posterior is None:
             return super().get_samples(group_by_chain)
-        return self._posterior.get_samples(group_by_chain)
+        return self._posterior.get_samples(group_by_chain, lazy)
 
     def get_extra_fields(self, group_by_chain: bool = False) -> dict[str, Any]:
         """The collected fields of the kernel's state, by name."""
@@ -257,12 +263,20 @@ class LowMemMCMC(_upstream.StockMCMC):
         """The draws as NumPy arrays, or a `MemoryError` with their size if they cannot fit."""
         return self._results("to_numpy").to_numpy(group_by_chain)
 
+    def to_run(self) -> Run:
+        """The latest call's draws as a `Run`, to select from, map, join or save."""
+        posterior, root = self._results("to_run"), self._target.root
+        if root is None:
+            return Run(posterior)
+        return Run(posterior, segment(root, self._segments.current), posterior.table_name, root)
+
     def to_datatree(
         self,
         *,
         coords: Mapping[str, Any] | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
         log_likelihood: bool | Mapping[str, Any] = False,
+        chunks: Any = None,
         **groups: Mapping[str, Any],
     ) -> Any:
         """The run as a lazy `xarray.DataTree` in ArviZ's schema.
@@ -270,21 +284,25 @@ class LowMemMCMC(_upstream.StockMCMC):
         :param coords: labels, by dimension.
         :param dims: the names of a site's axes. By default, those of its plates.
         :param log_likelihood: `True` for a group that is computed as it is read, or its draws.
+        :param chunks: as in xarray. `"auto"` gives Dask arrays that compute within the budget.
         :param groups: more dicts of draws, such as `posterior_predictive=`. Predictions in the
             run's own store are included without asking.
         """
-        return to_datatree(self._results("to_datatree"), coords, dims, log_likelihood, groups)
+        posterior = self._results("to_datatree")
+        return to_datatree(posterior, coords, dims, log_likelihood, groups, chunks)
 
     def print_summary(
         self,
         prob: float = 0.9,
         exclude_deterministic: bool = True,
         *,
+        sites: Sites = None,
         rank_normalized: bool = False,
         max_rows: int | None = 1000,
     ) -> None:
         """Print stock's table, computed within the budget.
 
+        :param sites: names or patterns, of deterministic sites too.
         :param rank_normalized: add the rank-normalised R-hat, and the bulk and tail ESS.
         :param max_rows: a site with more elements shows its first rows and its worst R-hat and
             ESS. `None` prints every row.
@@ -293,7 +311,7 @@ class LowMemMCMC(_upstream.StockMCMC):
             super().print_summary(prob, exclude_deterministic)
             return
         self._results("print_summary").print_summary(
-            prob, exclude_deterministic, rank_normalized, max_rows
+            prob, exclude_deterministic, rank_normalized, max_rows, sites
         )
 
     def transfer_states_to_host(self) -> None:

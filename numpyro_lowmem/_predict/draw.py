@@ -27,6 +27,10 @@ class OneDraw:
     exclude_deterministic: bool
     call: Arguments
 
+    @property
+    def first_params(self) -> PyTree:
+        return jax.tree.map(lambda x: x[0], self.params) if self.many_params else self.params
+
     def keys(self, rng_key: PRNGKey, count: int) -> dict[str, np.ndarray]:
         """Split the key once for all the draws, as stock does, so batches can slice the result."""
 

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+from numpyro import handlers
 from numpyro.distributions import Unit
 
 from .._arrays.draw_array import budget_for
@@ -17,7 +18,7 @@ from .._job.surroundings import in_force
 from .._map.batches import map_batches
 from .._map.filling import bar
 from .._map.guard import Guard
-from .._map.likelihood import trace_likelihood
+from .._map.likelihood import trace_marginal_likelihood
 from .._map.mapper import Mapper
 from .._map.samples import Samples, as_dict
 from .._pickles import stable
@@ -44,6 +45,7 @@ def loo(
     *,
     model_args: tuple[Any, ...] = (),
     model_kwargs: Mapping[str, Any] | None = None,
+    params: Mapping[str, Any] | None = None,
     site: str | None = None,
     reff: float | None = None,
     memory_budget: Bytes | None = None,
@@ -53,8 +55,10 @@ def loo(
 
     It keeps two running sums and the tail of the weights for each observation. If the tails
     exceed the budget, it takes the observations in tiles, with a pass over the draws for each.
+    Discrete latents that the sampler enumerated are summed out.
 
     :param samples: draws grouped by chain, a `Run`, or an `MCMC`.
+    :param params: the fitted values of the model's `numpyro.param` sites.
     :param site: the observed site, if the model has several.
     :param reff: the relative efficiency, which sets the tails' length. By default, the ESS of the
         mean over the number of draws, averaged over the elements of the latents; 1 for one chain.
@@ -66,11 +70,22 @@ def loo(
         raise ValueError("loo needs draws grouped by chain: get_samples(group_by_chain=True).")
     draws, call = Samples.of(arrays, 2), checked_call(model, model_args, model_kwargs)
     budget = budget_for(arrays, memory_budget)
-    guard = Guard(model, draws, redraw=None)
-    with in_force(Options(), Options(device=device), call) as device:
-        traced = trace_likelihood(guard, draws, move_to(call, device))
+    if not isinstance(params, Mapping | None):
+        raise TypeError(
+            f"params must be a dict, such as result.params, not {type(params).__name__}."
+        )
+    with in_force(Options(), Options(device=device), (call, params)) as device:
+        guard = Guard(model, draws, redraw=None)
+        if params is not None:
+            guard.fn = handlers.substitute(model, move_to(dict(params), device))
+        traced = trace_marginal_likelihood(guard, draws, move_to(call, device))
         site = _choose_site(site, list(traced.shapes), guard)
         _warn_of_another_fit(origin, guard, call)
+        if guard.unfitted:
+            warn(
+                f"The param {listing(guard.unfitted)} has no fitted value, so LOO is that of its "
+                "initial value. Pass the fit's result as params=."
+            )
         if reff is None:
             is_latent = (name for name, msg in guard.sites.items() if msg["type"] == "sample")
             latents = {name: draws.arrays[name] for name in is_latent if name in draws.arrays}

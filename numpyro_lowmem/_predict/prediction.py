@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
+from numpyro import handlers
 
 from .._collect.rules import Rule
 from .._collect.selection import Selection, leaves_of, select
@@ -17,6 +18,7 @@ from .._runtime.messages import suggest
 from .._runtime.types import ModelTrace, PRNGKey
 from .._tracing.compiling import ProgramCache
 from .draw import OneDraw
+from .redrawing import warn_if_not_redrawn
 
 _MODEL_KEY, _GUIDE_KEY = "the model's keys", "the guide's keys"
 
@@ -62,6 +64,9 @@ class Prediction:
         else:
             function = DrawFunction.of(from_guide, shapes).then(from_model, shapes)
         self._check_names(guard.sites)
+        if not is_checked:
+            model = handlers.substitute(self.draw.model, self.draw.first_params)
+            warn_if_not_redrawn(self.redraw, guard.sites, model, samples, self.draw.call)
         selection = select(function.shapes, leaves_of(function.shapes, self.group), self.rules)
         return TracedPrediction(self, selection, function.only(selection.kept), rows, guard.sites)
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
+from numpyro import handlers
 from numpyro.infer import Predictive
 
 from .. import _upstream
@@ -20,7 +21,7 @@ from .._map.filling import fill
 from .._map.guard import Guard
 from .._map.mapper import CompiledBatch, Mapper
 from .._map.mapping import Mapped
-from .._map.samples import Samples, as_dict
+from .._map.samples import HasSamples, Samples, as_dict
 from .._pickles import stable
 from .._runtime.devices import move_to
 from .._runtime.forecast import Forecast
@@ -28,7 +29,8 @@ from .._runtime.hardware import resolve_device
 from .._runtime.options import current_options
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
 from .._runtime.timing import Timing
-from .._runtime.types import Arguments, DeviceName, Model, PRNGKey
+from .._runtime.types import Arguments, DeviceName, Model, PRNGKey, PyTree
+from .._store import reading
 from .._store.location import Address, Location, StorePath
 from .._store.target import IfExists, Target
 from .._tracing.arguments import require_model_arguments
@@ -38,6 +40,7 @@ from .destination import check_group, choose_target
 from .draw import OneDraw
 from .forecast import forecast, refuse_if_hopeless
 from .prediction import Prediction, TracedPrediction
+from .redrawing import Withholding, sites_below, without
 from .subject import subject_of
 from .tasks import TASKS_PER_WORKER, PredictionWork, Ranges
 
@@ -61,7 +64,8 @@ class BatchedPredictive(Predictive):
         come back to the host.
     :param group: the name of the predictions in a store. By default `"posterior_predictive"`, or
         `"prior_predictive"` without draws or a guide.
-    :param redraw: latents that the run did not keep, and that are to be drawn from their prior.
+    :param redraw: latents to draw afresh from their prior, as for new groups, whether the run or
+        the guide has values for them or not. The deterministic sites below them follow.
     :param progress_bar: whether work that takes more than a few seconds shows a bar.
     :param executor: a `dask.distributed.Client` or a `concurrent.futures.Executor`, whose workers
         compute ranges of draws and write them to the store.
@@ -100,7 +104,7 @@ class BatchedPredictive(Predictive):
             raise TypeError(f"return_sites must be a list of names: [{return_sites!r}].")
         super().__init__(
             model,
-            None if posterior_samples is None else as_dict(posterior_samples, batch_ndims == 2),
+            None if posterior_samples is None else _held(posterior_samples, batch_ndims == 2),
             guide=guide,
             params=params,
             num_samples=num_samples,
@@ -189,6 +193,18 @@ class BatchedPredictive(Predictive):
         batch_shape = _upstream.batch_shape(self)
         return Samples.of(self.posterior_samples, len(batch_shape), batch_shape)
 
+    def _withheld(
+        self, samples: Samples, params: PyTree, call: Arguments
+    ) -> tuple[Samples, Model | None]:
+        """The draws and the guide, less what `redraw` asks to have afresh."""
+        if not self._redraw:
+            return samples, self.guide
+        samples = without(samples, self._redraw)
+        if samples.arrays and not _upstream.excludes_deterministic(self):
+            model = handlers.substitute(self.model, params)
+            samples = without(samples, sites_below(self._redraw, model, samples, call))
+        return samples, None if self.guide is None else Withholding(self.guide, self._redraw)
+
     def _as_stock(self, rng_key: PRNGKey, args: Any, kwargs: Any) -> dict[str, Any]:
         if self._rules or self._target.root is not None or self._executor is not None:
             raise ValueError(
@@ -197,7 +213,9 @@ class BatchedPredictive(Predictive):
                 "or leave them out."
             )
         stock = copy.copy(self)
-        stock.model = Guard(self.model, self._samples(), self._redraw)
+        samples, stock.guide = self._withheld(self._samples(), self.params, Arguments(args, kwargs))
+        stock.posterior_samples = samples.arrays
+        stock.model = Guard(self.model, samples, self._redraw)
         return Predictive.__call__(stock, rng_key, *args, **kwargs)
 
     def _job(self, samples: Samples, call: Arguments) -> Job:
@@ -219,9 +237,10 @@ class BatchedPredictive(Predictive):
         if many_params and self.batch_ndims != 1:
             raise NotImplementedError("With a guide and params, batch_ndims must be 0 or 1.")
         rng_key, params, call = move_to((rng_key, self.params, Arguments(args, kwargs)), job.device)
+        samples, guide = self._withheld(samples, params, call)
         draw = OneDraw(
             model=self.model,
-            guide=self.guide,
+            guide=guide,
             params=params,
             many_params=many_params,
             return_sites=self.return_sites,
@@ -297,3 +316,12 @@ class BatchedPredictive(Predictive):
         with job.watch.measuring("compiling"):
             mapper.fit(sink.block_size, exact)
         job.run(lambda: fill(job, mapper, label), progress)
+
+
+def _held(samples: Any, group_by_chain: bool) -> Any:
+    """The draws. Those of a small run are loaded, so that they outlast its store."""
+    draws = as_dict(samples, group_by_chain)
+    nbytes = sum(getattr(site, "nbytes", 0) for site in draws.values())
+    if isinstance(samples, HasSamples) and nbytes <= reading.LOADED_SITE_BYTES:
+        return samples.get_samples(group_by_chain=group_by_chain)
+    return draws

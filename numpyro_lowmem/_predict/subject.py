@@ -1,26 +1,21 @@
 """What decides a call's predictions, for its fingerprint."""
 
-import hashlib
 from collections.abc import Mapping
 
-import jax
 from numpyro import handlers
 
-from .._arrays.origin import origin_of, site_of
-from .._arrays.tiles import Source, tile_shape, tiles
 from .._job import released
 from .._job.probing import SCALES
 from .._job.recognising import described_data
 from .._job.sites import Inputs, model_function
 from .._job.subject import Subject
 from .._job.surroundings import environment
+from .._map.identity import describe_draws, hashed
 from .._map.rows import Rows
 from .._map.samples import input_name
 from .._runtime.types import Device, Json, PyTree
-from .._tracing.digests import array_digest, describe
+from .._tracing.digests import describe
 from .prediction import TracedPrediction
-
-_VALUES_PER_READ = 2**22
 
 
 class _Given(Inputs):
@@ -48,7 +43,7 @@ class _Given(Inputs):
 def subject_of(traced: TracedPrediction, device: Device | None, info: Json | None) -> Subject:
     """Without `info` it is only for comparing, on a worker, which has been sent the draws."""
     asked, draw = traced.asked, traced.asked.draw
-    params = jax.tree.map(lambda x: x[0], draw.params) if draw.many_params else draw.params
+    params = draw.first_params
     named = {"the model": (draw.model, _Given(traced)), "the guide": (draw.guide, None)}
     functions = [
         model_function(name, handlers.substitute(model, params), draw.call, given, draws=True)[0]
@@ -84,26 +79,15 @@ def subject_of(traced: TracedPrediction, device: Device | None, info: Json | Non
 
 
 def _draws_by_name(traced: TracedPrediction, with_sites: bool) -> dict[str, str]:
-    """The draws that it reads. Those of a stored run are known by the run, and are not read."""
+    """The draws that it reads."""
     samples, described = traced.asked.samples, {}
     is_lone = with_sites and samples.count == 1
     for name, draws in samples.arrays.items():
         if (label := input_name(name)) not in traced.function.inputs and not is_lone:
             continue
-        origin = origin_of([draws])
-        if origin is None or origin.table_id is None:
-            described[label] = _hashed(traced.rows[label].source)
-        else:
-            site = f", its site {site_of(draws)}" if with_sites else ""
-            described[label] = f"{samples.count} of run {origin.table_id[:8]}{site}"
+        source = traced.rows[label].source
+        described[label] = describe_draws(draws, source, samples.count, with_sites)
     return described
-
-
-def _hashed(source: Source) -> str:
-    hashed = hashlib.sha256()
-    for tile in tiles(source.shape, tile_shape(source.shape, source.chunks, _VALUES_PER_READ)):
-        hashed.update(array_digest(source.read(tile)).encode())
-    return f"#{hashed.hexdigest()[:16]}"
 
 
 def _released_fingerprint(traced: TracedPrediction, device: Device | None) -> Json:
@@ -111,7 +95,7 @@ def _released_fingerprint(traced: TracedPrediction, device: Device | None) -> Js
     call = {"key": asked.rng_key, "args": args, "kwargs": kwargs, "params": asked.draw.params}
     settings = describe(call, "the call's ") | _draws_by_name(traced, with_sites=False)
     if keys := [name for name in traced.function.inputs if name.endswith("'s keys")]:
-        settings["the key of each draw"] = _hashed(traced.rows[keys[-1]].source)
+        settings["the key of each draw"] = hashed(traced.rows[keys[-1]].source)
     return {
         "settings": settings,
         "program": released.program_digests(traced.function.stages),

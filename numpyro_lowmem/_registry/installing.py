@@ -44,6 +44,7 @@ def install(
     device: DeviceName | None = None,
     store_dir: str | os.PathLike[str] | None = None,
     jit_updates: bool | None = None,
+    lazy: bool | None = None,
     packages: Collection[str] | str = (),
 ) -> Installation:
     """Make NumPyro's names lead to the drop-ins, in every thread, until `uninstall`.
@@ -58,7 +59,7 @@ def install(
     :param packages: modules of your own that have imported the stock names already. Libraries in
         site-packages, and whatever is imported later, need no mention.
     """
-    settings = checked_options(memory_budget, device, store_dir, jit_updates)
+    settings = checked_options(memory_budget, device, store_dir, jit_updates, lazy)
     named = frozenset([packages] if isinstance(packages, str) else packages)
     for name in named:
         importlib.import_module(name)  # a misspelt name must not pass for a swapped one

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpyro
 
+from .._diagnostics.intervals import hpdi
 from .._diagnostics.summary import summary
 from .._diagnostics.table import print_summary
 from .._mcmc.mcmc import LowMemMCMC
@@ -19,6 +20,7 @@ _table: dict[Any, Any] = {
     numpyro.infer.Predictive: BatchedPredictive,
     numpyro.infer.log_likelihood: log_likelihood,
     numpyro.infer.autoguide.AutoLowRankMultivariateNormal: AutoLowRank,
+    numpyro.diagnostics.hpdi: hpdi,
     numpyro.diagnostics.summary: summary,
     numpyro.diagnostics.print_summary: print_summary,
 }

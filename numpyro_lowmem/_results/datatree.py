@@ -12,11 +12,12 @@ from .._arrays.draw_array import DrawArray, as_source
 from .._arrays.origin import origin_of
 from .._arrays.tiles import Source, everything, extent
 from .._collect.selection import lazy_leaves
-from .._runtime.budget import require_memory
+from .._runtime.budget import Budget, require_memory
 from .._runtime.devices import without_keys
 from .._runtime.messages import suggest
 from .._runtime.types import PyTree
 from .._store.names import array_names
+from .dask_arrays import dask_array
 
 _ARVIZ_NAMES = {
     "accept_prob": "acceptance_rate",
@@ -67,6 +68,9 @@ class TreeBuilder:
 
     coords: Mapping[str, Any]
     dims: Mapping[str, Sequence[str]]
+    chunks: Any
+    """As in xarray. With `None`, no Dask array is made."""
+    budget: Budget
     groups: dict[str, xarray.Dataset] = dataclasses.field(default_factory=dict)
 
     def add_draws(
@@ -77,7 +81,11 @@ class TreeBuilder:
         for leaf in lazy_leaves(tree, bare=bare):
             name, source = leaf.name, as_source(without_keys(leaf.value))
             dims = ("chain", "draw", *self._event_dims(name, source.shape[2:], plates))
-            variables[name] = (dims, indexing.LazilyIndexedArray(_LazyDraws(source)))
+            values: Any = indexing.LazilyIndexedArray(_LazyDraws(source))
+            if self.chunks is not None:
+                values = dask_array(source, dims, self.chunks, self.budget)
+            preferred = {"preferred_chunks": dict(zip(dims, source.chunks, strict=True))}
+            variables[name] = xarray.Variable(dims, values, encoding=preferred)
         self._add(group, variables)
 
     def add_stats(self, group: str, fields: Mapping[str, Any]) -> None:
@@ -101,14 +109,16 @@ class TreeBuilder:
 
     def add_data(self, group: str, values: Mapping[str, Any], plates: Mapping[str, Any]) -> None:
         arrays = {name: np.asarray(value) for name, value in values.items()}
-        self._add(group, {n: (self._event_dims(n, a.shape, plates), a) for n, a in arrays.items()})
+        dims = {name: self._event_dims(name, a.shape, plates) for name, a in arrays.items()}
+        self._add(group, {name: xarray.Variable(dims[name], a) for name, a in arrays.items()})
 
     def build(self) -> xarray.DataTree:
         used = {dim for group in self.groups.values() for dim in group.dims}
-        for dim in set(self.coords) - used:
-            raise ValueError(
-                f"coords names {dim!r}, which is no dimension. {suggest(dim, map(str, used))}"
-            )
+        chunked = self.chunks if isinstance(self.chunks, Mapping) else ()
+        for argument, named in {"coords": self.coords, "chunks": chunked}.items():
+            for dim in set(named) - used:
+                hint = suggest(dim, map(str, used))
+                raise ValueError(f"{argument} names {dim!r}, which is no dimension. {hint}")
         return xarray.DataTree.from_dict(self.groups)
 
     def _event_dims(
@@ -120,26 +130,24 @@ class TreeBuilder:
         if len(named) > len(shape):
             raise ValueError(f"dims gives {name!r} the axes {named}, but it has shape {shape}.")
         named += [None] * (len(shape) - len(named))
-        return [
+        dims = (
             dim if dim and dim not in ("chain", "draw") else f"{name}_dim_{axis}"
             for axis, dim in enumerate(named)
-        ]
+        )
+        return [dim.replace("/", "%2F") for dim in dims]
 
-    def _add(self, group: str, variables: dict[str, Any]) -> None:
+    def _add(self, group: str, variables: dict[str, xarray.Variable]) -> None:
         if not variables:
             return
         # A DataTree takes "/" for a path, and a variable named like a dimension for a coordinate.
-        dims = {dim for own, _ in variables.values() for dim in own}
+        dims = {dim for variable in variables.values() for dim in variable.dims}
         names = {
             name: array_names([name])[0] + "_" * (name in dims - {"chain", "draw"})
             for name in variables
             if "/" in name or name in dims
         }
         dataset = xarray.Dataset(
-            {
-                names.get(name, name): xarray.Variable([d.replace("/", "%2F") for d in own], values)
-                for name, (own, values) in variables.items()
-            },
+            {names.get(name, name): variable for name, variable in variables.items()},
             attrs=_ATTRIBUTES,
         )
         coords = {}

@@ -22,12 +22,14 @@ def to_datatree(
     dims: Mapping[str, Sequence[str]] | None,
     log_likelihood: bool | Mapping[str, Any],
     given: Mapping[str, Any],
+    chunks: Any = None,
 ) -> Any:
     """The run's draws, whatever else its store holds, and the groups that the user gives."""
     require_extra("xarray")
     from .datatree import TreeBuilder
 
-    builder, call = TreeBuilder(coords or {}, dims or {}), posterior.call
+    call = posterior.call
+    builder = TreeBuilder(coords or {}, dims or {}, chunks, posterior.draws.budget.in_force())
     chains, draws = posterior.draws.table.layout.num_chains, posterior.draws.count
     plates = dict(posterior.facts.dims)
     if call is not None and (changed := call.changes()):

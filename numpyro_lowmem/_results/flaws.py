@@ -1,6 +1,8 @@
 """Draws that an earlier release is known to have stored wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
 
 from .._runtime.messages import listing, warn
 from .._runtime.types import Json
@@ -13,6 +15,22 @@ KEY = "misconstrained"
 def flaw(sites: Sequence[str], counts: Sequence[int]) -> Json:
     """The note that these sites are wrong in the first `counts` draws of each chain."""
     return {"sites": list(sites), "draws": list(counts)}
+
+
+def of_selection(info: Json, chains: Iterable[int], draws: Collection[int]) -> Json:
+    """`info` for some chains and draws. Each chain's note reaches to its last wrong draw."""
+    if not (note := info.get(KEY)):
+        return info
+    places = np.asarray(draws)
+    wrong = (np.flatnonzero(places < note["draws"][chain]) for chain in chains)
+    return info | {KEY: flaw(note["sites"], [int(at.max(initial=-1)) + 1 for at in wrong])}
+
+
+def of_join(infos: Iterable[Json], chains: int, draws: int) -> Json:
+    """The note for joined runs, which covers all their draws."""
+    notes = [note for info in infos if (note := info.get(KEY)) and any(note["draws"])]
+    sites = sorted({site for note in notes for site in note["sites"]})
+    return {KEY: flaw(sites, [draws] * chains) if notes else None}
 
 
 def warn_of(note: Json | None, table: DiskTable) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from .._job.surroundings import in_force
 from .._map.function import DrawFunction
 from .._map.guard import Guard
-from .._map.likelihood import trace_likelihood
+from .._map.likelihood import trace_marginal_likelihood
 from .._map.samples import Samples
 from .._pickles import stable
 from .._runtime.devices import move_to
@@ -69,7 +69,7 @@ class ModelCall:
         guard = Guard(self.model, samples, redraw=None)
         with in_force(Options(device=self.device)) as device:
             call = move_to(self.arguments, device)
-            return trace_likelihood(guard, samples, call).with_own_constants()
+            return trace_marginal_likelihood(guard, samples, call).with_own_constants()
 
     def _describe(self) -> dict[str, str]:
         return {

@@ -11,11 +11,13 @@ import numpy as np
 from .._arrays.draw_array import DrawArray, is_lazy
 from .._arrays.origin import Origin, remember
 from .._arrays.tiles import Source
+from .._collect.choosing import Sites
 from .._collect.moments import Moments, read_moments
 from .._collect.rules import DROP, MOMENTS
-from .._diagnostics.sites import LEAST_DRAWS
-from .._diagnostics.table import print_summary
-from .._job.recognising import stored_arguments
+from .._diagnostics.sites import LEAST_DRAWS, Site, find_sites
+from .._diagnostics.summary import Summarizer
+from .._diagnostics.table import print_table
+from .._job.recognising import info_for_copy, stored_arguments
 from .._map.samples import Samples
 from .._pickles import stable
 from .._runtime.budget import Budget
@@ -23,7 +25,7 @@ from .._runtime.devices import as_host_array
 from .._runtime.hardware import computing_on, host_device
 from .._runtime.messages import listing
 from .._runtime.sizes import MiB
-from .._runtime.types import Position, PyTree
+from .._runtime.types import Json, Position, PyTree
 from .._store import reading
 from .._store.catalog import Catalog
 from .._store.disk import DiskTable
@@ -31,9 +33,11 @@ from .._store.host import HostTable
 from .._store.location import Address, Location
 from .._store.protocol import Layout
 from .._store.reading import Draws, to_numpy
-from .._store.schema import Schema
+from .._store.schema import Field, Schema, storable
+from . import flaws
 from .computed import ComputedSource
 from .model_call import ModelCall
+from .views import Sums, ViewTable
 
 
 @stable
@@ -46,7 +50,7 @@ class RunFacts:
     latents: list[str] | None = None
     """The sites that the kernel samples, where it keeps them by name."""
     absent: dict[str, str] = dataclasses.field(default_factory=dict)
-    """The sites without draws, and why: "drop", "moments" or "extra_fields"."""
+    """The sites without draws, and why: "drop", "moments", "extra_fields" or "select"."""
     dims: dict[str, list[str | None]] = dataclasses.field(default_factory=dict)
     """The plate of each axis of a site."""
     recomputed: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
@@ -121,24 +125,57 @@ class Posterior:
         names = (name for name in Catalog.require(table.location).tables if name != table.name)
         return {n: Posterior.stored(table.location, n, self.draws.budget, self.call) for n in names}
 
+    def as_view(self) -> tuple[ViewTable, RunFacts]:
+        """Its draws as a view. Recomputed sites are among the fields if the model is at hand."""
+        table, count = self.draws.table, self.draws.count
+        if isinstance(table, ViewTable):
+            return table, self.facts
+        fields, skeleton, facts = list(table.schema.fields), table.schema.skeleton, self.facts
+        sources = {number: table.source(number, count) for number in table.schema.drawn}
+        if self.call is not None and facts.recomputed:
+            sites = dict(self._sites(skeleton))
+            group = fields[jax.tree.leaves(sites)[0]].group
+            for name, source in self._computed.items():
+                sites[name], sources[len(fields)] = len(fields), source
+                dtype = source.dtype
+                fields.append(Field(name, group, source.shape[2:], dtype.name, storable(dtype)))
+            skeleton = {**skeleton, facts.sample_field: sites}
+            facts = dataclasses.replace(facts, recomputed={})
+        chains, numbers = table.layout.num_chains, {n: n for n in table.schema.reduced}
+        view = ViewTable(
+            schema=Schema(tuple(fields), skeleton),
+            num_chains=chains,
+            num_draws=count,
+            sources=sources,
+            sums=[[Sums(table, chain, numbers)] if numbers else [] for chain in range(chains)],
+            info=info_for_copy(self._info) | {flaws.KEY: self._info.get(flaws.KEY)},
+            stores=frozenset([table.location.real_name] if isinstance(table, DiskTable) else []),
+            is_complete=count == table.layout.num_draws,
+        )
+        return view, facts
+
     def in_numpy(self) -> "Posterior":
         return dataclasses.replace(self, as_numpy=True)
 
     def states(self) -> Any:
         """Sites and extra fields together, by chain, as stock keeps them."""
-        return {self.facts.sample_field: self.get_samples(True), **self.get_extra_fields(True)}
+        return {
+            self.facts.sample_field: self.get_samples(True, lazy=False),
+            **self.get_extra_fields(True),
+        }
 
-    def get_samples(self, group_by_chain: bool) -> Any:
-        sites = self._tree(group_by_chain, self._sites)
+    def get_samples(self, group_by_chain: bool, lazy: bool | None = None) -> Any:
+        lazy = reading.chosen_laziness(lazy)
+        sites = self._tree(group_by_chain, self._sites, lazy)
         if self.facts.recomputed:
-            sites = dict(sorted({**sites, **self._recomputed(group_by_chain, load=True)}.items()))
-        return remember(self._delivered(sites), self._origin)
+            sites = dict(sorted({**sites, **self._recomputed(group_by_chain, lazy)}.items()))
+        return remember(self._delivered(sites), self.origin)
 
     def to_numpy(self, group_by_chain: bool) -> Any:
-        return remember(to_numpy(self.get_samples(group_by_chain)), self._origin)
+        return remember(to_numpy(self.get_samples(group_by_chain)), self.origin)
 
     def get_extra_fields(self, group_by_chain: bool) -> dict[str, Any]:
-        return self._delivered(self._tree(group_by_chain, self._extras))
+        return self._delivered(self._tree(group_by_chain, self._extras, lazy=False))
 
     def get_moments(self, group_by_chain: bool) -> dict[str, Moments]:
         return read_moments(self.draws.table, group_by_chain)
@@ -149,30 +186,44 @@ class Posterior:
         if exclude_deterministic and isinstance(sites, dict) and latents is not None:
             sites = {name: draws for name, draws in sites.items() if str(name) in latents}
         elif self.facts.recomputed:
-            sites = dict(sorted({**sites, **self._recomputed(True, load=False)}.items()))
-        return remember(sites, self._origin)
+            sites = dict(sorted({**sites, **self._recomputed(True, lazy=True)}.items()))
+        return remember(sites, self.origin)
 
     def lazy_extra_fields(self) -> dict[str, Any]:
         return self.draws.lazy_tree(True, self._extras)
 
-    def print_summary(
-        self, prob: float, exclude_deterministic: bool, rank_normalized: bool, max_rows: int | None
-    ) -> None:
+    def summarised(self, sites: Sites, exclude_deterministic: bool) -> list[Site]:
+        """What a summary covers. A site that is asked for by name is never excluded."""
         if self.draws.count < LEAST_DRAWS:
             raise ValueError(
                 f"A summary needs {LEAST_DRAWS} draws in every chain, and there are "
                 f"{self.draws.count} so far. `numpyro-lowmem info` shows a stored run's progress."
             )
-        budget = self.draws.budget.in_force().nbytes
-        sites = self.lazy_samples(exclude_deterministic)
-        unread = [] if self.call or exclude_deterministic else list(self.facts.recomputed)
-        if unread:
-            sites = {name: draws for name, draws in sites.items() if name not in unread}
-        print_summary(
-            sites, prob, rank_normalized=rank_normalized, max_rows=max_rows, memory_budget=budget
-        )
-        if unread:
-            print(f"Not stored; to recompute them, give open_run the model: {listing(unread)}")
+        draws = self.lazy_samples(exclude_deterministic and sites is None)
+        if sites is None and (unread := self.unread):
+            draws = {name: own for name, own in draws.items() if name not in unread}
+        return find_sites(draws, sites=sites)
+
+    @property
+    def unread(self) -> list[str]:
+        """The sites that cannot be read, for want of the model."""
+        return [] if self.call else list(self.facts.recomputed)
+
+    def summarizer(self, prob: float, rank_normalized: bool) -> Summarizer:
+        return Summarizer(prob, rank_normalized, self.draws.budget.in_force())
+
+    def print_summary(
+        self,
+        prob: float,
+        exclude_deterministic: bool,
+        rank_normalized: bool,
+        max_rows: int | None,
+        sites: Sites = None,
+    ) -> None:
+        chosen = self.summarised(sites, exclude_deterministic)
+        print_table(chosen, self.summarizer(prob, rank_normalized), max_rows)
+        if self.unread and not exclude_deterministic and sites is None:
+            print(f"Not stored; to recompute them, give open_run the model: {listing(self.unread)}")
         if summed := [name for name, why in self.facts.absent.items() if why == MOMENTS]:
             print(f"Kept only as moments (see get_moments): {listing(summed)}")
         diverging = self.lazy_extra_fields().get("diverging")
@@ -180,18 +231,24 @@ class Posterior:
             print(f"Number of divergences: {diverging.sum()}")
 
     @functools.cached_property
-    def _origin(self) -> Origin:
+    def origin(self) -> Origin:
         table, facts = self.draws.table, self.facts
-        stored = table.manifest if isinstance(table, DiskTable) else None
         return Origin(
             table.layout.num_chains,
             self.draws.count,
             facts.dims,
             facts.absent_latents,
             facts.latents or (),
-            self.call.data if self.call else stored_arguments(stored.info if stored else {}),
-            stored.id if stored else None,
+            self.call.data if self.call else stored_arguments(self._info),
+            table.manifest.id if isinstance(table, DiskTable) else None,
         )
+
+    @property
+    def _info(self) -> Json:
+        table = self.draws.table
+        if isinstance(table, DiskTable):
+            return table.manifest.info
+        return table.info if isinstance(table, ViewTable) else {}
 
     @functools.cached_property
     def _computed(self) -> dict[str, Source]:
@@ -211,23 +268,23 @@ class Posterior:
             for name, row in self.facts.recomputed.items()
         }
 
-    def _recomputed(self, group_by_chain: bool, load: bool) -> dict[str, Any]:
+    def _recomputed(self, group_by_chain: bool, lazy: bool | None) -> dict[str, Any]:
         """As for stored sites, the small ones are loaded and the large ones left lazy."""
         sites: dict[str, Any] = {}
-        room = self.draws.budget.loaded_computed_sites if load and self.call is not None else 0
+        room = self.draws.budget.loaded_computed_sites if self.call and not lazy else 0
         for name, source in self._computed.items():
-            sites[name] = lazy = DrawArray(source, not group_by_chain, self.draws.budget)
-            if lazy.nbytes < min(reading.LOADED_SITE_BYTES, room):
-                sites[name], room = as_host_array(lazy.to_numpy()), room - lazy.nbytes
+            sites[name] = draws = DrawArray(source, not group_by_chain, self.draws.budget, lazy)
+            if draws.nbytes < min(reading.LOADED_SITE_BYTES, room):
+                sites[name], room = as_host_array(draws.to_numpy()), room - draws.nbytes
         return sites
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
-    def _tree(self, group_by_chain: bool, part: Callable[[Any], Any]) -> Any:
+    def _tree(self, group_by_chain: bool, part: Callable[[Any], Any], lazy: bool | None) -> Any:
         # NumPy arrays never go to an accelerator, so none needs to be a `DrawArray` for that.
         with computing_on(host_device() if self.as_numpy else None):
-            return self.draws.tree(group_by_chain, part)
+            return self.draws.tree(group_by_chain, part, lazy)
 
     def _sites(self, skeleton: Any) -> Any:
         return skeleton if self.facts.sample_field is None else skeleton[self.facts.sample_field]

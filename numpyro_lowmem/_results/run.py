@@ -1,9 +1,16 @@
-"""`Run`: a stored run, read without its model."""
+"""`Run`: the draws of a run, and the ways to get one."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Self, cast
+import contextlib
+import dataclasses
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, Self, cast
 
+from .._collect.choosing import Sites
 from .._collect.moments import Moments
+from .._collect.rules import CollectFields
+from .._diagnostics.frame import data_frame
 from .._job.recognising import recognise_model
 from .._job.verdict import Verdict
 from .._pickles import stable
@@ -16,87 +23,142 @@ from .._runtime.types import Model
 from .._store.catalog import Catalog, segments
 from .._store.disk import DiskTable
 from .._store.location import Address, Location, StorePath
+from .._store.target import IfExists, Target, is_prior_check
 from .._tracing.arguments import checked_call
 from .export import to_datatree
 from .flaws import warn_of_flaws
+from .joining import join
+from .mapping import DrawMap, map_run
 from .model_call import ModelCall
 from .posterior import Posterior
+from .saving import save_netcdf, save_store
+from .selecting import Positions, select
+from .views import ViewTable
+
+_PICKLED = ("_posterior", "_location", "_asked", "_store")
 
 
 @stable
 class Run:
-    """One table of a store, as it stood when it was opened or last refreshed.
+    """The draws of a run, as they stood when it was opened or last refreshed.
 
-    Get one from `open_run`; the constructor is not public. Readers return the draws that every
-    chain has committed, so they never hold fill values.
+    Get one from `open_run`, `LowMemMCMC.to_run` or `concat`; the constructor is not public. Readers
+    return the draws that every chain has committed, so they never hold fill values.
     """
 
+    _store: Location | None = None
+    """Of which `_location` is a segment. Release 0.1.0 did not pickle it."""
+
     def __init__(
-        self, location: Location, table: str | None, budget: Budget, call: ModelCall | None = None
+        self,
+        posterior: Posterior,
+        location: Location | None = None,
+        asked: str | None = None,
+        store: Location | None = None,
     ) -> None:
-        self._location, self._asked, self._budget, self._call = location, table, budget, call
-        self.refresh()
+        """`location` is the segment of a named store that holds it, and `asked` its table there."""
+        self._posterior, self._location, self._asked, self._store = (
+            posterior,
+            location,
+            asked,
+            store,
+        )
 
     def refresh(self) -> Self:
         """Take in what has been committed since. Arrays that were handed out do not change."""
-        catalog = Catalog.read(self._location)
-        if catalog is None:
-            what = "is not a numpyro-lowmem store" if self._location.names() else "holds no store"
-            raise FileNotFoundError(
-                f"{self._location} {what}. Give the path that was passed as store=."
-            )
-        self._tables = list(catalog.tables)
-        if not self._tables:
-            raise FileNotFoundError(
-                f"The run at {self._location} has committed nothing yet. Try again in a moment."
-            )
-        name = self._asked or ("draws" if "draws" in self._tables else self._tables[0])
-        if name not in self._tables:
-            raise KeyError(f"{self._location} has no {name!r}. It has {listing(self._tables)}.")
-        self._posterior = Posterior.stored(self._location, name, self._budget, self._call)
-        self._table = cast(DiskTable, self._posterior.draws.table)
+        if self._location is not None:
+            budget, call = self._posterior.draws.budget, self._posterior.call
+            self._posterior = _read(self._location, self._asked, budget, call)
         return self
 
     @property
-    def path(self) -> Address:
-        return self._location.path
+    def path(self) -> Address | None:
+        """Its store. It is `None` for a run that is selected, joined or in memory."""
+        return self._posterior.path
 
     @property
     def num_chains(self) -> int:
-        return self._table.layout.num_chains
+        return self._posterior.draws.table.layout.num_chains
 
     @property
     def num_draws(self) -> tuple[int, ...]:
         """The committed draws of each chain. They differ while a run is unfinished."""
-        return self._table.layout.by_chain(self._table.counts)
+        table = self._posterior.draws.table
+        return table.layout.by_chain(table.counts)
 
     @property
     def total_draws(self) -> int:
         """The draws that each chain is to have."""
-        return self._table.layout.num_draws
+        return self._posterior.draws.table.layout.num_draws
 
     @property
     def complete(self) -> bool:
         """Whether every chain has all its draws. A warmup alone is not a complete run."""
-        if self._table.name == "warmup":
-            return self._asked is not None and all(h.notes.get("done") for h in self._table.headers)
+        table = self._posterior.draws.table
+        if isinstance(table, ViewTable):
+            return table.is_complete
+        if isinstance(table, DiskTable) and table.name == "warmup":
+            return self._asked is not None and all(h.notes.get("done") for h in table.headers)
         return min(self.num_draws) == self.total_draws
 
     @property
     def segments(self) -> list["Run"]:
-        """A `Run` for each call of `run` on the object that wrote the store. This is the first."""
-        later = [place for place in segments(self._location)[1:] if Catalog.require(place).tables]
-        return [self, *(self._related(place, None) for place in later)]
+        """A `Run` for each call of `run` on the object that wrote the store, this one too."""
+        if self._location is None:
+            return [self]
+        places = _begun(self._store or self._location)
+        return [self if self._is_in(place) else self._related(place, None) for place in places]
 
     @property
     def groups(self) -> dict[str, "Run"]:
         """What else the store holds beside these draws, such as `"warmup"`."""
-        others = (name for name in self._tables if name != self._table.name)
-        return {name: self._related(self._location, name) for name in others}
+        if self._location is None:
+            return {}
+        names = Catalog.require(self._location).tables
+        own = self._posterior.table_name
+        return {name: self._related(self._location, name) for name in names if name != own}
 
-    def get_samples(self, group_by_chain: bool = False) -> Any:
+    def select(
+        self, sites: Sites = None, chains: Positions = None, draws: Positions = None
+    ) -> "Run":
+        """A part of the run. Nothing is read or copied.
+
+        :param sites: names or patterns, such as `["mu", "beta_*"]` or `"~big"`.
+        :param chains: an index, a slice, or a list of indices.
+        :param draws: the same, within each chain: `slice(None, None, 10)` thins.
+        """
+        return Run(select(self._posterior, sites, chains, draws))
+
+    def map(
+        self,
+        fn: DrawMap,
+        *,
+        collect_fields: CollectFields = None,
+        store: StorePath | None = None,
+        if_exists: IfExists = "error",
+    ) -> "Run":
+        """Compute a function of each draw, a batch at a time.
+
+        :param fn: from a dict of one draw's sites to a dict of arrays. It is compiled by JAX.
+
+        `collect_fields`, with the names of the results, `store` and `if_exists` are as in
+        `LowMemMCMC`.
+        """
+        target = Target(None if store is None else Location(store), if_exists)
+        return Run(map_run(self._posterior, fn, collect_fields, target), target.root)
+
+    def save(self, path: StorePath, if_exists: Literal["error", "overwrite"] = "error") -> None:
+        """Write a copy within the budget: a store, or a netCDF file if the name ends in `.nc`."""
+        if if_exists not in ("error", "overwrite"):
+            raise ValueError(f'if_exists must be "error" or "overwrite", not {if_exists!r}.')
+        if isinstance(path, str | os.PathLike) and os.fspath(path).lower().endswith(".nc"):
+            save_netcdf(self._posterior, os.fspath(path), if_exists == "overwrite")
+        else:
+            save_store(self._posterior, Target(Location(path), if_exists))
+
+    def get_samples(self, group_by_chain: bool = False, lazy: bool | None = None) -> Any:
         """The draws, as `LowMemMCMC.get_samples` returns them."""
-        return self._posterior.get_samples(group_by_chain)
+        return self._posterior.get_samples(group_by_chain, lazy)
 
     def get_extra_fields(self, group_by_chain: bool = False) -> dict[str, Any]:
         """The collected fields of the kernel's state, by name."""
@@ -116,50 +178,73 @@ class Run:
         coords: Mapping[str, Any] | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
         log_likelihood: bool | Mapping[str, Any] = False,
+        chunks: Any = None,
         **groups: Mapping[str, Any],
     ) -> Any:
         """As `LowMemMCMC.to_datatree`. The observed data is included if the model was given."""
-        return to_datatree(self._posterior, coords, dims, log_likelihood, groups)
+        return to_datatree(self._posterior, coords, dims, log_likelihood, groups, chunks)
 
     def print_summary(
         self,
         prob: float = 0.9,
         exclude_deterministic: bool = True,
         *,
+        sites: Sites = None,
         rank_normalized: bool = False,
         max_rows: int | None = 1000,
     ) -> None:
         """Print the table of `LowMemMCMC.print_summary`."""
-        self._posterior.print_summary(prob, exclude_deterministic, rank_normalized, max_rows)
+        self._posterior.print_summary(prob, exclude_deterministic, rank_normalized, max_rows, sites)
+
+    def summary_frame(
+        self,
+        sites: Sites = None,
+        *,
+        prob: float = 0.9,
+        exclude_deterministic: bool = False,
+        rank_normalized: bool = False,
+    ) -> Any:
+        """`summary` as a pandas `DataFrame`, with a row for each element, such as `"beta[0]"`."""
+        chosen = self._posterior.summarised(sites, exclude_deterministic)
+        if self._posterior.unread and sites is None and not exclude_deterministic:
+            say(f"{listing(self._posterior.unread)} is left out: give open_run the model for it.")
+        return data_frame(chosen, self._posterior.summarizer(prob, rank_normalized))
+
+    def _is_in(self, segment: Location) -> bool:
+        return str(segment) == str(self._location)
 
     def _related(self, location: Location, table: str | None) -> "Run":
         """Another table, which shares the model only if it was fitted to the same data."""
-        run = Run(location, table, self._budget)
-        warn_of_flaws(run._table)
-        if self._call is None or self._call.changes():
-            return run
-        try:
-            is_shared = not run._recognise(self._call).faults
-        except ValueError:  # it has no model
-            is_shared = False
-        return Run(location, table, self._budget, self._call) if is_shared else run
-
-    def _recognise(self, call: ModelCall) -> Verdict:
-        info = self._table.manifest.info
-        return recognise_model(self._location, info, call.model, call.arguments)
+        budget, call = self._posterior.draws.budget, self._posterior.call
+        posterior = _read(location, table, budget)
+        warn_of_flaws(_table_of(posterior))
+        if call is not None and not call.changes():
+            try:
+                is_shared = not _recognise(posterior, call).faults
+            except ValueError:  # it has no model
+                is_shared = False
+            posterior = dataclasses.replace(posterior, call=call) if is_shared else posterior
+        return Run(posterior, location, table, self._store or self._location)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _budget=Budget.unpickled(state["_budget"]))
+        vars(self).update({name: state[name] for name in _PICKLED if name in state})
 
     def __repr__(self) -> str:
         state = "complete" if self.complete else "unfinished"
         draws = f"num_draws={self.num_draws} of {self.total_draws}"
+        if self._location is None:
+            return f"Run({state}, {draws})"
+        with contextlib.suppress(OSError):  # the store may have gone
+            if len(places := _begun(self._store or self._location)) > 1:
+                number = next((n for n, place in enumerate(places) if self._is_in(place)), "?")
+                draws += f", segment {number} of 0 to {len(places) - 1}"
         return f"Run({str(self._location)!r}, {state}, {draws})"
 
 
 @stable
 def open_run(
     path: StorePath,
+    segment: int | None = None,
     *,
     model: Model | None = None,
     model_args: Sequence[Any] = (),
@@ -169,23 +254,26 @@ def open_run(
     """Open a store: finished, killed or still being written. Nothing in it is unpickled or run.
 
     :param path: what was passed as `store`.
+    :param segment: an index into `Run.segments`, where -1 is the latest. By default the first, and
+        one line says if there are more.
     :param model: with its arguments, for sites kept as `"recompute"` and for the observed data in
         `to_datatree`. They are checked to be the run's.
     :param memory_budget: the most host memory for reductions and summaries of its draws.
     """
-    location, budget = Location(path), Budget.of(memory_budget)
-    run = Run(location, None, budget)
-    warn_of_flaws(run._table)
+    store = Location(path)
+    location = _choose_segment(store, segment)
+    posterior = _read(location, None, Budget.of(memory_budget))
+    warn_of_flaws(_table_of(posterior))
     if model is None:
         if model_args or model_kwargs:
             raise ValueError("model_args and model_kwargs need model= too.")
-        return run
+        return Run(posterior, location, None, store)
     call = ModelCall(
         model,
         *checked_call(model, model_args, model_kwargs),
         resolve_device(current_options().device),
     )
-    verdict = run._recognise(call)
+    verdict = _recognise(posterior, call)
     if verdict.faults:
         raise ValueError(
             f"This is not the model and data of the run at {location}: "
@@ -193,4 +281,63 @@ def open_run(
         )
     if verdict.unchecked:
         say(f"the model seems to be that of {location}. {verdict.caveat}")
-    return Run(location, None, budget, call)
+    return Run(dataclasses.replace(posterior, call=call), location, None, store)
+
+
+@stable
+def concat(runs: Iterable[Run], dim: Literal["chain", "draw"] = "chain") -> Run:
+    """Several runs of one model as one. Nothing is copied.
+
+    :param runs: `Run`s with the same sites. A `LowMemMCMC` stands for its `to_run()`.
+    :param dim: `"chain"` for more chains, or `"draw"` for chains that go on, as in `Run.segments`.
+    """
+    given = list(runs) if isinstance(runs, Iterable) else []
+    given = [run.to_run() if hasattr(run, "to_run") else run for run in given]
+    if not given or not all(isinstance(run, Run) for run in given):
+        raise TypeError("concat takes a list of runs, as in concat([open_run(a), open_run(b)]).")
+    return Run(join([run._posterior for run in given], dim))
+
+
+def _read(
+    location: Location, table: str | None, budget: Budget, call: ModelCall | None = None
+) -> Posterior:
+    """A segment's table: by default its draws, or else its first, with prior checks last."""
+    catalog = Catalog.read(location)
+    if catalog is None:
+        what = "is not a numpyro-lowmem store" if location.names() else "holds no store"
+        raise FileNotFoundError(f"{location} {what}. Give the path that was passed as store=.")
+    if not (tables := list(catalog.tables)):
+        raise FileNotFoundError(
+            f"The run at {location} has committed nothing yet. Try again in a moment."
+        )
+    name = table or ("draws" if "draws" in tables else min(tables, key=is_prior_check))
+    if name not in tables:
+        raise KeyError(f"{location} has no {name!r}. It has {listing(tables)}.")
+    return Posterior.stored(location, name, budget, call)
+
+
+def _begun(store: Location) -> list[Location]:
+    """The first segment, and the later ones that have a table."""
+    return [store, *(place for place in segments(store)[1:] if Catalog.require(place).tables)]
+
+
+def _choose_segment(store: Location, segment: int | None) -> Location:
+    count = len(places := _begun(store))
+    if segment is None and count > 1:
+        say(
+            f"{store} has {count} segments, one for each call of `run`, and this is the first. "
+            "Pass segment=-1 for the latest, or segment=0 for this one."
+        )
+    if not -count <= (number := operator.index(segment or 0)) < count:
+        _read(store, None, Budget.of())  # there may be no store at all
+        raise ValueError(f"There is no segment {number} in {store}: there are {count}.")
+    return places[number]
+
+
+def _table_of(posterior: Posterior) -> DiskTable:
+    return cast(DiskTable, posterior.draws.table)
+
+
+def _recognise(posterior: Posterior, call: ModelCall) -> Verdict:
+    table = _table_of(posterior)
+    return recognise_model(table.location, table.manifest.info, call.model, call.arguments)

@@ -23,6 +23,7 @@ class Options:
     device: "DeviceName | None" = None
     store_dir: str | None = None
     jit_updates: bool | None = None
+    lazy: bool | None = None
 
     def over(self, base: "Options") -> "Options":
         """These settings, with `base` filling the gaps."""
@@ -56,6 +57,7 @@ def checked_options(
     device: Any,
     store_dir: str | os.PathLike[str] | None,
     jit_updates: bool | None,
+    lazy: bool | None,
 ) -> Options:
     """A layer from a user's arguments. The device waits until a backend may be started."""
     if store_dir is not None and "://" in os.fspath(store_dir):
@@ -68,6 +70,7 @@ def checked_options(
         device=device,
         store_dir=None if store_dir is None else os.path.abspath(os.path.expanduser(store_dir)),
         jit_updates=jit_updates,
+        lazy=lazy,
     )
 
 
@@ -79,6 +82,7 @@ def options(
     device: "DeviceName | None" = None,
     store_dir: str | os.PathLike[str] | None = None,
     jit_updates: bool | None = None,
+    lazy: bool | None = None,
 ) -> Iterator[None]:
     """Set defaults inside a `with` block. Blocks nest, and an explicit argument always wins.
 
@@ -86,8 +90,9 @@ def options(
     :param device: where to compute: a `jax.Device`, or text such as `"cpu"` or `"gpu:1"`.
     :param store_dir: the directory in which temporary stores are made.
     :param jit_updates: whether `LowMemSVI.update` and its kin compile themselves.
+    :param lazy: whether every site comes as a `DrawArray`, whose arithmetic loads nothing.
     """
-    with layered(checked_options(memory_budget, device, store_dir, jit_updates)):
+    with layered(checked_options(memory_budget, device, store_dir, jit_updates, lazy)):
         yield
 
 

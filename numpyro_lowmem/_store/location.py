@@ -62,6 +62,11 @@ class Location:
         assert self.bucket is None
         return Path(self._place)
 
+    @property
+    def real_name(self) -> str:
+        """The same text for every path that leads to it."""
+        return os.path.realpath(self._place) if self.bucket is None else str(self).rstrip("/")
+
     def child(self, name: str) -> "Location":
         child = copy.copy(self)
         child._place = f"{self._place}/{name}" if self._place else name

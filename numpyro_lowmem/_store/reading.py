@@ -11,6 +11,7 @@ from .._arrays.tiles import MemorySource, everything
 from .._pickles import stable
 from .._runtime.budget import Budget, require_memory
 from .._runtime.devices import as_host_array, contiguous, would_leave_host
+from .._runtime.options import current_options
 from .._runtime.sizes import MiB
 from .._runtime.types import PyTree
 from .protocol import Readable
@@ -32,10 +33,19 @@ class Draws:
         self._arrays: dict[tuple[int, bool, bool], Any] = {}
         self._lazy = self._too_large()
 
-    def tree(self, group_by_chain: bool, part: Callable[[Any], Any] = lambda tree: tree) -> Any:
-        """`part` of the table's pytree: JAX arrays on the CPU, and `DrawArray`s for large sites."""
+    def tree(
+        self,
+        group_by_chain: bool,
+        part: Callable[[Any], Any] = lambda tree: tree,
+        lazy: bool | None = None,
+    ) -> Any:
+        """`part` of the table's pytree: JAX arrays on the CPU, and `DrawArray`s for large sites.
+
+        With `lazy`, which is by default the option, all but random keys are `DrawArray`s.
+        """
+        lazy = chosen_laziness(lazy)
         return jax.tree.map(
-            lambda n: self._array(n, group_by_chain), part(self.table.schema.skeleton)
+            lambda n: self._array(n, group_by_chain, lazy), part(self.table.schema.skeleton)
         )
 
     def lazy_tree(
@@ -46,13 +56,16 @@ class Draws:
             lambda n: self.lazy(n, group_by_chain), part(self.table.schema.skeleton)
         )
 
-    def lazy(self, number: int, group_by_chain: bool) -> DrawArray:
-        return DrawArray(self.table.source(number, self.count), not group_by_chain, self.budget)
+    def lazy(self, number: int, group_by_chain: bool, defers: bool | None = None) -> DrawArray:
+        source = self.table.source(number, self.count)
+        return DrawArray(source, not group_by_chain, self.budget, defers)
 
-    def _array(self, number: int, group_by_chain: bool) -> Any:
+    def _array(self, number: int, group_by_chain: bool, lazy: bool | None) -> Any:
         field = self.table.schema.fields[number]
         nbytes = field.nbytes * self.table.layout.num_chains * self.count
         stays_lazy = number in self._lazy or (_must_stay(nbytes) and not field.key_impl)
+        if (lazy and not field.key_impl) or (stays_lazy and lazy is not None):
+            return self.lazy(number, group_by_chain, lazy)
         if (key := (number, group_by_chain, stays_lazy)) not in self._arrays:
             self._arrays[key] = (self.lazy if stays_lazy else self._load)(number, group_by_chain)
         return self._arrays[key]
@@ -88,6 +101,11 @@ class Draws:
         return Draws, (self.table, self.budget)
 
 
+def chosen_laziness(lazy: bool | None) -> bool | None:
+    """The argument, else the option. `None` if neither is given."""
+    return current_options().lazy if lazy is None else bool(lazy)
+
+
 def delivered(values: np.ndarray) -> Any:
     """Results in host memory, as the kind of array that `Draws.tree` gives."""
     if values.ndim and _must_stay(values.nbytes):
@@ -108,4 +126,6 @@ def to_numpy(tree: PyTree) -> Any:
         "Loading all the draws",
         "Use get_samples(), whose large sites stay on disk, and index or reduce them.",
     )
-    return jax.tree.map(np.asarray, tree, is_leaf=is_lazy)
+    return jax.tree.map(
+        lambda x: x.to_numpy() if is_lazy(x) else np.asarray(x), tree, is_leaf=is_lazy
+    )

@@ -9,7 +9,7 @@ from .._pickles import stable
 from .._runtime.messages import listing, plain
 from .._runtime.sizes import format_bytes
 from . import erasing, limits
-from .catalog import Catalog, segment
+from .catalog import Catalog, segment, segments
 from .claim import Claim
 from .disk import DiskTable
 from .errors import NoRoomError, ResumeError, StoreError
@@ -24,6 +24,10 @@ from .writer import DiskWriter, create_table
 IfExists = Literal["error", "resume", "overwrite"]
 
 _MOST_LISTED = 1000
+_MORE_CHAINS = (
+    " To add chains, sample them into another store with another key, and join the two with "
+    "concat([open_run(first), open_run(second)])."
+)
 
 
 @stable
@@ -81,7 +85,7 @@ class Target:
             return None
         location = self.location
         own = Catalog.read(location) or Catalog(location)
-        taken = self.table in own.tables if self.joins else bool(catalog.tables)
+        taken = self.table in own.tables or not (self.joins or _awaits_a_fit(catalog))
         if taken and self.if_exists == "error":
             what = f"{self.table!r} draws" if self.joins else "a run"
             raise FileExistsError(
@@ -96,6 +100,17 @@ class Target:
                 f'{self.table!r}. Repeat the calls that made it, or pass if_exists="overwrite".'
             )
         return read_manifest(location, self.table)
+
+
+def is_prior_check(table: str) -> bool:
+    return table.startswith("prior")
+
+
+def _awaits_a_fit(catalog: Catalog) -> bool:
+    """Whether a store holds nothing, or only a prior check, which no fit makes stale."""
+    if not all(map(is_prior_check, catalog.tables)):
+        return False
+    return not catalog.tables or len(segments(catalog.location)) == 1
 
 
 def open_table(
@@ -203,10 +218,11 @@ def mismatch(target: Target, faults: list[str]) -> ResumeError:
     """The refusal to resume a different run."""
     lines = "".join(f"\n  - {plain(fault)}" for fault in faults[:12])
     more = f"\n  - and {len(faults) - 12} more" if len(faults) > 12 else ""
+    chains = _MORE_CHAINS if any(fault.startswith("num_chains") for fault in faults) else ""
     return ResumeError(
         f"Cannot resume {target.location}: it holds a different run."
         f"{lines}{more}\nThe store is untouched. Undo the change, choose another path, or pass "
-        'if_exists="overwrite" to start again.'
+        f'if_exists="overwrite" to start again.{chains}'
     )
 
 

@@ -50,16 +50,21 @@ def trace_at_fixed_point(model: Model, call: Arguments) -> ModelTrace:
         return handlers.trace(handlers.seed(at_fixed_point(model), 0)).get_trace(*args, **kwargs)
 
 
-def deterministic_values(
-    model: Model, latents: Mapping[str, Any], call: Arguments
-) -> dict[str, Any]:
-    """The model's deterministic sites, given its latents."""
+def trace_given(model: Model, latents: Mapping[str, Any], call: Arguments) -> ModelTrace:
+    """The model's trace with these latents. Any other is drawn with a fixed key."""
 
     def latent(site: dict[str, Any]) -> Any:
         return latents.get(site["name"]) if site["type"] == "sample" else None
 
     seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=latent)
-    trace = handlers.trace(seeded).get_trace(*call.args, **call.kwargs)
+    return handlers.trace(seeded).get_trace(*call.args, **call.kwargs)
+
+
+def deterministic_values(
+    model: Model, latents: Mapping[str, Any], call: Arguments
+) -> dict[str, Any]:
+    """The model's deterministic sites, given its latents."""
+    trace = trace_given(model, latents, call)
     return {name: site["value"] for name, site in trace.items() if site["type"] == "deterministic"}
 
 

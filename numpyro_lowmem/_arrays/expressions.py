@@ -1,0 +1,170 @@
+"""Sources whose values are arithmetic on other sources, done a small tile at a time."""
+
+import dataclasses
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._pickles import stable
+from .._runtime.devices import aligned_empty
+from .._runtime.sizes import MiB
+from .tiles import Region, Source, by_element, extent, tile_shape, tiles, within
+
+# The temporaries of one tile. Smaller tiles lose more to the store's requests than they gain.
+_TILE_BYTES = 8 * MiB
+_LEAST_COLUMNS = 1024
+
+
+@stable
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    """One operation of an expression. Each operand is another step, or a number."""
+
+    function: Callable[..., Any] | None
+    """`None` reads `source`."""
+    operands: tuple[Any, ...]
+    dtype: np.dtype
+    source: Source | None = None
+
+
+# One step for each source, by its id, so that an expression reads it once however often it is used.
+_reads: weakref.WeakValueDictionary[int, Step] = weakref.WeakValueDictionary()
+
+
+@stable
+class Elementwise:
+    """The last of some steps. Their sources have its number of axes, and are broadcast.
+
+    The steps are a flat list, so one that is used twice is computed once, and no loop that builds
+    an expression is too long.
+    """
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.steps = tuple(steps)
+        sources = [step.source for step in steps if step.source is not None]
+        self.shape: tuple[int, ...] = np.broadcast_shapes(*(source.shape for source in sources))
+        self.chunks: tuple[int, ...] = tuple(
+            map(max, zip(*(s.chunks for s in sources), strict=True))
+        )
+        self.dtype: np.dtype = steps[-1].dtype
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], operands: Sequence[Any]) -> "Elementwise":
+        """`operands` are sources and numbers. Types that do not suit `function` raise here."""
+        steps: dict[Step, None] = {}
+        arguments = []
+        for operand in operands:
+            if isinstance(operand, Elementwise):
+                steps |= dict.fromkeys(operand.steps)
+                operand = operand.steps[-1]
+            elif hasattr(operand, "read"):
+                operand = _reads.setdefault(id(operand), Step(None, (), operand.dtype, operand))
+                steps[operand] = None
+            arguments.append(operand)
+        result = function(*(np.empty(0, x.dtype) if isinstance(x, Step) else x for x in arguments))
+        return cls([*steps, Step(function, tuple(arguments), result.dtype)])
+
+    def read(self, selection: Region) -> np.ndarray:
+        last_uses = {x: step for step in self.steps for x in step.operands if isinstance(x, Step)}
+        spent: dict[Step, list[Step]] = {step: [] for step in self.steps}
+        for operand, step in last_uses.items():
+            spent[step].append(operand)
+        alive = most = 0
+        for step in self.steps:
+            most = max(most, alive := alive + step.dtype.itemsize)
+            alive -= sum(operand.dtype.itemsize for operand in spent[step])
+        shape = extent(selection)
+        parts = list(_tiles(shape, self.chunks, most))
+        if len(parts) == 1:
+            return self._compute(selection, spent)
+        out = aligned_empty(shape, self.dtype)
+        for part in parts:
+            out[part] = self._compute(within(selection, part), spent)
+        return out
+
+    def by_element(self) -> Source:
+        new: dict[Step, Step] = {}
+        for step in self.steps:
+            operands = tuple(new[x] if isinstance(x, Step) else x for x in step.operands)
+            source = None if step.source is None else by_element(step.source)
+            new[step] = Step(step.function, operands, step.dtype, source)
+        return Elementwise(list(new.values()))
+
+    def _compute(self, selection: Region, spent: dict[Step, list[Step]]) -> np.ndarray:
+        values: dict[Step, np.ndarray] = {}
+        for step in self.steps:
+            if step.source is not None:
+                axes = zip(selection, step.source.shape, strict=True)
+                own = tuple(slice(0, 1) if size == 1 else part for part, size in axes)
+                values[step] = step.source.read(own)
+            elif step.function is not None:
+                values[step] = step.function(
+                    *(values[x] if isinstance(x, Step) else x for x in step.operands)
+                )
+            for operand in spent[step]:
+                del values[operand]
+        return values[self.steps[-1]]
+
+
+@stable
+class Product:
+    """An axis of each draw, times a vector or a matrix. The matrix's columns take its place."""
+
+    def __init__(self, source: Source, matrix: np.ndarray, axis: int) -> None:
+        self._source, self._matrix, self._axis = source, matrix, axis
+        self.shape: tuple[int, ...] = self._with(source.shape, matrix.shape[1:])
+        # Each read of some columns reads the whole axis, so they come at least that many at once.
+        columns = [max(min(n, max(len(matrix), _LEAST_COLUMNS)), 1) for n in matrix.shape[1:]]
+        self.chunks: tuple[int, ...] = self._with(source.chunks, columns)
+        self.dtype: np.dtype = (np.empty(0, source.dtype) @ np.empty(0, matrix.dtype)).dtype
+
+    def read(self, selection: Region) -> np.ndarray:
+        axis, width = self._axis, self._matrix.ndim - 1
+        columns = selection[axis : axis + width]
+        inputs = (*selection[:axis], slice(0, len(self._matrix)), *selection[axis + width :])
+        out = np.zeros(extent(selection), self.dtype)
+        each = self._source.dtype.itemsize + self.dtype.itemsize
+        for part in _tiles(extent(inputs), self._source.chunks, each):
+            values = self._source.read(within(inputs, part))
+            found = np.tensordot(values, self._matrix[(part[axis], *columns)], (axis, 0))
+            out[self._with(part, [slice(None)] * width)] += (
+                np.moveaxis(found, -1, axis) if width else found
+            )
+        return out
+
+    def by_element(self) -> Source:
+        return Product(by_element(self._source), self._matrix, self._axis)
+
+    def _with(self, axes: Sequence[Any], columns: Sequence[Any]) -> tuple[Any, ...]:
+        return (*axes[: self._axis], *columns, *axes[self._axis + 1 :])
+
+
+def weighted_draws(weights: np.ndarray, source: Source) -> np.ndarray:
+    """`weights @ draws`, over all chains, where each draw is a vector."""
+    by_chain = weights.reshape(*weights.shape[:-1], *source.shape[:2])
+    dtype = (np.empty(0, weights.dtype) @ np.empty(0, source.dtype)).dtype
+    wide = np.promote_types(dtype, np.float64) if dtype.kind in "fc" else dtype
+    out = np.zeros((*weights.shape[:-1], source.shape[2]), wide)
+    for part in _tiles(source.shape, source.chunks, source.dtype.itemsize + dtype.itemsize):
+        out[..., part[2]] += np.tensordot(by_chain[..., part[0], part[1]], source.read(part))
+    return out.astype(dtype, copy=False)
+
+
+@stable
+def cast(values: np.ndarray, dtype: Any, casting: Any) -> np.ndarray:
+    return values.astype(dtype, casting=casting)
+
+
+@stable
+def one_output(ufunc: np.ufunc, number: int, *operands: Any, **options: Any) -> np.ndarray:
+    return ufunc(*operands, **options)[number]
+
+
+def _tiles(
+    shape: Sequence[int], chunks: Sequence[int], bytes_per_value: int
+) -> Iterator[tuple[slice, ...]]:
+    most = max(_TILE_BYTES // bytes_per_value, math.prod(map(min, chunks, shape)))
+    return tiles(shape, tile_shape(shape, chunks, most))

@@ -1,0 +1,30 @@
+"""`numpyro-lowmem summary`."""
+
+import argparse
+import functools
+import sys
+
+from .._diagnostics.frame import write_csv
+from .._results.run import open_run
+from .._runtime.messages import listing
+
+
+def show_summary(arguments: argparse.Namespace) -> None:
+    """With `--csv`, whatever is not the table goes to stderr."""
+    note = functools.partial(print, file=sys.stderr if arguments.csv else sys.stdout)
+    run = open_run(arguments.path, arguments.segment, memory_budget=arguments.memory_budget)
+    if len(runs := run.segments) > 1:
+        note(f"Segment {runs.index(run)} of 0 to {len(runs) - 1}; choose with --segment.")
+    if not run.complete:
+        note(f"Unfinished: {min(run.num_draws)} of {run.total_draws} draws per chain.")
+    posterior, only_latents = run._posterior, not arguments.deterministic
+    if not arguments.csv:
+        max_rows = None if arguments.all_rows else 1000
+        posterior.print_summary(
+            arguments.prob, only_latents, arguments.rank_normalized, max_rows, arguments.sites
+        )
+        return
+    sites = posterior.summarised(arguments.sites, only_latents)
+    write_csv(sites, posterior.summarizer(arguments.prob, arguments.rank_normalized), sys.stdout)
+    if posterior.unread and not only_latents and arguments.sites is None:
+        note(f"Not stored, but recomputed from the model: {listing(posterior.unread)}")

@@ -1,0 +1,23 @@
+"""`hpdi`: NumPyro's interval, a few elements at a time."""
+
+from typing import Any
+
+import numpy as np
+from numpyro import diagnostics
+
+from .._arrays.draw_array import apply_along, is_lazy
+from .._pickles import stable
+
+_stock_hpdi = diagnostics.hpdi
+
+
+@stable
+def hpdi(x: Any, prob: float = 0.9, axis: int = 0) -> np.ndarray:
+    """`numpyro.diagnostics.hpdi`, which reads a `DrawArray` within the memory budget.
+
+    :param prob: the mass of the narrowest interval.
+    :param axis: the axis of the draws. In the result it has the lower and the upper end.
+    """
+    if not is_lazy(x):
+        return _stock_hpdi(x, prob, axis)
+    return apply_along(lambda values: _stock_hpdi(values, prob), x, axis, size=2)

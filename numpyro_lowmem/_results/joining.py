@@ -1,0 +1,166 @@
+"""`concat`: several runs as one."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._arrays.tiles import Source, tile_shape
+from .._arrays.views import Joined
+from .._collect.selection import pruned
+from .._runtime.messages import joined, listing, plain, say, warn
+from .._store.reading import Draws
+from .._store.schema import Field, storable
+from . import flaws
+from .posterior import Posterior, RunFacts
+from .views import ViewTable
+
+AXES = ("chain", "draw")
+# So much of each site is compared, to find two copies of a chain.
+_DRAWS_COMPARED, _ELEMENTS_COMPARED, _SITES_COMPARED = 32, 64, 8
+
+
+def join(posteriors: Sequence[Posterior], dim: str) -> Posterior:
+    if dim not in AXES:
+        raise ValueError(f'dim must be "chain" or "draw", not {dim!r}.')
+    axis, first = AXES.index(dim), posteriors[0]
+    views, facts = zip(*(posterior.as_view() for posterior in posteriors), strict=True)
+    _require_same_sites(views, facts)
+    _require_same_length(views, axis)
+    views = _lined_up(views, facts[0])
+    _refuse_copies(views, axis)
+
+    fields = [_common(same) for same in zip(*(v.schema.fields for v in views), strict=True)]
+    sums = [pieces for view in views for pieces in view.sums]
+    if dim == "draw":
+        sums = [[*itertools.chain(*own)] for own in zip(*(v.sums for v in views), strict=True)]
+    counts = [(view.num_chains, view.num_draws) for view in views]
+    chains, draws = (sum(c[a] for c in counts) if a == axis else counts[0][a] for a in (0, 1))
+    is_one_fit = _have_same_data(posteriors)
+    info = {name: x for name, x in views[0].info.items() if is_one_fit or name != "fingerprint"}
+    view = ViewTable(
+        schema=dataclasses.replace(views[0].schema, fields=tuple(fields)),
+        num_chains=chains,
+        num_draws=draws,
+        sources={n: Joined([v.sources[n] for v in views], axis) for n in views[0].sources},
+        sums=sums,
+        info=info | flaws.of_join([v.info for v in views], chains, draws),
+        stores=frozenset().union(*(v.stores for v in views)),
+        is_complete=all(v.is_complete for v in views),
+    )
+    call = first.call if is_one_fit else None
+    return dataclasses.replace(
+        first, draws=Draws(view, first.draws.budget), facts=facts[0], call=call
+    )
+
+
+def _require_same_sites(views: Sequence[ViewTable], facts: Sequence[RunFacts]) -> None:
+    def described(view: ViewTable, own: RunFacts) -> dict[str, str]:
+        unread = "recomputed, which needs open_run(model=...)"
+        drawn = {name: _kind(view.schema.fields[n]) for n, name in view.sites.items()}
+        return drawn | {name: f"{row['shape']} {unread}" for name, row in own.recomputed.items()}
+
+    first, *others = map(described, views, facts)
+    faults = [
+        f"{name!r} is {first.get(name, 'absent')} in run 0 and {other.get(name, 'absent')} in "
+        f"run {number}"
+        for number, other in enumerate(others, 1)
+        for name in first | other
+        if first.get(name) != other.get(name)
+    ]
+    if faults:
+        raise ValueError(
+            f"Cannot join runs whose sites differ: {plain(joined(faults[:8]))}. Take those that "
+            "they share with run.select(sites=...)."
+        )
+
+
+def _require_same_length(views: Sequence[ViewTable], axis: int) -> None:
+    sizes = [view.num_chains if axis else view.num_draws for view in views]
+    if len(set(sizes)) > 1:
+        other = f"{AXES[1 - axis]}s"
+        raise ValueError(
+            f"Cannot join by {AXES[axis]} runs with {sizes} {other}. Cut them to one length with "
+            f"run.select({other}=slice({min(sizes)}))."
+        )
+    if any(view.schema.reduced and not view.is_complete for view in views):
+        raise ValueError(
+            "Cannot join the moments of an unfinished run. Finish it, or take its draws alone with "
+            "run.select()."
+        )
+
+
+def _lined_up(views: Sequence[ViewTable], facts: RunFacts) -> tuple[ViewTable, ...]:
+    """The same fields in the same order. A statistic that some runs lack is left out."""
+    numbers = [
+        {(n in sites, field.name, _kind(field)): n for n, field in enumerate(view.schema.fields)}
+        for view in views
+        for sites in [view.sites]
+    ]
+    shared = [key for key in numbers[0] if all(key in own for own in numbers)]
+    if partial := sorted({key[1] for own in numbers for key in own if key not in shared}):
+        say(f"the extra field {listing(partial)} is not alike in every run, so it is left out.")
+    skeleton = pruned(views[0].schema.skeleton, [numbers[0][key] for key in shared])
+    if facts.sample_field is not None:
+        skeleton = {facts.sample_field: {}} | skeleton
+    return tuple(
+        view.with_fields([own[key] for key in shared], None if number else skeleton)
+        for number, (view, own) in enumerate(zip(views, numbers, strict=True))
+    )
+
+
+def _kind(field: Field) -> str:
+    return f"{field.key_impl or field.dtype}{list(field.shape)}" + " as moments" * bool(
+        field.reducer
+    )
+
+
+def _common(fields: Sequence[Field]) -> Field:
+    """A site that the runs narrowed differently is kept in its own dtype."""
+    if len({field.stored for field in fields}) == 1:
+        return fields[0]
+    return dataclasses.replace(fields[0], stored=storable(fields[0].dtype), widened_from=None)
+
+
+def _refuse_copies(views: Sequence[ViewTable], axis: int) -> None:
+    """Chains from one key have the same draws, whatever store they went to."""
+    seen: dict[tuple[int, bytes], tuple[int, int]] = {}
+    length = min(view.num_draws for view in views)
+    for number, view in enumerate(views):
+        sources = [view.sources[n] for n in view.sites if n in view.sources][:_SITES_COMPARED]
+        for chain in range(view.num_chains if length else 0):
+            values = [_glimpse(source, chain, length) for source in sources]
+            if not any(map(_is_telling, values)):
+                continue
+            key = (chain * axis, b"".join(part.tobytes() for part in values))
+            if (other := seen.setdefault(key, (number, chain)))[0] != number:
+                raise ValueError(
+                    f"Chain {chain} of run {number} has the draws of chain {other[1]} of run "
+                    f"{other[0]}, as it does when both were sampled with the same key. Joining "
+                    "them would flatter R-hat and the ESS. Sample each run with a key of its own."
+                )
+
+
+def _glimpse(source: Source, chain: int, length: int) -> np.ndarray:
+    event = source.shape[2:]
+    corner = tile_shape(event, (1,) * len(event), _ELEMENTS_COMPARED)
+    elements = (slice(0, min(size, whole)) for size, whole in zip(corner, event, strict=True))
+    draws = slice(0, min(length, _DRAWS_COMPARED))
+    return source.read((slice(chain, chain + 1), draws, *elements))[0]
+
+
+def _is_telling(values: np.ndarray) -> bool:
+    """Whether other chains would not have these draws by chance, or for being constant."""
+    changes = (values[1:] != values[:-1]) & (values[1:] == values[1:])  # NaN is no change
+    return bool(changes.sum() >= (_DRAWS_COMPARED if values.dtype.kind in "biu" else 1))
+
+
+def _have_same_data(posteriors: Sequence[Posterior]) -> bool:
+    known = {tuple(data) for posterior in posteriors if (data := posterior.origin.data)}
+    if len(known) > 1:
+        warn(
+            "These runs were fitted to different data, so their draws are of different posteriors. "
+            "The joined run has no model."
+        )
+    return len(known) < 2

@@ -1,0 +1,118 @@
+"""`Run.map`: the user's function of one draw, over all the draws of a run."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._collect.output import Output
+from .._collect.rules import CollectFields, parse_rules
+from .._collect.selection import leaves_of, select
+from .._job.job import Job
+from .._job.probing import SCALES
+from .._job.recognising import closed_over_data
+from .._job.subject import Results, Subject, UserFunction
+from .._map.filling import fill
+from .._map.function import DrawFunction
+from .._map.identity import describe_draws
+from .._map.mapper import Mapper
+from .._map.samples import Samples, input_name
+from .._runtime.types import Arguments, Device, PyTree
+from .._store.target import Target
+from .._tracing.compiling import ProgramCache
+from .posterior import Posterior, RunFacts
+from .saving import refuse_own_store
+
+DrawMap = Callable[[dict[str, Any]], Mapping[str, Any]]
+
+
+def map_run(
+    posterior: Posterior, function: DrawMap, collect_fields: CollectFields, target: Target
+) -> Posterior:
+    rules, arrays = parse_rules(collect_fields), posterior.lazy_samples()
+    if not isinstance(arrays, Mapping) or not all(hasattr(x, "shape") for x in arrays.values()):
+        raise TypeError("map needs a run whose draws are a dict of arrays by site.")
+    refuse_own_store(posterior.as_view()[0], target)
+    front = posterior.draws.table.layout.num_chains, posterior.draws.count
+    samples, budget = Samples.of(arrays, 2, front), posterior.draws.budget.in_force()
+    # Without x64, JAX would narrow the draws of a run that had it.
+    is_wide = any(x.dtype in (np.float64, np.int64, np.complex128) for x in arrays.values())
+    with (
+        jax.enable_x64(True) if is_wide else contextlib.nullcontext(),
+        Job(target=target, memory_budget=budget) as job,
+    ):
+        _ = job.stored  # a path that is taken is refused before any work
+        traced = _trace(function, samples)
+        selection = select(traced.shapes, leaves_of(traced.shapes, "posterior"), rules)
+        kept = traced.only(selection.kept)
+        output = Output(
+            selection=selection,
+            num_chains=front[0],
+            num_draws=front[1],
+            target=target,
+            budget=budget,
+        )
+        rows = samples.rows()
+        mapper = Mapper(kept, rows, budget=budget, cache=ProgramCache(), device=job.device)
+        sink = job.open(output, lambda: _subject(function, kept, samples, job.device))
+
+        def progress() -> str | None:
+            done = sum(sink.counts)
+            return f"{done} of {samples.count} draws" if done and sink.location else None
+
+        if min(sink.counts) < output.num_draws:
+            mapper.fit(sink.block_size)
+            job.run(lambda: fill(job, mapper, "mapping"), progress)
+        return Posterior(sink.draws(budget), RunFacts())
+
+
+def _trace(function: DrawMap, samples: Samples) -> DrawFunction:
+    def checked(draw: dict[str, Any]) -> PyTree:
+        result = function(draw)
+        if not isinstance(result, Mapping) or not result:
+            found = "an empty one" if isinstance(result, Mapping) else "something else"
+            raise TypeError(
+                f"map's function must return a dict of arrays by name, and it returned {found}. "
+                'For one result, write lambda draw: {"total": draw["x"].sum()}.'
+            )
+        return dict(result)
+
+    try:
+        return samples.trace(checked)
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise TypeError(
+            "map compiles its function, so write it with jax.numpy in place of NumPy, and with "
+            "jnp.where in place of an `if` on a draw."
+        ) from error
+
+
+def _subject(
+    function: DrawMap, kept: DrawFunction, samples: Samples, device: Device | None
+) -> Subject:
+    rows = samples.rows()
+    read = [name for name in samples.arrays if input_name(name) in kept.inputs]
+
+    def point(number: int) -> dict[str, PyTree]:
+        row = number * samples.count // len(SCALES)
+        return {repr(name): rows[input_name(name)].read(row, 1, 1, 0)[0] for name in read}
+
+    def compute(point: dict[str, PyTree], _: PyTree) -> Results:
+        (stage,), (names,) = kept.stages, kept.reads
+        inputs = {input_name(name): point[repr(name)] for name in read}
+        return Results({"the results": stage([inputs[name] for name in names])}, {})
+
+    return Subject(
+        kind="map",
+        device=device,
+        settings={
+            label: describe_draws(samples.arrays[name], rows[label].source, samples.count)
+            for name in read
+            for label in [input_name(name)]
+        },
+        call=Arguments((), {}),
+        data=closed_over_data(function),
+        functions=[UserFunction(name="the function", compute=compute, point=point)],
+        steps={"the function": kept.stages[0]},
+    )

@@ -1,0 +1,101 @@
+"""`Run.save`: a copy of a run, written within its budget."""
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+
+from .._arrays.tiles import everything
+from .._collect.output import Output
+from .._collect.selection import Selection
+from .._map.filling import bar
+from .._runtime.messages import listing, say
+from .._store.disk import DiskTable
+from .._store.target import Target, open_table
+from .._store.writer import DiskWriter
+from .export import to_datatree
+from .netcdf import write_netcdf
+from .posterior import Posterior
+from .selecting import select
+from .views import ViewTable
+
+
+def save_store(posterior: Posterior, target: Target) -> None:
+    """Write the run's table, and after it whatever else its store holds."""
+    if _is_fit(posterior):
+        raise ValueError("A copy of a fit's losses would lack its params. Copy the store itself.")
+    view, _ = posterior.as_view()
+    refuse_own_store(view, target)
+    target = dataclasses.replace(target, table=posterior.table_name)
+    if target.if_exists == "error" and target.root is not None and target.root.names():
+        raise FileExistsError(
+            f'{target.root} exists already. Choose another path, or pass if_exists="overwrite" to '
+            "replace a store."
+        )
+    target.inspect()
+    _write(posterior, target)
+    for name, other in posterior.siblings().items():
+        if _is_fit(other):
+            say(f"the fit in {posterior.path} is not copied.")
+        elif other.draws.count:
+            _write(other, Target(target.root, table=name, joins=True))
+
+
+def save_netcdf(posterior: Posterior, name: str, overwrite: bool) -> None:
+    """Write what `to_datatree` gives."""
+    if "://" in name:
+        raise ValueError(f"A netCDF file must be local, and {name} is not. Save a store there.")
+    path = Path(name).expanduser()
+    if path.is_dir() or (os.path.lexists(path) and not overwrite):
+        remedy = "" if path.is_dir() else ', or pass if_exists="overwrite" to replace it'
+        raise FileExistsError(f"{path} exists already. Choose another path{remedy}.")
+    if posterior.unread:
+        raise ValueError(
+            f"{listing(posterior.unread)} is recomputed from the model. Give that to open_run, or "
+            f"leave it out with run.select(sites={'~' + posterior.unread[0]!r})."
+        )
+    if summed := [field.name for field in posterior.draws.table.schema.reduced.values()]:
+        say(f"the moments of {listing(summed)} are not draws, so only a store can keep them.")
+    tree = to_datatree(posterior, None, None, False, {})
+    write_netcdf(tree, path, posterior.draws.budget.in_force())
+
+
+def refuse_own_store(view: ViewTable, target: Target) -> None:
+    if target.root is None or target.if_exists != "overwrite":
+        return
+    if any(f"{store}/".startswith(f"{target.root.real_name}/") for store in view.stores):
+        raise ValueError(
+            f"These draws are read from {target.root}, so it cannot be overwritten with them. "
+            "Choose another path."
+        )
+
+
+def _is_fit(posterior: Posterior) -> bool:
+    table = posterior.draws.table
+    return isinstance(table, DiskTable) and table.manifest.info.get("kind") == "svi"
+
+
+def _write(posterior: Posterior, target: Target) -> None:
+    view, facts = select(posterior, None, None, None).as_view()
+    output = Output(
+        selection=Selection(view.schema, (), {}),
+        num_chains=view.num_chains,
+        num_draws=view.num_draws,
+        target=target,
+        budget=posterior.draws.budget.in_force(),
+    )
+    output.require_budget()
+    manifest = output.manifest({**view.info, "facts": dataclasses.asdict(facts)})
+    writer = open_table(target, manifest, record_bytes=output.record_bytes)
+    assert isinstance(writer, DiskWriter)
+    size, fields = output.layout.block_size, view.schema.fields
+    with contextlib.closing(writer), bar(view.num_chains * view.num_draws, "saving") as shown:
+        for chain in range(view.num_chains):
+            for start in range(0, view.num_draws, size):
+                front = slice(chain, chain + 1), slice(start, min(start + size, view.num_draws))
+                for number, source in view.sources.items():
+                    values = source.read((*front, *everything(source.shape[2:])))
+                    block = {number: values.astype(fields[number].stored, copy=False)}
+                    writer.write(chain, start, block)
+                shown.update(front[1].stop - start)
+            writer.commit(chain, view.last_commit(chain))

@@ -1,0 +1,138 @@
+"""Latents that are drawn afresh or summed out, and params that were fitted."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.contrib.control_flow import scan
+from numpyro.infer import Predictive
+from scipy.special import logsumexp
+from scipy.stats import norm
+
+from numpyro_lowmem import BatchedPredictive, LowMemWarning, loo
+from numpyro_lowmem._map.guard import Guard
+from numpyro_lowmem._map.likelihood import trace_marginal_likelihood
+from numpyro_lowmem._map.samples import Samples
+from numpyro_lowmem._runtime.types import Arguments
+from tests.support import KEY, assert_identical
+
+SUMMED = {"infer": {"enumerate": "parallel"}}
+
+
+def groups(count):
+    scale = numpyro.deterministic("scale", jnp.exp(numpyro.sample("log_scale", dist.Normal())))
+    with numpyro.plate("groups", count):
+        effect = numpyro.deterministic("effect", scale * numpyro.sample("u", dist.Normal()))
+        numpyro.sample("y", dist.Normal(effect, 0.1))
+
+
+DRAWS = {"log_scale": np.zeros(5, "f4"), "scale": np.full(5, 9, "f4")}
+DRAWS |= {"u": np.ones((5, 3), "f4"), "effect": np.ones((5, 3), "f4")}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("excludes", [True, False])
+def test_a_redrawn_latent_and_the_sites_below_it_are_fresh(excludes):
+    rest = {name: DRAWS[name] for name in ("log_scale", "scale")}
+    stock = Predictive(groups, rest, exclude_deterministic=excludes)(KEY, 4)
+    ours = BatchedPredictive(groups, DRAWS, exclude_deterministic=excludes, redraw=["u", "effect"])
+    assert_identical(ours(KEY, 4), stock)
+    np.testing.assert_allclose(jax.jit(ours, static_argnums=1)(KEY, 4)["y"], stock["y"], 1e-4)
+
+
+def test_a_guides_latent_is_redrawn_too():
+    def guide(count):
+        numpyro.sample("log_scale", dist.Delta(0.0))
+        numpyro.sample("u", dist.Delta(jnp.full(3, 50.0)))
+
+    found = BatchedPredictive(groups, guide=guide, num_samples=5, redraw="u")(KEY, 4)
+    assert found["y"].shape == (5, 4) and abs(found["y"]).max() < 6 and (found["scale"] == 1).all()
+
+
+def test_redrawing_a_deterministic_site_alone_warns():
+    with pytest.warns(LowMemWarning, match="'effect', which is a deterministic site"):
+        BatchedPredictive(groups, DRAWS, redraw="effect")(KEY, 3)
+
+
+@pytest.mark.filterwarnings("ignore:.*Pareto")
+def test_loo_takes_params_and_names_one_that_has_no_value():
+    def model(y):
+        mean = numpyro.param("w", 0.0) + numpyro.sample("b", dist.Normal())
+        numpyro.sample("y", dist.Normal(mean), obs=y)
+
+    draws, y = {"b": np.linspace(-0.01, 0.01, 50, dtype="f4")[None]}, np.arange(2.0, 5)
+    with pytest.warns(LowMemWarning, match="param 'w' has no fitted value.*params="):
+        loo(model, draws, model_args=(y,), params={"b_auto_loc": 0.0})
+    fitted = loo(model, draws, model_args=(y,), params={"w": 3.0})
+    np.testing.assert_allclose(fitted.elpd_i, norm.logpdf(y, 3), 1e-3)
+
+
+def pointwise(model, *args):
+    samples = Samples.of({"gap": np.full(1, 30, "f4")}, 1)
+    function = trace_marginal_likelihood(Guard(model, samples, None), samples, Arguments(args, {}))
+    (stage,) = function.stages
+    return dict(zip(sorted(function.shapes), stage([jnp.float32(30)], []), strict=True))
+
+
+def test_labels_are_summed_out_given_the_other_observations():
+    """A label for all, one for each group, and one for each row. The classes are far apart."""
+
+    def model(y, other):
+        gap = numpyro.sample("gap", dist.Normal())
+        top = numpyro.sample("top", dist.Bernoulli(0.3), **SUMMED)
+        with numpyro.plate("groups", 2):
+            group = numpyro.sample("group", dist.Bernoulli(0.2 + 0.5 * top), **SUMMED)
+            numpyro.sample("other", dist.Normal(group), obs=other)
+            with numpyro.plate("rows", 2):
+                row = numpyro.sample("row", dist.Bernoulli(0.1 + 0.6 * group), **SUMMED)
+                numpyro.sample("y", dist.Normal(gap * row + top), obs=y)
+
+    y, other = np.array([[0.4, 30.2], [31.0, 29.5]]), np.array([0.2, 1.5])
+    priors, of_y, of_other = [], [], []
+    for top, *labels in itertools.product((0, 1), repeat=7):
+        group, row = np.array(labels[:2]), np.reshape(labels[2:], (2, 2))
+        chances = [(top, 0.3), (group, 0.2 + 0.5 * top), (row, 0.1 + 0.6 * group)]
+        priors.append(sum(np.log(np.where(x, p, 1 - p)).sum() for x, p in chances))
+        of_y.append(norm.logpdf(y, 30 * row + top))
+        of_other.append(norm.logpdf(other, group))
+    joint = np.array(priors) + np.sum(of_y, (1, 2)) + np.sum(of_other, 1)
+    found = pointwise(model, y, other)
+    for name, own in {"y": of_y, "other": of_other}.items():
+        expected = logsumexp(joint) - logsumexp(joint - np.moveaxis(own, 0, -1), -1)
+        np.testing.assert_allclose(found[name], expected, 1e-4)
+
+
+def test_a_label_that_an_observation_rules_out_counts_when_that_is_left_out():
+    def model(y):
+        numpyro.sample("gap", dist.Normal())
+        label = numpyro.sample("label", dist.Bernoulli(0.5), **SUMMED)
+        with numpyro.plate("rows", 2):
+            numpyro.factor("y", jnp.log(jnp.where(y, 0.5 * label, 1 - 0.5 * label)))
+
+    found = pointwise(model, np.array([True, False]))["y"]
+    np.testing.assert_allclose(np.exp(found), [0.125 / 0.75, 0.5], 1e-5)
+
+
+def test_what_cannot_be_summed_out_is_refused():
+    def markov(y):
+        def step(state, y):
+            state = numpyro.sample("state", dist.Bernoulli(0.2 + 0.5 * state), **SUMMED)
+            return state, numpyro.sample("y", dist.Normal(state), obs=y)
+
+        scan(step, 0, y)
+
+    def without_plate(y):
+        label = numpyro.sample("label", dist.Bernoulli(jnp.full(3, 0.5)), **SUMMED)
+        numpyro.sample("y", dist.Normal(label), obs=y)
+
+    def unmarked(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("label", dist.Bernoulli(0.5))), obs=y)
+
+    refusals = {markov: "Markov chain", without_plate: "in no plate", unmarked: "no draws of"}
+    for model, words in refusals.items():
+        with pytest.raises(ValueError, match=words):
+            pointwise(model, jnp.ones(3))

@@ -1,0 +1,202 @@
+"""Expressions of `DrawArray`s against NumPy, over a real store."""
+
+import operator
+import pickle
+import tracemalloc
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpyro.diagnostics import hpdi as stock_hpdi
+from scipy.special import expit
+
+from numpyro_lowmem import DrawArray, SampleCollector, hpdi, open_run, options, summary
+from numpyro_lowmem._arrays import expressions
+from numpyro_lowmem._store.disk import DiskSource
+
+RNG = np.random.default_rng(0)
+SITES = {
+    "x": RNG.normal(size=(3, 11, 4, 6)).astype("f4"),
+    "n": RNG.integers(1, 9, (3, 11, 6)).astype("i4"),
+    "s": RNG.uniform(1, 2, (3, 11)).astype("f4"),
+}
+
+
+def collect(path, sites, **settings):
+    chains, draws = next(iter(sites.values())).shape[:2]
+    with SampleCollector(draws, num_chains=chains, store=path, **settings) as collector:
+        for chain in range(chains):
+            collector.append({name: x[chain] for name, x in sites.items()}, chain)
+    return path
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return open_run(collect(tmp_path_factory.mktemp("lazy") / "run.zarr", SITES, block_size=4))
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    values = RNG.standard_normal((2, 300, 20_000), "f4")
+    path = collect(tmp_path_factory.mktemp("lazy") / "large.zarr", {"u": values}, block_size=10)
+    return open_run(path, memory_budget="8MiB"), values.reshape(600, -1)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    sizes, read = [], DiskSource.read
+    monkeypatch.setattr(DiskSource, "read", lambda *a: sizes.append((x := read(*a)).nbytes) or x)
+    return sizes
+
+
+def random_index(rng, shape, front):
+    def a_slice(size):
+        start = int(rng.integers(-size, size)) if rng.random() < 0.5 else None
+        return slice(start, None, int(rng.choice([1, 1, 2, 3, -1, -2])))
+
+    items = [a_slice(size) for size in shape]
+    axis = rng.integers(len(shape))
+    kinds = [rng.integers(-shape[axis], shape[axis], 5), rng.permutation(shape[axis]) < 2]
+    if axis != front - 1:
+        kinds += [int(rng.integers(-shape[axis], shape[axis]))] * 2
+    items[axis] = kinds[rng.integers(len(kinds))] if rng.random() < 0.6 else items[axis]
+    return (*items, None) if rng.random() < 0.2 else tuple(items)
+
+
+def random_operation(rng, x, front):
+    """A function that takes draws like `x`, lazy or not."""
+    other = rng.uniform(1, 2, [n if rng.random() < 0.6 else 1 for n in x.shape])
+    other = other[(0,) * rng.integers(x.ndim + 1)].astype(rng.choice(["f4", "f8", "i2"]))
+    binary = rng.choice([operator.add, operator.mul, np.maximum, operator.gt, np.hypot])
+    index = random_index(rng, x.shape, front)
+    right = rng.normal(size=(x.shape[-1], 3)[: rng.integers(1, 3)])
+    choices = [
+        lambda x: binary(x, other),
+        lambda x: binary(other, x),
+        lambda x: expit(x * 0.5),
+        lambda x: binary(x, x[::-1]),
+        lambda x: np.where(x > 0.3, x, other),
+        lambda x: (x * 3).astype("i4"),
+        lambda x: divmod(x + 1, 2)[1],
+        *[lambda x: x[index]] * 3,
+    ]
+    if x.ndim > front:
+        choices += [lambda x: x @ right] * 2
+    if x.ndim > front + 1:
+        left = rng.normal(size=(2, x.shape[-2])[rng.integers(2) :])
+        choices += [lambda x: left @ x] * 2
+    return choices[rng.integers(len(choices))]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_expression_loads_nothing_and_has_numpys_values(seed, run, reads, monkeypatch):
+    monkeypatch.setattr(expressions, "_TILE_BYTES", 400)
+    rng = np.random.default_rng(seed)
+    for _ in range(30):
+        name, by_chain = rng.choice(list(SITES)), bool(rng.integers(2))
+        x = run.get_samples(by_chain, lazy=True)[name]
+        values = SITES[name].reshape(x.shape)
+        reads.clear()
+        for _ in range(rng.integers(1, 6)):
+            operation = random_operation(rng, values, 1 if x._merged else 2)
+            x, values = operation(x), operation(values)
+            assert isinstance(x, DrawArray) and (x.shape, x.dtype) == (values.shape, values.dtype)
+        assert not reads
+        close = {"rtol": 2e-3 if x.dtype == "f2" else 1e-4, "atol": 1e-4}
+        np.testing.assert_allclose(np.asarray(pickle.loads(pickle.dumps(x))), values, **close)
+        axis = int(rng.integers(values.ndim))
+        with options(memory_budget=4000):
+            for reduction in (np.mean, np.std, np.max, np.any, np.all):
+                np.testing.assert_allclose(reduction(x, axis), reduction(values, axis), **close)
+        as_floats, expected = x.astype("f8"), np.asarray(x).astype("f8")
+        np.testing.assert_allclose(np.median(as_floats, axis), np.median(expected, axis), **close)
+
+
+def test_sites_combine_whatever_their_chains(run):
+    lazy = run.get_samples(lazy=True)
+    plain = {name: x.reshape(lazy[name].shape) for name, x in SITES.items()}
+    for expression in (
+        lambda z: z["x"] * z["s"][:, None, None] + z["n"][:, None],
+        lambda z: z["n"][5:30] - z["n"][:25],
+        lambda z: z["n"] - z["n"][:1],
+        lambda z: z["n"][::-1] * z["s"][:, None] * np.arange(33)[:, None],
+        lambda z: z["n"][z["s"] > 1.5],
+        lambda z: z["n"][:6] * z["s"][:6],  # NumPy lines these draws up with the columns
+    ):
+        assert isinstance(found := expression(lazy), DrawArray)
+        np.testing.assert_array_equal(found, expression(plain), strict=True)
+    weights = RNG.uniform(size=(2, 33))
+    np.testing.assert_allclose(weights @ lazy["n"], weights @ plain["n"])
+    assert type(lazy["x"][3]) is np.ndarray and type(next(iter(lazy["x"] + 1))) is np.ndarray
+
+
+def test_what_numpy_refuses_is_refused_at_once(run, reads):
+    x = run.get_samples(lazy=True)["x"]
+    for error, expression in (
+        (ValueError, lambda: x + np.ones(5)),
+        (ValueError, lambda: x @ np.ones(5)),
+        (TypeError, lambda: ~x),
+        (IndexError, lambda: x[:, 4]),
+        (IndexError, lambda: x[np.ones(5, bool)]),
+    ):
+        with pytest.raises(error):
+            expression()
+    assert not reads
+
+
+def test_an_operand_is_copied_and_a_long_expression_is_no_deeper(run):
+    x, w = run.get_samples(lazy=True)["x"], np.ones(6)
+    made = [x * w, x @ w, x + jnp.ones(6)]
+    w[:] = 0
+    assert all(np.asarray(y).all() for y in made)
+    y = x
+    for _ in range(600):
+        y = (y + y) / 2
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(y)), x)
+
+
+def test_only_lazy_makes_expressions_and_an_argument_beats_the_option(large, capsys):
+    run, values = large
+    u = run.get_samples()["u"]
+    assert type(u[:5] + 1) is np.ndarray and not capsys.readouterr().err
+    assert type(u + 1) is type(u > 0) is np.ndarray
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "lazy=True" in line and "8.0 MiB" in line
+    with options(lazy=True):
+        assert isinstance(u + 1, DrawArray)
+        assert type(run.get_samples(lazy=False)["u"][:5]) is np.ndarray
+        under_option = run.get_samples()["u"]
+    assert isinstance(under_option + 1, DrawArray)
+
+
+@pytest.mark.parametrize(
+    "analysis",
+    [
+        lambda u: (u > 0).mean(0),
+        lambda u: np.where(u > 0, np.exp(u), u * u).std(0),
+        lambda u: np.asarray(u @ np.ones(20_000)),
+        lambda u: hpdi(np.exp(u)),
+    ],
+)
+def test_an_expression_reads_each_value_once_within_the_budget(analysis, large, reads):
+    run, values = large
+    u = run.get_samples(lazy=True)["u"]
+    tracemalloc.start()
+    found = analysis(u)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert sum(reads) == values.nbytes and peak < 1.2 * 8 * 2**20
+    np.testing.assert_allclose(found, analysis(values), 1e-4)
+
+
+@pytest.mark.parametrize("by_chain", [False, True])
+def test_hpdi_and_summary_are_stocks(by_chain, run):
+    x = run.get_samples(by_chain, lazy=True)["x"] * 2
+    values = np.asarray(x)
+    for axis in (0, 1, -1):
+        with options(memory_budget=2000):
+            found = hpdi(x, 0.6, axis)
+        np.testing.assert_array_equal(found, stock_hpdi(values, 0.6, axis), strict=True)
+    ours, theirs = (summary({"x": draws}, group_by_chain=by_chain)["x"] for draws in (x, values))
+    for name, column in theirs.items():
+        np.testing.assert_allclose(ours[name], column, 1e-5)
