@@ -19,6 +19,23 @@ _PACKAGE = __name__.partition(".")[0]
 
 # What is pickled without being public, and the module that has it now.
 _INNER = {
+    **dict.fromkeys(
+        (
+            "AutoBNAFNormal",
+            "AutoBatchedLowRankMultivariateNormal",
+            "AutoBatchedMultivariateNormal",
+            "AutoDAIS",
+            "AutoDelta",
+            "AutoDiagonalNormal",
+            "AutoIAFNormal",
+            "AutoLaplaceApproximation",
+            "AutoMultivariateNormal",
+            "AutoNormal",
+            "AutoSemiDAIS",
+            "AutoSurrogateLikelihoodDAIS",
+        ),
+        "_svi.autoguides",
+    ),
     "ArraySpec": "_store.arrays",
     "Bucket": "_store.buckets",
     "Budget": "_runtime.budget",

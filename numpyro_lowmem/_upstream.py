@@ -291,6 +291,14 @@ def validating(flag: bool) -> Iterator[None]:
         put(before)
 
 
+def max_tree_depth(kernel: Any, is_warmup: bool) -> int | None:
+    """That of NUTS, which may be given one for the warmup and one for after it."""
+    if not isinstance(kernel, numpyro.infer.NUTS):
+        return None
+    depth = kernel._max_tree_depth
+    return int(depth[0 if is_warmup else 1] if isinstance(depth, tuple) else depth)
+
+
 def mass_settings(kernel: Any) -> Any:
     """A kernel's `dense_mass`, if it has one."""
     return getattr(kernel, "_dense_mass", False)

@@ -1,14 +1,16 @@
 """The `numpyro-lowmem` command."""
 
 import argparse
+import dataclasses
 import importlib.util
 import json
 import os
 import sys
 from collections.abc import Sequence
+from typing import get_args
 
 from .._runtime.messages import plain
-from .._runtime.options import checked_options
+from .._runtime.options import IfExists, Options, checked_options
 from .._version import __version__
 from .script import run_script
 
@@ -33,6 +35,12 @@ def _parser() -> argparse.ArgumentParser:
         help="run an unedited script with the drop-ins installed",
         description="Run an unedited script with the drop-ins installed, and exit as it does.",
         allow_abbrev=False,
+    )
+    run.add_argument(
+        "--store", metavar="DIR", help="give each run, fit and prediction a store in this directory"
+    )
+    run.add_argument(
+        "--if-exists", choices=get_args(IfExists), help="what to do with those of an earlier start"
     )
     run.add_argument("--memory-budget", metavar="SIZE", help='such as "2GB"')
     run.add_argument("--device", help='where to compute, such as "cpu" or "gpu:1"')
@@ -92,14 +100,11 @@ def _run(arguments: argparse.Namespace) -> int:
         del sys.path[1]
     elif not os.path.exists(script):
         arguments.refuse(f"there is no file {script!r}")
+    if arguments.if_exists and arguments.store is None:
+        arguments.refuse("--if-exists concerns the stores that --store gives: add --store DIR")
     try:
-        settings = checked_options(
-            arguments.memory_budget,
-            arguments.device,
-            arguments.store_dir,
-            arguments.jit_updates,
-            arguments.lazy,
-        )
+        names = (field.name for field in dataclasses.fields(Options))
+        settings = checked_options(**{name: getattr(arguments, name) for name in names})
     except ValueError as error:
         arguments.refuse(str(error))
     return run_script(script, rest, arguments.is_module, settings)

@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from .._runtime.options import Options
+from .._runtime.options import Options, process_options, set_process_options
 
 _PACKAGE = __name__.partition(".")[0]
 
@@ -20,7 +20,8 @@ def run_script(target: str, arguments: Sequence[str], is_module: bool, settings:
     def install() -> None:
         from .._registry.installing import install
 
-        install(**vars(settings))
+        install()
+        set_process_options(settings.over(process_options()))
 
     if "numpyro" in sys.modules:
         install()

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
@@ -32,6 +32,8 @@ class Block:
     notes: Json = dataclasses.field(default_factory=dict)
     state: Sequence[jax.Array] = ()
     """Arrays that continue the lane from the end of this block, for the commit's checkpoint."""
+    named: Mapping[str, jax.Array] = dataclasses.field(default_factory=dict)
+    """More arrays for the commit, which a reader finds by name."""
 
 
 class Pipeline:
@@ -130,6 +132,7 @@ class Pipeline:
                 arrays = {name: array.copy() for name, array in arrays.items()}
             else:
                 arrays.update({f"state/{i}": to_host(leaf) for i, leaf in enumerate(block.state)})
+                arrays.update({name: to_host(array) for name, array in block.named.items()})
             table.commit(lane, Commit(stop, block.notes, arrays))
 
     def _as_stored(self, number: int, rows: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ whether a commit or a stop is due.
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Self
@@ -163,6 +164,7 @@ class Job:
             is_over = work()
             if self._sink is not None:
                 self._sink.flush()
+                self._record_timing()
         if self._signals.received is None:
             return True
         self._leave(self._signals.received.name, progress())
@@ -171,6 +173,11 @@ class Job:
         self._signals.deliver()
         self._has_told = False  # the user's own handler has returned
         return is_over
+
+    def _record_timing(self) -> None:
+        if (writer := self.sink.writer) is not None and self.target.root is not None:
+            timing = dataclasses.asdict(self.watch.read())
+            writer.amend(writer.table.manifest.info | {"timing": timing})
 
     def _leave(self, cause: str, progress: str | None) -> None:
         if progress is None:
@@ -182,8 +189,9 @@ class Job:
             )
             return
         self.sink.leave()
-        store = as_argument(root)
-        say(f'{stopped} committed. To go on, run it again with store={store}, if_exists="resume".')
+        store = "" if self.target.is_assigned else f"store={as_argument(root)}, "
+        resume = self.target.spelled("resume")
+        say(f"{stopped} committed. To go on, run it again with {store}{resume}.")
 
     def _identify(self, output: Output, subject: Subject) -> tuple[Json, Verdict]:
         """The `info` to write into the manifest, if any, and the verdict on a stored table."""

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Protocol
 
+from .. import _upstream
 from .._arrays.origin import remember_model
 from .._job.job import Job
 from .._results import flaws
@@ -52,6 +53,8 @@ class Driver:
             actions=program.selection.actions,
             removed=program.fields.removed,
             recomputed=recomputed_sites(program),
+            unasked=program.fields.unasked,
+            max_tree_depth=_upstream.max_tree_depth(request.kernel, request.is_warmup),
         )
         self._call = (
             None

@@ -13,6 +13,9 @@ from .._runtime.types import KernelState, Position, PyTree
 from .._store.schema import Schema, children
 from .kernels import Kernel
 
+STATISTICS = ("accept_prob", "adapt_state.step_size", "energy", "num_steps", "potential_energy")
+"""The cheap fields of a state that ArviZ's checks use."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Fields:
@@ -24,6 +27,8 @@ class Fields:
     removed: tuple[str, ...]
     """Sites that are dropped the stock way, with "~z.site" in `extra_fields`."""
     rules: tuple[Rule, ...]
+    unasked: tuple[str, ...] = ()
+    """Those of the `names` that are only for checking the fit later."""
 
     @classmethod
     def of(cls, kernel: Kernel, extra_fields: Sequence[str], rules: tuple[Rule, ...]) -> "Fields":
@@ -60,6 +65,18 @@ class Fields:
                     names[name] = None
         return dataclasses.replace(self, names=tuple(names))
 
+    def with_statistics(self, names: Sequence[str], state: KernelState, chains: int) -> "Fields":
+        """Add those that are one number for each chain, and are neither collected nor dropped."""
+        dropped = {name for r in self.rules if r.action == DROP for name in matches(r, names)}
+        unasked = tuple(
+            name
+            for name in names
+            if getattr(_look_up(state, name), "shape", None) in ((), (chains,))
+            and not any(f"{name}.".startswith(f"{other}.") for other in self.names)
+            and not (name in dropped or self._is_site(name))
+        )
+        return dataclasses.replace(self, names=self.names + unasked, unasked=unasked)
+
     def draw(
         self, state: KernelState, postprocess: Callable[[Position], PyTree], batch: int | None
     ) -> PyTree:
@@ -78,8 +95,8 @@ class Fields:
             is_site = name == self.sample_field
             group = prefix + ("posterior" if is_site else "sample_stats")
             own = leaves_of(draw[name], group, name, is_site=is_site)
-            if not is_site and self._is_site(name):
-                # "z.a" in collect_fields is the site, not its unconstrained value.
+            if not is_site and (self._is_site(name) or name in self.unasked):
+                # No rule reaches these. "z.a" is the site, and not its unconstrained value.
                 own = [dataclasses.replace(leaf, paths=()) for leaf in own]
             leaves.extend(own)
         sites = [path for leaf in leaves if leaf.is_site for path in leaf.paths]

@@ -11,11 +11,13 @@ from .._cluster.executors import check_executor
 from .._collect.choosing import Sites
 from .._collect.moments import Moments
 from .._collect.rules import CollectFields, parse_rules
+from .._job.assigning import assigned
 from .._job.job import Job
 from .._pickles import stable
 from .._results.export import to_datatree
 from .._results.posterior import Posterior
 from .._results.run import Run
+from .._results.saving import save_observed
 from .._runtime.budget import usable_cores
 from .._runtime.devices import move_to, require_one_host
 from .._runtime.forecast import Forecast
@@ -25,7 +27,7 @@ from .._runtime.progress import bars_allowed
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
 from .._runtime.timing import Timing
 from .._runtime.types import Arguments, KernelState, PRNGKey, PyTree
-from .._store.catalog import segment
+from .._store.disk import DiskTable
 from .._store.location import Address, Location, StorePath
 from .._store.manifest import Manifest
 from .._store.target import IfExists, Target
@@ -36,6 +38,7 @@ from .advance import Advance
 from .callbacks import Callback, until_converged
 from .chains import Chains
 from .driver import Driver
+from .fields import STATISTICS
 from .forecast import forecast
 from .kernels import Kernel
 from .program import Program
@@ -71,12 +74,14 @@ class LowMemMCMC(_upstream.StockMCMC):
     :param callback: called with a `Progress` after each block. A true result stops the run.
     :param executor: a `dask.distributed.Client` or a `concurrent.futures.Executor`, whose workers
         run the chains and write them to the store.
+    :param keep_observed: put the observed sites' data into the store too, which may be private.
     """
 
     timing: Timing | None = None
     """Where the time of the latest `run` or `warmup` went. Print it for a table."""
     _executor: Any = None
     _was_told_singly = False
+    _keeps_observed = False
 
     def __init__(
         self,
@@ -98,7 +103,12 @@ class LowMemMCMC(_upstream.StockMCMC):
         block_size: int | None = None,
         callback: Callback | None = None,
         executor: Any = None,
+        keep_observed: bool = False,
     ) -> None:
+        if keep_observed and store is None and current_options().store is None:
+            raise ValueError('keep_observed needs a store to keep it in. Pass store="run.zarr".')
+        if keep_observed and getattr(sampler, "model", None) is None:
+            raise ValueError("keep_observed needs a kernel with a model, and not a potential_fn.")
         whole_number(num_chains, "num_chains")
         self._wants_parallel = chain_method == "parallel"
         if check_executor(executor) is not None:
@@ -121,7 +131,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         # Stock has no bar for a callable chain method, and warns. Ours is outside the program.
         self._draws_bars = progress_bar and callable(chain_method) and bars_allowed()
         self._configure(collect_fields, store, if_exists, memory_budget, block_size, callback)
-        self._executor = executor
+        self._executor, self._keeps_observed = executor, keep_observed
 
     def _configure(
         self,
@@ -193,6 +203,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         kind, target = _upstream.take_request(self), Target()
         if kind != "compile":
             target = self._segments.target(self._target, is_warmup=kind != "run")
+            target = assigned(target, self._options, "mcmc")
         call = Arguments(args, kwargs)
         with self._job(target, call) as job:
             request = self._request(kind, job, job.stored, rng_key, call, extra_fields, init_params)
@@ -217,6 +228,8 @@ class LowMemMCMC(_upstream.StockMCMC):
             finally:
                 self.timing = job.watch.read()
             self._is_complete = driver.is_complete
+            if self._keeps_observed and kind == "run":
+                save_observed(self._results("run"), target)
 
     def forecast(
         self,
@@ -265,10 +278,11 @@ class LowMemMCMC(_upstream.StockMCMC):
 
     def to_run(self) -> Run:
         """The latest call's draws as a `Run`, to select from, map, join or save."""
-        posterior, root = self._results("to_run"), self._target.root
-        if root is None:
+        posterior = self._results("to_run")
+        table = posterior.draws.table
+        if not isinstance(table, DiskTable) or table.temporary is not None:
             return Run(posterior)
-        return Run(posterior, segment(root, self._segments.current), posterior.table_name, root)
+        return Run(posterior, table.location, table.name, self._target.root)
 
     def to_datatree(
         self,
@@ -374,6 +388,7 @@ class LowMemMCMC(_upstream.StockMCMC):
             lifted_bytes=stored.info.get("lifted_bytes") if stored else lifting.LIFTED_BYTES,
             rules=self._rules,
             extra_fields=extra_fields,
+            statistics=_statistics(job.target, stored),
             is_warmup=job.target.table == "warmup",
             block_size=self._block_size,
             later_draws=0 if kind == "run" else self.num_samples // self.thinning,
@@ -413,6 +428,13 @@ class LowMemMCMC(_upstream.StockMCMC):
                 f"{' or '.join(names)}. Call it outside the transformation, or leave that out; "
                 'extra_fields=("~z.site",) drops a site in either case.'
             )
+
+
+def _statistics(target: Target, stored: Manifest | None) -> Sequence[str]:
+    """What a named store keeps unasked. One that is resumed keeps what it began with."""
+    if stored is not None:
+        return stored.info.get("facts", {}).get("unasked", ())
+    return () if target.root is None else STATISTICS
 
 
 def _require_separate_chains(kernel: Kernel, num_chains: int, method: Any) -> None:

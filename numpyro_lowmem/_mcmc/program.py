@@ -63,7 +63,9 @@ class Program:
         self.device = device or device_of(self.given_state)
         """The chosen one, or else that of the data which the model closes over."""
         self.arguments, self.join = split_arguments(request.call, request.jit_model_args)
-        self.fields = fields.resolve(chains.of_chain(self.given_state))
+        self.fields = fields.resolve(chains.of_chain(self.given_state)).with_statistics(
+            request.statistics, chains.of_chain(self.given_state), request.chains.count
+        )
 
         self._step = self.step_function()
         watch = supports.SupportWatch()

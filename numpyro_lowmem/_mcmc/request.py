@@ -35,6 +35,8 @@ class Request:
     """Constants of this size or more are passed in."""
     rules: tuple[Rule, ...]
     extra_fields: Sequence[str]
+    statistics: Sequence[str]
+    """Fields to collect unasked, where the kernel has them."""
     is_warmup: bool
 
     block_size: int | None

@@ -16,6 +16,7 @@ from .._cluster.executors import check_executor
 from .._collect.moments import Moments, read_moments
 from .._collect.output import Output
 from .._collect.rules import CollectFields, parse_rules
+from .._job.assigning import assigned
 from .._job.job import Job
 from .._map.filling import fill
 from .._map.guard import Guard
@@ -153,7 +154,8 @@ class BatchedPredictive(Predictive):
         if _upstream.is_tracing() or _upstream.runs_eagerly():
             return self._as_stock(rng_key, args, kwargs)
         samples = self._samples()
-        with self._job(samples, Arguments(args, kwargs)) as job:
+        target = assigned(self._target, self._options, "prediction")
+        with self._job(target, samples, Arguments(args, kwargs)) as job:
             try:
                 prediction = self._prediction(job, samples, rng_key, args, kwargs)
                 mapped, origin = self._predict(job, prediction)
@@ -169,7 +171,7 @@ class BatchedPredictive(Predictive):
         """
         require_model_arguments(self.model, Arguments(args, kwargs))
         samples = self._samples()
-        with self._job(samples, Arguments(args, kwargs)) as job:
+        with self._job(self._target, samples, Arguments(args, kwargs)) as job:
             traced = self._prediction(job, samples, jax.random.key(0), args, kwargs).trace()
             mapper, exact = traced.mapper(job, self._programs), self._batch_size is not None
             return forecast(mapper, self._output(job, traced), exact)
@@ -218,10 +220,10 @@ class BatchedPredictive(Predictive):
         stock.model = Guard(self.model, samples, self._redraw)
         return Predictive.__call__(stock, rng_key, *args, **kwargs)
 
-    def _job(self, samples: Samples, call: Arguments) -> Job:
+    def _job(self, target: Target, samples: Samples, call: Arguments) -> Job:
         is_posterior = bool(samples.arrays) or self.guide is not None
         group = self._group or ("posterior_predictive" if is_posterior else "prior_predictive")
-        target = choose_target(self._target, group, self._calls, samples)
+        target = choose_target(target, group, 0 if target.is_assigned else self._calls, samples)
         return Job(
             self._options,
             target=target,

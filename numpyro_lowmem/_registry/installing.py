@@ -7,7 +7,13 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from .._pickles import stable
-from .._runtime.options import Options, checked_options, process_options, set_process_options
+from .._runtime.options import (
+    IfExists,
+    Options,
+    checked_options,
+    process_options,
+    set_process_options,
+)
 from .._runtime.sizes import Bytes
 from .._runtime.types import DeviceName
 from . import table
@@ -45,6 +51,8 @@ def install(
     store_dir: str | os.PathLike[str] | None = None,
     jit_updates: bool | None = None,
     lazy: bool | None = None,
+    store: str | os.PathLike[str] | None = None,
+    if_exists: IfExists | None = None,
     packages: Collection[str] | str = (),
 ) -> Installation:
     """Make NumPyro's names lead to the drop-ins, in every thread, until `uninstall`.
@@ -59,7 +67,15 @@ def install(
     :param packages: modules of your own that have imported the stock names already. Libraries in
         site-packages, and whatever is imported later, need no mention.
     """
-    settings = checked_options(memory_budget, device, store_dir, jit_updates, lazy)
+    settings = checked_options(
+        memory_budget=memory_budget,
+        device=device,
+        store_dir=store_dir,
+        jit_updates=jit_updates,
+        lazy=lazy,
+        store=store,
+        if_exists=if_exists,
+    )
     named = frozenset([packages] if isinstance(packages, str) else packages)
     for name in named:
         importlib.import_module(name)  # a misspelt name must not pass for a swapped one

@@ -11,6 +11,7 @@ from .._diagnostics.table import print_summary
 from .._mcmc.mcmc import LowMemMCMC
 from .._predict.likelihood import log_likelihood
 from .._predict.predictive import BatchedPredictive
+from .._svi.autoguides import DROP_INS
 from .._svi.guide import AutoLowRank
 from .._svi.svi import LowMemSVI
 
@@ -20,6 +21,7 @@ _table: dict[Any, Any] = {
     numpyro.infer.Predictive: BatchedPredictive,
     numpyro.infer.log_likelihood: log_likelihood,
     numpyro.infer.autoguide.AutoLowRankMultivariateNormal: AutoLowRank,
+    **DROP_INS,
     numpyro.diagnostics.hpdi: hpdi,
     numpyro.diagnostics.summary: summary,
     numpyro.diagnostics.print_summary: print_summary,

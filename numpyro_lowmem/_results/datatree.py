@@ -88,13 +88,15 @@ class TreeBuilder:
             variables[name] = xarray.Variable(dims, values, encoding=preferred)
         self._add(group, variables)
 
-    def add_stats(self, group: str, fields: Mapping[str, Any]) -> None:
+    def add_stats(self, group: str, fields: Mapping[str, Any], max_tree_depth: int | None) -> None:
         """Add extra fields, under ArviZ's names."""
         stats = {_ARVIZ_NAMES.get(name, name): draws for name, draws in fields.items()}
         if "potential_energy" in stats:
             stats["lp"] = -np.asarray(stats.pop("potential_energy"))
         if "n_steps" in stats:
             stats["tree_depth"] = np.frexp(np.asarray(stats["n_steps"]))[1]
+            if max_tree_depth is not None:
+                stats["reached_max_tree_depth"] = stats["tree_depth"] >= max_tree_depth
         self.add_draws(group, stats, {})
 
     def add_given(self, group: str, arrays: Any, chains: int, draws: int, plates: Any) -> None:

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from .._arrays.draw_array import DrawArray
 from .._map.samples import Samples
 from .._runtime.extras import require_extra
 from .._runtime.messages import warn
 from .._tracing.models import plate_dims, trace_at_fixed_point
+from . import observed
 from .computed import ComputedSource
 from .model_call import ModelCall
 from .posterior import Posterior
@@ -32,21 +32,20 @@ def to_datatree(
     builder = TreeBuilder(coords or {}, dims or {}, chunks, posterior.draws.budget.in_force())
     chains, draws = posterior.draws.table.layout.num_chains, posterior.draws.count
     plates = dict(posterior.facts.dims)
-    if call is not None and (changed := call.changes()):
+    siblings = posterior.siblings()
+    if (kept := siblings.pop(observed.TABLE, None)) is not None and kept.draws.count:
+        builder.add_data("observed_data", observed.stored_values(kept), kept.facts.dims)
+        plates = posterior.plates()
+    elif call is not None and (changed := call.changes()):
         warn(
             f"observed_data is left out: the model's data has changed since the run ({changed[0]})."
         )
     elif call is not None:
         trace = trace_at_fixed_point(call.model, call.arguments)
         plates = plate_dims(trace)
-        observed = {
-            name: site["value"]
-            for name, site in trace.items()
-            if site["type"] == "sample" and site["is_observed"] and np.size(site["value"])
-        }
-        builder.add_data("observed_data", observed, plates)
+        builder.add_data("observed_data", observed.observed_values(trace), plates)
 
-    for table, part in {**posterior.siblings(), posterior.table_name: posterior}.items():
+    for table, part in {**siblings, posterior.table_name: posterior}.items():
         if part.draws.count or part is posterior:
             is_short = len(part.draws.table.counts) == chains and part.draws.count < draws
             if table.startswith("posterior_") and is_short:
@@ -58,7 +57,8 @@ def to_datatree(
             group = f"{prefix}posterior" if table in ("draws", "warmup") else table
             own = {**plates, **part.facts.dims}
             builder.add_draws(group, part.lazy_samples(), own, part.facts.sample_field or "draws")
-            builder.add_stats(f"{prefix}sample_stats", part.lazy_extra_fields())
+            stats = part.lazy_extra_fields()
+            builder.add_stats(f"{prefix}sample_stats", stats, part.facts.max_tree_depth)
 
     if log_likelihood is True:
         builder.add_draws("log_likelihood", _lazy_likelihood(posterior, call), plates)

@@ -28,7 +28,7 @@ def join(posteriors: Sequence[Posterior], dim: str) -> Posterior:
     views, facts = zip(*(posterior.as_view() for posterior in posteriors), strict=True)
     _require_same_sites(views, facts)
     _require_same_length(views, axis)
-    views = _lined_up(views, facts[0])
+    views = _lined_up(views, facts)
     _refuse_copies(views, axis)
 
     fields = [_common(same) for same in zip(*(v.schema.fields for v in views), strict=True)]
@@ -49,10 +49,10 @@ def join(posteriors: Sequence[Posterior], dim: str) -> Posterior:
         stores=frozenset().union(*(v.stores for v in views)),
         is_complete=all(v.is_complete for v in views),
     )
-    call = first.call if is_one_fit else None
-    return dataclasses.replace(
-        first, draws=Draws(view, first.draws.budget), facts=facts[0], call=call
-    )
+    call, own = first.call if is_one_fit else None, facts[0]
+    if len({its.max_tree_depth for its in facts}) > 1:
+        own = dataclasses.replace(own, max_tree_depth=None)
+    return dataclasses.replace(first, draws=Draws(view, first.draws.budget), facts=own, call=call)
 
 
 def _require_same_sites(views: Sequence[ViewTable], facts: Sequence[RunFacts]) -> None:
@@ -91,7 +91,7 @@ def _require_same_length(views: Sequence[ViewTable], axis: int) -> None:
         )
 
 
-def _lined_up(views: Sequence[ViewTable], facts: RunFacts) -> tuple[ViewTable, ...]:
+def _lined_up(views: Sequence[ViewTable], facts: Sequence[RunFacts]) -> tuple[ViewTable, ...]:
     """The same fields in the same order. A statistic that some runs lack is left out."""
     numbers = [
         {(n in sites, field.name, _kind(field)): n for n, field in enumerate(view.schema.fields)}
@@ -99,11 +99,17 @@ def _lined_up(views: Sequence[ViewTable], facts: RunFacts) -> tuple[ViewTable, .
         for sites in [view.sites]
     ]
     shared = [key for key in numbers[0] if all(key in own for own in numbers)]
-    if partial := sorted({key[1] for own in numbers for key in own if key not in shared}):
+    asked = {
+        key
+        for own, its in zip(numbers, facts, strict=True)
+        for key in own
+        if key[1] not in its.unasked
+    }
+    if partial := sorted({name for _, name, _ in asked - set(shared)}):
         say(f"the extra field {listing(partial)} is not alike in every run, so it is left out.")
     skeleton = pruned(views[0].schema.skeleton, [numbers[0][key] for key in shared])
-    if facts.sample_field is not None:
-        skeleton = {facts.sample_field: {}} | skeleton
+    if (sample_field := facts[0].sample_field) is not None:
+        skeleton = {sample_field: {}} | skeleton
     return tuple(
         view.with_fields([own[key] for key in shared], None if number else skeleton)
         for number, (view, own) in enumerate(zip(views, numbers, strict=True))

@@ -25,6 +25,7 @@ from .._runtime.devices import as_host_array
 from .._runtime.hardware import computing_on, host_device
 from .._runtime.messages import listing
 from .._runtime.sizes import MiB
+from .._runtime.timing import Timing
 from .._runtime.types import Json, Position, PyTree
 from .._store import reading
 from .._store.catalog import Catalog
@@ -34,6 +35,7 @@ from .._store.location import Address, Location
 from .._store.protocol import Layout
 from .._store.reading import Draws, to_numpy
 from .._store.schema import Field, Schema, storable
+from .._tracing.models import plate_dims, trace_at_fixed_point
 from . import flaws
 from .computed import ComputedSource
 from .model_call import ModelCall
@@ -55,6 +57,9 @@ class RunFacts:
     """The plate of each axis of a site."""
     recomputed: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     """The shape and dtype of each site that is rebuilt from the latents."""
+    unasked: Sequence[str] = ()
+    """The extra fields that are kept only for `to_datatree`."""
+    max_tree_depth: int | None = None
 
     @property
     def absent_latents(self) -> dict[str, str]:
@@ -75,6 +80,8 @@ class RunFacts:
         actions: dict[str, str],
         removed: Sequence[str],
         recomputed: dict[str, dict[str, Any]],
+        unasked: Sequence[str],
+        max_tree_depth: int | None,
     ) -> "RunFacts":
         absent = {
             name: "extra_fields" if f"{sample_field}.{name}" in removed else action
@@ -82,7 +89,7 @@ class RunFacts:
             if action in (DROP, MOMENTS)
         }
         latents = list(map(str, position)) if isinstance(position, dict) else None
-        return cls(sample_field, latents, absent, recomputed=recomputed)
+        return cls(sample_field, latents, absent, {}, recomputed, unasked, max_tree_depth)
 
 
 @stable
@@ -154,6 +161,20 @@ class Posterior:
         )
         return view, facts
 
+    def plates(self) -> dict[str, list[str | None]]:
+        """The plate of each axis of a site. A run that has just been sampled asks its model."""
+        if self.facts.dims or self.call is None or self.call.changes():
+            return self.facts.dims
+        return plate_dims(trace_at_fixed_point(self.call.model, self.call.arguments))
+
+    @property
+    def timing(self) -> Timing | None:
+        known = self._info.get("timing")
+        try:
+            return Timing(**{f.name: known[f.name] for f in dataclasses.fields(Timing)})  # type: ignore[index]
+        except (KeyError, TypeError):
+            return None
+
     def in_numpy(self) -> "Posterior":
         return dataclasses.replace(self, as_numpy=True)
 
@@ -175,7 +196,10 @@ class Posterior:
         return remember(to_numpy(self.get_samples(group_by_chain)), self.origin)
 
     def get_extra_fields(self, group_by_chain: bool) -> dict[str, Any]:
-        return self._delivered(self._tree(group_by_chain, self._extras, lazy=False))
+        def asked(skeleton: Any) -> dict[str, Any]:
+            return {n: x for n, x in self._extras(skeleton).items() if n not in self.facts.unasked}
+
+        return self._delivered(self._tree(group_by_chain, asked, lazy=False))
 
     def get_moments(self, group_by_chain: bool) -> dict[str, Moments]:
         return read_moments(self.draws.table, group_by_chain)

@@ -19,10 +19,12 @@ from .._runtime.hardware import resolve_device
 from .._runtime.messages import listing, plain, say
 from .._runtime.options import current_options
 from .._runtime.sizes import Bytes
+from .._runtime.timing import Timing
 from .._runtime.types import Model
 from .._store.catalog import Catalog, segments
 from .._store.disk import DiskTable
 from .._store.location import Address, Location, StorePath
+from .._store.params import read_params
 from .._store.target import IfExists, Target, is_prior_check
 from .._tracing.arguments import checked_call
 from .export import to_datatree
@@ -102,6 +104,11 @@ class Run:
         return min(self.num_draws) == self.total_draws
 
     @property
+    def timing(self) -> Timing | None:
+        """Where the time went in the latest call that wrote to its store, and was not killed."""
+        return self._posterior.timing
+
+    @property
     def segments(self) -> list["Run"]:
         """A `Run` for each call of `run` on the object that wrote the store, this one too."""
         if self._location is None:
@@ -167,6 +174,13 @@ class Run:
     def get_moments(self, group_by_chain: bool = False) -> dict[str, Moments]:
         """The mean and variance of each site that is kept as `"moments"`, at the latest commit."""
         return self._posterior.get_moments(group_by_chain)
+
+    def get_params(self) -> dict[str, Any]:
+        """The params of the fit in this store, as `fit` would return them at its latest commit."""
+        tables = [] if self._location is None else Catalog.require(self._location).tables
+        if self._location is None or "fit" not in tables:
+            raise ValueError(f"{self!r} has no params. A store of LowMemSVI.fit has them.")
+        return read_params(DiskTable(self._location, "fit"))
 
     def to_numpy(self, group_by_chain: bool = False) -> Any:
         """The draws as NumPy arrays, or a `MemoryError` with their size if they cannot fit."""

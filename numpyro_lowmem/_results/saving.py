@@ -10,9 +10,12 @@ from .._collect.output import Output
 from .._collect.selection import Selection
 from .._map.filling import bar
 from .._runtime.messages import listing, say
+from .._store.catalog import Catalog
 from .._store.disk import DiskTable
 from .._store.target import Target, open_table
 from .._store.writer import DiskWriter
+from .._tracing.models import trace_at_fixed_point
+from . import observed
 from .export import to_datatree
 from .netcdf import write_netcdf
 from .posterior import Posterior
@@ -60,6 +63,19 @@ def save_netcdf(posterior: Posterior, name: str, overwrite: bool) -> None:
     write_netcdf(tree, path, posterior.draws.budget.in_force())
 
 
+def save_observed(posterior: Posterior, target: Target) -> None:
+    """Add the model's data beside the draws that have just been written, unless it is there."""
+    if posterior.call is None or target.root is None:
+        return
+    if not Catalog.require(target.location).tables.get(observed.TABLE):
+        posterior.call.require_unchanged()
+        trace = trace_at_fixed_point(posterior.call.model, posterior.call.arguments)
+        beside = dataclasses.replace(
+            target, table=observed.TABLE, joins=True, if_exists="overwrite"
+        )
+        _write(observed.as_table(trace, posterior.draws.budget), beside)
+
+
 def refuse_own_store(view: ViewTable, target: Target) -> None:
     if target.root is None or target.if_exists != "overwrite":
         return
@@ -84,8 +100,7 @@ def _write(posterior: Posterior, target: Target) -> None:
         target=target,
         budget=posterior.draws.budget.in_force(),
     )
-    output.require_budget()
-    manifest = output.manifest({**view.info, "facts": dataclasses.asdict(facts)})
+    manifest = output.manifest({**view.info, "facts": vars(facts) | {"dims": posterior.plates()}})
     writer = open_table(target, manifest, record_bytes=output.record_bytes)
     assert isinstance(writer, DiskWriter)
     size, fields = output.layout.block_size, view.schema.fields

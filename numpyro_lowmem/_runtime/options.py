@@ -5,13 +5,16 @@ import dataclasses
 import os
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from .._pickles import stable
+from .assigning import StoreSequence
 from .sizes import Bytes, parse_bytes
 
 if TYPE_CHECKING:  # the command sets options before a script has configured JAX
     from .types import DeviceName
+
+IfExists = Literal["error", "resume", "overwrite"]
 
 
 @stable
@@ -24,6 +27,12 @@ class Options:
     store_dir: str | None = None
     jit_updates: bool | None = None
     lazy: bool | None = None
+    store: StoreSequence | None = None
+    if_exists: IfExists | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The order of the calls belongs to this process.
+        return {**vars(self), "store": None, "if_exists": None}
 
     def over(self, base: "Options") -> "Options":
         """These settings, with `base` filling the gaps."""
@@ -52,12 +61,20 @@ def set_process_options(settings: Options) -> None:
     _process = settings
 
 
+def check_if_exists(if_exists: object) -> None:
+    if if_exists not in get_args(IfExists):
+        raise ValueError(f'if_exists must be "error", "resume" or "overwrite", not {if_exists!r}.')
+
+
 def checked_options(
+    *,
     memory_budget: Bytes | None,
     device: Any,
     store_dir: str | os.PathLike[str] | None,
     jit_updates: bool | None,
     lazy: bool | None,
+    store: str | os.PathLike[str] | None,
+    if_exists: IfExists | None,
 ) -> Options:
     """A layer from a user's arguments. The device waits until a backend may be started."""
     if store_dir is not None and "://" in os.fspath(store_dir):
@@ -65,12 +82,16 @@ def checked_options(
             f"store_dir must be a local directory, not {store_dir!r}: temporary stores are deleted "
             "on exit. To keep draws in a bucket, pass store=."
         )
+    if if_exists is not None:
+        check_if_exists(if_exists)
     return Options(
         memory_budget=None if memory_budget is None else parse_bytes(memory_budget),
         device=device,
         store_dir=None if store_dir is None else os.path.abspath(os.path.expanduser(store_dir)),
         jit_updates=jit_updates,
         lazy=lazy,
+        store=None if store is None else StoreSequence(store),
+        if_exists=if_exists,
     )
 
 
@@ -83,6 +104,8 @@ def options(
     store_dir: str | os.PathLike[str] | None = None,
     jit_updates: bool | None = None,
     lazy: bool | None = None,
+    store: str | os.PathLike[str] | None = None,
+    if_exists: IfExists | None = None,
 ) -> Iterator[None]:
     """Set defaults inside a `with` block. Blocks nest, and an explicit argument always wins.
 
@@ -91,8 +114,20 @@ def options(
     :param store_dir: the directory in which temporary stores are made.
     :param jit_updates: whether `LowMemSVI.update` and its kin compile themselves.
     :param lazy: whether every site comes as a `DrawArray`, whose arithmetic loads nothing.
+    :param store: a directory in which each run, fit and prediction that has no store gets one, by
+        the order of the calls.
+    :param if_exists: `"error"`, `"resume"` or `"overwrite"`, for those stores alone.
     """
-    with layered(checked_options(memory_budget, device, store_dir, jit_updates, lazy)):
+    layer = checked_options(
+        memory_budget=memory_budget,
+        device=device,
+        store_dir=store_dir,
+        jit_updates=jit_updates,
+        lazy=lazy,
+        store=store,
+        if_exists=if_exists,
+    )
+    with layered(layer):
         yield
 
 

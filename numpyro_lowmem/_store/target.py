@@ -3,10 +3,10 @@
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Literal, get_args
 
 from .._pickles import stable
 from .._runtime.messages import listing, plain
+from .._runtime.options import IfExists as IfExists, check_if_exists
 from .._runtime.sizes import format_bytes
 from . import erasing, limits
 from .catalog import Catalog, segment, segments
@@ -21,9 +21,11 @@ from .temporary import TemporaryStore
 from .verify import missing_files
 from .writer import DiskWriter, create_table
 
-IfExists = Literal["error", "resume", "overwrite"]
-
 _MOST_LISTED = 1000
+_SET_THE_SEED = (
+    " A script without a fixed seed makes another run each time: set its seed, as by "
+    "random_seed= in PyMC and Bambi, and that of any data that it simulates."
+)
 _MORE_CHAINS = (
     " To add chains, sample them into another store with another key, and join the two with "
     "concat([open_run(first), open_run(second)])."
@@ -42,12 +44,11 @@ class Target:
     segment: int = 0
     joins: bool = False
     """Whether the table is added to a store. Then `if_exists` concerns the table alone."""
+    is_assigned: bool = False
+    """Whether `options(store=...)` chose the root, for a script that names none."""
 
     def __post_init__(self) -> None:
-        if self.if_exists not in get_args(IfExists):
-            raise ValueError(
-                f'if_exists must be "error", "resume" or "overwrite", not {self.if_exists!r}.'
-            )
+        check_if_exists(self.if_exists)
         if self.root is None and self.if_exists == "resume":
             raise ValueError(
                 'if_exists="resume" needs a store to resume from. Pass store="run.zarr".'
@@ -66,6 +67,11 @@ class Target:
     @property
     def replaces_store(self) -> bool:
         return self.if_exists == "overwrite" and not self.joins
+
+    def spelled(self, if_exists: IfExists) -> str:
+        """How the user would ask for this."""
+        argument = f'if_exists="{if_exists}"'
+        return f"the option {argument} (--if-exists {if_exists})" if self.is_assigned else argument
 
     def inspect(self) -> Manifest | None:
         """Refuse a path that is not ours to write, and return the table to resume, if any.
@@ -89,8 +95,8 @@ class Target:
         if taken and self.if_exists == "error":
             what = f"{self.table!r} draws" if self.joins else "a run"
             raise FileExistsError(
-                f'{location} already holds {what}. Pass if_exists="resume" to continue or load, '
-                'if_exists="overwrite" to replace, or choose another path.'
+                f"{location} already holds {what}. Pass {self.spelled('resume')} to continue or "
+                f"load, {self.spelled('overwrite')} to replace, or choose another path."
             )
         if not taken or self.if_exists != "resume":
             return None
@@ -218,11 +224,15 @@ def mismatch(target: Target, faults: list[str]) -> ResumeError:
     """The refusal to resume a different run."""
     lines = "".join(f"\n  - {plain(fault)}" for fault in faults[:12])
     more = f"\n  - and {len(faults) - 12} more" if len(faults) > 12 else ""
-    chains = _MORE_CHAINS if any(fault.startswith("num_chains") for fault in faults) else ""
+    advice = ""
+    if any(fault.startswith("num_chains") for fault in faults):
+        advice = _MORE_CHAINS
+    elif target.is_assigned or any(fault.startswith(("rng_key", "the key")) for fault in faults):
+        advice = _SET_THE_SEED
     return ResumeError(
         f"Cannot resume {target.location}: it holds a different run."
         f"{lines}{more}\nThe store is untouched. Undo the change, choose another path, or pass "
-        f'if_exists="overwrite" to start again.{chains}'
+        f"{target.spelled('overwrite')} to start again.{advice}"
     )
 
 

@@ -195,7 +195,10 @@ class DiskWriter(TableWriter):
 
     def amend(self, info: Json) -> None:
         """Replace what the manifest says of the run."""
-        self._replace_manifest(dataclasses.replace(self.table.manifest, info=info))
+        self._claim.check()
+        manifest = dataclasses.replace(self.table.manifest, info=info)
+        self._location.write(manifest_key(self.table.name), manifest.encode())
+        self.table.manifest = manifest
 
     def close(self) -> Readable:
         try:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpyro.infer.svi import SVIState
+from numpyro.infer import SVI
 
 from .._collect.output import Output
 from .._collect.pipeline import Block, restore_state
@@ -18,6 +18,7 @@ from .._pickles import stable
 from .._runtime.forecast import tree_bytes
 from .._runtime.messages import warn
 from .._runtime.progress import bars_allowed, progress_bar
+from .._store.params import describe_params
 from .loop import MOST_STEPS_PER_CALL, Loop
 from .stacks import Stack, Stacks
 
@@ -52,7 +53,7 @@ class Fitting:
     loop: Loop
     num_steps: int
     stacks: Stacks
-    get_params: Callable[[SVIState], dict[str, Any]]
+    svi: SVI
     on_bad_step: Callable[[int, Any], bool]
     """Told the step and the loss that were refused. A true result goes on without the guard."""
     show_bar: bool
@@ -81,6 +82,7 @@ class Fitting:
         self._has_store = True
         if (commit := table.last_commit(0)).count:
             self.loop.carry = restore_state(self.loop.shapes, commit)
+            self._guard = commit.notes.get("guard", True)
             rows = slice(0, 1), slice(0, commit.count)
             self._losses = np.array(table.source(0, commit.count).read(rows)[0])
 
@@ -92,6 +94,13 @@ class Fitting:
             with self.stacks.reading(self.loop.step, self.num_steps):
                 self.job.run(self._work, self._progress)
         return self._so_far(), self._stopped if self.loop.step < self.num_steps else None
+
+    def result_params(self) -> dict[str, Any]:
+        """The best so far if those are kept, and otherwise the latest."""
+        carry = self.loop.carry
+        if self.loop.rules.keep_best and math.isfinite(carry.lowest):
+            return self.svi.constrain_fn(carry.best)
+        return self.svi.get_params(carry.state)
 
     @property
     def _is_over(self) -> bool:
@@ -154,7 +163,7 @@ class Fitting:
             losses=self._so_far(),
             smoothed_loss=float(loop.carry.smoothed),
             best_step=int(loop.carry.best_step),
-            _params=lambda: jax.tree.map(jax.numpy.copy, self.get_params(loop.carry.state)),
+            _params=lambda: jax.tree.map(jax.numpy.copy, self.svi.get_params(loop.carry.state)),
         )
         try:
             with loop.watch.measuring("callback"):
@@ -174,10 +183,12 @@ class Fitting:
             return
         sink, step = self.job.sink, self.loop.step
         if new := step - sink.counts[0]:
-            notes = {"batches": self.stacks.checksum(step)}
             state = jax.tree.leaves(self.loop.carry)
+            params, named = describe_params(self.result_params(), state)
+            notes = {"batches": self.stacks.checksum(step), "params": params, "guard": self._guard}
+            losses = [self._so_far()[-new:]]
             with self.loop.watch.measuring("waiting_on_store"):
-                sink.submit(Block(0, new, [self._so_far()[-new:]], notes=notes, state=state))
+                sink.submit(Block(0, new, losses, notes=notes, state=state, named=named))
                 sink.flush()
             self.job.policy.note_commit()
 

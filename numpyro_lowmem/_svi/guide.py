@@ -1,7 +1,5 @@
 """`AutoLowRank`: stock's low-rank guide, without its copies."""
 
-import functools
-import math
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,19 +13,11 @@ from numpyro.infer import init_to_uniform
 from numpyro.infer.autoguide import AutoLowRankMultivariateNormal
 
 from .. import _upstream
-from .._job.surroundings import in_force
 from .._lowrank import rank as ranks
 from .._lowrank.gaussian import LowRankAffine, ScaledLowRankNormal
-from .._map.mapping import map_draws
-from .._map.samples import Samples
 from .._pickles import stable
-from .._runtime.devices import to_host
-from .._runtime.options import Options
-from .._runtime.sizes import Bytes, MiB, parse_bytes, whole_number
-from .._runtime.types import PRNGKey
-
-# Up to this size, draws are made at once, and are then the stock guide's.
-_ONE_BATCH_BYTES = 32 * MiB
+from .._runtime.sizes import Bytes, parse_bytes, whole_number
+from .sampling import BatchedSampling
 
 _fresh_factors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -38,7 +28,7 @@ def is_fresh_factor(array: Any) -> bool:
 
 
 @stable
-class AutoLowRank(_upstream.GuideHooks, AutoLowRankMultivariateNormal):
+class AutoLowRank(BatchedSampling, _upstream.GuideHooks, AutoLowRankMultivariateNormal):
     """`AutoLowRankMultivariateNormal` in O(D·rank) memory, with no copy of its factor.
 
     The family and the parameters are stock's, so saved params move both ways.
@@ -112,35 +102,6 @@ class AutoLowRank(_upstream.GuideHooks, AutoLowRankMultivariateNormal):
         marginal = Normal(posterior.loc, jnp.sqrt(posterior.variance))
         latent = marginal.icdf(jnp.asarray(quantiles)[..., None])
         return _upstream.constrain_latent(self, latent, params)
-
-    def sample_posterior(
-        self,
-        rng_key: PRNGKey,
-        params: Mapping[str, Any],
-        *args: Any,
-        sample_shape: tuple[int, ...] = (),
-        **kwargs: Any,
-    ) -> dict[str, Any]:
-        """Draws of the latents and the deterministic sites.
-
-        Beyond 32 MiB of latents they are made in batches, from one key per draw, and come back
-        as from `LowMemMCMC.get_samples`: on the host, or in a temporary store.
-        """
-        shape, posterior = tuple(sample_shape), self.get_posterior(params)
-        count = math.prod(shape)
-        if count <= 1 or count * posterior.loc.nbytes <= _ONE_BATCH_BYTES or _upstream.is_tracing():
-            return super().sample_posterior(rng_key, params, *args, sample_shape=shape, **kwargs)
-        keys = to_host(jax.random.split(rng_key, count))
-        samples = Samples.of({"key": keys.reshape(*shape, -1)}, len(shape))
-        wrap = functools.partial(jax.random.wrap_key_data, impl=jax.random.key_impl(rng_key))
-
-        def one_draw(draw: dict[str, Any]) -> dict[str, Any]:
-            return _upstream.constrain_latent(self, posterior.sample(wrap(draw["key"])), params)
-
-        with in_force(Options(), data=params):
-            function = samples.trace(one_draw)
-            mapped = map_draws(function, samples, owner=self, group="posterior", label="sampling")
-        return mapped.tree()
 
     def _names(self) -> list[str]:
         return [f"{self.prefix}_{name}" for name in ("loc", "cov_factor", "scale")]

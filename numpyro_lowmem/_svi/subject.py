@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from numpyro.infer import SVI
+from numpyro.infer.svi import SVIState
 
 from .._job import probing, released
 from .._job.recognising import described_data
@@ -16,7 +17,7 @@ from .._job.surroundings import environment
 from .._runtime.devices import to_host
 from .._runtime.types import Arguments, Device, Json, PRNGKey, PyTree
 from .._store.disk import DiskTable
-from .._tracing.digests import constructor_settings, describe
+from .._tracing.digests import constructor_settings, describe, tree_digest
 from .._tracing.traced import Traced
 from .._version import __version__
 from .feed import Feed
@@ -33,7 +34,7 @@ _OPTIMISER_TOLERANCE = 1e-3
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Fit:
-    """What one call of `fit` was given, and what it has made of that."""
+    """What one call of `fit` or `run` was given, and what it has made of that."""
 
     svi: SVI
     """As the user made it."""
@@ -47,6 +48,8 @@ class Fit:
     init_params: PyTree
     feed: Feed | None
     loop: Loop
+    init_state: SVIState | None = None
+    forward_mode: bool = False
 
 
 class _Params(Inputs):
@@ -124,6 +127,8 @@ def _is_from(owner: object, *packages: str) -> bool:
 
 def _settings(fit: Fit) -> dict[str, Any]:
     given = {"rng_key": fit.rng_key, "init_params": fit.init_params, **vars(fit.loop.rules)}
+    if fit.init_state is not None:
+        given["init_state"] = tree_digest(fit.init_state)
     return given if fit.feed is None else given | {"batch_size": fit.feed.batch_size}
 
 
@@ -134,7 +139,8 @@ def _described(given: Mapping[str, Any]) -> dict[str, str]:
 def _step(fit: Fit, first: PendingState) -> Traced:
     args, kwargs = fit.example_call
     method = fit.scaled.update if fit.loop.rules.guarded else fit.scaled.stable_update
-    return Traced.of(lambda state: method(state, *args, **kwargs), first.shapes)
+    mode = {"forward_mode_differentiation": fit.forward_mode}
+    return Traced.of(lambda state: method(state, *args, **mode, **kwargs), first.shapes)
 
 
 def _optimiser_function(optimiser: Any, params: PyTree) -> UserFunction:

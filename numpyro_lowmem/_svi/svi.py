@@ -17,6 +17,7 @@ from numpyro.infer import SVI
 from numpyro.infer.svi import SVIRunResult, SVIState
 
 from .. import _upstream
+from .._job.assigning import assigned
 from .._job.job import Job
 from .._job.surroundings import in_force
 from .._pickles import stable
@@ -139,18 +140,22 @@ class LowMemSVI(SVI):
                 **kwargs,
             )
         self.last_good_state = None
-        with self._job(Arguments(args, kwargs)) as job:
+        target = assigned(Target(table="fit"), self._options, "fit")
+        with self._job(Arguments(args, kwargs), target) as job:
             call = move_to(Arguments(args, kwargs), job.device)
-            update = self._update(call, stable_update, forward_mode_differentiation)
-            rules, taken = Rules(guarded=not stable_update), []
+            stepper = self
             first = self._first_of(rng_key, init_state, init_params, call, job.device)
+            if target.root is not None:
+                stepper = copy.copy(self)
+                stepper.loss = reproducible(self.loss)
+            update = stepper._update(call, stable_update, forward_mode_differentiation)
+            rules, taken = Rules(guarded=not stable_update), []
             try:
                 loop = self._loop(job, update, first, None, rules)
             except StateChanges:  # only the first step does that, and stock takes it as it is
                 state, loss = update(first.make(), None)
                 first, taken = PendingState.copying(self, state), [loss]
                 loop = self._loop(job, update, first, None, rules)
-            del first
 
             def on_bad_step(step: int, loss: Any) -> bool:
                 self.last_good_state = owned_copy(loop.carry.state)
@@ -158,15 +163,32 @@ class LowMemSVI(SVI):
                 report_bad_step(step + len(taken), loss, outcome)
                 return True
 
-            losses, _ = Fitting(
+            fitting = Fitting(
                 job=job,
                 loop=loop,
                 num_steps=num_steps - len(taken),
                 stacks=Stacks(None, job.budget),
-                get_params=self.get_params,
+                svi=self,
                 on_bad_step=on_bad_step,
                 show_bar=progress_bar,
-            ).run()
+            )
+            if target.root is not None and fitting.num_steps:
+                fit = Fit(
+                    svi=self,
+                    scaled=stepper,
+                    rng_key=rng_key,
+                    num_steps=fitting.num_steps,
+                    call=call,
+                    example_call=call,
+                    init_params=init_params,
+                    feed=None,
+                    loop=loop,
+                    init_state=init_state,
+                    forward_mode=forward_mode_differentiation,
+                )
+                fitting.open(functools.partial(subject_of, fit, first, job.device))
+            del first
+            losses, _ = fitting.run()
             losses = np.concatenate([taken, losses]) if taken else losses
             state = loop.carry.state
             return SVIRunResult(self.get_params(state), state, jnp.asarray(losses))
@@ -227,6 +249,7 @@ class LowMemSVI(SVI):
         if batches is None and (batch_size or num_rows):
             raise ValueError("batch_size and num_rows need the data in batches=.")
         target = Target(None if store is None else Location(store), if_exists, table="fit")
+        target = assigned(target, self._options, "fit")
         target.inspect()  # before the first batch is taken from a generator
         feed = (
             None if batches is None else make_feed(batches, batch_size, num_rows, to_host(rng_key))
@@ -248,7 +271,7 @@ class LowMemSVI(SVI):
                 loop=loop,
                 num_steps=num_steps,
                 stacks=stacks,
-                get_params=self.get_params,
+                svi=self,
                 on_bad_step=_stop_the_fit,
                 show_bar=progress_bar,
                 callback=callback,
@@ -270,13 +293,8 @@ class LowMemSVI(SVI):
             del first
             losses, stopped = fitting.run()
             last = loop.carry
-            has_best = math.isfinite(last.lowest)
-            params = (
-                self.constrain_fn(last.best)
-                if keep_best and has_best
-                else self.get_params(last.state)
-            )
-            best_step = int(last.best_step if has_best else last.step)
+            params = fitting.result_params()
+            best_step = int(last.best_step if math.isfinite(last.lowest) else last.step)
             return FitResult(params, last.state, jnp.asarray(losses), best_step, stopped)
 
     def forecast(self, *args: Any, **kwargs: Any) -> Forecast:

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from numpyro.infer import HMC, MCMC, Predictive
 
@@ -19,7 +20,7 @@ from tests.executors.slow import (
     unbroken,
     wait_until,
 )
-from tests.support import KEY, X, assert_identical, assert_same_run, regression
+from tests.support import KEY, X, assert_identical, assert_same_run, regression, walk
 
 pytestmark = pytest.mark.services
 
@@ -118,3 +119,15 @@ def test_the_example_runs(cluster, url):
     flags = ["--draws", "20", "--scheduler", cluster.scheduler_address]
     done = subprocess.run([sys.executable, example, url, *flags], capture_output=True, text=True)
     assert "Predicted (80, 1000)" in done.stdout, done.stderr
+
+
+def test_a_tree_of_dask_arrays_computes_here_and_on_the_cluster(client):
+    mcmc = walk(size=5000, memory_budget="1MB")
+    draws, values = mcmc.to_datatree(chunks="auto").posterior["a"], mcmc.to_numpy(True)["a"]
+    assert draws.data.npartitions > 10 and draws.data.blocks[0, 0, 0].nbytes < 1e6 / 8
+    for scheduler in ("threads", client):
+        found = draws.mean(["chain", "draw"]).compute(scheduler=scheduler)
+        np.testing.assert_allclose(found, values.mean((0, 1)), atol=1e-5)
+    assert mcmc.to_datatree(chunks={"draw": -1}).posterior["a"].chunks[1] == (40,)
+    with pytest.raises(ValueError, match="chunks names 'draws'"):
+        mcmc.to_datatree(chunks={"draws": -1})

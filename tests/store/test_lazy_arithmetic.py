@@ -123,7 +123,8 @@ def test_sites_combine_whatever_their_chains(run):
         lambda z: z["n"][z["s"] > 1.5],
         lambda z: z["n"][:6] * z["s"][:6],  # NumPy lines these draws up with the columns
     ):
-        assert isinstance(found := expression(lazy), DrawArray)
+        found = expression(lazy)
+        assert isinstance(found, DrawArray)
         np.testing.assert_array_equal(found, expression(plain), strict=True)
     weights = RNG.uniform(size=(2, 33))
     np.testing.assert_allclose(weights @ lazy["n"], weights @ plain["n"])
@@ -156,7 +157,7 @@ def test_an_operand_is_copied_and_a_long_expression_is_no_deeper(run):
 
 
 def test_only_lazy_makes_expressions_and_an_argument_beats_the_option(large, capsys):
-    run, values = large
+    run, _ = large
     u = run.get_samples()["u"]
     assert type(u[:5] + 1) is np.ndarray and not capsys.readouterr().err
     assert type(u + 1) is type(u > 0) is np.ndarray

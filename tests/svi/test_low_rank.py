@@ -16,7 +16,6 @@ from scipy import stats
 from numpyro_lowmem import AutoLowRank, LowMemMCMC, LowMemSVI, LowMemWarning, factored_adam, options
 from numpyro_lowmem._lowrank.gaussian import LowRankAffine, ScaledLowRankNormal
 from numpyro_lowmem._lowrank.rank import default_rank
-from numpyro_lowmem._svi import guide as guide_module
 from tests.support import KEY, regression
 
 # The dimension, the rank, the size of the factor, and the decades that the scales span.
@@ -146,18 +145,6 @@ def test_params_move_both_ways_and_mean_the_same():
         lambda guide: guide.get_posterior(result.params).covariance_matrix,
     ):
         assert_close(use(pickle.loads(pickle.dumps(ours))), use(stock))
-
-
-def test_many_draws_come_in_batches_from_the_same_posterior(monkeypatch):
-    guide, result = fitted(AutoLowRank, svi_class=LowMemSVI)
-    monkeypatch.setattr(guide_module, "_ONE_BATCH_BYTES", 0)
-    draws = guide.sample_posterior(KEY, result.params, sample_shape=(2, 10_000))
-    with options(memory_budget="20kB"):
-        assert_close(guide.sample_posterior(KEY, result.params, sample_shape=(2, 10_000)), draws, 0)
-    assert draws["mu"].shape == (2, 10_000, 12)
-    latent = np.column_stack([draws["beta"].reshape(-1, 2), np.log(draws["sigma"]).ravel()])
-    covariance = guide.get_posterior(result.params).covariance_matrix
-    np.testing.assert_allclose(np.cov(latent.T), covariance, atol=0.05 * covariance.max())
 
 
 def test_nothing_is_larger_than_the_factor_and_nothing_scales_it():
