@@ -21,6 +21,8 @@ SUITES = {
     "reference": "reference:suite",
     "coins": "prediction:coins",
     "analysis": "prediction:analysis",
+    "areas": "areas:suite",
+    "budgets": "budgets:suite",
     "factors": "variational:factors",
     "wide": "variational:wide",
     "neutra": "variational:neutra",
