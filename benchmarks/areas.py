@@ -63,7 +63,9 @@ def _errors(name: str, found: np.ndarray, run: Any, data: Any, folder: Path) -> 
         expected = np.asarray(expected).mean(0)
     else:
         if name == "more_chains":
-            u = np.concatenate([u, open_run(folder / "more.zarr").get_samples(True)["u"][..., first]])
+            u = np.concatenate(
+                [u, open_run(folder / "more.zarr").get_samples(True)["u"][..., first]]
+            )
         u, found = np.concatenate(u[:, ::10] if name == "thinned_copy" else u), found[..., first]
         expected = {
             "mean_odds_ratio": np.exp(u).mean(0, np.float64),
@@ -100,7 +102,9 @@ def suite(session: Session) -> None:
     def analysis(count: int) -> dict[str, Result]:
         store = str(session.scratch / f"{count}.zarr")
         named = {f"{name}, {count} draws": settings for name, settings in steps.items()}
-        found = session.measure("areas:step", named, repeats=1, store=store, areas=areas, draws=count)
+        found = session.measure(
+            "areas:step", named, repeats=1, store=store, areas=areas, draws=count
+        )
         if count == draws:
             _expressions(session, store)
         shutil.rmtree(store)
@@ -119,7 +123,9 @@ def suite(session: Session) -> None:
 def _expressions(session: Session, store: str) -> None:
     for text in EXPRESSIONS:
         contenders = {f"{text}, {who}": {"who": who} for who in ("ours", "NumPy", "Dask")}
-        ours, *peers = session.measure("areas:expression", contenders, text=text, store=store).values()
+        ours, *peers = session.measure(
+            "areas:expression", contenders, text=text, store=store
+        ).values()
         session.judge(f"{text}: bytes read / stored", ours.extra["read"], 1.02)
         for peer, result in zip(("loading it for NumPy", "Dask"), peers, strict=True):
             session.judge(f"{text}: time / {peer}", ours.wall / result.wall, 1)

@@ -94,7 +94,9 @@ def _calls(run: Any) -> dict[str, Any]:
         "map": lambda path: run.map(lambda draw: {"total": sum(draw.values())}, store=path),
         "save": run.save,
         "netCDF": lambda path: run.save(path.with_suffix(".nc")),
-        "Dask": lambda _: run.to_datatree(chunks="auto").posterior["s0"].mean(["chain", "draw"]).values,
+        "Dask": lambda _: (
+            run.to_datatree(chunks="auto").posterior["s0"].mean(["chain", "draw"]).values
+        ),
     }
 
 
@@ -118,5 +120,7 @@ def suite(session: Session) -> None:
         found = session.measure("budgets:call", calls, repeats=1, at_once=2, store=store)
         for name, result in found.items():
             held = result.extra["growth"] - result.extra["compiling"] - result.extra["result"]
-            session.judge(f"{name}: net less result and compilation / budget", held * MiB / BUDGET, 1.2)
+            session.judge(
+                f"{name}: net less result and compilation / budget", held * MiB / BUDGET, 1.2
+            )
         shutil.rmtree(store)

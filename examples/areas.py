@@ -71,7 +71,9 @@ def weighted_total(run: Run, data: Data, folder: Path) -> np.ndarray:
 
 def new_areas(run: Run, data: Data, folder: Path) -> np.ndarray:
     """The expected count in each of as many new areas, whose effects come from the prior."""
-    predictive = Predictive(model, run, redraw=["z"], collect_fields={"cases": "moments", "*": False})
+    predictive = Predictive(
+        model, run, redraw=["z"], collect_fields={"cases": "moments", "*": False}
+    )
     predictive(jax.random.key(1), -data.covariates, data.population)
     return predictive.get_moments()["cases"].mean
 
@@ -80,7 +82,9 @@ def predictive_check(run: Run, data: Data, folder: Path) -> np.ndarray:
     """The total count in 30 replicates of the data."""
     few = run.select(draws=np.linspace(0, run.total_draws - 1, 15, dtype=int))
     predictive = Predictive(model, few, return_sites=["cases"])
-    return np.asarray(predictive(jax.random.key(2), data.covariates, data.population)["cases"]).sum(1)
+    return np.asarray(predictive(jax.random.key(2), data.covariates, data.population)["cases"]).sum(
+        1
+    )
 
 
 def more_chains(run: Run, data: Data, folder: Path) -> np.ndarray:

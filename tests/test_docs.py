@@ -63,6 +63,7 @@ def test_a_docstrings_example_runs(name):
     [
         ("cohort.py --people 1500 --warmup 10 --draws 20", "Peak memory"),
         ("analysis.py out", "parabola"),
+        pytest.param("areas.py out --areas 50 --draws 40", "thinned_copy", marks=pytest.mark.slow),
         pytest.param("wide.py --latents 300 --steps 3", "step 0: loss", marks=pytest.mark.slow),
         pytest.param(
             "coins.py --coins 50 --steps 20 --draws 10",

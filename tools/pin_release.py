@@ -111,7 +111,9 @@ def public_signatures() -> dict[str, Any]:
     for name in lowmem.__all__:
         found[name] = parameters(value := getattr(lowmem, name))
         if isinstance(value, type):
-            own = {**vars(value), **getattr(value, "__dataclass_fields__", {})}
+            bases = (cls for cls in value.__mro__ if cls.__module__.startswith("numpyro_lowmem"))
+            own = [member for cls in bases for member in vars(cls)]
+            own += getattr(value, "__dataclass_fields__", {})
             for member in (member for member in own if not member.startswith("_")):
                 found[f"{name}.{member}"] = parameters(getattr(value, member, None))
     return found

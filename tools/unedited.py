@@ -36,7 +36,8 @@ from numpyro.infer import MCMC, NUTS, Predictive
 
 def model(y=None):
     effect = numpyro.sample("effect", dist.Normal().expand([2000]))
-    numpyro.sample("y", dist.Normal(numpyro.sample("slope", dist.Normal()) * x + effect[group]), obs=y)
+    slope = numpyro.sample("slope", dist.Normal())
+    numpyro.sample("y", dist.Normal(slope * x + effect[group]), obs=y)
 
 mcmc = MCMC(NUTS(model), num_warmup=200, num_samples=5000, num_chains=2, progress_bar=False)
 mcmc.run(jax.random.key(0), y)
@@ -55,7 +56,8 @@ show({**tree.posterior.data_vars, **tree.sample_stats.data_vars})
     "Bambi": """
 import bambi, pandas
 
-model = bambi.Model("y ~ x + (1|group)", pandas.DataFrame({"x": x, "y": y, "group": group % 300})[:1500])
+table = pandas.DataFrame({"x": x, "y": y, "group": group % 300})[:1500]
+model = bambi.Model("y ~ x + (1|group)", table)
 tree = model.fit(6000, 200, chains=2, inference_method="numpyro", random_seed=0, progressbar=False,
                  compute_convergence_checks=False)
 show({**tree.posterior.data_vars, **tree.sample_stats.data_vars})
@@ -94,7 +96,14 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as folder:
             (script := Path(folder, "script.py")).write_text(DATA + CASES[name])
             # The budget makes blocks small, so that there are commits to be killed between.
-            flags = ["--store", folder + "/runs", "--if-exists", "resume", "--memory-budget", "20MB"]
+            flags = [
+                "--store",
+                folder + "/runs",
+                "--if-exists",
+                "resume",
+                "--memory-budget",
+                "20MB",
+            ]
             ours = [sys.executable, "-m", "numpyro_lowmem", "run", *flags, str(script)]
             store = Path(folder, "runs", "000-mcmc.zarr")
             kills = [kill_after_a_commit(ours, store) for _ in range(KILLS)]

@@ -27,8 +27,8 @@ Axis = int | tuple[int, ...] | None
 
 _ITERATION_BYTES = 32 * MiB
 _INSTEAD = (
-    "With get_samples(lazy=True), arithmetic and slices load nothing; for more, use Run.map. Or "
-    "index the part that you need, as in x[:, :1000] or x[::100], or use a reduction that works "
+    "With get_samples(lazy=True), arithmetic and slices load nothing; for more, use Run.map. "
+    "Index the part that you need, as in x[:, :1000] or x[::100], or use a reduction that works "
     "block by block: mean, var, std, sum, min, max or quantile."
 )
 

@@ -1,11 +1,13 @@
 """Turning a kernel's state into a draw: `extra_fields`, `collect_fields` and post-processing."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._collect.rules import DROP, Rule
 from .._collect.selection import Selection, leaves_of, matches, select, unknown_name
@@ -71,7 +73,8 @@ class Fields:
         unasked = tuple(
             name
             for name in names
-            if getattr(_look_up(state, name), "shape", None) in ((), (chains,))
+            if isinstance(value := _look_up(state, name), jax.Array | np.ndarray | numbers.Real)
+            and jnp.shape(value) in ((), (chains,))
             and not any(f"{name}.".startswith(f"{other}.") for other in self.names)
             and not (name in dropped or self._is_site(name))
         )

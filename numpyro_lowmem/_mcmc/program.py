@@ -78,7 +78,8 @@ class Program:
         self.misconstrained = self._find_misconstrained(watch.has_computed_support)
         """The latents that stock would constrain wrongly."""
         self._draw = self.draw_function(self.misconstrained)
-        self.draw = Traced.of(self._draw, one, self.arguments)
+        # After a step, so that a first state and a later one with weak types give the same trace.
+        self.draw = Traced.of(self._draw, self.step.shapes, self.arguments)
         # Stock runs the model once more, for the shapes. So do we: a model may count its calls.
         drawn = jax.eval_shape(self.draw_function(self.misconstrained), one, self.arguments)
         front = int(chains.vectorized)

@@ -25,6 +25,7 @@ from .._store.catalog import Catalog, segments
 from .._store.disk import DiskTable
 from .._store.location import Address, Location, StorePath
 from .._store.params import read_params
+from .._store.protocol import Readable
 from .._store.target import IfExists, Target, is_prior_check
 from .._tracing.arguments import checked_call
 from .export import to_datatree
@@ -80,23 +81,23 @@ class Run:
 
     @property
     def num_chains(self) -> int:
-        return self._posterior.draws.table.layout.num_chains
+        return self._table.layout.num_chains
 
     @property
     def num_draws(self) -> tuple[int, ...]:
         """The committed draws of each chain. They differ while a run is unfinished."""
-        table = self._posterior.draws.table
+        table = self._table
         return table.layout.by_chain(table.counts)
 
     @property
     def total_draws(self) -> int:
         """The draws that each chain is to have."""
-        return self._posterior.draws.table.layout.num_draws
+        return self._table.layout.num_draws
 
     @property
     def complete(self) -> bool:
         """Whether every chain has all its draws. A warmup alone is not a complete run."""
-        table = self._posterior.draws.table
+        table = self._table
         if isinstance(table, ViewTable):
             return table.is_complete
         if isinstance(table, DiskTable) and table.name == "warmup":
@@ -223,6 +224,10 @@ class Run:
         if self._posterior.unread and sites is None and not exclude_deterministic:
             say(f"{listing(self._posterior.unread)} is left out: give open_run the model for it.")
         return data_frame(chosen, self._posterior.summarizer(prob, rank_normalized))
+
+    @property
+    def _table(self) -> Readable:
+        return self._posterior.draws.table
 
     def _is_in(self, segment: Location) -> bool:
         return str(segment) == str(self._location)

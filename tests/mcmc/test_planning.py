@@ -80,7 +80,7 @@ def test_what_a_forecast_suggests_does_fit(store, monkeypatch):
 
 
 def test_a_deterministic_site_is_offered_for_recomputing_first(store, monkeypatch):
-    monkeypatch.setattr(Location, "free_bytes", lambda _: 3e6)
+    monkeypatch.setattr(Location, "free_bytes", lambda _: 5e6)
     mcmc = LowMemMCMC(NUTS(regression), num_warmup=1, num_samples=100_000, store=store)
     assert mcmc.forecast().collect_fields == {"z.mu": "recompute"}
 

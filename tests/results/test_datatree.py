@@ -31,7 +31,7 @@ def test_it_has_arvizs_groups_and_names_and_the_plates_as_dims(mcmc):
         *("warmup_posterior", "warmup_sample_stats"),
     }
     stats = {"diverging", "lp", "n_steps", "tree_depth", "acceptance_rate", "step_size", "energy"}
-    assert set(tree.sample_stats.data_vars) == stats
+    assert set(tree.sample_stats.data_vars) == {*stats, "reached_max_tree_depth"}
     assert_identical(tree.sample_stats["lp"].values, -extra["potential_energy"])
     assert (tree.sample_stats["tree_depth"] == np.log2(extra["num_steps"]).astype(int) + 1).all()
     for group, site in [

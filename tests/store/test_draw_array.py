@@ -168,5 +168,5 @@ def test_it_is_read_only_and_augmented_assignment_rebinds():
 def test_what_cannot_fit_fails_with_the_size_and_the_alternative(use):
     huge = lazy(np.broadcast_to(np.float32(1), (10**6, 10**6)))
     assert (len(huge), np.shape(huge), huge[5, :3].tolist()) == (10**6, (10**6, 10**6), [1, 1, 1])
-    with pytest.raises(MemoryError, match=r"TiB.*Index the part"):
+    with pytest.raises(MemoryError, match=r"TiB.*lazy=True.*Index the part"):
         use(huge)
