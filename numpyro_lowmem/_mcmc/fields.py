@@ -1,7 +1,6 @@
 """Turning a kernel's state into a draw: `extra_fields`, `collect_fields` and post-processing."""
 
 import dataclasses
-import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -73,8 +72,8 @@ class Fields:
         unasked = tuple(
             name
             for name in names
-            if isinstance(value := _look_up(state, name), jax.Array | np.ndarray | numbers.Real)
-            and jnp.shape(value) in ((), (chains,))
+            if isinstance(value := _look_up(state, name), jax.Array | np.ndarray | float | int)
+            and list(jnp.shape(value)) in ([], [chains])
             and not any(f"{name}.".startswith(f"{other}.") for other in self.names)
             and not (name in dropped or self._is_site(name))
         )
