@@ -11,6 +11,7 @@ import numpy as np
 from .._pickles import stable
 from .._runtime.devices import aligned_empty
 from .._runtime.sizes import MiB
+from .ahead import read_ahead
 from .tiles import Region, Source, by_element, extent, tile_shape, tiles, within
 
 # The temporaries of one tile. Smaller tiles lose more to the store's requests than they gain.
@@ -44,7 +45,7 @@ class Elementwise:
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self.steps = tuple(steps)
-        sources = [step.source for step in steps if step.source is not None]
+        sources = self.inputs
         self.shape: tuple[int, ...] = np.broadcast_shapes(*(source.shape for source in sources))
         self.chunks: tuple[int, ...] = tuple(
             map(max, zip(*(s.chunks for s in sources), strict=True))
@@ -66,6 +67,10 @@ class Elementwise:
             arguments.append(operand)
         result = function(*(np.empty(0, x.dtype) if isinstance(x, Step) else x for x in arguments))
         return cls([*steps, Step(function, tuple(arguments), result.dtype)])
+
+    @property
+    def inputs(self) -> Sequence[Source]:
+        return [step.source for step in self.steps if step.source is not None]
 
     def read(self, selection: Region) -> np.ndarray:
         last_uses = {x: step for step in self.steps for x in step.operands if isinstance(x, Step)}
@@ -121,14 +126,19 @@ class Product:
         self.chunks: tuple[int, ...] = self._with(source.chunks, columns)
         self.dtype: np.dtype = (np.empty(0, source.dtype) @ np.empty(0, matrix.dtype)).dtype
 
+    @property
+    def inputs(self) -> Sequence[Source]:
+        return [self._source]
+
     def read(self, selection: Region) -> np.ndarray:
         axis, width = self._axis, self._matrix.ndim - 1
         columns = selection[axis : axis + width]
         inputs = (*selection[:axis], slice(0, len(self._matrix)), *selection[axis + width :])
         out = np.zeros(extent(selection), self.dtype)
         each = self._source.dtype.itemsize + self.dtype.itemsize
-        for part in _tiles(extent(inputs), self._source.chunks, each):
-            values = self._source.read(within(inputs, part))
+        parts = list(_tiles(extent(inputs), self._source.chunks, each))
+        reads = read_ahead(self._source, (within(inputs, part) for part in parts))
+        for part, values in zip(parts, reads, strict=True):
             found = np.tensordot(values, self._matrix[(part[axis], *columns)], (axis, 0))
             out[self._with(part, [slice(None)] * width)] += (
                 np.moveaxis(found, -1, axis) if width else found

@@ -3,7 +3,9 @@
 Each takes sorted `axes` and returns its result with those axes kept at length one.
 """
 
+import contextlib
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -13,12 +15,15 @@ import numpy as np
 
 from .._runtime.budget import require_memory
 from .._runtime.sizes import MiB
+from .ahead import read_ahead
 from .tiles import Region, Source, by_element, extent, tile_shape, tiles, within
 
 _TILE_BYTES = 64 * MiB
 # What one value costs while its tile is reduced: the read, and double-precision temporaries.
 _BYTES_PER_VALUE = 32
 _DIGIT_BITS = 16
+# The budget that allows one more thread to read ahead, with the temporaries of an expression.
+_READER_BYTES, _MOST_READERS = 32 * MiB, 4
 
 Axes = tuple[int, ...]
 
@@ -181,11 +186,16 @@ def _by_part(
     """Finish one part of the result after another, so that no accumulator is as large as it."""
     out, tile = _result(source, axes, dtype), _tile(source.shape, source, budget)
     kept = [1 if axis in axes else size for axis, size in enumerate(source.shape)]
-    for part in tiles(kept, tile):
-        region = tuple(
-            slice(0, size) if axis in axes else part[axis] for axis, size in enumerate(source.shape)
-        )
-        out[part] = reduce(_scan(source, region, tile))
+    spans = list(tiles([source.shape[a] for a in axes], [tile[a] for a in axes]))
+
+    def regions() -> Iterator[Region]:
+        for part, span in itertools.product(tiles(kept, tile), spans):
+            yield tuple(span[axes.index(a)] if a in axes else own for a, own in enumerate(part))
+
+    reads = read_ahead(source, regions(), min(budget // _READER_BYTES, _MOST_READERS))
+    with contextlib.closing(reads):
+        for part in tiles(kept, tile):
+            out[part] = reduce(itertools.islice(reads, len(spans)))
     return out
 
 

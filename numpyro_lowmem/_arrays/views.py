@@ -30,6 +30,10 @@ class Picked:
         self.chunks: tuple[int, ...] = tuple(chunks)
         self.dtype: np.dtype = source.dtype
 
+    @property
+    def inputs(self) -> Sequence[Source]:
+        return [self._source]
+
     def read(self, selection: Region) -> np.ndarray:
         if 0 in (shape := extent(selection)):
             return np.empty(shape, self.dtype)
@@ -66,6 +70,10 @@ class OneChain:
         self.chunks: tuple[int, ...] = (1, *source.chunks[1:])
         self.dtype: np.dtype = source.dtype
 
+    @property
+    def inputs(self) -> Sequence[Source]:
+        return [self._source]
+
     def read(self, selection: Region) -> np.ndarray:
         return read_merged(self._source, selection[1:])[None][selection[0]]
 
@@ -86,6 +94,10 @@ class Joined:
             map(max, zip(*(s.chunks for s in sources), strict=True))
         )
         self.dtype: np.dtype = sources[0].dtype
+
+    @property
+    def inputs(self) -> Sequence[Source]:
+        return self._sources
 
     def read(self, selection: Region) -> np.ndarray:
         out, axis = aligned_empty(extent(selection), self.dtype), self._axis

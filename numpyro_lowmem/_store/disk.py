@@ -131,7 +131,11 @@ class DiskTable:
             for at_chains, chains in _pieces(selection[0], width):
                 for at_draws, draws in _pieces(selection[1], rows * files):
                     part = array.oindex[(chains, draws, *selection[2:])]
-                    out[at_chains, at_draws] = part.read().result(self.location.timeout)
+                    values = part.read().result(self.location.timeout)
+                    if (values.shape, values.dtype) == (out.shape, out.dtype):
+                        return values
+                    out[at_chains, at_draws] = values
+                    del values
         return out
 
     def _own(self, record: Record) -> Commit:
