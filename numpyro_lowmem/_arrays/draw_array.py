@@ -235,7 +235,9 @@ class DrawArray(NDArrayOperatorsMixin):
 
     def _deferred_ufunc(self, ufunc: np.ufunc, inputs: Any, options: dict[str, Any]) -> Any:
         if ufunc is np.matmul and not options and self._defers():
-            found = lazy.product(*map(_unwrapped, inputs))
+            found = lazy.product(
+                _unwrapped(inputs[0]), _unwrapped(inputs[1]), self._budget_now().scratch
+            )
             return self._derived(found) if isinstance(found, Lazy) else found
         if ufunc.signature is not None:
             return None

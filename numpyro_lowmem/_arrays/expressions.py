@@ -15,7 +15,7 @@ from .ahead import read_ahead
 from .tiles import Region, Source, by_element, extent, tile_shape, tiles, within
 
 # The temporaries of one tile. Smaller tiles lose more to the store's requests than they gain.
-_TILE_BYTES = 8 * MiB
+_TILE_BYTES = 16 * MiB
 _LEAST_COLUMNS = 1024
 
 
@@ -82,7 +82,7 @@ class Elementwise:
             most = max(most, alive := alive + step.dtype.itemsize)
             alive -= sum(operand.dtype.itemsize for operand in spent[step])
         shape = extent(selection)
-        parts = list(_tiles(shape, self.chunks, most))
+        parts = list(_tiles(shape, self.chunks, most, _TILE_BYTES))
         if len(parts) == 1:
             return self._compute(selection, spent)
         out = aligned_empty(shape, self.dtype)
@@ -118,7 +118,8 @@ class Elementwise:
 class Product:
     """An axis of each draw, times a vector or a matrix. The matrix's columns take its place."""
 
-    def __init__(self, source: Source, matrix: np.ndarray, axis: int) -> None:
+    def __init__(self, source: Source, matrix: np.ndarray, axis: int, tile_bytes: int) -> None:
+        self._tile_bytes = tile_bytes
         self._source, self._matrix, self._axis = source, matrix, axis
         self.shape: tuple[int, ...] = self._with(source.shape, matrix.shape[1:])
         # Each read of some columns reads the whole axis, so they come at least that many at once.
@@ -136,29 +137,29 @@ class Product:
         inputs = (*selection[:axis], slice(0, len(self._matrix)), *selection[axis + width :])
         out = np.zeros(extent(selection), self.dtype)
         each = self._source.dtype.itemsize + self.dtype.itemsize
-        parts = list(_tiles(extent(inputs), self._source.chunks, each))
+        parts = list(_tiles(extent(inputs), self._source.chunks, each, self._tile_bytes))
         reads = read_ahead(self._source, (within(inputs, part) for part in parts))
         for part, values in zip(parts, reads, strict=True):
-            found = np.tensordot(values, self._matrix[(part[axis], *columns)], (axis, 0))
-            out[self._with(part, [slice(None)] * width)] += (
-                np.moveaxis(found, -1, axis) if width else found
-            )
+            matrix = self._matrix[(part[axis], *columns)]
+            out[self._with(part, [slice(None)] * width)] += _times(values, matrix, axis)
         return out
 
     def by_element(self) -> Source:
-        return Product(by_element(self._source), self._matrix, self._axis)
+        return Product(by_element(self._source), self._matrix, self._axis, self._tile_bytes)
 
     def _with(self, axes: Sequence[Any], columns: Sequence[Any]) -> tuple[Any, ...]:
         return (*axes[: self._axis], *columns, *axes[self._axis + 1 :])
 
 
-def weighted_draws(weights: np.ndarray, source: Source) -> np.ndarray:
+def weighted_draws(weights: np.ndarray, source: Source, tile_bytes: int) -> np.ndarray:
     """`weights @ draws`, over all chains, where each draw is a vector."""
     by_chain = weights.reshape(*weights.shape[:-1], *source.shape[:2])
     dtype = (np.empty(0, weights.dtype) @ np.empty(0, source.dtype)).dtype
     wide = np.promote_types(dtype, np.float64) if dtype.kind in "fc" else dtype
     out = np.zeros((*weights.shape[:-1], source.shape[2]), wide)
-    for part in _tiles(source.shape, source.chunks, source.dtype.itemsize + dtype.itemsize):
+    for part in _tiles(
+        source.shape, source.chunks, source.dtype.itemsize + dtype.itemsize, tile_bytes
+    ):
         out[..., part[2]] += np.tensordot(by_chain[..., part[0], part[1]], source.read(part))
     return out.astype(dtype, copy=False)
 
@@ -173,8 +174,18 @@ def one_output(ufunc: np.ufunc, number: int, *operands: Any, **options: Any) -> 
     return ufunc(*operands, **options)[number]
 
 
+def _times(values: np.ndarray, matrix: np.ndarray, axis: int) -> np.ndarray:
+    if matrix.ndim == 2:
+        return np.moveaxis(np.tensordot(values, matrix, (axis, 0)), -1, axis)
+    # `@` would wake the threads of BLAS, which then spin on the cores that are reading. `vecdot`
+    # conjugates its first operand.
+    return np.vecdot(
+        matrix.conj() if matrix.dtype.kind == "c" else matrix, np.moveaxis(values, axis, -1)
+    )
+
+
 def _tiles(
-    shape: Sequence[int], chunks: Sequence[int], bytes_per_value: int
+    shape: Sequence[int], chunks: Sequence[int], bytes_per_value: int, tile_bytes: int
 ) -> Iterator[tuple[slice, ...]]:
-    most = max(_TILE_BYTES // bytes_per_value, math.prod(map(min, chunks, shape)))
+    most = max(min(tile_bytes, _TILE_BYTES) // bytes_per_value, math.prod(map(min, chunks, shape)))
     return tiles(shape, tile_shape(shape, chunks, most))

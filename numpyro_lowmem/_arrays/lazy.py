@@ -63,7 +63,7 @@ def elementwise(
     return Lazy(Elementwise.of(function, list(map(as_source, operands, is_kept))), first.merged)
 
 
-def product(left: Any, right: Any) -> Lazy | np.ndarray | None:
+def product(left: Any, right: Any, tile_bytes: int) -> Lazy | np.ndarray | None:
     """`left @ right`, of which one is lazy. A sum over the draws themselves is done at once."""
     if isinstance(left, Lazy) and isinstance(right, Lazy):
         return None
@@ -77,8 +77,12 @@ def product(left: Any, right: Any) -> Lazy | np.ndarray | None:
         shapes = (draws.shape, matrix.shape)[:: 1 if draws is left else -1]
         raise ValueError(f"matmul: the shapes {shapes[0]} and {shapes[1]} do not match.")
     if (axis := len(draws.source.shape) - from_end) >= 2:
-        return Lazy(Product(draws.source, rows, axis), draws.merged)
-    return weighted_draws(matrix, draws.source) if draws is right and draws.merged else None
+        return Lazy(Product(draws.source, rows, axis, tile_bytes), draws.merged)
+    return (
+        weighted_draws(matrix, draws.source, tile_bytes)
+        if draws is right and draws.merged
+        else None
+    )
 
 
 def indexed(draws: Lazy, index: Any) -> Lazy | None:
