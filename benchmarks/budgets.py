@@ -41,27 +41,24 @@ def collect(folder: Path, store: str, sites: int, draws: int, size: int) -> Iter
                 collector.append({f"s{n}": rng.random(shape, "f4") for n in range(sites)}, chain)
 
 
-def call(folder: Path, name: str, store: str) -> Iterator[Any]:
-    """It is first made on four draws. What that takes is imports, compilation and the result."""
+def call(folder: Path, name: str, store: str, tiny: str) -> Iterator[Any]:
+    """It is made twice on a tiny store first: for the imports, and to see what compiling takes."""
     from numpyro_lowmem import open_run, options
     from numpyro_lowmem._runtime.budget import release_freed_memory
 
     warnings.simplefilter("ignore")
-    run = open_run(store, memory_budget=BUDGET)
+    yield
+    growths = []
     with options(memory_budget=BUDGET), contextlib.redirect_stdout(io.StringIO()):
-        make = _calls(run)[name]
-        compiled = name in ("predict", "log_likelihood", "loo", "map")
-        _calls(run.select(draws=slice(4), chains=slice(2)))[name](folder / "first")
-        growths = []
-        yield
-        for part in ([run.select(draws=[0, 1], chains=0)] if compiled else []) + [None]:
+        for number, path in enumerate((tiny, tiny, store)):
+            make = _calls(open_run(path, memory_budget=BUDGET))[name]
             gc.collect()
             release_freed_memory()
             Path("/proc/self/clear_refs").write_text("5")
             before = psutil.Process().memory_info().rss / MiB
-            result = (make if part is None else _calls(part)[name])(folder / f"{len(growths)}")
+            result = make(folder / f"{number}")
             growths.append(peak_rss() - before)
-    yield {"growth": growths[-1], "compiling": sum(growths[:-1]), "result": _bytes_of(result) / MiB}
+    yield {"growth": growths[2], "compiling": growths[1], "result": _bytes_of(result) / MiB}
 
 
 def _calls(run: Any) -> dict[str, Any]:
@@ -113,11 +110,12 @@ def _bytes_of(result: Any) -> int:
 
 def suite(session: Session) -> None:
     for label, (sites, draws, size) in SHAPES.items():
-        store = str(session.scratch / "run.zarr")
+        store, tiny = (str(session.scratch / label / name) for name in ("run.zarr", "tiny.zarr"))
         shape = {"sites": sites, "draws": session.size(draws, 8), "size": session.size(size, 10)}
-        session.measure("budgets:collect", {label: shape}, repeats=1, store=store)
+        stores = {label: {"store": store}, "tiny": {"store": tiny, "draws": 8, "size": 2}}
+        session.measure("budgets:collect", stores, repeats=1, **shape)
         calls = {f"{label}, {name}": {"name": name} for name in CALLS}
-        found = session.measure("budgets:call", calls, repeats=1, at_once=2, store=store)
+        found = session.measure("budgets:call", calls, repeats=1, store=store, tiny=tiny)
         for name, result in found.items():
             held = result.extra["growth"] - result.extra["compiling"] - result.extra["result"]
             session.judge(

@@ -123,6 +123,9 @@ class DrawArray(NDArrayOperatorsMixin):
         for start in range(0, len(self), step):
             yield from self._read(slice(start, start + step))
 
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self._derived(_unwrapped(self)) == value))
+
     def __bool__(self) -> bool:
         if self.size != 1:
             raise ValueError("The truth value of an array is ambiguous. Use .any() or .all().")
@@ -451,7 +454,7 @@ def _median(
     overwrite_input: bool = False,
     keepdims: bool = False,
 ) -> Any:
-    return a.quantile(0.5, axis, out, keepdims=keepdims)
+    return a.quantile(0.5, axis, out, method=reductions.MEDIAN, keepdims=keepdims)
 
 
 def _percentile(a: DrawArray, q: Any, *args: Any, **kwargs: Any) -> Any:

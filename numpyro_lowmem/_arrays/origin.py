@@ -23,7 +23,7 @@ class Origin:
     num_draws: int
     dims: Mapping[str, list[str | None]]
     absent: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """The latents that have no draws, and why: "drop", "moments", "extra_fields" or "select"."""
+    """The latents that have no draws, and why, as in `RunFacts.absent`."""
     latents: Sequence[str] = ()
     data: list[str] | None = None
     """Digests of the arrays that the model was given."""

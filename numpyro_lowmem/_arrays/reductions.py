@@ -25,6 +25,9 @@ _DIGIT_BITS = 16
 # The budget that allows one more thread to read ahead, with the temporaries of an expression.
 _READER_BYTES, _MOST_READERS = 32 * MiB, 4
 
+MEDIAN = "the median"
+"""A method of `quantile`. NumPy's give NaN beside an infinite value, where its median does not."""
+
 Axes = tuple[int, ...]
 
 
@@ -93,7 +96,13 @@ def along(
 
 
 def quantile_dtype(dtype: np.dtype, q: Any, method: str) -> np.dtype:
-    return np.asarray(np.quantile(_numeric(np.zeros(2, dtype)), q, method=method)).dtype  # type: ignore[call-overload]
+    return _quantile(_numeric(np.zeros(2, dtype)), q, (0,), method).dtype
+
+
+def _quantile(values: np.ndarray, q: Any, axes: Axes, method: str) -> np.ndarray:
+    if method == MEDIAN:
+        return np.median(values, axes, keepdims=True)
+    return np.quantile(values, q, axes, method=method, keepdims=True)  # type: ignore[call-overload]
 
 
 def quantile(
@@ -108,7 +117,7 @@ def quantile(
         where: Any = (..., *_target(tile, axes))
         if math.prod(extent(tile)) <= most:
             values = _numeric(source.read(tile))
-            out[where] = np.quantile(values, q, axes, method=method, keepdims=True)  # type: ignore[call-overload]
+            out[where] = _quantile(values, q, axes, method)
             del values
         else:
             found = _quantile_by_counting(source, tile, budget, q, method)
@@ -123,7 +132,7 @@ def _quantile_by_counting(
 
     Each pass counts the next bits of the values that can still be a wanted order statistic.
     """
-    if method not in ("linear", "lower", "higher", "nearest", "midpoint"):
+    if method not in ("linear", "lower", "higher", "nearest", "midpoint", MEDIAN):
         raise MemoryError(
             f"method={method!r} needs all the values at once, and they exceed memory_budget. "
             "Use method='linear', or raise the budget."
@@ -155,7 +164,8 @@ def _quantile_by_counting(
             prefixes[i] = prefix << digit | bucket
     low, high = _from_sortable(prefixes, dtype).astype(np.float64).reshape(2, *place.shape)
     with np.errstate(invalid="ignore"):
-        return np.where(low == high, low, low + (high - low) * (place % 1))
+        between = (low + high) / 2 if method == MEDIAN else low + (high - low) * (place % 1)
+        return np.where(low == high, low, between)
 
 
 def _sortable(values: np.ndarray) -> np.ndarray:

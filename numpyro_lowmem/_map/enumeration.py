@@ -34,7 +34,8 @@ class _Term:
     latents: frozenset[str]
     whole: jax.Array
     left_out: jax.Array | None = None
-    """If it holds the site in question: `whole` without each of its observations in turn."""
+    """If it holds the site in question: `whole` without each of its observations in turn, stacked
+    on the same with that observation counted once, whatever its scale."""
 
 
 def summed_likelihood(
@@ -49,7 +50,7 @@ def summed_likelihood(
     values = {name: _every_value(plain[name]["fn"], axis) for name, axis in axes.items()}
     sites = _sampled(trace_given(model, {**draw, **values}, call))
 
-    homes, terms = {name: _plates(sites[name]) for name in names}, {}
+    homes, terms, unscaled = {name: _plates(sites[name]) for name in names}, {}, {}
     for name, site in sites.items():
         density, plates = _log_prob(site), _plates(site)
         latents = frozenset(
@@ -61,22 +62,29 @@ def summed_likelihood(
         if any(not homes[latent] <= plates for latent in latents):
             raise _unsupported(sorted(latents), f"{name!r} uses them outside their plates")
         shape = jnp.broadcast_shapes(density.shape, shapes[name], (1,) * (depth + len(names)))
-        terms[name] = _Term(plates, latents, jnp.broadcast_to(density, shape))
+        unscaled[name] = density = jnp.broadcast_to(density, shape)
+        if (scale := site["scale"]) is not None:
+            density = jnp.where(scale == 0, 0, scale * density)
+        terms[name] = _Term(plates, latents, density)
     return {
-        name: _given_the_others(name, terms, homes, axes).reshape(shapes[name])
+        name: _given_the_others(name, unscaled[name], terms, homes, axes).reshape(shapes[name])
         for name, site in sites.items()
         if site["is_observed"]
     }
 
 
 def _given_the_others(
-    site: str, terms: Mapping[str, _Term], homes: Mapping[str, Plates], axes: Mapping[str, int]
+    site: str,
+    density: jax.Array,
+    terms: Mapping[str, _Term],
+    homes: Mapping[str, Plates],
+    axes: Mapping[str, int],
 ) -> jax.Array:
     own = terms[site]
     if not own.latents:
-        return own.whole
+        return density
     todo = [term for name, term in terms.items() if name != site and term.latents]
-    todo.append(dataclasses.replace(own, left_out=jnp.zeros_like(own.whole)))
+    todo.append(dataclasses.replace(own, left_out=jnp.stack([jnp.zeros_like(density), density])))
     while True:
         plates = max((term.plates for term in todo), key=len)
         joined, todo = _join_one_group(todo, plates, homes)
@@ -88,7 +96,7 @@ def _given_the_others(
             left_out = logsumexp(left_out, over, keepdims=True)
         if not (rest := joined.latents - local):
             if left_out is not None:
-                return whole - left_out
+                return left_out[1] - left_out[0]
             continue
         outer = frozenset().union(*(homes[name] for name in rest))
         if not outer < plates:

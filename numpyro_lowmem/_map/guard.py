@@ -14,6 +14,7 @@ _WHY = {
     "drop": "dropped by collect_fields",
     "moments": "kept only as moments by collect_fields",
     "select": "left out by select",
+    "map": "not returned by the function given to map",
 }
 
 

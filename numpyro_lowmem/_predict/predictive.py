@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from numpyro import handlers
 from numpyro.infer import Predictive
+from numpyro.infer.autoguide import AutoGuide
 
 from .. import _upstream
 from .._arrays.origin import Origin, remember
@@ -290,7 +291,17 @@ class BatchedPredictive(Predictive):
         if is_new and mapper is not None:
             refuse_if_hopeless(mapper, output, exact)
         dims = {} if draw.many_params else plate_dims(traced.sites)
-        sink = job.open(output, lambda: subject_of(traced, job.device, {"facts": {"dims": dims}}))
+        try:
+            info = {"facts": {"dims": dims}}
+            sink = job.open(output, lambda: subject_of(traced, job.device, info))
+        except jax.errors.TracerArrayConversionError as error:
+            if not isinstance(self.guide, AutoGuide):
+                raise
+            raise ValueError(
+                "The guide has set itself up in this call, and `params` lacks some of its values, "
+                "as when it takes a site without data for a latent. Call svi.init with the data "
+                "that it was fitted to, and then predict."
+            ) from error
         self._gathered = None
         job.watch.end_setup(())
         if min(sink.counts) < output.num_draws:

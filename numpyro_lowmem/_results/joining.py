@@ -50,6 +50,8 @@ def join(posteriors: Sequence[Posterior], dim: str) -> Posterior:
         is_complete=all(v.is_complete for v in views),
     )
     call, own = first.call if is_one_fit else None, facts[0]
+    if not is_one_fit:
+        own = dataclasses.replace(own, data=None)
     if len({its.max_tree_depth for its in facts}) > 1:
         own = dataclasses.replace(own, max_tree_depth=None)
     return dataclasses.replace(first, draws=Draws(view, first.draws.budget), facts=own, call=call)

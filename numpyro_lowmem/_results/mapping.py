@@ -1,7 +1,7 @@
 """`Run.map`: the user's function of one draw, over all the draws of a run."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -56,7 +56,8 @@ def map_run(
         )
         rows = samples.rows()
         mapper = Mapper(kept, rows, budget=budget, cache=ProgramCache(), device=job.device)
-        sink = job.open(output, lambda: _subject(function, kept, samples, job.device))
+        facts = _facts(posterior, [field.name for field in selection.schema.drawn.values()])
+        sink = job.open(output, lambda: _subject(function, kept, samples, facts, job.device))
 
         def progress() -> str | None:
             done = sum(sink.counts)
@@ -65,7 +66,17 @@ def map_run(
         if min(sink.counts) < output.num_draws:
             mapper.fit(sink.block_size)
             job.run(lambda: fill(job, mapper, "mapping"), progress)
-        return Posterior(sink.draws(budget), RunFacts())
+        return Posterior(sink.draws(budget), facts)
+
+
+def _facts(mapped: Posterior, results: Collection[str]) -> RunFacts:
+    """A prediction from the results must not draw the run's other latents from their prior."""
+    absent = dict.fromkeys(mapped.facts.latents or mapped.lazy_samples(), "map")
+    absent |= mapped.facts.absent_latents
+    return RunFacts(
+        absent={str(name): why for name, why in absent.items() if name not in results},
+        data=mapped.origin.data,
+    )
 
 
 def _trace(function: DrawMap, samples: Samples) -> DrawFunction:
@@ -89,7 +100,7 @@ def _trace(function: DrawMap, samples: Samples) -> DrawFunction:
 
 
 def _subject(
-    function: DrawMap, kept: DrawFunction, samples: Samples, device: Device | None
+    function: DrawMap, kept: DrawFunction, samples: Samples, facts: RunFacts, device: Device | None
 ) -> Subject:
     rows = samples.rows()
     read = [name for name in samples.arrays if input_name(name) in kept.inputs]
@@ -115,4 +126,5 @@ def _subject(
         data=closed_over_data(function),
         functions=[UserFunction(name="the function", compute=compute, point=point)],
         steps={"the function": kept.stages[0]},
+        info={"facts": vars(facts)},
     )

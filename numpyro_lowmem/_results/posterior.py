@@ -52,7 +52,7 @@ class RunFacts:
     latents: list[str] | None = None
     """The sites that the kernel samples, where it keeps them by name."""
     absent: dict[str, str] = dataclasses.field(default_factory=dict)
-    """The sites without draws, and why: "drop", "moments", "extra_fields" or "select"."""
+    """The sites without draws, by cause: "drop", "moments", "extra_fields", "select" or "map"."""
     dims: dict[str, list[str | None]] = dataclasses.field(default_factory=dict)
     """The plate of each axis of a site."""
     recomputed: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
@@ -60,10 +60,15 @@ class RunFacts:
     unasked: Sequence[str] = ()
     """The extra fields that are kept only for `to_datatree`."""
     max_tree_depth: int | None = None
+    data: list[str] | None = None
+    """Digests of the model's arguments, for draws that are made from a run's."""
 
     @property
     def absent_latents(self) -> dict[str, str]:
-        return {name: why for name, why in self.absent.items() if name in (self.latents or ())}
+        """Where the latents are not known, any site may be one."""
+        return {
+            n: why for n, why in self.absent.items() if self.latents is None or n in self.latents
+        }
 
     @classmethod
     def stored(cls, table: DiskTable) -> "RunFacts":
@@ -159,7 +164,7 @@ class Posterior:
             stores=frozenset([table.location.real_name] if isinstance(table, DiskTable) else []),
             is_complete=count == table.layout.num_draws,
         )
-        return view, facts
+        return view, dataclasses.replace(facts, data=self.origin.data)
 
     def plates(self) -> dict[str, list[str | None]]:
         """The plate of each axis of a site. A run that has just been sampled asks its model."""
@@ -263,7 +268,7 @@ class Posterior:
             facts.dims,
             facts.absent_latents,
             facts.latents or (),
-            self.call.data if self.call else stored_arguments(self._info),
+            self.call.data if self.call else facts.data or stored_arguments(self._info),
             table.manifest.id if isinstance(table, DiskTable) else None,
         )
 

@@ -1,5 +1,6 @@
 """Reading a table from a Zarr store."""
 
+import bisect
 import contextlib
 import dataclasses
 import itertools
@@ -12,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 import tensorstore as ts
 
-from .._arrays.tiles import MemorySource, Region, Source, everything, extent, positions
+from .._arrays.tiles import MemorySource, Region, Source, everything, extent, tile_shape
 from .._pickles import stable
 from .._runtime.devices import aligned_empty
 from .._runtime.sizes import MiB
+from .arrays import ArraySpec
 from .errors import StoreError
 from .host import HostTable
 from .location import Location, damaged
@@ -124,18 +126,15 @@ class DiskTable:
         if out.size == 0:
             return out
         array = self.array(field, manifest)
-        width, rows = spec.shard[:2]
-        file_bytes = width * rows * math.prod(out.shape[2:]) * out.itemsize
-        files = min(max(_BYTES_PER_READ // file_bytes, 1), _FILES_PER_READ)
+        spans = _request_shape(selection, spec, _BYTES_PER_READ // out.itemsize)
         with self.location.explaining(f"read {described.name!r}"):
-            for at_chains, chains in _pieces(selection[0], width):
-                for at_draws, draws in _pieces(selection[1], rows * files):
-                    part = array.oindex[(chains, draws, *selection[2:])]
-                    values = part.read().result(self.location.timeout)
-                    if (values.shape, values.dtype) == (out.shape, out.dtype):
-                        return values
-                    out[at_chains, at_draws] = values
-                    del values
+            for pieces in itertools.product(*map(_pieces, selection, spans)):
+                place, part = zip(*pieces, strict=True)
+                values = array.oindex[part].read().result(self.location.timeout)
+                if (values.shape, values.dtype) == (out.shape, out.dtype):
+                    return values
+                out[place] = values
+                del values
         return out
 
     def _own(self, record: Record) -> Commit:
@@ -195,15 +194,45 @@ class DiskSource:
         return DiskSource, (self._table, self._field, self.shape[1])
 
 
+def _request_shape(selection: Region, spec: ArraySpec, most: int) -> list[int]:
+    """How far one request reaches along each axis, so that its chunks have about `most` values.
+
+    A chunk is read whole, however little of it is selected.
+    """
+    (width, rows), chunk = spec.shard[:2], spec.chunk[2:]
+    touched = [
+        size * _chunks_touched(a, size) for a, size in zip(selection[2:], chunk, strict=True)
+    ]
+    if files := min(most // (width * rows * math.prod(touched)), _FILES_PER_READ):
+        return [width, rows * files, *spec.shard[2:]]
+    tile = tile_shape(touched, chunk, max(most // (width * rows), math.prod(chunk)))
+    return [
+        width,
+        rows,
+        *(n if n < t else whole for n, t, whole in zip(tile, touched, spec.shard[2:], strict=True)),
+    ]
+
+
+def _chunks_touched(axis: slice | np.ndarray, size: int) -> int:
+    """At most."""
+    run = _as_sequence(axis)
+    return min(int(run[-1]) // size - int(run[0]) // size + 1, len(run))
+
+
 def _pieces(axis: slice | np.ndarray, span: int) -> Iterator[tuple[slice, slice | np.ndarray]]:
     """Cut a selection at each multiple of `span`: where each piece goes, and what it selects."""
-    picked = positions(axis)
-    cuts = [0, *(np.flatnonzero(np.diff(picked // span)) + 1).tolist(), len(picked)]
-    for first, last in itertools.pairwise(cuts):
-        piece: slice | np.ndarray = picked[first:last]
-        if isinstance(axis, slice):
-            piece = slice(int(picked[first]), int(picked[last - 1]) + 1, axis.step)
+    picked, first = _as_sequence(axis), 0
+    while first < len(picked):
+        last = bisect.bisect_left(picked, (picked[first] // span + 1) * span, first)
+        piece = picked[first:last]
+        if isinstance(piece, range):
+            piece = slice(piece[0], piece[-1] + 1, piece.step)
         yield slice(first, last), piece
+        first = last
+
+
+def _as_sequence(axis: slice | np.ndarray) -> Any:
+    return range(axis.start, axis.stop, axis.step or 1) if isinstance(axis, slice) else axis
 
 
 @stable

@@ -103,7 +103,8 @@ class Target:
         if self.table not in own.tables:
             raise ResumeError(
                 f"Cannot resume {location}: it holds {listing(own.tables)}, and this call makes "
-                f'{self.table!r}. Repeat the calls that made it, or pass if_exists="overwrite".'
+                f"{self.table!r}. Repeat the calls that made it, in their order, or pass "
+                f"{self.spelled('overwrite')}."
             )
         return read_manifest(location, self.table)
 
@@ -229,6 +230,8 @@ def mismatch(target: Target, faults: list[str]) -> ResumeError:
         advice = _MORE_CHAINS
     elif target.is_assigned or any(fault.startswith(("rng_key", "the key")) for fault in faults):
         advice = _SET_THE_SEED
+    if target.is_assigned:
+        advice = f" To repeat this call alone, and keep the others, delete that store.{advice}"
     return ResumeError(
         f"Cannot resume {target.location}: it holds a different run."
         f"{lines}{more}\nThe store is untouched. Undo the change, choose another path, or pass "

@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.contrib.control_flow import scan
 from numpyro.infer import Predictive
+from numpyro.infer.autoguide import AutoNormal
 from scipy.special import logsumexp
 from scipy.stats import norm
 
@@ -53,6 +54,13 @@ def test_a_guides_latent_is_redrawn_too():
     assert found["y"].shape == (5, 4) and abs(found["y"]).max() < 6 and (found["scale"] == 1).all()
 
 
+def test_a_guide_that_has_not_met_its_data_is_named_as_the_cause(store):
+    params = {"log_scale_auto_loc": 1.0, "log_scale_auto_scale": 1.0}
+    settings = {"guide": AutoNormal(groups), "params": params, "num_samples": 2, "store": store}
+    with pytest.raises(ValueError, match="svi.init with the data"):
+        BatchedPredictive(groups, **settings)(KEY, 3)
+
+
 def test_redrawing_a_deterministic_site_alone_warns():
     with pytest.warns(LowMemWarning, match="'effect', which is a deterministic site"):
         BatchedPredictive(groups, DRAWS, redraw="effect")(KEY, 3)
@@ -86,7 +94,8 @@ def test_labels_are_summed_out_given_the_other_observations():
         top = numpyro.sample("top", dist.Bernoulli(0.3), **SUMMED)
         with numpyro.plate("groups", 2):
             group = numpyro.sample("group", dist.Bernoulli(0.2 + 0.5 * top), **SUMMED)
-            numpyro.sample("other", dist.Normal(group), obs=other)
+            with numpyro.handlers.scale(scale=3.0):
+                numpyro.sample("other", dist.Normal(group), obs=other)
             with numpyro.plate("rows", 2):
                 row = numpyro.sample("row", dist.Bernoulli(0.1 + 0.6 * group), **SUMMED)
                 numpyro.sample("y", dist.Normal(gap * row + top), obs=y)
@@ -99,10 +108,11 @@ def test_labels_are_summed_out_given_the_other_observations():
         priors.append(sum(np.log(np.where(x, p, 1 - p)).sum() for x, p in chances))
         of_y.append(norm.logpdf(y, 30 * row + top))
         of_other.append(norm.logpdf(other, group))
-    joint = np.array(priors) + np.sum(of_y, (1, 2)) + np.sum(of_other, 1)
+    joint = np.array(priors) + np.sum(of_y, (1, 2)) + 3 * np.sum(of_other, 1)
     found = pointwise(model, y, other)
-    for name, own in {"y": of_y, "other": of_other}.items():
-        expected = logsumexp(joint) - logsumexp(joint - np.moveaxis(own, 0, -1), -1)
+    for name, own, scale in (("y", of_y, 1), ("other", of_other, 3)):
+        rest = joint - scale * (own := np.moveaxis(own, 0, -1))
+        expected = logsumexp(rest + own, -1) - logsumexp(rest, -1)
         np.testing.assert_allclose(found[name], expected, 1e-4)
 
 

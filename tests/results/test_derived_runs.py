@@ -156,6 +156,8 @@ def test_a_selection_predicts_and_knows_what_it_lacks(fitted):
     )
     with pytest.raises(ValueError, match="'sigma' was left out by select"):
         BatchedPredictive(regression, run.select("beta"))(KEY, X, None)
+    with pytest.raises(ValueError, match="'sigma' was not returned by the function given to map"):
+        BatchedPredictive(regression, run.map(lambda z: {"beta": z["beta"]}))(KEY, X, None)
     with pytest.raises(ValueError, match="'mu' is recomputed.*needs 'sigma'"):
         open_run(fitted.path).select("~sigma")
 
@@ -173,6 +175,14 @@ def test_a_copy_knows_its_model_and_is_never_resumed(fitted, tmp_path):
     expected.save(copy, if_exists="overwrite")
     assert_same_run(open_run(copy), expected)
     assert main(["info", "--verify", str(copy)]) == 0
+
+
+def test_a_copy_of_draws_in_memory_knows_its_data(fitted, store):
+    other = LowMemMCMC(BarkerMH(regression), num_warmup=5, num_samples=6)
+    other.run(jax.random.key(1), X, -Y)
+    other.to_run().save(store)
+    with pytest.warns(lowmem.LowMemWarning, match="different data"):
+        concat([fitted, open_run(store)])
 
 
 def test_netcdf_has_the_tree(fitted, runs, tmp_path):

@@ -201,3 +201,12 @@ def test_hpdi_and_summary_are_stocks(by_chain, run):
     ours, theirs = (summary({"x": draws}, group_by_chain=by_chain)["x"] for draws in (x, values))
     for name, column in theirs.items():
         np.testing.assert_allclose(ours[name], column, 1e-5)
+
+
+@pytest.mark.parametrize("budget", [10, "1MB"])
+def test_a_median_beside_an_infinite_draw_is_numpys(budget, store):
+    values = np.array([[[1, -np.inf], [2, -np.inf], [3, 0], [np.inf, 1], [np.inf, 2]]], "f4")
+    x = open_run(collect(store, {"x": values}), memory_budget=budget).get_samples(lazy=True)["x"]
+    for rows in (slice(5), slice(4)):
+        np.testing.assert_array_equal(np.median(x[rows], 0), np.median(values[0, rows], 0))
+    assert 3 in x and 4 not in x
