@@ -69,10 +69,10 @@ def _calls(run: Any) -> dict[str, Any]:
     import numpyro_lowmem as lowmem
 
     sites = run.get_samples(lazy=True)
-    x, size = sites["s0"], sites["s0"].shape[1]
+    x, size, names = sites["s0"], sites["s0"].shape[1], list(sites)
 
     def model(y: Any = None) -> None:
-        total = sum(numpyro.sample(name, dist.Normal().expand([size])) for name in sites)
+        total = sum(numpyro.sample(name, dist.Normal().expand([size])) for name in names)
         numpyro.sample("y", dist.Normal(total), obs=y)
 
     y = np.zeros(size, "f4")
@@ -85,7 +85,7 @@ def _calls(run: Any) -> dict[str, Any]:
         "quantile": lambda _: x.quantile([0.1, 0.9], 0),
         "hpdi": lambda _: lowmem.hpdi(x),
         "expression": lambda _: np.where(x > 0.5, np.exp(x), x * 2).var(0),
-        "predict": lambda _: lowmem.BatchedPredictive(model, run)(jax.random.key(0)),
+        "predict": lambda path: lowmem.BatchedPredictive(model, run, store=path)(jax.random.key(0)),
         "log_likelihood": lambda _: lowmem.log_likelihood(model, run, y),
         "loo": lambda _: vars(lowmem.loo(model, run, model_args=(y,), reff=1.0)),
         "map": lambda path: run.map(lambda draw: {"total": sum(draw.values())}, store=path),

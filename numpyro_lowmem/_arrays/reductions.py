@@ -23,7 +23,7 @@ _TILE_BYTES = 64 * MiB
 _BYTES_PER_VALUE = 32
 _DIGIT_BITS = 16
 # The budget that allows one more thread to read ahead, with the temporaries of an expression.
-_READER_BYTES, _MOST_READERS = 32 * MiB, 4
+_READER_BYTES, _MOST_READERS = 40 * MiB, 4
 
 MEDIAN = "the median"
 """A method of `quantile`. NumPy's give NaN beside an infinite value, where its median does not."""

@@ -29,7 +29,8 @@ from .temporary import TemporaryStore
 
 # One request opens a file for each shard that it touches, and holds its chunks until it ends.
 _FILES_PER_READ = 64
-_BYTES_PER_READ = 8 * MiB
+# The allocator then keeps that much for each thread, so a small read asks in small parts.
+_LEAST_READ_BYTES, _MOST_READ_BYTES = 2 * MiB, 8 * MiB
 
 
 @stable
@@ -126,7 +127,8 @@ class DiskTable:
         if out.size == 0:
             return out
         array = self.array(field, manifest)
-        spans = _request_shape(selection, spec, _BYTES_PER_READ // out.itemsize)
+        most = min(max(out.nbytes // 4, _LEAST_READ_BYTES), _MOST_READ_BYTES)
+        spans = _request_shape(selection, spec, most // out.itemsize)
         with self.location.explaining(f"read {described.name!r}"):
             for pieces in itertools.product(*map(_pieces, selection, spans)):
                 place, part = zip(*pieces, strict=True)
