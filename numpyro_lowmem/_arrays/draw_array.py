@@ -3,13 +3,12 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .._pickles import stable
@@ -18,12 +17,11 @@ from .._runtime.devices import to_host
 from .._runtime.messages import say
 from .._runtime.options import current_options
 from .._runtime.sizes import Bytes, MiB, format_bytes
-from . import expressions, lazy, reductions
+from . import expressions, lazy
 from .indexing import read_merged, split_index
 from .lazy import Lazy
+from .reducible import BLOCKWISE, Reducible
 from .tiles import MemorySource, Source, everything, extent
-
-Axis = int | tuple[int, ...] | None
 
 _ITERATION_BYTES = 32 * MiB
 _INSTEAD = (
@@ -34,7 +32,7 @@ _INSTEAD = (
 
 
 @stable
-class DrawArray(NDArrayOperatorsMixin):
+class DrawArray(Reducible, NDArrayOperatorsMixin):
     """The draws of one site: lazy, read-only and NumPy-like.
 
     Indexing reads only what it selects and returns a NumPy array. `mean`, `var`, `std`, `sum`,
@@ -68,14 +66,6 @@ class DrawArray(NDArrayOperatorsMixin):
     @property
     def shape(self) -> tuple[int, ...]:
         return Lazy(self._source, self._merged).shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self._source.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
     @property
     def size(self) -> int:
@@ -206,8 +196,8 @@ class DrawArray(NDArrayOperatorsMixin):
         return getattr(ufunc, method)(*_load_all(inputs), **_load_all(kwargs))
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if func in _BLOCKWISE and args and args[0] is self:
-            return _BLOCKWISE[func](*args, **kwargs)
+        if func in BLOCKWISE and args and args[0] is self:
+            return BLOCKWISE[func](*args, **kwargs)
         is_choice = func is np.where and len(args) == 3
         if is_choice and (deferred := self._deferred(np.where, args)) is not None:
             return deferred
@@ -259,146 +249,8 @@ class DrawArray(NDArrayOperatorsMixin):
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _in_place
     __ipow__ = __imatmul__ = __iand__ = __ior__ = __ixor__ = _in_place
 
-    def sum(
-        self,
-        axis: Axis = None,
-        dtype: Any = None,
-        out: Any = None,
-        keepdims: bool = False,
-        **kw: Any,
-    ) -> Any:
-        """`np.sum`, block by block."""
-        if kw:
-            return self._loaded_method("sum")(axis, dtype, out, keepdims=keepdims, **kw)
-        result = dtype or np.zeros(1, self.dtype).sum().dtype
-        return self._reduce(reductions.total, axis, result, out, keepdims, dtype)
-
-    def mean(
-        self,
-        axis: Axis = None,
-        dtype: Any = None,
-        out: Any = None,
-        keepdims: bool = False,
-        **kw: Any,
-    ) -> Any:
-        """`np.mean`, block by block."""
-        if kw:
-            return self._loaded_method("mean")(axis, dtype, out, keepdims=keepdims, **kw)
-        result = dtype or np.zeros(1, self.dtype).mean().dtype
-        return self._reduce(reductions.mean, axis, result, out, keepdims)
-
-    def var(
-        self,
-        axis: Axis = None,
-        dtype: Any = None,
-        out: Any = None,
-        ddof: float = 0,
-        keepdims: bool = False,
-        **kw: Any,
-    ) -> Any:
-        """`np.var`, block by block."""
-        ddof = kw.pop("correction", ddof)
-        if kw:
-            return self._loaded_method("var")(axis, dtype, out, ddof, keepdims=keepdims, **kw)
-        result = dtype or np.zeros(1, self.dtype).var().dtype
-        return self._reduce(reductions.variance, axis, result, out, keepdims, ddof, False)
-
-    def std(
-        self,
-        axis: Axis = None,
-        dtype: Any = None,
-        out: Any = None,
-        ddof: float = 0,
-        keepdims: bool = False,
-        **kw: Any,
-    ) -> Any:
-        """`np.std`, block by block."""
-        ddof = kw.pop("correction", ddof)
-        if kw:
-            return self._loaded_method("std")(axis, dtype, out, ddof, keepdims=keepdims, **kw)
-        result = dtype or np.zeros(1, self.dtype).std().dtype
-        return self._reduce(reductions.variance, axis, result, out, keepdims, ddof, True)
-
-    def min(self, axis: Axis = None, out: Any = None, keepdims: bool = False, **kw: Any) -> Any:
-        """`np.min`, block by block."""
-        if kw:
-            return self._loaded_method("min")(axis, out, keepdims=keepdims, **kw)
-        return self._reduce(reductions.extreme, axis, self.dtype, out, keepdims, np.minimum)
-
-    def max(self, axis: Axis = None, out: Any = None, keepdims: bool = False, **kw: Any) -> Any:
-        """`np.max`, block by block."""
-        if kw:
-            return self._loaded_method("max")(axis, out, keepdims=keepdims, **kw)
-        return self._reduce(reductions.extreme, axis, self.dtype, out, keepdims, np.maximum)
-
-    def any(self, axis: Axis = None, out: Any = None, keepdims: bool = False, **kw: Any) -> Any:
-        """`np.any`, block by block."""
-        if kw:
-            return self._loaded_method("any")(axis, out=out, keepdims=keepdims, **kw)
-        return self._reduce(reductions.extreme, axis, bool, out, keepdims, np.logical_or)
-
-    def all(self, axis: Axis = None, out: Any = None, keepdims: bool = False, **kw: Any) -> Any:
-        """`np.all`, block by block."""
-        if kw:
-            return self._loaded_method("all")(axis, out=out, keepdims=keepdims, **kw)
-        return self._reduce(reductions.extreme, axis, bool, out, keepdims, np.logical_and)
-
-    def quantile(
-        self,
-        q: Any,
-        axis: Axis = None,
-        out: Any = None,
-        overwrite_input: bool = False,
-        method: str = "linear",
-        keepdims: bool = False,
-        **kw: Any,
-    ) -> Any:
-        """`np.quantile`, exact and within the budget. It may read the draws several times."""
-        if kw:
-            return np.quantile(self._load(), q, axis, out, False, method, keepdims, **kw)  # type: ignore[call-overload]
-        result = reductions.quantile_dtype(self.dtype, q, method)
-        return self._reduce(reductions.quantile, axis, result, out, keepdims, q, method)
-
-    def _loaded_method(self, name: str) -> Callable[..., Any]:
-        return lambda *args, **kwargs: getattr(self._load(), name)(*args, **kwargs)
-
     def _budget_now(self) -> Budget:
         return Budget.of() if self._budget is None else self._budget.in_force()
-
-    def _reduce(
-        self,
-        reduction: Callable[..., np.ndarray],
-        axis: Axis,
-        dtype: Any,
-        out: Any,
-        keepdims: bool,
-        *args: Any,
-    ) -> Any:
-        axes = range(self.ndim) if axis is None else normalize_axis_tuple(axis, self.ndim)
-        dtype, budget = dtype if out is None else out.dtype, self._budget_now().nbytes
-        result = reduction(self._source, self._own_axes(axes), budget, dtype, *args)
-        front = result.shape[: result.ndim - len(self._source.shape)]
-        kept = [
-            1 if a in axes else n for a, n in enumerate(self.shape) if keepdims or a not in axes
-        ]
-        if out is None:
-            return result.reshape((*front, *kept))[()]
-        out[...] = result.reshape((*front, *kept))
-        return out
-
-    def _own_axes(self, axes: Collection[int]) -> tuple[int, ...]:
-        """The source's axes for some of this array's."""
-        own = {a + 1 for a in axes} | ({0} if 0 in axes else set()) if self._merged else set(axes)
-        return tuple(sorted(own))
-
-
-def apply_along(
-    function: Callable[[np.ndarray], np.ndarray], draws: DrawArray, axis: int, size: int
-) -> np.ndarray:
-    """Replace an axis by `size` values, within the budget. `function` does that to its first."""
-    (axis,), budget = normalize_axis_tuple(axis, draws.ndim), draws._budget_now().nbytes
-    result = reductions.along(draws._source, draws._own_axes([axis]), budget, size, function)
-    return result.reshape(*draws.shape[:axis], size, *draws.shape[axis + 1 :])
 
 
 def as_source(draws: Any, group_by_chain: bool = True) -> Source:
@@ -446,39 +298,6 @@ def _load_all(value: Any) -> Any:
         return loaded if isinstance(value, list) else tuple(loaded)
     return value._load() if isinstance(value, DrawArray) else value
 
-
-def _median(
-    a: DrawArray,
-    axis: Axis = None,
-    out: Any = None,
-    overwrite_input: bool = False,
-    keepdims: bool = False,
-) -> Any:
-    return a.quantile(0.5, axis, out, method=reductions.MEDIAN, keepdims=keepdims)
-
-
-def _percentile(a: DrawArray, q: Any, *args: Any, **kwargs: Any) -> Any:
-    return a.quantile(q / 100 if isinstance(q, int | float) else np.divide(q, 100), *args, **kwargs)
-
-
-_BLOCKWISE: dict[Any, Callable[..., Any]] = {
-    np.sum: DrawArray.sum,
-    np.mean: DrawArray.mean,
-    np.var: DrawArray.var,
-    np.std: DrawArray.std,
-    np.min: DrawArray.min,
-    np.amin: DrawArray.min,
-    np.max: DrawArray.max,
-    np.amax: DrawArray.max,
-    np.any: DrawArray.any,
-    np.all: DrawArray.all,
-    np.quantile: DrawArray.quantile,
-    np.percentile: _percentile,
-    np.median: _median,
-    np.shape: lambda a: a.shape,
-    np.ndim: lambda a: a.ndim,
-    np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
-}
 
 jax.tree_util.register_pytree_node(
     DrawArray, lambda array: ((array._load(),), None), lambda _, leaves: next(iter(leaves))

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpyro import diagnostics
 
-from .._arrays.draw_array import apply_along, is_lazy
+from .._arrays.draw_array import is_lazy
+from .._arrays.reducible import apply_along
 from .._pickles import stable
 
 _stock_hpdi = diagnostics.hpdi
