@@ -1,6 +1,6 @@
 """A count in each of 50,000 areas, and what people do with a site that exceeds their budget.
 
-Each step takes the fitted run, the data and a folder, and stays within 100 MB.
+Each step takes the fitted run, the data and a folder, and runs under a budget of 100 MB.
 """
 
 import argparse

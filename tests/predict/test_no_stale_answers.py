@@ -83,7 +83,8 @@ def pointwise(model, *args):
     samples = Samples.of({"gap": np.full(1, 30, "f4")}, 1)
     function = trace_marginal_likelihood(Guard(model, samples, None), samples, Arguments(args, {}))
     (stage,) = function.stages
-    return dict(zip(sorted(function.shapes), stage([jnp.float32(30)], []), strict=True))
+    values = jax.jit(lambda gap: stage([gap], []))(np.float32(30))
+    return dict(zip(sorted(function.shapes), values, strict=True))
 
 
 def test_labels_are_summed_out_given_the_other_observations():
