@@ -1,11 +1,13 @@
 """The summary with a row for each element: as a data frame, or as CSV."""
 
 import csv
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 import numpy as np
 
+from .._runtime.budget import release_freed_memory
 from .._runtime.extras import require_extra
 from .._runtime.messages import plain
 from .sites import Site
@@ -13,20 +15,22 @@ from .summary import Summarizer
 
 # A spreadsheet takes a cell that begins with one of these for a formula.
 _FORMULA_SIGNS = ("=", "+", "-", "@")
+_LABELS_AT_ONCE = 2**14
 
 
 def data_frame(sites: Sequence[Site], summarizer: Summarizer) -> Any:
     pandas = require_extra("pandas")
-    columns = [summarizer.columns(site) for site in sites]
-    return pandas.DataFrame(
-        {
-            heading: np.concatenate(
-                [own[name] for own in columns] or [np.empty(0)], dtype=np.float64
-            )
-            for name, heading in summarizer.headings.items()
-        },
-        index=[label for site in sites for label in _labels(str(site.name), site)],
-    )
+    columns, first = np.empty((len(summarizer.headings), sum(site.size for site in sites))), 0
+    for site in sites:
+        for positions, found in summarizer.pieces(site):
+            columns[:, first + positions] = [found[name] for name in summarizer.headings]
+        first += site.size
+    release_freed_memory()
+    # In parts, as pandas may keep text in less room than a list of it takes.
+    labels = itertools.chain.from_iterable(_labels(str(site.name), site) for site in sites)
+    parts = map(pandas.Index, iter(lambda: list(itertools.islice(labels, _LABELS_AT_ONCE)), []))
+    index = next(parts, pandas.Index([])).append(list(parts))
+    return pandas.DataFrame(columns.T, index, list(summarizer.headings.values()), copy=False)
 
 
 def write_csv(sites: Sequence[Site], summarizer: Summarizer, file: TextIO) -> None:
@@ -44,5 +48,9 @@ def write_csv(sites: Sequence[Site], summarizer: Summarizer, file: TextIO) -> No
 
 def _labels(name: str, site: Site) -> Iterator[str]:
     if not site.event:
-        return iter([name])
-    return (f"{name}[{','.join(map(str, index))}]" for index in np.ndindex(site.event))
+        yield name
+        return
+    for start in range(0, site.size, _LABELS_AT_ONCE):  # np.ndindex would hold every axis whole
+        flat = np.arange(start, min(start + _LABELS_AT_ONCE, site.size))
+        for index in np.transpose(np.unravel_index(flat, site.event)).tolist():
+            yield f"{name}[{','.join(map(str, index))}]"

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._runtime.budget import release_freed_memory
-from .._runtime.devices import to_host
+from .._runtime.devices import aligned_empty, to_host
 from .._runtime.types import PyTree, Shape
 from .._tracing.compiling import compile_for
 from .._tracing.traced import Traced
@@ -40,8 +40,16 @@ def scattered(shape: Shape, name: str, point: int) -> np.ndarray:
     # NumPy promises never to change this generator's stream, and JAX does not.
     stream = np.random.RandomState(zlib.crc32(f"{name} {point}".encode(errors="replace")))
     if jnp.issubdtype(shape.dtype, jnp.inexact):
-        return np.asarray(SCALES[point] * stream.uniform(-1, 1, shape.shape), shape.dtype)
+        values = aligned_empty(shape.shape, shape.dtype)
+        for piece in _pieces(values):
+            piece[...] = SCALES[point] * stream.uniform(-1, 1, len(piece))
+        return values
     return np.asarray(stream.randint(0, 2**15, shape.shape)).astype(shape.dtype)
+
+
+def _pieces(values: np.ndarray, length: int = _PIECE) -> list[np.ndarray]:
+    """Flat views of a contiguous array, so that no temporary is as large as it."""
+    return np.split(values.reshape(-1), range(length, values.size, length))
 
 
 def scattered_tree(shapes: PyTree, name: str, point: int) -> PyTree:
@@ -120,21 +128,29 @@ def read_at(
     function: Callable[[PyTree], Mapping[str, PyTree]], point: PyTree
 ) -> dict[str, Reading]:
     """A reading of each result. The nudge shows how much is rounding, as where sums cancel."""
-    sketches = [
-        {label: sketch(value) for label, value in function(inputs).items()}
-        for inputs in (point, jax.tree.map(_nudged, point))
-    ]
+
+    def sketches(inputs: PyTree) -> dict[str, Sketch]:
+        release_freed_memory()
+        return {label: sketch(value) for label, value in function(inputs).items()}
+
+    plain = sketches(point)
+    point = jax.tree.map(_nudged, point)
+    nudged = sketches(point)
     return {
-        label: [float(f"{x:.9g}") for x in (*found, distance(found, sketches[1][label]))]
-        for label, found in sketches[0].items()
+        label: [float(f"{x:.9g}") for x in (*found, distance(found, nudged[label]))]
+        for label, found in plain.items()
     }
 
 
 def _nudged(values: Any) -> Any:
     if not jnp.issubdtype(values.dtype, jnp.floating):
         return values
-    factors = np.resize(1 + _NUDGE * _weights()[0, :4099].astype(np.float32), values.shape)
-    return (to_host(values) * factors).astype(values.dtype)
+    factors = 1 + _NUDGE * _weights()[0, :4099].astype(np.float32)
+    nudged = aligned_empty(values.shape, values.dtype)
+    nudged[...] = to_host(values)
+    for piece in _pieces(nudged, len(factors)):
+        piece[...] = piece * factors[: len(piece)]
+    return nudged
 
 
 def readings(

@@ -4,13 +4,14 @@ import collections
 import math
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from .._runtime import pacing
+from .._runtime.budget import Tidier
 from .._runtime.devices import uses_x64
 from .._runtime.timing import Stopwatch, device_names
 from .mapper import Mapper
@@ -30,6 +31,18 @@ class _Batch(NamedTuple):
     future: Future[Any]
 
 
+class _InThisThread(Executor):
+    """Another thread would keep, in an arena of its own, as much memory as it had ever used."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            future.set_result(function(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
 def map_batches(
     mapper: Mapper,
     spans: Iterable[Span],
@@ -46,9 +59,10 @@ def map_batches(
     """
     watch, todo, x64 = watch or Stopwatch(), collections.deque(spans), uses_x64()
     full_batches = sum(-(-(stop - start) // mapper.size) for start, stop in todo)
-    watch.workers = threads = max(min(threads, full_batches), 1)
+    overlaps = mapper.can_overlap
+    watch.workers = threads = max(min(threads, full_batches), 1) if overlaps else 1
     pace, under_way = pacing.Pace(), collections.deque[_Batch]()
-    draw_seconds = math.inf
+    draw_seconds, tidier = math.inf, Tidier(mapper.budget)
     # An accelerator has its next batch waiting, so it computes while this one is copied.
     depth = threads + mapper.is_on_accelerator
 
@@ -76,14 +90,15 @@ def map_batches(
             return blocks[0], seconds
 
     with (
-        ThreadPoolExecutor(1, thread_name_prefix="lowmem-reader") as reader,
-        ThreadPoolExecutor(threads, thread_name_prefix="lowmem-batch") as computers,
+        ThreadPoolExecutor(1, "lowmem-reader") if overlaps else _InThisThread() as reader,
+        ThreadPoolExecutor(threads, "lowmem-batch") if overlaps else _InThisThread() as computers,
     ):
-        ahead = read_next()
+        ahead = None
         while True:
+            ahead = ahead or read_next()
             while ahead is not None and len(under_way) < depth and not is_stopping():
                 under_way.append(_Batch(ahead.span, computers.submit(compute, ahead)))
-                ahead = read_next()
+                ahead = read_next() if overlaps else None
             if not under_way:
                 return
             start, stop = under_way[0].span
@@ -95,7 +110,7 @@ def map_batches(
                 mapper.shrink(error)
                 todo.extendleft(batch.span for batch in reversed(undone))
                 under_way.clear()
-                ahead = read_next()
+                ahead = None
                 continue
             under_way.popleft()
             pace.learn(stop - start, seconds)
@@ -103,4 +118,10 @@ def map_batches(
             watch.count(stop - start)
             watch.device = watch.device or device_names(arrays)
             with watch.measuring("waiting_on_store", shared=True):
-                mapper.pool.give(arrays, consume(start, stop - start, arrays))
+                if not overlaps:
+                    tidier.tidy()
+                freed = consume(start, stop - start, arrays)
+                mapper.pool.give(arrays, freed)
+                if freed and not overlaps:
+                    wait([freed])
+            tidier.tidy()

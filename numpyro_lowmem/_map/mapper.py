@@ -23,7 +23,7 @@ from .._runtime.hardware import (
     is_out_of_memory,
 )
 from .._runtime.messages import warn
-from .._runtime.sizes import format_bytes
+from .._runtime.sizes import MiB, format_bytes
 from .._runtime.types import Device
 from .._tracing.census import Census
 from .._tracing.compiling import ProgramCache, compile_for, shapes_on, zeros_for
@@ -31,6 +31,9 @@ from .._tracing.identity import program_key
 from .._tracing.traced import Traced
 from .function import DrawFunction, row_bytes
 from .rows import Rows
+
+# Saving less memory than this is not worth any time.
+_SLIGHT_BYTES = 8 * MiB
 
 
 class CompiledBatch(NamedTuple):
@@ -61,7 +64,7 @@ class Mapper:
         self.census = Census(*(stage.jaxpr for stage in function.stages))
         self.size = 0
         """The most draws in a batch."""
-        self._budget, self._cache = budget, cache
+        self.budget, self._cache = budget, cache
         constants = [stage.constants for stage in function.stages]
         self.device = device or device_of(constants)
         """The chosen one, or else that of the data which the function closes over."""
@@ -75,8 +78,8 @@ class Mapper:
         if not exact:
             size = min(
                 most,
-                min(BLOCK_BYTES, self._budget.batch_inputs) // max(self.input_bytes, 1),
-                min(2 * BLOCK_BYTES, self._budget.between_stages) // max(self.between_bytes, 1),
+                min(BLOCK_BYTES, self.budget.batch_inputs) // max(self.input_bytes, 1),
+                min(2 * BLOCK_BYTES, self.budget.between_stages) // max(self.between_bytes, 1),
                 self._room() // max(self._intermediate_bytes() * self.vectorize, 1),
             )
         self._compile(max(size, 1))
@@ -113,9 +116,17 @@ class Mapper:
         each = self._needs() + self.size * self.input_bytes
         return max(min(usable_cores(), self._room() // max(each, 1)), 1)
 
+    @property
+    def can_overlap(self) -> bool:
+        """Whether the budget has room to read one batch and write another while one is computed."""
+        computing = 0 if self.is_on_accelerator else self._needs()
+        # The store holds two copies of what it writes.
+        moving = 2 * self.size * (self.input_bytes + row_bytes(self.function.results))
+        return self.size > 1 or computing + moving <= max(self.budget.overlapped, _SLIGHT_BYTES)
+
     def read(self, start: int, stop: int) -> list[np.ndarray]:
         """The inputs of a batch."""
-        held = self._budget.batch_inputs // max(len(self.rows), 1)
+        held = self.budget.batch_inputs // max(len(self.rows), 1)
         return [rows.read(start, stop - start, self.size, held) for rows in self.rows.values()]
 
     def call(self, block: list[jax.Array], inputs: list[np.ndarray], count: int) -> list[jax.Array]:
@@ -172,7 +183,7 @@ class Mapper:
         """What a batch may take of the device. On the CPU, that comes out of the budget."""
         if self.is_on_accelerator:
             return free_bytes(self.device) // 2
-        return min(self._budget.batch, available_memory() // 2, 8 * BLOCK_BYTES)
+        return min(self.budget.batch, available_memory() // 2, 8 * BLOCK_BYTES)
 
     def _compile(self, size: int) -> None:
         self.size = size

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._arrays.draw_array import DrawArray, as_source
 from .._arrays.tiles import MemorySource, Source, everything
-from .._runtime.devices import aligned_empty, to_host
+from .._runtime.devices import aligned_empty, contiguous, to_host
 
 
 class Rows:
@@ -36,8 +36,7 @@ class Rows:
 
         Up to `most_bytes` of a chunk's other rows are held for the next call.
         """
-        out = aligned_empty((size, *self.row.shape), self.row.dtype)
-        done = 0
+        out, done = None, 0
         while done < count:
             first, rows = self._held
             if not first <= start + done < first + len(rows):
@@ -46,8 +45,15 @@ class Rows:
                 self._held = self._fetch(start + done, count - done, most_bytes)
                 continue
             part = rows[start + done - first :][: count - done]
+            if start + done + len(part) == first + len(rows):
+                self._held = (0, np.empty(0))
+            if len(part) == len(rows) == size and part.dtype == self.row.dtype:
+                return contiguous(part)
+            if out is None:
+                out = aligned_empty((size, *self.row.shape), self.row.dtype)
             out[done : done + len(part)] = part
             done += len(part)
+        assert out is not None
         out[count:] = out[count - 1]
         return out
 

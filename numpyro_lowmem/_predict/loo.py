@@ -1,7 +1,7 @@
 """`loo`: leave-one-out cross-validation with no matrix of draws by observations."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -22,7 +22,7 @@ from .._map.likelihood import trace_marginal_likelihood
 from .._map.mapper import Mapper
 from .._map.samples import Samples, as_dict
 from .._pickles import stable
-from .._runtime.budget import Budget
+from .._runtime.budget import Budget, release_freed_memory
 from .._runtime.devices import move_to, to_host
 from .._runtime.messages import listing, suggest, warn
 from .._runtime.options import Options
@@ -92,10 +92,9 @@ def loo(
             reff = relative_efficiency(latents, budget)
         half, function = budget.halved(), traced.only_site(site)  # the other is for the tails
         mapper = Mapper(function, draws.rows(), budget=half, cache=cache_of(model), device=device)
-        pointwise = _smooth(mapper, draws, reff, budget)
-    shape = traced.shapes[site].shape
-    dims = plate_dims(guard.sites).get(site, [])[: len(shape)]
-    result = Loo.of(site, shape, dims, pointwise, draws.count, reff)
+        shape = traced.shapes[site].shape
+        dims = plate_dims(guard.sites).get(site, [])[: len(shape)]
+        result = Loo.of(site, shape, dims, _smooth(mapper, draws, reff, budget), draws.count, reff)
     result.warn_if_unreliable()
     return result
 
@@ -136,21 +135,23 @@ def _is_factor(distribution: Any) -> bool:
     return isinstance(distribution, Unit)
 
 
-def _smooth(mapper: Mapper, draws: Samples, reff: float, budget: Budget) -> list[Pointwise]:
-    """One result for each tile of observations."""
+def _smooth(mapper: Mapper, draws: Samples, reff: float, budget: Budget) -> Iterator[Pointwise]:
+    """One result for each tile of observations, in order."""
     (row,), (chains, per_chain) = mapper.function.results, draws.batch_shape
     size = math.prod(row.shape)
     each = bytes_per_observation(chains, per_chain, reff, row.dtype)
-    width = even_split(size, max(budget.halved().at_most(_MOST_TAIL_BYTES).nbytes // each, 1))
     rows = min(BLOCK_BYTES, budget.batch_in_passing) // max(size * row.dtype.itemsize, 1)
     mapper.fit(max(min(rows, per_chain), 1))
+    # Where a single draw takes more than the mapper's half, the tails make way.
+    for_tails = budget.halved() if mapper.can_overlap else budget.halved().halved()
+    width = even_split(size, max(for_tails.at_most(_MOST_TAIL_BYTES).nbytes // each, 1))
     spans = [(chain * per_chain, (chain + 1) * per_chain) for chain in range(chains)]
     with bar(draws.count * math.ceil(size / width), "loo") as shown:
 
         def one_pass(tile: slice) -> Pointwise:
             count = tile.stop - tile.start
             psis = StreamingPsis(
-                chains, per_chain, count, reff=reff, dtype=row.dtype, memory_budget=budget.halved()
+                chains, per_chain, count, reff=reff, dtype=row.dtype, memory_budget=for_tails
             )
             with ThreadPoolExecutor(1, thread_name_prefix="lowmem-psis") as thread:
                 last: Future[Any] = thread.submit(int)
@@ -167,4 +168,6 @@ def _smooth(mapper: Mapper, draws: Samples, reff: float, budget: Budget) -> list
                 last.result()
             return psis.finish()
 
-        return [one_pass(slice(at, min(at + width, size))) for at in range(0, size, width)]
+        for start in range(0, size, width):
+            yield one_pass(slice(start, min(start + width, size)))
+            release_freed_memory()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,21 +39,21 @@ class Loo:
         site: str,
         shape: tuple[int, ...],
         plates: Sequence[str | None],
-        tiles: Sequence[Pointwise],
+        tiles: Iterable[Pointwise],
         n_samples: int,
         reff: float,
     ) -> "Loo":
-        if not tiles:
+        if not math.prod(shape):
             raise ValueError(f"The site {site!r} has no observations.")
-        elpd, lppd, k = (
-            np.concatenate([getattr(tile, name) for tile in tiles]).reshape(shape)
-            for name in ("elpd", "lppd", "pareto_k")
-        )
+        elpd, k, p, done = np.empty(shape), np.empty(shape), 0.0, 0
+        for tile in tiles:
+            place = slice(done, done + len(tile.elpd))
+            elpd.reshape(-1)[place], k.reshape(-1)[place] = tile.elpd, tile.pareto_k
+            p, done = p + float((tile.lppd - tile.elpd).sum()), place.stop
         named = dict(enumerate(plates))
         dims = tuple(named.get(axis) or f"{site}_dim_{axis}" for axis in range(len(shape)))
         # As in ArviZ 1.x. ArviZ 0.23 takes the variance with ddof=0.
         se = math.sqrt(elpd.size * elpd.var(ddof=1)) if elpd.size > 1 else math.nan
-        p = float((lppd - elpd).sum())
         good_k = min(1 - 1 / math.log10(n_samples), 0.7)
         return cls(site, float(elpd.sum()), se, p, elpd, k, good_k, reff, n_samples, dims)
 

@@ -16,7 +16,8 @@ from .._store.temporary import pickling_for_workers
 
 _MOST_CHUNK_BYTES = 32 * MiB
 # Each of Dask's threads holds a chunk, its temporaries in double precision, and perhaps the next.
-_CHUNKS_PER_THREAD = 8
+# The allocator keeps as much again.
+_CHUNKS_PER_THREAD = 16
 
 
 class _Reader:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas
 import xarray
 from xarray.core import indexing
 
@@ -161,7 +162,8 @@ class TreeBuilder:
             if given is not None and len(given) != size and group == "posterior":
                 raise ValueError(f"coords gives {dim!r} {len(given)} values, but it has {size}.")
             # Predictions for new data may have another length.
-            coords[dim] = given if given is not None and len(given) == size else np.arange(size)
+            fits = given is not None and len(given) == size
+            coords[dim] = given if fits else pandas.RangeIndex(size)
         self.groups[group] = dataset.assign_coords(coords)
 
 

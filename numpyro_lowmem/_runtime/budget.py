@@ -128,6 +128,11 @@ class Budget:
         return self.nbytes // 8
 
     @property
+    def overlapped(self) -> int:
+        """Batches that are read, computed and written at once. The allocator keeps the rest."""
+        return self.nbytes * 5 // 8
+
+    @property
     def between_stages(self) -> int:
         """What a guide draws for the model, in one batch."""
         return self.nbytes // 4
@@ -160,6 +165,21 @@ def release_freed_memory() -> None:
     """
     if (trim := _malloc_trim()) is not None:
         trim(0)
+
+
+class Tidier:
+    """Releases freed memory in a loop, whenever the process has grown by half a budget.
+
+    Memory that was released is slow to take again, so a roomy budget is spared that.
+    """
+
+    def __init__(self, budget: Budget) -> None:
+        self._process = psutil.Process()
+        self._most = self._process.memory_info().rss + budget.nbytes // 2
+
+    def tidy(self) -> None:
+        if self._process.memory_info().rss > self._most:
+            release_freed_memory()
 
 
 @functools.cache

@@ -257,6 +257,14 @@ def test_the_frame_and_the_csv_have_summarys_numbers_and_text_stays_text(store, 
     assert main(["summary", str(store), "--sites", "others"]) == 1
 
 
+def test_each_row_of_a_large_frame_has_its_own_label(store):
+    means = np.arange(130 * 131, dtype="f4").reshape(130, 131)
+    sites = {"a": np.ones((1, 4), "f4"), "b": means + np.zeros((1, 4, 1, 1), "f4")}
+    found = collected(store, sites).summary_frame()["mean"]
+    expected = [(f"b[{i},{j}]", mean) for (i, j), mean in np.ndenumerate(means)]
+    assert list(found.items()) == [("a", 1), *expected]
+
+
 def test_a_prior_check_a_fit_and_a_posterior_check_share_a_store(store):
     for if_exists in ("error", "resume"):
         where = {"store": store, "if_exists": if_exists}
