@@ -23,6 +23,7 @@ SUITES = {
     "analysis": "prediction:analysis",
     "areas": "areas:suite",
     "budgets": "budgets:suite",
+    "pymc": "libraries:suite",
     "factors": "variational:factors",
     "wide": "variational:wide",
     "neutra": "variational:neutra",

@@ -1,8 +1,8 @@
 """The `numpyro-lowmem` command."""
 
 import argparse
-import dataclasses
 import importlib.util
+import inspect
 import json
 import os
 import sys
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import get_args
 
 from .._runtime.messages import plain
-from .._runtime.options import IfExists, Options, checked_options
+from .._runtime.options import IfExists, checked_options
 from .._version import __version__
 from .script import run_script
 
@@ -103,7 +103,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.if_exists and arguments.store is None:
         arguments.refuse("--if-exists concerns the stores that --store gives: add --store DIR")
     try:
-        names = (field.name for field in dataclasses.fields(Options))
+        names = inspect.signature(checked_options).parameters
         settings = checked_options(**{name: getattr(arguments, name) for name in names})
     except ValueError as error:
         arguments.refuse(str(error))

@@ -50,6 +50,8 @@ class Output:
     """Whether several workers write one lane, so that no shard may span blocks."""
     is_scratch: bool = False
     """Whether it can easily be computed again, and so is not worth keeping after an error."""
+    is_donatable: bool = False
+    """Whether a library may donate it to a compiled function."""
     store_dir: str | None = dataclasses.field(default_factory=lambda: current_options().store_dir)
     prefix: str = ""
     """What comes before a site's name in `collect_fields`."""

@@ -13,6 +13,7 @@ from .._runtime.sizes import format_bytes
 from .._runtime.types import Json
 from .._store.claim import Claim
 from .._store.disk import DiskTable
+from .._store.donatable import DonatableTable
 from .._store.errors import NoRoomError, StoreError
 from .._store.host import HostTable
 from .._store.location import Location
@@ -65,7 +66,8 @@ class Sink:
         output.require_budget()
         target, size = output.target, output.placement.block_size
         if output.placement.in_memory:
-            return cls(HostTable(output.schema, output.layout), block_size=size, target=target)
+            kind = DonatableTable if output.is_donatable else HostTable
+            return cls(kind(output.schema, output.layout), block_size=size, target=target)
         planned, temporary = output.manifest(info or {}), None
         try:
             if target.root is None:

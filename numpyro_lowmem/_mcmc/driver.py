@@ -14,6 +14,8 @@ from .._results.posterior import Posterior, RunFacts
 from .._runtime.messages import say
 from .._runtime.types import KernelState
 from .._store.disk import DiskTable
+from .._store.donatable import DonatableDraws
+from .._store.reading import Draws
 from .bars import ChainBars
 from .callbacks import Progress, UntilConverged
 from .forecast import refuse_if_hopeless
@@ -177,7 +179,10 @@ class Driver:
 
     def _posterior(self) -> Posterior:
         job = self._job
-        return Posterior(job.sink.draws(job.budget), self._facts, self._call, job.target.table)
+        kind = DonatableDraws if self._request.is_donatable else Draws
+        return Posterior(
+            kind(job.sink.table, job.budget), self._facts, self._call, job.target.table
+        )
 
     def _draws_so_far(self) -> str:
         least, most = min(self._job.sink.counts), max(self._job.sink.counts)

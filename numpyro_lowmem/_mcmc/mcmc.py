@@ -395,6 +395,7 @@ class LowMemMCMC(_upstream.StockMCMC):
             callback=self._callback,
             progress_bar=self.progress_bar or self._draws_bars,
             progress_rate=self.progress_rate,
+            is_installed=bool(current_options().is_installed),
             was_told_singly=self._was_told_singly,
         )
 

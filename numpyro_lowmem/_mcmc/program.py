@@ -181,6 +181,7 @@ class Program:
             lane_width=request.chains.width,
             state_bytes=self.state_bytes,
             by_workers=by_workers,
+            is_donatable=request.is_donatable,
             prefix=f"{self.fields.sample_field}.",
             latents=list(position) if can_recompute and isinstance(position, dict) else None,
         )

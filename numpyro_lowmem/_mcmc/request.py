@@ -47,10 +47,19 @@ class Request:
     progress_rate: int | None
     was_told_singly: bool
     """Whether stock's constructor has warned that the chains will run one at a time."""
+    is_installed: bool
 
     @property
     def model(self) -> Model | None:
         return getattr(self.kernel, "model", None)
+
+    @property
+    def is_donatable(self) -> bool:
+        """A library that gives only a potential transforms the draws itself, perhaps in place.
+
+        A callback may keep a view of the draws so far, and each write would then copy them all.
+        """
+        return self.is_installed and self.model is None and self.callback is None
 
 
 def chain_keys(rng_key: PRNGKey, count: int) -> PRNGKey:

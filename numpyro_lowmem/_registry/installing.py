@@ -81,7 +81,7 @@ def install(
         importlib.import_module(name)  # a misspelt name must not pass for a swapped one
     installation = Installation()
     _become(_state.packages | named)
-    set_process_options(settings.over(process_options()))
+    set_process_options(settings.over(process_options()).over(Options(is_installed=True)))
     return installation
 
 

@@ -29,10 +29,11 @@ class Options:
     lazy: bool | None = None
     store: StoreSequence | None = None
     if_exists: IfExists | None = None
+    is_installed: bool | None = dataclasses.field(default=None, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        # The order of the calls belongs to this process.
-        return {**vars(self), "store": None, "if_exists": None}
+        # These belong to this process.
+        return {**vars(self), "store": None, "if_exists": None, "is_installed": None}
 
     def over(self, base: "Options") -> "Options":
         """These settings, with `base` filling the gaps."""

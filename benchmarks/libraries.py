@@ -1,0 +1,52 @@
+"""The peak of an unedited PyMC script, with and without `install()`."""
+
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .harness import Session
+
+
+def sample(folder: Path, way: str, size: int) -> Iterator[Any]:
+    import pymc
+    import pymc.sampling.jax
+
+    import numpyro_lowmem
+
+    if way != "stock":
+        numpyro_lowmem.install(store=folder / "runs" if way == "store" else None)
+    y = np.random.default_rng(0).normal(size=size)
+    yield
+    with pymc.Model():
+        pymc.Normal("y", pymc.Normal("effect", shape=size), pymc.HalfNormal("noise"), observed=y)
+        tree = pymc.sample(
+            1000,
+            tune=50,
+            chains=2,
+            nuts_sampler="numpyro",
+            nuts={"max_tree_depth": 3},
+            random_seed=0,
+            progressbar=False,
+            compute_convergence_checks=False,
+        )
+    yield {"total": float(tree.posterior["effect"].values.sum())}
+
+
+def suite(session: Session) -> None:
+    if importlib.util.find_spec("pymc") is None:
+        print("  left out: pip install pymc")
+        return
+    ways = {way: {"way": way} for way in ("stock", "memory", "store")}
+    # The first run fills PyTensor's cache of compiled code.
+    session.measure("libraries:sample", {"first": ways["stock"]}, repeats=1, size=2)
+    for size in (session.size(7_500, 100), session.size(15_000, 200)):
+        named = {f"{way}, {size}": settings for way, settings in ways.items()}
+        stock, *ours = session.measure("libraries:sample", named, size=size).values()
+        for way, found in zip(("in memory", "with a store"), ours, strict=True):
+            if found.extra != stock.extra:
+                raise RuntimeError(f"The draws {way} are not stock's.")
+            session.judge(f"{size} effects {way}: net peak / stock's", found.net / stock.net, 1)
+            session.judge(f"{size} effects {way}: time / stock's", found.wall / stock.wall)
