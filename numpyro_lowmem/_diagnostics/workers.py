@@ -10,9 +10,10 @@ import numpy as np
 from .._runtime.budget import usable_cores
 from .._runtime.sizes import MiB
 
-# Beyond these, a larger budget buys no speed: a piece would only fall out of the cache.
+# Beyond these, a larger budget buys little speed. Up to them, a larger piece saves more in turns
+# at the interpreter's lock than it loses in the cache.
 _MOST_SCRATCH = 48 * MiB
-_PIECE_SCRATCH = 8 * MiB
+_PIECE_SCRATCH = 24 * MiB
 # Threads with smaller pieces than this spend their time waiting for the interpreter's lock.
 _LEAST_PIECE_SCRATCH = 2 * MiB
 
