@@ -87,18 +87,19 @@ class Mixing:
 
     def _time(self, estimator: _Estimator) -> np.ndarray:
         time = np.empty(len(self._means))
-        rows = np.arange(len(time))
+        # Chains that lie apart keep the correlation high at every lag.
+        apart = self._within < (1 - _SLOW_DECAY) * self._total
+        rows, slow = np.flatnonzero(~apart), [np.flatnonzero(apart)]
         known = np.empty((len(rows), 0))
-        slow = []
         for step in _LAG_STEPS:
+            if not len(rows):
+                break
             more = self._direct(rows, known.shape[1], min(step, self.draws))
             known = np.concatenate([known, more], axis=1)
             time[rows], unsettled = estimator(self._correlations(rows, known), self.draws)
             far = known[:, -1] - self._within[rows] > (_SLOW_DECAY - 1) * self._total[rows]
             slow.append(rows[unsettled & far])
             rows, known = rows[unsettled & ~far], known[unsettled & ~far]
-            if not len(rows):
-                break
         rows = np.sort(np.concatenate([rows, *slow]))
         if len(rows):
             time[rows], _ = estimator(self._correlations(rows, self._by_fft(rows)), self.draws)
