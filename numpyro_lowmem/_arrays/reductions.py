@@ -194,7 +194,9 @@ def _by_part(
     source: Source, axes: Axes, budget: int, dtype: Any, reduce: Callable[[Iterator[Any]], Any]
 ) -> np.ndarray:
     """Finish one part of the result after another, so that no accumulator is as large as it."""
-    out, tile = _result(source, axes, dtype), _tile(source.shape, source, budget)
+    readers = min(budget // _READER_BYTES, _MOST_READERS)
+    out = _result(source, axes, dtype)
+    tile = _tile(source.shape, source, budget // (readers + 1) if readers > 1 else budget)
     kept = [1 if axis in axes else size for axis, size in enumerate(source.shape)]
     spans = list(tiles([source.shape[a] for a in axes], [tile[a] for a in axes]))
 
@@ -202,7 +204,7 @@ def _by_part(
         for part, span in itertools.product(tiles(kept, tile), spans):
             yield tuple(span[axes.index(a)] if a in axes else own for a, own in enumerate(part))
 
-    reads = read_ahead(source, regions(), min(budget // _READER_BYTES, _MOST_READERS))
+    reads = read_ahead(source, regions(), readers)
     with contextlib.closing(reads):
         for part in tiles(kept, tile):
             out[part] = reduce(itertools.islice(reads, len(spans)))
