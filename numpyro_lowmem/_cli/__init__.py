@@ -72,7 +72,11 @@ def _parser() -> argparse.ArgumentParser:
     summary.add_argument("path", help="the store: finished, killed or still being written")
     summary.add_argument("--segment", type=int, default=0, help="which run; -1 is the latest")
     summary.add_argument(
-        "--sites", nargs="+", action="extend", metavar="NAME", help="names, or patterns as 'beta*'"
+        "--sites",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="names, or patterns as 'beta*'; give them after the path",
     )
     summary.add_argument("--csv", action="store_true", help="print CSV, with every row")
     summary.add_argument("--prob", type=float, default=0.9, help="the mass of the interval")

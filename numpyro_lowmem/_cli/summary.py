@@ -15,7 +15,9 @@ def show_summary(arguments: argparse.Namespace) -> None:
     run = open_run(arguments.path, arguments.segment, memory_budget=arguments.memory_budget)
     if len(runs := run.segments) > 1:
         note(f"Segment {runs.index(run)} of 0 to {len(runs) - 1}; choose with --segment.")
-    if not run.complete:
+    if not run.total_draws:
+        note("It holds only a warmup, whose draws were not collected.")
+    elif not run.complete:
         note(f"Unfinished: {min(run.num_draws)} of {run.total_draws} draws per chain.")
     posterior, only_latents = run._posterior, not arguments.deterministic
     if not arguments.csv:

@@ -44,7 +44,11 @@ def map_run(
         Job(target=target, memory_budget=budget) as job,
     ):
         _ = job.stored  # a path that is taken is refused before any work
-        traced = _trace(function, samples)
+        try:
+            traced = _trace(function, samples)
+        except KeyError as error:
+            posterior.require_draws_of(error.args)
+            raise
         selection = select(traced.shapes, leaves_of(traced.shapes, "posterior"), rules)
         kept = traced.only(selection.kept)
         output = Output(

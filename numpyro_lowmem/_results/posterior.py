@@ -228,10 +228,22 @@ class Posterior:
                 f"A summary needs {LEAST_DRAWS} draws in every chain, and there are "
                 f"{self.draws.count} so far. `numpyro-lowmem info` shows a stored run's progress."
             )
+        if sites is not None:
+            sites = [sites] if isinstance(sites, str) else list(sites)
+            self.require_draws_of(sites)
         draws = self.lazy_samples(exclude_deterministic and sites is None)
         if sites is None and (unread := self.unread):
             draws = {name: own for name, own in draws.items() if name not in unread}
         return find_sites(draws, sites=sites)
+
+    def require_draws_of(self, names: Sequence[Any]) -> None:
+        """Refuse the sites that were kept as moments, which would otherwise pass for unknown."""
+        absent = self.facts.absent
+        if summed := [name for name in map(str, names) if absent.get(name) == MOMENTS]:
+            raise ValueError(
+                f"{listing(summed)} is kept only as moments, and has no draws. "
+                "get_moments() gives its mean and variance."
+            )
 
     @property
     def unread(self) -> list[str]:

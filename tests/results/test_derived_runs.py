@@ -223,6 +223,9 @@ def test_a_map_is_stored_and_resumes_only_as_itself(runs, store, monkeypatch):
     np.testing.assert_allclose(mapped.get_samples(True)["ratio"], expected["ratio"], 1e-6)
     summed = run.map(ratio, collect_fields={"any": "moments"})
     assert summed.get_moments()["any"].mean == pytest.approx(expected["any"].mean())
+    for use in (lambda: summed.summary_frame("any"), lambda: summed.map(lambda d: {"x": d["any"]})):
+        with pytest.raises(ValueError, match="'any' is kept only as moments"):
+            use()
 
 
 def test_a_map_narrows_no_draw(store):
