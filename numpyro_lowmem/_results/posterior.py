@@ -238,8 +238,8 @@ class Posterior:
 
     def require_draws_of(self, names: Sequence[Any]) -> None:
         """Refuse the sites that were kept as moments, which would otherwise pass for unknown."""
-        absent = self.facts.absent
-        if summed := [name for name in map(str, names) if absent.get(name) == MOMENTS]:
+        reduced = [field.name for field in self.draws.table.schema.reduced.values()]
+        if summed := [name for name in map(str, names) if name in reduced]:
             raise ValueError(
                 f"{listing(summed)} is kept only as moments, and has no draws. "
                 "get_moments() gives its mean and variance."

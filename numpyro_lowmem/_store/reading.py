@@ -66,7 +66,8 @@ class Draws:
         stays_lazy = number in self._lazy or (_must_stay(nbytes) and not field.key_impl)
         if (lazy and not field.key_impl) or (stays_lazy and lazy is not None):
             return self.lazy(number, group_by_chain, lazy)
-        if (key := (number, group_by_chain, stays_lazy)) not in self._arrays:
+        key = number, group_by_chain, stays_lazy
+        if key not in self._arrays or _was_donated(self._arrays[key]):
             self._arrays[key] = (self.lazy if stays_lazy else self._load)(number, group_by_chain)
         return self._arrays[key]
 
@@ -111,6 +112,10 @@ def delivered(values: np.ndarray) -> Any:
     if values.ndim and _must_stay(values.nbytes):
         return DrawArray(MemorySource(values[None]), merged=True)
     return as_host_array(values)
+
+
+def _was_donated(array: Any) -> bool:
+    return isinstance(array, jax.Array) and array.is_deleted()
 
 
 def _must_stay(nbytes: int) -> bool:

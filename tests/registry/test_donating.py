@@ -11,7 +11,7 @@ from numpyro_lowmem import DrawArray, LowMemMCMC, install, open_run, summary
 from tests.support import KEY, assert_identical
 
 START = {"small": np.zeros(2, "f4"), "wide": np.zeros((2, 3000), "f4")}
-doubled = jax.jit(lambda x: 2 * x, donate_argnums=0)
+doubled = jax.jit(lambda tree: jax.tree.map(lambda x: 2 * x, tree), donate_argnums=0)
 
 
 def potential(z):
@@ -48,7 +48,9 @@ def test_the_draws_are_stocks_and_their_memory_is_reused(stock, store, where):
     assert result.unsafe_buffer_pointer() == address
     np.testing.assert_array_equal(result, 2 * stock["wide"])
     if where != "memory":
-        assert_identical(open_run(store).to_numpy(True), stock)
+        for holder in (mcmc, open_run(store)):
+            doubled(holder.get_samples(True))
+            assert_identical(holder.to_numpy(True), stock)
 
 
 def test_donating_never_changes_draws_that_are_held_elsewhere(stock):
