@@ -1,12 +1,14 @@
 """The peak of an unedited PyMC script, with and without `install()`."""
 
 import importlib.util
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from .child import peak_rss
 from .harness import Session
 
 
@@ -32,7 +34,10 @@ def sample(folder: Path, way: str, size: int) -> Iterator[Any]:
             progressbar=False,
             compute_convergence_checks=False,
         )
-    yield {"total": float(tree.posterior["effect"].values.sum())}
+    # Stock's draws are spread over devices, so this check would copy them.
+    peak, began = peak_rss(), time.perf_counter()
+    total = float(tree.posterior["effect"].values.sum())
+    yield {"total": total, "peak_until_then": peak, "untimed_s": time.perf_counter() - began}
 
 
 def suite(session: Session) -> None:
@@ -48,5 +53,5 @@ def suite(session: Session) -> None:
         for way, found in zip(("in memory", "with a store"), ours, strict=True):
             if found.extra != stock.extra:
                 raise RuntimeError(f"The draws {way} are not stock's.")
-            session.judge(f"{size} effects {way}: net peak / stock's", found.net / stock.net, 1)
+            session.judge(f"{size} effects {way}: peak / stock's", found.peak / stock.peak, 1)
             session.judge(f"{size} effects {way}: time / stock's", found.wall / stock.wall)
