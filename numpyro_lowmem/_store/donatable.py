@@ -4,11 +4,12 @@ PyMC transforms its draws in place that way. XLA cannot reuse memory that NumPy 
 usual arrays it would hold the draws twice.
 """
 
+import contextlib
 import functools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -37,22 +38,26 @@ class DonatableTable(HostTable):
     def __init__(self, schema: Schema, layout: Layout) -> None:
         super().__init__(schema, layout)
         self._lock = threading.Lock()
-        self.owned = {
-            number: _zeros(self._arrays.pop(number))
+        self.owned: dict[int, jax.Array] = {}
+        """Each is made at its first write, when the memory that compiling takes is free again."""
+        self._large = {
+            number
             for number, field in schema.drawn.items()
             if not (field.narrowed or field.key_impl) and _is_worth_owning(self._arrays[number])
         }
 
     def source(self, field: int, count: int) -> Source:
-        if field not in self.owned:
-            return super().source(field, count)
         with self._lock:
+            if field not in self.owned:
+                return super().source(field, count)
             return MemorySource(np.asarray(self.owned[field])[:, :count])
 
     def write(self, lane: int, start: int, values: dict[int, np.ndarray]) -> None:
-        super().write(lane, start, {n: x for n, x in values.items() if n not in self.owned})
+        super().write(lane, start, {n: x for n, x in values.items() if n not in self._large})
         with self._lock:
-            for number in values.keys() & self.owned.keys():
+            for number in values.keys() & self._large:
+                if number not in self.owned:
+                    self.owned[number] = _zeros(self._arrays.pop(number))
                 corner = (self.layout.chains(lane).start, start)
                 self.owned[number] = _put(self.owned[number], values[number], corner)
 
@@ -121,16 +126,22 @@ def _read(source: Source) -> jax.Array:
     return whole
 
 
+@contextlib.contextmanager
+def _on_host() -> Iterator[None]:
+    # The writer's thread has none of the caller's settings.
+    with jax.enable_x64(True), jax.default_device(host_device()), jax.ensure_compile_time_eval():
+        yield
+
+
 def _zeros(like: Source | np.ndarray) -> jax.Array:
-    with jax.ensure_compile_time_eval():
+    with _on_host():
         return jnp.zeros(like.shape, like.dtype)
 
 
 def _put(whole: jax.Array, part: np.ndarray, corner: Sequence[int]) -> jax.Array:
     """`whole` with `part` written in. It is used up, unless NumPy has a view of it."""
     starts = [*corner, *[0] * (whole.ndim - len(corner))]
-    # The writer's thread has none of the caller's settings.
-    with jax.enable_x64(True), jax.default_device(host_device()), jax.ensure_compile_time_eval():
+    with _on_host():
         return _update(whole, part, starts).block_until_ready()
 
 
