@@ -128,22 +128,34 @@ def quantile(
 def _quantile_by_counting(
     source: Source, region: tuple[slice, ...], budget: int, q: Any, method: str
 ) -> np.ndarray:
-    """The quantiles of a region that does not fit in memory.
-
-    Each pass counts the next bits of the values that can still be a wanted order statistic.
-    """
+    """The quantiles of a region that does not fit in memory."""
     if method not in ("linear", "lower", "higher", "nearest", "midpoint", MEDIAN):
         raise MemoryError(
             f"method={method!r} needs all the values at once, and they exceed memory_budget. "
             "Use method='linear', or raise the budget."
         )
-    place = np.asarray(q, np.float64) * (math.prod(extent(region)) - 1)
-    if method != "linear":
-        below, above = np.floor(place), np.ceil(place)
-        place = {"lower": below, "higher": above, "nearest": np.around(place)}.get(
-            method, (below + above) / 2
-        )
-    ranks = np.stack([np.floor(place), np.ceil(place)]).astype(np.int64).ravel()
+    last = math.prod(extent(region)) - 1
+    place = np.ravel(q).astype(np.float64) * last
+    below = {"higher": np.ceil(place), "nearest": np.around(place)}.get(method, np.floor(place))
+    is_an_end = method == "linear" and np.asarray(q).dtype.kind in "biu"
+    if is_an_end or method in ("lower", "higher", "nearest"):
+        return _values_of_rank(source, region, budget, below)
+    above = np.ceil(place) if method == MEDIAN else np.minimum(below + 1, last)
+    found = _values_of_rank(source, region, budget, np.stack([below, above], 1).ravel())
+    pairs = found.astype(np.float64).reshape(len(place), 2)
+    # NumPy interpolates, so that infinite neighbours give what they give in a tile that fits.
+    shares = zip(pairs, place - below, strict=True)
+    return np.array([_quantile(pair, share, (0,), method) for pair, share in shares])
+
+
+def _values_of_rank(
+    source: Source, region: tuple[slice, ...], budget: int, ranks: np.ndarray
+) -> np.ndarray:
+    """The values that sorting a region would put at `ranks`. They are all NaN if it holds one.
+
+    Each pass counts the next bits of the values that can still be a wanted order statistic.
+    """
+    ranks = ranks.astype(np.int64)
     dtype = _numeric(np.zeros(0, source.dtype)).dtype
     bits = 8 * dtype.itemsize
     digit = min(_DIGIT_BITS, bits)
@@ -152,7 +164,7 @@ def _quantile_by_counting(
         counts = {prefix: np.zeros(1 << digit, np.int64) for prefix in prefixes.tolist()}
         for values in _scan(source, region, _tile(extent(region), source, budget)):
             if values.dtype.kind == "f" and np.isnan(values).any():
-                return np.full(place.shape, np.nan)
+                return np.full(len(ranks), np.nan)
             keys = _sortable(_numeric(values).ravel()) >> shift
             for prefix, count in counts.items():
                 digits = keys[keys >> digit == prefix] & ((1 << digit) - 1)
@@ -162,10 +174,7 @@ def _quantile_by_counting(
             bucket = int(np.searchsorted(running, ranks[i], side="right"))
             ranks[i] -= running[bucket] - counts[prefix][bucket]
             prefixes[i] = prefix << digit | bucket
-    low, high = _from_sortable(prefixes, dtype).astype(np.float64).reshape(2, *place.shape)
-    with np.errstate(invalid="ignore"):
-        between = (low + high) / 2 if method == MEDIAN else low + (high - low) * (place % 1)
-        return np.where(low == high, low, between)
+    return _from_sortable(prefixes, dtype)
 
 
 def _sortable(values: np.ndarray) -> np.ndarray:

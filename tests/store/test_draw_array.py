@@ -98,6 +98,27 @@ def test_quantiles_of_more_than_fits_are_exact(dtype, method):
     np.testing.assert_allclose(ours, np.quantile(values.astype(float), q, method=method), 1e-12)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered")
+@pytest.mark.parametrize("method", ["linear", "lower", "higher", "nearest", "midpoint"])
+@pytest.mark.parametrize("q", [[0, 1], np.linspace(0, 1, 41)], ids=["whole", "fractions"])
+def test_quantiles_beside_infinities_do_not_depend_on_the_budget(method, q):
+    values = np.random.default_rng(0).normal(size=(51, 8))
+    for column in range(8):
+        values[:column, column], values[51 - 4 * column :, column] = -np.inf, np.inf
+    with options(memory_budget=1100):
+        ours, median = np.quantile(lazy(values), q, 0, method=method), np.median(lazy(values), 0)
+    np.testing.assert_allclose(ours, np.quantile(values, q, 0, method=method), 1e-12)
+    np.testing.assert_array_equal(median, np.median(values, 0))
+
+
+@pytest.mark.parametrize("method", ["lower", "higher", "nearest"])
+def test_a_quantile_that_picks_a_large_integer_keeps_every_digit(method):
+    values = 2**62 + np.random.default_rng(0).permutation(400)
+    with options(memory_budget=1100):
+        ours = np.quantile(lazy(values), [0.05, 0.731, 1], method=method)
+    np.testing.assert_array_equal(ours, np.quantile(values, [0.05, 0.731, 1], method=method))
+
+
 def test_nans_booleans_and_keywords_behave_as_in_numpy():
     values = np.arange(600.0).reshape(200, 3)
     values[7, 1] = np.nan
