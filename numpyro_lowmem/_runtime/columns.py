@@ -1,0 +1,296 @@
+"""The columns of data frames, Arrow tables and structured arrays, as NumPy arrays.
+
+Rows are taken by position, so a frame's index means nothing. Neither pandas nor pyarrow is imported
+here: a value can be one of theirs only if its owner has imported them.
+"""
+
+import sys
+from numbers import Number
+from typing import Any, NoReturn
+
+import numpy as np
+
+_TEXT = (
+    "holds text. Make it categorical, as with astype('category') or dictionary_encode(), and the "
+    "model gets its codes"
+)
+_TIMES = "holds dates or times. Turn them into numbers, such as the days since the first"
+_GAPS = (
+    "has missing values, and only floats can hold NaN. Fill them in, drop those rows, or cast it "
+    "to floats and mask the NaNs in the model"
+)
+_NO_CATEGORY = "has missing values. Give them a category of their own, or drop those rows"
+_RAGGED = "holds lists that are missing or differ in length. Pad them to one length"
+_MASKED = (
+    "is masked, and JAX would use the hidden values. Pass its mask as another column, for "
+    "handlers.mask, or drop those rows"
+)
+OTHER_ORDERS = (
+    "has ordered categories that differ from one part of the data to the next. Give every part "
+    "the same categories"
+)
+
+
+class Unusable:
+    """Stands in for a column that cannot be an array of numbers, and raises if it is used as one.
+
+    `reason` goes on from "The column 'name'", and ends with the remedy.
+    """
+
+    def __init__(self, name: str, reason: str, length: int = 0) -> None:
+        self.name, self.reason, self._length = name, reason, length
+
+    def error(self) -> Exception:
+        # NumPy and JAX catch a TypeError, and raise one of their own that names no column.
+        return ValueError(f"The column {self.name!r} {self.reason}.")
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"<the column {self.name!r}, which {self.reason}>"
+
+    def __getattr__(self, attribute: str) -> Any:
+        raise AttributeError(f"{self!r} has no attribute {attribute!r}")
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise self.error()
+
+    # JAX looks for it and never calls it, so it is the looking that raises.
+    __jax_array__ = property(_refuse)
+    __array__ = __array_ufunc__ = __array_function__ = _refuse
+    __getitem__ = __iter__ = __contains__ = __bool__ = __index__ = __int__ = __float__ = _refuse
+    # Left to Python, `region == "north"` would be False for every row.
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _refuse
+    __matmul__ = __and__ = __or__ = __xor__ = __rmatmul__ = __rand__ = __ror__ = __rxor__ = _refuse
+    __neg__ = __pos__ = __abs__ = __invert__ = _refuse
+    __hash__ = object.__hash__
+
+
+def is_instance(value: object, module: str, *classes: str) -> bool:
+    """`isinstance`, for classes of a module that need not be installed or imported."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, x) for x in classes))
+
+
+def is_arrow_table(value: object) -> bool:
+    return is_instance(value, "pyarrow", "Table", "RecordBatch")
+
+
+def is_table(value: Any) -> bool:
+    """Whether it is a data frame, an Arrow table or record batch, or a structured array."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.names is not None and value.ndim > 0
+    return hasattr(value, "columns") and hasattr(value, "shape")
+
+
+def is_column(value: object) -> bool:
+    """Whether it is one of pandas' or Arrow's arrays."""
+    return _is_pandas(value) or _is_arrow(value)
+
+
+def columns_of(table: Any) -> dict[str, np.ndarray | Unusable]:
+    return {name: column(values, name) for name, values in raw_columns(table).items()}
+
+
+def raw_columns(table: Any) -> dict[str, Any]:
+    """A table's columns as its own library has them, for `column`."""
+    if isinstance(table, np.ndarray):
+        pairs = [(name, table[name]) for name in table.dtype.names or ()]
+    elif is_arrow_table(table):
+        pairs = list(zip(table.schema.names, table.columns, strict=True))
+    elif is_instance(table, "pandas", "DataFrame"):
+        pairs = list(table.items())
+    else:
+        pairs = [(name, table[name]) for name in table.columns]
+    found: dict[str, Any] = {}
+    for label, values in pairs:
+        name = str(label)
+        twice = Unusable(name, "is in the table twice. Drop or rename one", len(values))
+        found[name] = twice if name in found else values
+    return found
+
+
+def column(value: Any, name: str) -> np.ndarray | Unusable:
+    """A column's numbers, without a copy if they lie in one piece of memory.
+
+    Categories that are numbers give their values, and others their codes, in int32. A missing float
+    is NaN. Lists of one length give a further axis.
+    """
+    if isinstance(value, Unusable):
+        return value
+    convert = _from_pandas if _is_pandas(value) else _from_arrow if _is_arrow(value) else _checked
+    try:
+        return convert(value)
+    except _NotNumbers as error:
+        return Unusable(name, str(error), len(value))
+
+
+def labels_of(value: Any) -> list[Any] | None:
+    """What the codes stand for, or `None` if `column` gives values. It must be usable."""
+    if _is_pandas(value):
+        value = _pandas_values(value)
+    if is_instance(value, "pandas", "Categorical"):
+        return None if _are_numbers(value.categories) else value.categories.tolist()
+    if _is_arrow(value) and is_instance(value.type, "pyarrow", "DictionaryType"):
+        dictionary = _in_one_piece(value).dictionary
+        return None if _are_numbers(dictionary) else dictionary.to_pylist()
+    return None
+
+
+class _NotNumbers(Exception):
+    """Its message is the reason of an `Unusable`."""
+
+
+def _is_pandas(value: object) -> bool:
+    return is_instance(value, "pandas", "Series", "Index") or is_instance(
+        value, "pandas.api.extensions", "ExtensionArray"
+    )
+
+
+def _is_arrow(value: object) -> bool:
+    return is_instance(value, "pyarrow", "Array", "ChunkedArray")
+
+
+def _other(kind: object) -> _NotNumbers:
+    return _NotNumbers(f"holds {kind}, which JAX cannot take. Cast it to floats or integers")
+
+
+def _checked(value: Any) -> np.ndarray:
+    if np.ma.is_masked(value):
+        raise _NotNumbers(_MASKED)
+    array = np.asarray(value)
+    if array.dtype.kind in "SUT":
+        raise _NotNumbers(_TEXT)
+    if array.dtype.kind in "mM":
+        raise _NotNumbers(_TIMES)
+    if array.dtype.kind == "O":
+        return _from_objects(array)
+    if issubclass(array.dtype.type, np.void):
+        raise _other("records")
+    return array
+
+
+def _from_objects(array: np.ndarray) -> np.ndarray:
+    first = next((item for item in array.flat if item is not None), None)
+    if isinstance(first, str | bytes):
+        raise _NotNumbers(_TEXT)
+    try:
+        values = np.array(array.tolist())
+    except ValueError:
+        raise _NotNumbers(_RAGGED) from None
+    if values.dtype.kind != "O":
+        return _checked(values)
+    if hasattr(first, "isoformat"):
+        raise _NotNumbers(_TIMES)
+    raise _other("Python objects, or missing values among them")
+
+
+def _are_numbers(categories: Any) -> bool:
+    return isinstance(column(categories, ""), np.ndarray)
+
+
+def _listed(categories: Any) -> list[Any]:
+    return categories.to_pylist() if _is_arrow(categories) else categories.tolist()
+
+
+def _pandas_values(value: Any) -> Any:
+    """What a series holds: a NumPy array, an Arrow array or an extension array."""
+    if isinstance(value.dtype, np.dtype):
+        return np.asarray(value)
+    array = getattr(value, "array", value)
+    if is_instance(array.dtype, "pandas", "ArrowDtype"):
+        return sys.modules["pyarrow"].array(array)
+    return array
+
+
+def _from_pandas(value: Any) -> np.ndarray:
+    values = _pandas_values(value)
+    if _is_arrow(values):
+        return _from_arrow(values)
+    if isinstance(values, np.ndarray):
+        return _checked(values)
+    dtype = values.dtype
+    if is_instance(dtype, "pandas", "CategoricalDtype"):
+        return _decoded(values.codes, dtype.categories)
+    if is_instance(dtype, "pandas", "StringDtype"):
+        raise _NotNumbers(_TEXT)
+    if dtype.kind in "mM" or is_instance(dtype, "pandas", "PeriodDtype"):
+        raise _NotNumbers(_TIMES)
+    if dtype.kind not in "biuf" or not hasattr(dtype, "numpy_dtype"):
+        return _checked(values)
+    if dtype.kind == "f":
+        return values.to_numpy(dtype.numpy_dtype, na_value=np.nan)
+    if values.isna().any():
+        raise _NotNumbers(_GAPS)
+    return values.to_numpy(dtype.numpy_dtype)
+
+
+def _decoded(codes: np.ndarray, categories: Any) -> np.ndarray:
+    """A code of -1 is a missing value, and as an index would mean the last category."""
+    numbers, missing = column(categories, ""), codes < 0
+    if isinstance(numbers, Unusable):
+        if any(isinstance(label, Number) for label in _listed(categories[:1])):
+            raise _NotNumbers(numbers.reason)  # the codes of decimals would pass for their values
+        if missing.any():
+            raise _NotNumbers(_NO_CATEGORY)
+        return codes.astype(np.int32, copy=False)  # arithmetic on pandas' int8 would overflow
+    if not missing.any():
+        return numbers[codes]
+    if numbers.dtype.kind != "f":
+        raise _NotNumbers(_GAPS)
+    return np.append(numbers, numbers.dtype.type("nan"))[codes]
+
+
+def _in_one_piece(array: Any) -> Any:
+    """Joining chunks also joins their dictionaries, in the order in which the labels come."""
+    if not is_instance(array, "pyarrow", "ChunkedArray"):
+        return array
+    if getattr(array.type, "ordered", False) and not all(
+        chunk.dictionary.equals(array.chunk(0).dictionary) for chunk in array.chunks
+    ):
+        raise _NotNumbers(OTHER_ORDERS)
+    return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+
+
+def _from_arrow(array: Any) -> np.ndarray:
+    pa, kind = sys.modules["pyarrow"], array.type
+    types = pa.types
+    if types.is_floating(kind) or types.is_integer(kind) or types.is_boolean(kind):
+        if array.null_count and not types.is_floating(kind):
+            raise _NotNumbers(_GAPS)
+        return _in_one_piece(array).to_numpy(zero_copy_only=False)
+    if types.is_dictionary(kind):
+        return _from_dictionary(array)
+    if types.is_fixed_size_list(kind) or types.is_list(kind) or types.is_large_list(kind):
+        return _from_lists(_in_one_piece(array))
+    if isinstance(kind, pa.FixedShapeTensorType) and not array.null_count:
+        tensors = _in_one_piece(array)
+        flat = _from_lists(tensors.storage)  # which refuses integers with missing values
+        if kind.permutation is None or kind.permutation == sorted(kind.permutation):
+            return flat.reshape(len(flat), *kind.shape)
+    if types.is_temporal(kind):
+        raise _NotNumbers(_TIMES)
+    raise _NotNumbers(_TEXT) if "string" in str(kind).partition("<")[0] else _other(kind)
+
+
+def _from_dictionary(array: Any) -> np.ndarray:
+    chunks = getattr(array, "chunks", [array])
+    if any(chunk.dictionary.null_count for chunk in chunks):
+        raise _NotNumbers("has a null among its categories. Give it a name, or drop those rows")
+    array = _in_one_piece(array)
+    return _decoded(array.indices.cast("int32").fill_null(-1).to_numpy(), array.dictionary)
+
+
+def _from_lists(array: Any) -> np.ndarray:
+    if array.null_count:
+        raise _NotNumbers(_RAGGED)
+    lengths = array.value_lengths().unique().to_pylist()
+    if len(lengths) > 1:
+        raise _NotNumbers(_RAGGED)
+    if is_instance(array.type.value_type, "pyarrow", "DictionaryType"):
+        raise _other(array.type)
+    values = _from_arrow(array.flatten())
+    return values.reshape(len(array), lengths[0] if lengths else 0, *values.shape[1:])
