@@ -11,10 +11,14 @@ import numpy as np
 import tensorstore as ts
 
 from .._arrays.draw_array import is_lazy
-from .._runtime.devices import aligned_empty, to_host
+from .._runtime.columns import Unusable, is_arrow_table
+from .._runtime.devices import aligned_empty
 from .._runtime.messages import warn
 from .._runtime.sizes import GiB, MiB, format_bytes, whole_number
 from .._tracing.digests import array_digest
+from .batches import Converter, name_of, too_wide
+from .keywords import Keywords
+from .parquet import ParquetFiles, is_parquet
 
 MOST_BATCHES_PER_STACK = 256
 
@@ -54,36 +58,45 @@ class Feed(Protocol):
         """Pass over what a resumed fit has had, and say whether that has its commit's checksum."""
 
 
-def make_feed(batches: Any, batch_size: int | None, num_rows: int | None, seed: np.ndarray) -> Feed:
-    """A dict or tuple of arrays is shuffled and cut. Anything else is iterated over."""
+def make_feed(
+    batches: Any,
+    batch_size: int | None,
+    num_rows: int | None,
+    seed: np.ndarray,
+    keywords: Keywords | None = None,
+    store_dir: str | None = None,
+) -> Feed:
+    """Arrays, a table and Parquet files are shuffled and cut. Anything else is iterated over."""
     size = None if batch_size is None else whole_number(batch_size, "batch_size")
     rows = None if num_rows is None else whole_number(num_rows, "num_rows")
-    if isinstance(batches, tuple) and all(isinstance(batch, Mapping) for batch in batches):
+    keywords = keywords or Keywords()
+    if is_parquet(batches):
+        files = ParquetFiles(batches)
+        _check_sizes(size, rows, files.num_rows)  # before the files are read
+        batches = files.unpacked(keywords, store_dir)
+    if isinstance(batches, tuple) and all(
+        isinstance(batch, Mapping) or is_arrow_table(batch) for batch in batches
+    ):
         batches = list(batches)
     if hasattr(batches, "shape") or isinstance(batches, Mapping | tuple):
-        return ArrayFeed(batches, size, rows, seed)
-    if not isinstance(batches, Iterable) or isinstance(batches, str):
+        return ArrayFeed(*Converter(keywords).convert(batches), size, rows, seed)
+    if not isinstance(batches, Iterable) and not callable(batches):
         raise TypeError(
-            f"batches must be a dict of arrays, or an iterable of batches, not {batches!r}."
+            "batches must be a dict of arrays, a table, a Parquet file, an iterable of batches or "
+            f"a function that returns one, not {batches!r}."
         )
-    return IteratorFeed(batches, size, rows)
+    if rows is None and isinstance(batches, list) and all(map(is_arrow_table, batches)):
+        rows = sum(map(len, batches))
+    return IteratorFeed(_epochs(batches, rows, Converter(keywords)), size, rows)
 
 
 class ArrayFeed:
     """Every row once an epoch, in a new order. Batches run on across epochs, so none is short."""
 
     def __init__(
-        self, data: Any, batch_size: int | None, num_rows: int | None, seed: np.ndarray
+        self, data: Any, rows: int, batch_size: int | None, num_rows: int | None, seed: np.ndarray
     ) -> None:
-        self._data, rows = _columns(data)
-        if batch_size is None or batch_size > rows:
-            raise ValueError(
-                f"Give a batch_size of at most {rows:,}, the number of rows, not {batch_size}."
-            )
-        if num_rows not in (None, rows):
-            raise ValueError(
-                f"num_rows is {num_rows:,}, but the arrays have {rows:,} rows. Leave it out."
-            )
+        self._data, batch_size = data, _check_sizes(batch_size, num_rows, rows)
         self.batch_size, self._rows, self._seed = batch_size, rows, seed.ravel().tolist()
         self.num_rows: int | None = rows
 
@@ -143,9 +156,10 @@ class IteratorFeed:
     """The iterable's rows in its own order, cut to one size. It is started again when it ends."""
 
     def __init__(
-        self, batches: Iterable[Any], batch_size: int | None, num_rows: int | None
+        self, source: Iterator[tuple[Any, int]], batch_size: int | None, num_rows: int | None
     ) -> None:
-        self._source = _epochs(batches, num_rows)
+        """`source` gives each batch with its number of rows."""
+        self._source = source
         first = next(self._source, None)
         if first is None:
             raise ValueError("batches is empty. If it is a generator, it may have been used up.")
@@ -243,12 +257,25 @@ def shuffled(rows: np.ndarray, total: int, seed: list[int]) -> np.ndarray:
     return result.astype(np.int64)
 
 
-def _epochs(batches: Iterable[Any], num_rows: int | None) -> Iterator[tuple[Any, int]]:
+def _check_sizes(batch_size: int | None, num_rows: int | None, rows: int) -> int:
+    """The batch size, if it and `num_rows` suit data of that many rows."""
+    if batch_size is None or batch_size > rows:
+        raise ValueError(
+            f"Give a batch_size of at most {rows:,}, the number of rows, not {batch_size}."
+        )
+    if num_rows not in (None, rows):
+        raise ValueError(
+            f"num_rows is {num_rows:,}, but the arrays have {rows:,} rows. Leave it out."
+        )
+    return batch_size
+
+
+def _epochs(batches: Any, num_rows: int | None, converter: Converter) -> Iterator[tuple[Any, int]]:
     earlier = 0
     for epoch in itertools.count():
         seen = 0
-        for batch in batches:
-            columns, rows = _columns(batch)
+        for batch in batches if isinstance(batches, Iterable) else batches():
+            columns, rows = converter.convert(batch)
             # Only an iterable that starts again is known to have been the whole data set.
             if (
                 epoch == 1
@@ -262,35 +289,9 @@ def _epochs(batches: Iterable[Any], num_rows: int | None) -> Iterator[tuple[Any,
                 )
             seen += rows
             if rows:  # copied, as a loader may fill the same buffer again
-                yield jax.tree.map(np.array, columns), rows
+                yield jax.tree.map(_native_copy, columns), rows
         if not (earlier := seen):
             return
-
-
-def _columns(data: Any) -> tuple[Any, int]:
-    """The arrays of a batch or a data set, none of them loaded, and their number of rows."""
-
-    def column(values: Any) -> Any:
-        if np.ma.is_masked(values):
-            raise ValueError(
-                "An array in batches is masked, and JAX would use the hidden values. Pass its mask "
-                "as another column, for handlers.mask, or drop those rows."
-            )
-        can_slice = hasattr(values, "shape") and not hasattr(values, "iloc")
-        return values if can_slice and not isinstance(values, jax.Array) else to_host(values)
-
-    if isinstance(data, Mapping) or hasattr(data, "columns"):  # a data frame, by its columns
-        columns: Any = {name: column(data[name]) for name in getattr(data, "columns", data)}
-    else:
-        columns = tuple(map(column, data if isinstance(data, tuple | list) else (data,)))
-    listed = columns.values() if isinstance(columns, dict) else columns
-    shapes = [tuple(values.shape) for values in listed]
-    if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
-        raise ValueError(
-            f"Every array in batches needs a first axis of the same length, but their shapes are "
-            f"{shapes}. Put what has no rows in model_args or model_kwargs."
-        )
-    return columns, shapes[0][0]
 
 
 def _take(column: Any, rows: np.ndarray) -> np.ndarray:
@@ -307,23 +308,25 @@ def _row_bytes(column: Any) -> int:
 
 
 def _stacked(rows: Any, count: int, size: int) -> Any:
-    def stack(column: np.ndarray) -> np.ndarray:
+    def stack(path: tuple[Any, ...], column: np.ndarray) -> np.ndarray:
+        if fault := too_wide(column):
+            raise Unusable(name_of(path), fault).error()
         dtype = jax.dtypes.canonicalize_dtype(column.dtype)
         out = aligned_empty((size, len(column) // count, *column.shape[1:]), dtype)
         out[:count], out[count:] = column.reshape(count, *out.shape[1:]), 0
-        if (
-            dtype != column.dtype
-            and dtype.kind in "iu"
-            and (out[:count].ravel() != column.ravel()).any()
-        ):
-            raise ValueError(
-                f"A batch holds integers that do not fit {dtype}. Number them from 0, or call "
-                "numpyro.enable_x64()."
-            )
         return out
 
-    return jax.tree.map(stack, rows)
+    return jax.tree.map_with_path(stack, rows)
+
+
+def _native_copy(column: Any) -> np.ndarray:
+    array = np.array(column)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def _row_kinds(columns: Any) -> Any:
-    return jax.tree.map(lambda column: f"{column.dtype}{list(column.shape[1:])}", columns)
+    def kind(column: Any) -> str:
+        is_unusable = isinstance(column, Unusable)
+        return "unusable" if is_unusable else f"{column.dtype}{list(column.shape[1:])}"
+
+    return jax.tree.map(kind, columns, is_leaf=lambda node: isinstance(node, Unusable))

@@ -19,7 +19,9 @@ from .._runtime.forecast import tree_bytes
 from .._runtime.messages import warn
 from .._runtime.progress import bars_allowed, progress_bar
 from .._store.params import describe_params
+from .batches import gaps_in
 from .loop import MOST_STEPS_PER_CALL, Loop
+from .losses import report_bad_step
 from .stacks import Stack, Stacks
 
 
@@ -54,8 +56,9 @@ class Fitting:
     num_steps: int
     stacks: Stacks
     svi: SVI
-    on_bad_step: Callable[[int, Any], bool]
-    """Told the step and the loss that were refused. A true result goes on without the guard."""
+    on_bad_step: Callable[[int, Any], bool] | None = None
+    """Told the step and the loss that were refused. A true result goes on without the guard.
+    Without it, the fit reports the step and stops."""
     show_bar: bool
     callback: Callable[[FitProgress], Any] | None = None
     callback_every: int = 1
@@ -138,7 +141,11 @@ class Fitting:
             bar.set_postfix_str(f"loss {sum(finite) / len(finite):.4f}", refresh=False)
         bar.update(len(losses))
         if refused is not None:
-            if not self.on_bad_step(step, refused):
+            if self.on_bad_step is None:
+                gaps = gaps_in(jax.tree.map(lambda rows: rows[step - stack.first], stack.batches))
+                outcome = f"{gaps} The fit stops, and returns the state before"
+                report_bad_step(step, refused, outcome.lstrip())
+            if self.on_bad_step is None or not self.on_bad_step(step, refused):
                 return "non-finite"
             self._guard = False
         return None
@@ -146,7 +153,8 @@ class Fitting:
     def _run_out(self) -> str:
         warn(
             f"The batches ran out after {self.loop.step:,} of {self.num_steps:,} steps. Pass what "
-            "can be iterated over again, such as a list, or an endless generator."
+            "can be iterated over again, such as a list, or a function that starts the batches "
+            "anew, or an endless generator."
         )
         return "batches"
 

@@ -1,0 +1,185 @@
+"""A batch or a data set, in whatever form it was given, as the arrays that the model is passed."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._runtime.columns import Unusable, column, is_column, is_table, labels_of, raw_columns
+from .._runtime.devices import to_host
+from .._runtime.messages import listing
+from .._runtime.types import PyTree
+from .keywords import Keywords
+
+_SAMPLED_ROWS = 4096
+# What an array in a tuple is called, before its position.
+_BY_POSITION = "#"
+
+
+@jax.tree_util.register_pytree_node_class
+class Placeholder(Unusable):
+    """An unusable column in a batch. It is a pytree without leaves, so nothing of it is copied."""
+
+    def __len__(self) -> int:
+        raise self.error()  # one placeholder serves batches of every size
+
+    def tree_flatten(self) -> tuple[tuple[()], tuple[str, str]]:
+        return (), (self.name, self.reason)
+
+    @classmethod
+    def tree_unflatten(cls, fixed: tuple[str, str], _: object) -> "Placeholder":
+        return cls(*fixed)
+
+
+class Converter:
+    """Converts the batches of one fit. The first decides what each column is."""
+
+    def __init__(self, keywords: Keywords) -> None:
+        self._keywords = keywords
+        self._first: dict[str, Any] | None = None
+        self._labels: dict[str, list[Any] | None] = {}
+
+    def convert(self, data: Any) -> tuple[PyTree, int]:
+        """A dict or a tuple of arrays, none of them loaded, and their number of rows."""
+        if is_table(data):
+            given = raw_columns(data)
+            if not len(data):  # its columns may be of any type
+                return {}, 0
+            if self._first is None:
+                self._keywords.check(given)
+            given = {name: x for name, x in given.items() if self._keywords.takes(name)}
+        elif isinstance(data, Mapping):
+            given = dict(data)
+        else:
+            parts = data if isinstance(data, tuple | list) else (data,)
+            given = {f"{_BY_POSITION}{number}": x for number, x in enumerate(parts)}
+        convert = column if is_table(data) else _indexable
+        arrays = {name: _if_narrow(convert(x, name), name) for name, x in given.items()}
+        rows = _rows(arrays)
+        if rows:
+            arrays = {n: self._like_the_first(n, x, given[n], rows) for n, x in arrays.items()}
+            if all(isinstance(values, Placeholder) for values in arrays.values()):
+                raise next(iter(arrays.values())).error()
+            if self._first is None:
+                self._first = {name: _kind(values) for name, values in arrays.items()}
+        is_named = is_table(data) or isinstance(data, Mapping)
+        return arrays if is_named else tuple(arrays.values()), rows
+
+    def _like_the_first(self, name: str, values: Any, given: Any, rows: int) -> Any:
+        if not isinstance(values, Unusable) and (fault := self._recoded(name, labels_of(given))):
+            values = Unusable(name, fault)
+        first = (self._first or {}).get(name)
+        if isinstance(first, Placeholder):
+            return first
+        is_unusable = isinstance(values, Unusable)
+        if first is None:
+            return Placeholder(name, values.reason) if is_unusable else values
+        is_spare = not str(name).startswith(_BY_POSITION) and not self._keywords.may_use(name)
+        if is_spare and (is_unusable or _kind(values) != first):
+            return np.zeros((rows, *first[1]), first[0])  # nothing can read them
+        if is_unusable:
+            raise values.error()
+        return values
+
+    def _recoded(self, name: str, labels: list[Any] | None) -> str | None:
+        """The fault, if a code means something else than in an earlier batch."""
+        known = self._labels.setdefault(name, labels)
+        if known is None or labels is None:
+            is_same = known is labels
+        else:
+            is_same = known[: len(labels)] == labels[: len(known)]
+            self._labels[name] = max(known, labels, key=len) if is_same else known
+        if is_same:
+            return None
+        now, before = (
+            "plain numbers" if x is None else f"the categories {listing(map(str, x))}"
+            for x in (labels, known)
+        )
+        return (
+            f"has {now} in one batch and {before} in an earlier one, so its codes would change "
+            "their meaning. Give every batch the same categories, in the same order"
+        )
+
+
+def _indexable(values: Any, name: str) -> Any:
+    """An array that can be indexed by rows, or an `Unusable`. What is on disk stays there."""
+    if isinstance(values, jax.Array) or (hasattr(values, "iloc") and not is_column(values)):
+        values = to_host(values)  # a frame in the place of one column is a matrix
+    is_lazy = hasattr(values, "shape") and not isinstance(values, np.ndarray)
+    if is_lazy and not is_column(values):
+        return values
+    if isinstance(values, str) or not hasattr(values, "__len__"):
+        return np.asarray(values)  # `_rows` refuses it
+    return column(values, name)
+
+
+def _if_narrow(array: Any, name: str) -> Any:
+    """A large array may be on disk, so only some rows are seen here, and the rest when stacked."""
+    if isinstance(array, np.ndarray) and array.ndim:
+        some = array[:: max(array.size // _SAMPLED_ROWS, 1)]
+        if fault := too_wide(some):
+            return Unusable(name, fault, len(array))
+    return array
+
+
+def too_wide(values: np.ndarray) -> str | None:
+    """The fault, if these are integers that JAX would wrap around."""
+    if values.dtype.kind not in "iu" or not values.size:
+        return None
+    narrow = np.iinfo(jax.dtypes.canonicalize_dtype(values.dtype.newbyteorder("=")))
+    if narrow.min <= int(values.min()) and int(values.max()) <= narrow.max:
+        return None
+    return (
+        f"holds integers that do not fit {narrow.dtype}. Number them from 0, or call "
+        "numpyro.enable_x64()"
+    )
+
+
+def name_of(path: tuple[Any, ...]) -> str:
+    """What messages call the array at this path of a batch."""
+    return str(path[0].key) if hasattr(path[0], "key") else f"{_BY_POSITION}{path[0].idx}"
+
+
+def gaps_in(batch: PyTree) -> str:
+    """A sentence that names the batch's columns with a NaN, or nothing."""
+    names = [
+        name_of(path)
+        for path, values in jax.tree.leaves_with_path(batch)
+        if jax.dtypes.issubdtype(values.dtype, np.inexact) and np.isnan(values).any()
+    ]
+    if not names:
+        return ""
+    return (
+        f"The batch has missing values (NaN) in {listing(names)}. If the model uses them, fill "
+        "them in, drop those rows, or mask them."
+    )
+
+
+@contextlib.contextmanager
+def naming_gaps(batch: PyTree) -> Iterator[None]:
+    """NumPyro's errors for a NaN in the data name no column, so this adds the names."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        is_of_values = "valid" in str(error)  # "invalid loc parameter", "valid initial parameters"
+        if is_of_values and len(error.args) == 1 and (gaps := gaps_in(batch)):
+            error.args = (f"{error} {gaps}",)
+        raise
+
+
+def _kind(values: Any) -> Any:
+    return values if isinstance(values, Placeholder) else (values.dtype, tuple(values.shape[1:]))
+
+
+def _rows(arrays: Mapping[str, Any]) -> int:
+    shapes = [(len(x),) if isinstance(x, Unusable) else tuple(x.shape) for x in arrays.values()]
+    if not shapes:
+        raise ValueError("batches has no column that the model takes. Name them as its arguments.")
+    if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
+        raise ValueError(
+            f"Every array in batches needs a first axis of the same length, but their shapes are "
+            f"{shapes}. Put what has no rows in model_args or model_kwargs."
+        )
+    return shapes[0][0]
