@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 from collections.abc import Callable
 from typing import Protocol
 
@@ -18,6 +19,7 @@ from .._store.donatable import DonatableDraws
 from .._store.reading import Draws
 from .bars import ChainBars
 from .callbacks import Progress, UntilConverged
+from .energy import EnergyWatch
 from .forecast import refuse_if_hopeless
 from .lane import Lane
 from .program import Program
@@ -49,6 +51,7 @@ class Driver:
         self._schedule, request = program.request.schedule, program.request
         self._lanes: list[Lane] = []
         self._bars: ChainBars | None = None
+        self._energy, self._thread = EnergyWatch(program.state), threading.current_thread()
         self._facts = RunFacts.of(
             sample_field=program.fields.sample_field,
             position=program.fields.position(program.state),
@@ -91,6 +94,8 @@ class Driver:
                 self._job.run(lambda: self._sample(stepper), self._progress, share)
         finally:
             share()
+        if self.is_complete or self._least_step() > self._schedule.warmup_steps:
+            self._energy.see_last(self._lanes)
         if not self.is_complete:
             say(f"stopped by the callback, with {self._draws_so_far()}.")
 
@@ -176,6 +181,8 @@ class Driver:
     def _show(self) -> None:
         if self._bars is not None:
             self._bars.update()
+        if threading.current_thread() is self._thread:  # only there can it name the user's line
+            self._energy.see(self._lanes)
 
     def _posterior(self) -> Posterior:
         job = self._job

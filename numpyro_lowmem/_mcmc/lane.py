@@ -5,10 +5,12 @@ import dataclasses
 import numpy as np
 
 from .._collect.pipeline import restore_state
+from .._runtime.devices import to_host
 from .._runtime.pacing import Pace
 from .._runtime.types import Json, KernelState
 from .._store.protocol import Commit
 from .advance import Tally
+from .kernels import statistic
 
 
 @dataclasses.dataclass(eq=False)
@@ -24,6 +26,8 @@ class Lane:
     step_size: np.ndarray
     committed_step: int
     pace: Pace = dataclasses.field(default_factory=Pace)
+    energy: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0))
+    """Each chain's potential energy. It is empty before a step, and if the kernel has none."""
 
     @classmethod
     def fresh(cls, number: int, state: KernelState | None, width: int) -> "Lane":
@@ -37,7 +41,8 @@ class Lane:
         notes = commit.notes
         divergences, gradients = np.array(notes["divergences"]), np.array(notes["gradients"])
         step_size = np.full(len(divergences), np.nan)
-        return cls(number, state, notes["step"], divergences, gradients, step_size, notes["step"])
+        step, energy = notes["step"], _energy(state)
+        return cls(number, state, step, divergences, gradients, step_size, step, energy=energy)
 
     def take_in(self, notes: Json) -> None:
         """Follow a commit that a worker has made."""
@@ -45,10 +50,12 @@ class Lane:
             self.step = self.committed_step = notes["step"]
             self.divergences = np.array(notes["divergences"])
             self.step_size = np.array(notes.get("step_size", [None]), float)
+            self.energy = np.array(notes.get("energy", []), float)
 
     def record(self, state: KernelState, tally: Tally, seconds: float) -> None:
         """Take in the result of one compiled call."""
         self.pace.learn(tally.step - self.step, seconds, int(tally.gradients.max()))
+        self.energy = _energy(state)
         self.state, self.step, self.step_size = state, tally.step, tally.step_size
         self.divergences = self.divergences + tally.divergences
         self.gradients = self.gradients + tally.gradients
@@ -60,5 +67,15 @@ class Lane:
             "done": self.step == total_steps,
             "divergences": self.divergences.tolist(),
             "gradients": self.gradients.tolist(),
-            "step_size": [size if np.isfinite(size) else None for size in self.step_size.tolist()],
+            "step_size": _as_json(self.step_size),
+            "energy": _as_json(self.energy),
         }
+
+
+def _energy(state: KernelState) -> np.ndarray:
+    energy = statistic(state, "potential_energy")
+    return np.empty(0) if energy is None else to_host(energy).astype(float).reshape(-1)
+
+
+def _as_json(values: np.ndarray) -> list[float | None]:
+    return [value if np.isfinite(value) else None for value in values.tolist()]

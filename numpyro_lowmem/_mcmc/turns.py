@@ -78,6 +78,7 @@ class Turns:
                     for future in wait(running, 0.2, FIRST_COMPLETED).done:
                         del running[future]
                         future.result()
+                    self._show()
                     # Concurrent calls cycle their small buffers through all that compiling has
                     # freed, and would make it resident again within a second or two.
                     if not self._sink.table.in_memory:  # beside draws in memory it is little
