@@ -6,6 +6,7 @@ import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from types import FrameType
 from typing import Any
 
 import jax
@@ -229,6 +230,42 @@ def evaluate_jaxpr(jaxpr: Any, *arguments: Any) -> list[Any]:
     return private("jax.core", "eval_jaxpr")(jaxpr, [], *arguments)
 
 
+Trace: Any = private("jax._src.core", "Trace")
+Tracer: Any = private("jax._src.core", "Tracer")
+
+
+def tracing_with(trace: Any) -> contextlib.AbstractContextManager[Any]:
+    """Hand this thread's operations to a `Trace`."""
+    return private("jax._src.core", "set_current_trace")(trace)
+
+
+def trace_of(tracer: Any) -> Any:
+    return attribute(tracer, "_trace")
+
+
+def compute(primitive: Any, operands: Any, params: dict[str, Any]) -> Any:
+    """Run an operation that a `Trace` was handed, as JAX does outside any transformation."""
+    eager = private("jax._src.core", "eval_trace")
+    with tracing_with(eager):
+        return eager.process_primitive(primitive, operands, params)
+
+
+def applying(primitive: Any, params: dict[str, Any]) -> Callable[..., Any]:
+    """An operation that a `Trace` was handed, as a function of its operands."""
+    return lambda *operands: primitive.bind(*operands, **params)
+
+
+def stage(trace: Any, value: Any) -> Any:
+    """Have a `Trace` make a JAX array of a number or of a NumPy array."""
+    return trace.process_primitive(private("jax._src.core", "stage_p"), [value], {})
+
+
+def call_under(trace: Any, function: Any, operands: Any) -> Any:
+    """Call the function of an operation such as `custom_jvp`, which a `Trace` was handed."""
+    with tracing_with(trace):
+        return attribute(function, "call_wrapped")(*operands)
+
+
 class GuideHooks:
     """The two private methods through which a subclass of `AutoContinuous` gives its family."""
 
@@ -321,3 +358,64 @@ def pool_like(executor: Any) -> ProcessPoolExecutor | None:
         return None
     names = ("max_workers", "mp_context", "initializer", "initargs", "max_tasks_per_child")
     return ProcessPoolExecutor(**{name: attribute(executor, f"_{name}") for name in names})
+
+
+def frames_of(equation: Any) -> list[tuple[str, int]]:
+    """The file and the line of each call that led to an equation, the innermost first."""
+    frames = getattr(equation.source_info.traceback, "frames", ())
+    return [(frame.file_name, frame.line_num) for frame in frames]
+
+
+def active_handlers() -> list[Any]:
+    """The outermost first."""
+    return list(private("numpyro.primitives", "_PYRO_STACK"))
+
+
+@contextlib.contextmanager
+def only_handlers(handlers: list[Any]) -> Iterator[None]:
+    """Put these in the place of the active handlers."""
+    stack, before = private("numpyro.primitives", "_PYRO_STACK"), active_handlers()
+    stack[:] = handlers
+    try:
+        yield
+    finally:
+        stack[:] = before
+
+
+@contextlib.contextmanager
+def plain_plates() -> Iterator[None]:
+    """While NumPyro enumerates, it has `plate` make another class, which has global state."""
+    plate: Any = numpyro.plate
+    if (patched := vars(plate).get("__new__")) is None:
+        yield
+        return
+    plate.__new__ = lambda cls, *args, **kwargs: object.__new__(cls)
+    try:
+        yield
+    finally:
+        plate.__new__ = patched
+
+
+def only_adds_up(frame: FrameType | None) -> bool:
+    """Whether this is a call of one of stock's functions that just sum each site's `log_prob`."""
+    if frame and _name_of(frame) == "numpyro.infer.util.compute_log_probs":
+        return bool(frame.f_locals.get("sum_log_prob"))
+    return _name_of(frame) == "numpyro.infer.elbo._get_log_prob_sum"
+
+
+def sums_out(frame: FrameType | None) -> bool:
+    """Whether this is stock's computing of a log density with its discrete latents summed out."""
+    names = _name_of(frame), _name_of(frame and frame.f_back)
+    module = "numpyro.contrib.funsor.infer_util"
+    return names == (f"{module}._enum_log_density", f"{module}.log_density")
+
+
+def asker_of_trace(frame: FrameType | None) -> FrameType | None:
+    """The call that asked for the trace which is being recorded in `frame`."""
+    while frame and _name_of(frame) != "numpyro.handlers.get_trace":
+        frame = frame.f_back
+    return frame and frame.f_back
+
+
+def _name_of(frame: FrameType | None) -> str:
+    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" if frame else ""
