@@ -32,10 +32,12 @@ from .._store.location import Location, StorePath
 from .._store.target import IfExists, Target
 from .._tracing.arguments import checked_call, require_model_arguments
 from .._tracing.compiling import ProgramCache
+from .batches import naming_gaps
 from .factor import factor_shape
 from .feed import Feed, make_feed
 from .fitting import FitProgress, Fitting
 from .forecast import forecast
+from .keywords import Keywords
 from .loop import Loop, Rules, StateChanges, Update
 from .losses import LossWatch, report_bad_step, reproducible
 from .result import FitResult, on_host
@@ -219,8 +221,10 @@ class LowMemSVI(SVI):
         """`run`, with minibatches, the best params, early stopping and resume.
 
         :param batches: a dict of arrays, which are passed by keyword, or a tuple, passed after
-            `model_args`. They may be memory maps or TensorStore arrays, and are shuffled from the
-            key. Or an iterable of such batches, which is taken in its own order.
+            `model_args`. They may be memory maps or TensorStore arrays. Or a data frame, an Arrow
+            table, a structured array or Parquet files, whose columns fill the arguments of their
+            names. All these are shuffled from the key. Or an iterable of batches, or a function
+            that returns one, which is taken in its own order.
         :param batch_size: the rows in a batch. For an iterable, by default those of its first.
         :param num_rows: the rows of the whole data set, for an iterable.
         :param scale_likelihood: scale each per-row site by `num_rows / batch_size`, unless the
@@ -251,15 +255,17 @@ class LowMemSVI(SVI):
         target = Target(None if store is None else Location(store), if_exists, table="fit")
         target = assigned(target, self._options, "fit")
         target.inspect()  # before the first batch is taken from a generator
-        feed = (
-            None if batches is None else make_feed(batches, batch_size, num_rows, to_host(rng_key))
-        )
-        call = checked_call(None, model_args, model_kwargs)
+        call, feed = checked_call(None, model_args, model_kwargs), None
+        if batches is not None:
+            keywords = Keywords.of(self, call)
+            store_dir = current_options().over(self._options).store_dir
+            feed = make_feed(batches, batch_size, num_rows, to_host(rng_key), keywords, store_dir)
 
         with self._job(call, target, device) as job:
             call, stacks = move_to(call, job.device), Stacks(feed, job.budget)
             example = _joined(call, None if feed is None else jax.device_put(feed.example()))
-            first = self._first_of(rng_key, None, init_params, example, job.device)
+            with naming_gaps(None if feed is None else feed.example()):
+                first = self._first_of(rng_key, None, init_params, example, job.device)
             scaled = copy.copy(self)
             scaled.loss = reproducible(self.loss)
             if feed is not None:
@@ -272,7 +278,6 @@ class LowMemSVI(SVI):
                 num_steps=num_steps,
                 stacks=stacks,
                 svi=self,
-                on_bad_step=_stop_the_fit,
                 show_bar=progress_bar,
                 callback=callback,
                 callback_every=callback_every,
@@ -422,11 +427,6 @@ class LowMemSVI(SVI):
 
 # The last is what release 0.1.0 had.
 _NOT_PICKLED = ("_steps", "_loops", "_watch", "_compiling")
-
-
-def _stop_the_fit(step: int, loss: Any) -> bool:
-    report_bad_step(step, loss, "The fit stops, and returns the state before")
-    return False
 
 
 def _joined(call: Arguments, batch: PyTree) -> Arguments:
