@@ -13,6 +13,7 @@ from ._version import __version__ as __version__
 if TYPE_CHECKING:
     from . import infer as infer
     from ._arrays.draw_array import DrawArray as DrawArray
+    from ._chunked.model import chunked as chunked
     from ._cluster.executors import WorkerError as WorkerError
     from ._collect.collector import SampleCollector as SampleCollector
     from ._collect.moments import Moments as Moments
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from ._svi.svi import LowMemSVI as LowMemSVI
 
 _HOMES = {
+    "chunked": "_chunked.model",
     "SampleCollector": "_collect.collector",
     "Moments": "_collect.moments",
     "hpdi": "_diagnostics.intervals",

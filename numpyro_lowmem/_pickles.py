@@ -39,6 +39,7 @@ _INNER = {
     "ArraySpec": "_store.arrays",
     "Bucket": "_store.buckets",
     "Budget": "_runtime.budget",
+    "Chunked": "_chunked.model",
     "Commit": "_store.protocol",
     "ComputedSource": "_results.computed",
     "DiskSource": "_store.disk",

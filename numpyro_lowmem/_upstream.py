@@ -366,6 +366,11 @@ def frames_of(equation: Any) -> list[tuple[str, int]]:
     return [(frame.file_name, frame.line_num) for frame in frames]
 
 
+def callback_of(equation: Any) -> Any:
+    """The function that a `pure_callback` calls, or `None` for another equation."""
+    return getattr(equation.params.get("callback"), "callback_func", None)
+
+
 def active_handlers() -> list[Any]:
     """The outermost first."""
     return list(private("numpyro.primitives", "_PYRO_STACK"))

@@ -68,7 +68,9 @@ class Follower:
         role = self._grown(one, other)
         if isinstance(one, jax.core.Tracer) or (one is other and np.ndim(one)):
             return role
-        a, b = (np.asarray(without_keys(x) if isinstance(x, jax.Array) else x) for x in (one, other))
+        a, b = (
+            np.asarray(without_keys(x) if isinstance(x, jax.Array) else x) for x in (one, other)
+        )
         if role.is_shared:
             if a.tobytes() != b.tobytes():
                 return coupled(Cause.NUMBER)

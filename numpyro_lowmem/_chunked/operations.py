@@ -117,7 +117,9 @@ def _known_values(
     if is_narrowed or (role.column is not None and name != "convert_element_type"):
         return None
     moved = _of_rows(equation, [role], grown, count)
-    return dataclasses.replace(role, axis=moved.axis) if moved == Role(Kind.ROWS, moved.axis) else None
+    return (
+        dataclasses.replace(role, axis=moved.axis) if moved == Role(Kind.ROWS, moved.axis) else None
+    )
 
 
 def _joined_indices(equation: JaxprEqn, operands: Sequence[Role]) -> Role | None:

@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
+import jax
+
 from .._runtime.messages import listing, plain
 from .roles import Cause, Role
 
@@ -13,6 +15,7 @@ _LIBRARIES = (
     str(Path(__file__).parents[1]),
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
 )
+_OPENING = "The model cannot be split into chunks of rows"
 _AS_COLUMN = "and pass it in as one more argument that is named in rows"
 _ADVICE = {
     Cause.STATISTIC: (
@@ -56,14 +59,25 @@ def refusal(site: str | None, fault: str, remedy: str, line: str = "") -> ValueE
     """:param site: `None` where the fault comes after the last one."""
     subject = "the model" if site is None else f"the site {site!r}"
     where = f"\n  {line}" if line else ""
-    return ValueError(
-        f"The model cannot be split into chunks of rows: {subject} {fault}. {remedy}.{where}"
+    return ValueError(f"{_OPENING}: {subject} {fault}. {remedy}.{where}")
+
+
+def is_refusal(error: Exception) -> bool:
+    return str(error).startswith(_OPENING)
+
+
+def of_coupling(site: str | None, role: Role) -> ValueError:
+    fault, remedy = _ADVICE[role.cause]
+    return refusal(
+        site, f"{fault} ({role.operation})" if role.operation else fault, remedy, role.line
     )
 
 
-def of_coupling(site: str, role: Role) -> ValueError:
-    fault, remedy = _ADVICE[role.cause]
-    return refusal(site, f"{fault} ({role.operation})" if role.operation else fault, remedy, role.line)
+def needs_values(error: BaseException) -> bool:
+    """Whether it comes of using a traced array where its values are needed."""
+    kinds = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+    is_traced = isinstance(error, TypeError | ValueError) and "Tracer" in str(error)
+    return isinstance(error, kinds) or is_traced
 
 
 def of_python(site: str | None, error: Exception) -> ValueError:
@@ -95,6 +109,31 @@ def of_subsampling(plate: str) -> ValueError:
         plate,
         "subsamples the rows",
         "Chunks take every row, so leave subsample_size out, or do without chunked",
+    )
+
+
+def of_shared_enumeration(site: str, latent: str) -> ValueError:
+    return refusal(
+        site,
+        f"depends on the enumerated latent {latent!r}, which the rows share, so the sum over its "
+        "values does not split",
+        "Sample it instead, as with DiscreteHMCGibbs, or fit the model once for each value",
+    )
+
+
+def of_other_numbers(site: str, is_narrowed: bool) -> ValueError:
+    """For a model that passed the reading of its program, and not the trial on some rows."""
+    if is_narrowed:
+        return refusal(
+            site,
+            "comes out otherwise when its 64-bit rows are narrowed to 32 bits first, as JAX does",
+            "Precompute in NumPy what needs their digits, such as the difference of large "
+            "numbers, or call numpyro.enable_x64()",
+        )
+    return refusal(
+        site,
+        "comes out otherwise on some rows than on two parts of them",
+        f"Precompute what a row needs of the others outside the model, {_AS_COLUMN}",
     )
 
 

@@ -11,13 +11,11 @@ import collections
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
 import jax
 import numpy as np
-import numpyro
 from numpyro.infer import SVI
 from numpyro.infer.svi import SVIState
 from numpyro.primitives import Messenger
@@ -28,8 +26,7 @@ from .._runtime.messages import warn
 from .._runtime.types import Arguments, PyTree
 from .._tracing.compiling import ProgramCache
 from .._tracing.floats import call_with_floats, floats_of
-from .._tracing.identity import program_key
-from .._tracing.jaxprs import AnyJaxpr, inner_jaxprs
+from .._tracing.identity import has_own_rules, program_key
 from .._tracing.traced import Traced
 from .factor import FactorShape, call_tiled, factor_shape
 from .optimiser import OptimiserTraces
@@ -40,9 +37,6 @@ Step = Callable[[SVIState], tuple[SVIState | None, Any]]
 _PROGRAMS_KEPT = 32
 # A first batch, a short last one, and a validation set are three shapes that are no mistake.
 _SHAPES_BEFORE_WARNING = 3
-# The rules for derivatives in these packages depend on nothing that a user can change.
-_STEADY_RULES = tuple(str(Path(file).parent) for file in (jax.__file__, numpyro.__file__))
-_STEADY_RULES += (str(Path(__file__).parents[1]),)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,22 +155,10 @@ def _trace(svi: SVI, asked: StepCall, state: SVIState, optimiser: OptimiserTrace
         params = optimiser.params(svi.optim, state.optim_state)
         traced = Traced.of(loss, state, params.shapes)
         # Only the trace of a gradient shows a rule of the user's own for a derivative.
-        if not any(_own_rules(traced.jaxpr)):
+        if not has_own_rules(traced.jaxpr):
             update = optimiser.update(svi.optim, params.shapes, state.optim_state, traced.shapes[1])
             return [traced, params, update]
     return [Traced.of(lambda state: asked.by_stock(svi, state), state)]
-
-
-def _own_rules(jaxpr: AnyJaxpr) -> Iterator[bool]:
-    """For each custom derivative in a jaxpr, whether it may be the user's."""
-    for equation in jaxpr.eqns:
-        name = equation.primitive.name
-        if name == "custom_jvp_call":
-            yield not _upstream.source_of(equation.params["call_jaxpr"]).startswith(_STEADY_RULES)
-        elif name.startswith("custom_v"):
-            yield True
-        for inner in inner_jaxprs(equation):
-            yield from _own_rules(inner)
 
 
 def _jitted(

@@ -3,11 +3,25 @@
 import collections
 from typing import Any
 
+from jax.extend.core import JaxprEqn
+
+from .. import _upstream
 from .._runtime.devices import to_host
 from .jaxprs import AnyJaxpr, inner_jaxprs, is_literal, own_constants
 
 Operation = tuple[str, str]
 """The name of a primitive, and its literal operands and a few of its parameters as text."""
+
+
+class Reads:
+    """A callback that only reads `arrays`, which are data as a trace's constants are."""
+
+    arrays: tuple[Any, ...]
+
+
+def reader_of(equation: JaxprEqn) -> Reads | None:
+    called = _upstream.callback_of(equation)
+    return called if isinstance(called, Reads) else None
 
 
 class Census:
@@ -50,5 +64,6 @@ class Census:
                     details.append(f"{key}={value}")
             for inner in inner_jaxprs(equation):
                 counts.update(self._count(inner))
-            counts[equation.primitive.name, " ".join(details)] += 1
+            name = "read" if reader_of(equation) else equation.primitive.name
+            counts[name, " ".join(details)] += 1
         return counts

@@ -9,19 +9,25 @@ import functools
 import types
 import weakref
 from collections.abc import Hashable
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import numpyro
 from jax.extend.core import JaxprEqn
 
+from .. import _upstream
 from .digests import array_digest
 from .floats import is_float, is_opened
-from .jaxprs import AnyJaxpr, is_jaxpr, is_literal, own_constants, variables
+from .jaxprs import AnyJaxpr, inner_jaxprs, is_jaxpr, is_literal, own_constants, variables
 from .traced import Constant, Traced
 
 # Closures that nest deeper than this are compared by identity, which at worst compiles again.
 _DEEPEST = 8
+# The rules for derivatives in these packages depend on nothing that a user can change.
+_STEADY_RULES = tuple(str(Path(file).parent) for file in (jax.__file__, numpyro.__file__))
+_STEADY_RULES += (str(Path(__file__).parents[1]),)
 
 
 class _Same:
@@ -83,6 +89,19 @@ def program_key(traced: Traced, *, any_floats: bool = False) -> Hashable:
     With `any_floats`, they may also differ in the floats that `floats.py` takes out.
     """
     return _key(traced.jaxpr, any_floats), traced.used, traced.structure
+
+
+def has_own_rules(jaxpr: AnyJaxpr) -> bool:
+    """Whether it has a custom derivative that may be the user's. Its key does not show those."""
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        if name.startswith("custom_v") or any(map(has_own_rules, inner_jaxprs(equation))):
+            return True
+        if name == "custom_jvp_call" and not _upstream.source_of(
+            equation.params["call_jaxpr"]
+        ).startswith(_STEADY_RULES):
+            return True
+    return False
 
 
 def _key(jaxpr: AnyJaxpr, any_floats: bool) -> Hashable:

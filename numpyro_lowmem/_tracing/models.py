@@ -25,19 +25,24 @@ def _wave(shape: tuple[int, ...], dtype: Any, offset: int) -> Any:
     return jax.device_put(values.reshape(shape).astype(dtype))
 
 
+def fixed_value(distribution: Any, name: str, sample_shape: tuple[int, ...] = ()) -> Any:
+    """A point of a distribution's support, which differs from one name to another."""
+    support, shape = distribution.support, distribution.shape(sample_shape)
+    if support.is_discrete:
+        return support.feasible_like(jax.numpy.zeros(shape, int)).astype(int)
+    transform, offset = biject_to(support), zlib.crc32(name.encode()) % 100
+    return transform(_wave(transform.inverse_shape(shape), jax.numpy.result_type(float), offset))
+
+
 def at_fixed_point(model: Model) -> Model:
     """The model with each continuous latent at a fixed point of its support."""
 
     def latent(site: dict[str, Any]) -> Any:
         if site["type"] != "sample" or site["value"] is not None:
             return None
-        support, shape = site["fn"].support, site["fn"].shape(site["kwargs"]["sample_shape"])
-        if support.is_discrete:
+        if site["fn"].support.is_discrete:
             return None  # a seeded draw serves, and has the right dtype
-        transform, offset = biject_to(support), zlib.crc32(site["name"].encode()) % 100
-        return transform(
-            _wave(transform.inverse_shape(shape), jax.numpy.result_type(float), offset)
-        )
+        return fixed_value(site["fn"], site["name"], site["kwargs"]["sample_shape"])
 
     return handlers.substitute(model, substitute_fn=latent)
 

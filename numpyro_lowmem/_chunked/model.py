@@ -1,0 +1,102 @@
+"""`chunked`, and the model that it returns."""
+
+import functools
+import inspect
+import pickle
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import cloudpickle
+from numpyro.primitives import Messenger
+
+from .._pickles import stable
+from .._runtime.sizes import whole_number
+from .._runtime.types import Arguments, Model
+from .._tracing.compiling import ProgramCache
+from .passes import Passes
+from .plan import Plan, planned
+from .record import Record
+from .relay import relayed
+from .rows import Rows, check_names
+from .setting import Setting
+from .sizing import default_size
+
+_PROGRAMS_KEPT = 32
+_caches: weakref.WeakKeyDictionary["Chunked", ProgramCache[Any]] = weakref.WeakKeyDictionary()
+
+
+@stable
+def chunked(model: Model, rows: str | Iterable[str] = (), size: int | None = None) -> Model:
+    """The same model, computed a chunk of rows at a time, so that a step takes little memory.
+
+    It has the signature, the sites and the log density of `model`, and goes wherever that does. A
+    model in which one row depends on another is refused when it is first called.
+
+    :param rows: the names of the arguments whose first axis runs over the rows. Each is an array,
+        a dict or a tuple of arrays, or a table. Memory maps and TensorStore arrays are not loaded.
+    :param size: the rows in a chunk. By default it follows from the shapes and the kind of device.
+    """
+    return Chunked(model, rows, size)
+
+
+@stable
+class Chunked:
+    """What `chunked` returns."""
+
+    def __init__(self, model: Model, rows: str | Iterable[str], size: int | None) -> None:
+        if not callable(model):
+            raise TypeError(f"chunked takes the model itself, not {type(model).__name__}.")
+        names = (rows,) if isinstance(rows, str) or not isinstance(rows, Iterable) else tuple(rows)
+        if not names or not all(isinstance(name, str) for name in names):
+            raise ValueError(
+                "rows must name the arguments whose first axis runs over the rows, as in "
+                'chunked(model, rows=("x", "y")).'
+            )
+        if isinstance(model, Chunked):
+            model = model.model
+        check_names(model, names)
+        functools.update_wrapper(self, model, updated=())
+        self.model, self.rows = model, tuple(dict.fromkeys(names))
+        self.size = None if size is None else whole_number(size, "size")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        setting, plan = self.plan(Arguments(args, kwargs))
+        size = default_size(plan) if self.size is None else max(self.size, 2)
+        return relayed(Record(setting, plan, Passes(setting.rows, size, self._cache)))
+
+    def plan(self, call: Arguments) -> tuple[Setting, Plan]:
+        return planned(Setting.here(self.model, Rows(self.model, self.rows, call)), self._cache)
+
+    @property
+    def _cache(self) -> ProgramCache[Any]:
+        return _caches.setdefault(self, ProgramCache(_PROGRAMS_KEPT))
+
+    def __reduce__(self) -> Any:
+        """After `model = chunked(model, ...)`, `pickle` cannot find the function by its name."""
+        function = inspect.unwrap(self.model)
+        module = sys.modules.get(getattr(function, "__module__", None) or "")
+        if getattr(module, getattr(function, "__qualname__", ""), function) is function:
+            return Chunked, (self.model, self.rows, self.size)
+        return pickle.loads, (cloudpickle.dumps(_Parts(self)),)
+
+    def __repr__(self) -> str:
+        return f"chunked({self.model!r}, rows={self.rows!r}, size={self.size!r})"
+
+
+class _Parts:
+    """Pickles as a chunked model, with its function left to the pickler."""
+
+    def __init__(self, chunked: Chunked) -> None:
+        self._parts = chunked.model, chunked.rows, chunked.size
+
+    def __reduce__(self) -> Any:
+        return Chunked, self._parts
+
+
+def chunked_in(model: Any) -> Chunked | None:
+    """The chunked model inside any handlers and partial applications."""
+    while isinstance(model, Messenger | functools.partial):
+        model = model.fn if isinstance(model, Messenger) else model.func
+    return model if isinstance(model, Chunked) else None

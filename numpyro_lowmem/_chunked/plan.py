@@ -1,0 +1,188 @@
+"""`Plan`: which of a model's sites run over the rows, once it is known that chunks are exact."""
+
+import dataclasses
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+from .._tracing.census import Census
+from .._tracing.compiling import ProgramCache
+from .._tracing.identity import program_key
+from . import refusals
+from .following import Follower, MisalignedError
+from .outline import RETURNED, Outline, Part, SiteShape
+from .roles import SHARED, Cause, Kind, Role, coupled
+from .setting import Setting
+from .sites import SiteKey
+from .trial import require_same_numbers
+
+# The numbers of rows for which the model is read. They are close, so that JAX takes the same steps.
+COUNTS = (23, 29)
+# With fewer rows, JAX may leave out steps that it otherwise takes.
+_FEWEST_COMPARED = 8
+# `einsum` chooses the order of these by the sizes.
+_REORDERED = {"broadcast_in_dim", "dot_general", "mul", "reduce_sum", "reshape", "transpose"}
+
+
+@dataclasses.dataclass(frozen=True)
+class RowSite:
+    """A site that depends on the rows."""
+
+    shape: SiteShape
+    """With all the rows."""
+    roles: dict[str, list[Role]]
+    """Those of the arrays of each aspect."""
+    value_shapes: list[tuple[int, ...]]
+
+    def is_shared(self, aspect: str) -> bool:
+        return all(role.is_shared for role in self.roles.get(aspect, ()))
+
+    def sums(self, aspect: str) -> list[bool]:
+        return [role.kind is Kind.SUM for role in self.roles.get(aspect, ())]
+
+    @property
+    def value_axes(self) -> list[int | None]:
+        """The row axis of each array of its value, from the right: enumerating adds on the left."""
+        pairs = zip(self.roles.get("value", ()), self.value_shapes, strict=True)
+        return [role.axis - len(shape) if role.has_rows else None for role, shape in pairs]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    sites: dict[SiteKey, RowSite]
+    plates: dict[str, tuple[int, int | None]]
+    """The size and the subsample size of each plate over the rows."""
+    shared_shapes: dict[SiteKey, tuple[int, ...]]
+    returns_rows: list[bool]
+    row_bytes: int
+    shared_bytes: int
+
+
+def planned(setting: Setting, cache: ProgramCache[Any]) -> tuple[Setting, Plan]:
+    """The plan, and the setting in which the model runs on pieces. It raises if there is none."""
+    try:
+        first = _outline(setting, COUNTS[0])
+    except AttributeError:
+        if not setting.rows.has_series:
+            raise
+        setting = dataclasses.replace(setting, series=True)
+        first = _outline(setting, COUNTS[0])
+    key = "plan", program_key(first.traced), tuple(first.parts), tuple(first.sites.items())
+    return setting, cache.get((key, setting.rows.count), lambda: _plan(setting, first))
+
+
+def _outline(setting: Setting, count: int) -> Outline:
+    try:
+        return Outline.of(setting, count)
+    except (TypeError, ValueError, AssertionError, IndexError) as error:
+        if refusals.is_refusal(error):
+            raise
+        failure = error
+    Outline.of(setting, setting.rows.count)  # a model that fails anyway has its own error
+    raise refusals.of_fixed_length(
+        setting.rows.count, setting.rows.unlisted(), failure
+    ) from failure
+
+
+def _plan(setting: Setting, first: Outline) -> Plan:
+    count, second = setting.rows.count, _outline(setting, COUNTS[1])
+    follower, plates = Follower(COUNTS), []
+    for name, sizes in first.plates.items():
+        if sizes != second.plates.get(name):
+            plates.append(name)
+            if sizes[1] not in (None, sizes[0]):
+                raise refusals.of_subsampling(name)
+    _require_same_sites(first, second)
+    roles = _roles(follower, first, second)
+    _require_apart(first, roles)
+    whole = Outline.of(setting, count)
+    _require_same_sites(first, whole)
+    if count >= _FEWEST_COMPARED and count != COUNTS[0]:
+        _require_same_steps(first, whole, count)
+
+    aspects: dict[SiteKey, dict[str, list[Role]]] = {key: {} for key in first.sites}
+    shapes: dict[SiteKey, list[tuple[int, ...]]] = {key: [] for key in first.sites}
+    for part, role, shape in zip(first.parts, roles, whole.traced.leaf_shapes, strict=True):
+        aspects[part.site].setdefault(part.aspect, []).append(role)
+        shapes[part.site] += [shape.shape] if part.aspect == "value" else []
+    sites = {key: RowSite(whole.sites[key], aspects[key], shapes[key]) for key in first.sites}
+    returned = sites.pop(RETURNED).roles.get("value", [])
+    by_row = {key: site for key, site in sites.items() if not all(map(site.is_shared, site.roles))}
+    plan = Plan(
+        by_row,
+        {name: whole.plates[name] for name in plates},
+        {k: shapes[k][0] for k, s in sites.items() if k not in by_row and s.shape.is_latent},
+        [not role.is_shared for role in returned],
+        follower.widest,
+        follower.shared_bytes,
+    )
+    require_same_numbers(setting, {key: _layout(site) for key, site in by_row.items()})
+    return plan
+
+
+def _layout(site: RowSite) -> dict[str, list[Role]]:
+    return {aspect: site.roles.get(aspect, []) for aspect in ("value", "density")}
+
+
+def _require_same_sites(one: Outline, other: Outline) -> None:
+    counts = collections.Counter(one.parts)
+    counts.subtract(other.parts)
+    for part, difference in counts.items():
+        if difference:
+            raise refusals.of_coupling(part.site[1], coupled(Cause.NUMBER))
+
+
+def _roles(follower: Follower, one: Outline, other: Outline) -> list[Role]:
+    try:
+        return follower.follow(one.traced, other.traced)
+    except MisalignedError:
+        pass
+
+    def alone(number: int) -> Role:
+        try:
+            return follower.follow(one.traced.only([number]), other.traced.only([number]))[0]
+        except MisalignedError:
+            return coupled(Cause.NUMBER, "it takes other steps for another number")
+
+    return [alone(number) for number in range(len(one.parts))]
+
+
+def _require_same_steps(first: Outline, whole: Outline, count: int) -> None:
+    """A model may do something else above some number of rows."""
+    roles = _roles(Follower((COUNTS[0], count)), first, whole)
+    for number, role in enumerate(roles):
+        if role.operation and _steps(first, number) == _steps(whole, number):
+            roles[number] = SHARED
+    _require_apart(first, roles, [Kind.COUPLED])
+
+
+def _steps(outline: Outline, number: int) -> dict[tuple[str, str], int]:
+    operations = Census(outline.traced.only([number]).jaxpr).operations
+    return {step: n for step, n in operations.items() if step[0] not in _REORDERED or step[1]}
+
+
+def _require_apart(
+    outline: Outline, roles: Sequence[Role], kinds: Sequence[Kind] = tuple(Kind)
+) -> None:
+    for part, role, shape in zip(outline.parts, roles, outline.traced.leaf_shapes, strict=True):
+        if part.site != RETURNED and role.kind in kinds:
+            fault = _fault(part, role.plain(), shape.shape, outline.sites[part.site])
+            if fault is not None:
+                raise refusals.of_coupling(part.site[1], fault)
+
+
+def _fault(part: Part, role: Role, shape: tuple[int, ...], site: SiteShape) -> Role | None:
+    """Why this array cannot be put together from its chunks, if it cannot."""
+    kind = part.site[0]
+    if role.is_shared:
+        return None
+    if role.kind is Kind.COUPLED:
+        return role
+    if kind == "mutable":
+        return coupled(Cause.STATISTIC)
+    if role.kind is Kind.SUM:
+        is_factor = site.event_shape == (0,) and part.aspect == "parameters"
+        may_add = part.aspect == "density" or kind == "deterministic" or is_factor
+        return None if may_add else coupled(Cause.STATISTIC)
+    is_in_order = shape[role.axis] == role.inner * COUNTS[0] or part.aspect == "parameters"
+    return None if is_in_order else coupled(Cause.LAYOUT)

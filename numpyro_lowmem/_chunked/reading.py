@@ -1,0 +1,123 @@
+"""Rows that stay where they are, and are read as the computation reaches them."""
+
+import dataclasses
+import math
+import mmap
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+import tensorstore as ts
+
+from .._runtime.hardware import is_accelerator
+from .._runtime.sizes import MiB
+from .._tracing.census import Reads
+from .rows import dtype_of
+
+# A read costs a call of Python, so it brings many chunks. On a CPU they should stay in the cache.
+_CPU_SLAB_BYTES = 8 * MiB
+_ACCELERATOR_SLAB_BYTES = 64 * MiB
+# JAX copies a NumPy array that it computes on. Above this, reading it again is the lesser cost.
+_MOST_COPIED_BYTES = 512 * MiB
+
+
+def is_stored(array: Any) -> bool:
+    """Whether its values are in a file or a store, and not in memory."""
+    if isinstance(array, np.ndarray):
+        return isinstance(array.base, mmap.mmap) or (
+            isinstance(array.base, np.ndarray) and is_stored(array.base)
+        )
+    return not isinstance(array, jax.Array)
+
+
+def streamed(columns: Sequence[Any]) -> list[bool]:
+    """Which of them are read piece by piece, and never handed to JAX whole."""
+    held = [c for c in columns if isinstance(c, np.ndarray) and not is_stored(c)]
+    most = _ACCELERATOR_SLAB_BYTES if is_accelerator(None) else _MOST_COPIED_BYTES
+    are_large = sum(array.nbytes for array in held) > most
+    return [
+        is_stored(c) or (isinstance(c, np.ndarray) and (are_large or not c.dtype.isnative))
+        for c in columns
+    ]
+
+
+def read(array: Any, start: int, stop: int) -> Any:
+    """Some rows of any column."""
+    if isinstance(array, jax.Array):
+        return array[start:stop]
+    if isinstance(array, ts.TensorStore):
+        array = array.translate_to[0]
+    piece = np.asarray(array[start:stop])
+    return piece.astype(piece.dtype.newbyteorder("="), copy=False)
+
+
+def slab_rows(columns: Sequence[Any]) -> int:
+    """How many rows to read at once."""
+    width = max(sum(math.prod(c.shape[1:]) * dtype_of(c).itemsize for c in columns), 1)
+    least = _ACCELERATOR_SLAB_BYTES if is_accelerator(None) else _CPU_SLAB_BYTES
+    # TensorStore decodes a whole chunk of its own for any row in it.
+    stores = (c.chunk_layout.read_chunk.shape for c in columns if isinstance(c, ts.TensorStore))
+    whole = max((shape[0] or 0 for shape in stores if shape), default=0)
+    return max(least // width, min(whole, _ACCELERATOR_SLAB_BYTES // width), 1)
+
+
+class _Ahead:
+    """The reads that have been started before they were asked for."""
+
+    def __init__(self) -> None:
+        self.started: dict[int, Future[list[np.ndarray]]] = {}
+        self._pools: dict[int, ThreadPoolExecutor] = {}
+
+    def pool(self) -> ThreadPoolExecutor:
+        if os.getpid() not in self._pools:
+            self._pools = {os.getpid(): ThreadPoolExecutor(1, thread_name_prefix="lowmem-rows")}
+        return self._pools[os.getpid()]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reader(Reads):
+    """Reads `rows` rows from inside a compiled program, and the next ones ahead until `end`."""
+
+    arrays: tuple[Any, ...]
+    rows: int
+    end: int
+    _ahead: _Ahead = dataclasses.field(default_factory=_Ahead)
+
+    def at(self, start: Any) -> list[jax.Array]:
+        shapes = [jax.ShapeDtypeStruct((self.rows, *c.shape[1:]), dtype_of(c)) for c in self.arrays]
+        return jax.pure_callback(self, shapes, start, vmap_method="sequential")  # type: ignore[no-any-return]
+
+    def __call__(self, start: Any) -> list[np.ndarray]:
+        first, started = int(np.asarray(start)), self._ahead.started
+        if not first:
+            started.clear()  # what an interrupted pass left may be out of date
+        ready, following = started.pop(first, None), first + self.rows
+        if following + self.rows <= self.end and following not in started:
+            started[following] = self._ahead.pool().submit(self._fetch, following)
+        return self._fetch(first) if ready is None else ready.result()
+
+    def _fetch(self, start: int) -> list[np.ndarray]:
+        pieces = [np.ascontiguousarray(read(c, start, start + self.rows)) for c in self.arrays]
+        for piece in filter(is_stored, pieces):
+            piece.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max(initial=0)  # pages it in
+        return pieces
+
+    def __hash__(self) -> int:
+        return hash((self.rows, self.end, *map(place_of, self.arrays)))
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Reader)
+            and (self.rows, self.end) == (other.rows, other.end)
+            and list(map(place_of, self.arrays)) == list(map(place_of, other.arrays))
+        )
+
+
+def place_of(array: Any) -> tuple[Any, ...]:
+    """Equal for two views of the same values, for as long as one of them lives."""
+    if isinstance(array, np.ndarray):
+        return array.ctypes.data, array.shape, array.strides, array.dtype
+    return (id(array),)

@@ -1,0 +1,159 @@
+"""The arguments that run over the rows: finding their arrays, and calling with pieces of them."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._runtime.columns import Unusable, column, columns_of, is_column, is_table
+from .._runtime.messages import listing, suggest
+from .._runtime.types import Arguments, Model, Shape
+from .stand_ins import Frame, Lookup, Series
+
+Build = Callable[[Sequence[Any], bool], Any]
+"""Makes an argument from a piece of every column. With `True`, pandas' columns get stand-ins."""
+
+
+def check_names(model: Model, names: Sequence[str]) -> None:
+    parameters = inspect.signature(model).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    for name in names:
+        if name not in parameters and not takes_any:
+            raise ValueError(
+                f"rows names {name!r}, which is no argument of the model. {suggest(name, parameters)}"
+            )
+
+
+class Rows:
+    """One call of a model, with the arrays of its row arguments taken out as `columns`."""
+
+    def __init__(self, model: Model, names: Sequence[str], call: Arguments) -> None:
+        self.columns: list[Any] = []
+        self.has_series = False
+        self._lengths: dict[str, int] = {}
+        self._signature = inspect.signature(model)
+        self._given = self._named(call, names)
+        self._builders = {n: self._take(self._given[n], n) for n in names if n in self._given}
+        self.count = self._common_length(names)
+
+    def _named(self, call: Arguments, names: Sequence[str]) -> dict[str, Any]:
+        """Every argument under its name, those of `**kwargs` too."""
+        bound = self._signature.bind(*call.args, **call.kwargs)
+        bound.apply_defaults()
+        given = {}
+        for name, value in bound.arguments.items():
+            is_rest = self._signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+            given.update(value if is_rest and name not in names else {name: value})
+        return given
+
+    def _take(self, value: Any, path: str) -> Build:
+        if is_table(value):
+            parts = {k: self._add(v, f"{path}[{k!r}]", True) for k, v in columns_of(value).items()}
+            self._lengths[path] = len(value)
+            return lambda *given: Frame({name: build(*given) for name, build in parts.items()})
+        if is_column(value):
+            return self._add(column(value, path), path, True)
+        if hasattr(value, "todense"):
+            raise TypeError(f"The row argument {path} is sparse. Pass its indices and its values.")
+        if isinstance(value, range) or (isinstance(value, list | tuple) and _are_numbers(value)):
+            return self._add(column(value, path), path)
+        if isinstance(value, np.ndarray) and value.ndim:
+            checked = column(value, path)
+            return self._add(checked, path)
+        if isinstance(value, Unusable) or (getattr(value, "shape", ()) and hasattr(value, "dtype")):
+            return self._add(value, path)
+        return self._take_parts(value, path)
+
+    def _take_parts(self, value: Any, path: str) -> Build:
+        """Whatever is neither an array nor a container is passed on as it is."""
+        if isinstance(value, Mapping):
+            parts = {key: self._take(part, f"{path}[{key!r}]") for key, part in value.items()}
+            return lambda *given: {key: build(*given) for key, build in parts.items()}
+        if isinstance(value, list | tuple):
+            items = [self._take(part, f"{path}[{n}]") for n, part in enumerate(value)]
+            make = getattr(type(value), "_make", type(value))
+            return lambda *given: make(build(*given) for build in items)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            names = [field.name for field in dataclasses.fields(value)]
+            fields = {name: self._take(getattr(value, name), f"{path}.{name}") for name in names}
+            return lambda *given: _with(value, {k: build(*given) for k, build in fields.items()})
+        return lambda *given: value
+
+    def _add(self, array: Any, path: str, is_series: bool = False) -> Build:
+        if isinstance(array, Unusable):
+            self._lengths[path] = len(array)
+            return lambda *given: array
+        number, self._lengths[path] = len(self.columns), array.shape[0]
+        self.columns.append(array)
+        self.has_series |= is_series
+        return lambda pieces, wrap: Series(pieces[number]) if wrap and is_series else pieces[number]
+
+    def _common_length(self, names: Sequence[str]) -> int:
+        if not self.columns:
+            raise ValueError(
+                f"There are no rows: {listing(names)} held no array of numbers in this call. Name "
+                "in rows the arguments whose first axis runs over the rows."
+            )
+        first = {length: path for path, length in reversed(self._lengths.items())}
+        if len(first) > 1:
+            found = " and ".join(f"{path} has {n:,}" for n, path in sorted(first.items()))
+            raise ValueError(
+                f"The row arguments differ in length: {found} rows. Name in rows only what has one "
+                "element a row on its first axis, and pass the rest as other arguments."
+            )
+        ((count, path),) = first.items()
+        if not count:
+            raise ValueError(f"There are no rows: {path} is empty.")
+        return count
+
+    def shapes(self, count: int) -> list[Shape]:
+        """Those of `count` rows of each column, as JAX takes them."""
+        return [jax.ShapeDtypeStruct((count, *c.shape[1:]), dtype_of(c)) for c in self.columns]
+
+    def call(self, pieces: Sequence[Any], series: bool = False) -> Arguments:
+        """The call with these in the place of the columns."""
+        given = {name: Lookup.of(value) for name, value in self._given.items()}
+        given.update((name, build(pieces, series)) for name, build in self._builders.items())
+        parameters, named = self._signature.parameters, {}
+        for name, parameter in parameters.items():
+            rest = {key: value for key, value in given.items() if key not in parameters}
+            named[name] = (
+                given.get(name, rest) if parameter.kind is parameter.VAR_KEYWORD else given[name]
+            )
+        bound = inspect.BoundArguments(self._signature, named)  # type: ignore[arg-type]
+        return Arguments(bound.args, bound.kwargs)
+
+    def unlisted(self) -> list[str]:
+        """The other arguments that are as long as the rows."""
+        return [
+            name
+            for name, value in self._given.items()
+            if name not in self._builders
+            and any(
+                tuple(getattr(x, "shape", ()))[:1] == (self.count,) for x in jax.tree.leaves(value)
+            )
+        ]
+
+
+def dtype_of(array: Any) -> np.dtype[Any]:
+    dtype = getattr(array.dtype, "numpy_dtype", array.dtype)  # TensorStore has its own
+    is_swapped = isinstance(dtype, np.dtype) and not dtype.isnative
+    return jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=") if is_swapped else dtype, True)  # type: ignore[no-any-return]
+
+
+def _are_numbers(items: Sequence[Any]) -> bool:
+    """Whether it is an array written as lists, and not a container of arrays."""
+    if items and isinstance(items[0], list | tuple):
+        return _are_numbers(items[0])
+    return not items or isinstance(items[0], int | float | np.generic)
+
+
+def _with(record: Any, fields: Mapping[str, Any]) -> Any:
+    changed = copy.copy(record)
+    for name, value in fields.items():
+        object.__setattr__(changed, name, value)
+    return changed

@@ -1,0 +1,129 @@
+"""Trying a model on a few real rows, whole and in two parts.
+
+Its program has been read by then. This also sees what no program shows: the model is given NumPy
+arrays here, as it would be without chunks, and may compute otherwise with those.
+"""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+
+from .._runtime.devices import is_key
+from .._tracing.compiling import compile_for
+from .._tracing.models import fixed_value
+from .._tracing.traced import Traced
+from . import refusals
+from .reading import read
+from .roles import Kind, Role
+from .rows import dtype_of
+from .setting import Setting
+from .sites import OwnSites, Site, SiteKey, arrays_in, distribution_of, lacks_start, log_prob_of
+
+# So many of the first rows are one part, and so many of the last ones the other.
+_PARTS = (5, 7)
+
+Roles = Mapping[SiteKey, Mapping[str, Sequence[Role]]]
+
+
+def require_same_numbers(setting: Setting, roles: Roles) -> None:
+    """Where the rows, or what the model closes over, are being traced, there is nothing to try."""
+    columns, count = setting.rows.columns, setting.rows.count
+    if count < sum(_PARTS) or any(isinstance(column, jax.core.Tracer) for column in columns):
+        return
+    with jax.ensure_compile_time_eval():
+        ends = [[read(c, 0, _PARTS[0]), read(c, count - _PARTS[1], count)] for c in columns]
+    rows = [np.concatenate(jax.device_get(pair)) for pair in ends]
+    labels: list[tuple[SiteKey, Role]] = []
+
+    def compare(arrays: list[jax.Array]) -> list[Any]:
+        given = [x if isinstance(c, jax.Array) else r for c, x, r in zip(columns, arrays, rows)]  # noqa: B905
+        whole, found = _run(setting, given, {}), []
+        spans = slice(0, _PARTS[0]), slice(_PARTS[0], sum(_PARTS))
+        parts = [_run(setting, [x[s] for x in arrays], _latents(whole, roles, s)) for s in spans]
+        for key, aspects in roles.items():
+            for aspect, own in aspects.items():
+                results = (_arrays(run[key], aspect) for run in (whole, *parts))
+                for role, *three in zip(own, *results, strict=False):
+                    labels.append((key, role))
+                    found.append([jax.random.key_data(x) if is_key(x) else x for x in three])
+        return found
+
+    narrowed = [np.asarray(array, dtype_of(array)) for array in rows]
+    traced = Traced.of(compare, narrowed)
+    if any(isinstance(constant, jax.core.Tracer) for constant in traced.constants):
+        return
+    results = compile_for(lambda arrays: traced(arrays), narrowed, quick=True)(narrowed)
+    for (key, role), (whole, *parts) in zip(labels, jax.device_get(results), strict=True):
+        if not _agree(role, whole, parts):
+            is_narrowed = any(a.dtype != b.dtype for a, b in zip(rows, narrowed, strict=True))
+            raise refusals.of_other_numbers(key[1], is_narrowed)
+
+
+class _Given(OwnSites):
+    def __init__(self, setting: Setting, values: Mapping[SiteKey, Any]) -> None:
+        super().__init__()
+        self._values, self._substituted = values, setting.substituted
+        self.seen: dict[SiteKey, Site] = {}
+
+    def before(self, site: Site) -> None:
+        if site["type"] not in ("sample", "param", "plate") or site["value"] is not None:
+            return
+        site["value"] = self._values.get((site["type"], site["name"]))
+        if site["value"] is None and site["type"] == "param" and lacks_start(site):
+            site["value"] = self._substituted.get(site["name"])
+        elif site["value"] is None and site["type"] == "sample":
+            site["value"] = _some_value(distribution_of(site), site["name"])
+
+    def after(self, key: SiteKey, site: Site) -> None:
+        self.seen[key] = dict(site)
+
+
+def _some_value(distribution: Any, name: str) -> Any:
+    """One in the support. Drawing would take far longer to compile."""
+    with contextlib.suppress(NotImplementedError, AttributeError):
+        return fixed_value(distribution, name)
+    return None
+
+
+def _run(setting: Setting, pieces: list[Any], values: Mapping[SiteKey, Any]) -> dict[SiteKey, Site]:
+    given = _Given(setting, values)
+    with setting.alone(handlers.seed(rng_seed=0), given), np.errstate(all="ignore"):
+        setting.run(pieces)
+        for site in given.seen.values():
+            with contextlib.suppress(NotImplementedError):
+                site["density"] = log_prob_of(site) if site["type"] == "sample" else None
+    return given.seen
+
+
+def _latents(whole: Mapping[SiteKey, Site], roles: Roles, span: slice) -> dict[SiteKey, Any]:
+    """The values of the whole run for one part of the rows."""
+    values = {key: site["value"] for key, site in whole.items()}
+    for key, aspects in roles.items():
+        if key[0] == "sample" and (role := aspects["value"][0]).has_rows:
+            ends = span.start * role.inner, span.stop * role.inner
+            values[key] = jax.lax.slice_in_dim(jnp.asarray(values[key]), *ends, axis=role.axis)
+        elif key[0] == "param":
+            del values[key]
+    return values
+
+
+def _arrays(site: Site, aspect: str) -> list[Any]:
+    return arrays_in(site.get(aspect))
+
+
+def _agree(role: Role, whole: np.ndarray, parts: Sequence[np.ndarray]) -> bool:
+    joined = np.concatenate(parts, role.axis) if role.has_rows else parts[0]
+    if role.kind is Kind.SUM:
+        joined = parts[0] + parts[1]
+    # Rounding goes by the largest terms, which may cancel.
+    sizes = np.abs(np.concatenate([np.ravel(x) for x in (whole, *parts)]).astype(complex))
+    eps = jnp.finfo(whole.dtype).eps if jnp.issubdtype(whole.dtype, jnp.inexact) else 0
+    tolerance = eps and max(1e-3, 8 * float(eps)) * (1 + sizes[np.isfinite(sizes)].max(initial=0))
+    return whole.shape == joined.shape and bool(
+        np.allclose(whole.astype(complex), joined.astype(complex), 0, tolerance, equal_nan=True)
+    )
