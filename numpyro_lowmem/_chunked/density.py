@@ -1,4 +1,4 @@
-"""`Density`: the log density of every row site, added up in one pass when the first is asked for."""
+"""`Density`: the log density of every row site, added up in one pass when one is asked for."""
 
 import functools
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ class Density:
 
         :param sums_out: whether the caller sums the enumerated latents out of what it is given.
         """
-        if np.ndim(self.sent[key].get("scale")) or not self._are_values_by_row():
+        if np.ndim(self.sent[key]["scale"]) or not self._are_values_by_row():
             return None
         enumerated = [each for each, site in self.sent.items() if site.get("done")]
         if not enumerated:

@@ -14,8 +14,14 @@ from jax.extend.core import JaxprEqn
 
 from .. import _upstream
 from .._runtime.devices import without_keys
-from .._tracing.jaxprs import AnyJaxpr, inner_jaxprs, is_literal, own_constants, scan_layout
-from .._tracing.jaxprs import variables as variables_of
+from .._tracing.jaxprs import (
+    AnyJaxpr,
+    inner_jaxprs,
+    is_literal,
+    own_constants,
+    scan_layout,
+    variables as variables_of,
+)
 from .._tracing.traced import Traced
 from .operations import role_of
 from .refusals import users_line
@@ -90,11 +96,12 @@ class Follower:
     def _walk(
         self, jaxprs: Pair, operands: Sequence[Role], is_outermost: bool = False
     ) -> list[Role]:
-        (constants, inputs, outputs), (_, _, other_outputs) = map(variables_of, jaxprs)
+        constants, inputs, outputs = variables_of(jaxprs[0])
+        other_constants, other_inputs, other_outputs = variables_of(jaxprs[1])
         held = _pairs(*map(own_constants, jaxprs))
         roles = [*(self._constant(*pair) for pair in held), *operands]
         known = dict(_pairs([*constants, *inputs], roles))
-        twins = dict(_pairs([*constants, *inputs], sum(variables_of(jaxprs[1])[:2], [])))
+        twins = dict(_pairs([*constants, *inputs], [*other_constants, *other_inputs]))
 
         def read(one: Any, other: Any) -> Role:
             if is_literal(one) and is_literal(other):

@@ -9,14 +9,18 @@ from collections.abc import Iterable
 from typing import Any
 
 import cloudpickle
+import jax
+import numpy as np
 from numpyro.primitives import Messenger
 
 from .._pickles import stable
 from .._runtime.sizes import whole_number
+from .._runtime.stored_arrays import is_stored
 from .._runtime.types import Arguments, Model
 from .._tracing.compiling import ProgramCache
 from .passes import Passes
 from .plan import Plan, planned
+from .reading import streamed
 from .record import Record
 from .relay import relayed
 from .rows import Rows, check_names
@@ -45,6 +49,8 @@ def chunked(model: Model, rows: str | Iterable[str] = (), size: int | None = Non
 class Chunked:
     """What `chunked` returns."""
 
+    model: Model
+
     def __init__(self, model: Model, rows: str | Iterable[str], size: int | None) -> None:
         if not callable(model):
             raise TypeError(f"chunked takes the model itself, not {type(model).__name__}.")
@@ -62,12 +68,19 @@ class Chunked:
         self.size = None if size is None else whole_number(size, "size")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        setting, plan = self.plan(Arguments(args, kwargs))
-        size = default_size(plan) if self.size is None else max(self.size, 2)
-        return relayed(Record(setting, plan, Passes(setting.rows, size, self._cache)))
+        return self.on(self.rows_of(Arguments(args, kwargs)))
 
-    def plan(self, call: Arguments) -> tuple[Setting, Plan]:
-        return planned(Setting.here(self.model, Rows(self.model, self.rows, call)), self._cache)
+    def rows_of(self, call: Arguments) -> Rows:
+        return Rows(self.model, self.rows, call)
+
+    def on(self, rows: Rows) -> Any:
+        """Run the model."""
+        setting, plan = self.plan(rows)
+        size = default_size(plan) if self.size is None else max(self.size, 2)
+        return relayed(Record(setting, plan, Passes(rows, size, self._cache)))
+
+    def plan(self, rows: Rows) -> tuple[Setting, Plan]:
+        return planned(Setting.here(self.model, rows), self._cache)
 
     @property
     def _cache(self) -> ProgramCache[Any]:
@@ -100,3 +113,10 @@ def chunked_in(model: Any) -> Chunked | None:
     while isinstance(model, Messenger | functools.partial):
         model = model.fn if isinstance(model, Messenger) else model.func
     return model if isinstance(model, Chunked) else None
+
+
+def streams_rows(model: Any, call: Arguments) -> bool:
+    """Whether some arrays of the call are to stay where they are, and not to be handed to JAX."""
+    inner = chunked_in(model)
+    leaves = jax.tree.leaves(call, is_leaf=is_stored) if inner else ()
+    return any(streamed([x for x in leaves if isinstance(x, np.ndarray) or is_stored(x)]))

@@ -36,7 +36,7 @@ class Part(NamedTuple):
 
     site: SiteKey
     aspect: str
-    """Its "value", "density", "scale", "mask", "support", or the "parameters" of its distribution."""
+    """Its "value", "density", "scale", "mask", "support", or its distribution's "parameters"."""
 
 
 class SiteShape(NamedTuple):

@@ -1,7 +1,7 @@
 """`Plan`: which of a model's sites run over the rows, once it is known that chunks are exact."""
 
-import dataclasses
 import collections
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,13 +46,28 @@ class RowSite:
         pairs = zip(self.roles.get("value", ()), self.value_shapes, strict=True)
         return [role.axis - len(shape) if role.has_rows else None for role, shape in pairs]
 
+    def row_axis(self, name: str, shape: tuple[int, ...]) -> int | None:
+        """That of a value which the site is given, or `None` if it is the same for all rows."""
+        if len(self.value_axes) != 1:
+            raise ValueError(
+                f"In a chunked model, {name!r} cannot be given one array as its value."
+            )
+        (axis,), (own,) = self.value_axes, self.value_shapes
+        if axis is None or len(shape) < -axis:
+            return None
+        if shape[axis] not in (1, own[axis]):
+            raise ValueError(
+                f"The site {name!r} was given a value of shape {shape}, and with these rows it has "
+                f"the shape {own}. Leave that value out if it belongs to other rows."
+            )
+        return axis if shape[axis] == own[axis] else None
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     sites: dict[SiteKey, RowSite]
     plates: dict[str, tuple[int, int | None]]
     """The size and the subsample size of each plate over the rows."""
-    shared_shapes: dict[SiteKey, tuple[int, ...]]
     returns_rows: list[bool]
     row_bytes: int
     shared_bytes: int
@@ -111,7 +126,6 @@ def _plan(setting: Setting, first: Outline) -> Plan:
     plan = Plan(
         by_row,
         {name: whole.plates[name] for name in plates},
-        {k: shapes[k][0] for k, s in sites.items() if k not in by_row and s.shape.is_latent},
         [not role.is_shared for role in returned],
         follower.widest,
         follower.shared_bytes,

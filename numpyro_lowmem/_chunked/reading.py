@@ -12,8 +12,10 @@ import jax
 import numpy as np
 import tensorstore as ts
 
+from .._runtime import stored_arrays
 from .._runtime.hardware import is_accelerator
 from .._runtime.sizes import MiB
+from .._runtime.stored_arrays import is_stored
 from .._tracing.census import Reads
 from .rows import dtype_of
 
@@ -24,39 +26,32 @@ _ACCELERATOR_SLAB_BYTES = 64 * MiB
 _MOST_COPIED_BYTES = 512 * MiB
 
 
-def is_stored(array: Any) -> bool:
-    """Whether its values are in a file or a store, and not in memory."""
-    if isinstance(array, np.ndarray):
-        return isinstance(array.base, mmap.mmap) or (
-            isinstance(array.base, np.ndarray) and is_stored(array.base)
-        )
-    return not isinstance(array, jax.Array)
-
-
 def streamed(columns: Sequence[Any]) -> list[bool]:
     """Which of them are read piece by piece, and never handed to JAX whole."""
     held = [c for c in columns if isinstance(c, np.ndarray) and not is_stored(c)]
     most = _ACCELERATOR_SLAB_BYTES if is_accelerator(None) else _MOST_COPIED_BYTES
-    are_large = sum(array.nbytes for array in held) > most
-    return [
-        is_stored(c) or (isinstance(c, np.ndarray) and (are_large or not c.dtype.isnative))
-        for c in columns
-    ]
+    are_copied = sum(array.nbytes for array in held) <= most
+
+    def is_copied(column: Any) -> bool:
+        return are_copied and any(column is array for array in held) and column.dtype.isnative
+
+    return [not (isinstance(column, jax.Array) or is_copied(column)) for column in columns]
 
 
 def read(array: Any, start: int, stop: int) -> Any:
-    """Some rows of any column."""
-    if isinstance(array, jax.Array):
-        return array[start:stop]
-    if isinstance(array, ts.TensorStore):
-        array = array.translate_to[0]
-    piece = np.asarray(array[start:stop])
-    return piece.astype(piece.dtype.newbyteorder("="), copy=False)
+    """Some rows of any column, in the byte order that JAX needs."""
+    piece = stored_arrays.read(array, start, stop)
+    is_swapped = isinstance(piece, np.ndarray) and not piece.dtype.isnative
+    return piece.astype(piece.dtype.newbyteorder("=")) if is_swapped else piece
+
+
+def row_bytes(columns: Sequence[Any]) -> int:
+    return sum(math.prod(c.shape[1:]) * dtype_of(c).itemsize for c in columns)
 
 
 def slab_rows(columns: Sequence[Any]) -> int:
     """How many rows to read at once."""
-    width = max(sum(math.prod(c.shape[1:]) * dtype_of(c).itemsize for c in columns), 1)
+    width = max(row_bytes(columns), 1)
     least = _ACCELERATOR_SLAB_BYTES if is_accelerator(None) else _CPU_SLAB_BYTES
     # TensorStore decodes a whole chunk of its own for any row in it.
     stores = (c.chunk_layout.read_chunk.shape for c in columns if isinstance(c, ts.TensorStore))

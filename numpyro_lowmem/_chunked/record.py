@@ -1,4 +1,4 @@
-"""`Record`: the values that a model's sites were given, with which it is run again on each chunk."""
+"""`Record`: the values that a model's sites were given, with which it is rerun on each chunk."""
 
 import collections
 import contextlib
@@ -39,19 +39,11 @@ class Record:
     def row_axis(self, key: SiteKey, value: Any) -> int | None:
         """That of a value for a row site, or `None` if the value is the same for all rows."""
         site = self.plan.sites[key]
-        if len(site.value_axes) != 1 or not hasattr(value, "shape"):
-            if any(axis is not None for axis in site.value_axes) and not np.isscalar(value):
-                raise ValueError(f"In a chunked model, the value of {key[1]!r} must be one array.")
-            return None
-        (axis,), (shape,) = site.value_axes, site.value_shapes
-        if axis is None or value.ndim < -axis:
-            return None
-        if value.shape[axis] not in (1, shape[axis]):
-            raise ValueError(
-                f"The site {key[1]!r} was given a value of shape {value.shape}, and with these "
-                f"rows it has the shape {shape}. Leave that value out if it belongs to other rows."
-            )
-        return axis if value.shape[axis] == shape[axis] else None
+        if hasattr(value, "shape"):
+            return site.row_axis(key[1], value.shape)
+        if any(axis is not None for axis in site.value_axes) and not np.isscalar(value):
+            raise ValueError(f"In a chunked model, the value of {key[1]!r} must be one array.")
+        return None
 
     def joined(
         self,

@@ -95,7 +95,7 @@ def of_python(site: str | None, error: Exception) -> ValueError:
 def of_fixed_length(count: int, unlisted: list[str], error: Exception) -> ValueError:
     """For a model that runs on all its rows, and not on another number of them."""
     remedy = (
-        f"The argument {listing(unlisted)} has that length. If it runs over the rows, add it to rows"
+        f"The argument {listing(unlisted)} has that length. If it runs over them, add it to rows"
         if unlisted
         else "Pass every array that runs over the rows as an argument, name it in rows, and take "
         "the size of their plate from len() of one of them"

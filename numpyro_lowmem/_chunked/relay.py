@@ -21,8 +21,8 @@ from .density import Density
 from .distribution import RowDistribution
 from .reading import read
 from .record import Record, first_rows
-from .sites import OwnSites, Site, SiteKey, distribution_of, is_numeric, key_of
 from .setting import inner_mask
+from .sites import OwnSites, Site, SiteKey, distribution_of, is_numeric, key_of
 from .stand_ins import Withheld
 
 _FEW = 2

@@ -11,6 +11,7 @@ import numpy as np
 
 from .._runtime.columns import Unusable, column, columns_of, is_column, is_table
 from .._runtime.messages import listing, suggest
+from .._runtime.stored_arrays import numpy_dtype
 from .._runtime.types import Arguments, Model, Shape
 from .stand_ins import Frame, Lookup, Series
 
@@ -24,7 +25,8 @@ def check_names(model: Model, names: Sequence[str]) -> None:
     for name in names:
         if name not in parameters and not takes_any:
             raise ValueError(
-                f"rows names {name!r}, which is no argument of the model. {suggest(name, parameters)}"
+                f"rows names {name!r}, which is no argument of the model. "
+                f"{suggest(name, parameters)}"
             )
 
 
@@ -44,7 +46,7 @@ class Rows:
         """Every argument under its name, those of `**kwargs` too."""
         bound = self._signature.bind(*call.args, **call.kwargs)
         bound.apply_defaults()
-        given = {}
+        given: dict[str, Any] = {}
         for name, value in bound.arguments.items():
             is_rest = self._signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
             given.update(value if is_rest and name not in names else {name: value})
@@ -62,9 +64,8 @@ class Rows:
         if isinstance(value, range) or (isinstance(value, list | tuple) and _are_numbers(value)):
             return self._add(column(value, path), path)
         if isinstance(value, np.ndarray) and value.ndim:
-            checked = column(value, path)
-            return self._add(checked, path)
-        if isinstance(value, Unusable) or (getattr(value, "shape", ()) and hasattr(value, "dtype")):
+            return self._add(column(value, path), path)
+        if isinstance(value, Unusable) or (hasattr(value, "dtype") and np.ndim(value)):
             return self._add(value, path)
         return self._take_parts(value, path)
 
@@ -127,6 +128,12 @@ class Rows:
         bound = inspect.BoundArguments(self._signature, named)  # type: ignore[arg-type]
         return Arguments(bound.args, bound.kwargs)
 
+    def with_columns(self, pieces: Sequence[Any]) -> "Rows":
+        """The same call, with only these rows."""
+        part = copy.copy(self)
+        part.columns, part.count = list(pieces), len(pieces[0])
+        return part
+
     def unlisted(self) -> list[str]:
         """The other arguments that are as long as the rows."""
         return [
@@ -140,9 +147,9 @@ class Rows:
 
 
 def dtype_of(array: Any) -> np.dtype[Any]:
-    dtype = getattr(array.dtype, "numpy_dtype", array.dtype)  # TensorStore has its own
+    dtype = numpy_dtype(array)
     is_swapped = isinstance(dtype, np.dtype) and not dtype.isnative
-    return jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=") if is_swapped else dtype, True)  # type: ignore[no-any-return]
+    return jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=") if is_swapped else dtype, True)  # type: ignore[return-value]
 
 
 def _are_numbers(items: Sequence[Any]) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping
 
 from .._runtime.hardware import is_accelerator
 from .._runtime.sizes import KiB, MiB
@@ -12,9 +12,7 @@ from .plan import Plan
 # accelerator each operation has enough to do.
 _CPU_BYTES, _ACCELERATOR_BYTES = 512 * KiB, 64 * MiB
 
-_kept: contextvars.ContextVar[MutableMapping[str, int] | None] = contextvars.ContextVar(
-    "sizes of chunks", default=None
-)
+_keep: contextvars.ContextVar[Callable[[str, int], int]] = contextvars.ContextVar("chunk sizes")
 
 
 def default_size(plan: Plan) -> int:
@@ -22,18 +20,18 @@ def default_size(plan: Plan) -> int:
     # Each chunk adds to the gradient of every shared array, which should not be most of its work.
     nbytes = max(_ACCELERATOR_BYTES if is_accelerator(None) else _CPU_BYTES, 2 * plan.shared_bytes)
     size = 1 << max((nbytes // plan.row_bytes).bit_length() - 1, 1)
-    kept = _kept.get()
-    return size if kept is None else kept.setdefault(_name(plan), size)
+    return _keep.get(lambda _, size: size)(_name(plan), size)
 
 
 @contextlib.contextmanager
-def keeping(sizes: MutableMapping[str, int]) -> Iterator[None]:
-    """Have models take their default size from `sizes`, and add it there if it is missing."""
-    token = _kept.set(sizes)
+def keeping(stored: Callable[[], Mapping[str, int]]) -> Iterator[dict[str, int]]:
+    """Have models take the default sizes of a stored run. It yields the sizes that they take."""
+    taken: dict[str, int] = {}
+    token = _keep.set(lambda name, size: taken.setdefault(name, stored().get(name, size)))
     try:
-        yield
+        yield taken
     finally:
-        _kept.reset(token)
+        _keep.reset(token)
 
 
 def _name(plan: Plan) -> str:

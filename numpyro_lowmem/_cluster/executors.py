@@ -12,7 +12,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import jax
 
@@ -21,7 +21,7 @@ from .._pickles import stable
 from .._runtime.devices import uses_x64
 from .._runtime.hardware import computing_on
 from .._runtime.messages import say
-from .._store.temporary import pickling_for_workers
+from .payload import Work
 from .sharing import own_accelerator, say_what_the_client_holds, take_memory_as_needed
 
 # A task that loses its worker this often in a row, with nothing gained, is what kills them.
@@ -31,13 +31,6 @@ _MOST_LOSSES = 4
 @stable
 class WorkerError(RuntimeError):
     """An executor's workers cannot do their tasks. What they have committed is safe."""
-
-
-class Work(Protocol):
-    """What all the tasks of a call share. It is pickled once."""
-
-    def prepare(self) -> Any:
-        """Called once in each worker's process. Its tasks share the result."""
 
 
 Task = Callable[[Callable[[], Any]], Any]
@@ -69,11 +62,10 @@ def check_executor(executor: Any) -> Any:
 class Workers:
     """The tasks of one call. The executor places them; this sends again those that it loses."""
 
-    def __init__(self, executor: Any, work: Work, parts: dict[str, Any]) -> None:
-        """`parts` names what the user put into `work`, for the error if it cannot be pickled."""
+    def __init__(self, executor: Any, payload: bytes) -> None:
         self._executor, self._is_dask = executor, _is_dask(executor)
         self._id, self._settings = uuid.uuid4().hex, _JaxSettings.here()
-        self._payload = _pickled(work, parts)
+        self._payload = payload
         self._pool = executor.get_executor(pure=False) if self._is_dask else executor
         self._shared: Any = None
         self._may_scatter = self._is_dask
@@ -237,29 +229,6 @@ def _is_dask(executor: Any) -> bool:
     return module is not None and isinstance(executor, module.Client)
 
 
-def _pickled(work: Work, parts: dict[str, Any]) -> bytes:
-    import cloudpickle
-
-    try:
-        with pickling_for_workers():
-            return cloudpickle.dumps(work)
-    except MemoryError:
-        raise
-    except Exception as error:
-        culprit = "the call"
-        for name, part in reversed(parts.items()):
-            try:
-                with pickling_for_workers():
-                    cloudpickle.dumps(part)
-            except Exception:
-                culprit = name
-        raise TypeError(
-            f"Cannot send {culprit} to the executor's workers, as it cannot be pickled: {error}. "
-            "Keep locks, open files and connections out of it and out of the globals that it "
-            "uses, or move the model to a module that the workers can import."
-        ) from error
-
-
 @dataclasses.dataclass(frozen=True)
 class _JaxSettings:
     """The client's settings that decide a draw. A worker takes them for the task's thread alone."""
@@ -336,6 +305,11 @@ def _unpickled(payload: bytes) -> Work:
         raise WorkerError(
             f"A worker cannot load the model: {error}. Give the workers the client's packages and "
             "modules, or define the model in the script that you run."
+        ) from error
+    except FileNotFoundError as error:
+        raise WorkerError(
+            f"A worker cannot open the data: {error}. A chunked model's memory maps are sent by "
+            "their paths, so put them on a file system that the workers share."
         ) from error
 
 

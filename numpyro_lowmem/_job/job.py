@@ -11,8 +11,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, Self
 
+from .._chunked.model import chunked_in
+from .._chunked.sizing import keeping
 from .._cluster.dispatch import Dispatch, require_seen
-from .._cluster.executors import Work, Workers
+from .._cluster.executors import Workers
+from .._cluster.payload import Work, pickled
 from .._collect.output import Output
 from .._collect.sink import Sink
 from .._runtime.budget import Budget, release_freed_memory
@@ -68,6 +71,9 @@ class Job:
         with contextlib.ExitStack() as stack:
             self.device = stack.enter_context(self._in_force)
             stack.enter_context(passing_loops())
+            self._chunk_sizes = stack.enter_context(
+                keeping(lambda: self._stored_info.get("chunk_sizes", {}))
+            )
             self.budget = Budget.of(self._memory_budget)
             self._stack = stack.pop_all()
         return self
@@ -80,6 +86,10 @@ class Job:
         """The table that this call is to resume. Asking refuses a path that is not ours."""
         return self.target.inspect()
 
+    @functools.cached_property
+    def _stored_info(self) -> Json:
+        return {} if self.stored is None else self.stored.info
+
     @property
     def sink(self) -> Sink:
         """What `open` has opened."""
@@ -91,9 +101,10 @@ class Job:
         """A default is left to each worker's own machine."""
         return self.budget.nbytes if self.budget.is_given else None
 
-    def hire(self, executor: Any, work: Work, parts: dict[str, Any]) -> Workers:
-        """Send an executor's workers what they need. The arguments are those of `Workers`."""
-        self.workers = self._stack.enter_context(Workers(executor, work, parts))
+    def hire(self, executor: Any, work: Work, parts: dict[str, Any], model: Any) -> Workers:
+        """Send an executor's workers what they need. `parts` is as for `pickled`."""
+        payload = pickled(work, parts, maps_by_path=chunked_in(model) is not None)
+        self.workers = self._stack.enter_context(Workers(executor, payload))
         return self.workers
 
     def open(self, output: Output, subject: Callable[[], Subject] | None = None) -> Sink:
@@ -203,7 +214,7 @@ class Job:
                 return {}, verdict
         self.fingerprint = Fingerprint.take(subject)
         info = {"kind": subject.kind, **subject.info, "fingerprint": self.fingerprint.to_json()}
-        return info, verdict
+        return info | ({"chunk_sizes": self._chunk_sizes} if self._chunk_sizes else {}), verdict
 
     def _recognise(self, stored: Manifest, output: Output, subject: Subject) -> Verdict:
         location = self.target.location

@@ -13,6 +13,7 @@ import numpy as np
 from .._runtime.devices import to_host
 from .._runtime.sizes import MiB
 from .._runtime.types import PyTree
+from .._tracing.census import Census
 from .._tracing.dataflow import COPIES, Flow, Trait, dataflow
 from .._tracing.digests import array_digest
 from .._tracing.traced import Traced
@@ -70,7 +71,7 @@ class Constants:
         size = int(np.prod(value.shape))
         is_rounded = (dtype == "float64" and size > 0) or (dtype == "float32" and size > 1)
         is_new = name not in self.sketches and name not in self._known
-        if not (is_rounded and is_new) or size * value.dtype.itemsize > _MOST_SKETCHED_BYTES:
+        if not (is_rounded and is_new) or size * np.dtype(dtype).itemsize > _MOST_SKETCHED_BYTES:
             return name
         array, allowed = to_host(value), _ROUNDING[dtype] * size**0.5
         for other, known in self._known.items():
@@ -173,7 +174,8 @@ def _is_of_floats(tree: PyTree) -> bool:
 
 
 def _arrays(traced: Traced, constants: Constants) -> str:
-    return _hashed(sorted({constants.name(x) for x in traced.constants if x.shape}))
+    arrays = *traced.constants, *Census(traced.jaxpr).streamed.values()
+    return _hashed(sorted({constants.name(x) for x in arrays if x.shape}))
 
 
 def _joined(flows: Iterable[Flow]) -> str:

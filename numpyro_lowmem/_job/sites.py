@@ -14,6 +14,7 @@ from numpyro.distributions import Delta, biject_to, constraints
 from numpyro.primitives import Messenger
 
 from .. import _upstream
+from .._chunked.distribution import RowDistribution
 from .._runtime.types import Arguments, Model, ModelTrace, PyTree, Shape
 from .._tracing.digests import array_digest
 from .probing import scattered
@@ -195,8 +196,7 @@ def _results(trace: ModelTrace, whose: str, skipped: frozenset[str], draws: bool
         if _is_delta(site):
             values[f"{whose} value of {name!r}"] = _arrays_in(site["value"])
         with contextlib.suppress(AttributeError, NotImplementedError):  # a simulator has none
-            density = site["fn"].log_prob(site["value"])
-            density = jnp.asarray(density if site["scale"] is None else site["scale"] * density)
+            density = _density(site)
             values[f"{whose} log density of {name!r}"] = density
             total += jnp.where(jnp.isfinite(density), density, 0).sum()
         if draws and not site["is_observed"]:
@@ -205,6 +205,13 @@ def _results(trace: ModelTrace, whose: str, skipped: frozenset[str], draws: bool
                 draw = site["fn"](rng_key=jax.random.key(0), sample_shape=shape)
                 drawn[f"{whose} draw of {name!r}"] = _arrays_in(draw)
     return Results(values, drawn, total)
+
+
+def _density(site: Site) -> jax.Array:
+    if isinstance(site["fn"], RowDistribution):  # a number for each row may not fit
+        return site["fn"].total()
+    density = site["fn"].log_prob(site["value"])
+    return jnp.asarray(density if site["scale"] is None else site["scale"] * density)
 
 
 def _arrays_in(tree: PyTree) -> list[jax.Array]:

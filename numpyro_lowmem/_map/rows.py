@@ -10,11 +10,14 @@ from .._arrays.draw_array import DrawArray, as_source
 from .._arrays.tiles import MemorySource, Source, everything
 from .._runtime.devices import aligned_empty, contiguous, to_host
 
+Window = tuple[int, slice]
+"""An axis of a draw, and the part of it that is read."""
+
 
 class Rows:
     """The draws of one site as a sequence of rows, whatever its batch axes."""
 
-    def __init__(self, draws: Any, batch_ndims: int) -> None:
+    def __init__(self, draws: Any, batch_ndims: int, window: Window | None = None) -> None:
         self.source: Source
         if isinstance(draws, DrawArray) and draws.ndim - batch_ndims == len(_event(draws)):
             self.source = as_source(draws, group_by_chain=batch_ndims == 2)
@@ -24,7 +27,10 @@ class Rows:
             self.source = MemorySource(values.reshape(1, count, *values.shape[batch_ndims:]))
         # Stock, too, narrows 64-bit draws when x64 is off.
         dtype = jax.dtypes.canonicalize_dtype(self.source.dtype)
-        self.row = jax.ShapeDtypeStruct(self.source.shape[2:], dtype)
+        self._part = list(everything(self.source.shape[2:]))
+        if window is not None:
+            self._part[window[0]] = window[1]
+        self.row = jax.ShapeDtypeStruct(tuple(s.stop - s.start for s in self._part), dtype)
         self._held: tuple[int, np.ndarray] = (0, np.empty(0))
 
     @property
@@ -66,7 +72,7 @@ class Rows:
                 draw - draw % grain + grain, max(stop, draw + most_bytes // max(self.row_bytes, 1))
             )
         selection = (slice(chain, chain + 1), slice(draw, min(stop, draws)))
-        return start, self.source.read((*selection, *everything(self.row.shape)))[0]
+        return start, self.source.read((*selection, *self._part))[0]
 
 
 def _event(draws: DrawArray) -> tuple[int, ...]:

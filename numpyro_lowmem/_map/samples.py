@@ -11,7 +11,7 @@ from .._arrays.origin import Origin, origin_of
 from .._runtime.options import Options, layered
 from .._runtime.types import PyTree
 from .function import DrawFunction, Row
-from .rows import Rows
+from .rows import Rows, Window
 
 
 @runtime_checkable
@@ -50,6 +50,8 @@ class Samples:
     arrays: Mapping[str, Any]
     batch_shape: tuple[int, ...]
     origin: Origin | None
+    windows: Mapping[str, Window] = dataclasses.field(default_factory=dict)
+    """For the sites of which only a part is read."""
 
     @classmethod
     def of(
@@ -86,7 +88,8 @@ class Samples:
     def rows(self) -> dict[str, Rows]:
         """Each site as an input of a `DrawFunction`."""
         ndims = len(self.batch_shape)
-        return {input_name(name): Rows(draws, ndims) for name, draws in self.arrays.items()}
+        sites = self.arrays.items()
+        return {input_name(name): Rows(x, ndims, self.windows.get(name)) for name, x in sites}
 
     def of_row(self, row: Row) -> dict[str, Any]:
         """One draw by site, out of a row of a function's inputs."""

@@ -1,41 +1,32 @@
 """`loo`: leave-one-out cross-validation with no matrix of draws by observations."""
 
-import math
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpyro import handlers
-from numpyro.distributions import Unit
 
 from .._arrays.draw_array import budget_for
 from .._arrays.origin import Origin, origin_of
-from .._collect.placement import BLOCK_BYTES
 from .._diagnostics.efficiency import relative_efficiency
-from .._diagnostics.psis import Pointwise, StreamingPsis, bytes_per_observation
 from .._job.surroundings import in_force
-from .._map.batches import map_batches
-from .._map.filling import bar
 from .._map.guard import Guard
 from .._map.likelihood import trace_marginal_likelihood
-from .._map.mapper import Mapper
 from .._map.samples import Samples, as_dict
 from .._pickles import stable
-from .._runtime.budget import Budget, release_freed_memory
-from .._runtime.devices import move_to, to_host
+from .._runtime.devices import move_to
 from .._runtime.messages import listing, suggest, warn
 from .._runtime.options import Options
-from .._runtime.sizes import Bytes, MiB, even_split
+from .._runtime.sizes import Bytes
 from .._runtime.types import Arguments, DeviceName, Model
 from .._tracing.arguments import checked_call
 from .._tracing.compiling import cache_of
 from .._tracing.digests import data_digests
 from .._tracing.models import plate_dims
 from .loo_result import Loo
-
-# Tails take half the budget, but no more than this: another pass costs less than a crash.
-_MOST_TAIL_BYTES = 1024 * MiB
+from .row_tiles import RowTiles
+from .smoothing import Smoother
 
 
 @stable
@@ -55,6 +46,7 @@ def loo(
 
     It keeps two running sums and the tail of the weights for each observation. If the tails
     exceed the budget, it takes the observations in tiles, with a pass over the draws for each.
+    For a `chunked` model the tiles are rows, so each observation is computed once.
     Discrete latents that the sampler enumerated are summed out.
 
     :param samples: draws grouped by chain, a `Run`, or an `MCMC`.
@@ -75,10 +67,10 @@ def loo(
             f"params must be a dict, such as result.params, not {type(params).__name__}."
         )
     with in_force(Options(), Options(device=device), (call, params)) as device:
-        guard = Guard(model, draws, redraw=None)
+        guard, call = Guard(model, draws, redraw=None), move_to(call, device)
         if params is not None:
-            guard.fn = handlers.substitute(model, move_to(dict(params), device))
-        traced = trace_marginal_likelihood(guard, draws, move_to(call, device))
+            guard.fn = handlers.substitute(model, params := move_to(dict(params), device))
+        traced = trace_marginal_likelihood(guard, draws, call)
         site = _choose_site(site, list(traced.shapes), guard)
         _warn_of_another_fit(origin, guard, call)
         if guard.unfitted:
@@ -90,11 +82,16 @@ def loo(
             is_latent = (name for name, msg in guard.sites.items() if msg["type"] == "sample")
             latents = {name: draws.arrays[name] for name in is_latent if name in draws.arrays}
             reff = relative_efficiency(latents, budget)
-        half, function = budget.halved(), traced.only_site(site)  # the other is for the tails
-        mapper = Mapper(function, draws.rows(), budget=half, cache=cache_of(model), device=device)
         shape = traced.shapes[site].shape
         dims = plate_dims(guard.sites).get(site, [])[: len(shape)]
-        result = Loo.of(site, shape, dims, _smooth(mapper, draws, reff, budget), draws.count, reff)
+        smoother = Smoother(reff, budget, cache_of(model), device)
+        if (tiles := RowTiles.of(model, call, params or {}, site)) is None:
+            found = smoother.whole(traced.only_site(site), draws)
+        else:
+            tiles.require_apart(guard, draws)
+            found = smoother.by_rows(tiles, traced.shapes[site], draws)
+        result = Loo.of(site, shape, dims, found, draws.count, reff)
+        result = result if tiles is None else _with_rows_on(tiles.axis, result)
     result.warn_if_unreliable()
     return result
 
@@ -130,44 +127,14 @@ def _choose_site(site: str | None, observed: list[str], guard: Guard) -> str:
 
 
 def _is_factor(distribution: Any) -> bool:
-    while hasattr(distribution, "base_dist"):
-        distribution = distribution.base_dist
-    return isinstance(distribution, Unit)
+    return tuple(distribution.event_shape)[-1:] == (0,)
 
 
-def _smooth(mapper: Mapper, draws: Samples, reff: float, budget: Budget) -> Iterator[Pointwise]:
-    """One result for each tile of observations, in order."""
-    (row,), (chains, per_chain) = mapper.function.results, draws.batch_shape
-    size = math.prod(row.shape)
-    each = bytes_per_observation(chains, per_chain, reff, row.dtype)
-    rows = min(BLOCK_BYTES, budget.batch_in_passing) // max(size * row.dtype.itemsize, 1)
-    mapper.fit(max(min(rows, per_chain), 1))
-    # Where a single draw takes more than the mapper's half, the tails make way.
-    for_tails = budget.halved() if mapper.can_overlap else budget.halved().halved()
-    width = even_split(size, max(for_tails.at_most(_MOST_TAIL_BYTES).nbytes // each, 1))
-    spans = [(chain * per_chain, (chain + 1) * per_chain) for chain in range(chains)]
-    with bar(draws.count * math.ceil(size / width), "loo") as shown:
+def _with_rows_on(axis: int, result: Loo) -> Loo:
+    """Its arrays have been filled as if the rows were their first axis."""
 
-        def one_pass(tile: slice) -> Pointwise:
-            count = tile.stop - tile.start
-            psis = StreamingPsis(
-                chains, per_chain, count, reff=reff, dtype=row.dtype, memory_budget=for_tails
-            )
-            with ThreadPoolExecutor(1, thread_name_prefix="lowmem-psis") as thread:
-                last: Future[Any] = thread.submit(int)
+    def arranged(values: np.ndarray) -> np.ndarray:
+        return np.moveaxis(values.reshape(np.moveaxis(values, axis, 0).shape), 0, axis)
 
-                def consume(start: int, count: int, arrays: list[Any]) -> Future[Any]:
-                    nonlocal last
-                    last.result()
-                    shown.update(count)
-                    block = to_host(arrays[0])[:count].reshape(count, size)
-                    last = thread.submit(psis.update, block[:, tile])
-                    return last
-
-                map_batches(mapper, spans, consume)
-                last.result()
-            return psis.finish()
-
-        for start in range(0, size, width):
-            yield one_pass(slice(start, min(start + width, size)))
-            release_freed_memory()
+    elpd_i, pareto_k = arranged(result.elpd_i), arranged(result.pareto_k)
+    return dataclasses.replace(result, elpd_i=elpd_i, pareto_k=pareto_k)

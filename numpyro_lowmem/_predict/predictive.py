@@ -284,7 +284,7 @@ class BatchedPredictive(Predictive):
         if self._executor is not None:
             parts = {"the model's arguments": draw.call, "the model": draw.model}
             work = PredictionWork(prediction, exact)
-            job.hire(self._executor, work, parts | {"the guide": draw.guide})
+            job.hire(self._executor, work, parts | {"the guide": draw.guide}, draw.model)
         traced = prediction.trace()
         output = self._output(job, traced)
         mapper = traced.mapper(job, self._programs) if job.workers is None else None

@@ -14,6 +14,7 @@ from .._runtime.devices import move_to
 from .._runtime.options import Options
 from .._runtime.types import Arguments, Device, Model
 from .._tracing import digests
+from .._tracing.census import Census
 from .._tracing.models import deterministic_values
 
 
@@ -62,6 +63,8 @@ class ModelCall:
                 call = move_to(self.arguments, device)
                 traced = samples.trace(lambda z: deterministic_values(self.model, z, call))
                 self._deterministic = traced.with_own_constants()
+        elif Census(*(stage.jaxpr for stage in self._deterministic.stages)).streamed:
+            self.require_unchanged()  # there is no copy of those
         return self._deterministic
 
     def trace_likelihood(self, samples: Samples) -> DrawFunction:

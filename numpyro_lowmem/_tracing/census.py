@@ -32,6 +32,8 @@ class Census:
         """Every value that they make: more than XLA will ever hold at once."""
         self.constants: dict[int, Any] = {}
         """The literals, and the arrays that the jaxprs hold themselves."""
+        self.streamed: dict[int, Any] = {}
+        """The arrays that they read as they run."""
         self.operations: collections.Counter[Operation] = collections.Counter()
         self._counted: dict[int, collections.Counter[Operation]] = {}
         for jaxpr in jaxprs:
@@ -64,6 +66,7 @@ class Census:
                     details.append(f"{key}={value}")
             for inner in inner_jaxprs(equation):
                 counts.update(self._count(inner))
-            name = "read" if reader_of(equation) else equation.primitive.name
-            counts[name, " ".join(details)] += 1
+            if reader := reader_of(equation):
+                self.streamed.update((id(array), array) for array in reader.arrays)
+            counts["read" if reader else equation.primitive.name, " ".join(details)] += 1
         return counts

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from .census import reader_of
 from .digests import array_digest
 from .jaxprs import (
     AnyJaxpr,
@@ -127,6 +128,9 @@ class _Walker:
             return self._scan(equation, operands)
         if name == "while":
             return self._while(equation, operands)
+        if reader := reader_of(equation):
+            read = zip(reader.arrays, kinds, strict=True)
+            return [_flow(("read", kind), [self.constant(x), *operands]) for x, kind in read]
         if name in _SYMMETRIC:
             operands = sorted(operands, key=lambda operand: operand.digest)
         traits = Trait.OPAQUE if "callback" in name else Trait.NONE

@@ -19,6 +19,7 @@ import numpy as np
 
 from .._runtime.devices import pieces_on_host, without_keys
 from .._runtime.sizes import MiB
+from .._runtime.stored_arrays import is_stored, numpy_dtype, pieces
 from .._runtime.types import PyTree
 
 _DEEPEST = 6
@@ -37,9 +38,13 @@ def is_array(value: Any) -> bool:
 
 def array_digest(value: Any, dtype: str | None = None) -> str:
     """An array's dtype, shape and a hash of its values, as `dtype` if one is given."""
-    array = without_keys(value) if isinstance(value, jax.Array) else np.asarray(value)
+    if is_stored(value) and not isinstance(value, np.ndarray):
+        array, in_pieces = value, pieces
+    else:
+        array = without_keys(value) if isinstance(value, jax.Array) else np.asarray(value)
+        in_pieces = pieces_on_host
     digest, note = hashlib.sha256(), ""
-    for rows in pieces_on_host(array, 16 * MiB):
+    for rows in in_pieces(array, 16 * MiB):
         piece = np.ascontiguousarray(rows, dtype).reshape(-1)
         if piece.dtype.hasobject:
             items = piece.tolist()
@@ -48,7 +53,7 @@ def array_digest(value: Any, dtype: str | None = None) -> str:
             digest.update(text.encode(errors="backslashreplace"))
         else:
             digest.update(piece.view("u1").data)
-    return f"{dtype or array.dtype}{list(array.shape)} #{digest.hexdigest()[:16]}{note}"
+    return f"{dtype or numpy_dtype(array)}{list(array.shape)} #{digest.hexdigest()[:16]}{note}"
 
 
 def tree_digest(tree: PyTree) -> str:
@@ -124,8 +129,10 @@ def data_digests(tree: PyTree) -> list[str]:
     for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, dict)):
         if isinstance(leaf, dict) or _is_table(leaf):
             digests += data_digests([part for _, part in leaf.items()])
-        elif is_array(leaf) and getattr(getattr(leaf, "dtype", None), "kind", "O") in "biufc":
-            digests.append(array_digest(leaf, _NARROW.get(str(leaf.dtype))))
+        elif is_array(leaf) and hasattr(leaf, "dtype"):
+            dtype = numpy_dtype(leaf) if is_stored(leaf) else leaf.dtype
+            if getattr(dtype, "kind", "O") in "biufc":
+                digests.append(array_digest(leaf, _NARROW.get(str(dtype))))
     return sorted(digests)
 
 

@@ -1,0 +1,59 @@
+"""A user's arrays whose values are in a file or a store: memory maps, TensorStore, Zarr, HDF5."""
+
+import mmap
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def is_stored(array: Any) -> bool:
+    """Whether its values are in a file or a store, and not in memory."""
+    if isinstance(array, np.ndarray):
+        return isinstance(_owner(array).base, mmap.mmap)
+    is_lazy = hasattr(type(array), "chunk_layout") or hasattr(type(array), "chunks")
+    return is_lazy and bool(getattr(array, "shape", ()))
+
+
+def numpy_dtype(array: Any) -> Any:
+    return getattr(array.dtype, "numpy_dtype", array.dtype)  # TensorStore has its own
+
+
+def read(array: Any, start: int, stop: int) -> Any:
+    """Some rows of any array, counted from its first."""
+    if isinstance(array, jax.Array):
+        return array[start:stop]
+    if hasattr(array, "translate_to"):  # a slice of a TensorStore keeps the indices that it had
+        array = array.translate_to[0]
+    return np.asarray(array[start : min(stop, array.shape[0])])
+
+
+def pieces(value: Any, most_bytes: int) -> Iterator[np.ndarray]:
+    """All its rows, some at a time."""
+    step = max(most_bytes // max(read(value, 0, 1).nbytes, 1), 1)
+    return (read(value, start, start + step) for start in range(0, value.shape[0], step))
+
+
+def by_path(array: np.ndarray) -> tuple[Any, ...] | None:
+    """How `pickle` opens a memory map again, or `None` if that would not give its values."""
+    owner = _owner(array)
+    if not isinstance(owner, np.memmap) or owner.mode == "c" or not array.size:
+        return None  # a change to a copy-on-write map is not in its file
+    if owner.filename is None or not os.path.isfile(owner.filename):
+        return None
+    owner.flush()
+    offset = owner.offset + array.ctypes.data - owner.ctypes.data
+    layout = array.shape, array.dtype, offset, array.strides
+    return _mapped, (os.fspath(owner.filename), type(array), layout)
+
+
+def _mapped(path: str, kind: type, layout: tuple[Any, ...]) -> np.ndarray:
+    shape, dtype, offset, strides = layout
+    return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides).view(kind)
+
+
+def _owner(array: np.ndarray) -> np.ndarray:
+    """The array of which it is a view, or else itself."""
+    return _owner(array.base) if isinstance(array.base, np.ndarray) else array
