@@ -1,36 +1,140 @@
-"""What a run will need, from its traced and compiled step."""
+"""What a run will need, from a dry run of its `init` and from its compiled step."""
 
 import dataclasses
 
+import jax
+
 from .._collect.output import Output
+from .._job.advice import Advisor, Batch
 from .._job.job import Job
+from .._job.rehearsal import TooLarge, foresee, is_in_doubt, refusal, require_room
 from .._runtime.budget import available_memory
-from .._runtime.forecast import Forecast, compile_bytes, memory_problems
+from .._runtime.forecast import Forecast, compile_bytes, memory_problems, tree_bytes
 from .._runtime.hardware import free_bytes, is_accelerator
+from .._runtime.types import Arguments, Device, KernelState
 from .._tracing.compiling import ProgramCache
-from .kernels import twin
+from .._tracing.dry_run import DryRun
+from .._tracing.liveness import Value, footprint
+from .kernels import has_dense_mass, twin
 from .program import Program
 from .request import Request
-from .starting import StatesTooLarge
+from .starting import FirstState, first_state, needs_init, with_data_placed
 
 _REMEDY = (
-    "One step of the model takes most of that, and no budget shrinks it: use "
-    'chain_method="sequential", fewer chains, a lower max_tree_depth, or a larger machine.'
+    "One step of the model takes most of that, and no budget shrinks it: use fewer chains, a "
+    "lower max_tree_depth, or a larger machine."
 )
+_FOR_DENSE_MASS = (
+    "A dense mass matrix grows with the square of the latents: pass dense_mass=False, or name a "
+    'few small sites, as in dense_mass=[("a", "b")].'
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Start:
+    """A twin of the kernel, initialised in a dry run."""
+
+    request: Request
+    first: FirstState
+    device: Device | None
+    peak_bytes: int
+    largest: Value
 
 
 def forecast(request: Request, job: Job, by_workers: bool) -> Forecast:
     """A twin of the kernel is initialised, so the user's is left as it was."""
+
+    def size(run: DryRun, call: Arguments) -> Forecast:
+        return _of_start(_start(request, run, call, job.device, is_exact=True), job, by_workers)
+
+    if found := foresee(size, _advisor(request), job.device, request.kernel):
+        return found
     request = dataclasses.replace(request, kernel=twin(request.kernel))
-    try:
-        program = Program(request, device=job.device, cache=ProgramCache())
-    except StatesTooLarge as error:
-        nbytes, where = error.nbytes, "only the states are counted"
-        return Forecast({}, 0, nbytes, 0, nbytes, 0, nbytes, where, (str(error),))
+    program = Program(request, device=job.device, cache=ProgramCache())
     return _of_program(program, program.output(job, by_workers))
 
 
-def _of_program(program: Program, output: Output) -> Forecast:
+def refuse_before_init(request: Request, job: Job | None) -> None:
+    """Raise if `init` cannot fit, or with a `job` that is to start here, the step after it."""
+    chains, device = request.chains, None if job is None else job.device
+
+    def check(run: DryRun, call: Arguments) -> None:
+        start = _start(request, run, call, device, is_exact=False)
+        if job is None or job.stored is not None or job.workers is not None:
+            return
+        if is_in_doubt(start.peak_bytes * chains.width, free_bytes(start.device)):
+            _refuse_unless_room(_of_start(start, job, False), free_bytes(start.device))
+
+    if needs_init(request):
+        uses = request.kernel, request.init_params, chains.count
+        require_room(check, _advisor(request), device, uses, always=has_dense_mass(request.kernel))
+
+
+def refuse_if_hopeless(program: Program, output: Output) -> None:
+    """Raise if memory must run out. It compiles early only where a rough bound leaves a doubt."""
+    chains = program.request.chains
+    bound = program.census.intermediate_bytes * chains.width
+    bound += (2 * chains.num_lanes + 1) * program.state_bytes + program.data_bytes
+    room = free_bytes(program.device) + _taken_bytes(program)
+    if bound + output.held_bytes(1) > room:
+        _refuse_unless_room(_of_program(program, output), room)
+
+
+def _refuse_unless_room(found: Forecast, room: int) -> None:
+    # Compilation has been paid for by now.
+    if found.step_bytes + found.held_bytes > available_memory() or found.device_bytes > room:
+        raise refusal(found)
+
+
+def _start(
+    request: Request, run: DryRun, call: Arguments, device: Device | None, is_exact: bool
+) -> _Start:
+    """It raises `TooLarge` if `init`, or the states that it makes, cannot fit."""
+    chains, is_counted = request.chains, needs_init(request)
+    copied = dataclasses.replace(request, kernel=twin(request.kernel), call=call)
+    first = first_state(with_data_placed(copied), 0)
+    device = device or run.device
+    room, share = free_bytes(device), chains.sharing(device)
+    state = tree_bytes(first.state)
+    # The last lane is initialised beside the states of the others.
+    peak = run.peak_bytes(room * share, is_exact) + (chains.num_lanes - 1) * state
+    peak = peak // share if is_counted else 0
+    if is_counted and (needed := max(peak, (chains.num_lanes + 1) * state // share)) > room:
+        remedy = _of_large_start(_advisor(request, first.state), run.largest, needed, room, state)
+        raise TooLarge.needing(needed, device, remedy)
+    return _Start(copied, first, device, peak, run.largest)
+
+
+def _of_large_start(advisor: Advisor, largest: Value, needed: int, room: int, state: int) -> str:
+    if advisor.batch.width in largest.shape[:1]:
+        return advisor.of_step(largest, needed, room, state)
+    return advisor.of_start(largest, state)  # `init` takes these chains one by one
+
+
+def _of_start(start: _Start, job: Job, by_workers: bool) -> Forecast:
+    program = Program(start.request, device=start.device, cache=ProgramCache(), first=start.first)
+    return _of_program(program, program.output(job, by_workers), start)
+
+
+def _advisor(request: Request, state: KernelState | None = None) -> Advisor:
+    chains = request.chains
+    advice = f'The step holds {chains.width:,} chains at once: use chain_method="sequential".'
+    # Without a state, the dry run has broken off.
+    is_dense = has_dense_mass(request.kernel) and (state is None or _is_mostly_square(state))
+    return Advisor(
+        model=request.model,
+        call=request.call,
+        otherwise=_FOR_DENSE_MASS if is_dense else _REMEDY,
+        batch=Batch(chains.width, advice),
+    )
+
+
+def _is_mostly_square(state: KernelState) -> bool:
+    shape = max(map(Value.of, jax.tree.leaves(state)), default=Value()).shape
+    return len(shape) > 1 and shape[-1] == shape[-2]
+
+
+def _of_program(program: Program, output: Output, start: _Start | None = None) -> Forecast:
     """It compiles the advance, and neither calls it nor makes its block."""
     chains, rows = program.request.chains, program.rows(output, output.placement.block_size)
     temporary = program.compile(rows).temporary_bytes
@@ -51,38 +155,34 @@ def _of_program(program: Program, output: Output) -> Forecast:
     # With a device for each chain, each has all the data, and its share of the states and blocks.
     share = chains.sharing(program.device)
     divided = step - data - threads * temporary + (threads + 1) * output.block_bytes(rows)
+    # The store's threads are slow to give about a block back to the system.
+    held = output.held_bytes(threads, rows) + on_disk * output.block_bytes(rows)
+    # `init` is over before the first block is made.
+    starting = start.peak_bytes if start else 0
+    stock = gathered + data + temporary + 2 * lanes * program.state_bytes
+    on_host = program.state_bytes if is_accelerator(program.device) else max(step, starting - held)
     found = Forecast(
-        # The store's threads are slow to give about a block back to the system.
-        held_bytes=output.held_bytes(threads, rows) + on_disk * output.block_bytes(rows),
-        step_bytes=program.state_bytes if is_accelerator(program.device) else step,
+        held_bytes=held,
+        step_bytes=on_host,
         compile_bytes=compiling,
-        device_bytes=data + threads * temporary + divided // share,
-        stock_peak_bytes=gathered + data + temporary + 2 * lanes * program.state_bytes + compiling,
+        device_bytes=max(data + threads * temporary + divided // share, starting),
+        stock_peak_bytes=max(stock, starting) + compiling,
         **outlook,
     )
     if output.by_workers:  # their memory cannot be seen from here
         return found
-    remedy = _REMEDY
+    advisor = _advisor(program.request, program.state)
+    sizes = found.device_bytes, free_bytes(program.device), program.state_bytes
+    if start is not None and starting > step:
+        remedy = _of_large_start(advisor, start.largest, *sizes)
+    else:
+        remedy = advisor.of_step(footprint([program.step.jaxpr]).largest, *sizes)
     room = available_memory() - found.step_bytes - compiling
     if found.held_bytes > room > 2 * output.least_budget:
         found = dataclasses.replace(found, memory_budget=room // 2)
         remedy = f"Pass memory_budget={room // 2}, and store= to keep the draws."
-    problems = memory_problems(found, program.device, remedy, _taken_bytes(program))
-    return dataclasses.replace(found, problems=found.problems + problems)
-
-
-def refuse_if_hopeless(program: Program, output: Output) -> None:
-    """Raise if memory must run out. It compiles early only where a rough bound leaves a doubt."""
-    chains = program.request.chains
-    bound = program.census.intermediate_bytes * chains.width
-    bound += (2 * chains.num_lanes + 1) * program.state_bytes + program.data_bytes
-    room = free_bytes(program.device) + _taken_bytes(program)
-    if bound + output.held_bytes(1) <= room:
-        return
-    found = _of_program(program, output)
-    # Compilation has been paid for by now.
-    if found.step_bytes + found.held_bytes > available_memory() or found.device_bytes > room:
-        raise MemoryError(f"This run cannot finish, so it was not started.\n\n{found}")
+    taken = _taken_bytes(program) if start is None else 0
+    return found.with_problems(memory_problems(found, program.device, remedy, taken))
 
 
 def _taken_bytes(program: Program) -> int:

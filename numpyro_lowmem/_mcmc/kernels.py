@@ -54,8 +54,8 @@ def twin(value: Any, made: dict[int, Any] | None = None) -> Any:
     made = {} if made is None else made
     if type(value) in (list, tuple) and any(isinstance(part, MCMCKernel) for part in value):
         return type(value)(twin(part, made) for part in value)
-    if type(value) is dict:  # HMC's `init` writes into the user's `inverse_mass_matrix`
-        return dict(value)
+    if type(value) in (dict, list):  # HMC's `init` writes into the user's `inverse_mass_matrix`
+        return copy.copy(value)
     if not isinstance(value, MCMCKernel):
         return value
     if id(value) not in made:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from .. import _upstream
+from .._chunked.model import streams_rows
 from .._cluster.executors import check_executor
 from .._collect.choosing import Sites
 from .._collect.moments import Moments
@@ -39,7 +40,7 @@ from .callbacks import Callback, until_converged
 from .chains import Chains
 from .driver import Driver
 from .fields import STATISTICS
-from .forecast import forecast
+from .forecast import forecast, refuse_before_init
 from .kernels import Kernel
 from .program import Program
 from .request import Request, chain_keys, chain_params, keyed_state
@@ -211,7 +212,8 @@ class LowMemMCMC(_upstream.StockMCMC):
                 # It is pickled before `init` has left its closures in the kernel.
                 work = ChainWork(dataclasses.replace(request, callback=None))
                 parts = {"the model's arguments": call, "the model": self.sampler}
-                job.hire(self._executor, work, parts)
+                job.hire(self._executor, work, parts, request.model)
+            refuse_before_init(request, job)
             program = Program(request, device=job.device, cache=self._programs)
             driver = Driver(program=program, job=job)
             _upstream.publish_call(self, args, kwargs)
@@ -240,7 +242,7 @@ class LowMemMCMC(_upstream.StockMCMC):
     ) -> Forecast:
         """What `run` will need with these arguments, which are those of `run` without the key.
 
-        It initialises one chain and compiles, but takes no step and leaves this object as it was.
+        It compiles a step, but makes none of its large arrays and leaves this object as it was.
         """
         call, key = Arguments(args, kwargs), jax.random.key(0)
         require_model_arguments(getattr(self.sampler, "model", None), call)
@@ -383,7 +385,8 @@ class LowMemMCMC(_upstream.StockMCMC):
             method=method,
             schedule=self._schedule(kind, is_warm=warm_state is not None),
             num_warmup=self.num_warmup,
-            jit_model_args=_upstream.jits_model_args(self),
+            jit_model_args=_upstream.jits_model_args(self)
+            and not streams_rows(getattr(self.sampler, "model", None), call),
             # Lifting can change the rounding, so a run goes on as it began.
             lifted_bytes=stored.info.get("lifted_bytes") if stored else lifting.LIFTED_BYTES,
             rules=self._rules,

@@ -21,14 +21,15 @@ from .._tracing import lifting
 from .._tracing.arguments import split_arguments
 from .._tracing.census import Census
 from .._tracing.compiling import ProgramCache
+from .._tracing.dry_run import Placeholder, made_bytes
 from .._tracing.identity import ByValue, program_key
-from .._tracing.traced import Traced, host_bytes
+from .._tracing.traced import Traced
 from . import supports
 from .advance import Advance, OfState
 from .fields import Fields
-from .kernels import constrains_as_stock, has_dense_mass
+from .kernels import constrains_as_stock
 from .request import Request
-from .starting import first_state, require_room_for_states
+from .starting import FirstState, first_state, with_data_placed
 
 # With a callback, the default block is small enough for it to be called about this often.
 _CALLBACKS_PER_RUN = 50
@@ -45,20 +46,21 @@ class Program:
     """
 
     def __init__(
-        self, request: Request, *, device: Device | None, cache: ProgramCache[Advance]
+        self,
+        request: Request,
+        *,
+        device: Device | None,
+        cache: ProgramCache[Advance],
+        first: FirstState | None = None,
     ) -> None:
+        """`first` is the first lane's state, if the kernel has been initialised for it already."""
         self.request, self._cache = request, cache
         fields, chains = (
             Fields.of(request.kernel, request.extra_fields, request.rules),
             request.chains,
         )
-        if request.jit_model_args:  # or `init` would make a second copy of what is passed in
-            call = lifting.put_large(request.call, request.lifted_bytes)
-            request = dataclasses.replace(request, call=call)
-        self._starting = request
-        if request.warm_state is None and has_dense_mass(request.kernel):
-            require_room_for_states(request, device)
-        self.given_state, self._common = first_state(request, 0)
+        self._starting = request = with_data_placed(request)
+        self.given_state, self._common = first or first_state(request, 0)
         """The first lane's, before it has been given the dtypes that a step gives it."""
         self.device = device or device_of(self.given_state)
         """The chosen one, or else that of the data which the model closes over."""
@@ -86,7 +88,11 @@ class Program:
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[front:], x.dtype), drawn)
         self.selection = self.fields.select(shapes, one, "warmup_" if request.is_warmup else "")
         least = None if _upstream.runs_eagerly() else request.lifted_bytes
-        self.large_constants = lifting.large_constants([self.step, self.draw], least)
+        self.large_constants = large = lifting.large_constants([self.step, self.draw], least)
+        for value in (*self.step.constants, *self.draw.constants):
+            # In a dry run some have no values to compile in.
+            if isinstance(value, Placeholder) and lifting.place_among(large, value) is None:
+                large.append(value)
 
     def step_function(self) -> OfState:
         """A new closure, so that JAX has no earlier trace of it."""
@@ -149,7 +155,7 @@ class Program:
     @property
     def data_bytes(self) -> int:
         """The copy of the data that the device holds while sampling."""
-        return host_bytes(self.large_constants) + self.copied_argument_bytes
+        return made_bytes(self.large_constants) + self.copied_argument_bytes
 
     @property
     def copied_argument_bytes(self) -> int:
@@ -157,7 +163,7 @@ class Program:
         if not self.arguments:
             return 0
         given = [x for x in jax.tree.leaves(self.request.call) if isinstance(x, jax.Array)]
-        return tree_bytes(self.arguments) - tree_bytes(given)
+        return tree_bytes(self.arguments) - tree_bytes(given) + made_bytes(given)
 
     def output(self, job: Job, by_workers: bool = False) -> Output:
         """What the job is to write."""
@@ -224,7 +230,8 @@ class Program:
     def threads(self, output: Output, temporary_bytes: int) -> tuple[int, str | None]:
         """How many lanes run at once, and why if that is one where the cores would allow more."""
         most = min(self.request.chains.num_lanes, usable_cores())
-        is_spread = any(len(x.devices()) > 1 for x in jax.tree.leaves((self.state, self.arguments)))
+        arrays = jax.tree.leaves((self.state, self.arguments))
+        is_spread = any(len(x.devices()) > 1 for x in arrays if not isinstance(x, Placeholder))
         if self.request.method != "parallel" or most == 1:
             return 1, None
         # Threads share the cores of one CPU device.
@@ -266,7 +273,7 @@ class Program:
             return ByValue(value) if place is None else place, getattr(value, "sharding", None)
 
         traces = [(program_key(x), *map(constant_key, x.constants)) for x in (self.step, self.draw)]
-        request, placed = self.request, [leaf.sharding for leaf in self.arguments]
+        request, placed = self.request, [getattr(x, "sharding", None) for x in self.arguments]
         loop = request.chains, request.schedule.thinning, self.selection.kept, self._common
         return *traces, *placed, jax.tree.structure(self.state), loop, self.device
 

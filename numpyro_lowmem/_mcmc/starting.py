@@ -2,16 +2,13 @@
 
 import contextlib
 import dataclasses
-import warnings
 from typing import NamedTuple
 
 import jax
 
 from .. import _upstream
-from .._runtime.forecast import tree_bytes
-from .._runtime.hardware import free_bytes
-from .._runtime.sizes import format_bytes
-from .._runtime.types import Device, KernelState, PRNGKey, PyTree
+from .._runtime.types import KernelState, PRNGKey, PyTree
+from .._tracing import lifting
 from .._tracing.eager import InStep
 from .kernels import Kernel, forget_earlier_init, twin
 from .request import Request
@@ -25,15 +22,16 @@ class FirstState(NamedTuple):
     """The leaves of a mapped state that owe nothing to the chain's key or position."""
 
 
-class StatesTooLarge(MemoryError):
-    """Not even the first state can be made."""
+def needs_init(request: Request) -> bool:
+    """Whether the kernel's `init` is called, which runs the model eagerly."""
+    return request.warm_state is None or not _upstream.is_initialised(request.kernel)
 
-    def __init__(self, nbytes: int, message: str) -> None:
-        super().__init__(nbytes, message)
-        self.nbytes = nbytes
 
-    def __str__(self) -> str:
-        return str(self.args[1])
+def with_data_placed(request: Request) -> Request:
+    """What `init` is given. Otherwise it would make a second copy of data that is passed in."""
+    if not request.jit_model_args:
+        return request
+    return dataclasses.replace(request, call=lifting.put_large(request.call, request.lifted_bytes))
 
 
 def first_state(request: Request, lane: int) -> FirstState:
@@ -43,24 +41,6 @@ def first_state(request: Request, lane: int) -> FirstState:
     if lane == 0 and not _upstream.is_initialised(request.kernel):
         _initialise(request, lane)
     return FirstState(request.chains.of_lane(request.warm_state, lane))
-
-
-def require_room_for_states(request: Request, device: Device | None) -> None:
-    """A dense mass matrix is allocated by `init`, before anything else could be checked."""
-    needed, probe = 0, dataclasses.replace(request, kernel=twin(request.kernel))
-    # A kernel whose `init` cannot be traced is not at fault.
-    with contextlib.suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        state = jax.eval_shape(lambda: first_state(probe, 0).state)
-        needed = tree_bytes(state) * (request.chains.num_lanes + 1)
-        needed //= request.chains.sharing(device)
-    if needed > (room := free_bytes(device)):
-        raise StatesTooLarge(
-            needed,
-            f"The chains' states need {format_bytes(needed)}, and {format_bytes(room)} is free. A "
-            "dense mass matrix grows with the square of the latents: pass dense_mass=False, or "
-            'name a few small sites, as in dense_mass=[("a", "b")].',
-        )
 
 
 def _initialise(request: Request, lane: int) -> FirstState:

@@ -10,6 +10,7 @@ from .._job.fingerprint import Fingerprint
 from .._job.shift import Shift
 from .._store.protocol import Commit
 from .._tracing.compiling import ProgramCache
+from .forecast import refuse_before_init
 from .lane import Lane
 from .program import Program
 from .request import Request
@@ -25,6 +26,7 @@ class ChainWork:
     is_checked: bool = False
 
     def prepare(self) -> "ChainWork":
+        refuse_before_init(self.request, None)
         self.program = Program(self.request, device=None, cache=ProgramCache())
         return self
 

@@ -62,6 +62,9 @@ class Forecast:
     def fits(self) -> bool:
         return not self.problems
 
+    def with_problems(self, problems: tuple[str, ...]) -> "Forecast":
+        return dataclasses.replace(self, problems=self.problems + problems)
+
     def __str__(self) -> str:
         held = ("  blocks and draws", self.held_bytes, "what memory_budget caps")
         totals = [

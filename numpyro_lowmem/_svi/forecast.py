@@ -1,16 +1,19 @@
-"""What `LowMemSVI.run` will need, from a loop that is traced and compiled with no state."""
+"""What `LowMemSVI.run` will need, from a dry run of `init` and a loop compiled with no state."""
 
 import copy
 import dataclasses
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from numpyro.infer import SVI
 from numpyro.infer.autoguide import AutoDiagonalNormal, AutoMultivariateNormal
 from numpyro.infer.svi import SVIState
 
+from .._job.advice import Advisor, Batch
+from .._job.rehearsal import TooLarge, foresee, is_in_doubt, require_room
 from .._lowrank import rank as ranks
+from .._runtime.budget import available_memory
 from .._runtime.forecast import (
     Forecast,
     SiteForecast,
@@ -19,12 +22,14 @@ from .._runtime.forecast import (
     temporary_bytes,
     tree_bytes,
 )
-from .._runtime.hardware import is_accelerator
+from .._runtime.hardware import free_bytes, is_accelerator
 from .._runtime.messages import LowMemWarning
 from .._runtime.sizes import format_bytes
 from .._runtime.timing import Stopwatch
 from .._runtime.types import Arguments, Device, PyTree
 from .._tracing.compiling import ProgramCache
+from .._tracing.dry_run import DryRun, made_bytes
+from .._tracing.liveness import Value
 from .factor import factor_shape
 from .guide import AutoLowRank
 from .loop import Loop, Rules
@@ -32,6 +37,10 @@ from .state import PendingState, factors_held
 from .untouched import GuidesLeftAsFound
 
 _KEPT_AS = "with its optimiser state"
+_FOR_PARAMS = (
+    "Use a guide with fewer params, such as AutoNormal or AutoLowRank in place of a dense one, or "
+    "minibatches with `fit`."
+)
 # Beside the state and its copy, stock's step holds the scaled factor and its gradients.
 _STOCK_TEMPORARY_FACTORS = 3.5
 # Tracing a dense guide builds the indices of its triangle in NumPy. The two rates are those of
@@ -41,34 +50,136 @@ _DENSE_TRACING_BYTES = 12
 _DENSE_TEMPORARY_SQUARES = 7
 
 
+class _Start(NamedTuple):
+    """What `init` took in a dry run."""
+
+    peak_bytes: int = 0
+    kept_bytes: int = 0
+    """An automatic guide keeps the model's first trace, and its own initial values."""
+    largest: Value = Value()
+    state_bytes: int = 0
+
+
 def forecast(svi: SVI, call: Arguments, device: Device | None) -> Forecast:
     """Neither a param nor the optimiser's state is allocated."""
-    args, kwargs = call
 
-    def first_state(twin: SVI) -> Any:
+    def size(run: DryRun, call: Arguments) -> Forecast:
+        if dense := _of_dense_guide(bare, call, device):
+            return dense
         with ranks.holding_factors(None):
-            return SVI.init(twin, jax.random.key(0), *args, **kwargs)
+            start = _start(bare, None, run, call, device, is_exact=True)
+        return _of_step(bare, call, device, start)
+
+    bare = _without_static_kwargs(svi)
+    found = foresee(size, advisor_of(svi, call), device, (svi.guide, svi.loss))
+    return found or _of_dense_guide(svi, call, device) or _of_step(svi, call, device, _Start())
+
+
+def refuse_before_init(
+    svi: SVI, init_params: PyTree, call: Arguments, device: Device | None, takes_steps: bool
+) -> None:
+    """Raise if `init` cannot fit, or, for a call that `takes_steps`, the step after it."""
+
+    def check(run: DryRun, call: Arguments) -> None:
+        if (found := _of_dense_guide(bare, call, device)) is None:
+            with ranks.holding_factors(factors_held(svi)):  # a low-rank guide refuses for itself
+                start = _start(bare, init_params, run, call, device, is_exact=False)
+            room = free_bytes(device or run.device)
+            if start.peak_bytes > room:
+                remedy = advisor.of_start(start.largest, start.state_bytes)
+                raise TooLarge.needing(start.peak_bytes, device or run.device, remedy)
+            if not (takes_steps and is_in_doubt(start.peak_bytes * _particles(svi), room)):
+                return
+            # A bound was enough so far, and the start is known to fit.
+            found = _of_step(bare, call, device, start._replace(peak_bytes=0))
+        if found.step_bytes > available_memory() or found.device_bytes > free_bytes(device):
+            raise TooLarge(found)
+
+    bare, advisor = _without_static_kwargs(svi), advisor_of(svi, call)
+    is_dense = isinstance(svi.guide, AutoMultivariateNormal)
+    require_room(check, advisor, device, (svi.guide, svi.loss, init_params), always=is_dense)
+
+
+def advisor_of(svi: SVI, call: Arguments) -> Advisor:
+    """Its call has the static keywords too."""
+    count = _particles(svi)
+    advice = (
+        f"The step holds {count:,} particles at once: lower num_particles, or give the loss "
+        "vectorize_particles=False, which takes them one by one."
+    )
+    return Advisor(
+        model=svi.model,
+        call=Arguments(call.args, call.kwargs | svi.static_kwargs),
+        otherwise=_FOR_PARAMS,
+        batch=Batch(count, advice),
+        for_rows="Or take smaller batches of rows, with `fit` and its batch_size.",
+    )
+
+
+def _particles(svi: SVI) -> int:
+    """Those that a step holds at once."""
+    is_mapped = getattr(svi.loss, "vectorize_particles", True) is not False
+    return int(getattr(svi.loss, "num_particles", 1)) if is_mapped else 1
+
+
+def _without_static_kwargs(svi: SVI) -> SVI:
+    """A twin for an advisor's call."""
+    twin = copy.copy(svi)
+    twin.static_kwargs = {}
+    return twin
+
+
+def _start(
+    svi: SVI,
+    init_params: PyTree,
+    run: DryRun,
+    call: Arguments,
+    device: Device | None,
+    is_exact: bool,
+) -> _Start:
+    with GuidesLeftAsFound():
+        key = jax.random.key(0)
+        state = SVI.init(copy.copy(svi), key, *call.args, init_params=init_params, **call.kwargs)
+        state_bytes = tree_bytes(state)
+        del state
+        kept = run.alive_bytes
+    peak = run.peak_bytes(free_bytes(device or run.device), is_exact)
+    return _Start(peak, kept, run.largest, state_bytes)
+
+
+def _first_state(twin: SVI, call: Arguments) -> Any:
+    with ranks.holding_factors(None):
+        return SVI.init(twin, jax.random.key(0), *call.args, **call.kwargs)
+
+
+def _of_dense_guide(svi: SVI, call: Arguments, device: Device | None) -> Forecast | None:
+    """The forecast for a dense guide that is too large to trace, and `None` for any other."""
+    if not isinstance(svi.guide, AutoMultivariateNormal):
+        return None
+    twin = copy.copy(svi)
+    twin.guide = AutoDiagonalNormal(svi.guide.model)
+    with GuidesLeftAsFound():
+        params = jax.eval_shape(lambda: svi.optim.get_params(_first_state(twin, call).optim_state))
+    loc = params["auto_loc"]
+    return _dense_estimate(svi, loc, device) if loc.size > _MOST_DENSE_LATENTS else None
+
+
+def _of_step(svi: SVI, call: Arguments, device: Device | None, start: _Start) -> Forecast:
+    args, kwargs = call
 
     def update(state: SVIState, _: None) -> tuple[SVIState, jax.Array]:
         # `init` readies the guide and `constrain_fn` inside this trace, and is then pruned away.
         with GuidesLeftAsFound():
-            first_state(twin := copy.copy(svi))
+            _first_state(twin := copy.copy(svi), call)
             return SVI.update(twin, state, *args, **kwargs)
 
     def params_of(state: SVIState) -> PyTree:
         return svi.optim.get_params(state.optim_state)
 
-    if isinstance(svi.guide, AutoMultivariateNormal):
-        twin = copy.copy(svi)
-        twin.guide = AutoDiagonalNormal(svi.guide.model)
-        with GuidesLeftAsFound():
-            loc = jax.eval_shape(lambda: params_of(first_state(twin)))["auto_loc"]
-        if loc.size > _MOST_DENSE_LATENTS:
-            return _dense_estimate(svi, loc, device)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", LowMemWarning)  # the default rank is in the table
         with GuidesLeftAsFound():
-            shapes = jax.eval_shape(lambda: first_state(copy.copy(svi)))
+            shapes = jax.eval_shape(lambda: _first_state(copy.copy(svi), call))
         params = jax.eval_shape(params_of, shapes)
         loop = Loop(
             update=update,
@@ -79,10 +190,10 @@ def forecast(svi: SVI, call: Arguments, device: Device | None) -> Forecast:
             device=device,
             watch=Stopwatch(),
             cache=ProgramCache(),
+            advisor=advisor_of(svi, call),
         )
     temporary, device = temporary_bytes(loop.compile()), loop.device
-    copied, compiling = loop.step_traced.host_bytes, compile_bytes(loop.size)
-    del loop  # its copy of the data would count against the free memory too
+    copied, compiling = made_bytes(loop.step_traced.constants), compile_bytes(loop.size)
 
     state, total = tree_bytes(shapes), max(tree_bytes(params), 1)
     sites = {}
@@ -92,8 +203,13 @@ def forecast(svi: SVI, call: Arguments, device: Device | None) -> Forecast:
         sites[name] = SiteForecast(leaf.shape, str(leaf.dtype), _KEPT_AS, nbytes, nbytes)
     name = f"{svi.guide.prefix}_cov_factor" if isinstance(svi.guide, AutoLowRank) else None
     # `run` returns the constrained params, and a guide keeps its initial ones. A factor is neither.
-    copies = 2 * tree_bytes({key: param for key, param in params.items() if key != name})
-    step = state + copies + temporary + copied
+    copy_bytes = tree_bytes({key: param for key, param in params.items() if key != name})
+    running = state + copy_bytes + max(copy_bytes, start.kept_bytes) + temporary + copied
+    # The start of a low-rank guide is less than its step, by which a rank is chosen.
+    is_in_start = start.peak_bytes > running and (
+        name is None or start.largest.shape != params[name].shape
+    )
+    step = start.peak_bytes if is_in_start else running
     found = Forecast(
         sites,
         held_bytes=0,
@@ -101,13 +217,17 @@ def forecast(svi: SVI, call: Arguments, device: Device | None) -> Forecast:
         compile_bytes=compiling,
         device_bytes=step,
         disk_bytes=0,
-        stock_peak_bytes=step + state + compiling,
+        stock_peak_bytes=max(running + state, step) + compiling,
         where="the state stays on the device",
     )
+    remedy = loop.remedy(step, free_bytes(device))
+    if is_in_start:
+        remedy = advisor_of(svi, call).of_start(start.largest, state)
     if name is None:
-        remedy = "Use a guide with fewer params, such as AutoNormal, or minibatches with `fit`."
-        return dataclasses.replace(found, problems=memory_problems(found, device, remedy))
-    return _with_rank(found, svi, name, params[name], device)
+        return found.with_problems(memory_problems(found, device, remedy))
+    # The rank is at fault unless something else is far larger than the factor.
+    other = None if remedy.startswith(_FOR_PARAMS) else remedy
+    return _with_rank(found, svi, name, params[name], device, other)
 
 
 def _dense_estimate(svi: SVI, loc: Any, device: Device | None) -> Forecast:
@@ -131,7 +251,7 @@ def _dense_estimate(svi: SVI, loc: Any, device: Device | None) -> Forecast:
 
 
 def _with_rank(
-    found: Forecast, svi: SVI, name: str, factor: Any, device: Device | None
+    found: Forecast, svi: SVI, name: str, factor: Any, device: Device | None, other: str | None
 ) -> Forecast:
     (dim, rank), itemsize, held = factor.shape, factor.dtype.itemsize, factors_held(svi)
     stock_rank = svi.guide.rank or round(dim**0.5)
@@ -142,6 +262,8 @@ def _with_rank(
         found, sites=found.sites | {name: site}, stock_peak_bytes=int(stock_peak)
     )
     room, needed = ranks.Room.on(device), ranks.fit_bytes(dim, rank, itemsize, held)
+    if other is not None and needed <= room.nbytes:
+        return found.with_problems(memory_problems(found, device, other))
     free = ranks.Room.free_on(device).advised_bytes - found.compile_bytes
     # Two safe bounds. The need grows at least as fast as the rank, and what the model and the
     # optimiser add to the usual arrays is no larger at a lower rank.

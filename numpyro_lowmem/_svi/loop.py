@@ -12,8 +12,9 @@ import numpy as np
 from jax.stages import Compiled
 from numpyro.infer.svi import SVIState
 
-from .._runtime.budget import release_freed_memory, require_memory
-from .._runtime.devices import device_of, placed_as
+from .._job.advice import Advisor
+from .._runtime.budget import available_memory, release_freed_memory, require_memory
+from .._runtime.devices import device_of, move_to, placed_as
 from .._runtime.forecast import temporary_bytes, tree_bytes
 from .._runtime.hardware import is_accelerator
 from .._runtime.pacing import Pace
@@ -22,6 +23,7 @@ from .._runtime.types import Device, PyTree, Shape
 from .._tracing.census import Census
 from .._tracing.compiling import ProgramCache, compile_for, shapes_on
 from .._tracing.identity import program_key
+from .._tracing.liveness import footprint
 from .._tracing.traced import Traced
 from .factor import FactorShape, call_tiled
 from .state import PendingState, owned_copy
@@ -79,10 +81,11 @@ class Loop:
         device: Device | None,
         watch: Stopwatch,
         cache: ProgramCache[Compiled],
+        advisor: Advisor,
     ) -> None:
         """`stack` has the shapes of the batches that one call is given."""
         self.rules, self.factor_shape, self.watch = rules, factor_shape, watch
-        self._cache, self._stack = cache, stack
+        self._cache, self._stack, self._advisor = cache, stack, advisor
         self.pace = Pace()
         self._carry: Carry | None = None
         self._compiled: Compiled | None = None
@@ -109,6 +112,11 @@ class Loop:
     @functools.cached_property
     def _constants(self) -> list[jax.Array]:
         return jax.device_put(self.step_traced.constants, self.device)
+
+    @functools.cached_property
+    def _constant_examples(self) -> list[Any]:
+        """What to compile for. Data that is in NumPy is copied only when a step is taken."""
+        return move_to(self.step_traced.constants, self.device)
 
     @property
     def loss(self) -> Shape:
@@ -179,15 +187,20 @@ class Loop:
             self._compiled = self.compile()
         if not is_accelerator(self.device):  # an accelerator raises for itself
             unmade = 0 if self._carry is not None else self._unmade_bytes
-            remedy = "`svi.forecast` shows what takes it. Use a smaller guide, or minibatches."
-            require_memory(unmade + temporary_bytes(self._compiled), "A step of this fit", remedy)
+            needed = unmade + temporary_bytes(self._compiled) + self.step_traced.host_bytes
+            require_memory(needed, "A step of this fit", self.remedy(needed, available_memory()))
         self.watch.end_setup(jax.block_until_ready(self.carry))
         with self.watch.measuring("compiling"):
             self.pace.measure_overhead(lambda: self._call(0, stack, 0, False))
 
+    def remedy(self, needed: int, room: int) -> str:
+        """What would shrink a step that has `needed` bytes in `room`."""
+        largest = footprint([self.step_traced.jaxpr]).largest
+        return self._advisor.of_step(largest, needed, room, tree_bytes(self.shapes))
+
     def compile(self) -> Compiled:
         """The loop, compiled. That needs no state."""
-        placed = tuple(leaf.sharding for leaf in self._constants)
+        placed = tuple(getattr(leaf, "sharding", None) for leaf in self._constant_examples)
         shapes, structure = jax.tree.flatten((self.shapes, self._stack))
         inputs = (*shapes, structure, *placed, self.device)
         key = program_key(self.step_traced), self.rules, self.factor_shape, inputs
@@ -217,7 +230,9 @@ class Loop:
             return jax.lax.while_loop(unfinished, one, (carry, losses, jnp.bool_(True)))
 
         shapes, counters = shapes_on(self.device, self.shapes), np.zeros(3, np.int32)
-        return compile_for(svi_steps, shapes, self._constants, self._stack, counters, donate=0)
+        return compile_for(
+            svi_steps, shapes, self._constant_examples, self._stack, counters, donate=0
+        )
 
 
 def _step_function(

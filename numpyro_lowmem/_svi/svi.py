@@ -36,7 +36,7 @@ from .batches import naming_gaps
 from .factor import factor_shape
 from .feed import Feed, make_feed
 from .fitting import FitProgress, Fitting
-from .forecast import forecast
+from .forecast import advisor_of, forecast, refuse_before_init
 from .keywords import Keywords
 from .loop import Loop, Rules, StateChanges, Update
 from .losses import LossWatch, report_bad_step, reproducible
@@ -85,6 +85,7 @@ class LowMemSVI(SVI):
             return super().init(rng_key, *args, init_params=init_params, **kwargs)
         call = Arguments(args, kwargs)
         with in_force(self._options, data=(call, self.static_kwargs)) as device:
+            refuse_before_init(self, init_params, call, device, takes_steps=False)
             return move_to(self._first(rng_key, init_params, call, device).make(), device)
 
     def update(
@@ -153,11 +154,11 @@ class LowMemSVI(SVI):
             update = stepper._update(call, stable_update, forward_mode_differentiation)
             rules, taken = Rules(guarded=not stable_update), []
             try:
-                loop = self._loop(job, update, first, None, rules)
+                loop = self._loop(job, update, first, None, rules, call)
             except StateChanges:  # only the first step does that, and stock takes it as it is
                 state, loss = update(first.make(), None)
                 first, taken = PendingState.copying(self, state), [loss]
-                loop = self._loop(job, update, first, None, rules)
+                loop = self._loop(job, update, first, None, rules, call)
 
             def on_bad_step(step: int, loss: Any) -> bool:
                 self.last_good_state = owned_copy(loop.carry.state)
@@ -271,7 +272,7 @@ class LowMemSVI(SVI):
             if feed is not None:
                 scaled.model, scaled.guide = self._scaled(call, feed, first, scale_likelihood)
             update = scaled._update(call, stable_update, False)
-            loop = self._loop(job, update, first, stacks.shapes, rules)
+            loop = self._loop(job, update, first, stacks.shapes, rules, example)
             fitting = Fitting(
                 job=job,
                 loop=loop,
@@ -305,7 +306,7 @@ class LowMemSVI(SVI):
     def forecast(self, *args: Any, **kwargs: Any) -> Forecast:
         """What `run` will need with these arguments of the model. For `fit`, give one batch.
 
-        It compiles a step, but allocates no param, and leaves the guide as it was.
+        It compiles a step, but makes no large array, and leaves the guide as it was.
         """
         call = Arguments(args, kwargs)
         require_model_arguments(self.model, Arguments(args, kwargs | self.static_kwargs))
@@ -378,14 +379,22 @@ class LowMemSVI(SVI):
     ) -> PendingState:
         """The state that was given, or else that of our `init` or of a subclass's."""
         if init_state is None and type(self).init is LowMemSVI.init:
+            refuse_before_init(self, init_params, call, device, takes_steps=True)
             return self._first(rng_key, init_params, call, device)
         if init_state is None:
             init_state = self.init(rng_key, *call.args, init_params=init_params, **call.kwargs)
         return PendingState.copying(self, move_to(init_state, device))
 
     def _loop(
-        self, job: Job, update: Update, first: PendingState, stack: PyTree, rules: Rules
+        self,
+        job: Job,
+        update: Update,
+        first: PendingState,
+        stack: PyTree,
+        rules: Rules,
+        call: Arguments,
     ) -> Loop:
+        """`call` names the data, should the step be too large."""
         return Loop(
             update=update,
             params_of=lambda state: self.optim.get_params(state.optim_state),
@@ -396,6 +405,7 @@ class LowMemSVI(SVI):
             device=job.device,
             watch=job.watch,
             cache=self._loops,
+            advisor=advisor_of(self, call),
         )
 
     def _scaled(

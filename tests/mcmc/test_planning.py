@@ -222,7 +222,9 @@ def test_init_does_not_run_ahead_of_the_device():
         if value is not None:
             ready.append(value.is_ready())
 
-    LowMemMCMC(NUTS(model), num_warmup=0, num_samples=1, num_chains=2).forecast()
+    LowMemMCMC(HMC(model, num_steps=1, trajectory_length=None), num_warmup=0, num_samples=1).run(
+        KEY
+    )
     assert len(ready) >= 2 and all(ready)
 
 

@@ -1,0 +1,123 @@
+"""The objects that a model can get at, found without calling it."""
+
+import collections
+import functools
+import math
+import numbers
+import sys
+import types
+from collections.abc import Iterator
+
+# Below these, neither rows x rows nor the product of three axes makes an array of over 100 MB.
+_LARGE_AXIS = 5000
+_LARGE_PRODUCT = _LARGE_AXIS**2
+_MOST_OBJECTS = 5000
+# The code of these holds no data of the user's, though its closures and its objects may.
+_LIBRARIES = {"jax", "jaxlib", "numpy", "numpyro", "numpyro_lowmem", "scipy", "optax"}
+
+
+def reachable(*roots: object) -> list[object]:
+    """The nearest few thousand objects, each once.
+
+    It follows containers, attributes, closures, defaults, globals and the constants in code.
+    """
+    found: dict[int, object] = {}
+    waiting = collections.deque(roots)
+    while waiting and len(found) < _MOST_OBJECTS:
+        if id(value := waiting.popleft()) not in found:
+            found[id(value)] = value
+            waiting += _parts(value)
+    return list(found.values())
+
+
+def may_be_large(*roots: object) -> bool:
+    """Whether these reach an array or a whole number from which a large array could be made."""
+    found = reachable(*roots)
+    sizes = sorted({1, *filter(None, map(_size, found))})
+    is_long = len(found) == _MOST_OBJECTS or sizes[-1] >= _LARGE_AXIS
+    return is_long or math.prod(sizes[-3:]) >= _LARGE_PRODUCT
+
+
+def global_names(function: types.FunctionType) -> set[str]:
+    """Those that a function of the user's may look up or assign, and none for a library's."""
+    return set(_names(function.__code__)) if _is_users(_home(function)) else set()
+
+
+def _size(value: object) -> int:
+    if isinstance(value, numbers.Integral):
+        return max(int(value), 0)
+    if isinstance(value, float):  # as in int(1e6)
+        return max(int(value), 0) if value.is_integer() else 0
+    if isinstance(value, list | tuple | range | dict):
+        return len(value)
+    shape = _shape(value)
+    return 0 if shape is None else math.prod(n for n in shape if isinstance(n, int))
+
+
+def _shape(value: object) -> tuple[object, ...] | None:
+    """That of an array or a table. A distribution's `shape` is a method."""
+    try:
+        shape = value.shape if hasattr(type(value), "shape") else None  # type: ignore[attr-defined]
+    except Exception:  # a property of the user's, which stock would never have asked for
+        return None
+    return shape if isinstance(shape, tuple) else None
+
+
+def _parts(value: object) -> Iterator[object]:
+    if isinstance(value, dict | list | tuple):
+        if len(value) < _LARGE_AXIS:
+            yield from list(value.values() if isinstance(value, dict) else value)
+    elif isinstance(value, functools.partial):
+        yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, types.MethodType):
+        yield from (value.__self__, value.__func__)
+    elif isinstance(value, types.FunctionType):
+        yield from _used_by(value)
+    elif isinstance(value, types.CodeType):
+        yield from value.co_consts
+    elif isinstance(value, type):
+        if _is_users(value.__module__):
+            yield from (part for name, part in vars(value).items() if name != "__firstlineno__")
+            yield from value.__bases__
+    elif _shape(value) is None and not _is_machinery(value):
+        yield from (type(value), getattr(value, "__dict__", None))
+
+
+def _is_machinery(value: object) -> bool:
+    """A module, a logger, a queue or the like. A wrapper, such as a cache, leads to a function."""
+    is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    is_record = type(value).__name__.endswith("Namespace")
+    return is_standard and not is_record and not callable(value)
+
+
+def _used_by(function: types.FunctionType) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+    if not _is_users(_home(function)):
+        return
+    yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
+    names = sorted(global_names(function))
+    for value in map(function.__globals__.get, names):
+        yield value
+        if isinstance(value, types.ModuleType) and _is_users(value.__name__):  # as in `data.X`
+            yield from map(vars(value).get, names)
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def _home(function: types.FunctionType) -> object:
+    """Its own module. `functools.wraps` gives `__module__` that of another function."""
+    return function.__globals__.get("__name__")
+
+
+def _is_users(module: object) -> bool:
+    package = str(module).partition(".")[0]
+    return package not in _LIBRARIES and package not in sys.stdlib_module_names
