@@ -193,7 +193,7 @@ class Mapper:
 
     def _key(self) -> Hashable:
         stages = tuple(map(program_key, self.function.stages))
-        placed = tuple(leaf.sharding for leaf in jax.tree.leaves(self._constants))
+        placed = tuple(getattr(x, "sharding", None) for x in jax.tree.leaves(self._constants))
         return stages, self.function.reads, placed, self.size, self.vectorize, self.device
 
     def _build(self) -> CompiledBatch:

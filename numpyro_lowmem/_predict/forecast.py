@@ -1,16 +1,123 @@
-"""What a prediction will need, from its compiled batch."""
+"""What a prediction will need, from a dry run of its trace and from its compiled batch."""
 
 import dataclasses
+from collections.abc import Callable
 
+import jax
+
+from .. import _upstream
 from .._collect.output import Output
-from .._map.mapper import Mapper
+from .._job.advice import Advisor, Batch
+from .._job.job import Job
+from .._job.rehearsal import TooLarge, foresee, refusal, require_room
+from .._map.function import DrawFunction, row_bytes
+from .._map.mapper import CompiledBatch, Mapper
 from .._runtime.budget import available_memory
 from .._runtime.forecast import Forecast, compile_bytes, memory_problems
+from .._runtime.hardware import free_bytes
+from .._runtime.types import Arguments, Device, Model
+from .._tracing.compiling import ProgramCache
+from .._tracing.dry_run import DryRun, made_bytes, scratch_bytes
+from .._tracing.liveness import footprint
+from .._tracing.traced import Traced
+from .prediction import Prediction, TracedPrediction
 
-_REMEDY = "One draw takes most of that. Return fewer sites, or pass parallel=False or a batch_size."
+_REMEDY = "One draw takes most of that: return fewer sites, or use a larger machine."
 
 
-def forecast(mapper: Mapper, output: Output, exact: bool) -> Forecast:
+def forecast(
+    prediction: Prediction,
+    job: Job,
+    output_of: Callable[[TracedPrediction], Output],
+    cache: ProgramCache[CompiledBatch],
+    exact: bool,
+) -> Forecast:
+    """The data is not copied, and a lone draw, which stock runs eagerly, is not computed."""
+    draw = prediction.draw
+    advisor = _advisor(draw.model, draw.call)
+
+    def size(run: DryRun | None, call: Arguments) -> Forecast:
+        traced = _with_call(prediction, call).trace()
+        if run is not None and prediction.samples.count == 1:
+            _require_room_for_a_draw(traced.function, run, advisor, job.device)
+        peak = 0 if run is None else run.peak_bytes(free_bytes(job.device), is_exact=True)
+        return _of_mapper(traced.mapper(job, cache), output_of(traced), exact, advisor, peak)
+
+    return foresee(size, advisor, job.device, (draw.guide, draw.params)) or size(None, draw.call)
+
+
+def refuse_before_prediction(prediction: Prediction, device: Device | None) -> None:
+    """Raise if a single draw cannot fit."""
+    draw = prediction.draw
+
+    def trace(call: Arguments) -> DrawFunction:
+        return _with_call(prediction, call).trace().function
+
+    refuse_before_tracing(trace, draw.model, draw.call, device, (draw.guide, draw.params))
+
+
+def refuse_before_tracing(
+    trace: Callable[[Arguments], DrawFunction],
+    model: Model,
+    call: Arguments,
+    device: Device | None,
+    uses: object = None,
+) -> None:
+    """Raise if `trace`, or one draw of the function that it returns, cannot fit."""
+    advisor = _advisor(model, call)
+
+    def check(run: DryRun, call: Arguments) -> None:
+        _require_room_for_a_draw(trace(call), run, advisor, device)
+
+    require_room(check, advisor, device, uses)
+
+
+def refuse_if_hopeless(prediction: Prediction, mapper: Mapper, output: Output, exact: bool) -> None:
+    """Raise if the host's memory must run out. An accelerator says so itself, and is retried."""
+    draws = output.placement.block_size if mapper.vectorize else 1
+    if mapper.is_on_accelerator or draws * mapper.census.intermediate_bytes <= available_memory():
+        return
+    found = _of_mapper(mapper, output, exact, _advisor(prediction.draw.model, prediction.draw.call))
+    if found.step_bytes + found.held_bytes > available_memory():
+        raise refusal(found)
+
+
+def _with_call(prediction: Prediction, call: Arguments) -> Prediction:
+    return dataclasses.replace(prediction, draw=dataclasses.replace(prediction.draw, call=call))
+
+
+def _advisor(model: Model, call: Arguments) -> Advisor:
+    return Advisor(model=model, call=call, otherwise=_REMEDY)
+
+
+def _require_room_for_a_draw(
+    function: DrawFunction, run: DryRun, advisor: Advisor, device: Device | None
+) -> None:
+    """It compiles only where a rough bound leaves a doubt."""
+    device = device or run.device
+    room, inner = free_bytes(device), footprint(stage.jaxpr for stage in function.stages)
+    needed = run.peak_bytes(room, is_exact=False)
+    beside = _copied_bytes(function) + row_bytes(function.results)
+    if needed <= room < beside + inner.nbytes:
+        needed = beside + max(map(_temporary_bytes, function.stages))
+    if needed > room:
+        raise TooLarge.needing(needed, device, advisor.of_start(max(inner.largest, run.largest)))
+
+
+def _copied_bytes(function: DrawFunction) -> int:
+    return sum(made_bytes(stage.constants) for stage in function.stages)
+
+
+def _temporary_bytes(stage: Traced) -> int:
+    def one_draw(*operands: jax.Array) -> list[jax.Array]:
+        return _upstream.evaluate_jaxpr(stage.jaxpr, *operands)
+
+    return scratch_bytes(one_draw, [var.aval for var in stage.jaxpr.invars])
+
+
+def _of_mapper(
+    mapper: Mapper, output: Output, exact: bool, advisor: Advisor, tracing_bytes: int = 0
+) -> Forecast:
     """It compiles a batch, and does not run it."""
     size = mapper.fit(output.placement.block_size, exact)
     count, threads = output.num_chains * output.num_draws, mapper.most_threads
@@ -22,11 +129,12 @@ def forecast(mapper: Mapper, output: Output, exact: bool) -> Forecast:
     if size < output.placement.block_size:  # smaller batches are gathered into a block
         held += output.block_bytes(output.placement.block_size)
     held += min(threads + 2, batches) * size * mapper.input_bytes
-    step = threads * temporary + mapper.copied_bytes
+    copied = _copied_bytes(mapper.function)
+    step = max(threads * temporary + copied, tracing_bytes)
     outlook, compiling = output.outlook(), compile_bytes(mapper.census.size, evaluates=False)
     # Stock holds all that it reads, all that the guide draws and all that it returns.
     stock = sum(site.stock_nbytes for site in outlook["sites"].values())
-    stock += count * (mapper.input_bytes + between // size) + compiling + mapper.copied_bytes
+    stock += count * (mapper.input_bytes + between // size) + compiling + copied
     stock += temporary * (count // size if mapper.vectorize else 1)
     blocks = threads + 1 + mapper.is_on_accelerator
     found = Forecast(
@@ -34,20 +142,14 @@ def forecast(mapper: Mapper, output: Output, exact: bool) -> Forecast:
         step_bytes=0 if mapper.is_on_accelerator else step,
         compile_bytes=compiling,
         device_bytes=step + threads * between + blocks * output.block_bytes(size),
-        stock_peak_bytes=stock,
+        stock_peak_bytes=max(stock, tracing_bytes + compiling),
         **outlook,
     )
     if output.by_workers:  # their memory cannot be seen from here
         return found
-    problems = memory_problems(found, mapper.device, _REMEDY, taken=mapper.copied_bytes)
-    return dataclasses.replace(found, problems=found.problems + problems)
-
-
-def refuse_if_hopeless(mapper: Mapper, output: Output, exact: bool) -> None:
-    """Raise if the host's memory must run out. An accelerator says so itself, and is retried."""
-    draws = output.placement.block_size if mapper.vectorize else 1
-    if mapper.is_on_accelerator or draws * mapper.census.intermediate_bytes <= available_memory():
-        return
-    found = forecast(mapper, output, exact)
-    if found.step_bytes + found.held_bytes > available_memory():
-        raise MemoryError(f"This prediction cannot finish, so it was not started.\n\n{found}")
+    width = size if mapper.vectorize else 1
+    advice = f"A batch holds {width:,} draws at once: pass parallel=False or a smaller batch_size."
+    advisor = dataclasses.replace(advisor, batch=Batch(width, advice))
+    largest = footprint(stage.jaxpr for stage in mapper.function.stages).largest
+    remedy = advisor.of_step(largest, found.device_bytes, free_bytes(mapper.device))
+    return found.with_problems(memory_problems(found, mapper.device, remedy, mapper.copied_bytes))

@@ -7,6 +7,7 @@ from numpyro.infer import log_likelihood as stock_log_likelihood
 from .. import _upstream
 from .._arrays.origin import Origin, remember
 from .._job.surroundings import in_force
+from .._map.function import DrawFunction
 from .._map.guard import Guard
 from .._map.likelihood import trace_likelihood
 from .._map.mapping import map_draws
@@ -16,6 +17,7 @@ from .._runtime.devices import move_to
 from .._runtime.options import Options
 from .._runtime.types import Arguments, Model
 from .._tracing.models import plate_dims
+from .forecast import refuse_before_tracing
 
 
 @stable
@@ -34,14 +36,29 @@ def log_likelihood(
     """
     arrays = as_dict(posterior_samples, group_by_chain=batch_ndims == 2)
     samples = Samples.of(arrays, batch_ndims)
-    guard = Guard(model, samples, redraw=None)
-    # Stock runs a lone draw eagerly.
-    if _upstream.is_tracing() or _upstream.runs_eagerly() or samples.count == 1:
+    guard, call = Guard(model, samples, redraw=None), Arguments(args, kwargs)
+
+    def as_stock(guard: Guard, call: Arguments) -> dict[str, Any]:
         return stock_log_likelihood(
-            guard, arrays, *args, parallel=parallel, batch_ndims=batch_ndims, **kwargs
+            guard, arrays, *call.args, parallel=parallel, batch_ndims=batch_ndims, **call.kwargs
         )
+
+    def trace(call: Arguments) -> DrawFunction:
+        own = Guard(model, samples, redraw=None)
+        if samples.count > 1:
+            return trace_likelihood(own, samples, call)
+        lone = as_stock(own, call)
+        return DrawFunction.of(lambda _: lone, {})
+
+    if _upstream.is_tracing() or _upstream.runs_eagerly():
+        return as_stock(guard, call)
+    if samples.count == 1:  # stock runs a lone draw eagerly
+        refuse_before_tracing(trace, model, call, None)
+        return as_stock(guard, call)
     with in_force(Options(), data=(args, kwargs)) as device:
-        function = trace_likelihood(guard, samples, move_to(Arguments(args, kwargs), device))
+        call = move_to(call, device)
+        refuse_before_tracing(trace, model, call, device)
+        function = trace_likelihood(guard, samples, call)
         mapped = map_draws(
             function,
             samples,

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -40,7 +41,7 @@ from .._tracing.compiling import ProgramCache
 from .._tracing.models import plate_dims
 from .destination import check_group, choose_target
 from .draw import OneDraw
-from .forecast import forecast, refuse_if_hopeless
+from .forecast import forecast, refuse_before_prediction, refuse_if_hopeless
 from .prediction import Prediction, TracedPrediction
 from .redrawing import Withholding, sites_below, without
 from .subject import subject_of
@@ -173,9 +174,9 @@ class BatchedPredictive(Predictive):
         require_model_arguments(self.model, Arguments(args, kwargs))
         samples = self._samples()
         with self._job(self._target, samples, Arguments(args, kwargs)) as job:
-            traced = self._prediction(job, samples, jax.random.key(0), args, kwargs).trace()
-            mapper, exact = traced.mapper(job, self._programs), self._batch_size is not None
-            return forecast(mapper, self._output(job, traced), exact)
+            prediction = self._prediction(job, samples, jax.random.key(0), args, kwargs)
+            output_of, exact = functools.partial(self._output, job), self._batch_size is not None
+            return forecast(prediction, job, output_of, self._programs, exact)
 
     def get_moments(self, group_by_chain: bool = False) -> dict[str, Moments]:
         """The mean and variance of each site that the latest call kept as `"moments"`."""
@@ -285,11 +286,13 @@ class BatchedPredictive(Predictive):
             parts = {"the model's arguments": draw.call, "the model": draw.model}
             work = PredictionWork(prediction, exact)
             job.hire(self._executor, work, parts | {"the guide": draw.guide}, draw.model)
+        if is_new and job.workers is None:
+            refuse_before_prediction(prediction, job.device)
         traced = prediction.trace()
         output = self._output(job, traced)
         mapper = traced.mapper(job, self._programs) if job.workers is None else None
         if is_new and mapper is not None:
-            refuse_if_hopeless(mapper, output, exact)
+            refuse_if_hopeless(prediction, mapper, output, exact)
         dims = {} if draw.many_params else plate_dims(traced.sites)
         try:
             info = {"facts": {"dims": dims}}

@@ -73,6 +73,12 @@ def made_bytes(constants: Sequence[Any]) -> int:
     return sum(Value.of(x).nbytes for x in unmade)
 
 
+def scratch_bytes(function: Callable[..., Any], avals: Sequence[Any]) -> int:
+    """XLA's own count of the temporaries of a function of arrays with these types."""
+    shapes = (jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals)
+    return temporary_bytes(compile_for(function, *shapes, quick=True))
+
+
 def ufunc_result(ufunc: np.ufunc, method: str, inputs: Sequence[Any]) -> Any:
     """The shape and the dtype of a result that can be larger than the operands; else `None`."""
     shapes = [x.shape if hasattr(x, "shape") else np.shape(x) for x in inputs]
@@ -94,7 +100,7 @@ class _Call(NamedTuple):
     number: int
     at_worst: int
     function: Callable[..., Any]
-    operands: list[Any]
+    avals: list[Any]
     key: Any
 
 
@@ -149,8 +155,7 @@ class DryRun(_upstream.Trace):
         for call in sorted(self._calls, key=self._at_worst, reverse=True):
             if self._at_worst(call) > peak:
                 if call.key not in temporaries:
-                    compiled = compile_for(call.function, *call.operands, quick=True)
-                    temporaries[call.key] = temporary_bytes(compiled)
+                    temporaries[call.key] = scratch_bytes(call.function, call.avals)
                 peak = max(peak, self._levels[call.number] + temporaries[call.key])
         return peak
 
@@ -190,9 +195,8 @@ class DryRun(_upstream.Trace):
             placeholder.life.last_use = number
         if inner.nbytes > _SLIGHT_BYTES:
             key = primitive, *map(id, bodies), *avals
-            shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
             function = _upstream.applying(primitive, params)
-            self._calls.append(_Call(number, inner.nbytes, function, shapes, key))
+            self._calls.append(_Call(number, inner.nbytes, function, avals, key))
 
         is_harmless = not effects and is_simple(primitive) and inner.is_simple
         # What is tiny is computed even after the allowance is spent, so that keys stay keys.
