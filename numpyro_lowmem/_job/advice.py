@@ -17,7 +17,6 @@ Shapes = dict[str, list[tuple[int, ...]]]
 
 # An axis that is shorter than this may have the length of an argument by chance.
 _LEAST_ROWS = 100
-# An array that is so many times the whole state is not made of the latents alone.
 _OVER_STATE = 4
 
 
@@ -61,7 +60,7 @@ class Advisor:
 
     def _of_one(self, largest: Value, shape: list[int], state_bytes: int) -> str:
         """`shape` is that of the largest array in one copy of the step."""
-        if self.model is None or largest.nbytes <= _OVER_STATE * state_bytes:
+        if self.model is None or is_of_state(largest, state_bytes):
             return self.otherwise
         shapes, long = self._shapes(), [n for n in shape if n >= _LEAST_ROWS]
         lengths = {own[0] for found in shapes.values() for own in found}
@@ -69,7 +68,7 @@ class Advisor:
         if long.count(rows) > 1:
             return f"{_described(largest)}: rows x rows. {_of_square(shapes, rows)}"
         if self.chunked is not None:
-            advice = f"{_of_chunks(self.chunked, rows)} {self.otherwise}"
+            advice = _of_chunks(self.chunked, rows, self.otherwise)
         elif rows:
             advice = f"{_of_rows(shapes, rows)} {self.for_rows}".rstrip()
         elif len(set(long)) < len(long):
@@ -87,6 +86,11 @@ class Advisor:
         return {name: list(_shapes_in(x)) for name, x in {**given, **self.call.kwargs}.items()}
 
 
+def is_of_state(largest: Value, state_bytes: int) -> bool:
+    """Whether the latents or the params can account for an array, whatever the data."""
+    return largest.nbytes <= _OVER_STATE * state_bytes
+
+
 def _described(largest: Value) -> str:
     return f"Its largest array has shape {largest.shape}, {format_bytes(largest.nbytes)}"
 
@@ -100,12 +104,12 @@ def _of_rows(shapes: Shapes, rows: int) -> str:
     )
 
 
-def _of_chunks(model: Chunked, rows: int) -> str:
+def _of_chunks(model: Chunked, rows: int, otherwise: str) -> str:
     """`rows` is their number if the largest array has them all, and else 0."""
     if model.size is not None and model.size >= rows:
         return f"The model takes {model.size:,} rows at once: give chunked a smaller size=."
     if not rows:
-        return "If that is of one chunk, give chunked a smaller size=."
+        return f"If that is of one chunk, give chunked a smaller size=. {otherwise}"
     return (
         "That has all the rows, though the model is chunked. Pass the rows as memory maps, which "
         "are read in pieces, and keep no site that has a value for each."

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
+from numpyro.distributions import Distribution
 from numpyro.primitives import Messenger
 
 from .. import _upstream
@@ -135,7 +136,24 @@ class _Alone(Messenger):
 
 
 @contextlib.contextmanager
-def _dry(run: DryRun, numpy_allowance: int) -> Iterator[None]:
-    with warnings.catch_warnings(), _Alone(), watching(run, numpy_allowance), run.running():
-        warnings.simplefilter("ignore")  # the real call gives them
+def _large_arguments_unchecked() -> Iterator[None]:
+    """NumPyro's checks fold their constants: for a Cholesky factor, several of its own size."""
+    usual = Distribution.validate_args
+
+    def validate_args(self: Distribution, strict: bool = True) -> None:
+        if all(Value.of(x).nbytes < MiB for x in self.get_args().values()):
+            usual(self, strict)
+
+    Distribution.validate_args = validate_args
+    try:
         yield
+    finally:
+        Distribution.validate_args = usual
+
+
+@contextlib.contextmanager
+def _dry(run: DryRun, numpy_allowance: int) -> Iterator[None]:
+    with warnings.catch_warnings(), _Alone(), _large_arguments_unchecked():
+        warnings.simplefilter("ignore")  # the real call gives them
+        with watching(run, numpy_allowance), run.running():
+            yield

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+from numpyro.infer import SA
 
 from .._collect.output import Output
 from .._job.advice import Advisor, Batch
@@ -27,6 +28,10 @@ _REMEDY = (
 _FOR_DENSE_MASS = (
     "A dense mass matrix grows with the square of the latents: pass dense_mass=False, or name a "
     'few small sites, as in dense_mass=[("a", "b")].'
+)
+_FOR_SA = (
+    "SA keeps adapt_state_size points, by default twice as many as there are latents: pass a "
+    "smaller adapt_state_size with dense_mass=False, or use NUTS."
 )
 
 
@@ -121,10 +126,11 @@ def _advisor(request: Request, state: KernelState | None = None) -> Advisor:
     advice = f'The step holds {chains.width:,} chains at once: use chain_method="sequential".'
     # Without a state, the dry run has broken off.
     is_dense = has_dense_mass(request.kernel) and (state is None or _is_mostly_square(state))
+    otherwise = _FOR_DENSE_MASS if is_dense else _REMEDY
     return Advisor(
         model=request.model,
         call=request.call,
-        otherwise=_FOR_DENSE_MASS if is_dense else _REMEDY,
+        otherwise=_FOR_SA if isinstance(request.kernel, SA) else otherwise,
         batch=Batch(chains.width, advice),
     )
 

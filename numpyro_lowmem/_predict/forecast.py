@@ -38,9 +38,11 @@ def forecast(
 
     def size(run: DryRun | None, call: Arguments) -> Forecast:
         traced = _with_call(prediction, call).trace()
-        if run is not None and prediction.samples.count == 1:
-            _require_room_for_a_draw(traced.function, run, advisor, job.device)
-        peak = 0 if run is None else run.peak_bytes(free_bytes(job.device), is_exact=True)
+        if run is None:
+            return _of_mapper(traced.mapper(job, cache), output_of(traced), exact, advisor)
+        peak = run.peak_bytes(room := free_bytes(job.device or run.device), is_exact=True)
+        if peak > room:
+            raise TooLarge.needing(peak, job.device or run.device, advisor.of_start(run.largest))
         return _of_mapper(traced.mapper(job, cache), output_of(traced), exact, advisor, peak)
 
     return foresee(size, advisor, job.device, (draw.guide, draw.params)) or size(None, draw.call)

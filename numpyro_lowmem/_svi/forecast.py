@@ -10,7 +10,7 @@ from numpyro.infer import SVI
 from numpyro.infer.autoguide import AutoDiagonalNormal, AutoMultivariateNormal
 from numpyro.infer.svi import SVIState
 
-from .._job.advice import Advisor, Batch
+from .._job.advice import Advisor, Batch, is_of_state
 from .._job.rehearsal import TooLarge, foresee, is_in_doubt, require_room
 from .._lowrank import rank as ranks
 from .._runtime.budget import available_memory
@@ -38,7 +38,7 @@ from .untouched import GuidesLeftAsFound
 
 _KEPT_AS = "with its optimiser state"
 _FOR_PARAMS = (
-    "Use a guide with fewer params, such as AutoNormal or AutoLowRank in place of a dense one, or "
+    "Use a guide with fewer params, such as AutoNormal, or AutoLowRank with a small rank, or "
     "minibatches with `fit`."
 )
 # Beside the state and its copy, stock's step holds the scaled factor and its gradients.
@@ -68,10 +68,12 @@ def forecast(svi: SVI, call: Arguments, device: Device | None) -> Forecast:
             return dense
         with ranks.holding_factors(None):
             start = _start(bare, None, run, call, device, is_exact=True)
+        if not is_of_state(start.largest, start.state_bytes):  # or the table has the cause
+            _require_room_for(start, advisor, device or run.device)
         return _of_step(bare, call, device, start)
 
-    bare = _without_static_kwargs(svi)
-    found = foresee(size, advisor_of(svi, call), device, (svi.guide, svi.loss))
+    bare, advisor = _without_static_kwargs(svi), advisor_of(svi, call)
+    found = foresee(size, advisor, device, (svi.guide, svi.loss))
     return found or _of_dense_guide(svi, call, device) or _of_step(svi, call, device, _Start())
 
 
@@ -84,10 +86,8 @@ def refuse_before_init(
         if (found := _of_dense_guide(bare, call, device)) is None:
             with ranks.holding_factors(factors_held(svi)):  # a low-rank guide refuses for itself
                 start = _start(bare, init_params, run, call, device, is_exact=False)
+            _require_room_for(start, advisor, device or run.device)
             room = free_bytes(device or run.device)
-            if start.peak_bytes > room:
-                remedy = advisor.of_start(start.largest, start.state_bytes)
-                raise TooLarge.needing(start.peak_bytes, device or run.device, remedy)
             if not (takes_steps and is_in_doubt(start.peak_bytes * _particles(svi), room)):
                 return
             # A bound was enough so far, and the start is known to fit.
@@ -145,6 +145,12 @@ def _start(
         kept = run.alive_bytes
     peak = run.peak_bytes(free_bytes(device or run.device), is_exact)
     return _Start(peak, kept, run.largest, state_bytes)
+
+
+def _require_room_for(start: _Start, advisor: Advisor, device: Device | None) -> None:
+    if start.peak_bytes > free_bytes(device):
+        remedy = advisor.of_start(start.largest, start.state_bytes)
+        raise TooLarge.needing(start.peak_bytes, device, remedy)
 
 
 def _first_state(twin: SVI, call: Arguments) -> Any:
