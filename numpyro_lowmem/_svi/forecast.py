@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 from numpyro.infer import SVI
-from numpyro.infer.autoguide import AutoDiagonalNormal, AutoMultivariateNormal
+from numpyro.infer.autoguide import AutoDiagonalNormal, AutoGuideList, AutoMultivariateNormal
 from numpyro.infer.svi import SVIState
 
 from .._job.advice import Advisor, Batch, is_of_state
@@ -26,7 +26,7 @@ from .._runtime.hardware import free_bytes, is_accelerator
 from .._runtime.messages import LowMemWarning
 from .._runtime.sizes import format_bytes
 from .._runtime.timing import Stopwatch
-from .._runtime.types import Arguments, Device, PyTree
+from .._runtime.types import Arguments, Device, Model, PyTree
 from .._tracing.compiling import ProgramCache
 from .._tracing.dry_run import DryRun, made_bytes
 from .._tracing.liveness import Value
@@ -96,7 +96,7 @@ def refuse_before_init(
             raise TooLarge(found)
 
     bare, advisor = _without_static_kwargs(svi), advisor_of(svi, call)
-    is_dense = isinstance(svi.guide, AutoMultivariateNormal)
+    is_dense = bool(_dense_parts(svi.guide))
     require_room(check, advisor, device, (svi.guide, svi.loss, init_params), always=is_dense)
 
 
@@ -160,14 +160,23 @@ def _first_state(twin: SVI, call: Arguments) -> Any:
 
 def _of_dense_guide(svi: SVI, call: Arguments, device: Device | None) -> Forecast | None:
     """The forecast for a dense guide that is too large to trace, and `None` for any other."""
-    if not isinstance(svi.guide, AutoMultivariateNormal):
-        return None
-    twin = copy.copy(svi)
-    twin.guide = AutoDiagonalNormal(svi.guide.model)
-    with GuidesLeftAsFound():
-        params = jax.eval_shape(lambda: svi.optim.get_params(_first_state(twin, call).optim_state))
-    loc = params["auto_loc"]
-    return _dense_estimate(svi, loc, device) if loc.size > _MOST_DENSE_LATENTS else None
+
+    def mean_of(part: AutoMultivariateNormal) -> Any:
+        twin = copy.copy(svi)
+        twin.guide = AutoDiagonalNormal(part.model)
+        with GuidesLeftAsFound():
+            state = jax.eval_shape(lambda: _first_state(twin, call).optim_state)
+        return jax.eval_shape(svi.optim.get_params, state)["auto_loc"]
+
+    for part in _dense_parts(svi.guide):
+        if (loc := mean_of(part)).size > _MOST_DENSE_LATENTS:
+            return _dense_estimate(svi, part.prefix, loc, device)
+    return None
+
+
+def _dense_parts(guide: Model) -> list[AutoMultivariateNormal]:
+    parts = guide if isinstance(guide, AutoGuideList) else [guide]
+    return [part for part in parts if isinstance(part, AutoMultivariateNormal)]
 
 
 def _of_step(svi: SVI, call: Arguments, device: Device | None, start: _Start) -> Forecast:
@@ -236,13 +245,13 @@ def _of_step(svi: SVI, call: Arguments, device: Device | None, start: _Start) ->
     return _with_rank(found, svi, name, params[name], device, other)
 
 
-def _dense_estimate(svi: SVI, loc: Any, device: Device | None) -> Forecast:
+def _dense_estimate(svi: SVI, prefix: str, loc: Any, device: Device | None) -> Forecast:
     square = loc.size**2 * loc.dtype.itemsize
     own, dtype = factors_held(svi) * square // 2, str(loc.dtype)
     site = SiteForecast((loc.size * (loc.size + 1) // 2,), dtype, _KEPT_AS, own, own)
     step = own + _DENSE_TEMPORARY_SQUARES * square
     found = Forecast(
-        {f"{svi.guide.prefix}_scale_tril": site},
+        {f"{prefix}_scale_tril": site},
         held_bytes=0,
         step_bytes=0 if is_accelerator(device) else step,
         compile_bytes=compile_bytes(0) + _DENSE_TRACING_BYTES * loc.size**2,
