@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
+import jax
 from numpyro.distributions import Distribution
 from numpyro.primitives import Messenger
 
@@ -15,7 +16,8 @@ from .._runtime.hardware import free_bytes, is_accelerator
 from .._runtime.sizes import MiB
 from .._runtime.types import Arguments, Device
 from .._tracing.dry_run import DryRun
-from .._tracing.liveness import Value
+from .._tracing.jaxprs import AnyJaxpr
+from .._tracing.liveness import Value, footprint
 from .._tracing.reach import may_be_large
 from .._tracing.undoing import left_as_found
 from .._tracing.watching import watched, watching
@@ -86,6 +88,21 @@ def require_room(
             _rehearse(check, advisor, device, uses, _CHECK_ALLOWANCE)
         except TooLarge as error:
             raise refusal(error.forecast) from None
+
+
+@contextlib.contextmanager
+def compiling_step(
+    jaxpr: AnyJaxpr, advisor: Advisor, device: Device | None, state_bytes: int
+) -> Iterator[None]:
+    """XLA rejects some steps for their size alone, as when a scatter has 2**31 indices."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError:
+        step, room = footprint([jaxpr]), free_bytes(device)
+        if step.largest.nbytes <= room:
+            raise
+        remedy = advisor.of_step(step.largest, step.nbytes, room, state_bytes)
+        raise TooLarge.needing(step.nbytes, device, remedy) from None
 
 
 def is_in_doubt(start_bytes: int, room: int) -> bool:

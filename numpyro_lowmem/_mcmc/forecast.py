@@ -8,7 +8,7 @@ from numpyro.infer import SA
 from .._collect.output import Output
 from .._job.advice import Advisor, Batch
 from .._job.job import Job
-from .._job.rehearsal import TooLarge, foresee, is_in_doubt, refusal, require_room
+from .._job.rehearsal import TooLarge, compiling_step, foresee, is_in_doubt, refusal, require_room
 from .._runtime.budget import available_memory
 from .._runtime.forecast import Forecast, compile_bytes, memory_problems, tree_bytes
 from .._runtime.hardware import free_bytes, is_accelerator
@@ -143,7 +143,9 @@ def _is_mostly_square(state: KernelState) -> bool:
 def _of_program(program: Program, output: Output, start: _Start | None = None) -> Forecast:
     """It compiles the advance, and neither calls it nor makes its block."""
     chains, rows = program.request.chains, program.rows(output, output.placement.block_size)
-    temporary = program.compile(rows).temporary_bytes
+    advisor = _advisor(program.request, program.state)
+    with compiling_step(program.step.jaxpr, advisor, program.device, program.state_bytes):
+        temporary = program.compile(rows).temporary_bytes
     threads, _ = program.threads(output, temporary)
     data = program.data_bytes
     # Each lane has a state, each call makes another, and `last_state` stacks them all at the end.
@@ -177,7 +179,6 @@ def _of_program(program: Program, output: Output, start: _Start | None = None) -
     )
     if output.by_workers:  # their memory cannot be seen from here
         return found
-    advisor = _advisor(program.request, program.state)
     sizes = found.device_bytes, free_bytes(program.device), program.state_bytes
     if start is not None and starting > step:
         remedy = _of_large_start(advisor, start.largest, *sizes)

@@ -114,7 +114,8 @@ def _temporary_bytes(stage: Traced) -> int:
     def one_draw(*operands: jax.Array) -> list[jax.Array]:
         return _upstream.evaluate_jaxpr(stage.jaxpr, *operands)
 
-    return scratch_bytes(one_draw, [var.aval for var in stage.jaxpr.invars])
+    avals = [var.aval for var in stage.jaxpr.invars]
+    return scratch_bytes(one_draw, avals, footprint([stage.jaxpr]).nbytes)
 
 
 def _of_mapper(

@@ -13,6 +13,7 @@ from jax.stages import Compiled
 from numpyro.infer.svi import SVIState
 
 from .._job.advice import Advisor
+from .._job.rehearsal import compiling_step
 from .._runtime.budget import available_memory, release_freed_memory, require_memory
 from .._runtime.devices import device_of, move_to, placed_as
 from .._runtime.forecast import temporary_bytes, tree_bytes
@@ -204,7 +205,9 @@ class Loop:
         shapes, structure = jax.tree.flatten((self.shapes, self._stack))
         inputs = (*shapes, structure, *placed, self.device)
         key = program_key(self.step_traced), self.rules, self.factor_shape, inputs
-        compiled = self._cache.get(key, self._build)
+        jaxpr, state_bytes = self.step_traced.jaxpr, tree_bytes(self.shapes)
+        with compiling_step(jaxpr, self._advisor, self.device, state_bytes):
+            compiled = self._cache.get(key, self._build)
         release_freed_memory()
         return compiled
 

@@ -73,10 +73,13 @@ def made_bytes(constants: Sequence[Any]) -> int:
     return sum(Value.of(x).nbytes for x in unmade)
 
 
-def scratch_bytes(function: Callable[..., Any], avals: Sequence[Any]) -> int:
+def scratch_bytes(function: Callable[..., Any], avals: Sequence[Any], at_worst: int) -> int:
     """XLA's own count of the temporaries of a function of arrays with these types."""
     shapes = (jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals)
-    return temporary_bytes(compile_for(function, *shapes, quick=True))
+    try:
+        return temporary_bytes(compile_for(function, *shapes, quick=True))
+    except jax.errors.JaxRuntimeError:  # it rejects some operations for their size alone
+        return at_worst
 
 
 def ufunc_result(ufunc: np.ufunc, method: str, inputs: Sequence[Any]) -> Any:
@@ -155,7 +158,7 @@ class DryRun(_upstream.Trace):
         for call in sorted(self._calls, key=self._at_worst, reverse=True):
             if self._at_worst(call) > peak:
                 if call.key not in temporaries:
-                    temporaries[call.key] = scratch_bytes(call.function, call.avals)
+                    temporaries[call.key] = scratch_bytes(call.function, call.avals, call.at_worst)
                 peak = max(peak, self._levels[call.number] + temporaries[call.key])
         return peak
 

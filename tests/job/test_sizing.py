@@ -1,0 +1,200 @@
+"""A step is sized before anything of it is allocated. What is too large here takes terabytes."""
+
+import contextlib
+import functools
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.infer import HMC, MCMC, NUTS, SVI, DiscreteHMCGibbs, Trace_ELBO
+from numpyro.infer.autoguide import AutoDelta, AutoGuideList, AutoMultivariateNormal
+
+from numpyro_lowmem import BatchedPredictive, LowMemMCMC, LowMemSVI, chunked, log_likelihood
+from numpyro_lowmem._job import rehearsal
+from numpyro_lowmem._runtime import forecast, hardware
+from numpyro_lowmem._runtime.sizes import GiB, MiB
+from numpyro_lowmem._tracing.dry_run import DryRun
+from tests.support import KEY, assert_identical, assert_same_run
+
+ROWS, CLASSES = 500_000, 1_000_000
+X, Y = np.ones(ROWS, np.float32), np.zeros(ROWS, np.float32)
+
+
+def crowded(x, y=None):
+    scores = (numpyro.sample("w", dist.Normal()) * x)[:, None] * jnp.arange(CLASSES)
+    numpyro.sample("y", dist.Normal(jax.nn.logsumexp(scores, 1)), obs=y)
+
+
+def line(x, y=None):
+    with numpyro.plate("rows", len(x)):
+        numpyro.sample("y", dist.Normal(x * numpyro.param("slope", 1.0)), obs=y)
+
+
+def switched(x, y):
+    crowded(x * numpyro.sample("on", dist.Bernoulli(0.5)), y)
+
+
+def sampler(kernel, cls=LowMemMCMC, **settings):
+    return cls(kernel, num_warmup=0, num_samples=2, progress_bar=False, **settings)
+
+
+def fitter(model, guide=None, cls=LowMemSVI, particles=1):
+    return cls(model, guide or AutoDelta(model), numpyro.optim.SGD(1e-4), Trace_ELBO(particles))
+
+
+def advice(subject, *data):
+    """That of the forecast, after checking that the call is refused with the same."""
+    (problem,) = subject.forecast(*data).problems
+    remedy = problem.partition("is free. ")[2]
+    steps = [1] if isinstance(subject, LowMemSVI) else []
+    with pytest.raises(MemoryError, match="not started") as refusal:
+        getattr(subject, "run", subject)(KEY, *steps, *data)
+    assert remedy in str(refusal.value)
+    return remedy
+
+
+@pytest.mark.parametrize(
+    "subject",
+    [
+        lambda: sampler(NUTS(crowded)),
+        lambda: sampler(DiscreteHMCGibbs(NUTS(switched))),
+        lambda: fitter(crowded),
+    ],
+    ids=["NUTS", "Gibbs", "SVI"],
+)
+def test_too_many_rows_are_refused_with_the_arguments_to_chunk(subject):
+    assert 'chunked(model, rows=("x", "y"))' in advice(subject(), X, Y)
+
+
+@pytest.mark.parametrize("draws", [1, 2])
+def test_so_are_a_prediction_and_a_log_likelihood(draws):
+    samples = {"w": np.ones(draws, np.float32)}
+    assert 'rows=("x",)' in advice(BatchedPredictive(crowded, samples), X)
+    with pytest.raises(MemoryError, match=r'rows=\("x", "y"\)'):
+        log_likelihood(crowded, samples, X, y=Y)
+
+
+def test_so_are_init_and_a_fit_on_batches():
+    with pytest.raises(MemoryError, match="all 500,000 rows"):
+        fitter(crowded).init(KEY, X, Y)
+    with pytest.raises(MemoryError, match="all 250,000 rows.*batch_size"):
+        fitter(crowded).fit(KEY, 1, batches={"x": X, "y": Y}, batch_size=ROWS // 2)
+
+
+def test_a_broadcast_is_named_though_numpy_would_compute_it():
+    def model(column, flat):
+        numpyro.sample("y", dist.Normal(numpyro.sample("w", dist.Normal())), obs=column - flat)
+
+    remedy = advice(fitter(model), X[:, None], Y)
+    assert "rows x rows. A column in column" in remedy and "a flat array in flat" in remedy
+
+
+def test_a_covariance_of_the_rows_is_never_made(monkeypatch):
+    def model(x):
+        factor = numpyro.param("scale", 1.0) * jnp.eye(len(x))
+        numpyro.sample("y", dist.MultivariateNormal(scale_tril=factor), obs=x)
+        reached.append(True)
+
+    reached = []
+    monkeypatch.setattr(rehearsal, "left_as_found", lambda *_: contextlib.nullcontext())
+    assert "rows x rows" in advice(fitter(model, lambda x: None), X)
+    assert reached  # NumPyro's check of the factor did not run out of memory
+
+
+def test_the_particles_are_named_where_one_would_fit():
+    def model(x):  # the gradient of a sort is a scatter, which XLA may reject at this size
+        numpyro.factor("y", jnp.sort(numpyro.sample("w", dist.Normal()) * x)[0])
+
+    def guide(x):
+        numpyro.sample("w", dist.Uniform(0, numpyro.param("most", 1.0)))
+
+    assert "1,000,000 particles" in advice(fitter(model, guide, particles=10**6), X)
+
+
+def test_a_dense_guide_is_named_inside_a_list_of_guides():
+    def model():
+        numpyro.sample("w", dist.Normal().expand([1000, 1000]).to_event())
+
+    guide = AutoGuideList(model)
+    guide.append(AutoMultivariateNormal(model))
+    assert "dense guide" in advice(fitter(model, guide))
+
+
+def test_a_chunk_that_is_too_large_is_named():
+    model = chunked(crowded, rows=("x", "y"), size=ROWS // 2)
+    assert "250,000 rows at once: give chunked a smaller size=" in advice(fitter(model), X, Y)
+
+
+def test_rows_that_are_streamed_are_not_counted(tmp_path, monkeypatch):
+    for module in (forecast, hardware):
+        monkeypatch.setattr(module, "available_memory", lambda: GiB)
+    rows = np.memmap(tmp_path / "rows", np.float64, "w+", shape=200_000_000)  # a sparse file
+    model = chunked(line, rows=("x", "y"))
+    assert not fitter(line, lambda x, y: None).forecast(rows, rows).fits
+    found = fitter(lambda x, y: model(x, y), lambda x, y: None).forecast(rows, rows)
+    assert found.fits and found.step_bytes < 100 * MiB
+
+
+def test_a_dry_run_counts_what_is_alive_at_once_and_computes_only_what_is_small():
+    @jax.custom_jvp
+    def double(x):
+        return x + x
+
+    double.defjvps(lambda tangent, *_: 2 * tangent)
+    run, terabyte = DryRun(allowance=MiB), 4 * 500_000**2
+    with run.running():
+        assert float(jnp.ones(3).sum()) == 3
+        large = jnp.ones((500_000, 500_000))
+        for _ in range(20):
+            large = double(large)
+    assert run.largest.shape == (500_000, 500_000)
+    assert run.least_bytes == pytest.approx(2 * terabyte, rel=1e-6)
+
+
+def stateful_model():
+    """It keeps arrays that it makes in its first call, and draws from NumPy in each."""
+    rng, kept = np.random.default_rng(0), types.SimpleNamespace()
+    weights = functools.cache(lambda: jnp.full(300_000, 1e-6))
+    calls = 0
+
+    def model():
+        nonlocal calls
+        calls += 1
+        if not hasattr(kept, "x"):
+            kept.x = jnp.ones(300_000)
+        mean = weights() @ kept.x + rng.normal() + calls
+        numpyro.sample("w", dist.Normal(mean))
+
+    return model
+
+
+@pytest.fixture
+def few_values(monkeypatch):
+    """The dry run of a call gives placeholders for the arrays of `stateful_model`."""
+    monkeypatch.setattr(rehearsal, "_CHECK_ALLOWANCE", MiB)
+
+
+def test_a_rehearsed_run_finds_the_model_as_stock_does(few_values):
+    ours, stock = (
+        sampler(HMC(stateful_model(), num_steps=1, trajectory_length=None), cls)
+        for cls in (LowMemMCMC, MCMC)
+    )
+    ours.run(KEY), stock.run(KEY)
+    assert_same_run(ours, stock)
+
+
+def test_a_rehearsed_init_finds_a_guide_of_the_users_as_stock_does(few_values):
+    class Guide:
+        start = None
+
+        def __call__(self):
+            if self.start is None:
+                self.start = jax.random.uniform(numpyro.prng_key())
+            numpyro.sample("w", dist.Delta(numpyro.param("at", self.start)))
+
+    ours, stock = (fitter(stateful_model(), Guide(), cls) for cls in (LowMemSVI, SVI))
+    assert_identical(ours.init(KEY), stock.init(KEY))
