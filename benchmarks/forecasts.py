@@ -38,6 +38,15 @@ JOBS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "low-rank guide": ("low rank", 1_000_000, {"rank": 64}),
     "low-rank guide, large": ("low rank", 2_000_000, {"rank": 128}),
     "mean-field guide": ("mean field", 10_000_000, {}),
+    "crowd, 300,000 rows": ("crowd", 300_000, {"num_samples": 2, "num_warmup": 2}),
+    "crowd, 1,000,000 rows": ("crowd", 1_000_000, {"num_samples": 2, "num_warmup": 2}),
+    "crowd, a fit": ("crowd fit", 1_000_000, {}),
+}
+# These are only forecast: each needs 60 GiB or more.
+HOPELESS: dict[str, tuple[str, int, dict[str, Any]]] = {
+    "crowd in full, NUTS": ("crowd", 20_000_000, {}),
+    "crowd in full, a fit": ("crowd fit", 20_000_000, {}),
+    "crowd in full, a prediction": ("crowd prediction", 20_000_000, {"num_samples": 10}),
 }
 
 
@@ -46,7 +55,7 @@ def _build(kind: str, size: int, settings: dict[str, Any]) -> tuple[Any, tuple[A
     import numpyro.distributions as dist
     from numpyro.infer import NUTS, Trace_ELBO, autoguide
 
-    from examples import cohort
+    from examples import cohort, crowd
     from numpyro_lowmem import AutoLowRank, BatchedPredictive, LowMemMCMC, LowMemSVI
 
     def normal() -> None:
@@ -62,9 +71,15 @@ def _build(kind: str, size: int, settings: dict[str, Any]) -> tuple[Any, tuple[A
     if kind in ("low rank", "mean field"):
         guide = (AutoLowRank if kind == "low rank" else autoguide.AutoNormal)(normal, **settings)
         return LowMemSVI(normal, guide, numpyro.optim.Adam(0.01), Trace_ELBO()), ()
+    if kind == "crowd prediction":
+        return BatchedPredictive(crowd.model, **settings), crowd.make_data(size)[:1]
+    if kind == "crowd fit":
+        guide, optimiser = autoguide.AutoNormal(crowd.model), numpyro.optim.Adam(0.01)
+        return LowMemSVI(crowd.model, guide, optimiser, Trace_ELBO()), crowd.make_data(size)
     model, data = normal, ()
-    if kind == "cohort":
-        model, data = cohort.model, cohort.make_data(size)
+    if kind in ("cohort", "crowd"):
+        workload = cohort if kind == "cohort" else crowd
+        model, data = workload.model, workload.make_data(size)
     elif kind == "regression":
         x = np.random.default_rng(0).standard_normal((size, 100), np.float32)
         model, data = regression, (x, x[:, 0].copy())
@@ -77,7 +92,7 @@ def job(folder: Path, name: str, shrink: int, forecasts: bool) -> Iterator[Any]:
 
     from numpyro_lowmem import BatchedPredictive, LowMemSVI, options
 
-    kind, size, settings = JOBS[name]
+    kind, size, settings = (JOBS | HOPELESS)[name]
     if settings.get("store"):
         settings = {**settings, "store": folder / "run.zarr"}
     warnings.simplefilter("ignore")
@@ -87,7 +102,7 @@ def job(folder: Path, name: str, shrink: int, forecasts: bool) -> Iterator[Any]:
     if forecasts:
         found = subject.forecast(*data)
         parts = ("peak", "held", "step", "compile", "disk")
-        yield {part: getattr(found, f"{part}_bytes") / MiB for part in parts}
+        yield {part: getattr(found, f"{part}_bytes") / MiB for part in parts} | {"fits": found.fits}
     key = jax.random.key(0)
     if isinstance(subject, BatchedPredictive):
         result = subject(key, *data)
@@ -117,3 +132,10 @@ def suite(session: Session) -> None:
             session.judge(
                 f"{what}: net peak / (budget + step + compilation)", real.net / allowed, 1
             )
+    for name in HOPELESS:
+        contender = {name: {"name": name, "shrink": session.size(1, 200), "forecasts": True}}
+        (told,) = session.measure("forecasts:job", contender, 1).values()
+        what = f"{name} ({told.extra['peak'] / 1024:.0f} GiB)"
+        session.judge(f"{what}: said to fit", told.extra["fits"], 0)
+        session.judge(f"{what}: the forecast's own net peak, MiB", told.net, 300)
+        session.judge(f"{what}: the forecast's own seconds", told.wall, 10)
