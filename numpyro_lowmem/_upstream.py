@@ -415,6 +415,11 @@ def sums_out(frame: FrameType | None) -> bool:
     return names == (f"{module}._enum_log_density", f"{module}.log_density")
 
 
+def predicts(frame: FrameType | None) -> bool:
+    """Whether this is stock's prediction of one draw."""
+    return _name_of(frame) == "numpyro.infer.util.single_prediction"
+
+
 def asker_of_trace(frame: FrameType | None) -> FrameType | None:
     """The call that asked for the trace which is being recorded in `frame`."""
     while frame and _name_of(frame) != "numpyro.handlers.get_trace":

@@ -14,6 +14,7 @@ from jax import lax
 from .._runtime.types import PyTree, Shape
 from .._tracing.compiling import ProgramCache
 from .._tracing.identity import has_own_rules, program_key
+from .._tracing.jaxprs import variables
 from .._tracing.traced import Traced
 from .hoisting import hoisted
 from .loop import Columns, Loop, Sum, totals
@@ -95,7 +96,10 @@ class Passes:
         if not any(has_own_rules(trace.jaxpr) for trace in traces):
             places = tuple((n, place_of(array)) for n, array in loop.stored.items())
             key = tuple(map(program_key, traces)), self.rows.count, self.size, places, axes
-            program = self.cache.get((key, finish, settings), lambda: program)
+            # A trace from outside `pmap` has another mesh than one from inside.
+            kinds = tuple(v.aval for trace in traces for v in variables(trace.jaxpr)[1])
+            mesh = jax.sharding.get_abstract_mesh()
+            program = self.cache.get((key, kinds, mesh, finish, settings), lambda: program)
         held = {n: columns[n] for n in used if not are_read[n]}
         return program([trace.constants for trace in traces], held, [array for array, _ in along])  # type: ignore[no-any-return]
 

@@ -50,6 +50,7 @@ class _Relay(OwnSites):
         self._wholes: list[tuple[Any, Any]] = []
         self._shared_latents: set[str] = set()
         asker = _upstream.asker_of_trace(sys._getframe())
+        self._is_prediction = _upstream.predicts(asker)
         self._is_added_up = _upstream.only_adds_up(asker) or _upstream.sums_out(asker)
 
     def whole(self, few: Any) -> Any:
@@ -61,11 +62,11 @@ class _Relay(OwnSites):
     def before(self, site: Site) -> None:
         key, plan = key_of(site), self._record.plan
         if key[0] == "plate" and key[1] in plan.plates:
-            site["stop"] = True
             self._send_plate(site)
-        elif key in plan.sites:
             site["stop"] = True
+        elif key in plan.sites:
             self._send(key, site)
+            site["stop"] = True
 
     def after(self, key: SiteKey, site: Site) -> None:
         plan = self._record.plan
@@ -105,7 +106,10 @@ class _Relay(OwnSites):
     def _own_value(self, key: SiteKey, site: Site) -> Any:
         planned = self._record.plan.sites[key]
         if planned.shape.column is not None:
-            return self._record.setting.rows.columns[planned.shape.column]
+            column = self._record.setting.rows.columns[planned.shape.column]
+            # A prediction returns the observed values too, and JAX cannot take a store's.
+            if isinstance(column, np.ndarray | jax.Array) or not self._is_prediction:
+                return column
         if planned.is_shared("value"):
             return site["value"]
         if planned.shape.event_shape == (0,):  # that of a factor
