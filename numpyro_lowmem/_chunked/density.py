@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._tracing.sites import Site, SiteKey, log_prob_of
 from .record import Record
-from .sites import Site, SiteKey, log_prob_of
 
 
 class Density:

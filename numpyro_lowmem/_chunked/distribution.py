@@ -10,9 +10,9 @@ from numpyro.distributions import Distribution
 
 from .. import _upstream
 from .._runtime.types import PRNGKey
+from .._tracing.sites import Site, SiteKey
 from .density import Density
 from .record import Record
-from .sites import Site, SiteKey
 
 
 class RowDistribution(Distribution):

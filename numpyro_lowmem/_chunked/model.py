@@ -19,7 +19,7 @@ from .._runtime.stored_arrays import is_stored
 from .._runtime.types import Arguments, Model
 from .._tracing.compiling import ProgramCache
 from .passes import Passes
-from .plan import Plan, planned
+from .plan import FEW, Plan, planned
 from .reading import streamed
 from .record import Record
 from .relay import relayed
@@ -76,11 +76,15 @@ class Chunked:
     def on(self, rows: Rows) -> Any:
         """Run the model."""
         setting, plan = self.plan(rows)
-        size = default_size(plan) if self.size is None else max(self.size, 2)
-        return relayed(Record(setting, plan, Passes(rows, size, self._cache)))
+        return relayed(Record(setting, plan, self._passes(rows, plan)))
 
     def plan(self, rows: Rows) -> tuple[Setting, Plan]:
-        return planned(Setting.here(self.model, rows), self._cache)
+        setting = Setting.here(self.model, rows)
+        return planned(setting, self._cache, lambda plan: self._passes(rows, plan).lengths)
+
+    def _passes(self, rows: Rows, plan: Plan) -> Passes:
+        size = default_size(plan) if self.size is None else max(self.size, FEW)
+        return Passes(rows, size, self._cache)
 
     @property
     def _cache(self) -> ProgramCache[Any]:

@@ -13,11 +13,7 @@ from numpyro import handlers
 from numpyro.distributions import ExpandedDistribution
 
 from .._runtime.types import PyTree
-from .._tracing.traced import Traced
-from . import refusals
-from .reading import read
-from .setting import Setting, inner_mask
-from .sites import (
+from .._tracing.sites import (
     OwnSites,
     Site,
     SiteKey,
@@ -27,6 +23,10 @@ from .sites import (
     log_prob_of,
     support_of,
 )
+from .._tracing.traced import Traced
+from . import refusals
+from .reading import read
+from .setting import Setting, inner_mask
 
 RETURNED: SiteKey = ("return", None)
 
@@ -84,6 +84,10 @@ class Outline:
 
         mark = jax.ShapeDtypeStruct((), jnp.result_type(float))
         return cls(Traced.of(arrays, mark, setting.rows.shapes(count)), parts, sites, plates)
+
+    def only(self, numbers: Sequence[int]) -> "Outline":
+        parts = [self.parts[number] for number in numbers]
+        return dataclasses.replace(self, traced=self.traced.only(numbers), parts=parts)
 
 
 class _Survey(OwnSites):

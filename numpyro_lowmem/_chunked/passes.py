@@ -49,6 +49,11 @@ class Passes:
     def last(self) -> int:
         return self.rows.count - self.chunks * self.size
 
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """That of the last chunk, and that of the others if there are any."""
+        return (self.last, self.size) if self.chunks else (self.last,)
+
     def totals(self, function: OfChunk, along: Sequence[Along]) -> list[jax.Array]:
         """The sums of a list of numbers."""
         return self._run(self._traces(function, along), along, _added, None)
@@ -67,10 +72,9 @@ class Passes:
         return jax.tree.unflatten(traces[0].structure, self._run(traces, along, _joined, ways))
 
     def _traces(self, function: OfChunk, along: Sequence[Along]) -> list[Traced]:
-        """That of the last chunk, and that of the others if there are any."""
-        lengths = [self.last, self.size] if self.chunks else [self.last]
-        traces = {rows: self._trace(function, rows, along) for rows in dict.fromkeys(lengths)}
-        return [traces[rows] for rows in lengths]
+        """One for each of the `lengths`."""
+        traces = {rows: self._trace(function, rows, along) for rows in dict.fromkeys(self.lengths)}
+        return [traces[rows] for rows in self.lengths]
 
     def _trace(self, function: OfChunk, rows: int, along: Sequence[Along]) -> Traced:
         def piece(array: Any, axis: int) -> Shape:

@@ -2,24 +2,26 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._tracing.census import Census
 from .._tracing.compiling import ProgramCache
 from .._tracing.identity import program_key
+from .._tracing.sites import SiteKey
 from . import refusals
 from .following import Follower, MisalignedError
 from .outline import RETURNED, Outline, Part, SiteShape
 from .roles import SHARED, Cause, Kind, Role, coupled
 from .setting import Setting
-from .sites import SiteKey
 from .trial import require_same_numbers
 
 # The numbers of rows for which the model is read. They are close, so that JAX takes the same steps.
 COUNTS = (23, 29)
-# With fewer rows, JAX may leave out steps that it otherwise takes.
-_FEWEST_COMPARED = 8
+FEW = 2
+"""The rows on which the sites that they share are computed."""
+FEWEST_COMPARED = 8
+"""With fewer rows, JAX may leave out steps that it otherwise takes."""
 # `einsum` chooses the order of these by the sizes.
 _REORDERED = {"broadcast_in_dim", "dot_general", "mul", "reduce_sum", "reshape", "transpose"}
 
@@ -73,8 +75,13 @@ class Plan:
     shared_bytes: int
 
 
-def planned(setting: Setting, cache: ProgramCache[Any]) -> tuple[Setting, Plan]:
-    """The plan, and the setting in which the model runs on pieces. It raises if there is none."""
+def planned(
+    setting: Setting, cache: ProgramCache[Any], lengths: Callable[[Plan], tuple[int, ...]]
+) -> tuple[Setting, Plan]:
+    """The plan, and the setting in which the model runs on pieces. It raises if there is none.
+
+    :param lengths: those of the chunks.
+    """
     try:
         first = _outline(setting, COUNTS[0])
     except AttributeError:
@@ -83,7 +90,11 @@ def planned(setting: Setting, cache: ProgramCache[Any]) -> tuple[Setting, Plan]:
         setting = dataclasses.replace(setting, series=True)
         first = _outline(setting, COUNTS[0])
     key = "plan", program_key(first.traced), tuple(first.parts), tuple(first.sites.items())
-    return setting, cache.get((key, setting.rows.count), lambda: _plan(setting, first))
+    plan = cache.get((key, setting.rows.count), lambda: _plan(setting, first))
+    used = lengths(plan)
+    return setting, cache.get(
+        (key, setting.rows.count, used), lambda: _checked_for(used, setting, first, plan)
+    )
 
 
 def _outline(setting: Setting, count: int) -> Outline:
@@ -111,9 +122,8 @@ def _plan(setting: Setting, first: Outline) -> Plan:
     roles = _roles(follower, first, second)
     _require_apart(first, roles)
     whole = Outline.of(setting, count)
-    _require_same_sites(first, whole)
-    if count >= _FEWEST_COMPARED and count != COUNTS[0]:
-        _require_same_steps(first, whole, count)
+    _require_same_steps(first, whole, count)
+    _require_same_shared(first, _outline(setting, FEW), roles)
 
     aspects: dict[SiteKey, dict[str, list[Role]]] = {key: {} for key in first.sites}
     shapes: dict[SiteKey, list[tuple[int, ...]]] = {key: [] for key in first.sites}
@@ -123,14 +133,22 @@ def _plan(setting: Setting, first: Outline) -> Plan:
     sites = {key: RowSite(whole.sites[key], aspects[key], shapes[key]) for key in first.sites}
     returned = sites.pop(RETURNED).roles.get("value", [])
     by_row = {key: site for key, site in sites.items() if not all(map(site.is_shared, site.roles))}
-    plan = Plan(
+    return Plan(
         by_row,
         {name: whole.plates[name] for name in plates},
         [not role.is_shared for role in returned],
         follower.widest,
         follower.shared_bytes,
     )
-    require_same_numbers(setting, {key: _layout(site) for key, site in by_row.items()})
+
+
+def _checked_for(lengths: Sequence[int], setting: Setting, first: Outline, plan: Plan) -> Plan:
+    """A model may do something else for just the number of rows that a chunk has."""
+    for count in set(lengths) - {setting.rows.count}:
+        _require_same_steps(first, _outline(setting, count), count)
+    short = sorted({count for count in lengths if count < FEWEST_COMPARED})
+    layouts = {key: _layout(site) for key, site in plan.sites.items()}
+    require_same_numbers(setting, layouts, short, COUNTS[0])
     return plan
 
 
@@ -162,12 +180,23 @@ def _roles(follower: Follower, one: Outline, other: Outline) -> list[Role]:
 
 
 def _require_same_steps(first: Outline, whole: Outline, count: int) -> None:
-    """A model may do something else above some number of rows."""
+    """A model may do something else above or below some number of rows."""
+    _require_same_sites(first, whole)
+    if count < FEWEST_COMPARED or count == COUNTS[0]:
+        return
     roles = _roles(Follower((COUNTS[0], count)), first, whole)
     for number, role in enumerate(roles):
         if role.operation and _steps(first, number) == _steps(whole, number):
             roles[number] = SHARED
     _require_apart(first, roles, [Kind.COUPLED])
+
+
+def _require_same_shared(first: Outline, few: Outline, roles: Sequence[Role]) -> None:
+    """What the rows share is computed beside only a few of them."""
+    _require_same_sites(first, few)
+    shared = [number for number, role in enumerate(roles) if role.is_shared]
+    found = _roles(Follower((COUNTS[0], FEW)), first.only(shared), few.only(shared))
+    _require_apart(first.only(shared), found, [Kind.COUPLED])
 
 
 def _steps(outline: Outline, number: int) -> dict[tuple[str, str], int]:

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._runtime.types import PyTree
+from .._tracing.sites import OwnSites, Site, SiteKey, distribution_of, key_of
 from .passes import Along, OfChunk, Passes
 from .plan import Plan
 from .setting import Setting, inner_mask
-from .sites import OwnSites, Site, SiteKey, distribution_of, key_of
 
 _REPLAYED = ("sample", "param", "deterministic", "mutable", "plate", "prng_key")
 

@@ -132,7 +132,7 @@ def of_other_numbers(site: str, is_narrowed: bool) -> ValueError:
         )
     return refusal(
         site,
-        "comes out otherwise on some rows than on two parts of them",
+        "comes out otherwise on some rows than on parts of them",
         f"Precompute what a row needs of the others outside the model, {_AS_COLUMN}",
     )
 

@@ -16,24 +16,23 @@ from numpyro.distributions import Distribution
 from numpyro.primitives import Messenger, apply_stack
 
 from .. import _upstream
+from .._tracing.sites import OwnSites, Site, SiteKey, distribution_of, is_numeric, key_of
 from . import refusals
 from .density import Density
 from .distribution import RowDistribution
+from .plan import FEW
 from .reading import read
 from .record import Record, first_rows
 from .setting import inner_mask
-from .sites import OwnSites, Site, SiteKey, distribution_of, is_numeric, key_of
 from .stand_ins import Withheld
-
-_FEW = 2
 
 
 def relayed(record: Record) -> Any:
     """Run the model, and return what it does."""
     rows = record.setting.rows
     with jax.ensure_compile_time_eval():
-        few = [read(column, 0, _FEW) for column in rows.columns]
-    relay = _Relay(record, min(_FEW, rows.count))
+        few = [read(column, 0, FEW) for column in rows.columns]
+    relay = _Relay(record, min(FEW, rows.count))
     with relay:
         returned = record.setting.run(few)
     leaves, structure = jax.tree.flatten(returned)

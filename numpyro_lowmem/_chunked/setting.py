@@ -12,8 +12,8 @@ from numpyro.primitives import Messenger
 
 from .. import _upstream
 from .._runtime.types import Model
+from .._tracing.sites import Site
 from .rows import Rows
-from .sites import Site
 
 
 @dataclasses.dataclass(frozen=True)

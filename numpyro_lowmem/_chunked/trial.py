@@ -1,10 +1,11 @@
-"""Trying a model on a few real rows, whole and in two parts.
+"""Trying a model on a few real rows, whole and in parts.
 
 Its program has been read by then. This also sees what no program shows: the model is given NumPy
 arrays here, as it would be without chunks, and may compute otherwise with those.
 """
 
 import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,41 +17,52 @@ from numpyro import handlers
 from .._runtime.devices import is_key
 from .._tracing.compiling import compile_for
 from .._tracing.models import fixed_value
+from .._tracing.sites import (
+    OwnSites,
+    Site,
+    SiteKey,
+    arrays_in,
+    distribution_of,
+    lacks_start,
+    log_prob_of,
+)
 from .._tracing.traced import Traced
 from . import refusals
 from .reading import read
 from .roles import Kind, Role
 from .rows import dtype_of
 from .setting import Setting
-from .sites import OwnSites, Site, SiteKey, arrays_in, distribution_of, lacks_start, log_prob_of
 
-# So many of the first rows are one part, and so many of the last ones the other.
-_PARTS = (5, 7)
+_FIRST_PART = 7
 
 Roles = Mapping[SiteKey, Mapping[str, Sequence[Role]]]
 
 
-def require_same_numbers(setting: Setting, roles: Roles) -> None:
-    """Where the rows, or what the model closes over, are being traced, there is nothing to try."""
+def require_same_numbers(setting: Setting, roles: Roles, lengths: Sequence[int], most: int) -> None:
+    """Try up to `most` of the first and the last rows, with a part of each of these lengths.
+
+    Where the rows, or what the model closes over, are being traced, there is nothing to try.
+    """
     columns, count = setting.rows.columns, setting.rows.count
-    if count < sum(_PARTS) or any(isinstance(column, jax.core.Tracer) for column in columns):
+    spans = _spans(lengths or [_FIRST_PART], min(count, most))
+    if len(spans) < 2 or any(isinstance(column, jax.core.Tracer) for column in columns):
         return
+    first, last = spans[0].stop, spans[-1].stop - spans[0].stop
     with jax.ensure_compile_time_eval():
-        ends = [[read(c, 0, _PARTS[0]), read(c, count - _PARTS[1], count)] for c in columns]
+        ends = [[read(c, 0, first), read(c, count - last, count)] for c in columns]
     rows = [np.concatenate(jax.device_get(pair)) for pair in ends]
     labels: list[tuple[SiteKey, Role]] = []
 
     def compare(arrays: list[jax.Array]) -> list[Any]:
         given = [x if isinstance(c, jax.Array) else r for c, x, r in zip(columns, arrays, rows)]  # noqa: B905
         whole, found = _run(setting, given, {}), []
-        spans = slice(0, _PARTS[0]), slice(_PARTS[0], sum(_PARTS))
         parts = [_run(setting, [x[s] for x in arrays], _latents(whole, roles, s)) for s in spans]
         for key, aspects in roles.items():
             for aspect, own in aspects.items():
                 results = (_arrays(run[key], aspect) for run in (whole, *parts))
-                for role, *three in zip(own, *results, strict=False):
+                for role, *values in zip(own, *results, strict=False):
                     labels.append((key, role))
-                    found.append([jax.random.key_data(x) if is_key(x) else x for x in three])
+                    found.append([jax.random.key_data(x) if is_key(x) else x for x in values])
         return found
 
     narrowed = [np.asarray(array, dtype_of(array)) for array in rows]
@@ -62,6 +74,13 @@ def require_same_numbers(setting: Setting, roles: Roles) -> None:
         if not _agree(role, whole, parts):
             is_narrowed = any(a.dtype != b.dtype for a, b in zip(rows, narrowed, strict=True))
             raise refusals.of_other_numbers(key[1], is_narrowed)
+
+
+def _spans(lengths: Sequence[int], count: int) -> list[slice]:
+    """The rest is one more part, unless it is a single row, which a `squeeze` would take away."""
+    ends = [0, *itertools.accumulate(lengths)]
+    ends += [count] if count > ends[-1] + 1 else []
+    return [slice(*pair) for pair in itertools.pairwise(ends)]
 
 
 class _Given(OwnSites):
@@ -119,7 +138,7 @@ def _arrays(site: Site, aspect: str) -> list[Any]:
 def _agree(role: Role, whole: np.ndarray, parts: Sequence[np.ndarray]) -> bool:
     joined = np.concatenate(parts, role.axis) if role.has_rows else parts[0]
     if role.kind is Kind.SUM:
-        joined = parts[0] + parts[1]
+        joined = np.sum(parts, 0)
     # Rounding goes by the largest terms, which may cancel.
     sizes = np.abs(np.concatenate([np.ravel(x) for x in (whole, *parts)]).astype(complex))
     eps = jnp.finfo(whole.dtype).eps if jnp.issubdtype(whole.dtype, jnp.inexact) else 0

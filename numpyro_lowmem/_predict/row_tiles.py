@@ -11,7 +11,7 @@ from numpyro import handlers
 
 from .._chunked import refusals
 from .._chunked.model import Chunked
-from .._chunked.plan import Plan
+from .._chunked.plan import FEWEST_COMPARED, Plan
 from .._chunked.reading import read, row_bytes
 from .._chunked.rows import Rows
 from .._map.function import DrawFunction
@@ -54,9 +54,9 @@ class RowTiles:
                 raise refusals.of_shared_enumeration(self.site, name)
 
     def spans(self, bytes_per_row: int, most_bytes: int) -> list[tuple[int, int]]:
-        """The first row of each tile, and the one after its last. None has just one row."""
+        """The first row of each tile, and the one after its last. None is too short to be checked."""
         count, each = self.rows.count, bytes_per_row + 2 * row_bytes(self.rows.columns)
-        tiles = max(min(math.ceil(count * each / most_bytes), count // 2), 1)
+        tiles = max(min(math.ceil(count * each / most_bytes), count // FEWEST_COMPARED), 1)
         return list(itertools.pairwise(count * number // tiles for number in range(tiles + 1)))
 
     def traced(self, draws: Samples, start: int, stop: int) -> tuple[DrawFunction, Samples]:

@@ -128,6 +128,14 @@ def column(value: Any, name: str) -> np.ndarray | Unusable:
         return Unusable(name, str(error), len(value))
 
 
+def gaps_as_nan(value: Any, found: Any) -> np.ndarray | None:
+    """Floats with NaN, if `column` refused this value for missing integers and nothing else."""
+    if not isinstance(found, Unusable) or found.reason != _GAPS:
+        return None
+    floats = np.asarray(value)
+    return floats if floats.dtype.kind == "f" else None
+
+
 def labels_of(value: Any) -> list[Any] | None:
     """What the codes stand for, or `None` if `column` gives values. It must be usable."""
     if _is_pandas(value):

@@ -1,15 +1,23 @@
 """A batch or a data set, in whatever form it was given, as the arrays that the model is passed."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._runtime.columns import Unusable, column, is_column, is_table, labels_of, raw_columns
+from .._runtime.columns import (
+    Unusable,
+    column,
+    gaps_as_nan,
+    is_column,
+    is_table,
+    labels_of,
+    raw_columns,
+)
 from .._runtime.devices import to_host
-from .._runtime.messages import listing
+from .._runtime.messages import listing, say
 from .._runtime.types import PyTree
 from .keywords import Keywords
 
@@ -40,6 +48,8 @@ class Converter:
         self._keywords = keywords
         self._first: dict[str, Any] | None = None
         self._labels: dict[str, list[Any] | None] = {}
+        self.floated: list[str] = []
+        """The columns of integers that the model gets as floats, since some are missing."""
 
     def convert(self, data: Any) -> tuple[PyTree, int]:
         """A dict or a tuple of arrays, none of them loaded, and their number of rows."""
@@ -56,7 +66,8 @@ class Converter:
             parts = data if isinstance(data, tuple | list) else (data,)
             given = {f"{_BY_POSITION}{number}": x for number, x in enumerate(parts)}
         convert = column if is_table(data) else _indexable
-        arrays = {name: _if_narrow(convert(x, name), name) for name, x in given.items()}
+        arrays = {name: self._with_gaps(name, x, convert(x, name)) for name, x in given.items()}
+        arrays = {name: _if_narrow(values, name) for name, values in arrays.items()}
         rows = _rows(arrays)
         if rows:
             arrays = {n: self._like_the_first(n, x, given[n], rows) for n, x in arrays.items()}
@@ -66,6 +77,18 @@ class Converter:
                 self._first = {name: _kind(values) for name, values in arrays.items()}
         is_named = is_table(data) or isinstance(data, Mapping)
         return arrays if is_named else tuple(arrays.values()), rows
+
+    def _with_gaps(self, name: str, given: Any, values: Any) -> Any:
+        if self._first is not None and name not in self.floated:
+            return values
+        if (floats := gaps_as_nan(given, values)) is None:
+            is_whole = name in self.floated and isinstance(values, np.ndarray)
+            return values.astype(float) if is_whole else values
+        if name not in self.floated:
+            self.floated.append(name)
+            if self._keywords.may_use(name):
+                say(f"{name!r} has missing values, so the model gets floats, with NaN for those.")
+        return floats
 
     def _like_the_first(self, name: str, values: Any, given: Any, rows: int) -> Any:
         if not isinstance(values, Unusable) and (fault := self._recoded(name, labels_of(given))):
@@ -158,7 +181,7 @@ def gaps_in(batch: PyTree) -> str:
 
 
 @contextlib.contextmanager
-def naming_gaps(batch: PyTree) -> Iterator[None]:
+def naming_gaps(batch: PyTree, floated: Sequence[str]) -> Iterator[None]:
     """NumPyro's errors for a NaN in the data name no column, so this adds the names."""
     try:
         yield
@@ -167,6 +190,13 @@ def naming_gaps(batch: PyTree) -> Iterator[None]:
         if is_of_values and len(error.args) == 1 and (gaps := gaps_in(batch)):
             error.args = (f"{error} {gaps}",)
         raise
+    except (TypeError, IndexError) as error:
+        if not floated or "integer" not in str(error):
+            raise
+        raise ValueError(
+            f"The model needs integers, and the column {listing(floated)} has missing values, "
+            "which only floats can hold. Fill them in, or drop those rows."
+        ) from error
 
 
 def _kind(values: Any) -> Any:

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -34,6 +34,8 @@ class Feed(Protocol):
 
     batch_size: int
     num_rows: int | None
+    floated: Sequence[str]
+    """The columns of integers that have become floats, since some are missing."""
 
     def stack(self, step: int, count: int, size: int) -> tuple[Any, int]:
         """The batches of up to `count` steps from `step`, stacked in room for `size`, and how many
@@ -70,6 +72,7 @@ def make_feed(
     size = None if batch_size is None else whole_number(batch_size, "batch_size")
     rows = None if num_rows is None else whole_number(num_rows, "num_rows")
     keywords = keywords or Keywords()
+    converter = Converter(keywords)
     if is_parquet(batches):
         files = ParquetFiles(batches)
         _check_sizes(size, rows, files.num_rows)  # before the files are read
@@ -79,7 +82,7 @@ def make_feed(
     ):
         batches = list(batches)
     if hasattr(batches, "shape") or isinstance(batches, Mapping | tuple):
-        return ArrayFeed(*Converter(keywords).convert(batches), size, rows, seed)
+        return ArrayFeed(*converter.convert(batches), size, rows, seed, converter.floated)
     if not isinstance(batches, Iterable) and not callable(batches):
         raise TypeError(
             "batches must be a dict of arrays, a table, a Parquet file, an iterable of batches or "
@@ -87,15 +90,22 @@ def make_feed(
         )
     if rows is None and isinstance(batches, list) and all(map(is_arrow_table, batches)):
         rows = sum(map(len, batches))
-    return IteratorFeed(_epochs(batches, rows, Converter(keywords)), size, rows)
+    return IteratorFeed(_epochs(batches, rows, converter), size, rows, converter.floated)
 
 
 class ArrayFeed:
     """Every row once an epoch, in a new order. Batches run on across epochs, so none is short."""
 
     def __init__(
-        self, data: Any, rows: int, batch_size: int | None, num_rows: int | None, seed: np.ndarray
+        self,
+        data: Any,
+        rows: int,
+        batch_size: int | None,
+        num_rows: int | None,
+        seed: np.ndarray,
+        floated: Sequence[str] = (),
     ) -> None:
+        self.floated = floated
         self._data, batch_size = data, _check_sizes(batch_size, num_rows, rows)
         self.batch_size, self._rows, self._seed = batch_size, rows, seed.ravel().tolist()
         self.num_rows: int | None = rows
@@ -156,10 +166,14 @@ class IteratorFeed:
     """The iterable's rows in its own order, cut to one size. It is started again when it ends."""
 
     def __init__(
-        self, source: Iterator[tuple[Any, int]], batch_size: int | None, num_rows: int | None
+        self,
+        source: Iterator[tuple[Any, int]],
+        batch_size: int | None,
+        num_rows: int | None,
+        floated: Sequence[str] = (),
     ) -> None:
         """`source` gives each batch with its number of rows."""
-        self._source = source
+        self._source, self.floated = source, floated
         first = next(self._source, None)
         if first is None:
             raise ValueError("batches is empty. If it is a generator, it may have been used up.")

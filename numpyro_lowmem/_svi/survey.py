@@ -12,7 +12,8 @@ import numpy as np
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from .. import _upstream
+from .._tracing.sites import log_prob_of
+from .._tracing.traced import Traced
 
 Invoke = Callable[[Callable[..., Any], Any], Any]
 
@@ -53,17 +54,17 @@ def survey(function: Callable[..., Any], invoke: Invoke, batch: Any) -> dict[str
         trace.update(_trace(function, invoke, batch, mark))
         return [_log_density(site) for site in trace.values() if site["type"] == "sample"]
 
-    closed = jax.make_jaxpr(marked)(0, batch)
+    traced = Traced.of(marked, 0, batch)
     names = [name for name, site in trace.items() if site["type"] == "sample"]
     sites = {}
-    for name in names:
+    for number, name in enumerate(names):
         site, frames = trace[name], trace[name]["cond_indep_stack"]
         ratios = {
             f: trace[f.name]["args"][0] / f.size for f in frames if f.name in trace and f.size
         }
         scale = 1.0 if site["scale"] is None else site["scale"]
         is_number = not isinstance(scale, jax.core.Tracer) and np.ndim(scale) == 0
-        reads_mark, *reads = _upstream.prune_jaxpr(closed, [other == name for other in names])[2]
+        reads_mark, *reads = traced.only([number]).used
         sites[name] = BatchUse(
             jnp.shape(site["value"]),
             site["is_observed"],
@@ -94,7 +95,7 @@ def _log_density(site: dict[str, Any]) -> Any:
     scale = 1.0 if site["scale"] is None else site["scale"]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return jnp.sum(scale * site["fn"].log_prob(site["value"]))
+        return jnp.sum(scale * log_prob_of(site))
 
 
 def _rows(batch: Any) -> int:

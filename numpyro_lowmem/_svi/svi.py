@@ -265,7 +265,7 @@ class LowMemSVI(SVI):
         with self._job(call, target, device) as job:
             call, stacks = move_to(call, job.device), Stacks(feed, job.budget)
             example = _joined(call, None if feed is None else jax.device_put(feed.example()))
-            with naming_gaps(None if feed is None else feed.example()):
+            with naming_gaps(*((None, ()) if feed is None else (feed.example(), feed.floated))):
                 first = self._first_of(rng_key, None, init_params, example, job.device)
             scaled = copy.copy(self)
             scaled.loss = reproducible(self.loss)

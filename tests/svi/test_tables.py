@@ -156,6 +156,23 @@ def test_a_null_anywhere_in_a_file_is_named_before_the_fit(path):
         fit(model, path, 1)
 
 
+def test_missing_integers_are_nan_for_a_model_that_masks_them(capsys):
+    def masking(y, group):
+        mean = numpyro.sample("mean", dist.Normal())
+        numpyro.sample("y", dist.Normal(mean).mask(~jnp.isnan(y)), obs=jnp.nan_to_num(y))
+
+    counts = pd.array([None, *range(1, ROWS)], "Int64")
+    frame, floats = FRAME.assign(y=counts), {**ARRAYS, "y": np.r_[np.nan, 1:ROWS]}
+    expected = fit(masking, floats).losses
+    for batches in frame, {**ARRAYS, "y": frame.y}, pa.Table.from_pandas(frame):
+        np.testing.assert_array_equal(fit(masking, batches).losses, expected)
+        assert "'y' has missing values, so the model gets floats" in capsys.readouterr().err
+    in_order = taken([frame[:30], frame[30:]], num_rows=ROWS)[0]["y"]
+    np.testing.assert_array_equal(in_order[:ROWS], floats["y"])
+    with pytest.raises(ValueError, match="needs integers, and the column 'group' has missing"):
+        fit(model, FRAME.assign(group=pd.array([0] * 59 + [None], "Int64")))
+
+
 def test_a_column_whose_nan_spoils_the_loss_is_named():
     with pytest.raises((RuntimeError, ValueError), match=r"\(NaN\) in 'y'"):
         fit(model, FRAME.assign(y=FRAME.y.shift(1)))

@@ -1,4 +1,4 @@
-"""What every run of the model inside `chunked` needs to know of a site's message."""
+"""Reading the message of a site, for the handlers that survey a model or rerun it on some rows."""
 
 from typing import Any
 
