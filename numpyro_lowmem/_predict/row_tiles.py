@@ -54,7 +54,7 @@ class RowTiles:
                 raise refusals.of_shared_enumeration(self.site, name)
 
     def spans(self, bytes_per_row: int, most_bytes: int) -> list[tuple[int, int]]:
-        """The first row of each tile, and the one after its last. None is too short to be checked."""
+        """Each tile's first row, and the one after its last. None is too short to be checked."""
         count, each = self.rows.count, bytes_per_row + 2 * row_bytes(self.rows.columns)
         tiles = max(min(math.ceil(count * each / most_bytes), count // FEWEST_COMPARED), 1)
         return list(itertools.pairwise(count * number // tiles for number in range(tiles + 1)))

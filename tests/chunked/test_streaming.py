@@ -1,0 +1,106 @@
+"""Rows that stay in their files."""
+
+import pickle
+from concurrent.futures import ProcessPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+import tensorstore as ts
+from numpyro.infer import HMC
+
+from numpyro_lowmem import LowMemMCMC, ResumeError, chunked
+from numpyro_lowmem._chunked import reading
+from numpyro_lowmem._cluster import payload
+from tests.chunked import forms
+from tests.chunked.checks import assert_close, assert_same_density
+from tests.processes import CONTEXT
+from tests.support import KEY, stop_after
+
+MODEL = forms.regression
+
+
+def mapped(path, values):
+    np.save(path, values)
+    return np.load(path, mmap_mode="r")
+
+
+def in_tensorstore(path, values):
+    spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(path)}}
+    layout = ts.ChunkLayout(chunk_shape=[len(values) // 20, *values.shape[1:]])
+    made = ts.open(spec, create=True, dtype=values.dtype, shape=values.shape, chunk_layout=layout)
+    made.result()[...] = values
+    return made.result()
+
+
+def test_rows_are_read_a_slab_at_a_time_and_give_the_same_density(tmp_path, monkeypatch, x64):
+    data, lengths, read = forms.make_data(203), [], reading.stored_arrays.read
+
+    def counted(array, start, stop):
+        lengths.append(stop - start)
+        return read(array, start, stop)
+
+    # The stored rows are a part of what the files hold, and one file is big-endian.
+    x = mapped(tmp_path / "x.npy", np.r_[data["x"], data["x"]].astype(">f8"))[203:]
+    y = in_tensorstore(tmp_path / "y", np.r_[np.zeros(7), data["y"]])[7:]
+    monkeypatch.setattr(reading, "_CPU_SLAB_BYTES", 1024)
+    monkeypatch.setattr(reading.stored_arrays, "read", counted)
+    assert_same_density(chunked(MODEL, "data", 8), MODEL, data, given=({"x": x, "y": y},))
+    assert max(lengths) == 32
+
+
+def test_float64_files_are_read_under_a_context_that_enables_x64(tmp_path):
+    data = forms.make_data(41)
+    given = {name: mapped(tmp_path / f"{name}.npy", data[name]) for name in "xy"}
+    with jax.enable_x64(True):
+        assert_same_density(chunked(MODEL, "data", 8), MODEL, data, given=(given,))
+
+
+def run(data, **settings):
+    model = chunked(MODEL, "data", 512)
+    kernel = HMC(model, step_size=0.001, num_steps=2, trajectory_length=None)
+    settings = {"num_warmup": 0, "num_samples": 6, "num_chains": 2, "block_size": 2, **settings}
+    mcmc = LowMemMCMC(kernel, progress_bar=False, **settings)
+    mcmc.run(KEY, data)
+    return mcmc.get_samples(True)
+
+
+@pytest.fixture(scope="module")
+def in_memory():
+    data = {name: forms.make_data(20_000, dtype=np.float32)[name] for name in "xy"}
+    return data, run(data, chain_method="sequential")
+
+
+@pytest.fixture
+def files(in_memory, tmp_path):
+    data, _ = in_memory
+    x, y = mapped(tmp_path / "x.npy", data["x"]), in_tensorstore(tmp_path / "y", data["y"])
+    return {"x": x, "y": y}
+
+
+def test_a_run_resumes_on_the_same_files_and_not_on_changed_ones(in_memory, files, store):
+    settings = {"store": store, "if_exists": "resume", "chain_method": "parallel"}
+    run(files, callback=stop_after(1), **settings)
+    files["y"][12_345] = in_memory[0]["y"][12_345] + np.float32(1e-3)
+    with pytest.raises(ResumeError, match="'y'"):
+        run(files, **settings)
+    files["y"][12_345] = in_memory[0]["y"][12_345]
+    assert_close(run(files, **settings), in_memory[1], 1e-5)
+
+
+def test_files_go_to_workers_by_their_paths(in_memory, files, store, monkeypatch):
+    sent, dump = [], payload._MapsByPath.dump
+
+    class Measured(payload._MapsByPath):
+        def __init__(self, file, protocol=pickle.HIGHEST_PROTOCOL):
+            super().__init__(file, protocol)
+            self.file = file
+
+        def dump(self, value):
+            dump(self, value)
+            sent.append(self.file.tell())
+
+    monkeypatch.setattr(payload, "_MapsByPath", Measured)
+    with ProcessPoolExecutor(1, CONTEXT) as pool:
+        assert_close(run(files, executor=pool, store=store), in_memory[1], 1e-5)
+    assert max(sent) < in_memory[0]["y"].nbytes / 2
