@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpyro
 import pytest
 
 import numpyro_lowmem
@@ -64,6 +65,8 @@ def test_a_docstrings_example_runs(name):
         ("cohort.py --people 1500 --warmup 10 --draws 20", "Peak memory"),
         ("analysis.py out", "parabola"),
         pytest.param("areas.py out --areas 50 --draws 40", "thinned_copy", marks=pytest.mark.slow),
+        pytest.param("crowd.py --rows 3000 --draws 5", "predicts", marks=pytest.mark.slow),
+        pytest.param("ledger.py out --rows 9000 --draws 5", "weights", marks=pytest.mark.slow),
         pytest.param("wide.py --latents 300 --steps 3", "step 0: loss", marks=pytest.mark.slow),
         pytest.param(
             "coins.py --coins 50 --steps 20 --draws 10",
@@ -81,5 +84,8 @@ def test_an_example_runs(command, printed, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.setattr(sys, "argv", command.split())
-    runpy.run_path(str(ROOT / "examples" / sys.argv[0]), run_name="__main__")
+    try:
+        runpy.run_path(str(ROOT / "examples" / sys.argv[0]), run_name="__main__")
+    finally:
+        numpyro.enable_x64(False)
     assert printed in capsys.readouterr().out

@@ -19,9 +19,10 @@ def some_point(model, *args):
         for name, site in handlers.trace(handlers.seed(model, 0)).get_trace(*args).items():
             if site["type"] == "param":
                 shapes[name] = jax.tree.map(np.shape, site["value"])
-            elif site["type"] == "sample" and not site["is_observed"]:
-                if not (support := site["fn"].support).is_discrete:
-                    shapes[name] = biject_to(support).inverse_shape(site["value"].shape)
+            elif site["type"] != "sample" or site["is_observed"]:
+                continue
+            elif not (support := site["fn"].support).is_discrete:
+                shapes[name] = biject_to(support).inverse_shape(site["value"].shape)
 
     jax.eval_shape(look)
     rng = np.random.default_rng(zlib.crc32(repr(shapes).encode()))

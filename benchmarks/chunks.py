@@ -1,0 +1,169 @@
+"""Chunked models against whole ones: *crowd*, whose step does not fit, and *ledger*, whose data
+does not."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from .child import peak_rss
+from .harness import MiB, Session
+
+_SHORT = {"num_warmup": 2, "num_samples": 2, "progress_bar": False}
+_TIMED_SECONDS = 8
+
+
+def nuts(folder: Path, workload: str, rows: int, way: str, files: str = "") -> Iterator[Any]:
+    """A few steps from the start, for the memory. Then steps that are compiled, for the time."""
+    import jax
+    from numpyro.infer import MCMC, NUTS
+
+    from examples import crowd, ledger
+    from numpyro_lowmem import LowMemMCMC, chunked
+
+    example, names = (crowd, ("x", "y")) if workload == "crowd" else (ledger, ledger.COLUMNS)
+    data = ledger.open_data(Path(files)) if files else example.make_data(rows)
+    data = tuple(column[:rows] for column in data)
+    model = example.model if way == "stock" else chunked(example.model, rows=names)
+    kernel = NUTS(model, step_size=1e-5, max_tree_depth=2)
+    stored = {"store": folder / "run.zarr"} if files else {}
+    mcmc = MCMC(kernel, **_SHORT) if way == "stock" else LowMemMCMC(kernel, **_SHORT, **stored)
+    yield
+
+    with _allocated() as sizes:
+        mcmc.run(jax.random.key(0), *data)
+        state = jax.block_until_ready(mcmc.last_state)
+    peak, began = peak_rss(), time.perf_counter()
+    # A step this short always fills its tree.
+    state = state._replace(adapt_state=state.adapt_state._replace(step_size=np.float32(1e-7)))
+    times = _gradient_times(kernel, state, data, is_streamed=bool(files))
+    left_out = {"peak_until_then": peak, "untimed_s": time.perf_counter() - began}
+    yield {"allocated": max(sizes), **times, **left_out}
+
+
+def _gradient_times(kernel: Any, state: Any, data: Any, is_streamed: bool) -> dict[str, float]:
+    """The median seconds of a gradient, within steps of NUTS."""
+    import jax
+
+    given = None if is_streamed else jax.device_put(data)
+    step = jax.jit(lambda state, given: kernel.sample(state, given or data, {}))
+    jax.block_until_ready(step(state, given))
+    times, until = [], time.perf_counter() + _TIMED_SECONDS
+    while len(times) < 3 or time.perf_counter() < until:
+        wall, cpu = time.perf_counter(), time.process_time()
+        count = int(jax.block_until_ready(step(state, given)).num_steps)
+        times.append([(time.perf_counter() - wall) / count, (time.process_time() - cpu) / count])
+    return dict(zip(("gradient_wall", "gradient_cpu"), np.median(times, 0).tolist(), strict=True))
+
+
+@contextlib.contextmanager
+def _allocated() -> Iterator[list[float]]:
+    """The process's resident MiB over time, without the pages of mapped files, which are cache."""
+    sizes, done, process = [], threading.Event(), psutil.Process()
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            info = process.memory_info()
+            sizes.append((info.rss - info.shared) / MiB)
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield sizes
+    finally:
+        done.set()
+        thread.join()
+
+
+class _FirstTileDoneError(Exception):
+    pass
+
+
+def analysis(folder: Path, rows: int) -> Iterator[Any]:
+    """A few steps of NUTS, a prediction, and the first tile of `loo`."""
+    import jax
+    from numpyro.infer import NUTS
+
+    from examples import crowd
+    from numpyro_lowmem import BatchedPredictive, LowMemMCMC, chunked, loo
+    from numpyro_lowmem._diagnostics.psis import StreamingPsis
+
+    x, y = crowd.make_data(rows)
+    model, finish = chunked(crowd.model, rows=("x", "y")), StreamingPsis.finish
+    figures: dict[str, Any] = {"data": (x.nbytes + y.nbytes) / MiB}
+
+    def finish_and_stop(psis: StreamingPsis) -> None:
+        figures["tile_rows"] = len(finish(psis).elpd)
+        raise _FirstTileDoneError
+
+    @contextlib.contextmanager
+    def part(name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        figures.update({f"{name}_s": time.perf_counter() - began, f"{name}_peak": peak_rss()})
+
+    StreamingPsis.finish = finish_and_stop
+    yield
+
+    with part("nuts"):
+        kernel = NUTS(model, step_size=1e-5, max_tree_depth=2)
+        mcmc = LowMemMCMC(kernel, **_SHORT, store=folder / "run.zarr")
+        mcmc.run(jax.random.key(0), x, y)
+    with part("prediction"):
+        predictive = BatchedPredictive(model, mcmc.get_samples(), store=folder / "predicted.zarr")
+        predictive(jax.random.key(1), x)
+    with part("loo"), contextlib.suppress(_FirstTileDoneError):
+        # As many draws as a real run has, near those that were made.
+        weights = np.asarray(mcmc.get_samples()["weights"][-1])
+        noise = np.random.default_rng(0).normal(0, 1e-3, (4, 250, *weights.shape))
+        loo(model, {"weights": (weights + noise).astype(np.float32)}, model_args=(x, y))
+    yield figures
+
+
+def _against_stock(session: Session, workload: str, rows: int) -> Any:
+    ways = {f"{way}, {rows:,} rows": {"way": way} for way in ("stock", "chunked")}
+    return session.measure("chunks:nuts", ways, workload=workload, rows=rows).values()
+
+
+def _judge_gradient(session: Session, name: str, ours: Any, stock: Any, **limits: float) -> None:
+    for clock, limit in limits.items():
+        ratio = ours.extra[f"gradient_{clock}"] / stock.extra[f"gradient_{clock}"]
+        session.judge(f"{name}: a gradient's {clock} time / stock's", ratio, limit)
+
+
+def crowd(session: Session) -> None:
+    stock, ours = _against_stock(session, "crowd", session.size(1_000_000, 20_000))
+    session.judge("crowd: net peak / stock's", ours.net / stock.net, 1 / 8)
+    _judge_gradient(session, "crowd", ours, stock, cpu=0.4, wall=0.6)
+
+
+def crowd_full(session: Session) -> None:
+    settings = {"rows": session.size(20_000_000, 100_000)}
+    (ours,) = session.measure("chunks:analysis", {"chunked": settings}, 1).values()
+    what = "crowd in full, NUTS, a prediction and a tile of loo: net peak, MiB"
+    session.judge(what, ours.net, round(ours.extra["data"] + 512))
+
+
+def ledger(session: Session) -> None:
+    from examples.ledger import write_data
+
+    few, full = session.size(4_000_000, 100_000), session.size(50_000_000, 1_000_000)
+    stock, ours = _against_stock(session, "ledger", few)
+    _judge_gradient(session, "ledger", ours, stock, cpu=0.8, wall=1)
+
+    write_data(files := session.scratch / "ledger", full)
+    sizes = {f"mapped, {rows:,} rows": {"rows": rows} for rows in (full // 10, full)}
+    tenth, mapped = session.measure(
+        "chunks:nuts", sizes, workload="ledger", way="chunked", files=str(files)
+    ).values()
+    allocated = mapped.extra["allocated"]
+    session.judge("ledger from files: allocated memory, GiB", allocated / 1024, 0.75)
+    growth = allocated / tenth.extra["allocated"]
+    session.judge("ledger from files: that / the same with a tenth of the rows", growth, 1.1)
+    ratio = (mapped.extra["gradient_wall"] / full) / (stock.extra["gradient_wall"] / few)
+    session.judge("ledger from files: time a row / stock's in memory", ratio, 1.3)
