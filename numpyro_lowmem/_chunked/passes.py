@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .._runtime.stored_arrays import place_of
 from .._runtime.types import PyTree, Shape
 from .._tracing.compiling import ProgramCache
 from .._tracing.identity import has_own_rules, program_key
@@ -18,7 +19,7 @@ from .._tracing.jaxprs import variables
 from .._tracing.traced import Traced
 from .hoisting import hoisted
 from .loop import Columns, Loop, Sum, totals
-from .reading import place_of, streamed
+from .reading import streamed
 from .rows import Rows
 
 OfChunk = Callable[[jax.Array, list[jax.Array], list[jax.Array]], PyTree]

@@ -15,7 +15,7 @@ import tensorstore as ts
 from .._runtime import stored_arrays
 from .._runtime.hardware import is_accelerator
 from .._runtime.sizes import MiB
-from .._runtime.stored_arrays import is_stored
+from .._runtime.stored_arrays import is_stored, place_of
 from .._tracing.census import Reads
 from .rows import dtype_of
 
@@ -109,10 +109,3 @@ class Reader(Reads):
             and (self.rows, self.end) == (other.rows, other.end)
             and list(map(place_of, self.arrays)) == list(map(place_of, other.arrays))
         )
-
-
-def place_of(array: Any) -> tuple[Any, ...]:
-    """Equal for two views of the same values, for as long as one of them lives."""
-    if isinstance(array, np.ndarray):
-        return array.ctypes.data, array.shape, array.strides, array.dtype
-    return (id(array),)

@@ -29,6 +29,7 @@ from .._store.errors import StoreError
 from .._store.location import as_argument
 from .._store.manifest import Manifest
 from .._store.target import Target, field_differences, mismatch
+from .._tracing.digests import hashing_files_once
 from .._tracing.eager import passing_loops
 from .commits import CommitPolicy
 from .fingerprint import Fingerprint
@@ -74,6 +75,8 @@ class Job:
             self._chunk_sizes = stack.enter_context(
                 keeping(lambda: self._stored_info.get("chunk_sizes", {}))
             )
+            self._setting_up = stack.enter_context(contextlib.ExitStack())
+            self._setting_up.enter_context(hashing_files_once())
             self.budget = Budget.of(self._memory_budget)
             self._stack = stack.pop_all()
         return self
@@ -150,6 +153,7 @@ class Job:
         :param progress: how much is committed, in words, or `None` if nothing worth a mention.
         :param share: hands the results so far to the user, before a signal takes effect.
         """
+        self._setting_up.close()
         try:
             with contextlib.closing(self._sink) if self._sink else contextlib.nullcontext():
                 while not self._run_until_signal(work, progress, share):

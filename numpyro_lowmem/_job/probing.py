@@ -18,6 +18,8 @@ from .._runtime.budget import release_freed_memory
 from .._runtime.devices import aligned_empty, to_host
 from .._runtime.types import PyTree, Shape
 from .._tracing.compiling import compile_for
+from .._tracing.jaxprs import AnyJaxpr, inner_jaxprs
+from .._tracing.liveness import Value
 from .._tracing.traced import Traced
 
 # How far from the centre each point lies. The last is as far as NumPyro's own first points.
@@ -28,6 +30,8 @@ _NOISE_MARGIN = 16
 _ABSOLUTE = 1e-6
 _PIECE = 2**16
 _HUGE = 1e30
+# A loop that XLA has not optimised takes ten times as long.
+_WORTH_OPTIMISING = 2**30
 
 Sketch = list[float]
 """An array as four numbers: how many values are not finite, its norm, and two weighted sums."""
@@ -174,10 +178,22 @@ def compiled(traced: Traced, example: PyTree, held: PyTree) -> Callable[[PyTree]
     def probe(constants: list[Any], point: PyTree, held: PyTree) -> PyTree:
         return bare.with_constants(constants)(point, held)
 
-    program = compile_for(probe, traced.constants, example, held, quick=True)
+    is_brief = _bytes_in_loops(traced.jaxpr) < _WORTH_OPTIMISING
+    program = compile_for(probe, traced.constants, example, held, quick=is_brief)
     release_freed_memory()
     constants = jax.device_put(traced.constants)
     return lambda point: program(constants, point, held)
+
+
+def _bytes_in_loops(jaxpr: AnyJaxpr, turns: int = 1) -> int:
+    """What its loops compute in all their turns, as those over the chunks of many rows do."""
+    total = 0
+    for equation in jaxpr.eqns:
+        if turns > 1:
+            total += turns * sum(Value.of(var.aval).nbytes for var in equation.outvars)
+        length = equation.params["length"] if equation.primitive.name == "scan" else 1
+        total += sum(_bytes_in_loops(body, turns * length) for body in inner_jaxprs(equation))
+    return total
 
 
 def read_gradient(function: Callable[[PyTree], Any], point: PyTree) -> dict[str, Reading]:

@@ -36,6 +36,13 @@ def pieces(value: Any, most_bytes: int) -> Iterator[np.ndarray]:
     return (read(value, start, start + step) for start in range(0, value.shape[0], step))
 
 
+def place_of(array: Any) -> tuple[Any, ...]:
+    """Equal for two views of the same values, for as long as one of them lives."""
+    if isinstance(array, np.ndarray):
+        return array.ctypes.data, array.shape, array.strides, array.dtype
+    return (id(array),)
+
+
 def by_path(array: np.ndarray) -> tuple[Any, ...] | None:
     """How `pickle` opens a memory map again, or `None` if that would not give its values."""
     owner = _owner(array)

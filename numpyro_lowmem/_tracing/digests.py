@@ -4,6 +4,7 @@ They are stored data, in the fingerprints of every release.
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import hashlib
@@ -19,7 +20,7 @@ import numpy as np
 
 from .._runtime.devices import pieces_on_host, without_keys
 from .._runtime.sizes import MiB
-from .._runtime.stored_arrays import is_stored, numpy_dtype, pieces
+from .._runtime.stored_arrays import is_stored, numpy_dtype, pieces, place_of
 from .._runtime.types import PyTree
 
 _DEEPEST = 6
@@ -30,14 +31,34 @@ _NOT_SETTINGS = {"self", "model", "potential_fn"}
 UNORDERED = " (unordered)"
 """Ends the digest of Python objects whose `repr` differs from one process to the next."""
 
+_of_files: contextvars.ContextVar[dict[Any, tuple[Any, str]]] = contextvars.ContextVar("digests")
+
 
 def is_array(value: Any) -> bool:
     """Whether `value` is an array of any library, a data frame included."""
     return not isinstance(value, type) and hasattr(value, "__array__") and hasattr(value, "shape")
 
 
+@contextlib.contextmanager
+def hashing_files_once() -> Iterator[None]:
+    """Take it that no memory map or store changes within the block."""
+    token = _of_files.set({})
+    try:
+        yield
+    finally:
+        _of_files.reset(token)
+
+
 def array_digest(value: Any, dtype: str | None = None) -> str:
     """An array's dtype, shape and a hash of its values, as `dtype` if one is given."""
+    if (known := _of_files.get(None)) is None or not is_stored(value):
+        return _digest(value, dtype)
+    if (key := (place_of(value), dtype)) not in known:
+        known[key] = value, _digest(value, dtype)  # while it lives, no other takes its place
+    return known[key][1]
+
+
+def _digest(value: Any, dtype: str | None) -> str:
     if is_stored(value) and not isinstance(value, np.ndarray):
         array, in_pieces = value, pieces
     else:
