@@ -20,7 +20,7 @@ from .._tracing.census import Reads
 from .rows import dtype_of
 
 # A read costs a call of Python, so it brings many chunks. On a CPU they should stay in the cache.
-_CPU_SLAB_BYTES = 8 * MiB
+_CPU_SLAB_BYTES = 3 * MiB
 _ACCELERATOR_SLAB_BYTES = 64 * MiB
 # JAX copies a NumPy array that it computes on. Above this, reading it again is the lesser cost.
 _MOST_COPIED_BYTES = 512 * MiB
