@@ -7,12 +7,15 @@ import weakref
 from concurrent.futures import ProcessPoolExecutor
 
 import jax
+import numpy as np
 import numpyro
 import pytest
+from numpyro.contrib import funsor
 from numpyro.contrib.control_flow import scan
 from numpyro.infer import HMC, MCMC, Predictive
 
 from numpyro_lowmem import AutoLowRank, LowMemMCMC, _upstream
+from numpyro_lowmem._tracing.dry_run import DryRun
 from tests.support import KEY, assert_identical, regression, walk, walk_start
 
 
@@ -196,3 +199,55 @@ def test_the_file_of_a_rule_for_derivatives_is_known():
     same.defjvps(lambda tangent, *_: tangent)
     (equation,) = jax.make_jaxpr(same)(1.0).eqns
     assert _upstream.source_of(equation.params["call_jaxpr"]) == __file__
+
+
+def test_a_trace_of_our_own_is_handed_the_operations():
+    """`DryRun` uses `Trace`, `Tracer`, `tracing_with`, `compute`, `stage` and `call_under`."""
+    run = DryRun(allowance=2**20)
+    with run.running():
+        small = jax.nn.relu(jax.numpy.asarray(np.float32([-1, 2])))
+        large = jax.nn.relu(jax.numpy.zeros((2**20, 2**20)))
+        assert _upstream.trace_of(large) is run
+    assert small.tolist() == [0, 2] and run.least_bytes >= 2**42
+    assert _upstream.applying(jax.lax.integer_pow_p, {"y": 2})(small).tolist() == [0, 4]
+
+
+def test_an_equation_tells_its_line_and_its_callback():
+    (equation,) = jax.make_jaxpr(lambda x: jax.pure_callback(abs, x, x))(1.0).eqns
+    assert __file__ in dict(_upstream.frames_of(equation))
+    assert _upstream.callback_of(equation) is abs
+
+
+def test_the_active_handlers_are_hidden_and_come_back():
+    with numpyro.handlers.trace() as sites:
+        (outer,) = _upstream.active_handlers()
+        with _upstream.only_handlers([]):
+            numpyro.deterministic("hidden", 1)
+        numpyro.deterministic("seen", 1)
+    assert isinstance(outer, numpyro.handlers.trace) and list(sites) == ["seen"]
+
+
+def test_plates_are_plain_while_stock_enumerates():
+    with funsor.infer_util.plate_to_enum_plate():
+        with _upstream.plain_plates():
+            assert type(numpyro.plate("rows", 2)) is numpyro.plate
+        assert numpyro.plate.__new__ is not object.__new__
+
+
+def test_stocks_reasons_for_tracing_a_model_are_told_apart():
+    def model():
+        asker = _upstream.asker_of_trace(inspect.currentframe())
+        tests = _upstream.only_adds_up, _upstream.sums_out, _upstream.predicts
+        seen.append([test.__name__ for test in tests if test(asker)])
+        numpyro.sample("y", numpyro.distributions.Normal(), obs=0.0)
+
+    seen, util = [], numpyro.infer.util
+    util.log_density(model, (), {}, {})
+    funsor.log_density(funsor.enum(model, -1), (), {}, {})
+    Predictive(model, num_samples=1)(KEY)
+    util.compute_log_probs(model, (), {}, {}, sum_log_prob=False)
+    assert [reasons for reasons in seen if reasons] == [
+        ["only_adds_up"],
+        ["sums_out"],
+        ["predicts"],
+    ]
