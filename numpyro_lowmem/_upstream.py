@@ -226,6 +226,20 @@ def prune_open_jaxpr(
     return jaxpr, kept, list(used[len(constants) :])
 
 
+def spelled_out(jaxpr: Any) -> Any:
+    """A jaxpr to read, with the steps of each operation that hides them.
+
+    Recent JAX keeps `searchsorted`, `custom_root` and others as objects until it compiles them.
+    Their rules for derivatives are lost here.
+    """
+    if not getattr(jaxpr, "is_high", False):
+        return jaxpr
+    closed = (
+        jaxpr if hasattr(jaxpr, "consts") else private("jax._src.core", "ClosedJaxpr")(jaxpr, ())
+    )
+    return private("jax._src.interpreters.partial_eval", "lower_jaxpr2")(closed)
+
+
 def evaluate_jaxpr(jaxpr: Any, *arguments: Any) -> list[Any]:
     return private("jax.core", "eval_jaxpr")(jaxpr, [], *arguments)
 

@@ -15,7 +15,9 @@ from numpyro.contrib.control_flow import scan
 from numpyro.infer import HMC, MCMC, Predictive
 
 from numpyro_lowmem import AutoLowRank, LowMemMCMC, _upstream
+from numpyro_lowmem._tracing.dataflow import dataflow
 from numpyro_lowmem._tracing.dry_run import DryRun
+from numpyro_lowmem._tracing.traced import Traced
 from tests.support import KEY, assert_identical, regression, walk, walk_start
 
 
@@ -251,3 +253,11 @@ def test_stocks_reasons_for_tracing_a_model_are_told_apart():
         ["sums_out"],
         ["predicts"],
     ]
+
+
+def test_an_operation_that_hides_its_steps_is_read_through():
+    def flow(side):
+        traced = Traced.of(lambda x: jax.numpy.searchsorted(np.arange(3.0), x, side), np.ones(2))
+        return dataflow(traced, ["x"])
+
+    assert flow("left") == flow("left") != flow("right")

@@ -27,7 +27,7 @@ from .operations import role_of
 from .refusals import users_line
 from .roles import SHARED, ZERO, Cause, Kind, Role, coupled, either
 
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
+CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
 # These parameters only repeat the shapes, which are judged for themselves.
 _SHAPES = {"shape", "new_sizes", "limit_indices", "slice_sizes", "sizes", "length"}
 
@@ -53,7 +53,8 @@ class Follower:
         roles = [self._constant(*p) for p in zip(first.constants, second.constants, strict=True)]
         inputs = zip(variables_of(first.jaxpr)[1], variables_of(second.jaxpr)[1], strict=True)
         roles += [self._grown(a.aval, b.aval) for a, b in list(inputs)[len(roles) :]]
-        return self._walk((first.jaxpr, second.jaxpr), roles, is_outermost=True)
+        jaxprs = _upstream.spelled_out(first.jaxpr), _upstream.spelled_out(second.jaxpr)
+        return self._walk(jaxprs, roles, is_outermost=True)
 
     def _grown(self, one: Any, other: Any) -> Role:
         """What the shapes alone show."""
@@ -123,7 +124,7 @@ class Follower:
     def _apply(self, one: JaxprEqn, other: JaxprEqn, operands: list[Role]) -> list[Role]:
         name, params = one.primitive.name, one.params
         bodies = _pairs(list(inner_jaxprs(one)), list(inner_jaxprs(other)))
-        if name in _CALLS:
+        if name in CALLS:
             return self._walk(bodies[0], operands)
         if name == "scan":
             return self._scan(one, other, operands)
@@ -143,7 +144,7 @@ class Follower:
             self.shared_bytes = max([self.shared_bytes, *(_bytes(atom.aval) for atom in met)])
         shapes = [self._grown(a.aval, b.aval) for a, b in _pairs(one.outvars, other.outvars)]
         results = [role_of(one, operands, grown, self._counts[0]) for grown in shapes]
-        if _numbers(one) != _numbers(other):
+        if numbers_of(one) != numbers_of(other):
             return [r if r.kind is Kind.COUPLED else coupled(Cause.NUMBER) for r in results]
         return results
 
@@ -196,7 +197,9 @@ def _bytes(shaped: AnyJaxpr) -> int:
     return int(shaped.size * shaped.dtype.itemsize) if hasattr(shaped, "dtype") else 0
 
 
-def _numbers(equation: JaxprEqn) -> dict[str, Any]:
+def numbers_of(equation: JaxprEqn) -> dict[str, Any]:
+    """Its parameters that are numbers, apart from shapes."""
+
     def is_numeric(value: object) -> bool:
         if isinstance(value, tuple):
             return all(map(is_numeric, value))

@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._tracing.census import Census
 from .._tracing.compiling import ProgramCache
 from .._tracing.identity import program_key
 from .._tracing.sites import SiteKey
@@ -15,6 +14,7 @@ from .outline import RETURNED, Outline, Part, SiteShape
 from .roles import SHARED, Cause, Kind, Role, coupled
 from .setting import Setting
 from .trial import require_same_numbers
+from .wiring import wiring
 
 # The numbers of rows for which the model is read. They are close, so that JAX takes the same steps.
 COUNTS = (23, 29)
@@ -22,8 +22,6 @@ FEW = 2
 """The rows on which the sites that they share are computed."""
 FEWEST_COMPARED = 8
 """With fewer rows, JAX may leave out steps that it otherwise takes."""
-# `einsum` chooses the order of these by the sizes.
-_REORDERED = {"broadcast_in_dim", "dot_general", "mul", "reduce_sum", "reshape", "transpose"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,8 +184,9 @@ def _require_same_steps(first: Outline, whole: Outline, count: int) -> None:
         return
     roles = _roles(Follower((COUNTS[0], count)), first, whole)
     for number, role in enumerate(roles):
-        if role.operation and _steps(first, number) == _steps(whole, number):
-            roles[number] = SHARED
+        if role.operation:
+            one, other = first.traced.only([number]), whole.traced.only([number])
+            roles[number] = SHARED if wiring(one, COUNTS[0]) == wiring(other, count) else role
     _require_apart(first, roles, [Kind.COUPLED])
 
 
@@ -197,11 +196,6 @@ def _require_same_shared(first: Outline, few: Outline, roles: Sequence[Role]) ->
     shared = [number for number, role in enumerate(roles) if role.is_shared]
     found = _roles(Follower((COUNTS[0], FEW)), first.only(shared), few.only(shared))
     _require_apart(first.only(shared), found, [Kind.COUPLED])
-
-
-def _steps(outline: Outline, number: int) -> dict[tuple[str, str], int]:
-    operations = Census(outline.traced.only([number]).jaxpr).operations
-    return {step: n for step, n in operations.items() if step[0] not in _REORDERED or step[1]}
 
 
 def _require_apart(

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from .. import _upstream
 from .census import reader_of
 from .digests import array_digest
 from .jaxprs import (
@@ -72,7 +73,7 @@ def dataflow(
     constants = [walker.constant(value) for value in traced.constants]
     named = zip(input_names, traced.used, strict=True)
     inputs = [_flow(("input", name), traits=Trait.VARIES) for name, is_used in named if is_used]
-    return walker.walk(traced.jaxpr, [*constants, *inputs])
+    return walker.walk(_upstream.spelled_out(traced.jaxpr), [*constants, *inputs])
 
 
 def _flow(label: object, operands: Iterable[Flow] = (), traits: Trait = Trait.NONE) -> Flow:

@@ -45,7 +45,9 @@ COUPLED = {
     "positions": ["jnp.arange(n) * x"],
     "number of rows": [
         *("x / n", "x * (n % 2)", "x if n < 40 else 2 * x", "x if n > 20 else -x"),
-        *("x if n != 16 else -x", "x if n != 13 else -x"),
+        *("x if n != 16 else -x", "x if n != 13 else -x", "x if n < 40 else b * x"),
+        *("x - b if n < 40 else b - x", "m[:, 1] * x if n < 40 else m[:, 1] * g"),
+        "m @ np.ones(3) if n < 40 else m @ np.ones(3) * x.sum()",
     ],
     "pairs every row": ["(x[:, None] - x).sum(1)"],
     "NumPy or in Python": ["x - np.median(x)", "x * len(np.unique(g))", "x if x.max() > 9 else -x"],
@@ -76,6 +78,17 @@ def test_rows_that_are_apart_are_accepted(x64):
     ]
     model = with_mean(" + ".join(texts))
     assert_same_density(chunked(model, ("m", "g", "y"), SIZE), model, X, GROUP, Y)
+
+
+def test_an_einsum_may_take_its_products_in_another_order_for_more_rows(x64):
+    def model(m, g, y):
+        left, right = (numpyro.sample(n, dist.Normal().expand([60, 60]).to_event()) for n in "ab")
+        mean = jnp.einsum("ij,jk,kl->il", jnp.tile(m, 20), left, right).mean(1)
+        numpyro.sample("y", dist.Normal(mean), obs=y)
+
+    data = forms.make_data(200)
+    ours = chunked(model, ("m", "g", "y"), SIZE)
+    assert_same_density(ours, model, data["x"], data["group"], data["y"])
 
 
 @pytest.mark.parametrize("limit", [3, 6])
