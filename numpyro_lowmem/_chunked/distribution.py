@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from numpyro.distributions import Distribution
+from numpyro.distributions import Delta, Distribution, ExpandedDistribution, kl_divergence
 
 from .. import _upstream
 from .._runtime.types import PRNGKey
@@ -60,6 +60,10 @@ class RowDistribution(Distribution):
 
         return self._record.joined(self._key, draw)
 
+    def whole(self) -> Distribution:
+        """The distribution that it stands for. That holds parameters for all rows."""
+        return self._record.distribution(self._key)
+
     def _key_for(self, key: PRNGKey, start: jax.Array) -> PRNGKey:
         return jax.random.fold_in(key, start) if self._record.passes.chunks else key
 
@@ -96,3 +100,13 @@ class RowDistribution(Distribution):
             f"The distribution of a row site in a chunked model has no {name!r}, which would hold "
             "all rows. Put a handler that needs it inside: chunked(reparam(model, ...), ...)."
         )
+
+
+def _divergence(*pair: Distribution) -> Any:
+    """Without it, `TraceMeanField_ELBO` would estimate what it computes exactly for the whole."""
+    return kl_divergence(*(x.whole() if isinstance(x, RowDistribution) else x for x in pair))
+
+
+for _other in (RowDistribution, Distribution, ExpandedDistribution, Delta):
+    kl_divergence.add((RowDistribution, _other), _divergence)
+    kl_divergence.add((_other, RowDistribution), _divergence)

@@ -73,7 +73,9 @@ class Follower:
     def _constant(self, one: Any, other: Any) -> Role:
         """What the model computed outside JAX."""
         role = self._grown(one, other)
-        if isinstance(one, jax.core.Tracer) or (one is other and np.ndim(one)):
+        if isinstance(one, jax.core.Tracer) or isinstance(other, jax.core.Tracer):
+            return coupled(Cause.NUMBER) if role.is_shared and one is not other else role
+        if one is other and np.ndim(one):
             return role
         a, b = (
             np.asarray(without_keys(x) if isinstance(x, jax.Array) else x) for x in (one, other)

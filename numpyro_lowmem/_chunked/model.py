@@ -19,13 +19,13 @@ from .._runtime.stored_arrays import is_stored
 from .._runtime.types import Arguments, Model
 from .._tracing.compiling import ProgramCache
 from .passes import Passes
-from .plan import FEW, Plan, planned
+from .plan import Plan, planned
 from .reading import streamed
 from .record import Record
 from .relay import relayed
 from .rows import Rows, check_names
 from .setting import Setting
-from .sizing import default_size
+from .sizing import chunk_size
 
 _PROGRAMS_KEPT = 32
 _caches: weakref.WeakKeyDictionary["Chunked", ProgramCache[Any]] = weakref.WeakKeyDictionary()
@@ -83,8 +83,7 @@ class Chunked:
         return planned(setting, self._cache, lambda plan: self._passes(rows, plan).lengths)
 
     def _passes(self, rows: Rows, plan: Plan) -> Passes:
-        size = default_size(plan) if self.size is None else max(self.size, FEW)
-        return Passes(rows, size, self._cache)
+        return Passes(rows, chunk_size(plan, self.size), self._cache)
 
     @property
     def _cache(self) -> ProgramCache[Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from .._tracing.sites import (
     SiteKey,
     arrays_in,
     distribution_of,
+    give_state,
     lacks_start,
     log_prob_of,
     support_of,
@@ -102,6 +104,7 @@ class _Survey(OwnSites):
         self.last: Any = None
 
     def before(self, site: Site) -> None:
+        give_state(site, self._substituted)
         if site["type"] == "plate":
             size, subsample = site["args"]
             if subsample not in (None, size) and self._count in (size, subsample):
@@ -113,18 +116,23 @@ class _Survey(OwnSites):
             site["is_drawn"] = site["value"] is None
             if site["is_drawn"]:
                 is_discrete = getattr(support_of(site), "is_discrete", False)
-                mark = self._mark.astype(int) if is_discrete else self._mark
+                mark = self._mark_of(site).astype(int if is_discrete else float)
                 site["value"] = jnp.broadcast_to(mark, distribution_of(site).shape())
 
     def after(self, key: SiteKey, site: Site) -> None:
         if site["type"] == "param":  # an initial value of zero need not stay zero
-            site["value"] = jax.tree.map(self._unknown, site["value"])
+            site["value"] = jax.tree.map(lambda x: _moved(x, self._mark_of(site)), site["value"])
         if key[1] is not None:
             self.seen[key] = dict(site)
 
-    def _unknown(self, leaf: Any) -> Any:
-        is_float = arrays_in(leaf) and jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-        return leaf + self._mark.astype(jnp.result_type(leaf)) if is_float else leaf
+    def _mark_of(self, site: Site) -> jax.Array:
+        """A trace tells one site's value from another's by the number that is added."""
+        return self._mark + zlib.crc32(repr(site["name"]).encode()) % 2**23
+
+
+def _moved(leaf: Any, by: jax.Array) -> Any:
+    is_float = arrays_in(leaf) and jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+    return leaf + by.astype(jnp.result_type(leaf)) if is_float else leaf
 
 
 def _run(setting: Setting, survey: _Survey, columns: Sequence[Any]) -> dict[SiteKey, Site]:

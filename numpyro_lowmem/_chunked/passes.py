@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import PyTreeDef
 
 from .._runtime.stored_arrays import place_of
 from .._runtime.types import PyTree, Shape
@@ -71,6 +72,10 @@ class Passes:
             pairs = enumerate(zip(traces[1].leaf_shapes, other.leaf_shapes, strict=True))
             ways = tuple(_way(*pair, n < len(sums) and sums[n]) for n, pair in pairs)
         return jax.tree.unflatten(traces[0].structure, self._run(traces, along, _joined, ways))
+
+    def structure(self, function: OfChunk, along: Sequence[Along]) -> PyTreeDef:
+        """That of the function's result if all the rows were one chunk."""
+        return self._trace(function, self.rows.count, along).structure
 
     def _traces(self, function: OfChunk, along: Sequence[Along]) -> list[Traced]:
         """One for each of the `lengths`."""

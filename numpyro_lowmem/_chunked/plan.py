@@ -12,6 +12,7 @@ from . import refusals
 from .following import Follower, MisalignedError
 from .outline import RETURNED, Outline, Part, SiteShape
 from .roles import SHARED, Cause, Kind, Role, coupled
+from .rows import Dress
 from .setting import Setting
 from .trial import require_same_numbers
 from .wiring import wiring
@@ -82,10 +83,10 @@ def planned(
     """
     try:
         first = _outline(setting, COUNTS[0])
-    except AttributeError:
+    except (AttributeError, TypeError):
         if not setting.rows.has_series:
             raise
-        setting = dataclasses.replace(setting, series=True)
+        setting = dataclasses.replace(setting, dress=Dress(series=True))
         first = _outline(setting, COUNTS[0])
     key = "plan", program_key(first.traced), tuple(first.parts), tuple(first.sites.items())
     plan = cache.get((key, setting.rows.count), lambda: _plan(setting, first))

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import Distribution
 
 from .._runtime.types import PyTree
 from .._tracing.sites import OwnSites, Site, SiteKey, distribution_of, key_of
@@ -57,6 +58,12 @@ class Record:
         return self.passes.joined(
             *self._of_chunk({key}, lambda sites: pick(sites[key]), given), sums
         )
+
+    def distribution(self, key: SiteKey) -> Distribution:
+        """A latent's own distribution, with its parameters for all rows."""
+        whole = self._of_chunk({key}, lambda sites: sites[key]["fn"], self.by_row)
+        leaves = self.joined(key, lambda site: jax.tree.leaves(site["fn"]))
+        return jax.tree.unflatten(self.passes.structure(*whole), leaves)  # type: ignore[no-any-return]
 
     def totals(
         self, keys: Collection[SiteKey], pick: Callable[[dict[SiteKey, Site]], list[jax.Array]]

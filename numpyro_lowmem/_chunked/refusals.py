@@ -21,7 +21,8 @@ _ADVICE = {
     Cause.STATISTIC: (
         "uses a sum, a mean or another statistic of all the rows",
         "Precompute that statistic, or the centred or scaled column, outside the model, and pass "
-        "it in. A statistic of latents cannot be precomputed",
+        "it in. A statistic of latents cannot be precomputed. For a factor, give it an element for "
+        "each row in the place of their sum",
     ),
     Cause.ORDER: (
         "takes values from other rows, as a cumulative sum, a lag, a sort or a slice does",
@@ -41,8 +42,10 @@ _ADVICE = {
         f"what each row needs of the others, {_AS_COLUMN}",
     ),
     Cause.RANDOM: (
-        "draws random numbers for the rows itself, or has a latent for each row inside a scan",
-        f"Draw them with numpyro.sample outside any scan, or precompute the noise {_AS_COLUMN}",
+        "draws random numbers for the rows itself, as dropout does, or has a latent for each row "
+        "inside a scan",
+        "Turn dropout off, draw them with numpyro.sample outside any scan, or precompute the noise "
+        f"{_AS_COLUMN}",
     ),
     Cause.LAYOUT: (
         "has the elements of a row scattered along a flattened axis",
@@ -132,8 +135,9 @@ def of_other_numbers(site: str, is_narrowed: bool) -> ValueError:
         )
     return refusal(
         site,
-        "comes out otherwise on some rows than on parts of them",
-        f"Precompute what a row needs of the others outside the model, {_AS_COLUMN}",
+        "comes out otherwise on a few rows as they were given than on their chunks, which are JAX "
+        "arrays. JAX divides 32-bit integers in float32, for one, and NumPy in float64",
+        f"Precompute what the model makes of the column outside it, {_AS_COLUMN}",
     )
 
 

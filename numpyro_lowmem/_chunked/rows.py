@@ -4,19 +4,30 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from .._runtime.columns import Unusable, column, columns_of, is_column, is_table
+from .._runtime.columns import Unusable, as_categorical, column, is_column, is_table, raw_columns
 from .._runtime.messages import listing, suggest
 from .._runtime.stored_arrays import numpy_dtype
 from .._runtime.types import Arguments, Model, Shape
-from .stand_ins import Frame, Lookup, Series
+from .frames import Categories, Frame, Series, one_of_each
+from .stand_ins import Lookup
 
-Build = Callable[[Sequence[Any], bool], Any]
-"""Makes an argument from a piece of every column. With `True`, pandas' columns get stand-ins."""
+
+class Dress(NamedTuple):
+    """The form in which the model gets tables and their columns."""
+
+    series: bool = False
+    """Whether columns of numbers get stand-ins, and are not plain arrays."""
+    own_rows: np.ndarray | None = None
+    """The positions of the rows, if they are to be taken from the user's own tables and columns."""
+
+
+Build = Callable[[Sequence[Any], Dress], Any]
+"""Makes an argument from a piece of every column."""
 
 
 def check_names(model: Model, names: Sequence[str]) -> None:
@@ -36,6 +47,8 @@ class Rows:
     def __init__(self, model: Model, names: Sequence[str], call: Arguments) -> None:
         self.columns: list[Any] = []
         self.has_series = False
+        self.is_whole = True
+        """Whether these are all the rows of the user's call."""
         self._lengths: dict[str, int] = {}
         self._signature = inspect.signature(model)
         self._given = self._named(call, names)
@@ -54,11 +67,11 @@ class Rows:
 
     def _take(self, value: Any, path: str) -> Build:
         if is_table(value):
-            parts = {k: self._add(v, f"{path}[{k!r}]", True) for k, v in columns_of(value).items()}
+            parts = {k: self._add_own(v, f"{path}[{k!r}]") for k, v in raw_columns(value).items()}
             self._lengths[path] = len(value)
-            return lambda *given: Frame({name: build(*given) for name, build in parts.items()})
+            return _or_own(value, lambda *given: Frame({k: b(*given) for k, b in parts.items()}))
         if is_column(value):
-            return self._add(column(value, path), path, True)
+            return _or_own(value, self._add_own(value, path))
         if hasattr(value, "todense"):
             raise TypeError(f"The row argument {path} is sparse. Pass its indices and its values.")
         if isinstance(value, range) or (isinstance(value, list | tuple) and _are_numbers(value)):
@@ -84,14 +97,25 @@ class Rows:
             return lambda *given: _with(value, {k: build(*given) for k, build in fields.items()})
         return lambda *given: value
 
-    def _add(self, array: Any, path: str, is_series: bool = False) -> Build:
+    def _add_own(self, value: Any, path: str) -> Build:
+        """For a column of a table's library."""
+        self.has_series = True
+        if (categorical := as_categorical(value)) is not None:
+            codes, each = self._add(categorical.codes, path), one_of_each(categorical)
+            is_array = categorical is value
+            return lambda *given: Categories(codes(*given), each, path, is_array)
+        build = self._add(numbers := column(value, path), path)
+        if isinstance(numbers, Unusable):
+            return build
+        return lambda p, dress: Series(build(p, dress)) if dress.series else build(p, dress)
+
+    def _add(self, array: Any, path: str) -> Build:
         if isinstance(array, Unusable):
             self._lengths[path] = len(array)
             return lambda *given: array
         number, self._lengths[path] = len(self.columns), array.shape[0]
         self.columns.append(array)
-        self.has_series |= is_series
-        return lambda pieces, wrap: Series(pieces[number]) if wrap and is_series else pieces[number]
+        return lambda pieces, _: pieces[number]
 
     def _common_length(self, names: Sequence[str]) -> int:
         if not self.columns:
@@ -115,10 +139,10 @@ class Rows:
         """Those of `count` rows of each column, as JAX takes them."""
         return [jax.ShapeDtypeStruct((count, *c.shape[1:]), dtype_of(c)) for c in self.columns]
 
-    def call(self, pieces: Sequence[Any], series: bool = False) -> Arguments:
+    def call(self, pieces: Sequence[Any], dress: Dress) -> Arguments:
         """The call with these in the place of the columns."""
         given = {name: Lookup.of(value) for name, value in self._given.items()}
-        given.update((name, build(pieces, series)) for name, build in self._builders.items())
+        given.update((name, build(pieces, dress)) for name, build in self._builders.items())
         parameters, named = self._signature.parameters, {}
         for name, parameter in parameters.items():
             rest = {key: value for key, value in given.items() if key not in parameters}
@@ -132,6 +156,7 @@ class Rows:
         """The same call, with only these rows."""
         part = copy.copy(self)
         part.columns, part.count = list(pieces), len(pieces[0])
+        part.is_whole = False
         return part
 
     def unlisted(self) -> list[str]:
@@ -150,6 +175,13 @@ def dtype_of(array: Any) -> np.dtype[Any]:
     dtype = numpy_dtype(array)
     is_swapped = isinstance(dtype, np.dtype) and not dtype.isnative
     return jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=") if is_swapped else dtype, True)  # type: ignore[return-value]
+
+
+def _or_own(value: Any, build: Build) -> Build:
+    """pandas, Arrow and NumPy all `take` rows by their positions."""
+    return lambda p, dress: (
+        build(p, dress) if dress.own_rows is None else value.take(dress.own_rows)
+    )
 
 
 def _are_numbers(items: Sequence[Any]) -> bool:

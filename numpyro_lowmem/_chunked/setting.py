@@ -13,7 +13,7 @@ from numpyro.primitives import Messenger
 from .. import _upstream
 from .._runtime.types import Model
 from .._tracing.sites import Site
-from .rows import Rows
+from .rows import Dress, Rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +24,7 @@ class Setting:
     """What the handlers around the model answer to `get_mask`."""
     substituted: Mapping[str, Any]
     """What they have by name, for a param that has no initial value."""
-    series: bool = False
-    """Whether the model takes its columns for pandas'."""
+    dress: Dress = Dress()  # noqa: RUF009
 
     @classmethod
     def here(cls, model: Model, rows: Rows) -> "Setting":
@@ -41,7 +40,7 @@ class Setting:
         return cls(model, rows, numpyro.get_mask(), substituted)
 
     def run(self, pieces: Sequence[Any]) -> Any:
-        args, kwargs = self.rows.call(pieces, self.series)
+        args, kwargs = self.rows.call(pieces, self.dress)
         return self.model(*args, **kwargs)
 
     @contextlib.contextmanager

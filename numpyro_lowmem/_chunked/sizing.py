@@ -1,4 +1,4 @@
-"""How many rows a chunk has, if the user does not say."""
+"""How many rows a chunk has."""
 
 import contextlib
 import contextvars
@@ -6,28 +6,38 @@ from collections.abc import Callable, Iterator, Mapping
 
 from .._runtime.hardware import is_accelerator
 from .._runtime.sizes import KiB, MiB
-from .plan import Plan
+from .plan import FEW, Plan
 
 # The largest value in a chunk. On a CPU a few of them fit the cache of one core, and on an
 # accelerator each operation has enough to do.
 _CPU_BYTES, _ACCELERATOR_BYTES = 512 * KiB, 64 * MiB
 
-_keep: contextvars.ContextVar[Callable[[str, int], int]] = contextvars.ContextVar("chunk sizes")
+_keep: contextvars.ContextVar[Callable[[str, int, bool], int]] = contextvars.ContextVar("sizes")
 
 
-def default_size(plan: Plan) -> int:
+def chunk_size(plan: Plan, given: int | None) -> int:
+    size = _default_size(plan) if given is None else max(given, FEW)
+    keep = _keep.get(None)
+    return size if keep is None else keep(_name(plan), size, given is None)
+
+
+def _default_size(plan: Plan) -> int:
     """It follows from the shapes and the kind of device alone, so that a run can be repeated."""
     # Each chunk adds to the gradient of every shared array, which should not be most of its work.
     nbytes = max(_ACCELERATOR_BYTES if is_accelerator(None) else _CPU_BYTES, 2 * plan.shared_bytes)
-    size = 1 << max((nbytes // plan.row_bytes).bit_length() - 1, 1)
-    return _keep.get(lambda _, size: size)(_name(plan), size)
+    return 1 << max((nbytes // plan.row_bytes).bit_length() - 1, 1)
 
 
 @contextlib.contextmanager
 def keeping(stored: Callable[[], Mapping[str, int]]) -> Iterator[dict[str, int]]:
-    """Have models take the default sizes of a stored run. It yields the sizes that they take."""
+    """Have models without a size take those of a stored run. It yields the sizes that all take."""
     taken: dict[str, int] = {}
-    token = _keep.set(lambda name, size: taken.setdefault(name, stored().get(name, size)))
+
+    def keep(name: str, size: int, is_default: bool) -> int:
+        kept = taken.setdefault(name, stored().get(name, size) if is_default else size)
+        return kept if is_default else size
+
+    token = _keep.set(keep)
     try:
         yield taken
     finally:

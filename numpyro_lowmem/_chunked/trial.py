@@ -1,10 +1,11 @@
 """Trying a model on a few real rows, whole and in parts.
 
 Its program has been read by then. This also sees what no program shows: the model is given NumPy
-arrays here, as it would be without chunks, and may compute otherwise with those.
+arrays and data frames here, as it would be without chunks, and may compute otherwise with those.
 """
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ from .._tracing.sites import (
     SiteKey,
     arrays_in,
     distribution_of,
+    give_state,
     lacks_start,
     log_prob_of,
 )
@@ -30,10 +32,12 @@ from .._tracing.traced import Traced
 from . import refusals
 from .reading import read
 from .roles import Kind, Role
-from .rows import dtype_of
+from .rows import Dress, dtype_of
 from .setting import Setting
 
 _FIRST_PART = 7
+# The difference that is taken for rounding. A float64 result may come of float32 steps.
+_SHARE, _SHARE_IN_FLOAT64 = 1e-3, 1e-5
 
 Roles = Mapping[SiteKey, Mapping[str, Sequence[Role]]]
 
@@ -55,7 +59,7 @@ def require_same_numbers(setting: Setting, roles: Roles, lengths: Sequence[int],
 
     def compare(arrays: list[jax.Array]) -> list[Any]:
         given = [x if isinstance(c, jax.Array) else r for c, x, r in zip(columns, arrays, rows)]  # noqa: B905
-        whole, found = _run(setting, given, {}), []
+        whole, found = _run_as_given(setting, given, np.r_[:first, count - last : count]), []
         parts = [_run(setting, [x[s] for x in arrays], _latents(whole, roles, s)) for s in spans]
         for key, aspects in roles.items():
             for aspect, own in aspects.items():
@@ -90,6 +94,7 @@ class _Given(OwnSites):
         self.seen: dict[SiteKey, Site] = {}
 
     def before(self, site: Site) -> None:
+        give_state(site, self._substituted)
         if site["type"] not in ("sample", "param", "plate") or site["value"] is not None:
             return
         site["value"] = self._values.get((site["type"], site["name"]))
@@ -119,15 +124,25 @@ def _run(setting: Setting, pieces: list[Any], values: Mapping[SiteKey, Any]) -> 
     return given.seen
 
 
+def _run_as_given(setting: Setting, pieces: list[Any], at: np.ndarray) -> dict[SiteKey, Site]:
+    if setting.rows.has_series and setting.rows.is_whole:
+        # A model may work on the stand-ins alone, and then has no other meaning.
+        with contextlib.suppress(Exception):
+            return _run(dataclasses.replace(setting, dress=Dress(own_rows=at)), pieces, {})
+    return _run(setting, pieces, {})
+
+
 def _latents(whole: Mapping[SiteKey, Site], roles: Roles, span: slice) -> dict[SiteKey, Any]:
     """The values of the whole run for one part of the rows."""
     values = {key: site["value"] for key, site in whole.items()}
+    if any(kind == "mutable" for kind, _ in whole):  # a module makes its state with its params
+        values = {key: value for key, value in values.items() if key[0] != "param"}
     for key, aspects in roles.items():
         if key[0] == "sample" and (role := aspects["value"][0]).has_rows:
             ends = span.start * role.inner, span.stop * role.inner
             values[key] = jax.lax.slice_in_dim(jnp.asarray(values[key]), *ends, axis=role.axis)
         elif key[0] == "param":
-            del values[key]
+            values.pop(key, None)
     return values
 
 
@@ -142,7 +157,8 @@ def _agree(role: Role, whole: np.ndarray, parts: Sequence[np.ndarray]) -> bool:
     # Rounding goes by the largest terms, which may cancel.
     sizes = np.abs(np.concatenate([np.ravel(x) for x in (whole, *parts)]).astype(complex))
     eps = jnp.finfo(whole.dtype).eps if jnp.issubdtype(whole.dtype, jnp.inexact) else 0
-    tolerance = eps and max(1e-3, 8 * float(eps)) * (1 + sizes[np.isfinite(sizes)].max(initial=0))
+    share = _SHARE_IN_FLOAT64 if eps < 1e-10 else max(_SHARE, 8 * float(eps))
+    tolerance = eps and share * (1 + sizes[np.isfinite(sizes)].max(initial=0))
     return whole.shape == joined.shape and bool(
         np.allclose(whole.astype(complex), joined.astype(complex), 0, tolerance, equal_nan=True)
     )

@@ -29,7 +29,7 @@ from .._store.errors import StoreError
 from .._store.location import as_argument
 from .._store.manifest import Manifest
 from .._store.target import Target, field_differences, mismatch
-from .._tracing.digests import hashing_files_once
+from .._tracing.digests import differences, hashing_files_once
 from .._tracing.eager import passing_loops
 from .commits import CommitPolicy
 from .fingerprint import Fingerprint
@@ -232,5 +232,7 @@ class Job:
                 DiskTable(location, self.target.table), verdict.is_proven
             )
         if faults:
-            raise mismatch(self.target, faults)
+            was = stored.info.get("chunk_sizes", {})
+            sizes = differences(was, self._chunk_sizes, shared=True)
+            raise mismatch(self.target, [f"the chunks' size for {x}" for x in sizes] + faults)
         return verdict

@@ -1,5 +1,6 @@
 """Reading the message of a site, for the handlers that survey a model or rerun it on some rows."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -36,6 +37,12 @@ def support_of(site: Site) -> Any:
 def lacks_start(param: Site) -> bool:
     """Whether a param has no initial value, as that of a neural module at first."""
     return len(param["args"]) == 1 and param["args"][0] is None
+
+
+def give_state(site: Site, states: Mapping[str, Any]) -> None:
+    """Fill in a mutable site that has no initial value, with a copy that the model may change."""
+    if site["type"] == "mutable" and site["value"] is None:
+        site["value"] = jax.tree.map(lambda leaf: leaf, states.get(site["name"]))
 
 
 def arrays_in(tree: PyTree) -> list[Any]:

@@ -3,9 +3,11 @@
 import jax
 import numpy as np
 import numpyro
+import numpyro.distributions as dist
 import pytest
 from numpyro import infer
 from numpyro.infer import HMC, MCMC, NUTS, SVI, Predictive, Trace_ELBO, autoguide
+from numpyro.primitives import mutable
 
 import numpyro_lowmem as lm
 from numpyro_lowmem import chunked
@@ -67,6 +69,39 @@ def test_a_fit_is_that_of_the_whole_model(cls, guide, model, x64):
     assert_close(fitted(cls, chunked(model, "data", 16)), fitted(cls, model), 1e-8)
 
 
+def test_a_mean_field_loss_keeps_its_exact_divergences(x64):
+    def guide(data):
+        numpyro.sample("w", dist.Normal(0.1, 1).expand([forms.FEATURES]).to_event())
+        numpyro.sample("spread", dist.Delta(0.7))
+        with forms.rows_of(data):
+            numpyro.sample("own", dist.Normal(data["y"], 1e-12))
+            numpyro.sample("noise", dist.Delta(data["positive"]))
+
+    def loss(model, guide):
+        return jax.jit(lambda: infer.TraceMeanField_ELBO().loss(KEY, {}, model, guide, DATA))()
+
+    ours, expected = chunked(forms.latent_rows, "data", 16), loss(forms.latent_rows, guide)
+    assert_close([loss(ours, guide), loss(ours, chunked(guide, "data", 8))], [expected] * 2)
+
+
+def test_a_module_may_have_state_that_owes_nothing_to_the_rows(x64):
+    def model(data):
+        """It asks for its params and its state as `flax_module` does."""
+        scale, state = numpyro.param("scale"), mutable("state")
+        assert (scale is None) == (state is None)
+        if scale is None:
+            scale, state = numpyro.param("scale", 1.0), mutable("state", {"calls": 0.0})
+        state["calls"] = state["calls"] + 1
+        numpyro.sample("y", dist.Normal(state["calls"], scale), obs=data["y"])
+
+    def fitted(model):
+        svi = SVI(model, lambda data: None, numpyro.optim.Adam(0.1), Trace_ELBO())
+        result = svi.run(KEY, 3, DATA, progress_bar=False)
+        return result.losses, result.state.mutable_state
+
+    assert_close(fitted(chunked(model, "data", 16)), fitted(model))
+
+
 def posterior(model, data, *front):
     rng = np.random.default_rng(0)
     trace = numpyro.handlers.trace(numpyro.handlers.seed(model, 0)).get_trace(data)
@@ -87,7 +122,7 @@ def test_log_likelihoods_and_deterministic_sites_are_the_whole_models(x64):
 def test_each_row_of_a_prediction_has_noise_of_its_own():
     def model(x, y=None):
         with numpyro.plate("rows", len(x)):
-            numpyro.sample("y", numpyro.distributions.Normal(x), obs=y)
+            numpyro.sample("y", dist.Normal(x), obs=y)
 
     ours, x = chunked(model, ("x", "y"), 8), np.arange(29, dtype=np.float32)
     y = lm.BatchedPredictive(ours, num_samples=2000)(KEY, x)["y"]

@@ -107,6 +107,11 @@ def prior_of_few_rows(y):
     numpyro.sample("y", dist.Normal(b), obs=y)
 
 
+def another_latent_for_many_rows(y):
+    few, many = (numpyro.sample(name, dist.Normal()) for name in ("few", "many"))
+    numpyro.sample("y", dist.Normal(many if len(y) > 40 else few), obs=y)
+
+
 def prior_of_the_data(y):
     numpyro.sample("y", dist.Normal(numpyro.sample("b", dist.Normal(jnp.max(y)))), obs=y)
 
@@ -145,6 +150,7 @@ def shared_enumerated(y):
     [
         (prior_of_the_count, "site 'b' uses the number of rows"),
         (prior_of_few_rows, "site 'b' uses the number of rows"),
+        (another_latent_for_many_rows, "site 'y' uses the number of rows"),
         (prior_of_the_data, "site 'b' uses a sum, a mean or another statistic"),
         (random_walk, "site 'y' .* rows"),
         (series, "site 'y' takes values from other rows"),
@@ -164,6 +170,19 @@ def test_a_run_is_refused_before_anything_is_stored(model, message, store):
 def test_digits_that_float32_would_lose_are_refused():
     with pytest.raises(ValueError, match="64-bit rows are narrowed"):
         call(with_mean("x - 1e9"), X + 1e9, GROUP, Y)
+
+
+def test_digits_that_jaxs_division_of_integers_would_lose_are_refused(x64):
+    with pytest.raises(ValueError, match="JAX divides 32-bit integers in float32"):
+        call(with_mean("g / 3600 - 472222.2"), X, GROUP + 1_700_000_000, Y)
+
+
+def test_a_choice_between_traced_arguments_is_refused():
+    def model(y, few, many):
+        numpyro.sample("y", dist.Normal(many if len(y) > 40 else few), obs=y)
+
+    with pytest.raises(ValueError, match="site 'y' uses the number of rows"):
+        jax.eval_shape(lambda *means: call(model, Y, *means, rows="y"), 0.0, 1.0)
 
 
 @pytest.mark.parametrize(
