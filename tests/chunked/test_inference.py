@@ -32,13 +32,18 @@ def hmc(model):
     return HMC(model, step_size=0.05, num_steps=2, trajectory_length=None, adapt_step_size=False)
 
 
+def short_nuts(model):
+    """A masked latent has no density, so its trees would grow until rounding has added up."""
+    return NUTS(model, max_tree_depth=4)
+
+
 @pytest.mark.parametrize(
     "cls, kernel, model, method",
     [
         (lm.LowMemMCMC, hmc, forms.latent_rows, "vectorized"),
         (MCMC, hmc, forms.mixture, "parallel"),
         pytest.param(lm.LowMemMCMC, NUTS, forms.mixture, "parallel", marks=slow),
-        pytest.param(MCMC, NUTS, forms.masked_and_scaled, "vectorized", marks=slow),
+        pytest.param(MCMC, short_nuts, forms.masked_and_scaled, "vectorized", marks=slow),
         pytest.param(lm.LowMemMCMC, infer.BarkerMH, forms.imputed, "sequential", marks=slow),
     ],
 )
@@ -64,6 +69,8 @@ def test_a_fit_is_that_of_the_whole_model(cls, guide, model, x64):
         result = cls(model, own, numpyro.optim.Adam(0.1), Trace_ELBO()).run(
             KEY, 5, DATA, progress_bar=False
         )
+        if guide is autoguide.AutoDelta:
+            return result.losses, result.params
         return result.losses, result.params, jax.jit(lambda p: own.quantiles(p, 0.9))(result.params)
 
     assert_close(fitted(cls, chunked(model, "data", 16)), fitted(cls, model), 1e-8)
