@@ -1,10 +1,11 @@
 """Chunked models against whole ones: *crowd*, whose step does not fit, and *ledger*, whose data
 does not."""
 
+import collections
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,16 @@ import numpy as np
 import psutil
 
 from .child import peak_rss
-from .harness import MiB, Session
+from .harness import MiB, Result, Session
 
 _SHORT = {"num_warmup": 2, "num_samples": 2, "progress_bar": False}
-_TIMED_SECONDS = 8
+_TURNS = 7
 
 
-def nuts(folder: Path, workload: str, rows: int, way: str, files: str = "") -> Iterator[Any]:
-    """A few steps from the start, for the memory. Then steps that are compiled, for the time."""
+def nuts(
+    folder: Path, workload: str, rows: int, way: str, files: str = "", stock_rows: int = 0
+) -> Iterator[Any]:
+    """A few steps from the start, for the memory. Then steps beside stock's, for the time."""
     import jax
     from numpyro.infer import MCMC, NUTS
 
@@ -37,28 +40,38 @@ def nuts(folder: Path, workload: str, rows: int, way: str, files: str = "") -> I
 
     with _allocated() as sizes:
         mcmc.run(jax.random.key(0), *data)
-        state = jax.block_until_ready(mcmc.last_state)
-    peak, began = peak_rss(), time.perf_counter()
-    # A step this short always fills its tree.
-    state = state._replace(adapt_state=state.adapt_state._replace(step_size=np.float32(1e-7)))
-    times = _gradient_times(kernel, state, data, is_streamed=bool(files))
-    left_out = {"peak_until_then": peak, "untimed_s": time.perf_counter() - began}
-    yield {"allocated": max(sizes), **times, **left_out}
+        jax.block_until_ready(mcmc.last_state)
+    figures, began = {"allocated": max(sizes), "peak_until_then": peak_rss()}, time.perf_counter()
+    if stock_rows:
+        in_memory = jax.device_put(tuple(np.array(column[:stock_rows]) for column in data))
+        ours = _stepper(model, data if files else in_memory)
+        figures |= _times_a_row(ours=ours, stock=_stepper(example.model, in_memory))
+    yield {**figures, "untimed_s": time.perf_counter() - began}
 
 
-def _gradient_times(kernel: Any, state: Any, data: Any, is_streamed: bool) -> dict[str, float]:
-    """The median seconds of a gradient, within steps of NUTS."""
+def _stepper(model: Any, data: tuple[Any, ...]) -> Callable[[], int]:
+    """A compiled step of NUTS, which returns the rows times the gradients that it has taken."""
     import jax
+    from numpyro.infer import NUTS
 
-    given = None if is_streamed else jax.device_put(data)
+    kernel = NUTS(model, step_size=1e-7, max_tree_depth=2)  # so short that it fills its tree
+    state = kernel.init(jax.random.key(0), 0, None, data, {})
+    given = data if isinstance(data[0], jax.Array) else None  # `jit` would load a memory map
     step = jax.jit(lambda state, given: kernel.sample(state, given or data, {}))
     jax.block_until_ready(step(state, given))
-    times, until = [], time.perf_counter() + _TIMED_SECONDS
-    while len(times) < 3 or time.perf_counter() < until:
-        wall, cpu = time.perf_counter(), time.process_time()
-        count = int(jax.block_until_ready(step(state, given)).num_steps)
-        times.append([(time.perf_counter() - wall) / count, (time.process_time() - cpu) / count])
-    return dict(zip(("gradient_wall", "gradient_cpu"), np.median(times, 0).tolist(), strict=True))
+    return lambda: int(jax.block_until_ready(step(state, given)).num_steps) * len(data[0])
+
+
+def _times_a_row(**steppers: Callable[[], int]) -> dict[str, float]:
+    """Median nanoseconds. The contenders take turns, since the machine's speed drifts."""
+    times: dict[str, list[float]] = collections.defaultdict(list)
+    for _ in range(_TURNS):
+        for name, step in steppers.items():
+            wall, cpu = time.perf_counter_ns(), time.process_time_ns()
+            rows = step()
+            times[f"{name}_wall"].append((time.perf_counter_ns() - wall) / rows)
+            times[f"{name}_cpu"].append((time.process_time_ns() - cpu) / rows)
+    return {name: float(np.median(each)) for name, each in times.items()}
 
 
 @contextlib.contextmanager
@@ -126,20 +139,20 @@ def analysis(folder: Path, rows: int) -> Iterator[Any]:
 
 
 def _against_stock(session: Session, workload: str, rows: int) -> Any:
-    ways = {f"{way}, {rows:,} rows": {"way": way} for way in ("stock", "chunked")}
+    ways = {"stock": {"way": "stock"}, "chunked": {"way": "chunked", "stock_rows": rows}}
     return session.measure("chunks:nuts", ways, workload=workload, rows=rows).values()
 
 
-def _judge_gradient(session: Session, name: str, ours: Any, stock: Any, **limits: float) -> None:
+def _judge_gradient(session: Session, name: str, ours: Result, **limits: float) -> None:
     for clock, limit in limits.items():
-        ratio = ours.extra[f"gradient_{clock}"] / stock.extra[f"gradient_{clock}"]
-        session.judge(f"{name}: a gradient's {clock} time / stock's", ratio, limit)
+        ratio = ours.extra[f"ours_{clock}"] / ours.extra[f"stock_{clock}"]
+        session.judge(f"{name}: a gradient's {clock} time a row / stock's in memory", ratio, limit)
 
 
 def crowd(session: Session) -> None:
     stock, ours = _against_stock(session, "crowd", session.size(1_000_000, 20_000))
     session.judge("crowd: net peak / stock's", ours.net / stock.net, 1 / 8)
-    _judge_gradient(session, "crowd", ours, stock, cpu=0.4, wall=0.6)
+    _judge_gradient(session, "crowd", ours, cpu=0.4, wall=0.6)
 
 
 def crowd_full(session: Session) -> None:
@@ -154,10 +167,11 @@ def ledger(session: Session) -> None:
 
     few, full = session.size(4_000_000, 100_000), session.size(50_000_000, 1_000_000)
     stock, ours = _against_stock(session, "ledger", few)
-    _judge_gradient(session, "ledger", ours, stock, cpu=0.8, wall=1)
+    session.judge("ledger: net peak / stock's", ours.net / stock.net)
+    _judge_gradient(session, "ledger", ours, cpu=0.8, wall=1)
 
     write_data(files := session.scratch / "ledger", full)
-    sizes = {f"mapped, {rows:,} rows": {"rows": rows} for rows in (full // 10, full)}
+    sizes = {"a tenth, mapped": {"rows": full // 10}, "mapped": {"rows": full, "stock_rows": few}}
     tenth, mapped = session.measure(
         "chunks:nuts", sizes, workload="ledger", way="chunked", files=str(files)
     ).values()
@@ -165,5 +179,4 @@ def ledger(session: Session) -> None:
     session.judge("ledger from files: allocated memory, GiB", allocated / 1024, 0.75)
     growth = allocated / tenth.extra["allocated"]
     session.judge("ledger from files: that / the same with a tenth of the rows", growth, 1.1)
-    ratio = (mapped.extra["gradient_wall"] / full) / (stock.extra["gradient_wall"] / few)
-    session.judge("ledger from files: time a row / stock's in memory", ratio, 1.3)
+    _judge_gradient(session, "ledger from files", mapped, wall=1.3)
