@@ -381,8 +381,9 @@ def frames_of(equation: Any) -> list[tuple[str, int]]:
 
 
 def callback_of(equation: Any) -> Any:
-    """The function that a `pure_callback` calls, or `None` for another equation."""
-    return getattr(equation.params.get("callback"), "callback_func", None)
+    """The function that a `pure_callback` or a `buffer_callback` calls, or else `None`."""
+    callback = equation.params.get("callback")
+    return getattr(callback, "callback_func", callback)
 
 
 def active_handlers() -> list[Any]:

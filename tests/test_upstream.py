@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import numpyro
 import pytest
+from jax.experimental.buffer_callback import buffer_callback
 from numpyro.contrib import funsor
 from numpyro.contrib.control_flow import scan
 from numpyro.infer import HMC, MCMC, Predictive
@@ -218,6 +219,8 @@ def test_an_equation_tells_its_line_and_its_callback():
     (equation,) = jax.make_jaxpr(lambda x: jax.pure_callback(abs, x, x))(1.0).eqns
     assert __file__ in dict(_upstream.frames_of(equation))
     assert _upstream.callback_of(equation) is abs
+    (equation,) = jax.make_jaxpr(lambda x: buffer_callback(print, x)(x))(1.0).eqns
+    assert _upstream.callback_of(equation) is print
 
 
 def test_the_active_handlers_are_hidden_and_come_back():

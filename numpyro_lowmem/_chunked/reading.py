@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 import tensorstore as ts
+from jax.experimental.buffer_callback import buffer_callback
 
 from .._runtime import stored_arrays
 from .._runtime.hardware import is_accelerator
@@ -20,7 +21,7 @@ from .._tracing.census import Reads
 from .rows import dtype_of
 
 # A read costs a call of Python, so it brings many chunks. On a CPU they should stay in the cache.
-_CPU_SLAB_BYTES = 3 * MiB
+_CPU_SLAB_BYTES = 6 * MiB
 _ACCELERATOR_SLAB_BYTES = 64 * MiB
 # JAX copies a NumPy array that it computes on. Above this, reading it again is the lesser cost.
 _MOST_COPIED_BYTES = 512 * MiB
@@ -83,7 +84,10 @@ class Reader(Reads):
 
     def at(self, start: Any) -> list[jax.Array]:
         shapes = [jax.ShapeDtypeStruct((self.rows, *c.shape[1:]), dtype_of(c)) for c in self.arrays]
-        return jax.pure_callback(self, shapes, start, vmap_method="sequential")  # type: ignore[no-any-return]
+        if is_accelerator(None):
+            return jax.pure_callback(self, shapes, start, vmap_method="sequential")  # type: ignore[no-any-return]
+        # A `pure_callback` takes 0.25 ms before it copies anything, and this a fifteenth of that.
+        return buffer_callback(_Filler(self.arrays, self), shapes, vmap_method="sequential")(start)  # type: ignore[no-any-return]
 
     def __call__(self, start: Any) -> list[np.ndarray]:
         first, started = int(np.asarray(start)), self._ahead.started
@@ -109,3 +113,15 @@ class Reader(Reads):
             and (self.rows, self.end) == (other.rows, other.end)
             and list(map(place_of, self.arrays)) == list(map(place_of, other.arrays))
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Filler(Reads):
+    """Writes what a reader reads into a program's own buffers, which must be on the host."""
+
+    arrays: tuple[Any, ...] = dataclasses.field(compare=False)
+    reader: Reader
+
+    def __call__(self, _context: Any, buffers: list[Any], start: Any) -> None:
+        for buffer, piece in zip(map(np.asarray, buffers), self.reader(start), strict=True):
+            np.copyto(buffer, piece.reshape(buffer.shape))  # so that too few rows cannot broadcast

@@ -4,6 +4,7 @@ import pickle
 from concurrent.futures import ProcessPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorstore as ts
@@ -47,6 +48,24 @@ def test_rows_are_read_a_slab_at_a_time_and_give_the_same_density(tmp_path, monk
     monkeypatch.setattr(reading.stored_arrays, "read", counted)
     assert_same_density(chunked(MODEL, "data", 8), MODEL, data, given=({"x": x, "y": y},))
     assert max(lengths) == 32
+
+
+@pytest.mark.parametrize("is_accelerator", [False, True])
+def test_a_program_gets_the_rows_as_jax_would_convert_them(tmp_path, monkeypatch, is_accelerator):
+    monkeypatch.setattr(reading, "is_accelerator", lambda _: is_accelerator)
+    values = np.random.default_rng(0).uniform(0, 9, (12, 3)) * [0, 1, 1]
+    kinds = "?", "u1", "i8", ">i4", "f2", "f8", "c16"
+    columns = [mapped(tmp_path / f"{n}.npy", values.astype(kind)) for n, kind in enumerate(kinds)]
+    columns += [values.astype(jnp.bfloat16), np.asfortranarray(values), values[::-1], values[:, :0]]
+    reader = reading.Reader(tuple(columns), 4, 12)
+    for got, column in zip(jax.jit(jax.vmap(reader.at))(jnp.arange(3) * 4), columns, strict=True):
+        expected = jnp.asarray(column.astype(column.dtype.newbyteorder("=")))
+        np.testing.assert_array_equal(got.reshape(column.shape), expected, strict=True)
+
+
+def test_a_read_that_comes_short_is_an_error():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="size 1"):
+        jax.block_until_ready(jax.jit(reading.Reader((np.ones(5),), 4, 5).at)(4))
 
 
 def test_float64_files_are_read_under_a_context_that_enables_x64(tmp_path):
