@@ -40,6 +40,7 @@ def main(job: str, folder: str, settings: str) -> None:
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     # A job may end with work of the benchmark's own, and says what that cost.
     untimed, peak = extra.pop("untimed_s", 0), extra.pop("peak_until_then", peak_rss())
+    cpu -= extra.pop("untimed_cpu_s", 0)
     report = {"base": base, "peak": peak, "wall": wall - untimed, "cpu": cpu, "extra": extra}
     report["ended"] = time.time() - untimed
     (Path(folder) / "result.json").write_text(json.dumps(report))

@@ -41,12 +41,14 @@ def nuts(
     with _allocated() as sizes:
         mcmc.run(jax.random.key(0), *data)
         jax.block_until_ready(mcmc.last_state)
-    figures, began = {"allocated": max(sizes), "peak_until_then": peak_rss()}, time.perf_counter()
+    figures = {"allocated": max(sizes), "peak_until_then": peak_rss()}
+    wall, cpu = time.perf_counter(), time.process_time()
     if stock_rows:
         in_memory = jax.device_put(tuple(np.array(column[:stock_rows]) for column in data))
         ours = _stepper(model, data if files else in_memory)
         figures |= _times_a_row(ours=ours, stock=_stepper(example.model, in_memory))
-    yield {**figures, "untimed_s": time.perf_counter() - began}
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    yield {**figures, "untimed_s": wall, "untimed_cpu_s": cpu}
 
 
 def _stepper(model: Any, data: tuple[Any, ...]) -> Callable[[], int]:
