@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._tracing.sites import Site, SiteKey, log_prob_of
-from .record import Record
+from .record import SiteRecord
 
 
 class Density:
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: SiteRecord) -> None:
         self._record = record
         self.sent: dict[SiteKey, Site] = {}
         """The message of each row site, which the handlers around the model have finished."""

@@ -12,14 +12,14 @@ from .. import _upstream
 from .._runtime.types import PRNGKey
 from .._tracing.sites import Site, SiteKey
 from .density import Density
-from .record import Record
+from .record import SiteRecord
 
 
 class RowDistribution(Distribution):
     """It has the shape of the whole, and computes whatever it is asked a chunk at a time."""
 
     def __init__(
-        self, key: SiteKey, example: Distribution, record: Record, density: Density
+        self, key: SiteKey, example: Distribution, record: SiteRecord, density: Density
     ) -> None:
         self.example = example
         """The site's distribution for a few rows."""

@@ -22,7 +22,7 @@ Step = Callable[[PyTree, Any, list[Any], list[jax.Array]], tuple[PyTree, PyTree]
 
 
 @dataclasses.dataclass(frozen=True)
-class Loop:
+class ChunkLoop:
     """`chunks` chunks of `size` rows, from the first row on."""
 
     chunks: int
@@ -106,7 +106,9 @@ class Sum(NamedTuple):
         return self.value + self.lost
 
 
-def totals(loop: Loop, chunk: Traced, held: Columns, stacks: list[jax.Array]) -> list[jax.Array]:
+def totals(
+    loop: ChunkLoop, chunk: Traced, held: Columns, stacks: list[jax.Array]
+) -> list[jax.Array]:
     """The sum over the chunks of each number that `chunk` returns.
 
     Its gradient is added up in the same pass, so nothing is computed twice or kept for later.
@@ -163,7 +165,7 @@ def _along(gradient: tuple[Columns, Columns], tangents: tuple[Any, ...], value: 
 
 
 def _with_gradients(
-    loop: Loop,
+    loop: ChunkLoop,
     bare: Traced,
     shared: list[Any],
     stacks: list[jax.Array],

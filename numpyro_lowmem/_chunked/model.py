@@ -21,9 +21,9 @@ from .._tracing.compiling import ProgramCache
 from .passes import Passes
 from .plan import Plan, planned
 from .reading import streamed
-from .record import Record
+from .record import SiteRecord
 from .relay import relayed
-from .rows import Rows, check_names
+from .rows import RowCall, check_names
 from .setting import Setting
 from .sizing import chunk_size
 
@@ -70,19 +70,19 @@ class Chunked:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.on(self.rows_of(Arguments(args, kwargs)))
 
-    def rows_of(self, call: Arguments) -> Rows:
-        return Rows(self.model, self.rows, call)
+    def rows_of(self, call: Arguments) -> RowCall:
+        return RowCall(self.model, self.rows, call)
 
-    def on(self, rows: Rows) -> Any:
+    def on(self, rows: RowCall) -> Any:
         """Run the model."""
         setting, plan = self.plan(rows)
-        return relayed(Record(setting, plan, self._passes(rows, plan)))
+        return relayed(SiteRecord(setting, plan, self._passes(rows, plan)))
 
-    def plan(self, rows: Rows) -> tuple[Setting, Plan]:
+    def plan(self, rows: RowCall) -> tuple[Setting, Plan]:
         setting = Setting.here(self.model, rows)
         return planned(setting, self._cache, lambda plan: self._passes(rows, plan).lengths)
 
-    def _passes(self, rows: Rows, plan: Plan) -> Passes:
+    def _passes(self, rows: RowCall, plan: Plan) -> Passes:
         return Passes(rows, chunk_size(plan, self.size), self._cache)
 
     @property

@@ -33,7 +33,7 @@ from .setting import Setting, inner_mask
 RETURNED: SiteKey = ("return", None)
 
 
-class Part(NamedTuple):
+class SitePart(NamedTuple):
     """One array that belongs to a site."""
 
     site: SiteKey
@@ -58,13 +58,13 @@ class SiteShape(NamedTuple):
 class Outline:
     traced: Traced
     """It returns an array for each of the `parts`."""
-    parts: list[Part]
+    parts: list[SitePart]
     sites: dict[SiteKey, SiteShape]
     plates: dict[str, tuple[int, int | None]]
 
     @classmethod
     def of(cls, setting: Setting, count: int) -> "Outline":
-        parts: list[Part] = []
+        parts: list[SitePart] = []
         sites: dict[SiteKey, SiteShape] = {}
         plates: dict[str, tuple[int, int | None]] = {}
 
@@ -79,7 +79,7 @@ class Outline:
                 with setting.alone():
                     aspects = _aspects(site)
                 found += [
-                    (Part(key, name), x) for name in aspects for x in arrays_in(aspects[name])
+                    (SitePart(key, name), x) for name in aspects for x in arrays_in(aspects[name])
                 ]
             parts.extend(part for part, _ in found)
             return [array for _, array in found]

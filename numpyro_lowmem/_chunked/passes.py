@@ -19,13 +19,13 @@ from .._tracing.identity import has_own_rules, program_key
 from .._tracing.jaxprs import variables
 from .._tracing.traced import Traced
 from .hoisting import hoisted
-from .loop import Columns, Loop, Sum, totals
+from .loop import ChunkLoop, Columns, Sum, totals
 from .reading import streamed
-from .rows import Rows
+from .rows import RowCall
 
 OfChunk = Callable[[jax.Array, list[jax.Array], list[jax.Array]], PyTree]
 """It takes a chunk's first row, its columns, and its pieces of the arrays that go `Along`."""
-Finish = Callable[[Loop, Traced, Columns, list[jax.Array], list[Any], Any], list[jax.Array]]
+Finish = Callable[[ChunkLoop, Traced, Columns, list[jax.Array], list[Any], Any], list[jax.Array]]
 """From the loop and its operands, what the last chunk gave, and settings, to the results."""
 
 
@@ -38,7 +38,7 @@ class Along(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Passes:
-    rows: Rows
+    rows: RowCall
     size: int
     cache: ProgramCache[Any]
 
@@ -97,7 +97,7 @@ class Passes:
     ) -> list[jax.Array]:
         columns, are_read = self.rows.columns, streamed(self.rows.columns)
         used = [n for n in range(len(columns)) if any(trace.used[1 + n] for trace in traces)]
-        loop = Loop(
+        loop = ChunkLoop(
             self.chunks, self.size, len(columns), {n: columns[n] for n in used if are_read[n]}
         )
         axes = tuple(axis % array.ndim for array, axis in along)
@@ -115,7 +115,12 @@ class Passes:
 
 
 def _program(
-    traces: list[Traced], loop: Loop, count: int, axes: Sequence[int], finish: Finish, settings: Any
+    traces: list[Traced],
+    loop: ChunkLoop,
+    count: int,
+    axes: Sequence[int],
+    finish: Finish,
+    settings: Any,
 ) -> Callable[..., Any]:
     """It holds no array but those that it reads on the way, so that it can be kept."""
     start = loop.chunks * loop.size
@@ -142,7 +147,7 @@ def _program(
 
 
 def _added(
-    loop: Loop, chunk: Traced, held: Columns, stacks: list[jax.Array], last: list[Any], _: None
+    loop: ChunkLoop, chunk: Traced, held: Columns, stacks: list[jax.Array], last: list[Any], _: None
 ) -> list[jax.Array]:
     return [a + b for a, b in zip(totals(loop, chunk, held, stacks), last, strict=True)]
 
@@ -154,7 +159,7 @@ def _way(one: Shape, other: Shape, is_sum: bool) -> tuple[int | None, bool]:
 
 
 def _joined(
-    loop: Loop,
+    loop: ChunkLoop,
     chunk: Traced,
     held: Columns,
     stacks: list[jax.Array],

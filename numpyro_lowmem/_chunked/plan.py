@@ -10,7 +10,7 @@ from .._tracing.identity import program_key
 from .._tracing.sites import SiteKey
 from . import refusals
 from .following import Follower, MisalignedError
-from .outline import RETURNED, Outline, Part, SiteShape
+from .outline import RETURNED, Outline, SitePart, SiteShape
 from .roles import SHARED, Cause, Kind, Role, coupled
 from .rows import Dress
 from .setting import Setting
@@ -209,7 +209,7 @@ def _require_apart(
                 raise refusals.of_coupling(part.site[1], fault)
 
 
-def _fault(part: Part, role: Role, shape: tuple[int, ...], site: SiteShape) -> Role | None:
+def _fault(part: SitePart, role: Role, shape: tuple[int, ...], site: SiteShape) -> Role | None:
     """Why this array cannot be put together from its chunks, if it cannot."""
     kind = part.site[0]
     if role.is_shared:

@@ -1,4 +1,4 @@
-"""`Record`: the values that a model's sites were given, with which it is rerun on each chunk."""
+"""`SiteRecord`: the values given to a model's sites, with which it is rerun on each chunk."""
 
 import collections
 import contextlib
@@ -21,7 +21,7 @@ _REPLAYED = ("sample", "param", "deterministic", "mutable", "plate", "prng_key")
 
 
 @dataclasses.dataclass
-class Record:
+class SiteRecord:
     setting: Setting
     plan: Plan
     passes: Passes

@@ -22,12 +22,12 @@ from .density import Density
 from .distribution import RowDistribution
 from .plan import FEW
 from .reading import read
-from .record import Record, first_rows
+from .record import SiteRecord, first_rows
 from .setting import inner_mask
 from .stand_ins import Withheld
 
 
-def relayed(record: Record) -> Any:
+def relayed(record: SiteRecord) -> Any:
     """Run the model, and return what it does."""
     rows = record.setting.rows
     with jax.ensure_compile_time_eval():
@@ -42,7 +42,7 @@ def relayed(record: Record) -> Any:
 
 
 class _Relay(OwnSites):
-    def __init__(self, record: Record, few: int) -> None:
+    def __init__(self, record: SiteRecord, few: int) -> None:
         super().__init__()
         self._record, self._few, self._density = record, few, Density(record)
         self._outer = _upstream.active_handlers()

@@ -41,7 +41,7 @@ def check_names(model: Model, names: Sequence[str]) -> None:
             )
 
 
-class Rows:
+class RowCall:
     """One call of a model, with the arrays of its row arguments taken out as `columns`."""
 
     def __init__(self, model: Model, names: Sequence[str], call: Arguments) -> None:
@@ -152,7 +152,7 @@ class Rows:
         bound = inspect.BoundArguments(self._signature, named)  # type: ignore[arg-type]
         return Arguments(bound.args, bound.kwargs)
 
-    def with_columns(self, pieces: Sequence[Any]) -> "Rows":
+    def with_columns(self, pieces: Sequence[Any]) -> "RowCall":
         """The same call, with only these rows."""
         part = copy.copy(self)
         part.columns, part.count = list(pieces), len(pieces[0])

@@ -13,13 +13,13 @@ from numpyro.primitives import Messenger
 from .. import _upstream
 from .._runtime.types import Model
 from .._tracing.sites import Site
-from .rows import Dress, Rows
+from .rows import Dress, RowCall
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
     model: Model
-    rows: Rows
+    rows: RowCall
     mask: Any
     """What the handlers around the model answer to `get_mask`."""
     substituted: Mapping[str, Any]
@@ -27,7 +27,7 @@ class Setting:
     dress: Dress = Dress()  # noqa: RUF009
 
     @classmethod
-    def here(cls, model: Model, rows: Rows) -> "Setting":
+    def here(cls, model: Model, rows: RowCall) -> "Setting":
         substituted: dict[str, Any] = {}
         for handler in reversed(_upstream.active_handlers()):
             if hasattr(handler, "subsample_size"):

@@ -87,7 +87,7 @@ def _spans(lengths: Sequence[int], count: int) -> list[slice]:
     return [slice(*pair) for pair in itertools.pairwise(ends)]
 
 
-class _Given(OwnSites):
+class _GivenSites(OwnSites):
     def __init__(self, setting: Setting, values: Mapping[SiteKey, Any]) -> None:
         super().__init__()
         self._values, self._substituted = values, setting.substituted
@@ -115,7 +115,7 @@ def _some_value(distribution: Any, name: str) -> Any:
 
 
 def _run(setting: Setting, pieces: list[Any], values: Mapping[SiteKey, Any]) -> dict[SiteKey, Site]:
-    given = _Given(setting, values)
+    given = _GivenSites(setting, values)
     with setting.alone(handlers.seed(rng_seed=0), given), np.errstate(all="ignore"):
         setting.run(pieces)
         for site in given.seen.values():

@@ -21,7 +21,7 @@ from .._tracing import lifting
 from .._tracing.arguments import split_arguments
 from .._tracing.census import Census
 from .._tracing.compiling import ProgramCache
-from .._tracing.dry_run import Placeholder, made_bytes
+from .._tracing.dry_run import PlaceholderArray, made_bytes
 from .._tracing.identity import ByValue, program_key
 from .._tracing.traced import Traced
 from . import supports
@@ -91,7 +91,7 @@ class Program:
         self.large_constants = large = lifting.large_constants([self.step, self.draw], least)
         for value in (*self.step.constants, *self.draw.constants):
             # In a dry run some have no values to compile in.
-            if isinstance(value, Placeholder) and lifting.place_among(large, value) is None:
+            if isinstance(value, PlaceholderArray) and lifting.place_among(large, value) is None:
                 large.append(value)
 
     def step_function(self) -> OfState:
@@ -231,7 +231,7 @@ class Program:
         """How many lanes run at once, and why if that is one where the cores would allow more."""
         most = min(self.request.chains.num_lanes, usable_cores())
         arrays = jax.tree.leaves((self.state, self.arguments))
-        is_spread = any(len(x.devices()) > 1 for x in arrays if not isinstance(x, Placeholder))
+        is_spread = any(len(x.devices()) > 1 for x in arrays if not isinstance(x, PlaceholderArray))
         if self.request.method != "parallel" or most == 1:
             return 1, None
         # Threads share the cores of one CPU device.

@@ -13,7 +13,7 @@ from .._chunked import refusals
 from .._chunked.model import Chunked
 from .._chunked.plan import FEWEST_COMPARED, Plan
 from .._chunked.reading import read, row_bytes
-from .._chunked.rows import Rows
+from .._chunked.rows import RowCall
 from .._map.function import DrawFunction
 from .._map.guard import Guard
 from .._map.likelihood import trace_marginal_likelihood
@@ -25,7 +25,7 @@ from .._runtime.types import Arguments
 @dataclasses.dataclass(frozen=True)
 class RowTiles:
     model: Chunked
-    rows: Rows
+    rows: RowCall
     plan: Plan
     params: Mapping[str, Any]
     site: str

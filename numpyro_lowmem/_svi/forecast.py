@@ -50,7 +50,7 @@ _DENSE_TRACING_BYTES = 12
 _DENSE_TEMPORARY_SQUARES = 7
 
 
-class _Start(NamedTuple):
+class _DryInit(NamedTuple):
     """What `init` took in a dry run."""
 
     peak_bytes: int = 0
@@ -74,7 +74,7 @@ def forecast(svi: SVI, call: Arguments, device: Device | None) -> Forecast:
 
     bare, advisor = _without_static_kwargs(svi), advisor_of(svi, call)
     found = foresee(size, advisor, device, (svi.guide, svi.loss))
-    return found or _of_dense_guide(svi, call, device) or _of_step(svi, call, device, _Start())
+    return found or _of_dense_guide(svi, call, device) or _of_step(svi, call, device, _DryInit())
 
 
 def refuse_before_init(
@@ -136,7 +136,7 @@ def _start(
     call: Arguments,
     device: Device | None,
     is_exact: bool,
-) -> _Start:
+) -> _DryInit:
     with GuidesLeftAsFound():
         key = jax.random.key(0)
         state = SVI.init(copy.copy(svi), key, *call.args, init_params=init_params, **call.kwargs)
@@ -144,10 +144,10 @@ def _start(
         del state
         kept = run.alive_bytes
     peak = run.peak_bytes(free_bytes(device or run.device), is_exact)
-    return _Start(peak, kept, run.largest, state_bytes)
+    return _DryInit(peak, kept, run.largest, state_bytes)
 
 
-def _require_room_for(start: _Start, advisor: Advisor, device: Device | None) -> None:
+def _require_room_for(start: _DryInit, advisor: Advisor, device: Device | None) -> None:
     if start.peak_bytes > free_bytes(device):
         remedy = advisor.of_start(start.largest, start.state_bytes)
         raise TooLarge.needing(start.peak_bytes, device, remedy)
@@ -179,7 +179,7 @@ def _dense_parts(guide: Model) -> list[AutoMultivariateNormal]:
     return [part for part in parts if isinstance(part, AutoMultivariateNormal)]
 
 
-def _of_step(svi: SVI, call: Arguments, device: Device | None, start: _Start) -> Forecast:
+def _of_step(svi: SVI, call: Arguments, device: Device | None, start: _DryInit) -> Forecast:
     args, kwargs = call
 
     def update(state: SVIState, _: None) -> tuple[SVIState, jax.Array]:

@@ -45,7 +45,7 @@ class _Life:
     """The number of an operation."""
 
 
-class Placeholder(_upstream.Tracer):
+class PlaceholderArray(_upstream.Tracer):
     """Stands for an array that was not computed. NumPy's functions accept it too."""
 
     __slots__ = ("is_on_host", "life")
@@ -55,7 +55,7 @@ class Placeholder(_upstream.Tracer):
         super().__init__(run, aval)
         self.is_on_host, self.life = is_on_host, _Life()
 
-    def full_lower(self) -> "Placeholder":
+    def full_lower(self) -> "PlaceholderArray":
         return self
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
@@ -69,7 +69,9 @@ class Placeholder(_upstream.Tracer):
 
 def made_bytes(constants: Sequence[Any]) -> int:
     """What a function's constants will add: a copy of those in NumPy, and any placeholder."""
-    unmade = (x for x in constants if isinstance(x, Placeholder) or not isinstance(x, jax.Array))
+    unmade = (
+        x for x in constants if isinstance(x, PlaceholderArray) or not isinstance(x, jax.Array)
+    )
     return sum(Value.of(x).nbytes for x in unmade)
 
 
@@ -162,10 +164,12 @@ class DryRun(_upstream.Trace):
                 peak = max(peak, self._levels[call.number] + temporaries[call.key])
         return peak
 
-    def on_host(self, array: Any, is_new: bool = True) -> Placeholder:
+    def on_host(self, array: Any, is_new: bool = True) -> PlaceholderArray:
         """A placeholder for a NumPy array. One that is not new takes no more memory."""
         dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-        placeholder = Placeholder(self, jax.core.ShapedArray(array.shape, dtype), is_on_host=True)
+        placeholder = PlaceholderArray(
+            self, jax.core.ShapedArray(array.shape, dtype), is_on_host=True
+        )
         self.has_spared_numpy = True
         if is_new:
             self.note(Value.of(array))
@@ -193,7 +197,7 @@ class DryRun(_upstream.Trace):
             copied = []
         own, number = sum(value.nbytes for value in (*made, *copied)), len(self._levels)
         self._levels.append(self.alive_bytes + own)
-        placeholders = [x for x in operands if isinstance(x, Placeholder)]
+        placeholders = [x for x in operands if isinstance(x, PlaceholderArray)]
         for placeholder in placeholders:
             placeholder.life.last_use = number
         if inner.nbytes > _SLIGHT_BYTES:
@@ -208,7 +212,7 @@ class DryRun(_upstream.Trace):
             values = _upstream.compute(primitive, operands, params)
             values = values if primitive.multiple_results else [values]
         else:
-            values = [Placeholder(self, aval) for aval in results]
+            values = [PlaceholderArray(self, aval) for aval in results]
         for value, size in zip(values, made, strict=True):
             if not any(value is operand for operand in operands):
                 self._count(value, size.nbytes)
@@ -228,7 +232,7 @@ class DryRun(_upstream.Trace):
     def _count(self, array: Any, nbytes: int) -> None:
         if nbytes < _COUNTED_BYTES:
             return
-        is_computed = not isinstance(array, Placeholder)
+        is_computed = not isinstance(array, PlaceholderArray)
         life, free = _Life() if is_computed else array.life, weakref.WeakMethod(self._free)
         life.nbytes = nbytes
         self.alive_bytes += nbytes
@@ -253,6 +257,6 @@ class DryRun(_upstream.Trace):
 
 def _is_copied(operand: Any) -> bool:
     """An eager operation copies its NumPy operands to the device."""
-    if isinstance(operand, Placeholder):
+    if isinstance(operand, PlaceholderArray):
         return operand.is_on_host
     return not isinstance(operand, jax.Array)

@@ -12,7 +12,7 @@ from numpyro.primitives import mutable
 import numpyro_lowmem as lm
 from numpyro_lowmem import chunked
 from numpyro_lowmem._chunked import sizing
-from numpyro_lowmem._chunked.loop import Loop
+from numpyro_lowmem._chunked.loop import ChunkLoop
 from numpyro_lowmem._predict.smoothing import Smoother
 from tests.chunked import forms
 from tests.chunked.checks import assert_close
@@ -159,7 +159,7 @@ def test_loo_by_tiles_computes_each_observation_once(model, monkeypatch, x64):
 
 
 def test_a_resumed_run_keeps_its_default_size(store, monkeypatch):
-    data, sizes, scan = forms.make_data(37, dtype=np.float32), set(), Loop.scan
+    data, sizes, scan = forms.make_data(37, dtype=np.float32), set(), ChunkLoop.scan
 
     def noted(loop, *others):
         sizes.add(loop.size)
@@ -172,7 +172,7 @@ def test_a_resumed_run_keeps_its_default_size(store, monkeypatch):
         mcmc.run(KEY, data)
         return mcmc
 
-    monkeypatch.setattr(Loop, "scan", noted)
+    monkeypatch.setattr(ChunkLoop, "scan", noted)
     run(128, store=store, callback=stop_after(2))
     assert not lm.open_run(store).complete and sizes == {8}
     resumed = run(256, store=store, if_exists="resume")
