@@ -104,19 +104,9 @@ def _blackjax(
     return draws
 
 
-def _nutpie(
-    folder: Path,
-    potential: Callable[..., Any],
-    constrain: Callable[..., Any],
-    start: Any,
-    depth: int,
-    num_chains: int,
-    num_warmup: int,
-    num_samples: int,
-) -> dict[str, Any]:
-    """To its Zarr store, on all cores, with the density in float32 as for the others."""
+def for_nutpie(potential: Callable[..., Any], constrain: Callable[..., Any], start: Any) -> Any:
+    """A model that nutpie can sample, with the density in float32 as for the others."""
     import jax
-    import nutpie
     from jax.flatten_util import ravel_pytree
     from nutpie.compiled_pyfunc import from_pyfunc
 
@@ -132,7 +122,7 @@ def _nutpie(
     def sites(x: np.ndarray) -> dict[str, np.ndarray]:
         return {name: np.asarray(v) for name, v in expand(x.astype(np.float32)).items()}
 
-    model = from_pyfunc(
+    return from_pyfunc(
         flat.size,
         lambda: log_density,
         lambda *_: sites,
@@ -140,9 +130,24 @@ def _nutpie(
         [value.shape for value in shapes.values()],
         list(shapes),
     )
+
+
+def _nutpie(
+    folder: Path,
+    potential: Callable[..., Any],
+    constrain: Callable[..., Any],
+    start: Any,
+    depth: int,
+    num_chains: int,
+    num_warmup: int,
+    num_samples: int,
+) -> dict[str, Any]:
+    """To its Zarr store, on all cores."""
+    import nutpie
+
     (folder / "nutpie.zarr").mkdir()
     trace = nutpie.sample(
-        model,
+        for_nutpie(potential, constrain, start),
         draws=num_samples,
         tune=num_warmup,
         chains=num_chains,
