@@ -91,7 +91,9 @@ def chunked_suite(session: Session) -> None:
 def files_of(*names: str) -> dict[str, str]:
     """The file of each posterior, or none if their directory is not known."""
     if "POSTERIORDB" not in os.environ:
-        print("  POSTERIORDB is not set, so its posteriors are not run. See benchmarks/reference.py.")
+        print(
+            "  POSTERIORDB is not set, so its posteriors are not run. See benchmarks/reference.py."
+        )
         return {}
     return {name: str(Path(os.environ["POSTERIORDB"]).resolve() / f"{name}.json") for name in names}
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ._diagnostics.intervals import hpdi as hpdi
     from ._diagnostics.summary import summary as summary
     from ._diagnostics.table import print_summary as print_summary
+    from ._kernels.nuts import LowRankNUTS as LowRankNUTS
     from ._lowrank.optim import factored_adam as factored_adam
     from ._mcmc.callbacks import Progress as Progress, until_converged as until_converged
     from ._mcmc.mcmc import LowMemMCMC as LowMemMCMC
@@ -51,6 +52,7 @@ _HOMES = {
     "hpdi": "_diagnostics.intervals",
     "summary": "_diagnostics.summary",
     "print_summary": "_diagnostics.table",
+    "LowRankNUTS": "_kernels.nuts",
     "Progress": "_mcmc.callbacks",
     "until_converged": "_mcmc.callbacks",
     "LowMemMCMC": "_mcmc.mcmc",

@@ -12,6 +12,8 @@ from typing import Any
 import jax
 import numpyro
 from numpyro.infer import HMC, MCMC, SA, BarkerMH, Predictive
+from numpyro.infer.mcmc import MCMCKernel
+from numpyro.infer.util import constrain_fn
 
 
 def version_error(name: str) -> ImportError:
@@ -126,6 +128,22 @@ def is_initialised(kernel: Any) -> bool:
     return getattr(kernel, "_sample_fn", None) is not None
 
 
+class StockKernel(MCMCKernel):
+    """A kernel of ours that passes that test when it `can_sample`."""
+
+    @property
+    def _sample_fn(self) -> Callable[..., Any] | None:
+        return self.sample if self.can_sample else None
+
+
+def constrain(potential: Any, position: Any) -> dict[str, Any]:
+    """The latent and deterministic sites at a position, for a potential of `initialize_model`'s.
+
+    That holds the model, with its params fixed and its discrete latents enumerated, and its call.
+    """
+    return constrain_fn(*attribute(potential, "args"), position, return_deterministic=True)
+
+
 def remembers_first_init(kernel: Any) -> bool:
     """The Gibbs kernels of NumPyro 0.21 use their key otherwise in their first `init`."""
     return hasattr(kernel, "_prototype_trace")
@@ -150,6 +168,8 @@ def constrains_as_stock(kernel: Any) -> bool:
 
 def model_potential(kernel: Any, args: Any, kwargs: Any) -> Callable[[Any], Any] | None:
     """The potential whose value and gradient are in the state of an initialised kernel."""
+    if isinstance(kernel, StockKernel):
+        return kernel.get_potential_fn(args, kwargs)
     if not isinstance(kernel, HMC | BarkerMH):
         return None
     make = getattr(kernel, "_potential_fn_gen", None)
@@ -326,9 +346,9 @@ def bind(equation: Any, operands: list[Any], **changes: Any) -> list[Any]:
     return list(results) if equation.primitive.multiple_results else [results]
 
 
-def validates() -> bool:
-    """Whether distributions check their arguments and mask values outside their support."""
-    return bool(attribute(numpyro.distributions.Distribution, "_validate_args"))
+def validates(distribution: Any = numpyro.distributions.Distribution) -> bool:
+    """Whether distributions, or this one, check their arguments and mask values out of support."""
+    return bool(attribute(distribution, "_validate_args"))
 
 
 @contextlib.contextmanager
@@ -344,7 +364,7 @@ def validating(flag: bool) -> Iterator[None]:
 
 def max_tree_depth(kernel: Any, is_warmup: bool) -> int | None:
     """That of NUTS, which may be given one for the warmup and one for after it."""
-    if not isinstance(kernel, numpyro.infer.NUTS):
+    if not isinstance(kernel, numpyro.infer.NUTS | StockKernel):
         return None
     depth = kernel._max_tree_depth
     return int(depth[0 if is_warmup else 1] if isinstance(depth, tuple) else depth)

@@ -12,7 +12,7 @@ LAYERS = [
     *("_mcmc", "_svi", "_predict"),
     *("_results", "_diagnostics"),
     *("_map", "_job", "_cluster", "_collect", "_store", "_arrays"),
-    *("_chunked", "_lowrank"),
+    *("_kernels", "_chunked", "_lowrank"),
     *("_tracing", "_runtime", "_upstream", "_pickles", "_version"),
 ]
 PACKAGE = Path(numpyro_lowmem.__file__).parent

@@ -32,17 +32,20 @@ class CommitPolicy:
         """Whether a commit cannot wait for a next chance that is these many seconds away."""
         return self._waited(lane) + next_chance > self.longest_gap
 
-    def is_due(self, next_chance: float, new_bytes: int = 0, lane: int = 0) -> bool:
+    def is_due(
+        self, next_chance: float, new_bytes: int = 0, lane: int = 0, spared: int = 0
+    ) -> bool:
         """Whether to commit at a point where only the checkpoint costs anything.
 
-        `new_bytes` are the draws since the lane's last commit.
+        `new_bytes` are the draws since the lane's last commit, and `spared` what its checkpoint
+        has shrunk by.
         """
         affordable = max(
             _CHEAP_BYTES,
             self._waited(lane) * _CHECKPOINT_BYTES_PER_SECOND,
             new_bytes / _DRAW_BYTES_PER_CHECKPOINT_BYTE,
         )
-        return self._checkpoint_bytes <= affordable or self.is_late(next_chance, lane)
+        return self._checkpoint_bytes - spared <= affordable or self.is_late(next_chance, lane)
 
     def note_commit(self, lane: int = 0) -> None:
         self._committed_at[lane] = time.monotonic()

@@ -1,11 +1,12 @@
 """The one compiled function: advance a lane by some steps, writing draws into a block."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.stages import Compiled
 from numpyro.util import cond, identity, while_loop
 
 from .. import _upstream
@@ -14,7 +15,7 @@ from .._runtime.forecast import temporary_bytes
 from .._runtime.pacing import Pace
 from .._runtime.types import KernelState, PyTree, Shape
 from .._store.schema import Schema
-from .._tracing.compiling import compile_for, zeros_for
+from .._tracing.compiling import compile_for_each, zeros_for
 from .chains import Chains
 from .kernels import statistic
 
@@ -60,25 +61,28 @@ class Advance:
         thinning: int,
         common: set[int],
         rows: int,
-        state: KernelState,
+        states: Sequence[KernelState],
+        warming_key: Hashable,
         inputs: Sequence[jax.Array | Shape],
     ) -> None:
-        """`state` and `inputs` are examples, and are not kept."""
-        self.rows = rows
+        """`inputs`, and a state of each structure that a lane has, are examples and not kept."""
+        self.rows, self.warming_key = rows, warming_key
         self.temporary_bytes, self.overhead = 0, 0.0
         front = (rows,) if chains.width == 1 else (chains.width, rows)
         shapes = [jax.ShapeDtypeStruct((*front, *f.shape), f.dtype) for f in schema.fields]
-        self._call = _advance_function(step, draw, chains, thinning, common)
+        function = _advance_function(step, draw, chains, thinning, common)
+        # It holds the data, which a compiled loop must not keep alive.
+        self._eager = function if _upstream.runs_eagerly() else None
         self.new_block: Callable[[], list[jax.Array]] = lambda: list(map(jnp.zeros_like, shapes))
-        self._shardings, self._is_warm = None, _upstream.runs_eagerly()
+        self._compiled: dict[Hashable, Compiled] = {}
+        self._is_warm = _upstream.runs_eagerly()
         if not _upstream.runs_eagerly():
             counters = np.zeros(len(Counters._fields), np.int32)
-            self._call = compiled = compile_for(
-                self._call, state, shapes, inputs, counters, donate=1
-            )
-            self._shardings = compiled.input_shardings[0]
-            self.new_block = zeros_for(compiled, 1, shapes)
-            self.temporary_bytes = temporary_bytes(compiled)
+            calls = [(state, shapes, inputs, counters) for state in states]
+            compiled = compile_for_each(function, calls, donate=1)
+            self._compiled = dict(zip(map(jax.tree.structure, states), compiled, strict=True))
+            self.new_block = zeros_for(compiled[0], 1, shapes)
+            self.temporary_bytes = max(map(temporary_bytes, compiled))
 
     def __call__(
         self,
@@ -88,17 +92,18 @@ class Advance:
         counters: Counters,
     ) -> tuple[KernelState, list[jax.Array], Tally]:
         """Run, and wait for the result."""
-        if self._shardings is not None:
-            state = placed_as(state, self._shardings[0])
-        state, block, tally = self._call(state, block, inputs, np.array(counters, np.int32))
+        if (call := self._eager) is None:
+            call = compiled = self._compiled[jax.tree.structure(state)]
+            state = placed_as(state, compiled.input_shardings[0][0])
+        state, block, tally = call(state, block, inputs, np.array(counters, np.int32))
         step, *rest = (value.reshape(-1) for value in map(np.asarray, jax.device_get(tally)))
         return state, block, Tally(int(step[0]), *rest)
 
     def placed(self, inputs: list[jax.Array]) -> list[jax.Array]:
         """The inputs where the loop wants them. Otherwise each call would copy them there."""
-        if self._shardings is None:
-            return inputs
-        return list(placed_as(inputs, self._shardings[2]))
+        for compiled in self._compiled.values():
+            inputs = list(placed_as(inputs, compiled.input_shardings[0][2]))
+        return inputs
 
     def warm_up(self, state: KernelState, inputs: list[jax.Array]) -> None:
         """Time a call of no steps, once. Each call pays that for work on the data alone."""

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Protocol
 
+import jax
+
 from .. import _upstream
 from .._arrays.origin import remember_model
 from .._job.job import Job
@@ -85,7 +87,9 @@ class Driver:
 
         def share() -> None:
             states = [lane.state for lane in self._lanes if lane.state is not None]
-            is_whole = bool(states) and len(states) == len(self._lanes)
+            # A signal can find only some lanes past their warmup.
+            are_alike = len(set(map(jax.tree.structure, states))) == 1
+            is_whole = are_alike and len(states) == len(self._lanes)
             publish(self._posterior(), self._request.chains.join(states) if is_whole else None)
 
         remember_model(self._request.model, self._facts.absent_latents)
@@ -104,7 +108,7 @@ class Driver:
         job, program, chains = self._job, self._program, self._request.chains
         numbers = range(chains.num_lanes)
         commits = enumerate(map(job.sink.table.last_commit, numbers))
-        restored = {n: Lane.restored(n, program.state, c) for n, c in commits if c.notes}
+        restored = {n: Lane.restored(n, program, c) for n, c in commits if c.notes}
         job.watch.end_setup(program.state)
         if len(restored) == chains.num_lanes:
             self._lanes = list(restored.values())

@@ -9,6 +9,7 @@ from .._collect.output import Output
 from .._job.advice import Advisor, Batch
 from .._job.job import Job
 from .._job.rehearsal import TooLarge, compiling_step, foresee, is_in_doubt, refusal, require_room
+from .._kernels.state import LowRankState
 from .._runtime.budget import available_memory
 from .._runtime.forecast import Forecast, compile_bytes, memory_problems, tree_bytes
 from .._runtime.hardware import free_bytes, is_accelerator
@@ -16,7 +17,7 @@ from .._runtime.types import Arguments, Device, KernelState
 from .._tracing.compiling import ProgramCache
 from .._tracing.dry_run import DryRun
 from .._tracing.liveness import Value, footprint
-from .kernels import has_dense_mass, twin
+from .kernels import Kernel, has_dense_mass, twin
 from .program import Program
 from .request import Request
 from .starting import FirstState, first_state, needs_init, with_data_placed
@@ -26,8 +27,13 @@ _REMEDY = (
     "lower max_tree_depth, or a larger machine."
 )
 _FOR_DENSE_MASS = (
-    "A dense mass matrix grows with the square of the latents: pass dense_mass=False, or name a "
-    'few small sites, as in dense_mass=[("a", "b")].'
+    "A dense mass matrix grows with the square of the latents: use numpyro_lowmem.LowRankNUTS, "
+    "which has most of its benefit in linear memory. Or pass dense_mass=False, or name a few small "
+    'sites, as in dense_mass=[("a", "b")].'
+)
+_FOR_RANK = (
+    "LowRankNUTS keeps a vector as long as the latents for each direction, and in warmup a window "
+    "of draws and gradients too: pass a lower rank. With rank=0 it keeps neither."
 )
 _FOR_SA = (
     "SA keeps adapt_state_size points, by default twice as many as there are latents: pass a "
@@ -124,15 +130,22 @@ def _of_start(start: _Start, job: Job, by_workers: bool) -> Forecast:
 def _advisor(request: Request, state: KernelState | None = None) -> Advisor:
     chains = request.chains
     advice = f'The step holds {chains.width:,} chains at once: use chain_method="sequential".'
-    # Without a state, the dry run has broken off.
-    is_dense = has_dense_mass(request.kernel) and (state is None or _is_mostly_square(state))
-    otherwise = _FOR_DENSE_MASS if is_dense else _REMEDY
     return Advisor(
         model=request.model,
         call=request.call,
-        otherwise=_FOR_SA if isinstance(request.kernel, SA) else otherwise,
+        otherwise=_remedy(request.kernel, state),
         batch=Batch(chains.width, advice),
     )
+
+
+def _remedy(kernel: Kernel, state: KernelState | None) -> str:
+    """Without a state, the dry run has broken off."""
+    if isinstance(kernel, SA):
+        return _FOR_SA
+    if isinstance(state, LowRankState) and state.adapt_state.metric.stretch.size:
+        return f"{_FOR_RANK} {_REMEDY}"
+    is_dense = has_dense_mass(kernel) and (state is None or _is_mostly_square(state))
+    return _FOR_DENSE_MASS if is_dense else _REMEDY
 
 
 def _is_mostly_square(state: KernelState) -> bool:

@@ -78,8 +78,8 @@ def forget_earlier_init(kernel: Kernel) -> None:
 
 
 def is_stocks(method: object) -> bool:
-    """Whether a kernel's method is NumPyro's own, and not the user's."""
-    return str(getattr(method, "__module__", "")).startswith("numpyro.")
+    """Whether a kernel's method is NumPyro's own or ours, and not the user's."""
+    return str(getattr(method, "__module__", "")).startswith(("numpyro.", "numpyro_lowmem."))
 
 
 def has_dense_mass(kernel: Kernel) -> bool:

@@ -4,13 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from .._collect.pipeline import restore_state
 from .._runtime.devices import to_host
 from .._runtime.pacing import Pace
 from .._runtime.types import Json, KernelState
 from .._store.protocol import Commit
 from .advance import Tally
 from .kernels import statistic
+from .program import Program
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,10 +35,9 @@ class Lane:
         return cls(number, state, 0, zeros, zeros, np.full(width, np.nan), committed_step=-1)
 
     @classmethod
-    def restored(cls, number: int, template: KernelState, commit: Commit) -> "Lane":
-        """The lane as it was committed. `template` is any lane's state, for its structure."""
-        state = restore_state(template, commit)
-        notes = commit.notes
+    def restored(cls, number: int, program: Program, commit: Commit) -> "Lane":
+        """The lane as it was committed."""
+        state, notes = program.restore(commit), commit.notes
         divergences, gradients = np.array(notes["divergences"]), np.array(notes["gradients"])
         step_size = np.full(len(divergences), np.nan)
         step, energy = notes["step"], _energy(state)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from .. import _upstream
 from .._collect.output import Output
+from .._collect.pipeline import restore_state
 from .._job.job import Job
 from .._runtime.budget import available_memory, release_freed_memory, usable_cores
 from .._runtime.devices import device_of
@@ -17,6 +18,7 @@ from .._runtime.forecast import tree_bytes
 from .._runtime.hardware import free_bytes, is_accelerator
 from .._runtime.timing import Stopwatch
 from .._runtime.types import Arguments, Device, KernelState, Position, PyTree
+from .._store.protocol import Commit
 from .._tracing import lifting
 from .._tracing.arguments import split_arguments
 from .._tracing.census import Census
@@ -30,6 +32,7 @@ from .fields import Fields
 from .kernels import constrains_as_stock
 from .request import Request
 from .starting import FirstState, first_state, with_data_placed
+from .warming import Warming, without_buffers
 
 # With a callback, the default block is small enough for it to be called about this often.
 _CALLBACKS_PER_RUN = 50
@@ -60,7 +63,9 @@ class Program:
             request.chains,
         )
         self._starting = request = with_data_placed(request)
-        self.given_state, self._common = first or first_state(request, 0)
+        given, self._common = first or first_state(request, 0)
+        self.warming = Warming.of(request, given)
+        self.given_state = given = without_buffers(given)
         """The first lane's, before it has been given the dtypes that a step gives it."""
         self.device = device or device_of(self.given_state)
         """The chosen one, or else that of the data which the model closes over."""
@@ -73,7 +78,7 @@ class Program:
         watch = supports.SupportWatch()
         with watch:
             self._stepped = Traced.of(self._step, chains.of_chain(self.given_state), self.arguments)
-        self.state = self.conform(self.given_state)
+        self.state = self.conform(given)
         one = chains.of_chain(self.state)
         self.step = Traced.of(self._step, one, self.arguments)
 
@@ -109,7 +114,8 @@ class Program:
         batch = request.chains.count if request.chains.vectorized else None
 
         def draw(state: KernelState, arguments: list[jax.Array]) -> PyTree:
-            return fields.draw(state, _postprocess(request, join(arguments), misconstrained), batch)
+            postprocess = _postprocess(request, join(arguments), misconstrained)
+            return fields.draw(without_buffers(state), postprocess, batch)
 
         return draw
 
@@ -138,10 +144,15 @@ class Program:
 
     def first(self, lane: int) -> KernelState:
         """A lane's first state."""
-        if not lane:
+        if not lane and not self.warming.steps:
             return self.state
         release_freed_memory()
-        return self.conform(first_state(self._starting, lane).state)
+        state = first_state(self._starting, lane).state
+        return state if self.warming.steps else self.conform(without_buffers(state))
+
+    def restore(self, commit: Commit) -> KernelState:
+        """A lane's state, as it was committed."""
+        return restore_state(self.warming.template(self.state, commit.notes["step"]), commit)
 
     @functools.cached_property
     def census(self) -> Census:
@@ -149,8 +160,8 @@ class Program:
 
     @functools.cached_property
     def state_bytes(self) -> int:
-        """The size of one lane's state."""
-        return tree_bytes(self.state)
+        """The size of one lane's state, at its largest."""
+        return tree_bytes(self.warming.template(self.state))
 
     @property
     def data_bytes(self) -> int:
@@ -203,7 +214,12 @@ class Program:
         """The advance, with room for `rows` draws. It makes no block and no copy of the data."""
         if _upstream.runs_eagerly():
             return self._build(rows)
-        return self._cache.get(self._key, lambda: self._build(rows), lambda had: had.rows >= rows)
+        warming = self._warming_key
+
+        def serves(had: Advance) -> bool:
+            return had.rows >= rows and (warming is None or warming == had.warming_key)
+
+        return self._cache.get(self._key, lambda: self._build(rows, warming), serves)
 
     @functools.cached_property
     def inputs(self) -> list[jax.Array]:
@@ -277,7 +293,15 @@ class Program:
         loop = request.chains, request.schedule.thinning, self.selection.kept, self._common
         return *traces, *placed, jax.tree.structure(self.state), loop, self.device
 
-    def _build(self, rows: int) -> Advance:
+    @functools.cached_property
+    def _warming_key(self) -> Hashable:
+        """The same for the step with warmup's buffers. It has the constants of the other."""
+        if not self.warming.steps:
+            return None
+        one = jax.eval_shape(self.request.chains.of_chain, self.warming.template(self.state))
+        return program_key(Traced.of(self._step, one, self.arguments))
+
+    def _build(self, rows: int, warming_key: Hashable = None) -> Advance:
         step, draw, selection = self._lifted(self._step), self._lifted(self._draw), self.selection
         shapes = [
             x if isinstance(x, jax.Array) else jax.ShapeDtypeStruct(x.shape, x.dtype)
@@ -291,7 +315,8 @@ class Program:
             thinning=self.request.schedule.thinning,
             common=self._staying_common(),
             rows=rows,
-            state=self.state,
+            states=[self.state] + [self.warming.template(self.state)] * bool(self.warming.steps),
+            warming_key=warming_key,
             inputs=[*self.arguments, *shapes],
         )
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-from .._collect.pipeline import restore_state
 from .._job.job import Job
 from .._store.protocol import Commit
 from .lane import Lane
@@ -52,7 +51,7 @@ class RemoteTurns:
         """Give each lane the state of its last commit."""
         for lane in self._lanes:
             commit = self._job.sink.table.last_commit(lane.number)
-            lane.state = restore_state(self._program.state, commit) if commit.notes else None
+            lane.state = self._program.restore(commit) if commit.notes else None
 
     def _on_news(self, _: bool) -> None:
         for lane, header in zip(self._lanes, self._dispatch.headers, strict=True):

@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from .. import _upstream
+from .._kernels.nuts import LowRankNUTS
 from .._runtime.types import KernelState, PRNGKey, PyTree
 from .._tracing import lifting
 from .._tracing.eager import InStep
@@ -50,6 +51,8 @@ def _initialise(request: Request, lane: int) -> FirstState:
         forget_earlier_init(kernel)
     if chains.transform is None:
         return FirstState(_init(request, kernel, *seeds))
+    if isinstance(kernel, LowRankNUTS):  # it starts a batch of chains itself
+        return _with_counters_common(_init(request, kernel, *seeds))
     # Only `init` under the transform gives stock's first states to the last bit, but it leaves
     # tracers in the kernel. So a twin does that, and the kernel gets an eager one.
     mapped_kernel = twin(kernel)
@@ -65,6 +68,12 @@ def _initialise(request: Request, lane: int) -> FirstState:
     states = chains.map(init_chain, seeds)
     _init(request, kernel, *chains.of_chain(seeds))
     return FirstState(states, tuple(common))
+
+
+def _with_counters_common(states: Any) -> FirstState:
+    counters = id(states.i), id(states.num_warmup)
+    leaves = enumerate(jax.tree.leaves(states))
+    return FirstState(states, tuple(number for number, leaf in leaves if id(leaf) in counters))
 
 
 def _init(request: Request, kernel: Kernel, rng_key: PRNGKey, init_params: PyTree) -> KernelState:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _upstream
-from .._collect.pipeline import restore_state
 from .._job import probing, released
 from .._job.job import Job
 from .._job.recognising import described_data
@@ -26,6 +25,7 @@ from .._tracing.models import plate_dims
 from .kernels import Kernel, inner_kernels, is_stocks
 from .program import Program
 from .schedule import Schedule
+from .warming import without_buffers
 
 # At a checkpoint the gradient is a small difference of large sums.
 _TOLERANCES = {"value": 1e-4, "gradient": 1e-2}
@@ -187,7 +187,7 @@ def _checkpoint_differences(program: Program, table: DiskTable) -> list[str]:
     was_on_cpu = is_cpu(table.manifest.info["fingerprint"]["environment"])
     if potential is None or not commit.notes or not was_on_cpu:
         return []
-    state: Any = restore_state(program.state, commit)
+    state: Any = without_buffers(program.restore(commit))
     if request.chains.width > 1:
         state = jax.tree.map(lambda leaf: leaf[0], state)
     # Until it has moved, a state that the user gave may have the energy of other data.

@@ -57,7 +57,7 @@ class ChainTask:
                 shift.require_same(self.fingerprint, subject_of(program, shift))
                 work.is_checked = True
             if commit.notes:
-                lane = Lane.restored(self.lane, program.state, commit)
+                lane = Lane.restored(self.lane, program, commit)
             else:
                 lane = Lane.fresh(self.lane, program.first(self.lane), 1)
             advance = program.ready(output.placement.block_size, shift.watch)

@@ -12,9 +12,11 @@ from .._collect.pool import BlockPool
 from .._job.job import Job
 from .._runtime.budget import release_freed_memory
 from .._runtime.devices import uses_x64
+from .._runtime.forecast import tree_bytes
 from .advance import Advance, Counters
 from .lane import Lane
 from .program import Program
+from .warming import without_buffers
 
 # Of the policy's longest gap: the most that a round of turns may take, which leaves room for the
 # call that overruns and for the write; and how far off a lane's next commit is taken to be.
@@ -37,6 +39,7 @@ class Turns:
         """`job.watch.workers` lanes run at once. `show` is called whenever one has moved."""
         self._lanes, self._advance, self._job, self._show = lanes, advance, job, show
         self._schedule, self._inputs = program.request.schedule, program.inputs
+        self._warming, self._buffer_bytes = program.warming, tree_bytes(program.warming.buffers)
         self._sink, self._watch, self._workers = job.sink, job.watch, job.watch.workers
         self._layout = job.sink.table.layout
         self._draw_bytes = job.sink.table.schema.stored_nbytes * self._layout.lane_width
@@ -98,6 +101,8 @@ class Turns:
         stop = min(goal, schedule.step_after(last_draw))
         if lane.step < schedule.warmup_steps:  # so that every chain is soon drawing
             stop = min(stop, schedule.warmup_steps)
+        if lane.step < self._warming.steps:
+            stop = min(stop, self._warming.steps)
         deadline = time.monotonic() + self._turn_seconds(lane)
         block = self._blocks.take()
         while True:
@@ -110,6 +115,7 @@ class Turns:
             self._watch.add("sampling", seconds / self._workers)
             steps = (tally.step - lane.step) * self._layout.lane_width
             self._watch.count(steps, int(tally.gradients.sum()))
+            state = state if tally.step < self._warming.steps else without_buffers(state)
             lane.record(state, tally, seconds)
             self._sink.check()
             self._show()
@@ -134,8 +140,9 @@ class Turns:
     def _is_commit_due(self, lane: Lane) -> bool:
         policy, schedule = self._job.policy, self._schedule
         draws = schedule.draws_at(lane.step) - schedule.draws_at(lane.committed_step)
+        spared = 0 if lane.step < self._warming.steps else self._buffer_bytes
         return policy.is_due(
-            _NEXT_CHANCE * policy.longest_gap, draws * self._draw_bytes, lane.number
+            _NEXT_CHANCE * policy.longest_gap, draws * self._draw_bytes, lane.number, spared
         )
 
     def _hand_over(

@@ -1,0 +1,1 @@
+"""`LowRankNUTS`, as small pure parts: metric, integrator, trajectory and adaptation."""

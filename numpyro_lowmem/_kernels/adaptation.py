@@ -1,0 +1,177 @@
+"""Warmup: tuning the step size and the metric after each transition.
+
+It has three phases. In the *early* one the chain finds the posterior, and old draws are soon
+forgotten. In the next, the metric is fitted to more and more draws. In the last it is frozen, so
+that the step size can settle.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._pickles import stable
+from .choosing import either
+from .fisher import Evidence, fit_metric, fit_scale
+from .integrator import Point
+from .metric import Metric
+from .step_size import DualAveraging
+from .trajectory import Transition, acceptance
+from .window import Spread, Window
+
+SHORTEST_FOR_A_METRIC = 20
+"""A shorter warmup tunes the step size alone."""
+_EARLY_SHARE, _FROZEN_SHARE = 0.3, 0.15
+_FEWEST_EARLY, _FEWEST_FROZEN = 75, 10
+
+# The draws after which the diagonal's sums start afresh: early, and then growing by half.
+_EARLY_SPAN, _FIRST_LATE_SPAN, _SPAN_GROWTH = 10, 40, 1.5
+# The steps between fits of the directions.
+_EARLY_GAP, _LATE_GAP = 10, 20
+_FEWEST_FOR_A_SCALE, _FEWEST_FOR_DIRECTIONS = 3, 10
+
+# A transition that loses this much potential, and more than 1 for each latent, is still falling
+# towards the posterior. A metric fitted out there can hold the chain up for hundreds of steps.
+_FALL = 1e4
+# Steps that suited the identity can be too short to move a float32 under the first real metric.
+_FRESH_STEP = 0.5
+# Errors in the energy of up to so many times its rounding are not held against the step size.
+# Far from the posterior they would shrink it to nothing.
+_EARLY_ROUNDING, _LATE_ROUNDING = 32, 1
+# After the early phase the search moves this much slower.
+_LATE_GAIN = 1 / 3
+# An error of this size is a near divergence. Each one after this share of warmup raises the target,
+# but its distance from 1 keeps this much.
+_NEAR_DIVERGENCE, _WATCHED_FROM, _LEAST_DISTANCE = 10.0, 0.4, 0.3
+
+
+@stable
+class Tuning(NamedTuple):
+    """What warmup finds, and sampling uses."""
+
+    step_size: jax.Array
+    metric: Metric
+
+
+@stable
+class Warmup(NamedTuple):
+    """What is needed only until warmup ends."""
+
+    search: DualAveraging
+    near_divergences: jax.Array
+    foreground: Spread
+    """It gives the diagonal, until the background has a span of draws and takes its place."""
+    background: Spread
+    late_span: jax.Array
+    window: Window | None
+    """`None` for a metric with no directions."""
+    has_scale: jax.Array
+    has_directions: jax.Array
+
+    @classmethod
+    def of(cls, tuning: Tuning, length: int) -> "Warmup":
+        """At the start of `length` steps."""
+        like, rank = tuning.metric.scale, tuning.metric.stretch.size
+        needs_window = rank and length >= SHORTEST_FOR_A_METRIC
+        return cls(
+            search=DualAveraging.around(tuning.step_size),
+            near_divergences=jnp.zeros((), like.dtype),
+            foreground=Spread.empty(like),
+            background=Spread.empty(like),
+            late_span=jnp.asarray(_FIRST_LATE_SPAN, like.dtype),
+            window=Window.empty(like, rank, length) if needs_window else None,
+            has_scale=jnp.array(False),
+            has_directions=jnp.array(False),
+        )
+
+
+class Stage(NamedTuple):
+    """Where a step falls in warmup. It is the same for all chains, so they may branch on it."""
+
+    step: jax.Array
+    length: jax.Array
+
+    @property
+    def freeze(self) -> jax.Array:
+        """The first step that leaves the metric as it is."""
+        frozen = jnp.maximum(_FROZEN_SHARE * self.length, _FEWEST_FROZEN).astype(self.length.dtype)
+        return jnp.where(self.length < SHORTEST_FOR_A_METRIC, 0, self.length - frozen)
+
+    @property
+    def is_early(self) -> jax.Array:
+        steps = jnp.maximum(_EARLY_SHARE * self.length, _FEWEST_EARLY)
+        return (self.step < steps) & (self.length >= SHORTEST_FOR_A_METRIC)
+
+    @property
+    def is_fit_due(self) -> jax.Array:
+        gap, done = jnp.where(self.is_early, _EARLY_GAP, _LATE_GAP), self.step + 1
+        return (done == self.freeze) | ((done < self.freeze) & (done % gap == 0))
+
+    def score(self, start: Point, excess: jax.Array) -> jax.Array:
+        """How good a leapfrog step was. A fall in energy is welcome early, and an error later."""
+        allowed = jnp.where(self.is_early, _EARLY_ROUNDING, _LATE_ROUNDING)
+        rounding = allowed * jnp.finfo(start.potential.dtype).eps * jnp.abs(start.potential)
+        chance = acceptance(jnp.where(self.is_early, excess, jnp.abs(excess)) - rounding)
+        return jnp.where(self.is_early, chance, 2 * chance / (1 + chance))
+
+
+def adapt(
+    tuning: Tuning, warmup: Warmup, stage: Stage, start: Point, made: Transition, target: float
+) -> tuple[Tuning, Warmup]:
+    """Learn from the transition that was `made` from `start`. After warmup it changes nothing."""
+    is_falling = start.potential - made.point.potential > max(_FALL, start.position.size)
+    is_telling = made.has_moved & ~is_falling & (stage.step < stage.freeze)
+    had_scale = warmup.has_scale
+    warmup = _remember(warmup, stage, made.point, is_telling)
+    metric, warmup = _tune_metric(tuning.metric, warmup, stage)
+    warmup = _tune_step_size(warmup, stage, made, target)
+    afresh = DualAveraging.around(jnp.full_like(tuning.step_size, _FRESH_STEP))
+    search = either(warmup.has_scale & ~had_scale, afresh, warmup.search)
+    log_step = jnp.where(stage.step + 1 < stage.length, search.log_step, search.log_average)
+    step_size = jnp.where(stage.step < stage.length, jnp.exp(log_step), tuning.step_size)
+    return Tuning(step_size, metric), warmup._replace(search=search)
+
+
+def _remember(warmup: Warmup, stage: Stage, point: Point, is_telling: jax.Array) -> Warmup:
+    old = warmup.foreground, warmup.background
+    foreground, background = either(is_telling, tuple(x.including(point) for x in old), old)
+    span = jnp.where(stage.is_early, _EARLY_SPAN, warmup.late_span)
+    # The last foreground is left to grow until the freeze.
+    swaps = (background.size >= span) & (stage.step + span <= stage.freeze)
+    return warmup._replace(
+        foreground=either(swaps, background, foreground),
+        background=either(swaps, Spread.empty(point.position), background),
+        late_span=jnp.where(swaps & ~stage.is_early, _SPAN_GROWTH * span, warmup.late_span),
+        window=warmup.window and warmup.window.offered(stage.step, point, is_telling),
+    )
+
+
+def _tune_metric(metric: Metric, warmup: Warmup, stage: Stage) -> tuple[Metric, Warmup]:
+    spread, window = warmup.foreground, warmup.window
+    has_scale = (spread.size >= _FEWEST_FOR_A_SCALE) & (stage.step < stage.freeze)
+    scale = fit_scale(spread.squares[0], spread.squares[1], metric.scale)
+    # Directions hold for the scale that they were fitted with, so both then change together.
+    follows = has_scale & ~warmup.has_directions
+    metric = metric._replace(scale=jnp.where(follows, scale, metric.scale))
+    warmup = warmup._replace(has_scale=warmup.has_scale | has_scale)
+    if window is None:
+        return metric, warmup
+    seen = Evidence(window.draws, window.gradients, window.fresh(stage.step))
+    is_enough = seen.counts.sum() >= _FEWEST_FOR_DIRECTIONS
+    fitted = jax.lax.cond(
+        stage.is_fit_due,
+        lambda: either(is_enough, fit_metric(seen, scale, metric), metric),
+        lambda: metric,
+    )
+    has_directions = warmup.has_directions | (stage.is_fit_due & is_enough)
+    return fitted, warmup._replace(has_directions=has_directions)
+
+
+def _tune_step_size(warmup: Warmup, stage: Stage, made: Transition, target: float) -> Warmup:
+    """A mean acceptance at the target hides a narrow corner, which near divergences give away."""
+    effort, is_watched = made.effort, stage.step >= _WATCHED_FROM * stage.length
+    near = warmup.near_divergences + (is_watched & (effort.worst > _NEAR_DIVERGENCE))
+    distance = (1 - target) * (_LEAST_DISTANCE + (1 - _LEAST_DISTANCE) / (1 + near))
+    shortfall = 1 - distance - (effort.score / effort.steps).astype(near.dtype)
+    search = warmup.search.after(jnp.where(stage.is_early, shortfall, _LATE_GAIN * shortfall))
+    return warmup._replace(search=search, near_divergences=near)

@@ -1,0 +1,115 @@
+"""A model as a potential, found by tracing it. NumPyro's own kernels run the model eagerly."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+from numpyro.distributions import constraints
+from numpyro.infer.util import ParamInfo, compute_log_probs, initialize_model
+
+from .. import _upstream
+from .._runtime.messages import listing
+from .._runtime.types import Arguments, Model, ModelTrace, PRNGKey, PyTree
+from .state import TreePotential
+
+PotentialOf = Callable[..., TreePotential]
+"""It takes the model's arguments, and holds no data."""
+
+
+class Found(NamedTuple):
+    """What tracing a model's start shows."""
+
+    potential_of: PotentialOf
+    start: ParamInfo
+    is_valid: dict[str, jax.Array]
+    """Whether each parameter of a distribution is in its range, by the error to give if not."""
+    traced_params: list[str]
+    """The `param` and `mutable` sites whose values hold only inside this trace."""
+
+
+def find_start(key: PRNGKey, model: Model, call: Arguments, strategy: Any, given: PyTree) -> Found:
+    """Where a chain starts: at the `given` latents, or else where the `strategy` puts it."""
+    start, potential_of, _, sites = initialize_model(
+        key,
+        model,
+        init_strategy=strategy,
+        dynamic_args=True,
+        model_args=call.args,
+        model_kwargs=call.kwargs,
+    )
+    if not sum(x.size for x in jax.tree.leaves(start.z)):
+        raise ValueError(
+            "The model has no continuous latent, so LowRankNUTS has nothing to sample. Check that "
+            "not every site is given obs=. For discrete latents alone, use "
+            "Predictive(infer_discrete=True)."
+        )
+    if given is not None:
+        start = evaluated(potential_of(*call.args, **call.kwargs), _like(given, start.z))
+    traced = [
+        name
+        for name, site in sites.items()
+        if site["type"] in ("param", "mutable")
+        and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(site["value"]))
+    ]
+    return Found(potential_of, start, _validity(sites), traced)
+
+
+def evaluated(potential: TreePotential, z: PyTree) -> ParamInfo:
+    return ParamInfo(z, *jax.value_and_grad(potential)(z))
+
+
+def with_params(model: Model, call: Arguments, strategy: Any, names: list[str]) -> Model:
+    """The model with fixed values at these sites. They are the same for all chains and keys."""
+
+    def values() -> dict[str, PyTree]:
+        seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=strategy)
+        sites = handlers.trace(seeded).get_trace(*call.args, **call.kwargs)
+        return {name: sites[name]["value"] for name in names}
+
+    return handlers.substitute(model, data=eqx.filter_jit(values)())
+
+
+def impossible_sites(model: Model, call: Arguments, values: dict[str, Any]) -> list[str]:
+    """The sites whose log probability is not finite at these values of the latents."""
+    sums, _ = compute_log_probs(handlers.seed(model, 0), call.args, call.kwargs, values)
+    return [name for name, total in sums.items() if not np.isfinite(total)]
+
+
+def _like(given: PyTree, latents: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """A value of another shape could broadcast, and so change the model in silence."""
+    if not isinstance(given, dict) or set(given) != set(latents):
+        has = listing(given) if isinstance(given, dict) else "no names"
+        raise ValueError(
+            f"init_params must be a dict of the model's continuous latents, {listing(latents)}, "
+            f"and has {has}. To give only some, pass init_strategy=init_to_value(values=...)."
+        )
+    for name, latent in latents.items():
+        if jnp.shape(given[name]) != latent.shape:
+            raise ValueError(
+                f"init_params[{name!r}] has shape {jnp.shape(given[name])} for one chain, and "
+                f"the unconstrained latent has {latent.shape}."
+            )
+    return {name: jnp.asarray(given[name], x.dtype) for name, x in latents.items()}
+
+
+def _validity(sites: ModelTrace) -> dict[str, jax.Array]:
+    """NumPyro checks a distribution's parameters only where it has their values."""
+    is_valid = {}
+    for name, site in sites.items():
+        distribution = site["fn"] if site["type"] == "sample" else None
+        while distribution is not None:
+            checked = distribution.get_args() if _upstream.validates(distribution) else {}
+            for parameter, value in checked.items():
+                constraint = distribution.arg_constraints[parameter]
+                if isinstance(value, jax.core.Tracer) and not constraints.is_dependent(constraint):
+                    error = (
+                        f"The {type(distribution).__name__} distribution at {name!r} got an "
+                        f"invalid {parameter} parameter at the start: it must be {constraint}."
+                    )
+                    is_valid[error] = jnp.all(constraint(value))
+            distribution = getattr(distribution, "base_dist", None)
+    return is_valid

@@ -1,0 +1,116 @@
+"""Fitting a metric to draws and their gradients, by minimising the Fisher divergence.
+
+The method is from Seyboldt, Carlson and Carpenter, "Preconditioning Hamiltonian Monte Carlo by
+minimizing Fisher divergence" (arXiv 2603.18845). The best inverse mass matrix Σ solves
+Σ Cov(gradients) Σ = Cov(draws). For a Gaussian that is exact as soon as the draws span the space.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .choosing import either
+from .metric import Metric
+
+WHOLE_SPACE = 64
+"""Up to so many latents, the equation is solved in all directions."""
+_RIDGE = 1e-5
+# A direction whose variance is within this factor of 1 is more noise than help.
+_NEGLIGIBLE = 2.0
+_ROUNDS = 4
+
+
+class Evidence(NamedTuple):
+    """Draws, the potential's gradient at each, and whether each counts."""
+
+    draws: jax.Array
+    gradients: jax.Array
+    counts: jax.Array
+
+    @property
+    def shares(self) -> jax.Array:
+        counts = self.counts.astype(self.draws.dtype)
+        return counts / counts.sum()
+
+    @property
+    def centring(self) -> jax.Array:
+        """Applied to rows, it gives a root of their covariance. That spares a centred copy."""
+        identity = jnp.eye(len(self.draws), dtype=self.draws.dtype)
+        return jnp.sqrt(self.shares)[:, None] * (identity - self.shares)
+
+    def misfit(self, scale: jax.Array) -> jax.Array:
+        """Scaled draws less scaled gradients. It is zero in each direction that `scale` suits."""
+        draws, gradients = (x - self.shares @ x for x in (self.draws, self.gradients))
+        return jnp.where(self.counts[:, None], draws / scale - gradients * scale, 0)
+
+
+def fit_scale(of_draws: jax.Array, of_gradients: jax.Array, earlier: jax.Array) -> jax.Array:
+    """The diagonal solution, from sums of squares. A latent that has none keeps its scale."""
+    scale = jnp.sqrt(jnp.sqrt(of_draws) / jnp.sqrt(of_gradients))
+    return jnp.where(jnp.isfinite(scale) & (scale > 0), scale, earlier)
+
+
+def fit_metric(seen: Evidence, scale: jax.Array, earlier: Metric) -> Metric:
+    """A metric of the rank of `earlier`, which is kept if the fit is not finite.
+
+    :param scale: a first guess at the diagonal.
+    """
+    rank = earlier.stretch.size
+    with jax.default_matmul_precision("highest"):
+        if scale.size <= max(WHOLE_SPACE, rank):
+            scaled = seen.draws / scale, seen.gradients * scale
+            directions, stretch = _solve(seen.centring @ jnp.stack(scaled), rank)
+        else:
+            scale = _scale_of_the_rest(seen, scale, rank)
+            misfit = seen.misfit(scale)
+            basis = jnp.linalg.qr((_strongest(misfit, rank).T @ misfit).T)[0].T
+            within = seen.draws @ (basis / scale).T, seen.gradients @ (basis * scale).T
+            turn, stretch = _solve(seen.centring @ jnp.stack(within), rank)
+            directions = turn @ basis
+    is_finite = jnp.isfinite(directions).all() & jnp.isfinite(jnp.log(stretch)).all()
+    is_needed = jnp.maximum(stretch, 1 / stretch) ** 2 > _NEGLIGIBLE
+    return either(is_finite, Metric(scale, directions, jnp.where(is_needed, stretch, 1)), earlier)
+
+
+def _scale_of_the_rest(seen: Evidence, scale: jax.Array, rank: int) -> jax.Array:
+    """The diagonal of what is left when the strongest correlations are regressed out.
+
+    They distort the plain diagonal, and a few directions cannot undo an error in every latent.
+    """
+
+    def refine(_: int, scale: jax.Array) -> jax.Array:
+        courses = _strongest(seen.misfit(scale), rank)
+        rest = seen.centring - courses @ (courses.T @ seen.centring)
+        of_draws, of_gradients = (jnp.sum((rest @ x) ** 2, 0) for x in (seen.draws, seen.gradients))
+        return fit_scale(of_draws, of_gradients, scale)
+
+    return jax.lax.fori_loop(0, _ROUNDS, refine, scale)
+
+
+def _strongest(misfit: jax.Array, count: int) -> jax.Array:
+    """The combinations of rows that are longest, as orthonormal columns."""
+    return jnp.linalg.eigh(misfit @ misfit.T)[1][:, -count:]
+
+
+def _solve(roots: jax.Array, rank: int) -> tuple[jax.Array, jax.Array]:
+    """The `rank` directions in which Σ is furthest from the identity, and its root along each.
+
+    It works on `roots` of the covariances of the draws and of the gradients. In float32 the
+    covariances themselves would lose a narrow direction to rounding.
+    """
+    ridge = _RIDGE**0.5 * jnp.eye(roots.shape[-1], dtype=roots.dtype)
+    padded = jnp.concatenate([roots, jnp.stack([ridge, ridge])], axis=1)
+    of_draws, of_gradients = jnp.linalg.qr(padded, "r")
+    axes, lengths = _svd(of_draws @ of_gradients.T)
+    directions, stretch = _svd(of_draws.T @ axes / jnp.sqrt(lengths))
+    furthest = jax.lax.top_k(jnp.abs(jnp.log(stretch)), rank)[1]
+    return directions.T[furthest], stretch[furthest]
+
+
+def _svd(square: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The left singular vectors and the values. They are NaN for a matrix that is not finite."""
+    is_finite = jnp.isfinite(square).all()
+    # LAPACK may never return from an infinity.
+    vectors, values, _ = jnp.linalg.svd(jnp.where(is_finite, square, 0))
+    return jnp.where(is_finite, vectors, jnp.nan), jnp.where(is_finite, values, jnp.nan)

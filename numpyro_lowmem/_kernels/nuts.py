@@ -1,0 +1,161 @@
+"""`LowRankNUTS`: the parts, as one of NumPyro's kernels."""
+
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from numpyro.infer import init_to_uniform
+from numpyro.infer.util import ParamInfo
+from numpyro.util import identity
+
+from .. import _upstream
+from .._pickles import stable
+from .._runtime.sizes import whole_number
+from .._runtime.types import Arguments, Model, PRNGKey, PyTree
+from .._tracing.compiling import ProgramCache
+from .adaptation import Stage
+from .density import PotentialOf
+from .starting import Starter
+from .state import LowRankState, TreePotential, next_state
+
+# The steps of a deeper tree could not be counted in 32 bits.
+_DEEPEST = 29
+
+
+@stable
+class LowRankNUTS(_upstream.StockKernel):
+    """NUTS with a diagonal plus low-rank mass matrix, fitted to draws and their gradients.
+
+    It has most of the benefit of a dense mass matrix in memory that is linear in the latents, and
+    400 steps of warmup are usually enough. It is exact like any NUTS, but its draws are its own.
+
+    >>> import jax, numpyro
+    >>> def model():
+    ...     numpyro.sample("x", numpyro.distributions.GaussianRandomWalk(num_steps=5))
+    >>> kernel = LowRankNUTS(model)
+    >>> mcmc = numpyro.infer.MCMC(kernel, num_warmup=400, num_samples=100, progress_bar=False)
+    >>> mcmc.run(jax.random.key(0))
+    >>> mcmc.get_samples()["x"].shape
+    (100, 5)
+
+    :param model: a NumPyro model.
+    :param potential_fn: or the negative log density of unconstrained latents. `run` then needs
+        `init_params`.
+    :param rank: how many correlated directions the metric corrects. 0 is diagonal, and a rank above
+        the number of latents is that number. By default it follows from that number alone.
+    :param target_accept_prob: the mean acceptance that warmup tunes the step size to. Warmup aims
+        higher where it meets near divergences.
+    :param max_tree_depth: a draw takes at most `2**max_tree_depth - 1` gradients.
+    :param init_strategy: where a model's chains start, as for NumPyro's `NUTS`.
+    """
+
+    sample_field = "z"
+    default_fields = ("z", "diverging")
+
+    def __init__(
+        self,
+        model: Model | None = None,
+        potential_fn: TreePotential | None = None,
+        *,
+        rank: int | None = None,
+        target_accept_prob: float = 0.8,
+        max_tree_depth: int = 10,
+        init_strategy: Callable[..., Any] = init_to_uniform,
+    ) -> None:
+        if (model is None) == (potential_fn is None):
+            raise ValueError("LowRankNUTS needs either a model or a potential_fn, and not both.")
+        if not callable(given := potential_fn if model is None else model):
+            raise TypeError(f"The model or the potential_fn must be a function, not {given!r}.")
+        if not (isinstance(target_accept_prob, numbers.Real) and 0 < target_accept_prob < 1):
+            raise ValueError(
+                f"target_accept_prob must be a number between 0 and 1, not {target_accept_prob!r}."
+            )
+        if whole_number(max_tree_depth, "max_tree_depth") > _DEEPEST:
+            raise ValueError(f"max_tree_depth can be at most {_DEEPEST}, not {max_tree_depth}.")
+        self._model: Model | None = model
+        self._potential_fn: TreePotential | None = potential_fn
+        self._init_strategy: Callable[..., Any] = init_strategy
+        self._rank: int | None = None if rank is None else whole_number(rank, "rank", least=0)
+        self._target_accept_prob: float = float(target_accept_prob)
+        self._max_tree_depth: int = int(max_tree_depth)
+        self._potential_of: PotentialOf | None = None
+        self._programs: ProgramCache[Any] = ProgramCache()
+
+    @property
+    def model(self) -> Model | None:
+        return self._model
+
+    @property
+    def can_sample(self) -> bool:
+        """Whether `sample` works without another `init`."""
+        return self._model is None or self._potential_of is not None
+
+    def init(
+        self,
+        rng_key: PRNGKey,
+        num_warmup: int,
+        init_params: PyTree = None,
+        model_args: tuple[Any, ...] = (),
+        model_kwargs: dict[str, Any] | None = None,
+    ) -> LowRankState:
+        """The first state of a chain, or of a chain for each key. It is compiled, once for all."""
+        starter = Starter(
+            model=self._model,
+            potential=self._potential_fn,
+            call=Arguments(model_args, model_kwargs or {}),
+            strategy=self._init_strategy,
+            rank=self._rank,
+            num_warmup=whole_number(num_warmup, "num_warmup", least=0),
+            programs=self._programs,
+        )
+        given = init_params.z if isinstance(init_params, ParamInfo) else init_params
+        state = starter.start(rng_key, given)
+        self._potential_of = starter.potential_of
+        return state
+
+    def sample(
+        self,
+        state: LowRankState,
+        model_args: tuple[Any, ...] = (),
+        model_kwargs: dict[str, Any] | None = None,
+    ) -> LowRankState:
+        """The next state of a chain, or of a batch of chains."""
+        step = functools.partial(
+            next_state,
+            potential=self.get_potential_fn(model_args, model_kwargs),
+            max_depth=self._max_tree_depth,
+            target=self._target_accept_prob,
+        )
+        if not state.i.ndim:
+            return step(state, Stage(state.i, state.num_warmup))
+        return jax.vmap(step, (0, None))(state, Stage(state.i[0], state.num_warmup[0]))
+
+    def get_potential_fn(
+        self, model_args: tuple[Any, ...] = (), model_kwargs: dict[str, Any] | None = None
+    ) -> TreePotential:
+        """The negative log density of the unconstrained latents."""
+        if self._potential_fn is not None:
+            return self._potential_fn
+        if self._potential_of is None:
+            raise RuntimeError("The kernel has not seen the model's arguments. Call `init` first.")
+        return self._potential_of(*model_args, **(model_kwargs or {}))
+
+    def postprocess_fn(
+        self, model_args: tuple[Any, ...], model_kwargs: dict[str, Any] | None
+    ) -> Callable[[PyTree], PyTree]:
+        """From a position to its sites. It replays the model, as a support may depend on them."""
+        if self._model is None:
+            return identity
+        return functools.partial(
+            _upstream.constrain, self.get_potential_fn(model_args, model_kwargs)
+        )
+
+    def get_diagnostics_str(self, state: LowRankState) -> str:
+        """For stock's progress bar."""
+        size, accepted = state.adapt_state.step_size, state.mean_accept_prob
+        return f"step size {size:.2g}, {state.num_steps} steps, acceptance {accepted:.2f}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_potential_of": None, "_programs": ProgramCache()}

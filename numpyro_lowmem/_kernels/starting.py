@@ -1,0 +1,134 @@
+"""The first states of chains, from one compiled function."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.util import is_prng_key
+
+from .. import _upstream
+from .._runtime.messages import listing
+from .._runtime.types import Arguments, Model, PRNGKey, PyTree
+from .._tracing.compiling import ProgramCache
+from .._tracing.dry_run import PlaceholderArray
+from .._tracing.identity import program_key
+from .._tracing.traced import Traced
+from .density import Found, PotentialOf, evaluated, find_start, impossible_sites, with_params
+from .rank import rank_for
+from .state import LowRankState, TreePotential, first_state
+
+_NOT_FINITE = "LowRankNUTS cannot start, as the log density or its gradient is not finite"
+
+
+class Started(NamedTuple):
+    """Each array has a chain axis if the key had one."""
+
+    state: LowRankState
+    is_finite: jax.Array
+    is_valid: dict[str, jax.Array]
+
+
+class Starter:
+    """Starts chains of one model, with its arguments and its globals as they are now."""
+
+    potential_of: PotentialOf
+    """It is known once a chain has been started."""
+
+    def __init__(
+        self,
+        *,
+        model: Model | None,
+        potential: TreePotential | None,
+        call: Arguments,
+        strategy: Any,
+        rank: int | None,
+        num_warmup: int,
+        programs: ProgramCache[Callable[..., Started]],
+    ) -> None:
+        self._model, self._potential, self._call, self._strategy = model, potential, call, strategy
+        self._rank, self._num_warmup, self._programs = rank, num_warmup, programs
+        self._traced_params: list[str] = []
+
+    def start(self, key: PRNGKey, given: PyTree) -> LowRankState:
+        """The state of a chain, or of one for each key. It raises if one cannot move."""
+        run = self._all if _upstream.runs_eagerly() else self._compiled(key, given)
+        state, is_finite, is_valid = run(key, given)
+        if isinstance(is_finite, PlaceholderArray):
+            return state
+        if isinstance(is_finite, jax.core.Tracer):  # as under stock's `pmap`
+            for error, holds in {**is_valid, f"{_NOT_FINITE}.": is_finite}.items():
+                state = state._replace(z=eqx.error_if(state.z, ~holds, error))
+            return state
+        for error, holds in is_valid.items():
+            if not np.all(holds):
+                raise ValueError(error)
+        if not np.all(is_finite):
+            raise RuntimeError(self._explain(state, np.asarray(is_finite), given is not None))
+        return state
+
+    def _compiled(self, key: PRNGKey, given: PyTree) -> Callable[..., Started]:
+        traced = Traced.of(lambda *seeds: self._all(*seeds), key, given)
+        if self._model is not None and self._traced_params:
+            self._model = with_params(self._model, self._call, self._strategy, self._traced_params)
+            traced = Traced.of(lambda *seeds: self._all(*seeds), key, given)
+        bare = traced.without_constants()
+        program = self._programs.get(
+            program_key(traced),
+            lambda: jax.jit(lambda constants, *seeds: bare.with_constants(constants)(*seeds)),
+        )
+        return lambda *seeds: program(traced.constants, *seeds)
+
+    def _all(self, key: PRNGKey, given: PyTree) -> Started:
+        if is_prng_key(key):
+            return self._one(key, given)
+        return jax.lax.map(lambda seeds: self._one(*seeds), (key, given))
+
+    def _one(self, key: PRNGKey, given: PyTree) -> Started:
+        key, start_key = jax.random.split(key)
+        self.potential_of, start, is_valid, self._traced_params = self._find(start_key, given)
+        potential = self.potential_of(*self._call.args, **self._call.kwargs)
+        rank = rank_for(sum(x.size for x in jax.tree.leaves(start.z)), self._rank)
+        is_finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(start)]).all()
+        state = first_state(key, potential, start, rank, self._num_warmup)
+        return Started(state, is_finite, is_valid)
+
+    def _find(self, key: PRNGKey, given: PyTree) -> Found:
+        if self._model is not None:
+            return find_start(key, self._model, self._call, self._strategy, given)
+        potential = self._potential
+        assert potential is not None
+        if not sum(map(jnp.size, jax.tree.leaves(given))):
+            raise ValueError(
+                "With a potential_fn, nothing tells what the latents are. Pass their unconstrained "
+                "starting values to `run` as init_params."
+            )
+        z = jax.tree.map(_as_float, given)
+        return Found(lambda *args, **kwargs: potential, evaluated(potential, z), {}, [])
+
+    def _explain(self, state: LowRankState, is_finite: np.ndarray, was_given: bool) -> str:
+        z, z_grad = state.z, state.z_grad
+        if is_finite.ndim:
+            z, z_grad = jax.tree.map(lambda x: x[is_finite.argmin()], (z, z_grad))
+        where = "at init_params" if was_given else "at any start that init_strategy tried"
+        if self._model is None:
+            return f"{_NOT_FINITE} {where}. Check potential_fn, or start elsewhere."
+        potential = self.potential_of(*self._call.args, **self._call.kwargs)
+        if sites := impossible_sites(self._model, self._call, _upstream.constrain(potential, z)):
+            return (
+                f"{_NOT_FINITE} {where}. The log probability of {listing(sites)} is not. Look for "
+                "NaN in the data, and for observations outside their distribution's support."
+            )
+        sites = [name for name, x in z_grad.items() if not np.isfinite(x).all()]
+        return (
+            f"{_NOT_FINITE} {where}. The gradient for {listing(sites or z)} is not. Look for a "
+            "root or a log of 0, or a NaN in the unused branch of a `where`, or start elsewhere."
+        )
+
+
+def _as_float(value: Any) -> jax.Array:
+    """Whole numbers get JAX's default precision, and floats at least single."""
+    dtype = jnp.result_type(value, float)
+    return jnp.asarray(value, jnp.promote_types(dtype, jnp.float32))

@@ -1,0 +1,161 @@
+"""One transition of NUTS: double a trajectory until it turns, and choose a point of it.
+
+Points are chosen in proportion to their density within a doubling, and a doubling is favoured
+over the points before it. Only the two edges and two candidates are as long as the position.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from numpyro.util import while_loop
+
+from .._runtime.types import PRNGKey
+from .choosing import either
+from .integrator import Edge, Leapfrog, Point, kinetic_energy
+from .turning import Course, Spans, add_leaf, sketch
+
+# The rise in energy that counts as a divergence, as in stock.
+_DIVERGENCE = 1000.0
+
+Score = Callable[[jax.Array], jax.Array]
+"""How good a step was, from 0 to 1, given its rise in energy. Warmup tunes the step size by it."""
+
+
+def acceptance(excess: jax.Array) -> jax.Array:
+    """The chance that Metropolis would accept this rise in energy."""
+    return jnp.exp(-jnp.maximum(excess, 0))
+
+
+class Candidate(NamedTuple):
+    """The point that has been chosen among some leaves."""
+
+    point: Point
+    excess: jax.Array
+    """Its energy over that of the start."""
+    log_weight: jax.Array
+    """Of all those leaves together."""
+
+
+class Effort(NamedTuple):
+    """What the leapfrog steps of a transition came to."""
+
+    steps: jax.Array
+    acceptance: jax.Array
+    """Summed over the steps."""
+    score: jax.Array
+    """Summed likewise."""
+    worst: jax.Array
+    """The largest rise in energy."""
+
+    @property
+    def diverging(self) -> jax.Array:
+        return self.worst > _DIVERGENCE
+
+    def after(self, excess: jax.Array, score: Score) -> "Effort":
+        sums = self.acceptance + acceptance(excess), self.score + score(excess)
+        return Effort(self.steps + 1, *sums, jnp.maximum(self.worst, excess))
+
+
+class Transition(NamedTuple):
+    """Where a chain goes next."""
+
+    point: Point
+    energy: jax.Array
+    effort: Effort
+    has_moved: jax.Array
+
+
+class _Trajectory(NamedTuple):
+    front: Edge
+    back: Edge
+    course: Course
+    chosen: Candidate
+    effort: Effort
+    depth: jax.Array
+    has_moved: jax.Array
+    is_over: jax.Array
+
+
+class _Doubling(NamedTuple):
+    edge: Edge
+    course: Course
+    spans: Spans
+    chosen: Candidate
+    effort: Effort
+    turned: jax.Array
+    """For each level, whether the latest leaf ended a span that turned."""
+
+
+def transition(
+    key: PRNGKey, start: Point, leapfrog: Leapfrog, max_depth: int, score: Score = acceptance
+) -> Transition:
+    """The next point of a chain that is at `start`."""
+    momentum_key, tree_key, leaf_key = jax.random.split(key, 3)
+    momentum = jax.random.normal(momentum_key, start.position.shape, start.position.dtype)
+    kinetic = kinetic_energy(momentum)
+    energy = start.potential + kinetic
+    reversals, choices = jax.random.uniform(tree_key, (2, max_depth), energy.dtype)
+
+    def grow(doubling: _Doubling) -> _Doubling:
+        edge, point, momentum = leapfrog.step(doubling.edge)
+        # Each difference is taken first, as it is small beside the energy itself.
+        excess = (point.potential - start.potential) + (kinetic_energy(momentum) - kinetic)
+        excess = jnp.where(jnp.isfinite(excess), excess, jnp.inf)
+        effort = doubling.effort.after(excess, score)
+        course, spans, turned = add_leaf(
+            doubling.course, doubling.spans, effort.steps, sketch(momentum)
+        )
+        chance = jax.random.uniform(jax.random.fold_in(leaf_key, effort.steps), (), energy.dtype)
+        total = jnp.logaddexp(doubling.chosen.log_weight, -excess)
+        is_taken = chance < jnp.exp(-excess - total)
+        chosen = either(is_taken, Candidate(point, excess, total), doubling.chosen)
+        return _Doubling(edge, course, spans, chosen._replace(log_weight=total), effort, turned)
+
+    def double(old: _Trajectory) -> _Trajectory:
+        ends = (old.back, old.front, old.course.reversed()), (old.front, old.back, old.course)
+        front, back, course = either(reversals[old.depth] < 0.5, *ends)
+
+        def is_sound(doubling: _Doubling) -> jax.Array:
+            has_turned = jnp.any(doubling.turned & (jnp.arange(max_depth) < old.depth))
+            return ~(has_turned | doubling.effort.diverging)
+
+        new = while_loop(
+            lambda doubling: is_sound(doubling) & (doubling.effort.steps + 1 < 2 << old.depth),
+            grow,
+            _Doubling(
+                edge=front,
+                course=course,
+                spans=Spans.of_whole(course, max_depth + 1),
+                chosen=old.chosen._replace(log_weight=jnp.full_like(energy, -jnp.inf)),
+                effort=old.effort,
+                turned=jnp.zeros(max_depth, bool),
+            ),
+        )
+        weights = new.chosen.log_weight, old.chosen.log_weight
+        is_taken = is_sound(new) & (choices[old.depth] < jnp.exp(weights[0] - weights[1]))
+        chosen = either(is_taken, new.chosen, old.chosen)
+        return _Trajectory(
+            front=new.edge,
+            back=back,
+            course=new.course,
+            chosen=chosen._replace(log_weight=jnp.logaddexp(*weights)),
+            effort=new.effort,
+            depth=old.depth + 1,
+            has_moved=old.has_moved | is_taken,
+            is_over=new.turned.any() | new.effort.diverging | (old.depth + 1 == max_depth),
+        )
+
+    zero, no, sketched = jnp.zeros_like(energy), jnp.array(False), sketch(momentum)
+    first = _Trajectory(
+        *leapfrog.edges(start, momentum),
+        course=Course(sketched, sketched, sketched),
+        chosen=Candidate(start, zero, zero),
+        effort=Effort(jnp.int32(0), zero, zero, zero),
+        depth=jnp.int32(0),
+        has_moved=no,
+        is_over=no,
+    )
+    last = while_loop(lambda trajectory: ~trajectory.is_over, double, first)
+    return Transition(last.chosen.point, energy + last.chosen.excess, last.effort, last.has_moved)
