@@ -7,14 +7,20 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from numpyro import handlers
 from numpyro.distributions import constraints
+from numpyro.infer import init_to_uniform
 from numpyro.infer.util import ParamInfo, compute_log_probs, initialize_model
+from numpyro.util import while_loop
 
 from .. import _upstream
 from .._runtime.messages import listing
 from .._runtime.types import Arguments, Model, ModelTrace, PRNGKey, PyTree
 from .state import TreePotential
+
+# As in NumPyro.
+_RADIUS, _ATTEMPTS = 2, 100
 
 PotentialOf = Callable[..., TreePotential]
 """It takes the model's arguments, and holds no data."""
@@ -47,19 +53,43 @@ def find_start(key: PRNGKey, model: Model, call: Arguments, strategy: Any, given
             "not every site is given obs=. For discrete latents alone, use "
             "Predictive(infer_discrete=True)."
         )
+    potential = potential_of(*call.args, **call.kwargs)
     if given is not None:
-        start = evaluated(potential_of(*call.args, **call.kwargs), _like(given, start.z))
+        start = evaluated(potential, _like(given, start.z))
+    elif (partial := strategy if hasattr(strategy, "func") else strategy()).func is init_to_uniform:
+        start = _uniform_start(key, potential, start, partial.keywords.get("radius", _RADIUS))
+    with handlers.trace() as at_start:
+        _upstream.constrain(potential, start.z)
     traced = [
         name
         for name, site in sites.items()
         if site["type"] in ("param", "mutable")
         and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(site["value"]))
     ]
-    return Found(potential_of, start, _validity(sites), traced)
+    return Found(potential_of, start, _validity(at_start), traced)
 
 
 def evaluated(potential: TreePotential, z: PyTree) -> ParamInfo:
     return ParamInfo(z, *jax.value_and_grad(potential)(z))
+
+
+def are_finite(start: ParamInfo) -> jax.Array:
+    return jnp.isfinite(ravel_pytree(start)[0]).all()
+
+
+def _uniform_start(
+    key: PRNGKey, potential: TreePotential, like: ParamInfo, radius: float
+) -> ParamInfo:
+    """`init_to_uniform` for all latents at once. Site by site, it takes seconds to compile."""
+    flat, unravel = ravel_pytree(like.z)
+
+    def attempt(carry: tuple[jax.Array, ParamInfo]) -> tuple[jax.Array, ParamInfo]:
+        own = jax.random.fold_in(key, carry[0])
+        z = unravel(jax.random.uniform(own, flat.shape, flat.dtype, -radius, radius))
+        return carry[0] + 1, evaluated(potential, z)
+
+    first = jnp.int32(0), jax.tree.map(lambda x: jnp.full_like(x, jnp.nan), like)
+    return while_loop(lambda c: (c[0] < _ATTEMPTS) & ~are_finite(c[1]), attempt, first)[1]
 
 
 def with_params(model: Model, call: Arguments, strategy: Any, names: list[str]) -> Model:

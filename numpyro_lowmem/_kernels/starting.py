@@ -16,7 +16,7 @@ from .._tracing.compiling import ProgramCache
 from .._tracing.dry_run import PlaceholderArray
 from .._tracing.identity import program_key
 from .._tracing.traced import Traced
-from .density import Found, PotentialOf, evaluated, find_start, impossible_sites, with_params
+from .density import Found, PotentialOf, are_finite, evaluated, find_start, impossible_sites, with_params
 from .rank import rank_for
 from .state import LowRankState, TreePotential, first_state
 
@@ -87,13 +87,12 @@ class Starter:
         return jax.lax.map(lambda seeds: self._one(*seeds), (key, given))
 
     def _one(self, key: PRNGKey, given: PyTree) -> Started:
-        key, start_key = jax.random.split(key)
+        key, start_key, step_key = jax.random.split(key, 3)
         self.potential_of, start, is_valid, self._traced_params = self._find(start_key, given)
         potential = self.potential_of(*self._call.args, **self._call.kwargs)
         rank = rank_for(sum(x.size for x in jax.tree.leaves(start.z)), self._rank)
-        is_finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(start)]).all()
-        state = first_state(key, potential, start, rank, self._num_warmup)
-        return Started(state, is_finite, is_valid)
+        state = first_state(key, step_key, potential, start, rank, self._num_warmup)
+        return Started(state, are_finite(start), is_valid)
 
     def _find(self, key: PRNGKey, given: PyTree) -> Found:
         if self._model is not None:

@@ -42,14 +42,13 @@ class LowRankState(NamedTuple):
 
 
 def first_state(
-    key: PRNGKey, potential: TreePotential, start: ParamInfo, rank: int, num_warmup: int
+    key: PRNGKey, step_key: PRNGKey, potential: TreePotential, start: ParamInfo, rank: int, num_warmup: int
 ) -> LowRankState:
     """A chain that has not moved yet."""
     # A weak type would change in the first step, and a loop's state must keep its types.
     z, energy, z_grad = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), start)
     position, unravel = ravel_pytree(z)
     tuning = Tuning(jnp.ones((), position.dtype), unit_metric(position, rank))
-    key, step_key = jax.random.split(key)
     if num_warmup < SHORTEST_FOR_A_METRIC:
         point = Point(position, energy, ravel_pytree(z_grad)[0])
         leapfrog = Leapfrog(lambda flat: potential(unravel(flat)), tuning.metric, tuning.step_size)
@@ -79,9 +78,9 @@ def next_state(
     (position, unravel), tuning, warmup = ravel_pytree(state.z), state.adapt_state, state.warmup
     start = Point(position, state.potential_energy, ravel_pytree(state.z_grad)[0])
     leapfrog = Leapfrog(lambda flat: potential(unravel(flat)), tuning.metric, tuning.step_size)
-    key, step_key = jax.random.split(state.rng_key)
+    key, momentum_key, leaf_key = jax.random.split(state.rng_key, 3)
     score = acceptance if warmup is None else functools.partial(stage.score, start)
-    made = transition(step_key, start, leapfrog, max_depth, score)
+    made = transition((momentum_key, leaf_key), start, leapfrog, max_depth, score)
     if warmup is not None:
         tuning, warmup = adapt(tuning, warmup, stage, start, made, target)
     accept_prob = made.effort.acceptance / made.effort.steps

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.random import threefry_2x32
 from numpyro.util import while_loop
 
 from .._runtime.types import PRNGKey
@@ -58,6 +59,22 @@ class Effort(NamedTuple):
         return Effort(self.steps + 1, *sums, jnp.maximum(self.worst, excess))
 
 
+class Luck(NamedTuple):
+    """A leaf's random numbers. Only the last leaf of a doubling has its second and third used."""
+
+    of_leaf: jax.Array
+    of_doubling: jax.Array
+    reverses: jax.Array
+    """Whether the next doubling is at the other end."""
+
+    @classmethod
+    def of(cls, key: PRNGKey, number: jax.Array) -> "Luck":
+        """All from one call of JAX's generator, as each call takes long to compile."""
+        bits = threefry_2x32(jax.random.key_data(key)[:2], jnp.uint32([number, 0]))
+        leaf, doubling = (bits >> 8).astype(jnp.float32) / 2**24
+        return cls(leaf, doubling, bits[1] & 1 == 1)
+
+
 class Transition(NamedTuple):
     """Where a chain goes next."""
 
@@ -73,6 +90,7 @@ class _Trajectory(NamedTuple):
     course: Course
     chosen: Candidate
     effort: Effort
+    luck: Luck
     depth: jax.Array
     has_moved: jax.Array
     is_over: jax.Array
@@ -86,17 +104,20 @@ class _Doubling(NamedTuple):
     effort: Effort
     turned: jax.Array
     """For each level, whether the latest leaf ended a span that turned."""
+    luck: Luck
 
 
 def transition(
-    key: PRNGKey, start: Point, leapfrog: Leapfrog, max_depth: int, score: Score = acceptance
+    keys: tuple[PRNGKey, PRNGKey],
+    start: Point,
+    leapfrog: Leapfrog,
+    max_depth: int,
+    score: Score = acceptance,
 ) -> Transition:
     """The next point of a chain that is at `start`."""
-    momentum_key, tree_key, leaf_key = jax.random.split(key, 3)
-    momentum = jax.random.normal(momentum_key, start.position.shape, start.position.dtype)
+    momentum = jax.random.normal(keys[0], start.position.shape, start.position.dtype)
     kinetic = kinetic_energy(momentum)
     energy = start.potential + kinetic
-    reversals, choices = jax.random.uniform(tree_key, (2, max_depth), energy.dtype)
 
     def grow(doubling: _Doubling) -> _Doubling:
         edge, point, momentum = leapfrog.step(doubling.edge)
@@ -107,15 +128,16 @@ def transition(
         course, spans, turned = add_leaf(
             doubling.course, doubling.spans, effort.steps, sketch(momentum)
         )
-        chance = jax.random.uniform(jax.random.fold_in(leaf_key, effort.steps), (), energy.dtype)
+        luck = Luck.of(keys[1], effort.steps)
         total = jnp.logaddexp(doubling.chosen.log_weight, -excess)
-        is_taken = chance < jnp.exp(-excess - total)
+        is_taken = luck.of_leaf < jnp.exp(-excess - total)
         chosen = either(is_taken, Candidate(point, excess, total), doubling.chosen)
-        return _Doubling(edge, course, spans, chosen._replace(log_weight=total), effort, turned)
+        chosen = chosen._replace(log_weight=total)
+        return _Doubling(edge, course, spans, chosen, effort, turned, luck)
 
     def double(old: _Trajectory) -> _Trajectory:
         ends = (old.back, old.front, old.course.reversed()), (old.front, old.back, old.course)
-        front, back, course = either(reversals[old.depth] < 0.5, *ends)
+        front, back, course = either(old.luck.reverses, *ends)
 
         def is_sound(doubling: _Doubling) -> jax.Array:
             has_turned = jnp.any(doubling.turned & (jnp.arange(max_depth) < old.depth))
@@ -131,10 +153,11 @@ def transition(
                 chosen=old.chosen._replace(log_weight=jnp.full_like(energy, -jnp.inf)),
                 effort=old.effort,
                 turned=jnp.zeros(max_depth, bool),
+                luck=old.luck,
             ),
         )
         weights = new.chosen.log_weight, old.chosen.log_weight
-        is_taken = is_sound(new) & (choices[old.depth] < jnp.exp(weights[0] - weights[1]))
+        is_taken = is_sound(new) & (new.luck.of_doubling < jnp.exp(weights[0] - weights[1]))
         chosen = either(is_taken, new.chosen, old.chosen)
         return _Trajectory(
             front=new.edge,
@@ -142,6 +165,7 @@ def transition(
             course=new.course,
             chosen=chosen._replace(log_weight=jnp.logaddexp(*weights)),
             effort=new.effort,
+            luck=new.luck,
             depth=old.depth + 1,
             has_moved=old.has_moved | is_taken,
             is_over=new.turned.any() | new.effort.diverging | (old.depth + 1 == max_depth),
@@ -153,6 +177,7 @@ def transition(
         course=Course(sketched, sketched, sketched),
         chosen=Candidate(start, zero, zero),
         effort=Effort(jnp.int32(0), zero, zero, zero),
+        luck=Luck(jnp.float32(0), jnp.float32(0), no),  # a momentum is as likely as its reverse
         depth=jnp.int32(0),
         has_moved=no,
         is_over=no,
