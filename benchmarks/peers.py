@@ -105,28 +105,34 @@ def _blackjax(
 
 
 def for_nutpie(potential: Callable[..., Any], constrain: Callable[..., Any], start: Any) -> Any:
-    """A model that nutpie can sample, with the density in float32 as for the others."""
+    """A model that nutpie can sample, with the density in the precision of `start`."""
     import jax
     from jax.flatten_util import ravel_pytree
     from nutpie.compiled_pyfunc import from_pyfunc
 
     flat, unravel = ravel_pytree(start)
-    gradient = jax.jit(jax.value_and_grad(lambda x: -potential(unravel(x)))).lower(flat).compile()
+
+    def flat_density(x: Any) -> Any:
+        # Work on the data alone, such as a Cholesky factor, would be repeated at each call.
+        with jax.ensure_compile_time_eval():
+            return -potential(unravel(x))
+
+    gradient = jax.jit(jax.value_and_grad(flat_density)).lower(flat).compile()
     expand = jax.jit(lambda x: constrain(unravel(x))).lower(flat).compile()
     shapes = expand(flat)
 
     def log_density(x: np.ndarray) -> tuple[float, np.ndarray]:
-        value, slope = gradient(x.astype(np.float32))
+        value, slope = gradient(x.astype(flat.dtype))
         return float(value), np.asarray(slope, np.float64)
 
     def sites(x: np.ndarray) -> dict[str, np.ndarray]:
-        return {name: np.asarray(v) for name, v in expand(x.astype(np.float32)).items()}
+        return {name: np.asarray(v) for name, v in expand(x.astype(flat.dtype)).items()}
 
     return from_pyfunc(
         flat.size,
         lambda: log_density,
         lambda *_: sites,
-        [np.dtype(np.float32)] * len(shapes),
+        [np.dtype(value.dtype) for value in shapes.values()],
         [value.shape for value in shapes.values()],
         list(shapes),
     )

@@ -1,7 +1,7 @@
 """Four chains of one model by any NUTS, with every gradient counted.
 
-`LowRankNUTS` gets 400 steps of warmup, and each peer its own default. All get NumPyro's log density
-in float32. Stock's NUTS runs under `LowMemMCMC`, where it makes stock's draws on both cores.
+`LowRankNUTS` gets 400 steps of warmup, and each peer its own default. All get NumPyro's log
+density. Stock's NUTS runs under `LowMemMCMC`, where it makes stock's draws on both cores.
 """
 
 import functools
@@ -18,6 +18,15 @@ import numpyro_lowmem
 from .peers import for_nutpie
 
 CHAINS = 4
+KERNELS: dict[str, tuple[Callable[..., Any], int]] = {
+    "ours": (numpyro_lowmem.LowRankNUTS, 400),
+    "ours, rank 0": (functools.partial(numpyro_lowmem.LowRankNUTS, rank=0), 400),
+    "stock": (NUTS, 1000),
+    "stock, 400": (NUTS, 400),
+    "stock, dense": (functools.partial(NUTS, dense_mass=True), 1000),
+}
+"""What makes each kernel of a model, and its steps of warmup."""
+ADAPTATIONS = {"nutpie": "diag", "nutpie, low rank": "low_rank"}
 
 
 class Sampled(NamedTuple):
@@ -29,45 +38,65 @@ class Sampled(NamedTuple):
     divergences: int
 
 
-def by_kernel(kernel: Any, warmup: int, data: dict[str, Any], seed: int, draws: int) -> Sampled:
-    mcmc = numpyro_lowmem.LowMemMCMC(
-        kernel, num_warmup=warmup, num_samples=draws, num_chains=CHAINS, progress_bar=False
-    )
+def sample(sampler: str, model: Any, data: dict[str, Any], seed: int, draws: int) -> Sampled:
+    if sampler in ADAPTATIONS:
+        return _nutpie(sampler, model, data, seed, draws)
+    if sampler == "blackjax, low rank":
+        return _blackjax(model, data, seed, draws)
+    mcmc = mcmc_of(sampler, model, draws)
     mcmc.run(jax.random.key(seed), **data)
     divergences = int(mcmc.get_extra_fields()["diverging"].sum())
     return Sampled(mcmc.to_numpy(True), list(mcmc.last_state.z), mcmc.timing.gradients, divergences)
 
 
-def ours(model: Any, *call: Any, rank: int | None = None) -> Sampled:
-    return by_kernel(numpyro_lowmem.LowRankNUTS(model, rank=rank), 400, *call)
+def mcmc_of(sampler: str, model: Any, draws: int, **settings: Any) -> Any:
+    kernel, warmup = KERNELS[sampler]
+    size = {"num_warmup": warmup, "num_samples": draws, "num_chains": CHAINS}
+    return numpyro_lowmem.LowMemMCMC(kernel(model), progress_bar=False, **size, **settings)
 
 
-def stock(model: Any, *call: Any, warmup: int = 1000, dense_mass: bool = False) -> Sampled:
-    return by_kernel(NUTS(model, dense_mass=dense_mass), warmup, *call)
-
-
-def nutpie(model: Any, data: dict[str, Any], seed: int, draws: int, adaptation: str) -> Sampled:
+def start_nutpie(
+    sampler: str, model: Any, data: dict[str, Any], seed: int, draws: int
+) -> tuple[Any, list[str]]:
+    """The sampler, at work in the background, and the latents. All its chains advance together."""
     import nutpie
 
     found = initialize_model(jax.random.key(seed), model, model_kwargs=data)
-    trace = nutpie.sample(
+    running = nutpie.sample(
         for_nutpie(found.potential_fn, found.postprocess_fn, found.param_info.z),
         draws=draws,
         chains=CHAINS,
+        cores=CHAINS,
         seed=seed,
-        adaptation=adaptation,
+        adaptation=ADAPTATIONS[sampler],
         progress_bar=False,
+        blocking=False,
     )
+    return running, list(found.param_info.z)
+
+
+def least_ess(draws: dict[str, Any], latents: list[str]) -> dict[str, float]:
+    """The least bulk and tail effective sample size of any element of a latent."""
+    table = numpyro_lowmem.summary({name: draws[name] for name in latents}, rank_normalized=True)
+    return {
+        kind: float(min(np.min(np.nan_to_num(site[f"ess_{kind}"])) for site in table.values()))
+        for kind in ("bulk", "tail")
+    }
+
+
+def _nutpie(*settings: Any) -> Sampled:
+    running, latents = start_nutpie(*settings)
+    trace = running.wait()
     steps = (trace[f"{phase}sample_stats"]["n_steps"].sum() for phase in ("warmup_", ""))
     return Sampled(
         {name: site.values for name, site in trace["posterior"].data_vars.items()},
-        list(found.param_info.z),
+        latents,
         int(sum(steps)),
         int(trace["sample_stats"]["diverging"].sum()),
     )
 
 
-def blackjax(model: Any, data: dict[str, Any], seed: int, draws: int) -> Sampled:
+def _blackjax(model: Any, data: dict[str, Any], seed: int, draws: int) -> Sampled:
     """With its low-rank adaptation."""
     import blackjax
 
@@ -96,16 +125,3 @@ def blackjax(model: Any, data: dict[str, Any], seed: int, draws: int) -> Sampled
     chains = [chain(keys[1, c], {n: x[c] for n, x in starts.items()}) for c in range(CHAINS)]
     sites, steps, divergences = jax.tree.map(lambda *parts: np.stack(parts), *chains)
     return Sampled(sites, list(starts), int(steps.sum()), int(divergences.sum()))
-
-
-SAMPLERS: dict[str, Callable[..., Sampled]] = {
-    "ours": ours,
-    "ours, rank 0": functools.partial(ours, rank=0),
-    "stock": stock,
-    "stock, 400": functools.partial(stock, warmup=400),
-    "stock, dense": functools.partial(stock, dense_mass=True),
-    "nutpie": functools.partial(nutpie, adaptation="diag"),
-    "nutpie, low rank": functools.partial(nutpie, adaptation="low_rank"),
-    "blackjax, low rank": blackjax,
-}
-"""Each takes a model, its keyword arguments, a seed and the draws of a chain."""

@@ -54,4 +54,4 @@ class Leapfrog(NamedTuple):
 
 
 def kinetic_energy(momentum: jax.Array) -> jax.Array:
-    return jnp.vdot(momentum, momentum, precision="highest") / 2
+    return jnp.sum(momentum**2) / 2

@@ -1,5 +1,6 @@
 """The metric: a linear map from a space in which the posterior is round to the latents' own."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -34,9 +35,17 @@ class Metric(NamedTuple):
     def _stretched(self, vector: jax.Array) -> jax.Array:
         if not self.stretch.size:
             return vector
-        # A narrow direction nearly cancels here, which a GPU's reduced precision would spoil.
-        along = jnp.matmul(self.directions, vector, precision="highest")
-        return vector + jnp.matmul((self.stretch - 1) * along, self.directions, precision="highest")
+        along = product(self.directions, vector)
+        return vector + product((self.stretch - 1) * along, self.directions)
+
+
+def product(left: jax.Array, right: jax.Array) -> jax.Array:
+    """`left @ right` in full precision, which a narrow direction needs as it nearly cancels.
+
+    A CPU has no other, and yet is five times slower when it is asked for the highest.
+    """
+    highest = functools.partial(jnp.matmul, precision="highest")
+    return jax.lax.platform_dependent(left, right, cpu=jnp.matmul, default=highest)
 
 
 def unit_metric(position: jax.Array, rank: int) -> Metric:

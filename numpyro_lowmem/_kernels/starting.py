@@ -16,7 +16,15 @@ from .._tracing.compiling import ProgramCache
 from .._tracing.dry_run import PlaceholderArray
 from .._tracing.identity import program_key
 from .._tracing.traced import Traced
-from .density import Found, PotentialOf, are_finite, evaluated, find_start, impossible_sites, with_params
+from .density import (
+    Found,
+    PotentialOf,
+    are_finite,
+    evaluated,
+    find_start,
+    impossible_sites,
+    with_params,
+)
 from .rank import rank_for
 from .state import LowRankState, TreePotential, first_state
 

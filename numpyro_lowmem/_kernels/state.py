@@ -42,7 +42,12 @@ class LowRankState(NamedTuple):
 
 
 def first_state(
-    key: PRNGKey, step_key: PRNGKey, potential: TreePotential, start: ParamInfo, rank: int, num_warmup: int
+    key: PRNGKey,
+    step_key: PRNGKey,
+    potential: TreePotential,
+    start: ParamInfo,
+    rank: int,
+    num_warmup: int,
 ) -> LowRankState:
     """A chain that has not moved yet."""
     # A weak type would change in the first step, and a loop's state must keep its types.

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .metric import product
+
 SKETCH_SIZE = 256
 
 
@@ -23,8 +25,8 @@ def sketch(momentum: jax.Array) -> jax.Array:
         return momentum
     rows = jnp.pad(momentum, (0, -momentum.size % SKETCH_SIZE)).reshape(-1, SKETCH_SIZE)
     # NumPy keeps this generator's stream the same in every release, as a resumed run needs.
-    signs = np.random.RandomState(0).choice([-1, 1], len(rows)).astype(momentum.dtype)
-    return jnp.matmul(signs, rows, precision="highest")
+    signs = np.random.RandomState(0).choice([-1, 1], len(rows))
+    return product(jnp.asarray(signs, momentum.dtype), rows)
 
 
 class Course(NamedTuple):

@@ -1,0 +1,157 @@
+"""Effective draws for each gradient, on seven posteriors, and whether the draws are right.
+
+It counts and does not time, so two contenders run at once. The peers' low-rank samplers get the
+density in float64, because in float32 they fail on some of these models.
+"""
+
+import importlib.util
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .harness import Result, Session
+from .reference import REFERENCE_DRAWS, files_of, published
+
+POSTERIORS = ("eight_schools", "kidiq_interaction", "arK", "radon", "diamonds", "irt")
+SEEDS = (0, 1, 2)
+_PEERS = {"nutpie": "nutpie, low rank", "blackjax": "blackjax, low rank"}
+_OURS = ("ours", "ours, rank 0")
+
+
+def load(source: str) -> tuple[Any, dict[str, Any]]:
+    """A model and its keyword arguments, from one of posteriordb's files or a workload's name."""
+    from examples import cohort, posteriors, spectrum
+
+    if source == "cohort":
+        return cohort.model, dict(zip(("male", "diagnosis"), cohort.make_data(400), strict=True))
+    if source == "spectrum":
+        data = zip(("covariance", "observed"), spectrum.make_data(2500), strict=True)
+        return spectrum.model, dict(data)
+    return posteriors.load(source)
+
+
+def job(folder: Path, source: str, sampler: str, seed: int, draws: int, keep: str) -> Iterator[Any]:
+    import jax
+
+    from . import samplers
+
+    jax.config.update("jax_enable_x64", sampler in _PEERS.values())
+    model, data = load(source)
+    yield
+    made = samplers.sample(sampler, model, data, seed, draws)
+    kept = [name for name in made.draws if name in made.latents or source != "cohort"]
+    np.savez(keep, **{name: made.draws[name] for name in kept})
+    sizes = samplers.least_ess(made.draws, made.latents)
+    yield {**sizes, "gradients": made.gradients, "divergences": made.divergences}
+
+
+class Estimates(NamedTuple):
+    """Rows for the mean and the standard deviation, and a column for each element."""
+
+    values: np.ndarray
+    errors: np.ndarray
+    """Monte Carlo standard errors."""
+
+
+def estimates(files: list[str]) -> dict[str, Estimates]:
+    """Of each site, from the chains of all these runs."""
+    from numpyro.diagnostics import effective_sample_size
+
+    runs, found = list(map(np.load, files)), {}
+    for name in runs[0]:
+        x = np.concatenate([run[name] for run in runs], dtype=float)
+        x = x.reshape(*x.shape[:2], -1)
+        mean, sd = x.mean((0, 1)), x.std((0, 1))
+        errors = [
+            y.std((0, 1)) / np.sqrt(effective_sample_size(y)) for y in (x, (x - mean) ** 2 / 2 / sd)
+        ]
+        found[name] = Estimates(np.stack([mean, sd]), np.stack(errors))
+    return found
+
+
+def gaps(ours: dict[str, Estimates], stock: dict[str, Estimates], source: str) -> np.ndarray:
+    """How far each estimate is from its reference, in standard errors of their difference.
+
+    The reference is posteriordb's, or else all of stock's draws with its default warmup.
+    """
+    pairs = [(ours[name], stock[name]) for name in ours]
+    if references := {} if source == "cohort" else published(source):
+        pairs = []
+        for name, reference in references.items():
+            site, _, index = name.rstrip("]").partition("[")
+            own = Estimates(*(x[:, int(index or 1) - 1, None] for x in ours[site]))
+            values = np.array([[reference["mean"]], [reference["sd"]]])
+            errors = reference["sd"] / np.sqrt([[REFERENCE_DRAWS], [2 * REFERENCE_DRAWS]])
+            pairs.append((own, Estimates(values, errors)))
+    found = [(a.values - b.values) / np.hypot(a.errors, b.errors) for a, b in pairs]
+    return np.concatenate(found, axis=1)
+
+
+def suite(session: Session) -> None:
+    sources = {**files_of(*POSTERIORS), "cohort": "cohort"}
+    if session.quick:
+        sources = dict(list(sources.items())[:1])
+    peers = [name for package, name in _PEERS.items() if importlib.util.find_spec(package)]
+    samplers = ["stock", "stock, 400", *peers, *_OURS]
+
+    def files(model: str, sampler: str) -> list[str]:
+        return [str(session.scratch / f"{model} {sampler} {seed}.npz") for seed in SEEDS]
+
+    contenders = {
+        f"{model}, {sampler}, seed {seed}": {
+            "source": source,
+            "sampler": sampler,
+            "seed": seed,
+            "keep": files(model, sampler)[seed],
+        }
+        for sampler in samplers
+        for model, source in sources.items()
+        for seed in SEEDS
+    }
+    draws = session.size(1000, 200)
+    results = session.measure("efficiency:job", contenders, repeats=1, at_once=2, draws=draws)
+    runs = {
+        sampler: {m: [results[f"{m}, {sampler}, seed {seed}"] for seed in SEEDS] for m in sources}
+        for sampler in samplers
+    }
+    for kind in ("bulk", "tail"):
+        _judge_rates(session, runs, kind)
+    for model, source in sources.items():
+        stock = estimates(files(model, "stock"))
+        for sampler in _OURS:
+            found = gaps(estimates(files(model, sampler)), stock, source)
+            what = f"{model}, {sampler}: of {found.size} means and deviations, in standard errors,"
+            session.judge(f"{what} the worst", float(np.abs(found).max()), 4)
+            session.judge(f"{what} the root mean square", float(np.sqrt(np.mean(found**2))))
+        _judge_divergences(session, model, {name: runs[name][model] for name in samplers})
+
+
+def _judge_rates(session: Session, runs: dict[str, dict[str, list[Result]]], kind: str) -> None:
+    def rate(results: list[Result]) -> float:
+        rates = (max(r.extra[kind], 1) / r.extra["gradients"] for r in results)
+        return 1000 * statistics.geometric_mean(rates)
+
+    rates = {name: {m: rate(results) for m, results in own.items()} for name, own in runs.items()}
+    overall = {name: statistics.geometric_mean(own.values()) for name, own in rates.items()}
+    for name, own in rates.items():
+        for model, value in {**own, "geometric mean": overall[name]}.items():
+            session.judge(f"{model}, {name}: least {kind} ESS for 1,000 gradients", value)
+    targets = {("ours", "stock"): 10, ("ours, rank 0", "stock"): 1.4, ("ours", "stock, 400"): None}
+    targets |= {("ours", peer): 1 for peer in _PEERS.values() if peer in rates}
+    for (ours, other), target in targets.items():
+        ratio, least = overall[ours] / overall[other], target if kind == "bulk" else None
+        session.judge(f"{kind} ESS a gradient: {ours} / {other}", ratio, at_least=least)
+    worst = min(rates["ours"][model] / rates["stock"][model] for model in rates["ours"])
+    least = 1.3 if kind == "bulk" else None
+    session.judge(f"{kind} ESS a gradient: ours / stock, worst model", worst, at_least=least)
+
+
+def _judge_divergences(session: Session, model: str, runs: dict[str, list[Result]]) -> None:
+    counts = {name: sum(r.extra["divergences"] for r in results) for name, results in runs.items()}
+    for name, count in counts.items():
+        # Stock's, and two standard deviations of the difference between two Poisson counts.
+        most = counts["stock"] + 2 * (counts["stock"] + count) ** 0.5 if name in _OURS else None
+        session.judge(f"{model}, {name}: divergences", count, most)
