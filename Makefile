@@ -13,7 +13,7 @@ export WEED
 .PHONY: demo test test-services test-patches test-all test-install lint s3 bench bench-quick gpu-check clean
 
 demo: $(VENV)/.runtime
-	$(BIN)/python examples/cohort.py
+	$(BIN)/python examples/prevalence.py
 
 # Most of the tests' time goes into compiling the same small programs.
 test test-services test-patches: export JAX_COMPILATION_CACHE_DIR = $(abspath $(VENV))/compiled

@@ -41,6 +41,7 @@ SUITES = {
     "ledger": "chunks:ledger",
     "chunked-reference": "reference:chunked_suite",
     "efficiency": "efficiency:suite",
+    "exactness": "exactness:suite",
     "answers": "answers:suite",
     "leapfrog": "kernel:leapfrog",
     "correlated": "kernel:correlated",

@@ -5,6 +5,7 @@ process has begun to sample, or, for one in three, a random time after it has be
 """
 
 import collections
+import math
 import multiprocessing
 import os
 import random
@@ -12,7 +13,7 @@ import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,13 +28,20 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["numpyro_lowmem._cli.info", "numpyro_lowmem.infer"])
 
 
-def sample(store: Path, method: str) -> float:
+class Setup(NamedTuple):
+    """The kind of run that is killed."""
+
+    method: str
+    low_rank: bool = False
+
+
+def sample(store: Path, setup: Setup) -> float:
     """Start or resume the run. Returns the seconds from its first step to its end."""
     import jax
     import numpyro
     import numpyro.distributions as dist
 
-    from numpyro_lowmem import LowMemMCMC
+    from numpyro_lowmem import LowMemMCMC, LowRankNUTS
 
     def model() -> None:
         scale = numpyro.sample("scale", dist.LogNormal())
@@ -42,11 +50,11 @@ def sample(store: Path, method: str) -> float:
         numpyro.deterministic("summed", scale * x)
 
     mcmc = LowMemMCMC(
-        numpyro.infer.NUTS(model, max_tree_depth=4),
+        (LowRankNUTS if setup.low_rank else numpyro.infer.NUTS)(model, max_tree_depth=4),
         num_warmup=WARMUP,
         num_samples=DRAWS,
         num_chains=2,
-        chain_method=method,
+        chain_method=setup.method,
         progress_bar=False,
         collect_fields={"z.summed": "moments"},
         store=store,
@@ -58,7 +66,7 @@ def sample(store: Path, method: str) -> float:
     return mcmc.timing.total - mcmc.timing.setup - mcmc.timing.compiling
 
 
-def victim(store: Path, method: str, pipe: Connection) -> None:
+def victim(store: Path, setup: Setup, pipe: Connection) -> None:
     """Sample, and send a letter at each stage, for the killer to see where it struck."""
     from numpyro_lowmem._job.job import Job
     from numpyro_lowmem._store.writer import DiskWriter
@@ -75,15 +83,15 @@ def victim(store: Path, method: str, pipe: Connection) -> None:
     Job.run = announced(Job.run, b"S")
     DiskWriter.write = announced(DiskWriter.write, b"W")
     DiskWriter.commit = announced(DiskWriter.commit, b"C")
-    sample(store, method)
+    sample(store, setup)
 
 
-def kill_once(store: Path, method: str, rng: random.Random, span: float) -> str | None:
+def kill_once(store: Path, setup: Setup, rng: random.Random, span: float) -> str | None:
     """Start or resume the run, and kill it. Returns where, or `None` if it finished first."""
     from numpyro_lowmem._cli.info import store_report
 
     ours, theirs = CONTEXT.Pipe(duplex=False)
-    process = CONTEXT.Process(target=victim, args=(store, method, theirs))
+    process = CONTEXT.Process(target=victim, args=(store, setup, theirs))
     process.start()
     theirs.close()
     with ours, open(ours.fileno(), "rb", buffering=0, closefd=False) as letters:
@@ -124,22 +132,22 @@ def check(store: Path, reference: Path, at_least: tuple[int, ...]) -> tuple[int,
     return run.num_draws
 
 
-def campaign(folder: Path, method: str, kills: int, seed: int) -> collections.Counter[str]:
+def campaign(folder: Path, setup: Setup, kills: int, seed: int) -> collections.Counter[str]:
     """Kill runs `kills` times in all, checking the store after each. Returns where they fell."""
     from numpyro_lowmem import open_run
 
-    rng, reference = random.Random(seed), folder / f"{method}.zarr"
+    rng, reference = random.Random(seed), folder / "whole.zarr"
     # About ten kills to a run.
-    span = sample(reference, method) / max(min(kills, 10), 1) * 1.5
+    span = sample(reference, setup) / max(min(kills, 10), 1) * 1.5
     places: collections.Counter[str] = collections.Counter()
     for number in range(kills):
-        store, counts = folder / f"{method}-{number}.zarr", (0, 0)
-        while places.total() < kills and (place := kill_once(store, method, rng, span)):
+        store, counts = folder / f"{number}.zarr", (0, 0)
+        while places.total() < kills and (place := kill_once(store, setup, rng, span)):
             places[place] += 1
             counts = check(store, reference, counts)
             if min(counts) == DRAWS:
                 break
-        sample(store, method)
+        sample(store, setup)
         check(store, reference, (DRAWS, DRAWS))
         assert open_run(store).complete
         if places.total() == kills:
@@ -147,17 +155,23 @@ def campaign(folder: Path, method: str, kills: int, seed: int) -> collections.Co
     return places
 
 
-def job(folder: Path, method: str, kills: int) -> Iterator[Any]:
+def job(folder: Path, method: str, low_rank: bool, kills: int) -> Iterator[Any]:
     # Hundreds of processes compile the same few programs.
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "compiled")
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     use_two_devices()
     yield
-    yield dict(sorted(campaign(folder, method, kills, METHODS.index(method)).items()))
+    places = campaign(folder, Setup(method, low_rank), kills, METHODS.index(method))
+    yield dict(sorted(places.items()))
 
 
-def suite(session: Session) -> None:
-    contenders = {method: {"method": method} for method in METHODS}
-    results = session.measure("faults:job", contenders, repeats=1, kills=session.size(67, 3))
+def kernel_suite(session: Session) -> None:
+    suite(session, low_rank=True, least=50)
+
+
+def suite(session: Session, low_rank: bool = False, least: int = 200) -> None:
+    contenders = {method: {"method": method, "low_rank": low_rank} for method in METHODS}
+    each = session.size(math.ceil(least / len(METHODS)), 3)
+    results = session.measure("faults:job", contenders, repeats=1, kills=each)
     kills = sum(sum(result.extra.values()) for result in results.values())
-    session.judge("kills that were resumed to the bit-identical result", kills, at_least=200)
+    session.judge("kills that were resumed to the bit-identical result", kills, at_least=least)

@@ -32,6 +32,11 @@ JOBS: dict[str, tuple[str, int, dict[str, Any]]] = {
     ),
     "a large step": ("normal", 5_000_000, {"store": True, "num_samples": 10}),
     "a dense mass matrix": ("dense", 4000, {"num_samples": 20, "num_chains": 2}),
+    "LowRankNUTS, rank 8": (
+        "window",
+        500_000,
+        {"num_warmup": 30, "num_samples": 20, "num_chains": 2},
+    ),
     "a regression on 1 GB": ("regression", 2_500_000, {"num_samples": 5, "num_warmup": 5}),
     "prediction in memory": ("predict", 500_000, {"num_samples": 1000, "memory_budget": "5GB"}),
     "prediction to disk": ("predict", 5_000_000, {"num_samples": 50, "store": True}),
@@ -56,7 +61,7 @@ def _build(kind: str, size: int, settings: dict[str, Any]) -> tuple[Any, tuple[A
     from numpyro.infer import NUTS, Trace_ELBO, autoguide
 
     from examples import cohort, crowd
-    from numpyro_lowmem import AutoLowRank, BatchedPredictive, LowMemMCMC, LowMemSVI
+    from numpyro_lowmem import AutoLowRank, BatchedPredictive, LowMemMCMC, LowMemSVI, LowRankNUTS
 
     def normal() -> None:
         numpyro.sample("x", dist.Normal(numpyro.sample("mean", dist.Normal())).expand([size]))
@@ -84,6 +89,8 @@ def _build(kind: str, size: int, settings: dict[str, Any]) -> tuple[Any, tuple[A
         x = np.random.default_rng(0).standard_normal((size, 100), np.float32)
         model, data = regression, (x, x[:, 0].copy())
     kernel = NUTS(model, max_tree_depth=1 if size > 300_000 else 2, dense_mass=kind == "dense")
+    if kind == "window":
+        kernel = LowRankNUTS(model, rank=8, max_tree_depth=2)
     return LowMemMCMC(kernel, **{"num_warmup": 10, "num_samples": 400, **settings}), data
 
 

@@ -41,7 +41,9 @@ def efficiency(draws: dict[str, Any], latents: Any) -> dict[str, float]:
     }
 
 
-def sample(folder: Path, peer: str, workload: str, people: int = 0, **size: int) -> Iterator[Any]:
+def sample(
+    folder: Path, peer: str, workload: str, people: int = 0, depth: int = 2, **size: int
+) -> Iterator[Any]:
     import jax
     from numpyro.infer.util import initialize_model
 
@@ -49,7 +51,7 @@ def sample(folder: Path, peer: str, workload: str, people: int = 0, **size: int)
 
     importlib.import_module(peer)
     if workload == "cohort":
-        model, data, depth = cohort.model, cohort.make_data(people), 2
+        model, data = cohort.model, cohort.make_data(people)
     else:
         model, data, depth = schools.model, (schools.ERROR, schools.EFFECT), 10
     yield

@@ -3,6 +3,7 @@
 *cohort* runs with `max_tree_depth=2`, so these measure storage and not convergence.
 """
 
+import functools
 import shutil
 import time
 from collections.abc import Iterator
@@ -36,19 +37,23 @@ def sample(
     summarise: bool = False,
     chain_method: str = "sequential",
     progress_bar: bool = False,
+    low_rank: dict[str, Any] | None = None,
+    depth: int = 2,
     **settings: Any,
 ) -> Iterator[Any]:
+    """With `low_rank`, the kernel is `LowRankNUTS` with those arguments."""
     import jax
     from numpyro.infer import MCMC, NUTS
 
     from examples import cohort, schools
 
     if where in ("memory", "disk"):
-        from numpyro_lowmem import LowMemMCMC
+        from numpyro_lowmem import LowMemMCMC, LowRankNUTS
+    make = NUTS if low_rank is None else functools.partial(LowRankNUTS, **low_rank)
     if workload == "cohort":
-        kernel, data = NUTS(cohort.model, max_tree_depth=2), cohort.make_data(people)
+        kernel, data = make(cohort.model, max_tree_depth=depth), cohort.make_data(people)
     else:
-        kernel, data = NUTS(schools.model), (schools.ERROR, schools.EFFECT)
+        kernel, data = make(schools.model), (schools.ERROR, schools.EFFECT)
     spent = {} if where != "disk" else _time_checkpoints()
     key = jax.random.key(0)
     yield
@@ -128,7 +133,7 @@ def _compare(session: Session, workload: str, most: float, **size: int) -> dict[
     return results | others
 
 
-def _cohort_size(session: Session) -> dict[str, int]:
+def cohort_size(session: Session) -> dict[str, int]:
     return {
         "people": session.size(40_000, 4_000),
         "num_chains": 4,
@@ -138,7 +143,7 @@ def _cohort_size(session: Session) -> dict[str, int]:
 
 
 def cohort(session: Session) -> None:
-    results = _compare(session, "cohort", 0.8, **_cohort_size(session))
+    results = _compare(session, "cohort", 0.8, **cohort_size(session))
     session.judge(
         "cohort: peak to disk / stock", results["disk"].peak / results["stock"].peak, 1 / 8
     )
@@ -149,7 +154,7 @@ def cohort(session: Session) -> None:
 
 def storing(session: Session) -> None:
     """Ours to a store with default arguments, against stock and the peer that also has a store."""
-    size = {"workload": "cohort", **_cohort_size(session)}
+    size = {"workload": "cohort", **cohort_size(session)}
     contenders = {
         "stock": {"where": "stock"},
         "ours": {"where": "disk", "chain_method": "parallel"},

@@ -62,6 +62,7 @@ def test_a_docstrings_example_runs(name):
 @pytest.mark.parametrize(
     "command, printed",
     [
+        ("prevalence.py --cells 20", "Worst R-hat:  1.00"),
         ("cohort.py --people 1500 --warmup 10 --draws 20", "Peak memory"),
         ("analysis.py out", "parabola"),
         pytest.param("areas.py out --areas 50 --draws 40", "thinned_copy", marks=pytest.mark.slow),

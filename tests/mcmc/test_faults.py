@@ -30,7 +30,7 @@ def assert_prefix(run, whole):
 
 @pytest.mark.parametrize("method", faults.METHODS)
 def test_a_killed_run_resumes_to_the_same_bits(method, tmp_path):
-    assert faults.campaign(tmp_path, method, kills=2, seed=1).total() == 2
+    assert faults.campaign(tmp_path, faults.Setup(method), kills=2, seed=1).total() == 2
 
 
 @pytest.mark.parametrize("lasting", [False, True], ids=["once", "from then on"])

@@ -1,0 +1,149 @@
+"""Whether `LowRankNUTS` leaves its target as it is, and whether the check would notice if not.
+
+Each figure is a bias in standard errors: of the mean, the variance or a tail of normal scores.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from scipy import stats
+
+from numpyro_lowmem import LowRankNUTS
+from numpyro_lowmem._kernels import trajectory, turning
+
+from .harness import Session
+
+# A distribution of SciPy's, and its negative log density.
+TARGETS = {
+    "Gaussian": (stats.norm(), lambda x: x**2 / 2),
+    "skewed": (stats.loggamma(1.5), lambda x: jnp.exp(x) - 1.5 * x),
+    "heavy-tailed": (stats.t(3), lambda x: 2 * jnp.log1p(x**2 / 3)),
+}
+_TAIL = 2.0
+_RANK = 2
+
+
+@contextlib.contextmanager
+def planted(fault: str | None) -> Iterator[None]:
+    """The kernel with a mistake that is easily made."""
+    energy = trajectory.kinetic_energy
+    faults = {
+        "a U-turn test of one end": (
+            turning,
+            "_has_turned",
+            lambda _, last, total: (last * total).sum(-1) <= 0,
+        ),
+        "a kinetic energy 10% too small": (trajectory, "kinetic_energy", lambda p: 0.9 * energy(p)),
+    }
+    with mock.patch.object(*faults[fault]) if fault else contextlib.nullcontext():
+        yield
+
+
+def biases(scores: np.ndarray) -> dict[str, float]:
+    """`scores` should be standard normal. Its rows are independent, and its columns need not be."""
+    share = stats.norm.sf(_TAIL)
+    errors = {
+        "mean": scores,
+        "variance": scores**2 - 1,
+        "lower tail": (scores < -_TAIL) - share,
+        "upper tail": (scores > _TAIL) - share,
+    }
+    return {name: float(stats.ttest_1samp(x.mean(1), 0).statistic) for name, x in errors.items()}
+
+
+def stationary(target: str, latents: int, chains: int, steps: int = 6) -> dict[str, float]:
+    """Start chains from exact draws, and move them with a poor metric and a long step."""
+    marginal, potential = TARGETS[target]
+    rng = np.random.default_rng(0)
+    widths = np.exp(rng.uniform(-0.5, 0.5, latents)).astype(np.float32)
+    start = marginal.rvs((chains, latents), random_state=rng).astype(np.float32) * widths
+    directions = np.linalg.qr(rng.normal(size=(latents, _RANK)))[0].T
+
+    kernel = LowRankNUTS(
+        potential_fn=lambda x: potential(x / widths).sum(), rank=_RANK, max_tree_depth=6
+    )
+    state = kernel.init(jax.random.split(jax.random.key(0), chains), 0, start)
+    metric = state.adapt_state.metric
+    tuning = state.adapt_state._replace(
+        step_size=jnp.full(chains, 0.75 / latents**0.25, jnp.float32),
+        metric=metric._replace(
+            directions=metric.directions + directions.astype(np.float32),
+            stretch=metric.stretch * np.float32([1.5, 0.5]),
+        ),
+    )
+    state = state._replace(adapt_state=tuning)
+    end = np.asarray(jax.lax.fori_loop(0, steps, lambda _, state: kernel.sample(state), state).z)
+    assert np.mean(end != start) > 0.9, "chains that stand still would pass"
+    return biases(stats.norm.ppf(marginal.cdf(end.astype(float) / widths)))
+
+
+def _groups(y: Any = None) -> None:
+    mu = numpyro.sample("mu", dist.Normal(0, 2))
+    tau = numpyro.sample("tau", dist.HalfNormal(1))
+    with numpyro.plate("groups", 6):
+        numpyro.sample("y", dist.Normal(mu + tau * numpyro.sample("eta", dist.Normal()), 1), obs=y)
+
+
+def calibration(simulations: int, draws: int = 63, thinning: int = 5) -> dict[str, float]:
+    """Fit data from the prior, with warmup. The truth should rank anywhere among the draws."""
+    truth = numpyro.infer.Predictive(_groups, num_samples=simulations)(jax.random.key(0))
+
+    def fit(given: Any) -> Any:
+        key, y = given
+        size = {"num_warmup": 150, "num_samples": draws * thinning, "thinning": thinning}
+        mcmc = numpyro.infer.MCMC(LowRankNUTS(_groups), progress_bar=False, **size)
+        mcmc.run(key, y)
+        return mcmc.get_samples()
+
+    fits = jax.lax.map(fit, (jax.random.split(jax.random.key(1), simulations), truth["y"]))
+    rng, found = np.random.default_rng(0), {}
+    for name, x in fits.items():
+        ranks = np.sum(x < truth[name][:, None], axis=1).reshape(simulations, -1)
+        scores = stats.norm.ppf((np.asarray(ranks) + rng.random(ranks.shape)) / (draws + 1))
+        found |= {f"{name}, {what}": bias for what, bias in biases(scores).items()}
+    return found
+
+
+def worst(found: dict[str, float]) -> float:
+    return float(np.max(np.abs(list(found.values()))))
+
+
+def job(folder: Path, check: str, fault: str | None = None, **size: Any) -> Iterator[Any]:
+    yield
+    with planted(fault):
+        yield {
+            "worst": worst({"stationary": stationary, "calibration": calibration}[check](**size))
+        }
+
+
+def suite(session: Session) -> None:
+    few = {"check": "stationary", "latents": 3, "chains": session.size(400_000, 20_000)}
+    many = {"check": "stationary", "latents": 4096, "chains": session.size(4000, 200)}
+    calibrating = {"check": "calibration", "simulations": session.size(10_000, 500)}
+    contenders = {
+        f"{target}, {size['latents']} latents": {**size, "target": target}
+        for size in (few, many)
+        for target in TARGETS
+    }
+    contenders["calibration"] = calibrating
+    faults = {
+        "a U-turn test of one end": ["Gaussian, 3 latents"],
+        "a kinetic energy 10% too small": [
+            "skewed, 3 latents",
+            "skewed, 4096 latents",
+            "calibration",
+        ],
+    }
+    for fault, names in faults.items():
+        contenders |= {f"{name}, {fault}": {**contenders[name], "fault": fault} for name in names}
+    for name, result in session.measure("exactness:job", contenders, repeats=1, at_once=2).items():
+        target = {"at_least" if "fault" in contenders[name] else "at_most": 4}
+        session.judge(f"{name}: worst bias, in standard errors", result.extra["worst"], **target)
