@@ -83,10 +83,11 @@ class Starter:
             self._model = with_params(self._model, self._call, self._strategy, self._traced_params)
             traced = Traced.of(lambda *seeds: self._all(*seeds), key, given)
         bare = traced.without_constants()
-        program = self._programs.get(
-            program_key(traced),
-            lambda: jax.jit(lambda constants, *seeds: bare.with_constants(constants)(*seeds)),
-        )
+
+        def start(constants: list[Any], *seeds: PyTree) -> Started:
+            return bare.with_constants(constants)(*seeds)
+
+        program = self._programs.get(program_key(traced), lambda: jax.jit(start))
         return lambda *seeds: program(traced.constants, *seeds)
 
     def _all(self, key: PRNGKey, given: PyTree) -> Started:

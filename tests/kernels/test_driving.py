@@ -1,0 +1,154 @@
+"""`LowRankNUTS` under both drivers: chains, resuming, and where warmup's buffers go."""
+
+import functools
+import pickle
+import pickletools
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.infer import MCMC, NUTS
+
+from benchmarks import faults
+from numpyro_lowmem import LowMemMCMC, LowRankNUTS, ResumeError, open_run
+from numpyro_lowmem._mcmc.advance import Advance
+from tests.support import KEY, X, Y, assert_identical, assert_same_run, regression, stop_after
+
+FIELDS = ("accept_prob", "adapt_state.step_size", "energy", "num_steps", "potential_energy")
+SIZE = {"num_warmup": 40, "num_samples": 20, "num_chains": 2, "progress_bar": False}
+
+
+def make(cls=LowMemMCMC, kernel=None, **settings):
+    settings = {**SIZE, "chain_method": "sequential", **settings}
+    return cls(kernel or LowRankNUTS(regression, max_tree_depth=5), **settings)
+
+
+def run(*args, **settings):
+    mcmc = make(*args, **settings)
+    mcmc.run(KEY, X, Y, extra_fields=FIELDS)
+    return mcmc
+
+
+@functools.cache
+def whole():
+    return run()
+
+
+def wide(latents):
+    numpyro.sample("x", dist.Normal().expand([latents]))
+
+
+@pytest.mark.parametrize(
+    "method",
+    ["sequential", "vectorized", "parallel", pytest.param(jax.vmap, marks=pytest.mark.slow)],
+)
+def test_both_drivers_give_the_same_draws(method):
+    ours, stock = run(chain_method=method), run(MCMC, chain_method=method)
+    assert_same_run(ours, stock)
+    assert stock.last_state.warmup is not None
+    assert_identical(ours.last_state, stock.last_state._replace(warmup=None))
+    first, second = ours.get_samples(True)["sigma"]
+    assert len(set(first.tolist()) - set(second.tolist())) > 10
+
+
+def test_the_start_is_compiled_once_and_a_second_run_compiles_nothing(compilations):
+    mcmc = make(num_chains=3, kernel=LowRankNUTS(regression, rank=0, max_tree_depth=2))
+    mcmc.run(KEY, X, Y)
+    assert compilations.count("jit(start)") == 1 and len(compilations) < 15
+    compilations.clear()
+    mcmc.run(jax.random.key(1), X, Y)
+    assert not {"jit(start)", "jit(advance)"} & set(compilations)
+
+
+def test_a_changed_global_is_seen_by_the_next_start():
+    centre = [0.0]
+    kernel = LowRankNUTS(lambda: numpyro.sample("x", dist.Normal(centre[0])))
+    before = kernel.init(KEY, 50)
+    centre[0] = 10.0
+    assert kernel.init(KEY, 50).z_grad["x"] == pytest.approx(before.z_grad["x"] - 10)
+
+
+def test_a_run_resumes_from_every_pause_and_only_warmup_has_buffers(store, monkeypatch):
+    def checkpoint():
+        return sum(file.stat().st_size for file in store.rglob("*") if "lane" in str(file))
+
+    carried, sizes, usual = {}, {}, Advance.__call__
+
+    def spy(self, state, block, inputs, counters):
+        if counters.stop:
+            carried.setdefault(counters.step < 40, set()).add(state.warmup is not None)
+        return usual(self, state, block, inputs, counters)
+
+    monkeypatch.setattr(Advance, "__call__", spy)
+    kernel = LowRankNUTS(regression, max_tree_depth=5)
+    for calls in (1, 2, 2, 2):
+        mcmc = run(
+            kernel=kernel,
+            store=store,
+            if_exists="resume",
+            block_size=13,
+            callback=stop_after(calls),
+        )
+        sizes[int(mcmc.last_state.i[0])] = checkpoint()
+    assert list(sizes) == [13, 26, 39, 40] and sizes[40] < sizes[39] / 2
+    assert_same_run(run(store=store, if_exists="resume"), whole())
+    assert carried == {True: {True}, False: {False}}
+    with pytest.raises(ResumeError, match="rank"):
+        run(
+            kernel=LowRankNUTS(regression, rank=1, max_tree_depth=5),
+            store=store,
+            if_exists="resume",
+        )
+
+
+def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
+    setup = faults.Setup("sequential", low_rank=True)
+    assert faults.campaign(tmp_path, setup, kills=2, seed=1).total() == 2
+
+
+def test_workers_give_the_same_draws(store):
+    with ThreadPoolExecutor(2) as pool:
+        assert_same_run(run(executor=pool, store=store), whole())
+
+
+def test_a_separate_warmup_goes_on_after_pickling_and_from_its_middle():
+    mcmc = make()
+    mcmc.warmup(KEY, X, Y)
+    assert mcmc.post_warmup_state.warmup is None
+    raw = pickle.dumps(mcmc)
+    texts = {value for _, value, _ in pickletools.genops(raw) if isinstance(value, str)}
+    assert {text for text in texts if text.startswith("numpyro_lowmem")} == {"numpyro_lowmem"}
+    mcmc = pickle.loads(raw)
+    mcmc.run(mcmc.post_warmup_state.rng_key, X, Y, extra_fields=FIELDS)
+    assert_same_run(mcmc, whole())
+
+    rest = make(num_samples=47)
+    rest.post_warmup_state = run(block_size=13, callback=stop_after(1)).last_state
+    rest.run(rest.post_warmup_state.rng_key, X, Y)
+    assert_identical(rest.last_state, whole().last_state)
+
+
+def test_arviz_finds_the_statistics(store):
+    import arviz
+
+    make(store=store).run(KEY, X, Y)
+    stats = open_run(store).to_datatree().sample_stats
+    assert {"diverging", "energy", "step_size", "reached_max_tree_depth"} <= set(stats)
+    assert arviz.from_numpyro(whole()).posterior["beta"].shape == (2, 20, 2)
+
+
+def test_a_forecast_counts_the_window_and_names_the_rank():
+    def forecast(rank, latents=100_000):
+        return make(kernel=LowRankNUTS(wide, rank=rank, max_tree_depth=2)).forecast(latents)
+
+    vectors = (forecast(8).step_bytes - forecast(0).step_bytes) / (4 * 100_000)
+    assert 3 * 72 < vectors < 8 * 72
+    hopeless = forecast(5000, 10_000_000)
+    assert not hopeless.fits and "pass a lower rank" in str(hopeless)
+
+
+def test_a_dense_mass_matrix_that_cannot_fit_is_told_of_it():
+    with pytest.raises(MemoryError, match="use numpyro_lowmem.LowRankNUTS"):
+        make(kernel=NUTS(wide, dense_mass=True)).run(KEY, 1_000_000)

@@ -1,0 +1,30 @@
+"""The draws have the right distribution, by checks that catch a planted fault."""
+
+import pytest
+
+from benchmarks.exactness import TARGETS, calibration, planted, stationary, worst
+from numpyro_lowmem._kernels.turning import SKETCH_SIZE
+
+SIZES = {"few latents": (3, 20_000), "eight times the sketch": (8 * SKETCH_SIZE, 100)}
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("target", TARGETS)
+def test_chains_that_start_from_exact_draws_stay_exact(target, size):
+    assert worst(stationary(target, *SIZES[size])) < 4
+
+
+@pytest.mark.parametrize(
+    ("fault", "size"),
+    [
+        ("a U-turn test of one end", "few latents"),
+        ("a kinetic energy 10% too small", "eight times the sketch"),
+    ],
+)
+def test_a_planted_fault_is_caught(fault, size):
+    with planted(fault):
+        assert worst(stationary("skewed", *SIZES[size])) > 8
+
+
+def test_a_hierarchical_model_is_calibrated():
+    assert worst(calibration(300)) < 4

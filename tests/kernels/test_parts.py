@@ -1,0 +1,133 @@
+"""The metric, the integrator, the U-turn test and the fit, each against plain linear algebra."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from numpyro_lowmem._kernels.fisher import Evidence, fit_metric
+from numpyro_lowmem._kernels.integrator import Leapfrog, Point
+from numpyro_lowmem._kernels.metric import Metric, unit_metric
+from numpyro_lowmem._kernels.rank import rank_for
+from numpyro_lowmem._kernels.turning import SKETCH_SIZE, Course, Spans, add_leaf, sketch
+from tests.support import assert_identical
+
+fit = jax.jit(fit_metric)
+
+
+def some_metric(rng, latents, stretch):
+    directions = np.linalg.qr(rng.normal(size=(latents, len(stretch))))[0].T
+    return Metric(*map(np.float32, (np.exp(rng.uniform(-2, 2, latents)), directions, stretch)))
+
+
+def as_matrix(metric):
+    scale, directions, stretch = (np.asarray(x, float) for x in metric)
+    return scale[:, None] * (np.eye(len(scale)) + directions.T * (stretch - 1) @ directions)
+
+
+def evidence(rng, root, rows):
+    """Of the Gaussian whose covariance has this root."""
+    noise = rng.normal(size=(rows, len(root)))
+    pair = 3 + noise @ root.T, noise @ np.linalg.inv(root)
+    return Evidence(*map(np.float32, pair), np.ones(rows, bool))
+
+
+def test_the_metric_applies_its_matrix_and_the_transpose():
+    rng = np.random.default_rng(0)
+    metric, vector = some_metric(rng, 9, [0.1, 7]), rng.normal(size=9)
+    np.testing.assert_allclose(metric.velocity(vector), as_matrix(metric) @ vector, 1e-4)
+    np.testing.assert_allclose(metric.pull(vector), as_matrix(metric).T @ vector, 1e-4)
+
+
+def test_the_backward_edge_retraces_the_forward_one():
+    rng = np.random.default_rng(0)
+    leapfrog = Leapfrog(lambda x: jnp.cosh(x).sum(), some_metric(rng, 5, [2.0]), 0.02)
+    position, momentum = rng.normal(size=(2, 5))
+
+    @jax.jit
+    def travel(point, momentum, side):
+        edge = jax.tree.map(lambda *x: jnp.stack(x)[side], *leapfrog.edges(point, momentum))
+        for _ in range(4):
+            edge, point, momentum = leapfrog.step(edge)
+        return point, momentum
+
+    there = travel(Point(position, np.cosh(position).sum(), np.sinh(position)), momentum, 0)
+    back, reversed_momentum = travel(*there, 1)
+    assert np.abs(there[0].position - position).max() > 0.05
+    np.testing.assert_allclose(back.position, position, atol=1e-5)
+    np.testing.assert_allclose(reversed_momentum, -momentum, atol=1e-5)
+
+
+def test_the_sketch_is_linear_and_keeps_angles():
+    a, b = np.random.default_rng(0).normal(size=(2, 40 * SKETCH_SIZE + 7)).astype("f4")
+    x, y, both = map(np.asarray, (sketch(a), sketch(b), sketch(a - b)))
+    assert x.shape == (SKETCH_SIZE,)
+    np.testing.assert_allclose(both, x - y, atol=1e-4)
+    assert x @ both / (a @ (a - b)) == pytest.approx(1, abs=0.25)
+
+
+@pytest.mark.parametrize("latents", [2, 3 * SKETCH_SIZE + 1])
+def test_each_span_is_tested_as_by_recursion_and_alike_from_either_end(latents):
+    @jax.jit
+    def turns(momenta):
+        def add(carry, leaf):
+            *carry, turned = add_leaf(*carry, *leaf)
+            return tuple(carry), turned
+
+        sketched = jax.vmap(sketch)(momenta)
+        course = Course(*[sketched[0]] * 3)
+        leaves = jnp.arange(1, 16), sketched[1:]
+        return sketched, jax.lax.scan(add, (course, Spans.of_whole(course, 5)), leaves)[1]
+
+    def by_level(turned):
+        return [np.asarray(turned)[2**k - 2 :: 2**k, k - 1].tolist() for k in range(1, 5)]
+
+    def has_turned(p):
+        half = len(p) // 2
+        runs = p, p[: half + 1], p[half - 1 :]
+        return any(min(run[0] @ run.sum(0), run[-1] @ run.sum(0)) <= 0 for run in runs)
+
+    rng, seen = np.random.default_rng(0), []
+    for _ in range(50):
+        angles = np.arange(16)[:, None] * rng.uniform(0, 1) + rng.uniform(0, 7, latents)
+        momenta = np.cos(angles).astype("f4")
+        sketched, turned = map(np.asarray, turns(momenta))
+        spans = [sketched.reshape(-1, 2**k, sketched.shape[1]) for k in range(1, 5)]
+        assert by_level(turned) == [list(map(has_turned, level)) for level in spans]
+        assert by_level(turned) == [level[::-1] for level in by_level(turns(-momenta[::-1])[1])]
+        seen.append(turned.any())
+    assert 0 < sum(seen) < 50
+
+
+@pytest.mark.parametrize(("latents", "rank", "within"), [(12, 12, 2.1), (300, 8, 3.0)])
+def test_a_gaussian_is_made_round_from_32_draws(latents, rank, within):
+    rng = np.random.default_rng(0)
+    root = as_matrix(some_metric(rng, latents, [0.02, 0.1, 10, 30]))
+    seen = evidence(rng, root, 32)
+    guess = np.sqrt(seen.draws.std(0) / seen.gradients.std(0))
+    fitted = fit(seen, guess, unit_metric(guess, rank))
+    assert np.linalg.cond(root / guess[:, None]) > 100
+    assert np.linalg.cond(np.linalg.solve(as_matrix(fitted), root)) < within
+
+
+@pytest.mark.parametrize("latents", [12, 300])
+def test_rows_that_do_not_count_change_nothing_and_a_failed_fit_keeps_the_metric(latents):
+    rng = np.random.default_rng(0)
+    earlier = some_metric(rng, latents, [0.5] * (12 if latents == 12 else 8))
+    seen = evidence(rng, as_matrix(earlier), 32)._replace(counts=np.arange(32) > 0)
+
+    def with_row(row, value):
+        gradients = seen.gradients.copy()
+        gradients[row] = value
+        return fit(seen._replace(gradients=gradients), earlier.scale, earlier)
+
+    assert_identical(with_row(0, 1e12), with_row(0, 0))
+    assert not np.array_equal(with_row(0, 0).directions, earlier.directions)
+    for value in (np.nan, np.inf):
+        assert_identical(with_row(5, value), earlier)
+
+
+def test_the_default_rank_follows_from_the_latents():
+    ranks = {1: 1, 64: 64, 65: 32, 777: 16, 100_000: 8, 1_000_000: 0}
+    assert {latents: rank_for(latents, None) for latents in ranks} == ranks
+    assert [rank_for(5, asked) for asked in (0, 3, 99)] == [0, 3, 5]
