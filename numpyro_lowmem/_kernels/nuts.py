@@ -158,4 +158,7 @@ class LowRankNUTS(_upstream.StockKernel):
         return f"step size {size:.2g}, {state.num_steps} steps, acceptance {accepted:.2f}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_potential_of": None, "_programs": ProgramCache()}
+        return {**vars(self), "_potential_of": None, "_programs": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _programs=ProgramCache())

@@ -57,7 +57,7 @@ def test_any_warmup_leaves_chains_that_move(num_warmup):
 
 def test_chains_arrive_from_where_float32_hides_a_steps_change_of_energy():
     rng = np.random.default_rng(0)
-    group, x = rng.integers(10, size=100), rng.normal(1, 1, (100, 3))
+    group, x = rng.integers(10, size=100), rng.normal(2, 1.5, (100, 3))
     y = rng.poisson(np.exp(rng.normal(0, 0.5, 10)[group] + x @ [0.2, -0.3, 0.1]))
 
     def counts():

@@ -72,7 +72,7 @@ def test_a_changed_global_is_seen_by_the_next_start():
 
 def test_a_run_resumes_from_every_pause_and_only_warmup_has_buffers(store, monkeypatch):
     def checkpoint():
-        return sum(file.stat().st_size for file in store.rglob("*") if "lane" in str(file))
+        return sum(file.stat().st_size for file in store.rglob("commit-*"))
 
     carried, sizes, usual = {}, {}, Advance.__call__
 

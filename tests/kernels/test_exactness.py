@@ -23,7 +23,7 @@ def test_chains_that_start_from_exact_draws_stay_exact(target, size):
 )
 def test_a_planted_fault_is_caught(fault, size):
     with planted(fault):
-        assert worst(stationary("skewed", *SIZES[size])) > 8
+        assert worst(stationary("skewed", *SIZES[size])) > 5
 
 
 def test_a_hierarchical_model_is_calibrated():

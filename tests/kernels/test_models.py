@@ -60,7 +60,7 @@ def test_the_potential_and_the_sites_are_stocks(name):
     kernel = LowRankNUTS(model, rank=1, max_tree_depth=4)
     mcmc = sampled(kernel, X, Y, num_warmup=30, num_samples=20, jit_model_args=name == "NeuTra")
     stock, last = initialize_model(KEY, model, model_args=(X, Y)), mcmc.last_state
-    assert last.potential_energy == pytest.approx(stock.potential_fn(last.z), rel=1e-5)
+    np.testing.assert_allclose(last.potential_energy, stock.potential_fn(last.z), 1e-5)
     sites, draws = stock.postprocess_fn(last.z), mcmc.get_samples()
     assert set(sites) == set(draws)
     for site, value in sites.items():
@@ -198,5 +198,5 @@ def test_a_model_can_be_debugged_without_compiling(eager):
         seen.append(bool(numpyro.sample("x", dist.Normal()) > 0))
 
     with eager():
-        mcmc = sampled(LowRankNUTS(model, max_tree_depth=2), num_warmup=1, num_samples=2)
+        mcmc = sampled(LowRankNUTS(model, max_tree_depth=2), cls=MCMC, num_warmup=1, num_samples=2)
     assert mcmc.get_samples()["x"].shape == (2,) and len(seen) > 3
