@@ -45,7 +45,15 @@ def test_a_pages_snippets_run_in_order_and_its_links_lead_somewhere(page, tmp_pa
 
 @pytest.mark.parametrize(
     "name",
-    ["LowMemMCMC", "SampleCollector", "BatchedPredictive", "AutoLowRank", "LowMemSVI", "install"],
+    [
+        "LowMemMCMC",
+        "LowRankNUTS",
+        "SampleCollector",
+        "BatchedPredictive",
+        "AutoLowRank",
+        "LowMemSVI",
+        "install",
+    ],
 )
 def test_a_docstrings_example_runs(name):
     example = doctest.DocTestParser().get_doctest(

@@ -19,7 +19,7 @@ from numpyro_lowmem import AutoLowRank, LowMemMCMC, _upstream
 from numpyro_lowmem._tracing.dataflow import dataflow
 from numpyro_lowmem._tracing.dry_run import DryRun
 from numpyro_lowmem._tracing.traced import Traced
-from tests.support import KEY, assert_identical, regression, walk, walk_start
+from tests.support import KEY, Walk, assert_identical, regression, walk, walk_start
 
 
 def test_tracing_is_recognised():
@@ -65,6 +65,27 @@ def test_a_kernels_readiness_and_potential_can_be_seen():
         kernel.init(KEY, 0, 1.0, (), {})
         assert _upstream.is_initialised(kernel)
         _upstream.forget_earlier_init(kernel)
+
+
+def test_a_kernel_of_ours_is_not_initialised_again_for_a_warm_state():
+    class Counting(Walk, _upstream.StockKernel):
+        can_sample, inits = False, 0
+
+        def init(self, *args, **kwargs):
+            self.can_sample, self.inits = True, self.inits + 1
+            return super().init(*args, **kwargs)
+
+    mcmc = walk(MCMC, kernel=Counting(), num_chains=1)
+    mcmc.post_warmup_state = mcmc.last_state
+    mcmc.run(KEY)
+    assert mcmc.sampler.inits == 1
+
+
+def test_a_potential_of_stocks_leads_to_its_model_and_its_call():
+    stock = numpyro.infer.initialize_model(KEY, regression, dynamic_args=True)
+    position = stock.param_info.z
+    found = _upstream.constrain(stock.potential_fn(), position)
+    assert_identical(found, stock.postprocess_fn()(position))
 
 
 def test_a_name_that_has_gone_gives_one_error_about_versions(monkeypatch):

@@ -51,6 +51,9 @@ def fit_scale(of_draws: jax.Array, of_gradients: jax.Array, earlier: jax.Array) 
     return jnp.where(jnp.isfinite(scale) & (scale > 0), scale, earlier)
 
 
+# On the CPU, JAX's decomposition of a batch of matrices waits for the threads that it runs on, and
+# two at once can wait for ever. So nothing here is batched, and mapped chains take turns.
+@jax.custom_batching.sequential_vmap
 def fit_metric(seen: Evidence, scale: jax.Array, earlier: Metric) -> Metric:
     """A metric of the rank of `earlier`, which is kept if the fit is not finite.
 
@@ -60,13 +63,13 @@ def fit_metric(seen: Evidence, scale: jax.Array, earlier: Metric) -> Metric:
     with jax.default_matmul_precision("highest"):
         if scale.size <= max(WHOLE_SPACE, rank):
             scaled = seen.draws / scale, seen.gradients * scale
-            directions, stretch = _solve(seen.centring @ jnp.stack(scaled), rank)
+            directions, stretch = _solve([seen.centring @ x for x in scaled], rank)
         else:
             scale = _scale_of_the_rest(seen, scale, rank)
             misfit = seen.misfit(scale)
             basis = jnp.linalg.qr((_strongest(misfit, rank).T @ misfit).T)[0].T
             within = seen.draws @ (basis / scale).T, seen.gradients @ (basis * scale).T
-            turn, stretch = _solve(seen.centring @ jnp.stack(within), rank)
+            turn, stretch = _solve([seen.centring @ x for x in within], rank)
             directions = turn @ basis
     is_finite = jnp.isfinite(directions).all() & jnp.isfinite(jnp.log(stretch)).all()
     is_needed = jnp.maximum(stretch, 1 / stretch) ** 2 > _NEGLIGIBLE
@@ -93,15 +96,14 @@ def _strongest(misfit: jax.Array, count: int) -> jax.Array:
     return jnp.linalg.eigh(misfit @ misfit.T)[1][:, -count:]
 
 
-def _solve(roots: jax.Array, rank: int) -> tuple[jax.Array, jax.Array]:
+def _solve(roots: list[jax.Array], rank: int) -> tuple[jax.Array, jax.Array]:
     """The `rank` directions in which Σ is furthest from the identity, and its root along each.
 
     It works on `roots` of the covariances of the draws and of the gradients. In float32 the
     covariances themselves would lose a narrow direction to rounding.
     """
-    ridge = _RIDGE**0.5 * jnp.eye(roots.shape[-1], dtype=roots.dtype)
-    padded = jnp.concatenate([roots, jnp.stack([ridge, ridge])], axis=1)
-    of_draws, of_gradients = jnp.linalg.qr(padded, "r")
+    ridge = _RIDGE**0.5 * jnp.eye(roots[0].shape[1], dtype=roots[0].dtype)
+    of_draws, of_gradients = (jnp.linalg.qr(jnp.vstack([root, ridge]), "r") for root in roots)
     axes, lengths = _svd(of_draws @ of_gradients.T)
     directions, stretch = _svd(of_draws.T @ axes / jnp.sqrt(lengths))
     furthest = jax.lax.top_k(jnp.abs(jnp.log(stretch)), rank)[1]

@@ -3,6 +3,7 @@
 import functools
 import pickle
 import pickletools
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -54,12 +55,20 @@ def test_both_drivers_give_the_same_draws(method):
 
 
 def test_the_start_is_compiled_once_and_a_second_run_compiles_nothing(compilations):
-    mcmc = make(num_chains=3, kernel=LowRankNUTS(regression, rank=0, max_tree_depth=2))
+    mcmc = make(num_chains=3, kernel=LowRankNUTS(regression, max_tree_depth=5))
     mcmc.run(KEY, X, Y)
     assert compilations.count("jit(start)") == 1 and len(compilations) < 15
     compilations.clear()
     mcmc.run(jax.random.key(1), X, Y)
     assert not {"jit(start)", "jit(advance)"} & set(compilations)
+
+
+def test_no_decomposition_is_batched_as_two_of_those_at_once_can_deadlock():
+    kernel = LowRankNUTS(wide)
+    states = kernel.init(jax.random.split(KEY, 3), 50, None, (70,))
+    text = jax.jit(lambda states: kernel.sample(states, (70,))).lower(states).as_text()
+    matrices = re.findall(r"@lapack_.*? : \(tensor<([\dx]+)xf32>", text)
+    assert len(matrices) > 5 and {shape.count("x") for shape in matrices} == {1}
 
 
 def test_a_changed_global_is_seen_by_the_next_start():
