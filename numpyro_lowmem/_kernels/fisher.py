@@ -51,8 +51,8 @@ def fit_scale(of_draws: jax.Array, of_gradients: jax.Array, earlier: jax.Array) 
     return jnp.where(jnp.isfinite(scale) & (scale > 0), scale, earlier)
 
 
-# On the CPU, JAX's decomposition of a batch of matrices waits for the threads that it runs on, and
-# two at once can wait for ever. So nothing here is batched, and mapped chains take turns.
+# On JAX 0.10's CPU, the decomposition of a batch of matrices waits for the threads that it runs
+# on, and two at once can wait for ever. So nothing here is batched, and mapped chains take turns.
 @jax.custom_batching.sequential_vmap
 def fit_metric(seen: Evidence, scale: jax.Array, earlier: Metric) -> Metric:
     """A metric of the rank of `earlier`, which is kept if the fit is not finite.

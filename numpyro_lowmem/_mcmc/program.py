@@ -262,6 +262,12 @@ class Program:
                 "the model calls back into Python (as pure_callback, jax.debug.callback and "
                 "equinox.error_if do), and that code may not be safe in several threads"
             )
+        # Each such call blocks one of XLA's threads until the others have done its parts.
+        if self.census.decomposes_batches and jax.__version_info__ < (0, 12):
+            return 1, (
+                "the model factorises batches of matrices, and before JAX 0.12 two chains that do "
+                "so at once can wait for each other for ever"
+            )
         limits = {
             "the free memory holds only one chain's step": available_memory()
             // max(4 * temporary_bytes, 1),

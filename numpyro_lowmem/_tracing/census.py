@@ -1,6 +1,7 @@
 """Counting what traced functions do: a measure of their size, whatever their wiring."""
 
 import collections
+import math
 from typing import Any
 
 from jax.extend.core import JaxprEqn
@@ -11,6 +12,13 @@ from .jaxprs import AnyJaxpr, inner_jaxprs, is_literal, own_constants
 
 Operation = tuple[str, str]
 """The name of a primitive, and its literal operands and a few of its parameters as text."""
+
+_DECOMPOSITIONS = {
+    *("cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "qr", "svd"),
+    "triangular_solve",
+}
+# Smaller batches are not divided among threads.
+_DIVIDED_WORK = 10_000
 
 
 class Reads:
@@ -24,6 +32,14 @@ def reader_of(equation: JaxprEqn) -> Reads | None:
     return called if isinstance(called, Reads) else None
 
 
+def _decomposes_a_batch(equation: JaxprEqn) -> bool:
+    if equation.primitive.name not in _DECOMPOSITIONS:
+        return False
+    shapes = [getattr(operand.aval, "shape", ()) for operand in equation.invars]
+    work = max(map(math.prod, shapes)) * shapes[0][-1]
+    return math.prod(shapes[0][:-2]) > 1 and work >= _DIVIDED_WORK
+
+
 class Census:
     """The operations and the constants of some jaxprs, those of their inner jaxprs included."""
 
@@ -34,6 +50,8 @@ class Census:
         """The literals, and the arrays that the jaxprs hold themselves."""
         self.streamed: dict[int, Any] = {}
         """The arrays that they read as they run."""
+        self.decomposes_batches = False
+        """Whether they factorise, or solve with, a batch of matrices that is not tiny."""
         self.operations: collections.Counter[Operation] = collections.Counter()
         self._counted: dict[int, collections.Counter[Operation]] = {}
         for jaxpr in jaxprs:
@@ -55,6 +73,7 @@ class Census:
         for equation in jaxpr.eqns:
             made = (var.aval for var in equation.outvars if hasattr(var.aval, "dtype"))
             self.intermediate_bytes += sum(aval.size * aval.dtype.itemsize for aval in made)
+            self.decomposes_batches |= _decomposes_a_batch(equation)
             # The text is stored data: release 0.1.0 recognised a program by it.
             details = []
             for operand in filter(is_literal, equation.invars):

@@ -139,6 +139,8 @@ def _parameters(equation: JaxprEqn, any_floats: bool) -> Hashable:
         # Their rules are new closures in every trace. They matter only where a derivative is yet
         # to be taken, and whoever takes one must check that they cannot have changed.
         return _token(params["call_jaxpr"])
+    if equation.primitive.name == "custom_vmap_call":  # its rule only computes the same in a batch
+        return _token(params["call"])
     if any_floats and is_opened(equation):
         bodies = params.get("branches") or (params["jaxpr"],)
         others = {name: v for name, v in params.items() if name not in ("branches", "jaxpr")}

@@ -166,6 +166,18 @@ def test_chains_that_must_run_one_at_a_time_say_why(capsys):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.skipif(usable_cores() < 2, reason="on one core, chains always take turns")
+@pytest.mark.parametrize("batch", [1, 8])
+def test_chains_take_turns_where_batched_factorisations_could_deadlock(batch):
+    class Factorising(Walk):
+        def sample(self, state, *call):
+            root = jax.numpy.linalg.cholesky(np.tile(np.eye(40), (batch, 1, 1)) + state.z["b"] ** 2)
+            return super().sample(state._replace(z={**state.z, "b": root.mean()}), *call)
+
+    mcmc = walk(kernel=Factorising(), num_chains=3, chain_method="parallel")
+    assert (mcmc.timing.workers == 1) == (batch > 1 and jax.__version_info__ < (0, 12))
+
+
 def test_a_handler_of_the_users_is_called_after_the_commit_and_the_run_goes_on(handle, store):
     seen = []
     handle(signal.SIGTERM, lambda *_: seen.append(max(open_run(store).num_draws)))
