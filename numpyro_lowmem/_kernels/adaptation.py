@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from .._pickles import stable
 from .choosing import either
-from .fisher import Evidence, fit_metric, fit_scale
+from .fisher import Evidence, fit_metric, fit_scale, unseen_variance
 from .integrator import Point
 from .metric import Metric
 from .step_size import DualAveraging
@@ -38,6 +38,7 @@ _FRESH_STEP = 0.5
 # Errors in the energy of up to so many times its rounding are not held against the step size.
 # Far from the posterior they would shrink it to nothing.
 _EARLY_ROUNDING, _LATE_ROUNDING = 32, 1
+_NEVER_TOO_SHORT = 0.1
 # After the early phase the search moves this much slower.
 _LATE_GAIN = 1 / 3
 # An error of this size is a near divergence. Each one after this share of warmup raises the target,
@@ -99,8 +100,7 @@ class Stage(NamedTuple):
 
     @property
     def is_early(self) -> jax.Array:
-        steps = jnp.maximum(_EARLY_SHARE * self.length, _FEWEST_EARLY)
-        return (self.step < steps) & (self.length >= SHORTEST_FOR_A_METRIC)
+        return self.step < jnp.maximum(_EARLY_SHARE * self.length, _FEWEST_EARLY)
 
     @property
     def is_fit_due(self) -> jax.Array:
@@ -124,7 +124,8 @@ def adapt(
     had_scale = warmup.has_scale
     warmup = _remember(warmup, stage, made.point, is_telling)
     metric, warmup = _tune_metric(tuning.metric, warmup, stage)
-    warmup = _tune_step_size(warmup, stage, made, target)
+    is_too_short = warmup.has_scale & _is_lost_in_rounding(tuning, start.position)
+    warmup = _tune_step_size(warmup, stage, made, target, is_too_short)
     afresh = DualAveraging.around(jnp.full_like(tuning.step_size, _FRESH_STEP))
     search = either(warmup.has_scale & ~had_scale, afresh, warmup.search)
     log_step = jnp.where(stage.step + 1 < stage.length, search.log_step, search.log_average)
@@ -149,14 +150,17 @@ def _remember(warmup: Warmup, stage: Stage, point: Point, is_telling: jax.Array)
 def _tune_metric(metric: Metric, warmup: Warmup, stage: Stage) -> tuple[Metric, Warmup]:
     spread, window = warmup.foreground, warmup.window
     has_scale = (spread.size >= _FEWEST_FOR_A_SCALE) & (stage.step < stage.freeze)
-    scale = fit_scale(spread.squares[0], spread.squares[1], metric.scale)
+    of_draws, of_gradients = spread.squares / spread.size
+    # Early on, draws vary little because the chain is slow, and that is no sign of a wall.
+    unseen = jnp.where(stage.is_early, 0, unseen_variance(of_draws, of_gradients))
+    scale = fit_scale(of_draws, of_gradients + unseen, metric.scale)
     # Directions hold for the scale that they were fitted with, so both then change together.
     follows = has_scale & ~warmup.has_directions
     metric = metric._replace(scale=jnp.where(follows, scale, metric.scale))
     warmup = warmup._replace(has_scale=warmup.has_scale | has_scale)
     if window is None:
         return metric, warmup
-    seen = Evidence(window.draws, window.gradients, window.fresh(stage.step))
+    seen = Evidence(window.draws, window.gradients, window.fresh(stage.step), unseen)
     is_enough = seen.counts.sum() >= _FEWEST_FOR_DIRECTIONS
     fitted = jax.lax.cond(
         stage.is_fit_due,
@@ -167,11 +171,20 @@ def _tune_metric(metric: Metric, warmup: Warmup, stage: Stage) -> tuple[Metric, 
     return fitted, warmup._replace(has_directions=has_directions)
 
 
-def _tune_step_size(warmup: Warmup, stage: Stage, made: Transition, target: float) -> Warmup:
+def _is_lost_in_rounding(tuning: Tuning, position: jax.Array) -> jax.Array:
+    """Whether a step cannot move some latent. Its energy then drifts, and a shorter is no cure."""
+    least = jnp.max(jnp.finfo(position.dtype).eps * jnp.abs(position) / tuning.metric.scale)
+    return tuning.step_size < jnp.minimum(least, _NEVER_TOO_SHORT)
+
+
+def _tune_step_size(
+    warmup: Warmup, stage: Stage, made: Transition, target: float, is_too_short: jax.Array
+) -> Warmup:
     """A mean acceptance at the target hides a narrow corner, which near divergences give away."""
     effort, is_watched = made.effort, stage.step >= _WATCHED_FROM * stage.length
     near = warmup.near_divergences + (is_watched & (effort.worst > _NEAR_DIVERGENCE))
     distance = (1 - target) * (_LEAST_DISTANCE + (1 - _LEAST_DISTANCE) / (1 + near))
-    shortfall = 1 - distance - (effort.score / effort.steps).astype(near.dtype)
+    score = jnp.where(is_too_short, 1, effort.score / effort.steps)
+    shortfall = 1 - distance - score.astype(near.dtype)
     search = warmup.search.after(jnp.where(stage.is_early, shortfall, _LATE_GAIN * shortfall))
     return warmup._replace(search=search, near_divergences=near)

@@ -19,6 +19,8 @@ _RIDGE = 1e-5
 # A direction whose variance is within this factor of 1 is more noise than help.
 _NEGLIGIBLE = 2.0
 _ROUNDS = 4
+# A latent's scale is at most this many standard deviations of its draws.
+_WIDEST = 2.0
 
 
 class Evidence(NamedTuple):
@@ -27,6 +29,8 @@ class Evidence(NamedTuple):
     draws: jax.Array
     gradients: jax.Array
     counts: jax.Array
+    unseen: jax.Array
+    """For each latent, its `unseen_variance`."""
 
     @property
     def shares(self) -> jax.Array:
@@ -45,8 +49,17 @@ class Evidence(NamedTuple):
         return jnp.where(self.counts[:, None], draws / scale - gradients * scale, 0)
 
 
+def unseen_variance(of_draws: jax.Array, of_gradients: jax.Array) -> jax.Array:
+    """What the gradients' variance lacks, because a jump or a wall in the density has no gradient.
+
+    For a smooth density the product of the two variances is at least 1, and nothing is lacking.
+    """
+    least = 1 / (_WIDEST**4 * of_draws)
+    return jnp.where(jnp.isfinite(least), jnp.maximum(least - of_gradients, 0), 0)
+
+
 def fit_scale(of_draws: jax.Array, of_gradients: jax.Array, earlier: jax.Array) -> jax.Array:
-    """The diagonal solution, from sums of squares. A latent that has none keeps its scale."""
+    """The diagonal solution, from variances. A latent that has none keeps its scale."""
     scale = jnp.sqrt(jnp.sqrt(of_draws) / jnp.sqrt(of_gradients))
     return jnp.where(jnp.isfinite(scale) & (scale > 0), scale, earlier)
 
@@ -62,15 +75,16 @@ def fit_metric(seen: Evidence, scale: jax.Array, earlier: Metric) -> Metric:
     rank = earlier.stretch.size
     with jax.default_matmul_precision("highest"):
         if scale.size <= max(WHOLE_SPACE, rank):
-            scaled = seen.draws / scale, seen.gradients * scale
-            directions, stretch = _solve([seen.centring @ x for x in scaled], rank)
+            basis = jnp.eye(scale.size, dtype=scale.dtype)
         else:
             scale = _scale_of_the_rest(seen, scale, rank)
             misfit = seen.misfit(scale)
             basis = jnp.linalg.qr((_strongest(misfit, rank).T @ misfit).T)[0].T
-            within = seen.draws @ (basis / scale).T, seen.gradients @ (basis * scale).T
-            turn, stretch = _solve([seen.centring @ x for x in within], rank)
-            directions = turn @ basis
+        of_draws = seen.centring @ (seen.draws @ (basis / scale).T)
+        of_gradients = seen.centring @ (seen.gradients @ (basis * scale).T)
+        unseen = (basis * scale * jnp.sqrt(seen.unseen)).T
+        turn, stretch = _solve([of_draws, jnp.vstack([of_gradients, unseen])], rank)
+        directions = turn @ basis
     is_finite = jnp.isfinite(directions).all() & jnp.isfinite(jnp.log(stretch)).all()
     is_needed = jnp.maximum(stretch, 1 / stretch) ** 2 > _NEGLIGIBLE
     return either(is_finite, Metric(scale, directions, jnp.where(is_needed, stretch, 1)), earlier)
@@ -82,17 +96,20 @@ def _scale_of_the_rest(seen: Evidence, scale: jax.Array, rank: int) -> jax.Array
     They distort the plain diagonal, and a few directions cannot undo an error in every latent.
     """
 
+    # Each takes a draw's worth of evidence from the diagonal, which keeps at least half.
+    are_affordable = jnp.arange(rank, 0, -1) <= seen.counts.sum() // 2
+
     def refine(_: int, scale: jax.Array) -> jax.Array:
-        courses = _strongest(seen.misfit(scale), rank)
+        courses = _strongest(seen.misfit(scale), rank) * are_affordable
         rest = seen.centring - courses @ (courses.T @ seen.centring)
         of_draws, of_gradients = (jnp.sum((rest @ x) ** 2, 0) for x in (seen.draws, seen.gradients))
-        return fit_scale(of_draws, of_gradients, scale)
+        return fit_scale(of_draws, of_gradients + seen.unseen, scale)
 
     return jax.lax.fori_loop(0, _ROUNDS, refine, scale)
 
 
 def _strongest(misfit: jax.Array, count: int) -> jax.Array:
-    """The combinations of rows that are longest, as orthonormal columns."""
+    """The combinations of rows that are longest, as orthonormal columns in rising order."""
     return jnp.linalg.eigh(misfit @ misfit.T)[1][:, -count:]
 
 

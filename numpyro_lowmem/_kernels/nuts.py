@@ -1,8 +1,9 @@
 """`LowRankNUTS`: the parts, as one of NumPyro's kernels."""
 
+import contextlib
 import functools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -22,6 +23,18 @@ from .state import LowRankState, TreePotential, next_state
 
 # The steps of a deeper tree could not be counted in 32 bits.
 _DEEPEST = 29
+
+
+@contextlib.contextmanager
+def _naming_leaks() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.UnexpectedTracerError as error:
+        error.add_note(
+            "LowRankNUTS traces the model's first call too, so a JAX array that the model caches "
+            "is of no use later. Compute it outside the model, or with NumPy."
+        )
+        raise
 
 
 @stable
@@ -68,6 +81,11 @@ class LowRankNUTS(_upstream.StockKernel):
             raise ValueError("LowRankNUTS needs either a model or a potential_fn, and not both.")
         if not callable(given := potential_fn if model is None else model):
             raise TypeError(f"The model or the potential_fn must be a function, not {given!r}.")
+        if not callable(init_strategy):
+            raise TypeError(
+                "init_strategy must be a function such as numpyro.infer.init_to_median, not "
+                f"{init_strategy!r}."
+            )
         if not (isinstance(target_accept_prob, numbers.Real) and 0 < target_accept_prob < 1):
             raise ValueError(
                 f"target_accept_prob must be a number between 0 and 1, not {target_accept_prob!r}."
@@ -92,6 +110,7 @@ class LowRankNUTS(_upstream.StockKernel):
         """Whether `sample` works without another `init`."""
         return self._model is None or self._potential_of is not None
 
+    @_naming_leaks()
     def init(
         self,
         rng_key: PRNGKey,
@@ -115,6 +134,7 @@ class LowRankNUTS(_upstream.StockKernel):
         self._potential_of = starter.potential_of
         return state
 
+    @_naming_leaks()
     def sample(
         self,
         state: LowRankState,

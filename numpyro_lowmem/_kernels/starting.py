@@ -127,7 +127,7 @@ class Starter:
         if sites := impossible_sites(self._model, self._call, _upstream.constrain(potential, z)):
             return (
                 f"{_NOT_FINITE} {where}. The log probability of {listing(sites)} is not. Look for "
-                "NaN in the data, and for observations outside their distribution's support."
+                "NaN in the data, and for observations or starting values outside their support."
             )
         sites = [name for name, x in z_grad.items() if not np.isfinite(x).all()]
         return (

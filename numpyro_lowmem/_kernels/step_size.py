@@ -45,14 +45,14 @@ class DualAveraging(NamedTuple):
 
 
 def safe_step_size(key: PRNGKey, start: Point, leapfrog: Leapfrog) -> jax.Array:
-    """Halve the step until one leapfrog from `start` changes the energy by little."""
+    """Halve the step until one leapfrog from `start` raises the energy by little."""
     momentum = jax.random.normal(key, start.position.shape, start.position.dtype)
 
     def try_half(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         trial = leapfrog._replace(step_size=carry[0] / 2)
         _, point, after = trial.step(trial.edges(start, momentum)[0])
         kinetic = kinetic_energy(after) - kinetic_energy(momentum)
-        return trial.step_size, jnp.abs(point.potential - start.potential + kinetic) < 0.25
+        return trial.step_size, point.potential - start.potential + kinetic < 0.25
 
     least = leapfrog.step_size * 0.5**_MOST_HALVINGS
     first = 2 * leapfrog.step_size, jnp.array(False)

@@ -45,7 +45,7 @@ def test_a_narrow_ridge_costs_a_few_gradients_an_independent_draw():
         assert (fixed == fixed[:, :1]).all()
 
 
-@pytest.mark.parametrize("num_warmup", [0, 1, 19, 20, 45])
+@pytest.mark.parametrize("num_warmup", [0, 2, 19, 20, 45])
 def test_any_warmup_leaves_chains_that_move(num_warmup):
     def model():
         numpyro.sample("x", dist.Normal(0, 0.05).expand([4]))
@@ -70,6 +70,35 @@ def test_chains_arrive_from_where_float32_hides_a_steps_change_of_energy():
     assert (kernel.init(jax.random.split(KEY, 40), 150).potential_energy > 1e7).sum() >= 3
     states = chains(kernel, 40, 150, 1)
     assert states.potential_energy.max() < 200 and states.adapt_state.step_size.min() > 0.05
+
+
+def test_a_short_warmup_leaves_a_far_start():
+    def model():
+        numpyro.sample("x", dist.Normal(50, 0.1))
+
+    assert abs(chains(LowRankNUTS(model), 16, 10, 100).z["x"][:, -1] - 50).max() < 0.5
+
+
+def test_a_step_too_short_to_move_a_float32_grows_again():
+    def model():
+        numpyro.sample("x", dist.Normal(1e7, 10))
+
+    x = chains(LowRankNUTS(model), 200, 400, 50).z["x"] - 1e7
+    assert abs(x).max() < 50 and x.std(1).min() > 3
+
+
+@pytest.mark.parametrize(("others", "rank"), [(1, 0), (1, None), (70, 8)])
+def test_a_latent_between_walls_gets_the_scale_of_its_draws_and_not_of_its_prior(others, rank):
+    def model():
+        numpyro.sample("others", dist.Normal().expand([others]))
+        x = numpyro.sample("x", dist.Normal(0, 100))
+        numpyro.factor("walls", jnp.where(abs(x) < 1, 0, -jnp.inf))
+
+    metric = chains(LowRankNUTS(model, rank=rank), 4, 200, 1).adapt_state.metric
+    along = metric.directions[..., -1]
+    stretched = 1 + np.sum(along**2 * (metric.stretch**2 - 1), -1)
+    widths = metric.scale[..., -1] * np.sqrt(stretched)
+    assert widths.min() > 0.3 and widths.max() < 2
 
 
 def test_near_divergences_make_warmup_aim_higher():

@@ -1,5 +1,7 @@
 """`LowRankNUTS` samples what stock's NUTS samples, and refuses what cannot be sampled."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -175,6 +177,17 @@ def test_a_start_that_cannot_work_is_explained(model, init_params, error, words,
     with numpyro.validation_enabled(), pytest.raises(error, match=words):
         sampled(LowRankNUTS(model), init_params=init_params, store=store)
     assert not store.exists()
+
+
+def test_an_array_that_the_model_caches_is_named_as_the_cause():
+    grid = functools.cache(lambda: jnp.cos(jnp.arange(3.0)))
+    with pytest.raises(jax.errors.UnexpectedTracerError, match="Compute it outside the model"):
+        sampled(LowRankNUTS(lambda: numpyro.sample("x", dist.Normal(grid()))))
+
+
+def test_a_strategy_must_be_a_function():
+    with pytest.raises(TypeError, match="init_strategy must be a function"):
+        LowRankNUTS(regression, init_strategy="median")
 
 
 def test_a_potential_needs_a_start():

@@ -29,7 +29,7 @@ def evidence(rng, root, rows):
     """Of the Gaussian whose covariance has this root."""
     noise = rng.normal(size=(rows, len(root)))
     pair = 3 + noise @ root.T, noise @ np.linalg.inv(root)
-    return Evidence(*map(np.float32, pair), np.ones(rows, bool))
+    return Evidence(*map(np.float32, pair), np.ones(rows, bool), np.zeros(len(root), "f4"))
 
 
 def test_the_metric_applies_its_matrix_and_the_transpose():
