@@ -128,7 +128,7 @@ def adapt(
     warmup = _tune_step_size(warmup, stage, made, target, is_too_short)
     afresh = DualAveraging.around(jnp.full_like(tuning.step_size, _FRESH_STEP))
     search = either(warmup.has_scale & ~had_scale, afresh, warmup.search)
-    log_step = jnp.where(stage.step + 1 < stage.length, search.log_step, search.log_average)
+    log_step = jnp.where(stage.step + 1 < stage.length, search.log_step, search.log_result)
     step_size = jnp.where(stage.step < stage.length, jnp.exp(log_step), tuning.step_size)
     return Tuning(step_size, metric), warmup._replace(search=search)
 

@@ -29,23 +29,33 @@ class DualAveraging(NamedTuple):
     log_step: jax.Array
     """The one to try next."""
     log_average: jax.Array
-    """The one to keep."""
+    log_proven: jax.Array
+    """The longest that has met the target, or else the first."""
 
     @classmethod
     def around(cls, step_size: jax.Array) -> "DualAveraging":
         log_step, zero = jnp.log(step_size), jnp.zeros_like(step_size)
-        return cls(log_step, zero, zero, log_step, log_step)
+        return cls(log_step, zero, zero, log_step, log_step, log_step)
 
     def after(self, shortfall: jax.Array) -> "DualAveraging":
         count, total = self.trials + 1, self.shortfall + shortfall
         log_step = self.anchor - jnp.sqrt(count) / _SHRINKAGE * total / (count + _DELAY)
         log_step = jnp.clip(log_step, -_LOG_RANGE, _LOG_RANGE)
         log_average = self.log_average + count**-_FORGETTING * (log_step - self.log_average)
-        return DualAveraging(self.anchor, count, total, log_step, log_average)
+        proven = jnp.maximum(self.log_proven, jnp.where(shortfall <= 0, self.log_step, -jnp.inf))
+        return DualAveraging(self.anchor, count, total, log_step, log_average, proven)
+
+    @property
+    def log_result(self) -> jax.Array:
+        """The one to keep. After a few trials, the average may be beyond all that were tried."""
+        return jnp.minimum(self.log_average, self.log_proven)
 
 
 def safe_step_size(key: PRNGKey, start: Point, leapfrog: Leapfrog) -> jax.Array:
-    """Halve the step until one leapfrog from `start` raises the energy by little."""
+    """Halve the step until one leapfrog from `start` raises the energy by little, and once more.
+
+    Far from the posterior the energy falls, even in a step that will be too long later.
+    """
     momentum = jax.random.normal(key, start.position.shape, start.position.dtype)
 
     def try_half(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -56,4 +66,4 @@ def safe_step_size(key: PRNGKey, start: Point, leapfrog: Leapfrog) -> jax.Array:
 
     least = leapfrog.step_size * 0.5**_MOST_HALVINGS
     first = 2 * leapfrog.step_size, jnp.array(False)
-    return while_loop(lambda carry: ~carry[1] & (carry[0] > least), try_half, first)[0]
+    return while_loop(lambda carry: ~carry[1] & (carry[0] > least), try_half, first)[0] / 2
