@@ -37,6 +37,21 @@ def test_each_chain_method_gives_stocks_draws_and_resumes(method, accelerator, s
     assert_same_run(resumed, walk(MCMC, **settings))
 
 
+def test_low_rank_nuts_resumes_its_warmup_on_the_chosen_device(beside, store):
+    def run(**settings):
+        kernel = lowmem.LowRankNUTS(regression, max_tree_depth=5)
+        with options(device=beside):
+            mcmc = LowMemMCMC(kernel, num_warmup=40, num_samples=20, progress_bar=False, **settings)
+            mcmc.run(KEY, X, Y)
+        return mcmc
+
+    run(store=store, block_size=25, callback=stop_after(1))
+    resumed = run(store=store, if_exists="resume")
+    assert 20 < resumed.timing.steps < 60
+    assert resumed.last_state.adapt_state.metric.directions.devices() == {beside}
+    assert_same_run(resumed, run())
+
+
 def test_a_fit_is_stocks_and_resumes(accelerator, store):
     def svi(cls=LowMemSVI):
         return cls(regression, AutoNormal(regression), numpyro.optim.Adam(0.05), Trace_ELBO())
