@@ -72,14 +72,17 @@ def estimates(files: list[str]) -> dict[str, Estimates]:
     return found
 
 
+def _published(source: str) -> dict[str, Any]:
+    return {} if source == "cohort" else published(source)
+
+
 def gaps(ours: dict[str, Estimates], stock: dict[str, Estimates], source: str) -> np.ndarray:
     """How far each estimate is from its reference, in standard errors of their difference.
 
-    The reference is posteriordb's, or else all of stock's draws with its default warmup.
+    The reference is posteriordb's, or else a long run of stock's.
     """
-    pairs = [(ours[name], stock[name]) for name in ours]
-    if references := {} if source == "cohort" else published(source):
-        pairs = []
+    pairs = [(ours[name], stock[name]) for name in stock]
+    if references := _published(source):
         for name, reference in references.items():
             site, _, index = name.rstrip("]").partition("[")
             own = Estimates(*(x[:, int(index or 1) - 1, None] for x in ours[site]))
@@ -111,7 +114,11 @@ def suite(session: Session) -> None:
         for model, source in sources.items()
         for seed in SEEDS
     }
-    draws = session.size(1000, 200)
+    draws, long = session.size(1000, 200), {}
+    for model in (model for model, source in sources.items() if not _published(source)):
+        long[model] = str(session.scratch / f"{model}.npz")
+        settings = {"source": sources[model], "sampler": "stock", "seed": len(SEEDS)}
+        contenders[f"{model}, reference"] = {**settings, "keep": long[model], "draws": 10 * draws}
     results = session.measure("efficiency:job", contenders, repeats=1, at_once=2, draws=draws)
     runs = {
         sampler: {m: [results[f"{m}, {sampler}, seed {seed}"] for seed in SEEDS] for m in sources}
@@ -120,7 +127,7 @@ def suite(session: Session) -> None:
     for kind in ("bulk", "tail"):
         _judge_rates(session, runs, kind)
     for model, source in sources.items():
-        stock = estimates(files(model, "stock"))
+        stock = estimates([long[model]]) if model in long else {}
         for sampler in _OURS:
             found = gaps(estimates(files(model, sampler)), stock, source)
             what = f"{model}, {sampler}: of {found.size} means and deviations, in standard errors,"

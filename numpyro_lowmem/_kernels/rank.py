@@ -4,7 +4,7 @@ from .fisher import WHOLE_SPACE
 
 # The most latents for each rank. Each direction adds four passes over the latents to a leapfrog
 # step. Beyond the last, the window and the fit would take over 100 MB a chain.
-_RANKS = {256: 32, 4096: 16, 131_072: 8}
+_RANKS = {4096: 16, 131_072: 8}
 
 
 def rank_for(latents: int, asked: int | None) -> int:

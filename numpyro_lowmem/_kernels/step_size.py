@@ -15,6 +15,8 @@ _SHRINKAGE, _DELAY, _FORGETTING = 0.05, 10, 0.75
 # Steps stay within e to this power and its inverse, so that float32 can square them.
 _LOG_RANGE = 40.0
 _MOST_HALVINGS = 50
+# Late in warmup, trials lie within about this distance of their average.
+_LOG_LEEWAY = 0.25
 
 
 @stable
@@ -47,8 +49,12 @@ class DualAveraging(NamedTuple):
 
     @property
     def log_result(self) -> jax.Array:
-        """The one to keep. After a few trials, the average may be beyond all that were tried."""
-        return jnp.minimum(self.log_average, self.log_proven)
+        """The one to keep, which is the average unless the chain could not move with it.
+
+        After a few trials it may be beyond all that were tried. And a chain that has just entered
+        a narrow corner needs the short steps of the latest trials to leave it.
+        """
+        return jnp.array([self.log_average, self.log_proven, self.log_step + _LOG_LEEWAY]).min()
 
 
 def safe_step_size(key: PRNGKey, start: Point, leapfrog: Leapfrog) -> jax.Array:

@@ -9,6 +9,7 @@ from numpyro_lowmem._kernels.fisher import Evidence, fit_metric
 from numpyro_lowmem._kernels.integrator import Leapfrog, Point
 from numpyro_lowmem._kernels.metric import Metric, unit_metric
 from numpyro_lowmem._kernels.rank import rank_for
+from numpyro_lowmem._kernels.step_size import DualAveraging
 from numpyro_lowmem._kernels.turning import SKETCH_SIZE, Course, Spans, add_leaf, sketch
 from tests.support import assert_identical
 
@@ -127,7 +128,17 @@ def test_rows_that_do_not_count_change_nothing_and_a_failed_fit_keeps_the_metric
         assert_identical(with_row(5, value), earlier)
 
 
+def test_a_search_that_ends_in_failures_keeps_a_step_near_its_last():
+    search, after = DualAveraging.around(jnp.float32(0.3)), jax.jit(DualAveraging.after)
+    for shortfall in [0.02, -0.02] * 200:
+        search = after(search, shortfall)
+    assert np.exp(search.log_result) == pytest.approx(0.3, rel=0.05)
+    for _ in range(6):
+        search = after(search, 0.3)
+    assert np.exp(search.log_result) < 0.1 and np.exp(search.log_average) > 0.25
+
+
 def test_the_default_rank_follows_from_the_latents():
-    ranks = {1: 1, 64: 64, 65: 32, 777: 16, 100_000: 8, 1_000_000: 0}
+    ranks = {1: 1, 64: 64, 65: 16, 777: 16, 100_000: 8, 1_000_000: 0}
     assert {latents: rank_for(latents, None) for latents in ranks} == ranks
     assert [rank_for(5, asked) for asked in (0, 3, 99)] == [0, 3, 5]
