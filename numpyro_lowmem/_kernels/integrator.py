@@ -47,7 +47,8 @@ class Leapfrog(NamedTuple):
         position = edge.position + self.step_size * self.metric.velocity(edge.momentum)
         point = Point(position, *jax.value_and_grad(self.potential)(position))
         kick = self._half_kick(point.gradient)
-        return Edge(position, edge.momentum - 2 * kick), point, edge.momentum - kick
+        momentum = edge.momentum - kick
+        return Edge(position, momentum - kick), point, momentum
 
     def _half_kick(self, gradient: jax.Array) -> jax.Array:
         return self.step_size / 2 * self.metric.pull(gradient)

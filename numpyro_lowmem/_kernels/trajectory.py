@@ -19,6 +19,7 @@ from .turning import Course, Spans, add_leaf, sketch
 
 # The rise in energy that counts as a divergence, as in stock.
 _DIVERGENCE = 1000.0
+_LONG = 2**14
 
 Score = Callable[[jax.Array], jax.Array]
 """How good a step was, from 0 to 1, given its rise in energy. Warmup tunes the step size by it."""
@@ -37,6 +38,12 @@ class Candidate(NamedTuple):
     """Its energy over that of the start."""
     log_weight: jax.Array
     """Of all those leaves together."""
+
+    def or_else(self, is_taken: jax.Array, other: "Candidate") -> "Candidate":
+        """Few leaves are taken, so long vectors are worth a branch that leaves them alone."""
+        if self.point.position.size < _LONG:
+            return either(is_taken, other, self)
+        return jax.lax.cond(is_taken, lambda: other, lambda: self)
 
 
 class Effort(NamedTuple):
@@ -131,7 +138,7 @@ def transition(
         luck = Luck.of(keys[1], effort.steps)
         total = jnp.logaddexp(doubling.chosen.log_weight, -excess)
         is_taken = luck.of_leaf < jnp.exp(-excess - total)
-        chosen = either(is_taken, Candidate(point, excess, total), doubling.chosen)
+        chosen = doubling.chosen.or_else(is_taken, Candidate(point, excess, total))
         chosen = chosen._replace(log_weight=total)
         return _Doubling(edge, course, spans, chosen, effort, turned, luck)
 
@@ -158,7 +165,7 @@ def transition(
         )
         weights = new.chosen.log_weight, old.chosen.log_weight
         is_taken = is_sound(new) & (new.luck.of_doubling < jnp.exp(weights[0] - weights[1]))
-        chosen = either(is_taken, new.chosen, old.chosen)
+        chosen = old.chosen.or_else(is_taken, new.chosen)
         return _Trajectory(
             front=new.edge,
             back=back,

@@ -23,10 +23,11 @@ def sketch(momentum: jax.Array) -> jax.Array:
     """
     if momentum.size <= SKETCH_SIZE:
         return momentum
-    rows = jnp.pad(momentum, (0, -momentum.size % SKETCH_SIZE)).reshape(-1, SKETCH_SIZE)
+    whole, rest = jnp.split(momentum, [momentum.size // SKETCH_SIZE * SKETCH_SIZE])
+    rows, last_row = whole.reshape(-1, SKETCH_SIZE), jnp.pad(rest, (0, SKETCH_SIZE - rest.size))
     # NumPy keeps this generator's stream the same in every release, as a resumed run needs.
     signs = np.random.RandomState(0).choice([-1, 1], len(rows))
-    return product(jnp.asarray(signs, momentum.dtype), rows)
+    return product(jnp.asarray(signs, momentum.dtype), rows) + last_row
 
 
 class Course(NamedTuple):
