@@ -45,8 +45,11 @@ class Evidence(NamedTuple):
 
     def misfit(self, scale: jax.Array) -> jax.Array:
         """Scaled draws less scaled gradients. It is zero in each direction that `scale` suits."""
-        draws, gradients = (x - self.shares @ x for x in (self.draws, self.gradients))
-        return jnp.where(self.counts[:, None], draws / scale - gradients * scale, 0)
+        # Centring comes last, or XLA would keep a centred copy of both for the next scale.
+        mean = self.shares @ self.draws / scale - self.shares @ self.gradients * scale
+        return jnp.where(
+            self.counts[:, None], self.draws / scale - self.gradients * scale - mean, 0
+        )
 
 
 def unseen_variance(of_draws: jax.Array, of_gradients: jax.Array) -> jax.Array:

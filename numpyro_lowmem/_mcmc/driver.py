@@ -120,6 +120,9 @@ class Driver:
             self._lanes = [restored.get(n) or Lane.fresh(n, None, 1) for n in numbers]
             job.watch.workers = min(job.workers.size, chains.count)
             return RemoteTurns(lanes=self._lanes, program=program, job=job, show=self._show)
+        if program.warming.steps:  # so that the compiler's scratch is gone before the buffers come
+            with job.watch.measuring("compiling"):
+                program.compile(self._rows)
         self._lanes = [
             restored.get(n) or Lane.fresh(n, program.first(n), chains.width) for n in numbers
         ]

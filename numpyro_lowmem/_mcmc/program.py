@@ -321,7 +321,7 @@ class Program:
             thinning=self.request.schedule.thinning,
             common=self._staying_common(),
             rows=rows,
-            states=[self.state] + [self.warming.template(self.state)] * bool(self.warming.steps),
+            states=[self.warming.template(self.state)] * bool(self.warming.steps) + [self.state],
             warming_key=warming_key,
             inputs=[*self.arguments, *shapes],
         )

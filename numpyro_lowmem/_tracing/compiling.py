@@ -2,13 +2,12 @@
 
 import collections
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.stages import Compiled, Lowered
+from jax.stages import Compiled
 
 from .._runtime.forks import require_own_threads
 from .._runtime.hardware import default_device
@@ -28,27 +27,11 @@ def compile_for(
     :param donate: the position of an argument whose memory the results may take over.
     :param quick: for a function that is called only a few times, spend less on optimising it.
     """
-    settings: dict[str, Any] = {"xla_backend_optimization_level": 0} if quick else {}
-    return _lower(function, examples, donate).compile(settings)
-
-
-def compile_for_each(
-    function: Callable[..., PyTree], calls: Sequence[Sequence[PyTree]], donate: int | None = None
-) -> list[Compiled]:
-    """`compile_for` the examples of several calls, side by side."""
-    # NumPyro's handlers are global, so only this thread traces.
-    first, *others = (_lower(function, examples, donate) for examples in calls)
-    with ThreadPoolExecutor(thread_name_prefix="lowmem-compiler") as pool:
-        pending = [pool.submit(lowered.compile) for lowered in others]
-        return [first.compile(), *(future.result() for future in pending)]
-
-
-def _lower(
-    function: Callable[..., PyTree], examples: Sequence[PyTree], donate: int | None
-) -> Lowered:
     require_own_threads("JAX")
     # With `keep_unused`, JAX 0.12 would keep the program and its constants for ever.
-    return jax.jit(function, donate_argnums=() if donate is None else donate).lower(*examples)
+    jitted = jax.jit(function, donate_argnums=() if donate is None else donate)
+    settings: dict[str, Any] = {"xla_backend_optimization_level": 0} if quick else {}
+    return jitted.lower(*examples).compile(settings)
 
 
 def zeros_for(compiled: Compiled, position: int, shapes: list[Shape]) -> Callable[[], list[Any]]:
