@@ -10,15 +10,18 @@ from jax.stages import Compiled
 from numpyro.util import cond, identity, while_loop
 
 from .. import _upstream
-from .._runtime.budget import release_freed_memory
 from .._runtime.devices import placed_as
-from .._runtime.forecast import temporary_bytes
+from .._runtime.forecast import temporary_bytes, tree_bytes
 from .._runtime.pacing import Pace
+from .._runtime.sizes import MiB
 from .._runtime.types import KernelState, PyTree, Shape
 from .._store.schema import Schema
-from .._tracing.compiling import compile_for, zeros_for
+from .._tracing.compiling import compile_for_each, zeros_for
 from .chains import Chains
 from .kernels import statistic
+
+# Compiling is most of a small model's time, and sets the peak of a large one's memory.
+_SMALL_STATES = MiB
 
 OfState = Callable[[KernelState, list[jax.Array]], PyTree]
 """A function of a state, and of the arrays that are passed in."""
@@ -79,12 +82,12 @@ class Advance:
         self._is_warm = _upstream.runs_eagerly()
         if not _upstream.runs_eagerly():
             counters = np.zeros(len(Counters._fields), np.int32)
-            for state in states:
-                release_freed_memory()  # or the compiler's scratch for each would add up
-                compiled = compile_for(function, state, shapes, inputs, counters, donate=1)
-                self._compiled[jax.tree.structure(state)] = compiled
-            self.new_block = zeros_for(compiled, 1, shapes)
-            self.temporary_bytes = max(map(temporary_bytes, self._compiled.values()))
+            calls = [(state, shapes, inputs, counters) for state in states]
+            at_once = tree_bytes(states) < _SMALL_STATES
+            compiled = compile_for_each(function, calls, donate=1, at_once=at_once)
+            self._compiled = dict(zip(map(jax.tree.structure, states), compiled, strict=True))
+            self.new_block = zeros_for(compiled[0], 1, shapes)
+            self.temporary_bytes = max(map(temporary_bytes, compiled))
 
     def __call__(
         self,

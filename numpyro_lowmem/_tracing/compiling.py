@@ -2,13 +2,15 @@
 
 import collections
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.stages import Compiled
+from jax.stages import Compiled, Lowered
 
+from .._runtime.budget import release_freed_memory
 from .._runtime.forks import require_own_threads
 from .._runtime.hardware import default_device
 from .._runtime.types import Device, PyTree, Shape
@@ -27,11 +29,39 @@ def compile_for(
     :param donate: the position of an argument whose memory the results may take over.
     :param quick: for a function that is called only a few times, spend less on optimising it.
     """
+    settings: dict[str, Any] = {"xla_backend_optimization_level": 0} if quick else {}
+    return _lower(function, examples, donate).compile(settings)
+
+
+def compile_for_each(
+    function: Callable[..., PyTree],
+    calls: Sequence[Sequence[PyTree]],
+    *,
+    donate: int | None,
+    at_once: bool,
+) -> list[Compiled]:
+    """`compile_for` the examples of several calls.
+
+    `at_once` saves a second or so, and takes about 150 MiB more.
+    """
+    *others, last = calls
+    with ThreadPoolExecutor(thread_name_prefix="lowmem-compiler") as pool:
+        pending = []
+        for examples in others:  # NumPyro's handlers are global, so only this thread traces
+            pending.append(pool.submit(_lower(function, examples, donate).compile))
+            if not at_once:
+                wait(pending)
+                release_freed_memory()
+        compiled = compile_for(function, *last, donate=donate)
+        return [*(future.result() for future in pending), compiled]
+
+
+def _lower(
+    function: Callable[..., PyTree], examples: Sequence[PyTree], donate: int | None
+) -> Lowered:
     require_own_threads("JAX")
     # With `keep_unused`, JAX 0.12 would keep the program and its constants for ever.
-    jitted = jax.jit(function, donate_argnums=() if donate is None else donate)
-    settings: dict[str, Any] = {"xla_backend_optimization_level": 0} if quick else {}
-    return jitted.lower(*examples).compile(settings)
+    return jax.jit(function, donate_argnums=() if donate is None else donate).lower(*examples)
 
 
 def zeros_for(compiled: Compiled, position: int, shapes: list[Shape]) -> Callable[[], list[Any]]:
