@@ -181,4 +181,4 @@ class LowRankNUTS(_upstream.StockKernel):
         return {**vars(self), "_potential_of": None, "_programs": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _programs=ProgramCache())
+        self.__dict__.update(state, _programs=ProgramCache())

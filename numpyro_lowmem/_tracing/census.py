@@ -35,7 +35,7 @@ def reader_of(equation: JaxprEqn) -> Reads | None:
 def _decomposes_a_batch(equation: JaxprEqn) -> bool:
     if equation.primitive.name not in _DECOMPOSITIONS:
         return False
-    shapes = [getattr(operand.aval, "shape", ()) for operand in equation.invars]
+    shapes: list[Any] = [getattr(operand.aval, "shape", ()) for operand in equation.invars]
     work = max(map(math.prod, shapes)) * shapes[0][-1]
     return math.prod(shapes[0][:-2]) > 1 and work >= _DIVIDED_WORK
 

@@ -14,7 +14,7 @@ from numpyro.infer.autoguide import AutoDiagonalNormal
 from numpyro.infer.reparam import NeuTraReparam
 from numpyro.infer.util import initialize_model
 
-from numpyro_lowmem import LowMemMCMC, LowRankNUTS, chunked, summary
+from numpyro_lowmem import LowMemMCMC, LowRankNUTS, _upstream, chunked, summary
 from tests.support import KEY, X, Y, regression
 
 
@@ -174,14 +174,15 @@ def chance_above_one():
     ],
 )
 def test_a_start_that_cannot_work_is_explained(model, init_params, error, words, store):
-    with numpyro.validation_enabled(), pytest.raises(error, match=words):
+    with _upstream.validating(True), pytest.raises(error, match=words):
         sampled(LowRankNUTS(model), init_params=init_params, store=store)
     assert not store.exists()
 
 
 def test_an_array_that_the_model_caches_is_named_as_the_cause():
     grid = functools.cache(lambda: jnp.cos(jnp.arange(3.0)))
-    with pytest.raises(jax.errors.UnexpectedTracerError, match="Compute it outside the model"):
+    refused = pytest.raises(jax.errors.UnexpectedTracerError, match="Compute it outside the model")
+    with _upstream.validating(True), refused:
         sampled(LowRankNUTS(lambda: numpyro.sample("x", dist.Normal(grid()))))
 
 

@@ -157,7 +157,7 @@ def advances(monkeypatch):
         seen.append((held, [x.shape for x in inputs]))
         return compile_for(function, state, block, inputs, counters, **settings)
 
-    monkeypatch.setattr("numpyro_lowmem._mcmc.advance.compile_for", note)
+    monkeypatch.setattr("numpyro_lowmem._tracing.compiling.compile_for", note)
     return seen
 
 
