@@ -134,7 +134,6 @@ class LowRankNUTS(_upstream.StockKernel):
         self._potential_of = starter.potential_of
         return state
 
-    @_naming_leaks()
     def sample(
         self,
         state: LowRankState,

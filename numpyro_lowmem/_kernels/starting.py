@@ -78,10 +78,12 @@ class Starter:
         return state
 
     def _compiled(self, key: PRNGKey, given: PyTree) -> Callable[..., Started]:
-        traced = Traced.of(lambda *seeds: self._all(*seeds), key, given)
+        # A first trace finds the params. It also fills any cache of the model's with a tracer,
+        # which the second then trips over here, where `init` can name the cause.
+        jax.eval_shape(lambda *seeds: self._all(*seeds), key, given)
         if self._model is not None and self._traced_params:
             self._model = with_params(self._model, self._call, self._strategy, self._traced_params)
-            traced = Traced.of(lambda *seeds: self._all(*seeds), key, given)
+        traced = Traced.of(lambda *seeds: self._all(*seeds), key, given)
         bare = traced.without_constants()
 
         def start(constants: list[Any], *seeds: PyTree) -> Started:

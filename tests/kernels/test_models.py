@@ -181,8 +181,7 @@ def test_a_start_that_cannot_work_is_explained(model, init_params, error, words,
 
 def test_an_array_that_the_model_caches_is_named_as_the_cause():
     grid = functools.cache(lambda: jnp.cos(jnp.arange(3.0)))
-    refused = pytest.raises(jax.errors.UnexpectedTracerError, match="Compute it outside the model")
-    with _upstream.validating(True), refused:
+    with pytest.raises(jax.errors.UnexpectedTracerError, match="Compute it outside the model"):
         sampled(LowRankNUTS(lambda: numpyro.sample("x", dist.Normal(grid()))))
 
 
