@@ -13,7 +13,10 @@ from numpyro_lowmem._store.disk import DiskTable
 from numpyro_lowmem._store.location import Location
 from tests.support import Walk, walk
 
-SETTINGS = {"num_warmup": 100, "num_samples": 200, "block_size": 20, "num_chains": 2}
+# Over three calls of half a second. A turn that is within a call of warmup's end goes on to it, so
+# a shorter warmup may have no commit in it.
+WARMUP = 180
+SETTINGS = {"num_warmup": WARMUP, "num_samples": 200, "block_size": 20, "num_chains": 2}
 
 
 class SlowWalk(Walk):
@@ -60,7 +63,7 @@ def in_background(function):
 
 def kill_in_each_phase(store, workers):
     """Kill every worker while the chains are in warmup, and again while they are sampling."""
-    for least, most in ((1, 99), (120, 299)):
+    for least, most in ((1, WARMUP - 1), (WARMUP + 20, WARMUP + 199)):
         wait_until(lambda least=least, most=most: any(least <= n <= most for n in steps(store)))
         for pid in workers():
             with contextlib.suppress(ProcessLookupError):

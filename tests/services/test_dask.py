@@ -13,6 +13,7 @@ from numpyro.infer import HMC, MCMC, Predictive
 from numpyro_lowmem import BatchedPredictive, LowMemMCMC, StoreError
 from numpyro_lowmem._store import buckets
 from tests.executors.slow import (
+    WARMUP,
     in_background,
     kill_in_each_phase,
     slow_run,
@@ -83,7 +84,7 @@ def test_a_killed_client_is_started_again_beside_its_old_tasks(client, cluster, 
 
 def test_an_outage_of_thirty_seconds_is_waited_out(client, server, url):
     def outage():
-        wait_until(lambda: max(steps(url)) >= 120)
+        wait_until(lambda: max(steps(url)) >= WARMUP + 20)
         server.stop()
         time.sleep(30)
         server.start()
