@@ -33,13 +33,11 @@ class Found(NamedTuple):
     start: ParamInfo
     is_valid: dict[str, jax.Array]
     """Whether each parameter of a distribution is in its range, by the error to give if not."""
-    traced_params: list[str]
-    """The `param` and `mutable` sites whose values hold only inside this trace."""
 
 
 def find_start(key: PRNGKey, model: Model, call: Arguments, strategy: Any, given: PyTree) -> Found:
     """Where a chain starts: at the `given` latents, or else where the `strategy` puts it."""
-    start, potential_of, _, sites = initialize_model(
+    start, potential_of, *_ = initialize_model(
         key,
         model,
         init_strategy=strategy,
@@ -60,13 +58,7 @@ def find_start(key: PRNGKey, model: Model, call: Arguments, strategy: Any, given
         start = _uniform_start(key, potential, start, partial.keywords.get("radius", _RADIUS))
     with handlers.trace() as at_start:
         _upstream.constrain(potential, start.z)
-    traced = [
-        name
-        for name, site in sites.items()
-        if site["type"] in ("param", "mutable")
-        and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(site["value"]))
-    ]
-    return Found(potential_of, start, _validity(at_start), traced)
+    return Found(potential_of, start, _validity(at_start))
 
 
 def evaluated(potential: TreePotential, z: PyTree) -> ParamInfo:
@@ -92,15 +84,25 @@ def _uniform_start(
     return while_loop(lambda c: (c[0] < _ATTEMPTS) & ~are_finite(c[1]), attempt, first)[1]
 
 
-def with_params(model: Model, call: Arguments, strategy: Any, names: list[str]) -> Model:
-    """The model with fixed values at these sites. They are the same for all chains and keys."""
+def with_params(model: Model, call: Arguments, strategy: Any) -> Model:
+    """The model with fixed values for the params that it computes, the same for all chains.
 
-    def values() -> dict[str, PyTree]:
+    Otherwise the potential would hold values that exist only inside the trace of the start.
+    """
+
+    def computed() -> dict[str, PyTree]:
         seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=strategy)
         sites = handlers.trace(seeded).get_trace(*call.args, **call.kwargs)
-        return {name: sites[name]["value"] for name in names}
+        return {
+            name: site["value"]
+            for name, site in sites.items()
+            if site["type"] in ("param", "mutable")
+            and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(site["value"]))
+        }
 
-    return handlers.substitute(model, data=eqx.filter_jit(values)())
+    if not eqx.filter_eval_shape(computed):
+        return model
+    return handlers.substitute(model, data=eqx.filter_jit(computed)())
 
 
 def impossible_sites(model: Model, call: Arguments, values: dict[str, Any]) -> list[str]:

@@ -110,7 +110,6 @@ class LowRankNUTS(_upstream.StockKernel):
         """Whether `sample` works without another `init`."""
         return self._model is None or self._potential_of is not None
 
-    @_naming_leaks()
     def init(
         self,
         rng_key: PRNGKey,
@@ -120,19 +119,28 @@ class LowRankNUTS(_upstream.StockKernel):
         model_kwargs: dict[str, Any] | None = None,
     ) -> LowRankState:
         """The first state of a chain, or of a chain for each key. It is compiled, once for all."""
+        call = Arguments(model_args, model_kwargs or {})
+        return self._init_for(num_warmup, call)(rng_key, init_params)
+
+    def _init_for(self, num_warmup: int, call: Arguments) -> Callable[..., LowRankState]:
+        """`init` as a function of the key and `init_params`, which traces the model only once."""
         starter = Starter(
             model=self._model,
             potential=self._potential_fn,
-            call=Arguments(model_args, model_kwargs or {}),
+            call=call,
             strategy=self._init_strategy,
             rank=self._rank,
             num_warmup=whole_number(num_warmup, "num_warmup", least=0),
             programs=self._programs,
         )
-        given = init_params.z if isinstance(init_params, ParamInfo) else init_params
-        state = starter.start(rng_key, given)
-        self._potential_of = starter.potential_of
-        return state
+
+        @_naming_leaks()
+        def init(key: PRNGKey, given: PyTree) -> LowRankState:
+            state = starter.start(key, given.z if isinstance(given, ParamInfo) else given)
+            self._potential_of = starter.potential_of
+            return state
+
+        return init
 
     def sample(
         self,

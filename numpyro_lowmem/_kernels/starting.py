@@ -40,7 +40,7 @@ class Started(NamedTuple):
 
 
 class Starter:
-    """Starts chains of one model, with its arguments and its globals as they are now."""
+    """Starts chains of one model, with its arguments and its globals as the first finds them."""
 
     potential_of: PotentialOf
     """It is known once a chain has been started."""
@@ -58,12 +58,12 @@ class Starter:
     ) -> None:
         self._model, self._potential, self._call, self._strategy = model, potential, call, strategy
         self._rank, self._num_warmup, self._programs = rank, num_warmup, programs
-        self._traced_params: list[str] = []
+        self._run: Callable[..., Started] | None = self._all if _upstream.runs_eagerly() else None
 
     def start(self, key: PRNGKey, given: PyTree) -> LowRankState:
         """The state of a chain, or of one for each key. It raises if one cannot move."""
-        run = self._all if _upstream.runs_eagerly() else self._compiled(key, given)
-        state, is_finite, is_valid = run(key, given)
+        self._run = self._run or self._compiled(key, given)
+        state, is_finite, is_valid = self._run(key, given)
         if isinstance(is_finite, PlaceholderArray):
             return state
         if isinstance(is_finite, jax.core.Tracer):  # as under stock's `pmap`
@@ -78,11 +78,10 @@ class Starter:
         return state
 
     def _compiled(self, key: PRNGKey, given: PyTree) -> Callable[..., Started]:
-        # A first trace finds the params. It also fills any cache of the model's with a tracer,
-        # which the second then trips over here, where `init` can name the cause.
-        jax.eval_shape(lambda *seeds: self._all(*seeds), key, given)
-        if self._model is not None and self._traced_params:
-            self._model = with_params(self._model, self._call, self._strategy, self._traced_params)
+        if self._model is not None:
+            # This also fills any cache of the model's with a tracer. The start then trips over it
+            # here, where the cause can be named.
+            self._model = with_params(self._model, self._call, self._strategy)
         traced = Traced.of(lambda *seeds: self._all(*seeds), key, given)
         bare = traced.without_constants()
 
@@ -99,7 +98,7 @@ class Starter:
 
     def _one(self, key: PRNGKey, given: PyTree) -> Started:
         key, start_key, step_key = jax.random.split(key, 3)
-        self.potential_of, start, is_valid, self._traced_params = self._find(start_key, given)
+        self.potential_of, start, is_valid = self._find(start_key, given)
         potential = self.potential_of(*self._call.args, **self._call.kwargs)
         rank = rank_for(sum(x.size for x in jax.tree.leaves(start.z)), self._rank)
         state = first_state(key, step_key, potential, start, rank, self._num_warmup)
@@ -116,7 +115,7 @@ class Starter:
                 "starting values to `run` as init_params."
             )
         z = jax.tree.map(_as_float, given)
-        return Found(lambda *args, **kwargs: potential, evaluated(potential, z), {}, [])
+        return Found(lambda *args, **kwargs: potential, evaluated(potential, z), {})
 
     def _explain(self, state: LowRankState, is_finite: np.ndarray, was_given: bool) -> str:
         z, z_grad = state.z, state.z_grad

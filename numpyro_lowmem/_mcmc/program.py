@@ -31,7 +31,7 @@ from .advance import Advance, OfState
 from .fields import Fields
 from .kernels import constrains_as_stock
 from .request import Request
-from .starting import FirstState, first_state, with_data_placed
+from .starting import FirstState, Init, first_state, init_of, with_data_placed
 from .warming import Warming, without_buffers
 
 # With a callback, the default block is small enough for it to be called about this often.
@@ -63,7 +63,8 @@ class Program:
             request.chains,
         )
         self._starting = request = with_data_placed(request)
-        given, self._common = first or first_state(request, 0)
+        self._init: Init | None = init_of(request)
+        given, self._common = first or first_state(request, 0, self._init)
         self.warming = Warming.of(request, given)
         self.given_state = given = without_buffers(given)
         """The first lane's, before it has been given the dtypes that a step gives it."""
@@ -147,7 +148,7 @@ class Program:
         if not lane and not self.warming.steps:
             return self.state
         release_freed_memory()
-        state = first_state(self._starting, lane).state
+        state = first_state(self._starting, lane, self._init).state
         return state if self.warming.steps else self.conform(without_buffers(state))
 
     def restore(self, commit: Commit) -> KernelState:
@@ -232,6 +233,7 @@ class Program:
         `init` holds a passing copy of the data, the compiler its own scratch, and `inputs` a
         lasting copy. In this order, no two of them are held at once.
         """
+        self._init = None
         release_freed_memory()
         watch.end_setup(self.state)
         with watch.measuring("compiling"):

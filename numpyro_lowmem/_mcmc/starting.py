@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +15,9 @@ from .._tracing import lifting
 from .._tracing.eager import InStep
 from .kernels import Kernel, forget_earlier_init, twin
 from .request import Request
+
+Init = Callable[[PRNGKey, PyTree], KernelState]
+"""From a lane's key and `init_params` to its first state."""
 
 
 class FirstState(NamedTuple):
@@ -35,24 +40,33 @@ def with_data_placed(request: Request) -> Request:
     return dataclasses.replace(request, call=lifting.put_large(request.call, request.lifted_bytes))
 
 
-def first_state(request: Request, lane: int) -> FirstState:
+def init_of(request: Request) -> Init:
+    """The kernel's `init` for one lane after another. It may hold copies of the data."""
+    kernel = request.kernel
+    if isinstance(kernel, LowRankNUTS) and type(kernel).init is LowRankNUTS.init:
+        return kernel._init_for(request.num_warmup, request.call)
+    return functools.partial(_init, request, kernel)
+
+
+def first_state(request: Request, lane: int, init: Init | None = None) -> FirstState:
     """The lane's part of `post_warmup_state`, or else what the kernel's `init` gives it."""
+    init = init or init_of(request)
     if request.warm_state is None:
-        return _initialise(request, lane)
+        return _initialise(request, lane, init)
     if lane == 0 and not _upstream.is_initialised(request.kernel):
-        _initialise(request, lane)
+        _initialise(request, lane, init)
     return FirstState(request.chains.of_lane(request.warm_state, lane))
 
 
-def _initialise(request: Request, lane: int) -> FirstState:
+def _initialise(request: Request, lane: int, init: Init) -> FirstState:
     chains, kernel = request.chains, request.kernel
     seeds = chains.of_lane((request.rng_key, request.init_params), lane)
     if lane == 0:
         forget_earlier_init(kernel)
     if chains.transform is None:
-        return FirstState(_init(request, kernel, *seeds))
+        return FirstState(init(*seeds))
     if isinstance(kernel, LowRankNUTS):  # it starts a batch of chains itself
-        return _with_counters_common(_init(request, kernel, *seeds))
+        return _with_counters_common(init(*seeds))
     # Only `init` under the transform gives stock's first states to the last bit, but it leaves
     # tracers in the kernel. So a twin does that, and the kernel gets an eager one.
     mapped_kernel = twin(kernel)
@@ -66,7 +80,7 @@ def _initialise(request: Request, lane: int) -> FirstState:
         return state
 
     states = chains.map(init_chain, seeds)
-    _init(request, kernel, *chains.of_chain(seeds))
+    init(*chains.of_chain(seeds))
     return FirstState(states, tuple(common))
 
 

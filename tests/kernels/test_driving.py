@@ -54,6 +54,28 @@ def test_both_drivers_give_the_same_draws(method):
     assert len(set(first.tolist()) - set(second.tolist())) > 10
 
 
+def test_more_chains_do_not_run_the_model_more_often():
+    # NumPyro checks a constant covariance in every run, which can take seconds.
+    def runs(chains):
+        calls = []
+        kernel = LowRankNUTS(lambda: (calls.append(None), wide(2)), rank=0)
+        make(num_chains=chains, kernel=kernel).run(KEY)
+        return len(calls)
+
+    assert runs(2) == runs(4) <= 10
+
+
+def test_a_subclass_starts_each_chain_with_its_own_init():
+    class Late(LowRankNUTS):
+        def init(self, *args, **kwargs):
+            state = super().init(*args, **kwargs)
+            return state._replace(i=state.i + 1000)
+
+    mcmc = make(kernel=Late(wide), num_warmup=0)
+    mcmc.run(KEY, 2)
+    assert mcmc.last_state.i.tolist() == [1000 + mcmc.num_samples] * 2
+
+
 def test_the_start_is_compiled_once_and_a_second_run_compiles_nothing(compilations):
     mcmc = make(num_chains=3, kernel=LowRankNUTS(regression, max_tree_depth=5))
     mcmc.run(KEY, X, Y)
