@@ -10,7 +10,7 @@ from .integrator import Point
 
 # A window has as many rows as make this many numbers, within these bounds. More rows pay most on
 # hierarchical models, whose correlations change from draw to draw.
-_NUMBERS, _FEWEST_ROWS, _MOST_ROWS = 2**19, 32, 128
+_NUMBERS, _FEWEST_ROWS, _MOST_ROWS = 2**19, 24, 128
 _ROWS_PER_DIRECTION = 2
 # The draws from this first share of the steps so far may be from before the chain had arrived.
 _STALE_SHARE = 0.3

@@ -13,6 +13,7 @@ from .._job.job import Job
 from .._runtime.budget import release_freed_memory
 from .._runtime.devices import uses_x64
 from .._runtime.forecast import tree_bytes
+from .._runtime.sizes import MiB
 from .advance import Advance, Counters
 from .lane import Lane
 from .program import Program
@@ -124,8 +125,14 @@ class Turns:
             if lane.step == stop or late or self._halted:
                 break
         count = schedule.draws_at(lane.step) - first_draw
+        # Writing copies warmup's buffers twice, so it takes the place of a call in memory.
+        is_heavy = lane.step < self._warming.steps and self._buffer_bytes > MiB
+        if is_heavy:
+            release_freed_memory()
         with self._watch.measuring("waiting_on_store", shared=True):
             written = self._hand_over(lane, count, block, self._is_commit_due(lane))
+            if is_heavy:
+                written.result()
         self._blocks.give(block, written)
         release_freed_memory()
 
