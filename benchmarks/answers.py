@@ -3,23 +3,24 @@
 Each sampler runs until its draws so far are enough. The clock stops while they are judged.
 """
 
+import functools
 import importlib.util
 import math
-import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .child import use_devices
 from .efficiency import SEEDS, load
 from .harness import Session
 from .reference import files_of
 
 _MOST_DRAWS, _BLOCK = 20_000, 50
 # A peer is given up on after so many times our time. Our ratio to it is then only a bound.
-_PATIENCE = 5
+_PATIENCE = 3
 
 
 class Judge:
@@ -71,6 +72,22 @@ def job(folder: Path, source: str, sampler: str, seed: int, **until: float) -> I
     yield judge.report
 
 
+def on_devices(folder: Path, source: str, sampler: str, seed: int, draws: int) -> Iterator[Any]:
+    """Stock's own `MCMC` at its quickest: a device for each chain, no bar, and no draw too many."""
+    use_devices(4)
+    import jax
+    from numpyro.infer import MCMC
+
+    from . import samplers
+
+    (model, data), (kernel, warmup) = load(source), samplers.KERNELS[sampler]
+    size = {"num_warmup": warmup, "num_samples": draws, "num_chains": samplers.CHAINS}
+    yield
+    mcmc = MCMC(kernel(model), progress_bar=False, **size)
+    mcmc.run(jax.random.key(seed), **data)
+    jax.block_until_ready(mcmc.get_samples())
+
+
 def _as_numpy(progress: Any) -> dict[str, np.ndarray]:
     return {name: np.asarray(x) for name, x in progress.get_samples(group_by_chain=True).items()}
 
@@ -95,29 +112,56 @@ def _watch_nutpie(running: Any, latents: list[str], judge: Judge) -> None:
     judge.report["untimed_s"] += judge.seconds - before
 
 
+class Answer(NamedTuple):
+    """One run. They sort from the best to the worst."""
+
+    shortfall: float
+    """Of the ESS. If there is one, the seconds are only a bound."""
+    seconds: float
+    sampler: str
+    seed: int
+    draws: int
+
+
+def _median(session: Session, model: str, sampler: str, goal: int, **settings: Any) -> Answer:
+    """Over the seeds. Once most have fallen short, the rest cannot change that."""
+    answers: list[Answer] = []
+    for seed in SEEDS:
+        own = {f"{model}, {sampler}, seed {seed}": {"sampler": sampler, "seed": seed}}
+        (run,) = session.measure("answers:job", own, repeats=1, goal=goal, **settings).values()
+        shortfall = max(goal - run.extra["ess"], 0)
+        answers.append(Answer(shortfall, run.wall, sampler, seed, run.extra["draws"]))
+        if sum(answer.shortfall > 0 for answer in answers) > len(SEEDS) / 2:
+            break
+    median = sorted(answers)[len(SEEDS) // 2]
+    unfinished = ", and not yet there" if median.shortfall else ""
+    session.judge(f"{model}, {sampler}: seconds{unfinished}", median.seconds)
+    return median
+
+
+def _compare(session: Session, model: str, source: str) -> None:
+    median = functools.partial(_median, session, model, goal=session.size(1000, 50), source=source)
+    ours = median("ours", limit=math.inf)
+    assert not ours.shortfall, f"LowRankNUTS did not converge on {model}"
+
+    def best(*samplers: str) -> Answer:
+        return min(median(sampler, limit=_PATIENCE * ours.seconds) for sampler in samplers)
+
+    def judge(rival: str, answer: Answer, target: float) -> None:
+        bound = ", at most" if answer.shortfall else ""
+        session.judge(f"{model}: time / {rival}{bound}", ours.seconds / answer.seconds, target)
+
+    stock = best("stock", "stock, dense")
+    judge("stock's best, under LowMemMCMC", stock, 0.5)
+    same = {"sampler": stock.sampler, "seed": stock.seed, "draws": max(stock.draws, 1)}
+    own = {f"{model}, {stock.sampler}, on devices": same}
+    (run,) = session.measure("answers:on_devices", own, repeats=1, source=source).values()
+    judge("stock's best, on a device for each chain", stock._replace(seconds=run.wall), 0.5)
+    if importlib.util.find_spec("nutpie"):
+        judge("nutpie's best", best("nutpie", "nutpie, low rank"), 1)
+
+
 def suite(session: Session) -> None:
     sources = files_of("diamonds", "radon") | ({} if session.quick else {"spectrum": "spectrum"})
-    rivals = {"stock's best": (("stock", "stock, dense"), 0.5)}
-    if importlib.util.find_spec("nutpie"):
-        rivals["nutpie's best"] = ("nutpie", "nutpie, low rank"), 1
-    goal = session.size(1000, 50)
-
-    def seconds(model: str, sampler: str, limit: float) -> tuple[float, bool]:
-        """The median over the seeds, and whether that run reached the goal."""
-        contenders = {f"{model}, {sampler}, seed {seed}": {"seed": seed} for seed in SEEDS}
-        settings = {"source": sources[model], "sampler": sampler, "goal": goal, "limit": limit}
-        results = session.measure("answers:job", contenders, repeats=1, **settings).values()
-        wall, reached = statistics.median_low((r.wall, r.extra["ess"] >= goal) for r in results)
-        session.judge(
-            f"{model}, {sampler}: seconds{'' if reached else ', and not yet there'}", wall
-        )
-        return wall, reached
-
-    for model in sources:
-        ours, reached = seconds(model, "ours", math.inf)
-        assert reached, f"LowRankNUTS did not converge on {model}"
-        for rival, (samplers, target) in rivals.items():
-            best, reached = min(seconds(model, name, _PATIENCE * ours) for name in samplers)
-            session.judge(
-                f"{model}: time / {rival}{'' if reached else ', at most'}", ours / best, target
-            )
+    for model, source in sources.items():
+        _compare(session, model, source)

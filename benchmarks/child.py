@@ -23,10 +23,10 @@ def peak_rss() -> float:
     return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
-def use_two_devices() -> None:
+def use_devices(count: int) -> None:
     """Call it before JAX starts."""
     flags = os.environ.get("XLA_FLAGS", "")
-    os.environ["XLA_FLAGS"] = f"{flags} --xla_force_host_platform_device_count=2"
+    os.environ["XLA_FLAGS"] = f"{flags} --xla_force_host_platform_device_count={count}"
 
 
 def main(job: str, folder: str, settings: str) -> None:

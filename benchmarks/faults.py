@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .child import use_two_devices
+from .child import use_devices
 from .harness import Session
 
 METHODS = ("sequential", "vectorized", "parallel")
@@ -159,7 +159,7 @@ def job(folder: Path, method: str, low_rank: bool, kills: int) -> Iterator[Any]:
     # Hundreds of processes compile the same few programs.
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "compiled")
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-    use_two_devices()
+    use_devices(2)
     yield
     places = campaign(folder, Setup(method, low_rank), kills, METHODS.index(method))
     yield dict(sorted(places.items()))

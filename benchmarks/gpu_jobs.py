@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 from . import speed
-from .child import use_two_devices
+from .child import use_devices
 from .harness import MiB
 
 
@@ -35,7 +35,7 @@ def in_pool(
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(min(pool / gpu_bytes, 0.9))
         os.environ["JAX_PLATFORMS"] = "cuda,cpu" if is_default else "cpu,cuda"
     else:
-        use_two_devices()
+        use_devices(2)
     from numpyro_lowmem._runtime.hardware import is_out_of_memory
     from tools.stand_in import accelerator, bytes_on, standing_in
 

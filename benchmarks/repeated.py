@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from .child import use_two_devices
+from .child import use_devices
 from .harness import MiB, Session
 
 SETTLED = 10
@@ -78,7 +78,7 @@ def resident() -> float:
 
 def many_fits(folder: Path, way: str, fits: int) -> Iterator[Any]:
     """Each data set has 4 MiB. A new object with a store, and one reused object, take turns."""
-    use_two_devices()
+    use_devices(2)
     import jax
 
     process, store, seen = psutil.Process(), folder / "run.zarr", []
