@@ -38,12 +38,14 @@ _FRESH_STEP = 0.5
 # Errors in the energy of up to so many times its rounding are not held against the step size.
 # Far from the posterior they would shrink it to nothing.
 _EARLY_ROUNDING, _LATE_ROUNDING = 32, 1
+# A step is not lengthened beyond this for a latent that rounding holds still.
 _NEVER_TOO_SHORT = 0.1
 # After the early phase the search moves this much slower.
 _LATE_GAIN = 1 / 3
-# An error of this size is a near divergence. Each one after this share of warmup raises the target,
-# but its distance from 1 keeps this much.
-_NEAR_DIVERGENCE, _WATCHED_FROM, _LEAST_DISTANCE = 10.0, 0.4, 0.3
+# Each near divergence after this share of warmup raises the target, but its distance from 1 keeps
+# this much.
+_WATCHED_FROM, _LEAST_DISTANCE = 0.4, 0.3
+_NEAR_DIVERGENCE, _FEW_LATENTS = 10.0, 64
 
 
 @stable
@@ -110,7 +112,7 @@ class Stage(NamedTuple):
     def score(self, start: Point, excess: jax.Array) -> jax.Array:
         """How good a leapfrog step was. A fall in energy is welcome early, and an error later."""
         allowed = jnp.where(self.is_early, _EARLY_ROUNDING, _LATE_ROUNDING)
-        rounding = allowed * jnp.finfo(start.potential.dtype).eps * jnp.abs(start.potential)
+        rounding = allowed * _rounding(start)
         chance = acceptance(jnp.where(self.is_early, excess, jnp.abs(excess)) - rounding)
         return jnp.where(self.is_early, chance, 2 * chance / (1 + chance))
 
@@ -177,12 +179,27 @@ def _is_lost_in_rounding(tuning: Tuning, position: jax.Array) -> jax.Array:
     return tuning.step_size < jnp.minimum(least, _NEVER_TOO_SHORT)
 
 
+def _rounding(point: Point) -> jax.Array:
+    return jnp.finfo(point.potential.dtype).eps * jnp.abs(point.potential)
+
+
+def _is_near_divergence(made: Transition, target: float) -> jax.Array:
+    """With few latents the error in the energy has a long tail, even for a Gaussian.
+
+    With many it is nearly normal, and its width goes with the target's distance from 1. A smaller
+    error then counts, as the few latents that have a narrow corner hardly move the mean.
+    """
+    factor = 1 if made.point.position.size <= _FEW_LATENTS else 1 - target
+    least = jnp.maximum(factor * _NEAR_DIVERGENCE, _EARLY_ROUNDING * _rounding(made.point))
+    return made.effort.worst > least
+
+
 def _tune_step_size(
     warmup: Warmup, stage: Stage, made: Transition, target: float, is_too_short: jax.Array
 ) -> Warmup:
     """A mean acceptance at the target hides a narrow corner, which near divergences give away."""
     effort, is_watched = made.effort, stage.step >= _WATCHED_FROM * stage.length
-    near = warmup.near_divergences + (is_watched & (effort.worst > _NEAR_DIVERGENCE))
+    near = warmup.near_divergences + (is_watched & _is_near_divergence(made, target))
     distance = (1 - target) * (_LEAST_DISTANCE + (1 - _LEAST_DISTANCE) / (1 + near))
     score = jnp.where(is_too_short, 1, effort.score / effort.steps)
     shortfall = 1 - distance - score.astype(near.dtype)
