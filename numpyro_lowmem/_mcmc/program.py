@@ -116,7 +116,7 @@ class Program:
 
         def draw(state: KernelState, arguments: list[jax.Array]) -> PyTree:
             postprocess = _postprocess(request, join(arguments), misconstrained)
-            return fields.draw(without_buffers(state), postprocess, batch)
+            return fields.draw(state, postprocess, batch)
 
         return draw
 
@@ -317,7 +317,7 @@ class Program:
         ]
         return Advance(
             step=step,
-            draw=lambda state, inputs: selection.pick(draw(state, inputs)),
+            draw=lambda state, inputs: selection.pick(draw(without_buffers(state), inputs)),
             schema=selection.schema,
             chains=self.request.chains,
             thinning=self.request.schedule.thinning,
