@@ -16,7 +16,7 @@ from .._runtime.pacing import Pace
 from .._runtime.sizes import MiB
 from .._runtime.types import KernelState, PyTree, Shape
 from .._store.schema import Schema
-from .._tracing.compiling import compile_for_each, zeros_for
+from .._tracing.compiling import AT_ONCE_BYTES, compile_for_each, zeros_for
 from .chains import Chains
 from .kernels import statistic
 
@@ -71,7 +71,7 @@ class Advance:
     ) -> None:
         """`inputs`, and a state of each structure that a lane has, are examples and not kept."""
         self.rows, self.warming_key = rows, warming_key
-        self.temporary_bytes, self.overhead = 0, 0.0
+        self.temporary_bytes, self.extra_compile_bytes, self.overhead = 0, 0, 0.0
         front = (rows,) if chains.width == 1 else (chains.width, rows)
         shapes = [jax.ShapeDtypeStruct((*front, *f.shape), f.dtype) for f in schema.fields]
         function = _advance_function(step, draw, chains, thinning, common)
@@ -84,6 +84,7 @@ class Advance:
             counters = np.zeros(len(Counters._fields), np.int32)
             calls = [(state, shapes, inputs, counters) for state in states]
             at_once = tree_bytes(states) < _SMALL_STATES
+            self.extra_compile_bytes = at_once * (len(states) - 1) * AT_ONCE_BYTES
             compiled = compile_for_each(function, calls, donate=1, at_once=at_once)
             self._compiled = dict(zip(map(jax.tree.structure, states), compiled, strict=True))
             self.new_block = zeros_for(compiled[0], 1, shapes)

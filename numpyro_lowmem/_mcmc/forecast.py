@@ -158,7 +158,8 @@ def _of_program(program: Program, output: Output, start: _Start | None = None) -
     chains, rows = program.request.chains, program.rows(output, output.placement.block_size)
     advisor = _advisor(program.request, program.state)
     with compiling_step(program.step.jaxpr, advisor, program.device, program.state_bytes):
-        temporary = program.compile(rows).temporary_bytes
+        advance = program.compile(rows)
+    temporary = advance.temporary_bytes
     threads, _ = program.threads(output, temporary)
     data = program.data_bytes
     # Each lane has a state, each call makes another, and `last_state` stacks them all at the end.
@@ -185,7 +186,7 @@ def _of_program(program: Program, output: Output, start: _Start | None = None) -
     found = Forecast(
         held_bytes=held,
         step_bytes=on_host,
-        compile_bytes=compiling,
+        compile_bytes=compiling + advance.extra_compile_bytes,
         device_bytes=max(data + threads * temporary + divided // share, starting),
         stock_peak_bytes=max(stock, starting) + compiling,
         **outlook,
@@ -197,7 +198,7 @@ def _of_program(program: Program, output: Output, start: _Start | None = None) -
         remedy = _of_large_start(advisor, start.largest, *sizes)
     else:
         remedy = advisor.of_step(footprint([program.step.jaxpr]).largest, *sizes)
-    room = available_memory() - found.step_bytes - compiling
+    room = available_memory() - found.step_bytes - found.compile_bytes
     if found.held_bytes > room > 2 * output.least_budget:
         found = dataclasses.replace(found, memory_budget=room // 2)
         remedy = f"Pass memory_budget={room // 2}, and store= to keep the draws."

@@ -13,9 +13,13 @@ from jax.stages import Compiled, Lowered
 from .._runtime.budget import release_freed_memory
 from .._runtime.forks import require_own_threads
 from .._runtime.hardware import default_device
+from .._runtime.sizes import MiB
 from .._runtime.types import Device, PyTree, Shape
 
 Program = TypeVar("Program")
+
+AT_ONCE_BYTES = 150 * MiB
+"""About what a second compilation takes beside the first."""
 
 
 def compile_for(
@@ -42,7 +46,7 @@ def compile_for_each(
 ) -> list[Compiled]:
     """`compile_for` the examples of several calls.
 
-    `at_once` saves a second or so, and takes about 150 MiB more.
+    `at_once` saves a second or so, and takes `AT_ONCE_BYTES` more.
     """
     *others, last = calls
     with ThreadPoolExecutor(thread_name_prefix="lowmem-compiler") as pool:

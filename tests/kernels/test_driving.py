@@ -175,7 +175,9 @@ def test_a_forecast_counts_the_window_and_names_the_rank():
         return make(kernel=LowRankNUTS(wide, rank=rank, max_tree_depth=2)).forecast(latents)
 
     vectors = (forecast(8).step_bytes - forecast(0).step_bytes) / (4 * 100_000)
-    assert 3 * 72 < vectors < 8 * 72
+    assert 3 * 56 < vectors < 8 * 56  # the directions, and a window of 24 draws and gradients
+    # A small model's two loops are compiled at once.
+    assert forecast(0, 10).compile_bytes > forecast(0).compile_bytes + 100 * 2**20
     hopeless = forecast(5000, 10_000_000)
     assert not hopeless.fits and "pass a lower rank" in str(hopeless)
 
