@@ -102,15 +102,15 @@ def correlated(session: Session) -> None:
 def cohort(session: Session, depth: int = 2) -> None:
     """As in the `storing` suite, unless a `depth` is given."""
     size = {"workload": "cohort", "depth": depth, **cohort_size(session)}
-    contenders = {"ours": _OURS, "ours, rank 0": {**_OURS, "low_rank": {"rank": 0}}}
+    contenders = {"ours": _OURS, "ours, rank 8": {**_OURS, "low_rank": {"rank": 8}}}
     results = session.measure("sampling:sample", contenders, **size)
     nutpie = {name: peer for name, peer in peers.installed().items() if name == "nutpie"}
     for peer in session.measure("peers:sample", nutpie, **size).values():
         for name, ours in results.items():
             rates = [r.extra["median_ess"] / r.wall for r in (ours, peer)]
-            what = f"cohort at depth {depth}, {name}"
-            session.judge(f"{what}: median ESS a second / nutpie's", rates[0] / rates[1], None, 1)
-            session.judge(f"{what}: peak / nutpie's", ours.peak / peer.peak, 1)
+            what, target = f"cohort at depth {depth}, {name}", 1 if name == "ours" else None
+            session.judge(f"{what}: median ESS/s / nutpie's", rates[0] / rates[1], at_least=target)
+            session.judge(f"{what}: peak / nutpie's", ours.peak / peer.peak, target)
 
 
 def schools(session: Session) -> None:

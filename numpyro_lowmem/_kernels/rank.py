@@ -3,8 +3,9 @@
 from .fisher import WHOLE_SPACE
 
 # The most latents for each rank. Each direction adds four passes over the latents to a leapfrog
-# step. Beyond the last, the window and the fit would take over 100 MB a chain.
-_RANKS = {4096: 16, 131_072: 8}
+# step. Beyond the last, the window has so few rows that its noise costs a hierarchical model more
+# than the directions give.
+_RANKS = {4096: 16, 16_384: 8}
 
 
 def rank_for(latents: int, asked: int | None) -> int:

@@ -139,6 +139,6 @@ def test_a_search_that_ends_in_failures_keeps_a_step_near_its_last():
 
 
 def test_the_default_rank_follows_from_the_latents():
-    ranks = {1: 1, 64: 64, 65: 16, 777: 16, 100_000: 8, 1_000_000: 0}
+    ranks = {1: 1, 64: 64, 65: 16, 777: 16, 10_000: 8, 40_000: 0}
     assert {latents: rank_for(latents, None) for latents in ranks} == ranks
     assert [rank_for(5, asked) for asked in (0, 3, 99)] == [0, 3, 5]
