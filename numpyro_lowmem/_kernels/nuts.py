@@ -122,7 +122,7 @@ class LowRankNUTS(_upstream.StockKernel):
         call = Arguments(model_args, model_kwargs or {})
         return self._init_for(num_warmup, call)(rng_key, init_params)
 
-    def _init_for(self, num_warmup: int, call: Arguments) -> Callable[..., LowRankState]:
+    def _init_for(self, num_warmup: int, call: Arguments) -> Callable[[PRNGKey, PyTree], Any]:
         """`init` as a function of the key and `init_params`, which traces the model only once."""
         starter = Starter(
             model=self._model,

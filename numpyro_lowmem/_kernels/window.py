@@ -10,7 +10,9 @@ from .integrator import Point
 
 # A window has as many rows as make this many numbers, within these bounds. More rows pay most on
 # hierarchical models, whose correlations change from draw to draw.
-_NUMBERS, _FEWEST_ROWS, _MOST_ROWS = 2**19, 24, 128
+_NUMBERS, _FEWEST_ROWS, _MOST_ROWS = 2**19, 32, 128
+# Beyond so many latents memory comes first, though a hierarchical model may mix half as fast.
+_MANY_LATENTS, _ROWS_FOR_MANY = 2**16, 24
 _ROWS_PER_DIRECTION = 2
 # The draws from this first share of the steps so far may be from before the chain had arrived.
 _STALE_SHARE = 0.3
@@ -47,6 +49,7 @@ class Window(NamedTuple):
     @classmethod
     def empty(cls, position: jax.Array, rank: int, num_warmup: int) -> "Window":
         rows = min(max(_NUMBERS // position.size, _FEWEST_ROWS), _MOST_ROWS)
+        rows = _ROWS_FOR_MANY if position.size > _MANY_LATENTS else rows
         rows = max(min(max(rows, _ROWS_PER_DIRECTION * rank), num_warmup), rank)
         zeros = jnp.zeros((rows, position.size), position.dtype)
         return cls(zeros, zeros, jnp.full(rows, -1, jnp.int32))
