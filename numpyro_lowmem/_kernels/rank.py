@@ -3,8 +3,8 @@
 from .fisher import WHOLE_SPACE
 
 # The most latents for each rank. Each direction adds four passes over the latents to a leapfrog
-# step. Beyond the last, the window has so few rows that its noise costs a hierarchical model more
-# than the directions give.
+# step. Beyond the last, the window is at its fewest rows and grows with the latents, and a
+# hierarchical model was quicker without directions.
 _RANKS = {4096: 16, 16_384: 8}
 
 
