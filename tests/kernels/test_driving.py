@@ -7,6 +7,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
@@ -47,9 +48,12 @@ def wide(latents):
 )
 def test_both_drivers_give_the_same_draws(method):
     ours, stock = run(chain_method=method), run(MCMC, chain_method=method)
-    assert_same_run(ours, stock)
-    assert stock.last_state.warmup is not None
-    assert_identical(ours.last_state, stock.last_state._replace(warmup=None))
+    assert stock.last_state.warmup is not None and ours.last_state.warmup is None
+    assert_identical(ours.last_state.adapt_state, stock.last_state.adapt_state)
+    assert_identical(ours.last_state.rng_key, stock.last_state.rng_key)
+    # Stock samples with warmup's buffers. That is another program, and XLA may round it otherwise.
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5, strict=True)
+    jax.tree.map(close, *((x.get_samples(True), x.get_extra_fields(True)) for x in (ours, stock)))
     first, second = ours.get_samples(True)["sigma"]
     assert len(set(first.tolist()) - set(second.tolist())) > 10
 
