@@ -42,6 +42,8 @@ _INNER = {
     "Chunked": "_chunked.model",
     "Commit": "_store.protocol",
     "ComputedSource": "_results.computed",
+    "DamageError": "_store.errors",
+    "DeniedError": "_store.errors",
     "DiskSource": "_store.disk",
     "DiskTable": "_store.disk",
     "Draws": "_store.reading",

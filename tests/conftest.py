@@ -37,6 +37,20 @@ def store(tmp_path):
 
 
 @pytest.fixture
+def dummy_credentials(monkeypatch):
+    """With an endpoint on loopback, at which nothing listens."""
+    monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
+    for name, value in {
+        "AWS_ENDPOINT_URL": "http://127.0.0.1:2",
+        "AWS_REGION": "us-east-1",
+        "AWS_ACCESS_KEY_ID": "dummy-access-key",
+        "AWS_SECRET_ACCESS_KEY": "dummy-secret-key",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
 def compilations():
     """The names of the functions that XLA compiles during the test."""
     names = []

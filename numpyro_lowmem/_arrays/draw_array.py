@@ -12,8 +12,9 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .._pickles import stable
-from .._runtime.budget import Budget, require_memory
+from .._runtime.budget import Budget
 from .._runtime.devices import to_host
+from .._runtime.memory import require_memory
 from .._runtime.messages import say
 from .._runtime.options import current_options
 from .._runtime.sizes import Bytes, MiB, format_bytes

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .._runtime.budget import require_memory
+from .._runtime.memory import require_memory
 from .._runtime.sizes import MiB
 from .ahead import read_ahead
 from .tiles import Region, Source, by_element, extent, tile_shape, tiles, within

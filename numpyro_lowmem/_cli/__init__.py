@@ -53,6 +53,11 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--lazy", action="store_const", const=True, help="arithmetic on draws loads nothing"
     )
+    run.add_argument(
+        "--check-memory",
+        action=argparse.BooleanOptionalAction,
+        help="whether what seems not to fit the memory is refused; it is by default",
+    )
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
     # One argument for both, or argparse would take a "--" out of the script's own.
     run.add_argument(

@@ -6,11 +6,12 @@ from typing import Any
 from .._results.run import open_run
 from .._runtime.messages import plain
 from .._runtime.sizes import format_bytes
-from .._store.catalog import FORMAT_VERSION, Catalog, segments
+from .._store.addresses import StorePath
+from .._store.catalog import Catalog, segments
 from .._store.claim import has_writer
 from .._store.disk import DiskTable
-from .._store.errors import StoreError
-from .._store.location import Location, StorePath
+from .._store.errors import DamageError
+from .._store.location import Location
 from .._store.manifest import read_manifest
 from .._store.verify import damaged_files, damaged_records
 
@@ -25,7 +26,7 @@ def store_report(path: StorePath, verify: bool = False) -> dict[str, Any]:
         for name in Catalog.require(location).tables:
             try:
                 table = DiskTable(location, name)
-            except StoreError:
+            except DamageError:
                 if not verify:
                     raise
                 lost = damaged_records(location, name, read_manifest(location, name).layout)
@@ -35,7 +36,7 @@ def store_report(path: StorePath, verify: bool = False) -> dict[str, Any]:
             damaged += [f"{location}/{key}".removeprefix(f"{root}/") for key in lost]
     return {
         "path": str(root),
-        "format_version": FORMAT_VERSION,
+        "format_version": max(Catalog.require(place).version for place in segments(root)),
         "complete": not damaged and all(t["complete"] for t in tables) and _ends_in_draws(tables),
         "being_written": has_writer(root),
         # A listing of a bucket has no sizes, so there it is the draws' own.

@@ -20,7 +20,9 @@ from .. import _upstream
 from .._pickles import stable
 from .._runtime.devices import uses_x64
 from .._runtime.hardware import computing_on
+from .._runtime.memory import checks_memory
 from .._runtime.messages import say
+from .._runtime.options import Options, layered
 from .payload import Work
 from .sharing import own_accelerator, say_what_the_client_holds, take_memory_as_needed
 
@@ -64,7 +66,7 @@ class Workers:
 
     def __init__(self, executor: Any, payload: bytes) -> None:
         self._executor, self._is_dask = executor, _is_dask(executor)
-        self._id, self._settings = uuid.uuid4().hex, _JaxSettings.here()
+        self._id, self._settings = uuid.uuid4().hex, _ClientSettings.here()
         self._payload = payload
         self._pool = executor.get_executor(pure=False) if self._is_dask else executor
         self._shared: Any = None
@@ -230,22 +232,29 @@ def _is_dask(executor: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class _JaxSettings:
-    """The client's settings that decide a draw. A worker takes them for the task's thread alone."""
+class _ClientSettings:
+    """Those that decide a draw or a refusal. A worker takes them for the task's thread alone."""
 
     x64: bool
     prng_impl: str
     partitionable: bool
     matmul_precision: str | None
     validation: bool
+    check_memory: bool
     client: tuple[str, int]
 
     @classmethod
-    def here(cls) -> "_JaxSettings":
+    def here(cls) -> "_ClientSettings":
         names = ("default_prng_impl", "threefry_partitionable", "default_matmul_precision")
         prng, partitionable, precision = (getattr(jax.config, f"jax_{name}") for name in names)
         return cls(
-            uses_x64(), prng, partitionable, precision, _upstream.validates(), _process_name()
+            x64=uses_x64(),
+            prng_impl=prng,
+            partitionable=partitionable,
+            matmul_precision=precision,
+            validation=_upstream.validates(),
+            check_memory=checks_memory(),
+            client=_process_name(),
         )
 
     @contextlib.contextmanager
@@ -255,6 +264,7 @@ class _JaxSettings:
             jax.default_prng_impl(self.prng_impl),
             jax.threefry_partitionable(self.partitionable),
             jax.default_matmul_precision(self.matmul_precision),
+            layered(Options(check_memory=self.check_memory)),
         ):
             yield
 
@@ -275,7 +285,7 @@ def tracing_turn() -> Iterator[None]:
         yield
 
 
-def _serve(call: str, settings: _JaxSettings, payload: bytes | None, task: Task) -> Any:
+def _serve(call: str, settings: _ClientSettings, payload: bytes | None, task: Task) -> Any:
     def prepared() -> Any:
         with tracing_turn():
             if call not in _prepared:

@@ -15,8 +15,9 @@ from .._runtime.devices import to_host
 from .._runtime.options import current_options
 from .._runtime.sizes import Bytes, whole_number
 from .._runtime.types import PyTree
+from .._store.addresses import Address, StorePath
 from .._store.disk import DiskTable
-from .._store.location import Address, Location, StorePath
+from .._store.location import Location
 from .._store.protocol import Readable
 from .._store.reading import Draws, to_numpy
 from .._store.target import IfExists, Target, mismatch

@@ -6,12 +6,12 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from .._runtime.budget import Budget, available_memory
+from .._runtime.budget import Budget
 from .._runtime.forecast import SiteForecast
+from .._runtime.memory import UNLESS_WRONG, available_memory, checks_memory
 from .._runtime.options import current_options
 from .._runtime.sizes import format_bytes
 from .._runtime.types import Json
-from .._store.arrays import SMALL_FILE, SMALL_OBJECT
 from .._store.errors import NoRoomError
 from .._store.manifest import Manifest
 from .._store.protocol import Layout
@@ -97,16 +97,17 @@ class Output:
 
     def manifest(self, info: Json) -> Manifest:
         """The manifest of its table in a store."""
-        small = SMALL_OBJECT if self.target.is_bucket else SMALL_FILE
-        return Manifest.plan(self.schema, self.layout, info, 0 if self.shares_lanes else small)
+        in_bucket = self.target.is_bucket
+        return Manifest.plan(self.schema, self.layout, info, in_bucket, self.shares_lanes)
 
     def require_budget(self) -> None:
-        if self.budget.nbytes < self.least_budget:
+        is_guess = not self.budget.is_given  # a share of what seems to be free
+        if self.budget.nbytes < self.least_budget and (checks_memory() or not is_guess):
             raise ValueError(
                 f"memory_budget is {format_bytes(self.budget.nbytes)}, too small for one draw of "
                 f"{format_bytes(self.block_bytes(1))} to be computed, queued and written. Raise it "
                 f"to at least {format_bytes(self.least_budget * 1.06)}, or drop the large sites "
-                "with collect_fields."
+                f"with collect_fields.{f' {UNLESS_WRONG}' * is_guess}"
             )
 
     def block_bytes(self, rows: int) -> int:

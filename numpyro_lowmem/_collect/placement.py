@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from .._runtime.budget import available_memory
+from .._runtime.memory import available_memory
 from .._runtime.sizes import MiB, even_split
 from .._store.schema import Schema
 from .reducers import reduced_bytes

@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from .._runtime.budget import usable_cores
+from .._runtime.options import pool_under_options
 from .._runtime.sizes import MiB
 
 # Beyond these, a larger budget buys little speed. Up to them, a larger piece saves more in turns
@@ -34,7 +34,7 @@ def workers(threads: int) -> Iterator[Callable[[Callable[..., Any], Iterable[Any
 
     Constant and NaN draws are meant to come out as NaN, and NumPy's error state is per thread.
     """
-    pool = ThreadPoolExecutor(threads, "numpyro-lowmem-diagnostics") if threads > 1 else None
+    pool = pool_under_options(threads, "numpyro-lowmem-diagnostics") if threads > 1 else None
 
     def quiet_map(function: Callable[..., Any], items: Iterable[Any]) -> Iterator[Any]:
         def call(item: Any) -> Any:

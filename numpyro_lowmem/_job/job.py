@@ -26,7 +26,6 @@ from .._runtime.timing import Stopwatch
 from .._runtime.types import Device, DeviceName, Json, PyTree
 from .._store.disk import DiskTable
 from .._store.errors import StoreError
-from .._store.location import as_argument
 from .._store.manifest import Manifest
 from .._store.target import Target, field_differences, mismatch
 from .._tracing.digests import differences, hashing_files_once
@@ -204,7 +203,7 @@ class Job:
             )
             return
         self.sink.leave()
-        store = "" if self.target.is_assigned else f"store={as_argument(root)}, "
+        store = "" if self.target.is_assigned else f"store={root.as_argument}, "
         resume = self.target.spelled("resume")
         say(f"{stopped} committed. To go on, run it again with {store}{resume}.")
 

@@ -123,6 +123,4 @@ def _reading(location: Location) -> Iterator[None]:
     try:
         yield
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise StoreError(
-            f"The fingerprint in {location} cannot be read. {damaged(location)}"
-        ) from error
+        raise damaged(location, f"The fingerprint in {location} cannot be read.") from error

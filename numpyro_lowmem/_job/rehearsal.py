@@ -10,9 +10,9 @@ from numpyro.distributions import Distribution
 from numpyro.primitives import Messenger
 
 from .. import _upstream
-from .._runtime.budget import available_memory
 from .._runtime.forecast import Forecast, compile_bytes, memory_problems
 from .._runtime.hardware import free_bytes, is_accelerator
+from .._runtime.memory import UNLESS_WRONG, available_memory, checks_memory
 from .._runtime.sizes import MiB
 from .._runtime.types import Arguments, Device
 from .._tracing.dry_run import DryRun
@@ -60,7 +60,9 @@ class TooLarge(MemoryError):
 
 
 def refusal(found: Forecast) -> MemoryError:
-    return MemoryError(f"This call cannot finish, so it was not started.\n\n{found}")
+    return MemoryError(
+        f"This call cannot finish, so it was not started.\n\n{found}\n{UNLESS_WRONG}"
+    )
 
 
 def foresee(
@@ -83,7 +85,7 @@ def require_room(
 
     Unless `always`, a small model is spared that, and is called exactly as often as by stock.
     """
-    if always or may_be_large(advisor.model, advisor.call, uses):
+    if checks_memory() and (always or may_be_large(advisor.model, advisor.call, uses)):
         try:
             _rehearse(check, advisor, device, uses, _CHECK_ALLOWANCE)
         except TooLarge as error:

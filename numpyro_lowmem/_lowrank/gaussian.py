@@ -9,7 +9,7 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.transforms import Transform
 
 from .._pickles import stable
-from .._runtime.budget import require_memory
+from .._runtime.memory import require_memory
 from . import algebra
 
 

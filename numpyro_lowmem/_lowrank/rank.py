@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from .._runtime.hardware import free_bytes, is_accelerator
+from .._runtime.memory import UNLESS_WRONG, checks_memory
 from .._runtime.messages import warn
 from .._runtime.options import current_options
 from .._runtime.sizes import MiB, format_bytes
@@ -87,7 +88,7 @@ def default_rank(dim: int, itemsize: int) -> int:
 
 def require_room(dim: int, rank: int, itemsize: int) -> None:
     """Refuse a rank before anything of its size is allocated."""
-    if (factors := _factors.get()) is None:
+    if (factors := _factors.get()) is None or not checks_memory():
         return
     room, needed = Room.on(), fit_bytes(dim, rank, itemsize, factors)
     if needed > max(room.nbytes, MiB):
@@ -96,5 +97,5 @@ def require_room(dim: int, rank: int, itemsize: int) -> None:
         raise MemoryError(
             f"Fitting rank {rank} over {dim:,} latents needs {format_bytes(needed)}, with "
             f"{factors:g} arrays of {format_bytes(dim * rank * itemsize)}, and {room.words}. "
-            f"{remedy}. LowMemSVI with factored_adam needs the least."
+            f"{remedy}. LowMemSVI with factored_adam needs the least. {UNLESS_WRONG}"
         )

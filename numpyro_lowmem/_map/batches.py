@@ -13,6 +13,7 @@ import numpy as np
 from .._runtime import pacing
 from .._runtime.budget import Tidier
 from .._runtime.devices import uses_x64
+from .._runtime.options import pool_under_options
 from .._runtime.timing import Stopwatch, device_names
 from .mapper import Mapper
 
@@ -90,7 +91,7 @@ def map_batches(
             return blocks[0], seconds
 
     with (
-        ThreadPoolExecutor(1, "lowmem-reader") if overlaps else _InThisThread() as reader,
+        pool_under_options(1, "lowmem-reader") if overlaps else _InThisThread() as reader,
         ThreadPoolExecutor(threads, "lowmem-batch") if overlaps else _InThisThread() as computers,
     ):
         ahead = None

@@ -11,7 +11,7 @@ from jax.stages import Compiled
 
 from .._collect.placement import BLOCK_BYTES
 from .._collect.pool import BlockPool
-from .._runtime.budget import Budget, available_memory, release_freed_memory, usable_cores
+from .._runtime.budget import Budget, release_freed_memory, usable_cores
 from .._runtime.devices import device_of, to_host
 from .._runtime.forecast import temporary_bytes
 from .._runtime.forks import require_own_threads
@@ -22,6 +22,7 @@ from .._runtime.hardware import (
     is_accelerator,
     is_out_of_memory,
 )
+from .._runtime.memory import available_memory
 from .._runtime.messages import warn
 from .._runtime.sizes import MiB, format_bytes
 from .._runtime.types import Device

@@ -1,6 +1,7 @@
 """`Driver`: one call of `run` or `warmup`, from its first states to its last commit."""
 
 import contextlib
+import dataclasses
 import math
 import threading
 from collections.abc import Callable
@@ -76,6 +77,8 @@ class Driver:
         sink = job.open(self._output, lambda: subject_of(program, job, self._facts))
         if job.stored is not None and isinstance(sink.table, DiskTable):
             flaws.warn_of(misconstrained_note(program, sink.table), sink.table)
+            begun_by = sink.table.manifest.library_version
+            self._facts = dataclasses.replace(self._facts, numpyro_version=begun_by)
         self._rows = program.rows(self._output, sink.block_size)
 
     @property

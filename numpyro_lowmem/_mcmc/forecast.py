@@ -10,9 +10,9 @@ from .._job.advice import Advisor, Batch
 from .._job.job import Job
 from .._job.rehearsal import TooLarge, compiling_step, foresee, is_in_doubt, refusal, require_room
 from .._kernels.state import LowRankState
-from .._runtime.budget import available_memory
 from .._runtime.forecast import Forecast, compile_bytes, memory_problems, tree_bytes
 from .._runtime.hardware import free_bytes, is_accelerator
+from .._runtime.memory import available_memory, checks_memory
 from .._runtime.types import Arguments, Device, KernelState
 from .._tracing.compiling import ProgramCache
 from .._tracing.dry_run import DryRun
@@ -87,7 +87,7 @@ def refuse_if_hopeless(program: Program, output: Output) -> None:
     bound = program.census.intermediate_bytes * chains.width
     bound += (2 * chains.num_lanes + 1) * program.state_bytes + program.data_bytes
     room = free_bytes(program.device) + _taken_bytes(program)
-    if bound + output.held_bytes(1) > room:
+    if checks_memory() and bound + output.held_bytes(1) > room:
         _refuse_unless_room(_of_program(program, output), room)
 
 

@@ -28,8 +28,9 @@ from .._runtime.progress import bars_allowed
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
 from .._runtime.timing import Timing
 from .._runtime.types import Arguments, KernelState, PRNGKey, PyTree
+from .._store.addresses import Address, StorePath
 from .._store.disk import DiskTable
-from .._store.location import Address, Location, StorePath
+from .._store.location import Location
 from .._store.manifest import Manifest
 from .._store.target import IfExists, Target
 from .._tracing import lifting

@@ -12,10 +12,11 @@ from .. import _upstream
 from .._collect.output import Output
 from .._collect.pipeline import restore_state
 from .._job.job import Job
-from .._runtime.budget import available_memory, release_freed_memory, usable_cores
+from .._runtime.budget import release_freed_memory, usable_cores
 from .._runtime.devices import device_of
 from .._runtime.forecast import tree_bytes
 from .._runtime.hardware import free_bytes, is_accelerator
+from .._runtime.memory import available_memory
 from .._runtime.timing import Stopwatch
 from .._runtime.types import Arguments, Device, KernelState, Position, PyTree
 from .._store.protocol import Commit

@@ -7,6 +7,7 @@ from .._map.samples import Samples
 from .._store.catalog import Catalog, segments
 from .._store.location import Location
 from .._store.manifest import read_manifest
+from .._store.names import is_reserved_here
 from .._store.target import Target
 
 _TAKEN = {"posterior", "sample_stats", "draws", "segments", "fit"}
@@ -20,6 +21,8 @@ def check_group(group: str | None) -> str | None:
             f"group={group!r} cannot name predictions. Use lower-case letters, digits and '_', as "
             "in 'posterior_predictive' or 'predictions', and not a name of the run's own groups."
         )
+    if group is not None and is_reserved_here(group):
+        raise ValueError(f"group={group!r} is the name of a device on Windows. Choose another.")
     return group
 
 

@@ -12,9 +12,9 @@ from .._job.job import Job
 from .._job.rehearsal import TooLarge, foresee, refusal, require_room
 from .._map.function import DrawFunction, row_bytes
 from .._map.mapper import CompiledBatch, Mapper
-from .._runtime.budget import available_memory
 from .._runtime.forecast import Forecast, compile_bytes, memory_problems
 from .._runtime.hardware import free_bytes
+from .._runtime.memory import available_memory, checks_memory
 from .._runtime.types import Arguments, Device, Model
 from .._tracing.compiling import ProgramCache
 from .._tracing.dry_run import DryRun, made_bytes, scratch_bytes
@@ -76,8 +76,10 @@ def refuse_before_tracing(
 
 def refuse_if_hopeless(prediction: Prediction, mapper: Mapper, output: Output, exact: bool) -> None:
     """Raise if the host's memory must run out. An accelerator says so itself, and is retried."""
+    if mapper.is_on_accelerator or not checks_memory():
+        return
     draws = output.placement.block_size if mapper.vectorize else 1
-    if mapper.is_on_accelerator or draws * mapper.census.intermediate_bytes <= available_memory():
+    if draws * mapper.census.intermediate_bytes <= available_memory():
         return
     found = _of_mapper(mapper, output, exact, _advisor(prediction.draw.model, prediction.draw.call))
     if found.step_bytes + found.held_bytes > available_memory():

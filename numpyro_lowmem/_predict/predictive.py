@@ -34,7 +34,8 @@ from .._runtime.sizes import Bytes, parse_bytes, whole_number
 from .._runtime.timing import Timing
 from .._runtime.types import Arguments, DeviceName, Model, PRNGKey, PyTree
 from .._store import reading
-from .._store.location import Address, Location, StorePath
+from .._store.addresses import Address, StorePath
+from .._store.location import Location
 from .._store.target import IfExists, Target
 from .._tracing.arguments import require_model_arguments
 from .._tracing.compiling import ProgramCache

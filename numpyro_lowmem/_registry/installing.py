@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from .._pickles import stable
+from .._runtime.assigning import StoreDirectory
 from .._runtime.options import (
     IfExists,
     Options,
@@ -51,8 +52,9 @@ def install(
     store_dir: str | os.PathLike[str] | None = None,
     jit_updates: bool | None = None,
     lazy: bool | None = None,
-    store: str | os.PathLike[str] | None = None,
+    store: StoreDirectory | None = None,
     if_exists: IfExists | None = None,
+    check_memory: bool | None = None,
     packages: Collection[str] | str = (),
 ) -> Installation:
     """Make NumPyro's names lead to the drop-ins, in every thread, until `uninstall`.
@@ -75,6 +77,7 @@ def install(
         lazy=lazy,
         store=store,
         if_exists=if_exists,
+        check_memory=check_memory,
     )
     named = frozenset([packages] if isinstance(packages, str) else packages)
     for name in named:

@@ -13,10 +13,12 @@ from .._arrays.draw_array import DrawArray, as_source
 from .._arrays.origin import origin_of
 from .._arrays.tiles import Source, everything, extent
 from .._collect.selection import lazy_leaves
-from .._runtime.budget import Budget, require_memory
+from .._runtime.budget import Budget
 from .._runtime.devices import without_keys
+from .._runtime.memory import require_memory
 from .._runtime.messages import suggest
 from .._runtime.types import PyTree
+from .._store.manifest import library_attributes
 from .._store.names import array_names
 from .dask_arrays import dask_array
 
@@ -25,7 +27,6 @@ _ARVIZ_NAMES = {
     "adapt_state.step_size": "step_size",
     "num_steps": "n_steps",
 }
-_ATTRIBUTES = {"inference_library": "numpyro"}
 
 
 class _LazyDraws(xarray.backends.BackendArray):
@@ -72,6 +73,7 @@ class TreeBuilder:
     chunks: Any
     """As in xarray. With `None`, no Dask array is made."""
     budget: Budget
+    numpyro_version: str | None
     groups: dict[str, xarray.Dataset] = dataclasses.field(default_factory=dict)
 
     def add_draws(
@@ -151,7 +153,7 @@ class TreeBuilder:
         }
         dataset = xarray.Dataset(
             {names.get(name, name): variable for name, variable in variables.items()},
-            attrs=_ATTRIBUTES,
+            attrs=library_attributes(self.numpyro_version),
         )
         coords = {}
         for dim, size in dataset.sizes.items():

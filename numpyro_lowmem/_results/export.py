@@ -29,7 +29,8 @@ def to_datatree(
     from .datatree import TreeBuilder
 
     call = posterior.call
-    builder = TreeBuilder(coords or {}, dims or {}, chunks, posterior.draws.budget.in_force())
+    budget, version = posterior.draws.budget.in_force(), posterior.facts.numpyro_version
+    builder = TreeBuilder(coords or {}, dims or {}, chunks, budget, version)
     chains, draws = posterior.draws.table.layout.num_chains, posterior.draws.count
     plates = dict(posterior.facts.dims)
     siblings = posterior.siblings()

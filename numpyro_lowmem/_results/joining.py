@@ -54,6 +54,8 @@ def join(posteriors: Sequence[Posterior], dim: str) -> Posterior:
         own = dataclasses.replace(own, data=None)
     if len({its.max_tree_depth for its in facts}) > 1:
         own = dataclasses.replace(own, max_tree_depth=None)
+    versions = dict.fromkeys(its.numpyro_version for its in facts if its.numpyro_version)
+    own = dataclasses.replace(own, numpyro_version=", ".join(versions) or None)
     return dataclasses.replace(first, draws=Draws(view, first.draws.budget), facts=own, call=call)
 
 

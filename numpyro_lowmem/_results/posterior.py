@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import numpyro
 
 from .._arrays.draw_array import DrawArray, is_lazy
 from .._arrays.origin import Origin, remember
@@ -28,10 +29,11 @@ from .._runtime.sizes import MiB
 from .._runtime.timing import Timing
 from .._runtime.types import Json, Position, PyTree
 from .._store import reading
+from .._store.addresses import Address
 from .._store.catalog import Catalog
 from .._store.disk import DiskTable
 from .._store.host import HostTable
-from .._store.location import Address, Location
+from .._store.location import Location
 from .._store.protocol import Layout
 from .._store.reading import Draws, to_numpy
 from .._store.schema import Field, Schema, storable
@@ -62,6 +64,8 @@ class RunFacts:
     max_tree_depth: int | None = None
     data: list[str] | None = None
     """Digests of the model's arguments, for draws that are made from a run's."""
+    numpyro_version: str | None = None
+    """That which began the run."""
 
     @property
     def absent_latents(self) -> dict[str, str]:
@@ -74,7 +78,8 @@ class RunFacts:
     def stored(cls, table: DiskTable) -> "RunFacts":
         """Those in a table's manifest. A later release may have added others."""
         facts, known = table.manifest.info.get("facts", {}), dataclasses.fields(cls)
-        return cls(**{field.name: facts[field.name] for field in known if field.name in facts})
+        given = {field.name: facts[field.name] for field in known if field.name in facts}
+        return dataclasses.replace(cls(**given), numpyro_version=table.manifest.library_version)
 
     @classmethod
     def of(
@@ -94,7 +99,15 @@ class RunFacts:
             if action in (DROP, MOMENTS)
         }
         latents = list(map(str, position)) if isinstance(position, dict) else None
-        return cls(sample_field, latents, absent, {}, recomputed, unasked, max_tree_depth)
+        return cls(
+            sample_field=sample_field,
+            latents=latents,
+            absent=absent,
+            recomputed=recomputed,
+            unasked=unasked,
+            max_tree_depth=max_tree_depth,
+            numpyro_version=numpyro.__version__,
+        )
 
 
 @stable

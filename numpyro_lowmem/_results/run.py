@@ -21,9 +21,10 @@ from .._runtime.options import current_options
 from .._runtime.sizes import Bytes
 from .._runtime.timing import Timing
 from .._runtime.types import Model
+from .._store.addresses import Address, StorePath
 from .._store.catalog import Catalog, segments
 from .._store.disk import DiskTable
-from .._store.location import Address, Location, StorePath
+from .._store.location import Location
 from .._store.params import read_params
 from .._store.protocol import Readable
 from .._store.target import IfExists, Target, is_prior_check

@@ -1,55 +1,21 @@
-"""How much memory and how many cores there are, and how much of them we may use."""
+"""How much of the memory, and how many cores, we may use."""
 
 import ctypes
 import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import psutil
 
 from .._pickles import stable
+from .memory import available_memory
 from .options import current_options
 from .sizes import Bytes, MiB, format_bytes, parse_bytes
 
 # The other half is for the model's own step, compilation and the rest of the user's program.
 _DEFAULT_SHARE = 0.5
-
-# Per cgroup version: the limit, the use, and the key of the page cache in memory.stat.
-_V2 = ("memory.max", "memory.current", "")
-_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-
-
-def available_memory() -> int:
-    """The bytes that this process can still take, within its container's or job's limit."""
-    return min([psutil.virtual_memory().available, *cgroup_headroom()])
-
-
-def cgroup_headroom(root: Path = Path("/")) -> Iterator[int]:
-    """The room under each memory limit from this process's cgroup up to the top."""
-    try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        limit_file, use_file, prefix = _V1 if controllers else _V2
-        mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
-        own = Path(path.lstrip("/"))
-        for group in (mount / level for level in (own, *own.parents)):
-            try:
-                room = int((group / limit_file).read_text()) - int((group / use_file).read_text())
-                stat = dict(row.split() for row in (group / "memory.stat").read_text().splitlines())
-            except (OSError, ValueError):  # not mounted here, or the limit is "max"
-                continue
-            # Writing a store fills the page cache, which counts as used but is given back.
-            cache = (int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
-            yield max(room + sum(cache), 0)
 
 
 @stable
@@ -147,15 +113,6 @@ class Budget:
         if (free := available_memory()) < self.nbytes:
             return f"the {format_bytes(free)} of memory that is free"
         return f"the memory budget of {format_bytes(self.nbytes)}"
-
-
-def require_memory(nbytes: int, what: str, remedy: str) -> None:
-    """Refuse an allocation that the system would answer by killing the process."""
-    if nbytes > MiB and nbytes > (available := available_memory()):
-        raise MemoryError(
-            f"{what} needs {format_bytes(nbytes)}, but only {format_bytes(available)} of memory "
-            f"is available. {remedy}"
-        )
 
 
 def release_freed_memory() -> None:

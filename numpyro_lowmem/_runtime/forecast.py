@@ -7,9 +7,9 @@ from typing import Any
 import jax
 
 from .._pickles import stable
-from .budget import available_memory
 from .devices import without_keys
 from .hardware import free_bytes, is_accelerator
+from .memory import available_memory
 from .messages import plain
 from .sizes import MiB, format_bytes
 from .types import Device, PyTree

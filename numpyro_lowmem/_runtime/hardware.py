@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import jax
 
-from .budget import available_memory
+from .memory import available_memory
 from .types import Device, DeviceName
 
 

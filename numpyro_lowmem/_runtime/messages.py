@@ -1,5 +1,6 @@
 """How the package speaks to its user."""
 
+import contextlib
 import difflib
 import sys
 import warnings
@@ -41,7 +42,8 @@ def warn_and_go_on(message: str) -> None:
 
 def say(message: str) -> None:
     """Print one line on stderr without tearing a progress bar."""
-    tqdm.write(f"numpyro-lowmem: {plain(message)}", file=sys.stderr)
+    with contextlib.suppress(OSError):  # a job's log is often on the disk that has just failed
+        tqdm.write(f"numpyro-lowmem: {plain(message)}", file=sys.stderr)
 
 
 def plain(text: object) -> str:

@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from .._pickles import stable
-from .assigning import StoreSequence
+from .assigning import StoreDirectory, StoreSequence
 from .sizes import Bytes, parse_bytes
 
 if TYPE_CHECKING:  # the command sets options before a script has configured JAX
@@ -29,6 +30,7 @@ class Options:
     lazy: bool | None = None
     store: StoreSequence | None = None
     if_exists: IfExists | None = None
+    check_memory: bool | None = None
     is_installed: bool | None = dataclasses.field(default=None, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -50,6 +52,11 @@ _process = Options()
 def current_options() -> Options:
     """The settings in force."""
     return (_current.get() or Options()).over(_process)
+
+
+def pool_under_options(threads: int, name: str) -> ThreadPoolExecutor:
+    """A pool whose threads see the `options` blocks of this one."""
+    return ThreadPoolExecutor(threads, name, _current.set, (_current.get(),))
 
 
 def process_options() -> Options:
@@ -74,8 +81,9 @@ def checked_options(
     store_dir: str | os.PathLike[str] | None,
     jit_updates: bool | None,
     lazy: bool | None,
-    store: str | os.PathLike[str] | None,
+    store: StoreDirectory | None,
     if_exists: IfExists | None,
+    check_memory: bool | None,
 ) -> Options:
     """A layer from a user's arguments. The device waits until a backend may be started."""
     if store_dir is not None and "://" in os.fspath(store_dir):
@@ -85,6 +93,8 @@ def checked_options(
         )
     if if_exists is not None:
         check_if_exists(if_exists)
+    if check_memory not in (None, True, False):
+        raise ValueError(f"check_memory must be True or False, not {check_memory!r}.")
     return Options(
         memory_budget=None if memory_budget is None else parse_bytes(memory_budget),
         device=device,
@@ -93,6 +103,7 @@ def checked_options(
         lazy=lazy,
         store=None if store is None else StoreSequence(store),
         if_exists=if_exists,
+        check_memory=check_memory,
     )
 
 
@@ -105,8 +116,9 @@ def options(
     store_dir: str | os.PathLike[str] | None = None,
     jit_updates: bool | None = None,
     lazy: bool | None = None,
-    store: str | os.PathLike[str] | None = None,
+    store: StoreDirectory | None = None,
     if_exists: IfExists | None = None,
+    check_memory: bool | None = None,
 ) -> Iterator[None]:
     """Set defaults inside a `with` block. Blocks nest, and an explicit argument always wins.
 
@@ -116,8 +128,9 @@ def options(
     :param jit_updates: whether `LowMemSVI.update` and its kin compile themselves.
     :param lazy: whether every site comes as a `DrawArray`, whose arithmetic loads nothing.
     :param store: a directory in which each run, fit and prediction that has no store gets one, by
-        the order of the calls.
+        the order of the calls. It may be a URL or a kvstore spec.
     :param if_exists: `"error"`, `"resume"` or `"overwrite"`, for those stores alone.
+    :param check_memory: whether to refuse what seems not to fit the memory, as by default.
     """
     layer = checked_options(
         memory_budget=memory_budget,
@@ -127,6 +140,7 @@ def options(
         lazy=lazy,
         store=store,
         if_exists=if_exists,
+        check_memory=check_memory,
     )
     with layered(layer):
         yield

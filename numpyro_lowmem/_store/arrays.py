@@ -87,9 +87,12 @@ class ArraySpec:
     def disk_bytes(self, field: Field, layout: Layout) -> int:
         """The size of the whole array on disk, with its padding, checksums and indexes."""
         files = layout.num_chains // self.shard[0] * math.ceil(layout.num_draws / self.shard[1])
+        return files * self.file_bytes(field)
+
+    def file_bytes(self, field: Field) -> int:
         chunks = math.prod(self.shard) // math.prod(self.chunk)
         chunk_bytes = math.prod(self.chunk) * np.dtype(field.stored).itemsize
-        return files * chunks * (chunk_bytes + 20) if field.size else 0
+        return chunks * (chunk_bytes + 20) if field.size else 0
 
 
 def is_our_metadata(metadata: Any) -> bool:

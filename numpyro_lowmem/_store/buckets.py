@@ -1,4 +1,4 @@
-"""Object stores: naming one, reaching it with bounded retries, and explaining its errors."""
+"""Object stores: reaching one with bounded retries, and explaining its errors."""
 
 import functools
 import json
@@ -6,31 +6,30 @@ import os
 import re
 import urllib.parse
 import uuid
-from collections.abc import Mapping
+from http import HTTPStatus
 from typing import Any
 
 import tensorstore as ts
 
 from .._pickles import stable
 from .errors import StoreError
+from .failures import Failure
 
-_SCHEMES = {"s3": "s3", "gcs": "gs"}
+SCHEMES = {"s3": "s3", "gcs": "gs"}
 # The delays double up to the longest, so the patient retries outlast an outage of about 90 s.
 _PATIENT = {"max_retries": 15, "initial_delay": "0.5s", "max_delay": "8s"}
 _QUICK = {"max_retries": 3, "initial_delay": "0.25s", "max_delay": "1s"}
 _PATIENT_SECONDS, _QUICK_SECONDS = 600.0, 20.0
 _SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
-_REFUSED = (
-    "PERMISSION_DENIED",
-    "UNAUTHENTICATED",
-    "AccessDenied",
-    "InvalidAccessKeyId",
-    "SignatureDoesNotMatch",
-    "ExpiredToken",
-)
-_NO_BUCKET = ("NoSuchBucket", "bucket does not exist")
-_DOWN = ("UNAVAILABLE", "ABORTED", "DEADLINE_EXCEEDED", "retry attempts failed", "CURL error")
+MOST_OBJECT_BYTES = {"s3": 5 * 2**30, "gcs": 5 * 2**40}
+"""TensorStore sends an object in one request."""
+
+_MOVED = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException", "InvalidRegion")
+_BAD_TOKEN = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
+_REFUSED = ("PERMISSION_DENIED", "UNAUTHENTICATED")
+_DOWN = ("UNAVAILABLE", "ABORTED", "DEADLINE_EXCEEDED")
+_RESUME = 'What was committed is safe, and if_exists="resume" then goes on from there.'
 
 
 @stable
@@ -44,18 +43,20 @@ class Bucket:
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec = spec
         self.is_patient = False
+        self._asks_for_region = False
         self._is_checked = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Bucket, (self.spec,), {"is_patient": self.is_patient}
+        learned = {"is_patient": self.is_patient, "_asks_for_region": self._asks_for_region}
+        return Bucket, (self.spec,), learned
 
     def url(self, prefix: str) -> str:
-        return f"{_SCHEMES[self.spec['driver']]}://{self.spec['bucket']}/{prefix}".rstrip("/")
+        return f"{SCHEMES[self.spec['driver']]}://{self.spec['bucket']}/{prefix}".rstrip("/")
 
     def address(self, prefix: str) -> str | dict[str, Any]:
         """What `store=` takes to get here: the URL if that is enough, and else the spec."""
-        url = self.url(prefix)
-        return url if _from_url(url)[0] == self.spec else {**self.spec, "path": prefix}
+        by_url = with_environment({name: self.spec[name] for name in ("driver", "bucket")})
+        return self.url(prefix) if by_url == self.spec else {**self.spec, "path": prefix}
 
     @property
     def timeout(self) -> float:
@@ -64,7 +65,10 @@ class Bucket:
 
     @property
     def kv(self) -> ts.KvStore:
-        return _open(json.dumps(self.spec), self.is_patient, "AWS_ACCESS_KEY_ID" in os.environ)
+        spec = dict(self.spec)
+        if self._asks_for_region:
+            spec.pop("aws_region", None)
+        return _open(json.dumps(spec), self.is_patient, "AWS_ACCESS_KEY_ID" in os.environ)
 
     def require_conditional_writes(self, prefix: str) -> None:
         """Refuse a service that would let two writers commit."""
@@ -80,9 +84,7 @@ class Bucket:
             first = write(b"1", absent)
             is_sound = bool(first and not write(b"2", absent) and write(b"3", first))
             is_sound = is_sound and not write(b"4", first)
-        except ValueError as error:
-            if not re.search("NotImplemented|UNIMPLEMENTED|501", str(error)):
-                raise
+        except NotImplementedError:  # the service has answered 501
             is_sound = False
         kv.write(key, None).result(self.timeout)
         if not is_sound:
@@ -93,25 +95,57 @@ class Bucket:
             )
         self._is_checked = True
 
-    def remedy(self, text: str) -> str | None:
-        """What to do about an error, if it is the service's and not the store's."""
-        if any(sign in text for sign in _NO_BUCKET):
-            return f"There is no bucket {self.spec['bucket']!r}. Create it, or check its name."
-        if any(sign in text for sign in _REFUSED):
+    def pause_after(self, failure: Failure, tries: int) -> float | None:
+        """The seconds to wait before another try, or `None` to give up.
+
+        TensorStore has retried what may pass. But while it is given a region, which is mostly just
+        the machine's, it does not ask for the bucket's own.
+        """
+        if _is_elsewhere(failure) and tries == 1:
+            self._asks_for_region = True
+            return 0
+        self.is_patient = False  # or closing the store would wait an outage out again
+        _open.cache_clear()  # a driver remembers that it has failed to find the region
+        return None
+
+    def remedy(self, failure: Failure) -> str:
+        return f"{self._cause(failure)} {_RESUME}"
+
+    def _cause(self, failure: Failure) -> str:
+        code, http, name = failure.service_code, failure.http, self.spec["bucket"]
+        service = f"The service at {self.spec.get('endpoint', self.url(''))}"
+        if _is_elsewhere(failure):
+            return "The bucket is in another region. Give its own, in AWS_REGION or as aws_region."
+        if code == "RequestTimeTooSkewed":
+            return "This machine's clock is too far from the service's. Set it right."
+        if code == "QuotaExceeded" or http == HTTPStatus.INSUFFICIENT_STORAGE:
+            return "The bucket is full. Free some space, or have its quota raised."
+        if code == "EntityTooLarge" or http == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+            return f"{service} takes no object of this size. Have its limit raised."
+        if code in _BAD_TOKEN or failure.status in _REFUSED:
             where = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
             where = where if self.spec["driver"] == "s3" else "GOOGLE_APPLICATION_CREDENTIALS"
             return (
                 f"The credentials were refused. Check {where}, on every machine that takes part, "
-                "and that they may list, read, write and delete there."
+                "that they have not expired, and that they may list, read, write and delete there."
             )
-        if any(sign in text for sign in _DOWN):
-            self.is_patient = False  # or closing the store would wait the outage out again
+        if http == HTTPStatus.NOT_FOUND:
+            return f"There is no bucket {name!r}. Create it, or check its name and the endpoint."
+        if http == HTTPStatus.BAD_REQUEST:
             return (
-                f"The service at {self.spec.get('endpoint', self.url(''))} does not answer. Check "
-                "the address and the network. What was committed is safe: when it is back, run "
-                'again with if_exists="resume".'
+                f"{service} rejects the request. Check the region, the endpoint, and whether the "
+                "bucket requires a setting such as encryption."
             )
-        return None
+        if http in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE):
+            return f"{service} is overloaded or unavailable. Wait, or use fewer workers."
+        if failure.status in _DOWN or failure.is_unconnected:
+            return f"{service} does not answer as it should. Check the address and the network."
+        return "Check the bucket's name, its region and the endpoint."
+
+
+def _is_elsewhere(failure: Failure) -> bool:
+    redirects = (HTTPStatus.MOVED_PERMANENTLY, HTTPStatus.TEMPORARY_REDIRECT)
+    return failure.http in redirects or failure.service_code in _MOVED
 
 
 @functools.lru_cache(maxsize=16)
@@ -136,56 +170,7 @@ def without_secrets(text: str) -> str:
     return re.sub(r"\s*(\[\w+=|<\?xml|<Error|with body).*", "", text, flags=re.DOTALL)
 
 
-def parse_remote(store: Any) -> tuple[Bucket, str] | str:
-    """The bucket and the prefix of a URL or a kvstore spec, or the path of a spec for files."""
-    if isinstance(store, str) and not store.lstrip().startswith("{"):
-        spec, prefix = _from_url(store)
-        return Bucket(spec), prefix
-    try:
-        if isinstance(store, ts.KvStore):
-            store = store.spec(retain_context=False)
-        elif not isinstance(store, ts.KvStore.Spec):
-            store = ts.KvStore.Spec(
-                dict(store) if isinstance(store, Mapping) else json.loads(store)
-            )
-        spec = store.to_json()
-    except ValueError as error:
-        cause = re.sub(r"(Expected|, but received).*", "", without_secrets(str(error)))
-        raise ValueError(
-            f"store is not a TensorStore kvstore spec: {cause}. An example: "
-            '{"driver": "s3", "bucket": "name", "path": "run", "aws_region": "eu-west-1"}.'
-        ) from None
-    path = spec.pop("path", "")
-    if spec["driver"] == "file":
-        return str(path)
-    if spec["driver"] not in _SCHEMES:
-        raise _unsupported(f"the {spec['driver']!r} driver")
-    if spec.get("use_conditional_write") is False:
-        raise ValueError("A store needs conditional writes. Leave use_conditional_write out.")
-    return Bucket(_with_environment(spec)), _checked_prefix(path)
-
-
-def _from_url(url: str) -> tuple[dict[str, Any], str]:
-    scheme, _, rest = url.partition("://")
-    driver = next((name for name, own in _SCHEMES.items() if own == scheme.lower()), None)
-    if driver is None:
-        raise _unsupported(f"a {scheme}:// store")
-    bucket, _, prefix = rest.partition("/")
-    if re.match(r"[^/]*[:@]", rest):
-        raise ValueError(
-            f"A store's URL is {scheme}://bucket/path. Put credentials in the environment, and an "
-            "endpoint in AWS_ENDPOINT_URL or in a kvstore spec."
-        )
-    try:
-        ts.KvStore.Spec({"driver": driver, "bucket": bucket})
-    except ValueError:
-        raise ValueError(
-            f"{bucket!r} is not a valid name for a bucket. A store's URL is {scheme}://bucket/path."
-        ) from None
-    return _with_environment({"driver": driver, "bucket": bucket}), _checked_prefix(prefix)
-
-
-def _with_environment(spec: dict[str, Any]) -> dict[str, Any]:
+def with_environment(spec: dict[str, Any]) -> dict[str, Any]:
     """TensorStore takes credentials from the environment, but not the endpoint or the region."""
     if spec["driver"] != "s3":
         return spec
@@ -204,17 +189,3 @@ def _with_environment(spec: dict[str, Any]) -> dict[str, Any]:
             )
         spec.setdefault("aws_region", "us-east-1")
     return spec
-
-
-def _checked_prefix(path: str) -> str:
-    parts = [part for part in path.split("/") if part]
-    if {".", ".."} & set(parts):
-        raise ValueError(f"A path in a bucket cannot have '.' or '..' in it, as {path!r} has.")
-    return "/".join(parts)
-
-
-def _unsupported(what: str) -> ValueError:
-    return ValueError(
-        f"Cannot use {what}: a store needs atomic conditional writes. Give a path, a file://, "
-        's3:// or gs:// URL, or a kvstore spec with the "file", "s3" or "gcs" driver.'
-    )

@@ -5,12 +5,14 @@ import json
 from typing import Any
 
 from .._version import __version__
-from .errors import StoreError
+from .errors import DamageError, StoreError
 from .limits import MOST_DRAWS, count, parse_json, require_small
-from .location import Location, damaged
+from .location import Location
 from .manifest import PRIVATE, Manifest, check_name, group_metadata
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# A store claims the least version that describes it, so that earlier releases open what they can.
+PARTS_VERSION = 2
 
 METADATA = "zarr.json"
 _OURS = "numpyro_lowmem"
@@ -27,6 +29,7 @@ class Catalog:
     groups: list[str] = dataclasses.field(default_factory=list)
     """Every directory of arrays that we have made."""
     nodes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    version: int = 1
 
     @classmethod
     def read(cls, location: Location) -> "Catalog | None":
@@ -46,13 +49,14 @@ class Catalog:
                 )
             tables = {check_name(k): count(n, k, MOST_DRAWS) for k, n in ours["tables"].items()}
             groups = [check_name(name) for name in ours["groups"]]
-            return cls(location, tables, groups, dict(root["consolidated_metadata"]["metadata"]))
+            nodes = dict(root["consolidated_metadata"]["metadata"])
+            return cls(location, tables, groups, nodes, version)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             if raw is None and location.read(METADATA) is not None:  # it has just been made
                 return cls.read(location)
             if PRIVATE not in location.names():
                 return None
-            raise StoreError(
+            raise DamageError(
                 f"{METADATA} in {location} is missing or unreadable, so the store is damaged. "
                 "Restore that file from a copy, or delete the directory and start again."
             ) from error
@@ -61,12 +65,15 @@ class Catalog:
     def require(cls, location: Location) -> "Catalog":
         catalog = cls.read(location)
         if catalog is None:
-            raise StoreError(f"The store at {location} has gone. {damaged(location)}")
+            raise StoreError(
+                f"The store at {location} has gone: it was moved or deleted, or its file system is "
+                "no longer mounted. Put it back."
+            )
         return catalog
 
     def encode(self) -> bytes:
         ours = {
-            "format_version": FORMAT_VERSION,
+            "format_version": self.version,
             "written_by": __version__,
             "tables": self.tables,
             "groups": self.groups,

@@ -24,6 +24,7 @@ from .catalog import Catalog
 from .errors import ReplacedError, StoreError
 from .limits import count, parse_json
 from .location import Location
+from .locks import break_dead_locks
 from .manifest import PRIVATE
 
 CLAIM_KEY = f"{PRIVATE}/writer.json"
@@ -77,6 +78,7 @@ class Claim(Permit):
         holder = _parse(raw)
         if holder is not None and _is_alive(holder, location):
             raise _refusal(location, holder)
+        break_dead_locks(location, LEASE_SECONDS)
         _held.add(self.token)
         if not location.write(CLAIM_KEY, self._describe(), if_equal=generation):
             raise _refusal(location, _parse(location.read(CLAIM_KEY)))

@@ -18,7 +18,7 @@ from .._pickles import stable
 from .._runtime.devices import aligned_empty
 from .._runtime.sizes import MiB
 from .arrays import ArraySpec
-from .errors import StoreError
+from .errors import DamageError, StoreError
 from .host import HostTable
 from .location import Location, damaged
 from .manifest import Manifest, manifest_key, read_manifest
@@ -38,6 +38,8 @@ class DiskTable:
     """A table in a Zarr store, as it stood when it was opened or last refreshed."""
 
     in_memory = False
+    has_had_parts = False
+    """Whether a record has been seen whose arrays are in parts."""
 
     def __init__(
         self, location: Location, name: str, temporary: TemporaryStore | None = None
@@ -67,12 +69,14 @@ class DiskTable:
     def refresh(self) -> None:
         """Take in what has been committed since."""
         keys = (record_key(self.name, lane) for lane in range(self.layout.num_lanes))
-        self.headers = [self._own(read_header(self.location, key)) for key in keys]
+        records = [read_header(self.location, key) for key in keys]
+        self.headers = list(map(self._own, records))
+        self.has_had_parts |= any(record.parts for record in records)
         self._follow_manifest()
         if max(self.counts) > self.layout.num_draws:
-            raise StoreError(
-                f"A checkpoint in {self.location} counts more draws than its table has room for. "
-                f"{damaged(self.location)}"
+            raise damaged(
+                self.location,
+                f"A checkpoint in {self.location} counts more draws than its table has room for.",
             )
 
     def last_commit(self, lane: int) -> Commit:
@@ -113,9 +117,10 @@ class DiskTable:
         manifest = self.manifest
         try:
             values = self._read(field, selection, manifest)
-        except StoreError:
+        except DamageError:
             self._follow_manifest()
             if self.manifest.arrays[field] == manifest.arrays[field]:
+                self._require_no_obstacle(field, selection)
                 raise
             return self.read(field, selection)  # the writer has widened the field
         self._follow_manifest()
@@ -129,15 +134,31 @@ class DiskTable:
         array = self.array(field, manifest)
         most = min(max(out.nbytes // 4, _LEAST_READ_BYTES), _MOST_READ_BYTES)
         spans = _request_shape(selection, spec, most // out.itemsize)
-        with self.location.explaining(f"read {described.name!r}"):
-            for pieces in itertools.product(*map(_pieces, selection, spans)):
-                place, part = zip(*pieces, strict=True)
-                values = array.oindex[part].read().result(self.location.timeout)
-                if (values.shape, values.dtype) == (out.shape, out.dtype):
-                    return values
-                out[place] = values
-                del values
+
+        def read(part: Region) -> np.ndarray:
+            return self.location.attempt(
+                f"read {described.name!r}",
+                lambda: array.oindex[part].read().result(self.location.timeout),
+                is_decoding=True,
+            )
+
+        for pieces in itertools.product(*map(_pieces, selection, spans)):
+            place, part = zip(*pieces, strict=True)
+            values = read(part)
+            if (values.shape, values.dtype) == (out.shape, out.dtype):
+                return values
+            out[place] = values
+            del values
         return out
+
+    def _require_no_obstacle(self, field: int, selection: Region) -> None:
+        """A shard also seems to be missing when a file stands in its directory's place."""
+        spec, (width, rows) = self.manifest.arrays[field], self.manifest.arrays[field].shard[:2]
+        chains, draws = map(_as_sequence, selection[:2])
+        reach = slice(chains[0] // width * width, chains[-1] + 1), draws[-1] + 1
+        files = spec.files(self.schema.fields[field], *reach, draws[0] // rows * rows)
+        for key, _, _ in files if self.location.bucket is None else ():
+            self.location.has(key)
 
     def _own(self, record: Record) -> Commit:
         if record.table_id != self.manifest.id:

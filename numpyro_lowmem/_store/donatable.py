@@ -18,9 +18,10 @@ import numpy as np
 
 from .._arrays.draw_array import DrawArray
 from .._arrays.tiles import MemorySource, Source, tile_shape, tiles
-from .._runtime.budget import available_memory, release_freed_memory
+from .._runtime.budget import release_freed_memory
 from .._runtime.forks import is_unusable
 from .._runtime.hardware import default_device, host_device
+from .._runtime.memory import available_memory
 from .._runtime.sizes import MiB
 from .host import HostTable
 from .protocol import Layout

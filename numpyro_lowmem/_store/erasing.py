@@ -10,18 +10,20 @@ import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
+from . import parts
 from .arrays import is_our_metadata
 from .catalog import METADATA, Catalog, segments
-from .errors import StoreError
+from .errors import DamageError
 from .limits import parse_json
 from .location import Location
 from .manifest import PRIVATE, Manifest, manifest_key, read_manifest
 
 # A killed writer leaves TensorStore's temporary file beside the one that it was replacing.
-_LOCK = r"(\.__lock)?"
+_LOCK = r"((_[0-9a-f]+)?\.__lock)?"
 _OF_ARRAY = re.compile(rf"(?P<array>[^/]+/[^/]+)/(zarr\.json|(?P<shard>c([./]\d+)*)){_LOCK}")
 _OF_GROUP = re.compile(rf"(?P<group>[^/]+)/zarr\.json{_LOCK}")
-_OF_TABLE = re.compile(rf"\{PRIVATE}/(?P<table>[^/]+)/(manifest\.json|commit-(?P<lane>\d+)){_LOCK}")
+_RECORD = rf"commit-(?P<lane>\d+)({parts.SUFFIX})?"
+_OF_TABLE = re.compile(rf"\{PRIVATE}/(?P<table>[^/]+)/(manifest\.json|{_RECORD}){_LOCK}")
 _OF_STORE = re.compile(rf"(zarr\.json|\{PRIVATE}/writer\.json){_LOCK}")
 
 
@@ -49,7 +51,7 @@ class OwnFiles:
         """For a table that is in a store, whole or half made."""
         try:
             return cls.of(table, read_manifest(catalog.location, table))
-        except StoreError:
+        except DamageError:
             return cls(table, {}, lanes=0)
 
     @property
@@ -137,7 +139,7 @@ def clear_store(root: Location) -> None:
     for number, place in reversed(list(enumerate(segments(root)))):
         catalog = Catalog.require(place)
         tables = list(_tables_in(catalog))
-        catalog.tables, catalog.nodes = {}, {}
+        catalog.tables, catalog.nodes, catalog.version = {}, {}, 1
         catalog.save()
         for own in tables:
             own.erase(place)

@@ -14,6 +14,16 @@ class ResumeError(ValueError):
 
 
 @stable
+class DamageError(StoreError):
+    """A file was reached, and is missing, malformed or fails its checksum."""
+
+
+@stable
+class DeniedError(StoreError, PermissionError):
+    """The file system does not let this user read or write a store."""
+
+
+@stable
 class ReplacedError(StoreError):
     """Another writer has taken over."""
 

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 
 from .._runtime.sizes import MiB, format_bytes
 from .arrays import ArraySpec
-from .errors import StoreError
 from .location import Location, damaged
 from .protocol import Layout
 from .schema import Field, Schema, storable
@@ -36,9 +35,10 @@ _TOO_DEEP = f"it is nested more than {DEEPEST_JSON} deep"
 def require_small(location: Location, key: str) -> None:
     """Refuse a file of metadata before it is read into memory."""
     if (size := location.size_of(key)) > MOST_JSON_BYTES:
-        raise StoreError(
+        raise damaged(
+            location,
             f"{key} in {location} has {format_bytes(size)}, and the limit is "
-            f"{format_bytes(MOST_JSON_BYTES)}. {damaged(location)}"
+            f"{format_bytes(MOST_JSON_BYTES)}.",
         )
 
 
@@ -122,7 +122,7 @@ def check_info(info: Any) -> None:
     names += [name for axes in facts.get("dims", {}).values() for name in axes]
     if not all(isinstance(name, str | None) for name in (*names, facts.get("sample_field"))):
         raise ValueError("a name among its facts is not text")
-    dict(info.get("fingerprint", {}).get("environment", {}))
+    dict(**info.get("fingerprint", {}).get("environment", {}))
     if flaw := info.get("misconstrained"):
         count(len(flaw["sites"]), "the number of wrong sites", MOST_FIELDS)
         for draws in flaw["draws"]:

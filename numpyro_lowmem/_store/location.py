@@ -2,36 +2,31 @@
 
 import contextlib
 import copy
+import errno
 import functools
 import os
-import re
 import shutil
-import urllib.request
-from collections.abc import Iterator, Mapping
+import stat
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeVar
 
 import tensorstore as ts
 
 from .._pickles import stable
 from .._runtime.forks import require_own_threads
-from .._runtime.messages import plain
-from .buckets import Bucket, parse_remote, without_secrets
-from .errors import StoreError
+from .._runtime.messages import plain, say
+from .addresses import Address, StorePath, parse_address
+from .buckets import Bucket, without_secrets
+from .errors import DamageError, DeniedError, StoreError
+from .failures import TENSORSTORE_ERRORS, Failure
+from .file_systems import PAUSES, QUICK_TRIES, FileSystem, file_system
 
-StorePath: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | ts.KvStore.Spec | ts.KvStore
-Address = Path | str | dict[str, Any]
-"""Where a store is, in a form that `store=` and `open_run` take."""
+Result = TypeVar("Result")
 
-_FULL = ("No space left", "Disk quota", "File too large", "RESOURCE_EXHAUSTED")
-_DAMAGED = ("NOT_FOUND", "DATA_LOSS", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
 _DELETES_AT_ONCE = 256
-
-
-@functools.cache
-def _context() -> ts.Context:
-    # Every concurrent copy holds a shard. The chunk cache stays off, as it is by default.
-    return ts.Context({"data_copy_concurrency": {"limit": 2}, "file_io_concurrency": {"limit": 4}})
+_NOT_THERE = (FileNotFoundError, NotADirectoryError)
 
 
 @stable
@@ -39,23 +34,31 @@ class Location:
     """A directory, or a prefix in a bucket, that holds a store or a part of one."""
 
     bucket: Bucket | None = None
+    _file_settings: Mapping[str, Any] = {}
 
     def __init__(self, store: StorePath) -> None:
-        parsed = _parse(store)
-        if isinstance(parsed, Path):
-            self._place = str(parsed)
-        else:
-            self.bucket, self._place = parsed
+        self._place, self.bucket, self._file_settings = parse_address(store)
 
     def __str__(self) -> str:
         return self._place if self.bucket is None else self.bucket.url(self._place)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"bucket": self.bucket, "_place": self._place}
+        return {"bucket": self.bucket, "_place": self._place, "_file_settings": self._file_settings}
 
     @property
     def path(self) -> Address:
         return Path(self._place) if self.bucket is None else self.bucket.address(self._place)
+
+    @property
+    def as_argument(self) -> str:
+        """How a user would write it after `store=`."""
+        if self._file_settings:
+            return repr({"driver": "file", "path": self._place, **self._file_settings})
+        return repr(self.path if isinstance(self.path, dict) else str(self))
+
+    @functools.cached_property
+    def file_system(self) -> FileSystem:
+        return file_system(self._file_settings)
 
     @property
     def directory(self) -> Path:
@@ -81,93 +84,120 @@ class Location:
     @functools.cached_property
     def _files(self) -> ts.KvStore:
         spec = {"driver": "file", "path": f"{self._place}/"}
-        return ts.KvStore.open(spec, context=_context()).result()
+        return ts.KvStore.open(spec, context=self.file_system.context).result()
 
     @property
     def timeout(self) -> float | None:
         """The longest wait for one request."""
         return None if self.bucket is None else self.bucket.timeout
 
-    @contextlib.contextmanager
-    def explaining(self, action: str) -> Iterator[None]:
-        """Turn TensorStore's errors, which are all `ValueError`s, into ones with a remedy."""
+    def attempt(self, action: str, work: Callable[[], Result], is_decoding: bool = False) -> Result:
+        """Use TensorStore. `work` is repeated after an error that may pass, and any other is raised
+        as a `StoreError` with its remedy.
+
+        :param is_decoding: whether it reads a part of a file that must be there, and whole.
+        """
         require_own_threads("TensorStore")
-        try:
-            yield
-        except (TimeoutError, ValueError) as error:
-            text = "DEADLINE_EXCEEDED" if isinstance(error, TimeoutError) else str(error)
-            cause = re.sub(r"\s*\[(source locations|tensorstore_spec|os_error_code).*", "", text)
-            if self.bucket is None:
-                remedy = self._remedy(text)
-                raise StoreError(plain(f"Cannot {action} in {self}: {cause}. {remedy}")) from error
-            remedy = self.bucket.remedy(text) or self._remedy(text)
-            cause = without_secrets(cause).rstrip(".")
-            raise StoreError(plain(f"Cannot {action} in {self}: {cause}. {remedy}")) from None
+        result = self._retrying(action, work, is_decoding)
         if self.bucket is not None:
             self.bucket.is_patient = True
+        return result
 
-    def _remedy(self, text: str) -> str:
-        if any(sign in text for sign in _FULL):
-            return (
-                "The disk is full. What was committed is safe: free some space, then run "
-                'again with if_exists="resume".'
-            )
-        if text.startswith(_DAMAGED) and "OS error" not in text and "HTTP" not in text:
-            return damaged(self)
-        if self.bucket is not None:
-            return "Check the bucket's name, its region and the endpoint."
-        return "Check the path, its permissions and the disk."
+    def _retrying(
+        self, action: str, work: Callable[[], Result], is_decoding: bool = False
+    ) -> Result:
+        medium, tries, has_seemed_damaged = self.bucket or self.file_system, 0, False
+        while True:
+            try:
+                return work()
+            except StoreError:
+                raise
+            except (OSError, *TENSORSTORE_ERRORS) as error:
+                failure = Failure.of(error)
+            what = plain(f"Cannot {action} in {self}: {without_secrets(failure.words)}.")
+            if failure.is_damage(is_decoding):
+                if has_seemed_damaged:  # once, it may have been the network or a stale cache
+                    raise damaged(self, what)
+                has_seemed_damaged = True
+                continue
+            tries += 1
+            if (pause := medium.pause_after(failure, tries)) is None:
+                kind = DeniedError if failure.errno in (errno.EACCES, errno.EPERM) else StoreError
+                raise kind(f"{what} {plain(medium.remedy(failure))}")
+            if tries == QUICK_TRIES + 1:
+                say(f"trying again for up to {sum(PAUSES):.0f} s. {what}")
+            time.sleep(pause)
 
     def read(self, key: str, length: int | None = None) -> bytes | None:
         """A file, or its first `length` bytes; `None` if it does not exist."""
-        with self.explaining(f"read {key}"):
-            found = self._kv.read(key, byte_range=None if length is None else slice(0, length))
-            result = found.result(self.timeout)
+        result = self._read(key, byte_range=None if length is None else slice(0, length))
         return result.value if result.state == "value" else None
 
     def read_versioned(self, key: str, known: bytes | None = None) -> tuple[bytes | None, bytes]:
         """A file and its generation. The file is `None` if it is missing or still `known`."""
-        with self.explaining(f"read {key}"):
-            result = self._kv.read(key, if_not_equal=known).result(self.timeout)
+        result = self._read(key, if_not_equal=known)
         if result.state == "unspecified" and known is not None:
             return None, known
         return (result.value if result.state == "value" else None), result.stamp.generation
+
+    def _read(
+        self, key: str, byte_range: slice | None = None, if_not_equal: bytes | None = None
+    ) -> ts.KvStore.ReadResult:
+        def read() -> ts.KvStore.ReadResult:
+            found = self._kv.read(key, byte_range=byte_range, if_not_equal=if_not_equal)
+            return found.result(self.timeout)
+
+        result = self.attempt(f"read {key}", read, byte_range is not None)
+        if result.state == "missing" and self.has(key):
+            return self.attempt(f"read {key}", read, byte_range is not None)
+        return result
+
+    def has(self, key: str) -> bool:
+        """Whether there is such a file.
+
+        A read also finds nothing if the bucket has gone, or if a file stands in a directory's
+        place. This raises for those.
+        """
+        if self.bucket is not None:
+            return key in self.keys(key)
+        return self._stat(key, absent=FileNotFoundError) is not None
 
     def write(self, key: str, value: bytes | None, if_equal: bytes | None = None) -> bytes:
         """Replace a file atomically and durably, or delete it, and return its new generation.
 
         With `if_equal`, a file of another generation is left alone and the result is empty.
         """
-        with self.explaining(f"write {key}"):
-            written = self._kv.write(key, value, if_equal=if_equal).result(self.timeout).generation
-        if not written and value is not None and self.bucket is not None:
-            # If a reply is lost, the request is sent again, and fails on its own first success.
-            found, generation = self.read_versioned(key)
-            return generation if found == value else written
-        return written
+        written = self.attempt(
+            f"write {key}",
+            lambda: self._kv.write(key, value, if_equal=if_equal).result(self.timeout).generation,
+        )
+        if written or value is None:
+            return written
+        # A write that is repeated, after a lost reply or a failed sync, fails on its own success.
+        found, generation = self.read_versioned(key)
+        if found != value or generation == if_equal:
+            return written
+        return generation if self.bucket is not None else self.write(key, value, generation)
 
-    def write_all(self, files: dict[str, bytes]) -> None:
+    def write_all(self, files: Mapping[str, bytes | None], action: str = "write metadata") -> None:
         """Write several files at once."""
-        with self.explaining("write metadata"):
-            wait_for([self._kv.write(key, value) for key, value in files.items()], self.timeout)
+        self.attempt(
+            action,
+            lambda: wait_for([self._kv.write(key, files[key]) for key in files], self.timeout),
+        )
 
     def delete(self, keys: list[str]) -> None:
         """Delete these files, and the directories that this leaves empty. It follows no link."""
         if self.bucket is not None:
-            with self.explaining("delete files"):
-                for at in range(0, len(keys), _DELETES_AT_ONCE):
-                    some = keys[at : at + _DELETES_AT_ONCE]
-                    wait_for([self._kv.write(key, None) for key in some], self.timeout)
+            for at in range(0, len(keys), _DELETES_AT_ONCE):
+                self.write_all(dict.fromkeys(keys[at : at + _DELETES_AT_ONCE]), "delete files")
             return
         folders = {os.path.dirname(key) for key in keys}
         reachable = {folder for folder in folders if self.link_on_the_way(folder) is None}
-        try:
-            for key in keys:
-                if os.path.dirname(key) in reachable:
-                    (self.directory / key).unlink(missing_ok=True)
-        except OSError as error:
-            remedy = "Check the path, its permissions and the disk."
-            raise StoreError(plain(f"Cannot delete files in {self}: {error}. {remedy}")) from error
+        for key in keys:
+            if os.path.dirname(key) in reachable:
+                unlink = functools.partial((self.directory / key).unlink, missing_ok=True)
+                self._retrying(f"delete {key}", unlink)
         emptied = {above for folder in reachable for above in Path(folder, "file").parents[:-1]}
         for folder in sorted(emptied, reverse=True):
             with contextlib.suppress(OSError):  # something else is in it
@@ -183,24 +213,36 @@ class Location:
         """Every file under a folder, temporary ones too. A link is listed, and not followed."""
         if self.bucket is not None:
             return self.keys(f"{folder}/")
-        found = []
-        for parent, folders, files in os.walk(self.directory / folder):
+
+        def on_error(error: OSError) -> None:
+            if not isinstance(error, (*_NOT_THERE, PermissionError)):  # a folder of the user's
+                raise error
+
+        found, top = [], self.directory / folder
+        walked = self._retrying(f"list {folder}", lambda: list(os.walk(top, onerror=on_error)))
+        for parent, folders, files in walked:
             links = (name for name in folders if os.path.islink(os.path.join(parent, name)))
             inside = Path(parent).relative_to(self.directory).as_posix()
             found += [f"{inside}/{name}".removeprefix("./") for name in (*files, *links)]
         return found
 
+    def stamp_of(self, key: str) -> tuple[int, int] | None:
+        """What changes when a file in a directory is replaced or written to."""
+        found = self._stat(key)
+        return None if found is None else (found.st_ino, found.st_mtime_ns)
+
     def size_of(self, key: str) -> int:
         """The size of a file, where that is known without reading it; otherwise 0."""
-        with contextlib.suppress(OSError):
-            return 0 if self.bucket is not None else os.path.getsize(self.directory / key)
-        return 0
+        found = self._stat(key) if self.bucket is None else None
+        return 0 if found is None else found.st_size
 
     def keys(self, prefix: str = "") -> list[str]:
         """The files whose names start with `prefix`."""
-        with self.explaining(f"list {prefix or 'the files'}"):
-            listed = self._kv.list(_starting_with(prefix) if prefix else None)
-            return [key.decode() for key in listed.result(self.timeout)]
+        listed = self.attempt(
+            f"list {prefix or 'the files'}",
+            lambda: self._kv.list(_starting_with(prefix) if prefix else None).result(self.timeout),
+        )
+        return [key.decode() for key in listed]
 
     def open_array(self, key: str, metadata: dict[str, Any]) -> ts.TensorStore:
         """The Zarr array at `key`, as `metadata` describes it."""
@@ -212,77 +254,82 @@ class Location:
             # Otherwise a write can turn into a delete, which S3 cannot make conditional.
             "store_data_equal_to_fill_value": True,
         }
-        with self.explaining(f"open {key}"):
-            return ts.open(
+        return self.attempt(
+            f"open {key}",
+            lambda: ts.open(
                 spec,
                 kvstore=self._kv / f"{key}/",
                 open=True,
                 assume_metadata=True,
-                context=_context(),
-            ).result()
+                context=self.file_system.context,
+            ).result(),
+        )
 
     def may_hold_files(self) -> bool:
-        return self.bucket is not None or self.directory.is_dir()
+        return self.bucket is not None or self._is_directory()
 
     def names(self) -> list[str]:
         """What the directory holds, less the temporary files that a killed writer leaves."""
         if self.bucket is not None:
             names = {key.partition("/")[0] for key in self.keys()}
             return [name for name in names if name and not name.startswith("probe-")]
-        if not self.directory.exists():
-            return []
-        if not self.directory.is_dir():
-            return [self.directory.name]
-        return [name for name in os.listdir(self.directory) if not name.endswith(".__lock")]
+        if not self._is_directory():
+            return [] if self._stat("") is None else [self.directory.name]
+        listed = self._retrying("list the files", lambda: os.listdir(self.directory))
+        return [name for name in listed if not name.endswith(".__lock")]
 
     def require_writable(self) -> None:
         """Refuse a place in which a store could not be kept safely. It leaves nothing there."""
-        if self.bucket is None:
+        if (bucket := self.bucket) is None:
             self._nearest_directory()
-            return
-        with self.explaining("write"):
-            self.bucket.require_conditional_writes(self._place)
+        else:
+            self.attempt("write", lambda: bucket.require_conditional_writes(self._place))
 
     def free_bytes(self) -> float:
         if self.bucket is not None:
             return float("inf")
-        return shutil.disk_usage(self._nearest_directory()).free
+        directory = self._nearest_directory()
+        return self._retrying("find the free space", lambda: shutil.disk_usage(directory).free)
 
     def used_bytes(self, prefix: str = "") -> int:
         """The size of the files under `prefix`, on a file system."""
-        total = 0
-        for folder, _, files in os.walk(self.directory / prefix):
-            for name in files:
-                with contextlib.suppress(FileNotFoundError):  # a live writer renamed it
-                    total += os.path.getsize(os.path.join(folder, name))
-        return total
+        return sum(map(self.size_of, self.files_in(prefix)))
+
+    def _stat(self, key: str, absent: Any = _NOT_THERE) -> os.stat_result | None:
+        """`None` for an error of the `absent` types."""
+
+        def look() -> os.stat_result | None:
+            with contextlib.suppress(absent):
+                return os.stat(self.directory / key)
+            return None
+
+        return self._retrying(f"look for {key or 'a store'}", look)
+
+    def _is_directory(self, key: str = "") -> bool:
+        return (found := self._stat(key)) is not None and stat.S_ISDIR(found.st_mode)
 
     def _nearest_directory(self) -> Path:
         """The closest directory at or above the location that exists, checked for writing."""
         own = self.directory
         found = next(path for path in (own, *own.parents) if os.path.lexists(path))
-        if not found.is_dir():
+        if not self._is_directory(str(found)):
             raise NotADirectoryError(
                 f"Cannot make a store at {self}: {found} is not a directory. Choose another path."
             )
         if not os.access(found, os.W_OK | os.X_OK):
             raise PermissionError(
-                f"Cannot make a store at {self}: {found} cannot be written. Choose another path."
+                f"Cannot write a store at {self}: {found} cannot be written. Correct its "
+                "permissions, or choose another path."
             )
         return found
 
 
-def damaged(location: Location) -> str:
-    """The remedy for a store that has lost or changed a file."""
-    return (
-        f"The store is damaged: `numpyro-lowmem info --verify {location}` lists the files. Restore "
-        'them from a copy, or start again with if_exists="overwrite".'
+def damaged(location: Location, what: str) -> DamageError:
+    """The error of a store that has lost or changed a file, as the sentence `what` says."""
+    return DamageError(
+        f"{what} The store is damaged: `numpyro-lowmem info --verify {location}` lists the files. "
+        'Restore them from a copy, or start again with if_exists="overwrite".'
     )
-
-
-def as_argument(location: Location) -> str:
-    """How a user would write the location after `store=`."""
-    return repr(location.path if isinstance(location.path, dict) else str(location))
 
 
 def wait_for(futures: list[Any], timeout: float | None = None) -> None:
@@ -295,33 +342,3 @@ def wait_for(futures: list[Any], timeout: float | None = None) -> None:
 
 def _starting_with(prefix: str) -> ts.KvStore.KeyRange:
     return ts.KvStore.KeyRange(prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1))
-
-
-def _parse(store: StorePath) -> Path | tuple[Bucket, str]:
-    if isinstance(store, Mapping | ts.KvStore.Spec | ts.KvStore):
-        parsed = parse_remote(store)
-        return _parse(Path(parsed)) if isinstance(parsed, str) else parsed
-    if not isinstance(store, str | os.PathLike):
-        raise TypeError(f"store must be a path such as 'run.zarr', or a URL, not {store!r}.")
-    text = os.fspath(store)
-    if not text.strip():
-        raise ValueError("store is empty. Give a path such as 'run.zarr', or None.")
-    if text.lower().startswith("file://"):
-        rest = text[len("file://") :].removeprefix("localhost")
-        text = urllib.request.url2pathname(rest)
-    elif re.match(r'[A-Za-z][A-Za-z0-9+.-]+://|\s*\{\s*"', text):
-        parsed = parse_remote(text)
-        return _parse(Path(parsed)) if isinstance(parsed, str) else parsed
-    elif re.match("(s3|gs):/", text):
-        raise ValueError(
-            f"{text!r} would be a local directory: pathlib drops one of a URL's slashes. Give the "
-            "URL as a str."
-        )
-    path = os.path.realpath(os.path.expanduser(text))
-    if os.sep != "\\" and "\\" in path:
-        # It would write to one directory, while our checks looked at another.
-        raise ValueError(
-            f"The store's path {path!r} has a backslash, which TensorStore takes for a separator "
-            "and this system does not. Write it with '/', or choose a path without one."
-        )
-    return Path(path)

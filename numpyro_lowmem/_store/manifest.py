@@ -10,8 +10,7 @@ from .._pickles import stable
 from .._runtime.messages import plain
 from .._runtime.types import Json
 from . import limits
-from .arrays import SMALL_FILE, ArraySpec, plan_array
-from .errors import StoreError
+from .arrays import SMALL_FILE, SMALL_OBJECT, ArraySpec, plan_array
 from .location import Location, damaged
 from .names import array_names
 from .protocol import Layout
@@ -34,13 +33,20 @@ class Manifest:
 
     @classmethod
     def plan(
-        cls, schema: Schema, layout: Layout, info: Json, small: int = SMALL_FILE
+        cls,
+        schema: Schema,
+        layout: Layout,
+        info: Json,
+        in_bucket: bool = False,
+        shares_lanes: bool = False,
     ) -> "Manifest":
+        """With `shares_lanes`, several workers write one lane, so no shard spans blocks."""
+        small = 0 if shares_lanes else SMALL_OBJECT if in_bucket else SMALL_FILE
         kept = schema.drawn
         arrays = {}
         for group in {field.group for field in kept.values()}:
             numbers = [number for number, field in kept.items() if field.group == group]
-            names = array_names([kept[number].name for number in numbers])
+            names = array_names([kept[number].name for number in numbers], not in_bucket)
             for number, name in zip(numbers, names, strict=True):
                 arrays[number] = plan_array(name, kept[number], layout, small)
         return cls(uuid.uuid4().hex, schema, layout, dict(sorted(arrays.items())), info)
@@ -57,9 +63,17 @@ class Manifest:
         fields = self.schema.fields
         return sum(spec.disk_bytes(fields[n], self.layout) for n, spec in self.arrays.items())
 
+    @property
+    def library_version(self) -> str | None:
+        """That of the NumPyro which began the table, if it is known."""
+        environment = self.info.get("fingerprint", {}).get("environment", {})
+        version = self.info.get("facts", {}).get("numpyro_version") or environment.get("numpyro")
+        return str(version) if version else None
+
     def nodes(self, count: int) -> dict[str, dict[str, Any]]:
         """The Zarr metadata of each group and array, for a reader to see `count` draws."""
-        nodes = {group: group_metadata({"inference_library": "numpyro"}) for group in self.groups}
+        attributes = library_attributes(self.library_version)
+        nodes = {group: group_metadata(attributes) for group in self.groups}
         for number, spec in self.arrays.items() if nodes else ():
             field = self.schema.fields[number]
             nodes[spec.key(field)] = spec.metadata(field, self.layout.num_chains, count)
@@ -99,9 +113,7 @@ class Manifest:
             limits.check_info(body["info"])
             return cls(str(body["id"]), schema, layout, arrays, body["info"])
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise StoreError(
-                f"Cannot read {key} in {location}: {plain(error)}. {damaged(location)}"
-            ) from error
+            raise damaged(location, f"Cannot read {key} in {location}: {plain(error)}.") from error
 
 
 def manifest_key(table: str) -> str:
@@ -113,8 +125,14 @@ def read_manifest(location: Location, table: str) -> Manifest:
     limits.require_small(location, key)
     raw = location.read(key)
     if raw is None:
-        raise StoreError(f"{key} is missing from {location}. {damaged(location)}")
+        raise damaged(location, f"{key} is missing from {location}.")
     return Manifest.decode(raw, location, key)
+
+
+def library_attributes(version: str | None) -> dict[str, str]:
+    """What ArviZ's schema has a group say of its origin."""
+    known = {"inference_library_version": version} if version else {}
+    return {"inference_library": "numpyro", **known}
 
 
 def group_metadata(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import sys
 import unicodedata
 from collections.abc import Sequence
 
@@ -14,24 +15,35 @@ _UNSAFE = re.compile(
     re.VERBOSE,
 )
 _RESERVED = {"chain", "draw", "zarr.json"}
+_DEVICE = re.compile(
+    r"(aux|con|nul|prn|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\.|\Z)", re.IGNORECASE
+)
 
 
-def array_names(names: Sequence[str]) -> list[str]:
-    """One array name for each of a group's `names`, distinct even where case is ignored."""
+def is_reserved_here(name: str) -> bool:
+    """Windows takes a few names for devices, with any extension. Other systems do not."""
+    return sys.platform == "win32" and _DEVICE.match(name) is not None
+
+
+def array_names(names: Sequence[str], as_folders: bool = False) -> list[str]:
+    """One array name for each of a group's `names`, distinct even where case is ignored.
+
+    With `as_folders`, they are to name folders on this machine.
+    """
     result = [""] * len(names)
     taken: dict[str, int] = {}
     # Of "sigma" and "Sigma", the lower-case one keeps its name.
     for i in sorted(range(len(names)), key=lambda i: names[i], reverse=True):
-        escaped = _escape(names[i])
+        escaped = _escape(names[i], as_folders)
         folded = unicodedata.normalize("NFC", escaped).casefold()
         twins = taken[folded] = taken.get(folded, -1) + 1
         result[i] = f"{escaped}~{twins}" if twins else escaped
     return result
 
 
-def _escape(name: str) -> str:
+def _escape(name: str, as_folder: bool) -> str:
     escaped = _UNSAFE.sub(lambda match: _percent(match[0]), name) or "%"
-    if escaped.casefold() in _RESERVED:
+    if escaped.casefold() in _RESERVED or (as_folder and is_reserved_here(escaped)):
         escaped = _percent(escaped[0]) + escaped[1:]
     raw = escaped.encode()
     if len(raw) > _LONGEST:

@@ -8,7 +8,6 @@ import jax
 from .._runtime.devices import as_host_array
 from .._runtime.types import Json, PyTree
 from .disk import DiskTable
-from .errors import StoreError
 from .location import damaged
 from .schema import skeleton_from_json, skeleton_to_json
 
@@ -37,6 +36,4 @@ def read_params(table: DiskTable) -> PyTree:
         arrays = [as_host_array(commit.arrays[name].copy()) for name in note["arrays"]]
         return jax.tree.map(arrays.__getitem__, skeleton_from_json(note["tree"]))
     except (LookupError, TypeError, ValueError) as error:
-        raise StoreError(
-            f"The params in {table.location} cannot be read. {damaged(table.location)}"
-        ) from error
+        raise damaged(table.location, f"The params in {table.location} cannot be read.") from error

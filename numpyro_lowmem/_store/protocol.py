@@ -54,6 +54,10 @@ class Commit:
     arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """The sampler's state and the running moments."""
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
 
 class Readable(Protocol):
     """A table of draws, for reading."""

@@ -9,8 +9,9 @@ import numpy as np
 from .._arrays.draw_array import DrawArray, bytes_to_load, is_lazy
 from .._arrays.tiles import MemorySource, everything
 from .._pickles import stable
-from .._runtime.budget import Budget, require_memory
+from .._runtime.budget import Budget
 from .._runtime.devices import as_host_array, contiguous, would_leave_host
+from .._runtime.memory import require_memory
 from .._runtime.options import current_options
 from .._runtime.sizes import MiB
 from .._runtime.types import PyTree

@@ -1,25 +1,34 @@
-"""Commit records: a JSON header and raw arrays in one file, so one rename publishes them all."""
+"""Commit records: a JSON header and raw arrays in one file, so one rename publishes them all.
 
+In a bucket, arrays that are too large for one object are written first, as parts that it names.
+"""
+
+import contextlib
 import dataclasses
 import json
 import math
+import re
 import struct
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from .._runtime.messages import plain
-from .errors import StoreError
+from . import parts
+from .errors import DamageError, StoreError
 from .limits import MOST_DRAWS, count, parse_json, shape_of
 from .location import Location, damaged
 from .manifest import PRIVATE
+from .parts import Parts
 from .protocol import Commit
 from .schema import storable
 
 _MAGIC = b"LOWMEM\r\n"
 _PREFIX = struct.Struct("<8sII")  # the magic, the header's length, the header's CRC-32
+_READ_ATTEMPTS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,26 +40,32 @@ class Record:
     serial: int
     """Makes every record's bytes new, for stores whose generations are hashes of the content."""
     commit: Commit
+    parts: Parts | None = None
+    """Where its arrays are, unless they follow its header."""
+
+    @property
+    def payloads(self) -> list[memoryview]:
+        """The bytes of each array."""
+        arrays = self.commit.arrays.values()
+        return [np.ascontiguousarray(a).reshape(-1).view(np.uint8).data for a in arrays]
 
     def encode(self) -> bytes:
-        arrays = self.commit.arrays
-        payloads = [
-            np.ascontiguousarray(a).reshape(-1).view(np.uint8).data for a in arrays.values()
-        ]
+        payloads = self.payloads
         entries = [
             {"name": name, "dtype": a.dtype.name, "shape": a.shape, "crc32": zlib.crc32(payload)}
-            for (name, a), payload in zip(arrays.items(), payloads, strict=True)
+            for (name, a), payload in zip(self.commit.arrays.items(), payloads, strict=True)
         ]
-        header = json.dumps(
-            {
-                "table_id": self.table_id,
-                "writer": self.writer,
-                "serial": self.serial,
-                "count": self.commit.count,
-                "notes": self.commit.notes,
-                "arrays": entries,
-            }
-        ).encode()
+        fields = {
+            "table_id": self.table_id,
+            "writer": self.writer,
+            "serial": self.serial,
+            "count": self.commit.count,
+            "notes": self.commit.notes,
+            "arrays": entries,
+        }
+        if self.parts is not None:
+            fields["parts"], payloads = vars(self.parts), []
+        header = json.dumps(fields).encode()
         return b"".join([_PREFIX.pack(_MAGIC, len(header), zlib.crc32(header)), header, *payloads])
 
 
@@ -60,41 +75,59 @@ def record_key(table: str, lane: int) -> str:
 
 def read_record(location: Location, key: str) -> tuple[Record, bytes]:
     """A whole record, checked, and its generation."""
-    raw, generation = location.read_versioned(key)
-    return _decode(raw, location, key, with_arrays=True), generation
+    for _ in range(_READ_ATTEMPTS):
+        raw, generation = location.read_versioned(key)
+        with _decoding(location, key):
+            record, entries, payload = _split(raw)
+        if record.parts is not None:
+            try:
+                payload = parts.read(location, key, record.parts)
+            except DamageError:
+                if read_header(location, key).parts == record.parts:
+                    raise
+                continue  # the writer has committed again, and deleted these
+        with _decoding(location, key):
+            record.commit.arrays.update(_arrays(entries, payload))
+        return record, generation
+    raise StoreError(
+        f"The checkpoint {key} in {location} is replaced more quickly than it can be read from "
+        "here. Read it when its writer has stopped."
+    )
 
 
 def read_header(location: Location, key: str) -> Record:
     """A record without its arrays, which may be large."""
-    try:
+    with contextlib.suppress(DamageError), _decoding(location, key):
         prefix = location.read(key, _PREFIX.size) or b""
-        raw = location.read(key, _PREFIX.size + _PREFIX.unpack(prefix)[1])
-        return _decode(raw, location, key, with_arrays=False)
-    except (StoreError, struct.error):
-        # Either the writer replaced it between the two reads, or it is damaged.
-        return read_record(location, key)[0]
+        return _split(location.read(key, _PREFIX.size + _PREFIX.unpack(prefix)[1]))[0]
+    # Either the writer replaced it between the two reads, or it is damaged.
+    raw = location.read(key)
+    with _decoding(location, key):
+        return _split(raw)[0]
 
 
-def _decode(raw: bytes | None, location: Location, key: str, with_arrays: bool) -> Record:
+@contextlib.contextmanager
+def _decoding(location: Location, key: str) -> Iterator[None]:
     try:
-        if raw is None:
-            raise ValueError("it is missing")
-        magic, length, checksum = _PREFIX.unpack_from(raw)
-        offset = _PREFIX.size + length
-        if magic != _MAGIC or zlib.crc32(raw[_PREFIX.size : offset]) != checksum:
-            raise ValueError("its header's checksum is wrong")
-        header = parse_json(raw[_PREFIX.size : offset])
-        arrays = {}
-        for entry in header["arrays"] if with_arrays else ():
-            arrays[entry["name"]] = _array(entry, memoryview(raw)[offset:])
-            offset += arrays[entry["name"]].nbytes
-        commit = Commit(count(header["count"], "count", MOST_DRAWS), _notes(header), arrays)
-        serial = count(header["serial"], "serial", 2**63)
-        return Record(header["table_id"], header["writer"], serial, commit)
+        yield
     except (KeyError, TypeError, ValueError, struct.error) as error:
-        raise StoreError(
-            f"Cannot read the checkpoint {key} in {location}: {plain(error)}. {damaged(location)}"
-        ) from error
+        what = f"Cannot read the checkpoint {key} in {location}: {plain(error)}."
+        raise damaged(location, what) from error
+
+
+def _split(raw: bytes | None) -> tuple[Record, list[dict[str, Any]], memoryview]:
+    """The record as yet without arrays, their descriptions, and what follows the header."""
+    if raw is None:
+        raise ValueError("it is missing")
+    magic, length, checksum = _PREFIX.unpack_from(raw)
+    end = _PREFIX.size + length
+    if magic != _MAGIC or zlib.crc32(raw[_PREFIX.size : end]) != checksum:
+        raise ValueError("its header's checksum is wrong")
+    header = parse_json(raw[_PREFIX.size : end])
+    commit = Commit(count(header["count"], "count", MOST_DRAWS), _notes(header))
+    serial = count(header["serial"], "serial", 2**63)
+    record = Record(header["table_id"], header["writer"], serial, commit, _parts(header))
+    return record, header["arrays"], memoryview(raw)[end:]
 
 
 def _notes(header: dict[str, Any]) -> dict[str, Any]:
@@ -104,10 +137,23 @@ def _notes(header: dict[str, Any]) -> dict[str, Any]:
     return notes
 
 
-def _array(entry: dict[str, Any], rest: memoryview) -> np.ndarray:
-    dtype = jnp.dtype(entry["dtype"])
-    storable(dtype)  # numbers only
-    payload = rest[: math.prod(shape_of(entry["shape"])) * dtype.itemsize]
-    if zlib.crc32(payload) != entry["crc32"]:
-        raise ValueError(f"the checksum of {entry['name']!r} is wrong")
-    return np.frombuffer(payload, np.uint8).view(dtype).reshape(entry["shape"])
+def _parts(header: dict[str, Any]) -> Parts | None:
+    if "parts" not in header:
+        return None
+    found = Parts(**header["parts"])
+    count(found.serial, "the serial of its parts", 2**63)
+    count(found.count, "the number of its parts", 2**63)
+    if not re.fullmatch("[0-9a-f]+", found.writer):
+        raise ValueError("the name of its parts is not valid")
+    return found
+
+
+def _arrays(entries: list[dict[str, Any]], rest: memoryview) -> Iterator[tuple[str, np.ndarray]]:
+    for entry in entries:
+        dtype = jnp.dtype(entry["dtype"])
+        storable(dtype)  # numbers only
+        payload = rest[: math.prod(shape_of(entry["shape"])) * dtype.itemsize]
+        if zlib.crc32(payload) != entry["crc32"]:
+            raise ValueError(f"the checksum of {entry['name']!r} is wrong")
+        yield entry["name"], np.frombuffer(payload, np.uint8).view(dtype).reshape(entry["shape"])
+        rest = rest[len(payload) :]

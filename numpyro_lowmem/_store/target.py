@@ -9,6 +9,7 @@ from .._runtime.messages import listing, plain
 from .._runtime.options import IfExists as IfExists, check_if_exists
 from .._runtime.sizes import format_bytes
 from . import erasing, limits
+from .buckets import MOST_OBJECT_BYTES
 from .catalog import Catalog, segment, segments
 from .claim import Claim
 from .disk import DiskTable
@@ -143,15 +144,14 @@ def open_table(
     if resumed is None:
         require_room(target, planned, record_bytes)
         limits.require_storable(planned.schema, wanted, planned.arrays, planned.encode())
+        _require_small_objects(location, planned)
         erasing.require_no_obstacle(root, location, target.table, planned, target.replaces_store)
     else:
         layout = _resumed_layout(target, resumed, planned.schema, wanted)
         table = DiskTable(location, target.table)
         table.adopt(planned.schema)
         if lost := list(itertools.islice(missing_files(table), _MOST_LISTED)):
-            raise StoreError(
-                f"Cannot resume {location}: it lacks {listing(lost)}. {damaged(location)}"
-            )
+            raise damaged(location, f"Cannot resume {location}: it lacks {listing(lost)}.")
         if _is_finished(table, wanted):
             return table
         extended = dataclasses.replace(resumed, layout=layout)
@@ -182,6 +182,21 @@ def open_table(
     except BaseException:
         claim.release()
         raise
+
+
+def _require_small_objects(location: Location, manifest: Manifest) -> None:
+    """A shard has at least one whole draw of a site, and is one object."""
+    if location.bucket is None:
+        return
+    most = MOST_OBJECT_BYTES[location.bucket.spec["driver"]]
+    for number, spec in manifest.arrays.items():
+        field = manifest.schema.fields[number]
+        if (nbytes := spec.file_bytes(field)) > most:
+            raise ValueError(
+                f"A draw of {field.name!r} takes {format_bytes(nbytes)}, and an object in "
+                f'{location} at most {format_bytes(most)}. Keep it as "moments" or "float16" with '
+                "collect_fields, split the site, or use a file system."
+            )
 
 
 def _is_finished(table: DiskTable, wanted: Layout) -> bool:

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from .._runtime.budget import Budget, available_memory
+from .._runtime.budget import Budget
+from .._runtime.memory import available_memory
 from .._runtime.messages import say
 from .._runtime.sizes import format_bytes
 from .erasing import OwnFiles, is_store_file

@@ -1,10 +1,11 @@
 """Looking for lost and damaged files."""
 
+import itertools
 from collections.abc import Iterator
 
 from .._arrays.tiles import everything
 from .disk import DiskTable
-from .errors import StoreError
+from .errors import DamageError
 from .location import Location
 from .protocol import Layout
 from .records import read_record, record_key
@@ -13,8 +14,9 @@ from .records import read_record, record_key
 def missing_files(table: DiskTable) -> Iterator[str]:
     """The shards that hold committed draws and are not there. It reads no draws."""
     for number, spec in table.manifest.arrays.items():
-        present = set(table.location.keys(f"{spec.key(table.schema.fields[number])}/"))
-        yield from (key for key, _, _ in _committed(table, number) if key not in present)
+        present = set(table.location.files_in(spec.key(table.schema.fields[number])))
+        unlisted = (key for key, _, _ in _committed(table, number) if key not in present)
+        yield from itertools.filterfalse(table.location.has, unlisted)
 
 
 def damaged_records(location: Location, table: str, layout: Layout) -> Iterator[str]:
@@ -22,7 +24,7 @@ def damaged_records(location: Location, table: str, layout: Layout) -> Iterator[
     for key in (record_key(table, lane) for lane in range(layout.num_lanes)):
         try:
             read_record(location, key)
-        except StoreError:
+        except DamageError:
             yield key
 
 
@@ -34,7 +36,7 @@ def damaged_files(table: DiskTable) -> Iterator[str]:
         for key, chains, draws in _committed(table, number):
             try:
                 table.read(number, (chains, draws, *event))
-            except StoreError:
+            except DamageError:
                 yield key
 
 

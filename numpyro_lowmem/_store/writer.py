@@ -9,19 +9,22 @@ import dataclasses
 import json
 import math
 import time
+from collections.abc import Iterable
 
 import numpy as np
+import tensorstore as ts
 
-from .._arrays.tiles import Source
+from .._arrays.tiles import Source, everything
 from .._runtime.sizes import MiB
 from .._runtime.types import Json
-from . import erasing
-from .catalog import Catalog
+from . import erasing, parts
+from .catalog import PARTS_VERSION, Catalog
 from .claim import Claim, Permit, replaced
 from .disk import DiskTable
-from .errors import ReplacedError, StoreError
+from .errors import DamageError, ReplacedError, StoreError
 from .location import damaged, wait_for
 from .manifest import Manifest, manifest_key
+from .parts import Parts
 from .protocol import Commit, Layout, Readable
 from .records import Record, read_record, record_key
 from .schema import Schema
@@ -84,24 +87,48 @@ class TableWriter:
         # Nothing fences a shard, so look first. A writer replaced after this look can only
         # repeat draws that its successor also makes, since it writes no rows but its own.
         self._claim.check()
-        chains, timeout = self.layout.chains(lane), self._location.timeout
-        most = bytes_in_flight(self._location.bucket is not None)
-        with self._location.explaining("write draws"):
-            futures, in_flight = [], 0
-            try:
-                for number, block in values.items():
-                    if block.size == 0:
-                        continue
-                    self._require_earlier_rows(number, chains, start)
-                    rows = self.table.array(number)[chains, start : start + block.shape[1]]
-                    write = rows.write(block, can_reference_source_data_indefinitely=True)
-                    futures.append(write.commit)
-                    self._written[lane] = start + block.shape[1]
-                    if (in_flight := in_flight + block.nbytes) > most:
-                        wait_for(futures, timeout)
-                        futures, in_flight = [], 0
-            finally:
-                wait_for(futures, timeout)
+        chains, most = self.layout.chains(lane), bytes_in_flight(self._location.bucket is not None)
+        together: dict[int, np.ndarray] = {}
+        for number, block in values.items():
+            if block.size == 0:
+                continue
+            self._require_earlier_rows(number, chains, start)
+            self._written[lane], together[number] = start + block.shape[1], block
+            if sum(each.nbytes for each in together.values()) > most:
+                self._write_together(chains, start, together)
+                together = {}
+        self._write_together(chains, start, together)
+
+    def _write_together(self, chains: slice, start: int, blocks: dict[int, np.ndarray]) -> None:
+        arrays = {number: self.table.array(number) for number in blocks}
+
+        def write_one(number: int, block: np.ndarray) -> ts.Future[None]:
+            rows = arrays[number][chains, start : start + block.shape[1]]
+            return rows.write(block, can_reference_source_data_indefinitely=True).commit
+
+        def write_all() -> None:
+            wait_for([write_one(*each) for each in blocks.items()], self._location.timeout)
+
+        try:
+            self._location.attempt("write draws", write_all)
+        except StoreError as error:
+            # Adding to a shard that was cut short fails with no code of its own. A read can tell.
+            if isinstance(found := self._error_of_reading(blocks, chains, start), DamageError):
+                raise found from error
+            raise
+
+    def _error_of_reading(
+        self, fields: Iterable[int], chains: slice, start: int
+    ) -> StoreError | None:
+        """What reading the draw before `start` raises, where it is in the same shard."""
+        try:
+            for number in fields:
+                if start % self.table.manifest.arrays[number].shard[1]:
+                    event = everything(self.schema.fields[number].shape)
+                    self.table.read(number, (chains, slice(start - 1, start), *event))
+        except StoreError as error:
+            return error
+        return None
 
     def _take_over(self, lane: int) -> None:
         """Rewrite a lane's record, so that the earlier writer's compare-and-swap fails."""
@@ -116,20 +143,25 @@ class TableWriter:
             # Between the read and the swap: whoever claims the store later also swaps later.
             self._claim.check()
             try:
-                self._swap(lane, record.commit)
+                self._swap(lane, record.commit, record.parts)
                 return
             except ReplacedError:  # the earlier writer has just made its last commit
                 if not attempts_left:
                     raise
 
-    def _swap(self, lane: int, commit: Commit) -> None:
+    def _swap(self, lane: int, commit: Commit, stored: Parts | None = None) -> None:
+        """Publish a commit. Its arrays may be `stored` already."""
         key = record_key(self.table.name, lane)
         serial, generation = self._versions[lane]
-        raw = Record(self.table.manifest.id, self._claim.token, serial + 1, commit).encode()
+        record = Record(self.table.manifest.id, self._claim.token, serial + 1, commit, stored)
+        if stored is None and parts.are_needed(self._location, commit.nbytes):
+            stored = parts.write(self._location, key, record.serial, record.writer, record.payloads)
+            record = dataclasses.replace(record, parts=stored)
+        raw = record.encode()
         written = self._location.write(key, raw, if_equal=generation)
         if not written:
             # `touch` changes a file's generation too, and people do that against scratch purges.
-            with contextlib.suppress(StoreError):
+            with contextlib.suppress(DamageError):
                 found, generation = read_record(self._location, key)
                 if (found.writer, found.serial) == (self._claim.token, serial):
                     written = self._location.write(key, raw, if_equal=generation)
@@ -137,6 +169,9 @@ class TableWriter:
             raise replaced(self._location)
         self._versions[lane] = (serial + 1, written)
         self.table.headers[lane] = dataclasses.replace(commit, arrays={})
+        self.table.has_had_parts |= stored is not None
+        if self.table.has_had_parts:
+            parts.delete_outdated(self._location, key, record.serial, stored)
 
     def _require_earlier_rows(self, field: int, chains: slice, start: int) -> None:
         """Adding rows to a shard that has gone would bring its earlier rows back as fill."""
@@ -145,7 +180,7 @@ class TableWriter:
             described = self.schema.fields[field]
             for key, _, _ in spec.files(described, chains, start, start - start % spec.shard[1]):
                 if self._location.read(key, 1) is None:
-                    raise StoreError(f"{key} has gone from the store. {damaged(self._location)}")
+                    raise damaged(self._location, f"{key} has gone from the store.")
 
 
 class DiskWriter(TableWriter):
@@ -181,10 +216,15 @@ class DiskWriter(TableWriter):
             arrays={**old.arrays, field: dataclasses.replace(spec, separator="/")},
         )
         source, copy = self.table.array(field, old), self.table.array(field, new)
-        with self._location.explaining(f"widen {narrow.name!r}"):
-            for lane, count in enumerate(self._written):
-                for _, chains, draws in spec.files(narrow, self.layout.chains(lane), count):
-                    copy[chains, draws].write(source[chains, draws].read().result()).result()
+
+        def copy_shard(*shard: slice) -> None:
+            attempt, action = self._location.attempt, f"widen {narrow.name!r}"
+            values = attempt(action, lambda: source[shard].read().result(), is_decoding=True)
+            attempt(action, lambda: copy[shard].write(values).result())
+
+        for lane, count in enumerate(self._written):
+            for _, chains, draws in spec.files(narrow, self.layout.chains(lane), count):
+                copy_shard(chains, draws)
         self._replace_manifest(new)
         erasing.erase_narrow_shards(self._location, spec.key(narrow))
 
@@ -218,6 +258,9 @@ class DiskWriter(TableWriter):
         self._catalog.show(self.table.name, manifest, count)
 
     def _publish_if_due(self) -> None:
+        if self.table.has_had_parts and self._catalog.version < PARTS_VERSION:
+            self._catalog.version = PARTS_VERSION
+            self._catalog.save()
         pause = 0 if self._location.bucket is None else _BUCKET_PUBLISH_SECONDS
         is_due = time.monotonic() - self._published_at >= pause
         if is_due and min(self.counts) != self._catalog.tables[self.table.name]:

@@ -13,7 +13,6 @@ from numpyro.infer.svi import SVIState
 from .._job.advice import Advisor, Batch, is_of_state
 from .._job.rehearsal import TooLarge, foresee, is_in_doubt, require_room
 from .._lowrank import rank as ranks
-from .._runtime.budget import available_memory
 from .._runtime.forecast import (
     Forecast,
     SiteForecast,
@@ -23,6 +22,7 @@ from .._runtime.forecast import (
     tree_bytes,
 )
 from .._runtime.hardware import free_bytes, is_accelerator
+from .._runtime.memory import available_memory
 from .._runtime.messages import LowMemWarning
 from .._runtime.sizes import format_bytes
 from .._runtime.timing import Stopwatch

@@ -14,10 +14,11 @@ from numpyro.infer.svi import SVIState
 
 from .._job.advice import Advisor
 from .._job.rehearsal import compiling_step
-from .._runtime.budget import available_memory, release_freed_memory, require_memory
+from .._runtime.budget import release_freed_memory
 from .._runtime.devices import device_of, move_to, placed_as
 from .._runtime.forecast import temporary_bytes, tree_bytes
 from .._runtime.hardware import is_accelerator
+from .._runtime.memory import available_memory, require_memory
 from .._runtime.pacing import Pace
 from .._runtime.timing import Stopwatch
 from .._runtime.types import Device, PyTree, Shape

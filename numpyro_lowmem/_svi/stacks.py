@@ -3,13 +3,14 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from typing import NamedTuple
 
 import jax
 
 from .._runtime.budget import Budget
 from .._runtime.devices import uses_x64
+from .._runtime.options import pool_under_options
 from .._runtime.sizes import MiB
 from .._runtime.types import PyTree
 from .feed import MOST_BATCHES_PER_STACK, Feed
@@ -47,7 +48,7 @@ class Stacks:
         """Inside the block, `holding` gives the stacks from `step` on."""
         self._num_steps, self._x64 = num_steps, uses_x64()
         self._current = Stack(step, num_steps if self._feed is None else step, None)
-        self._reader = ThreadPoolExecutor(1, thread_name_prefix="lowmem-batches")
+        self._reader = pool_under_options(1, "lowmem-batches")
         self._ahead = self._read_next()
         try:
             yield

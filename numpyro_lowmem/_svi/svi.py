@@ -28,7 +28,8 @@ from .._runtime.options import current_options
 from .._runtime.sizes import whole_number
 from .._runtime.timing import Timing
 from .._runtime.types import Arguments, Device, DeviceName, Model, PRNGKey, PyTree
-from .._store.location import Location, StorePath
+from .._store.addresses import StorePath
+from .._store.location import Location
 from .._store.target import IfExists, Target
 from .._tracing.arguments import checked_call, require_model_arguments
 from .._tracing.compiling import ProgramCache

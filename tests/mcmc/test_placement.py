@@ -150,7 +150,7 @@ def test_a_disk_too_small_for_the_run_is_refused(store, given):
 def test_to_numpy_loads_or_refuses_with_the_size(store, lazy_sites, monkeypatch):
     mcmc = walk(size=5000, store=store)
     assert {type(draws) for draws in mcmc.to_numpy().values()} == {np.ndarray}
-    monkeypatch.setattr("numpyro_lowmem._runtime.budget.available_memory", lambda: 10**6)
+    monkeypatch.setattr("numpyro_lowmem._runtime.memory.available_memory", lambda: 10**6)
     with pytest.raises(MemoryError, match="needs 1.5 MiB"):
         mcmc.to_numpy()
 

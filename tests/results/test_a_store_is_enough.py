@@ -1,8 +1,12 @@
 """What a named store keeps for checking a fit later."""
 
+import warnings
+from pathlib import Path
+
 import numpy as np
 import numpyro
 import pytest
+import xarray
 from numpyro.infer import MCMC, NUTS, Trace_ELBO
 from numpyro.infer.autoguide import AutoNormal
 
@@ -60,3 +64,19 @@ def test_a_run_has_no_params(store):
     assert_same_run(walk(store=store).to_run(), walk(MCMC))
     with pytest.raises(ValueError, match="has no params"):
         open_run(store).get_params()
+
+
+def test_arviz_is_told_the_version_of_numpyro_that_made_the_draws(store, tmp_path, monkeypatch):
+    def versions(tree):
+        return {group.attrs["inference_library_version"] for group in tree.children.values()}
+
+    made_by, in_memory, _ = numpyro.__version__, walk(), walk(store=store)
+    monkeypatch.setattr(numpyro, "__version__", "9.9")
+    with warnings.catch_warnings(action="ignore"):
+        loaded = walk(store=store, if_exists="resume")
+    open_run(store).select(draws=slice(5)).save(tmp_path / "copy.zarr")
+    for run in (in_memory, loaded, open_run(store), open_run(tmp_path / "copy.zarr")):
+        assert versions(run.to_datatree()) == {made_by}
+    assert versions(xarray.open_datatree(store, engine="zarr")) == {made_by}
+    released = open_run(Path(__file__).parents[1] / "fixtures/format-1.zarr", 0)
+    assert versions(released.to_datatree()) == {"0.22.0"}

@@ -44,28 +44,3 @@ def test_an_argument_beats_an_inner_option_beats_an_outer_one():
         with options(memory_budget="1MB"):
             assert (budget.Budget.of(None).nbytes, budget.Budget.of(5).nbytes) == (10**6, 5)
     assert 0 < budget.Budget.of(None).nbytes < budget.available_memory()
-
-
-@pytest.mark.parametrize(
-    "line, mount, files",
-    [
-        ("0::/job/step", "", ("memory.max", "memory.current", "inactive_file")),
-        (
-            "4:memory:/job/step",
-            "memory",
-            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-        ),
-    ],
-)
-def test_a_limit_on_an_enclosing_cgroup_counts_and_its_page_cache_does_not(
-    tmp_path, line, mount, files
-):
-    (tmp_path / "proc/self").mkdir(parents=True)
-    (tmp_path / "proc/self/cgroup").write_text(f"{line}\n")
-    for level, limit in (("job", "1000"), ("job/step", "max")):
-        group = tmp_path / "sys/fs/cgroup" / mount / level
-        group.mkdir(parents=True)
-        (group / files[0]).write_text(limit)
-        (group / files[1]).write_text("900")
-        (group / "memory.stat").write_text(f"{files[2]} 500\n")
-    assert list(budget.cgroup_headroom(tmp_path)) == [600]

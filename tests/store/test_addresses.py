@@ -1,34 +1,19 @@
-"""Naming an object store, and refusing one that is unsafe. Nothing here leaves loopback."""
+"""Naming a store. Nothing here leaves loopback."""
 
-import hashlib
-import http.server
 import json
 import pickle
-import socket
-import threading
 from pathlib import Path
 
 import pytest
 import tensorstore as ts
 
-from numpyro_lowmem import StoreError, open_run
+from numpyro_lowmem import LowMemWarning, open_run, options
 from numpyro_lowmem._store.location import Location
 from tests.support import assert_same_run, walk
 
 SPEC = {"driver": "s3", "bucket": "runs", "endpoint": "http://127.0.0.1:1", "aws_region": "r"}
 
-
-@pytest.fixture(autouse=True)
-def _dummy_credentials(monkeypatch):
-    monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
-    for name, value in {
-        "AWS_ENDPOINT_URL": "http://127.0.0.1:2",
-        "AWS_REGION": "us-east-1",
-        "AWS_ACCESS_KEY_ID": "dummy-access-key",
-        "AWS_SECRET_ACCESS_KEY": "dummy-secret-key",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }.items():
-        monkeypatch.setenv(name, value)
+pytestmark = pytest.mark.usefixtures("dummy_credentials")
 
 
 @pytest.mark.parametrize("form", [dict, json.dumps, ts.KvStore.Spec])
@@ -50,6 +35,49 @@ def test_a_spec_for_files_is_a_path(store):
     assert_same_run(walk(store={"driver": "file", "path": str(store)}), open_run(store))
 
 
+SETTINGS = {"file_io_locking": {"mode": "none"}, "file_io_sync": False}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda spec: spec | SETTINGS,
+        lambda spec: json.dumps(spec | {"context": SETTINGS}),
+        lambda spec: ts.KvStore.Spec(spec | SETTINGS),
+        lambda spec: ts.KvStore.open(spec, context=ts.Context(SETTINGS)).result(),
+        lambda spec: {
+            **spec,
+            **SETTINGS,
+            "file_io_sync": "file_io_sync#mine",
+            "context": {"file_io_sync#mine": False},
+        },
+    ],
+    ids=["direct", "in its context", "a Spec", "an open KvStore", "by name"],
+)
+def test_a_file_specs_settings_reach_its_files_and_arrays_in_a_pickle_too(form, store):
+    mcmc = walk(store=form({"driver": "file", "path": str(store)}))
+    assert mcmc.path == store
+    table = pickle.loads(pickle.dumps(mcmc.to_run()))._posterior.draws.table
+    for kv in (table.array(0).kvstore, table.location.child("posterior")._kv):
+        in_use = kv.spec(unbind_context=True).to_json()
+        assert {name: in_use[name] for name in SETTINGS} == SETTINGS
+    assert "'file_io_sync': False" in table.location.as_argument
+
+
+def test_writes_that_are_not_atomic_are_replaced_with_a_warning(store):
+    spec = {"driver": "file", "path": str(store), "file_io_locking": {"mode": "non_atomic"}}
+    with pytest.warns(LowMemWarning, match='destroy committed draws. The mode "none"'):
+        assert "'mode': 'none'" in Location(spec).as_argument
+
+
+@pytest.mark.parametrize("form", [dict, json.dumps])
+def test_the_store_option_takes_a_spec(form, tmp_path):
+    with options(store=form({"driver": "file", "path": str(tmp_path), **SETTINGS})):
+        mcmc = walk()
+    assert mcmc.path == tmp_path / "000-mcmc.zarr"
+    assert "'file_io_sync': False" in mcmc._posterior.draws.table.location.as_argument
+
+
 @pytest.mark.parametrize(
     "store, message",
     [
@@ -68,49 +96,3 @@ def test_a_bad_address_is_refused_without_repeating_a_secret(store, message):
     with pytest.raises(ValueError, match=message) as caught:
         Location(store)
     assert "hunter2" not in str(caught.value)
-
-
-def test_an_endpoint_that_is_down_is_reported_after_a_few_tries():
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        spec = {**SPEC, "endpoint": f"http://127.0.0.1:{closed.getsockname()[1]}", "path": "a"}
-        with pytest.raises(StoreError, match="does not answer.*resume"):
-            walk(store=spec)
-
-
-def test_a_service_that_ignores_conditions_is_refused_and_left_empty():
-    objects = {}
-
-    class Careless(http.server.BaseHTTPRequestHandler):
-        def reply(self, status, body=b"", tagged=b""):
-            self.send_response(status)
-            self.send_header("ETag", f'"{hashlib.md5(tagged).hexdigest()}"')
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-
-        def do_GET(self):
-            if "list-type" in self.path:
-                return self.reply(200, b"<ListBucketResult></ListBucketResult>")
-            body = objects.get(self.path)
-            return self.reply(404) if body is None else self.reply(200, body, body)
-
-        def do_PUT(self):
-            objects[self.path] = self.rfile.read(int(self.headers["Content-Length"]))
-            self.reply(200, tagged=objects[self.path])
-
-        def do_DELETE(self):
-            del objects[self.path]
-            self.reply(204)
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Careless) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            with pytest.raises(StoreError, match="does not honour conditional writes"):
-                walk(store={**SPEC, "endpoint": f"http://127.0.0.1:{server.server_port}"})
-        finally:
-            server.shutdown()
-    assert not objects

@@ -3,6 +3,7 @@
 import json
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import arviz as az
 import jax.numpy as jnp
@@ -11,11 +12,12 @@ import pytest
 import xarray
 import zarr
 
-from numpyro_lowmem import SampleCollector, StoreError, open_run
+from numpyro_lowmem import BatchedPredictive, SampleCollector, StoreError, open_run
 from numpyro_lowmem._cli import main
+from numpyro_lowmem._store import names
 from numpyro_lowmem._store.location import Location
 from numpyro_lowmem._store.manifest import _checksum, read_manifest
-from tests.support import assert_identical, stop_after, walk
+from tests.support import assert_identical, regression, stop_after, walk
 
 NAMES = [
     *("a/b", "a%2Fb", "a\\b", "../x", "/etc", ".", "..", "", " ", "θ[1]", "*", "x", "X", "x~1"),
@@ -42,6 +44,25 @@ def test_any_site_name_round_trips_and_stays_inside_the_store(store, tmp_path):
     seen = {v.attrs.get("long_name", name): v.values[0] for name, v in posterior.data_vars.items()}
     assert_identical(seen, block)
     assert {"θ[1]", "x"} <= set(posterior.data_vars)
+
+
+@pytest.mark.parametrize("platform", ["win32", "linux"])
+def test_the_names_of_windows_devices_are_escaped_there_alone(platform, store, monkeypatch):
+    monkeypatch.setattr(names, "sys", SimpleNamespace(platform=platform))
+    devices = {"aux": "%61ux", "CON": "%43ON", "nul.x": "%6Eul.x", "com1": "%63om1"}
+    block = {name: np.full(4, n) for n, name in enumerate([*devices, "auxiliary", "com10"])}
+    with SampleCollector(4, store=store) as collector:
+        collector.append(block)
+    folders = {path.name for path in (store / "posterior").iterdir() if path.is_dir()}
+    assert folders == {
+        *(devices.values() if platform == "win32" else devices),
+        "auxiliary",
+        "com10",
+    }
+    assert_identical(open_run(store).get_samples(), block)
+    if platform == "win32":
+        with pytest.raises(ValueError, match="a device on Windows"):
+            BatchedPredictive(regression, num_samples=1, group="aux")
 
 
 def test_every_kind_of_site_round_trips_and_opens_in_xarray(store):

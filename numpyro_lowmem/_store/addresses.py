@@ -1,0 +1,124 @@
+"""Reading what a user gives as `store=`: a path, a URL or a kvstore spec."""
+
+import json
+import os
+import re
+import urllib.request
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import tensorstore as ts
+
+from .buckets import SCHEMES, Bucket, with_environment, without_secrets
+from .failures import Failure
+from .file_systems import settings_in
+
+StorePath: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | ts.KvStore.Spec | ts.KvStore
+Address = Path | str | dict[str, Any]
+"""Where a store is, in a form that `store=` and `open_run` take."""
+
+
+class Parsed(NamedTuple):
+    place: str
+    """A directory's real path, or a prefix in the bucket."""
+    bucket: Bucket | None
+    file_settings: dict[str, Any]
+
+
+def parse_address(store: StorePath) -> Parsed:
+    if isinstance(store, Mapping | ts.KvStore.Spec | ts.KvStore):
+        return _from_spec(store)
+    if not isinstance(store, str | os.PathLike):
+        raise TypeError(f"store must be a path such as 'run.zarr', or a URL, not {store!r}.")
+    text = os.fspath(store)
+    if not text.strip():
+        raise ValueError("store is empty. Give a path such as 'run.zarr', or None.")
+    if text.lower().startswith("file://"):
+        text = urllib.request.url2pathname(text[len("file://") :].removeprefix("localhost"))
+    elif re.match(r'\s*\{\s*"', text):
+        return _from_spec(text)
+    elif re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", text):
+        return _from_url(text)
+    return Parsed(_directory(text), None, {})
+
+
+def _directory(text: str) -> str:
+    if re.match("(s3|gs):/", text):
+        raise ValueError(
+            f"{text!r} would be a local directory: pathlib drops one of a URL's slashes. Give the "
+            "URL as a str."
+        )
+    path = os.path.realpath(os.path.expanduser(text))
+    if os.sep != "\\" and "\\" in path:
+        # It would write to one directory, while our checks looked at another.
+        raise ValueError(
+            f"The store's path {path!r} has a backslash, which TensorStore takes for a separator "
+            "and this system does not. Write it with '/', or choose a path without one."
+        )
+    return path
+
+
+def _from_spec(store: str | Mapping[str, Any] | ts.KvStore.Spec | ts.KvStore) -> Parsed:
+    try:
+        spec = _as_json(store)
+    except ValueError as error:
+        words = without_secrets(Failure.of(error).words)
+        cause = re.sub(r"(Expected|, but received).*", "", words)
+        raise ValueError(
+            f"store is not a TensorStore kvstore spec: {cause}. An example: "
+            '{"driver": "s3", "bucket": "name", "path": "run", "aws_region": "eu-west-1"}.'
+        ) from None
+    path = spec.pop("path", "")
+    if spec["driver"] == "file":
+        return Parsed(_directory(path), None, settings_in(spec))
+    if spec["driver"] not in SCHEMES:
+        raise _unsupported(f"the {spec['driver']!r} driver")
+    if spec.get("use_conditional_write") is False:
+        raise ValueError("A store needs conditional writes. Leave use_conditional_write out.")
+    return Parsed(_checked_prefix(path), Bucket(with_environment(spec)), {})
+
+
+def _as_json(store: str | Mapping[str, Any] | ts.KvStore.Spec | ts.KvStore) -> Any:
+    if isinstance(store, ts.KvStore):
+        # An open bucket's context has TensorStore's own retries, which would replace ours.
+        spec = store.spec().to_json()
+        return store.spec(unbind_context=True).to_json() if spec["driver"] == "file" else spec
+    if not isinstance(store, ts.KvStore.Spec):
+        store = ts.KvStore.Spec(json.loads(store) if isinstance(store, str) else dict(store))
+    return store.to_json()
+
+
+def _from_url(url: str) -> Parsed:
+    scheme, _, rest = url.partition("://")
+    driver = next((name for name, own in SCHEMES.items() if own == scheme.lower()), None)
+    if driver is None:
+        raise _unsupported(f"a {scheme}:// store")
+    bucket, _, prefix = rest.partition("/")
+    if re.match(r"[^/]*[:@]", rest):
+        raise ValueError(
+            f"A store's URL is {scheme}://bucket/path. Put credentials in the environment, and an "
+            "endpoint in AWS_ENDPOINT_URL or in a kvstore spec."
+        )
+    try:
+        ts.KvStore.Spec({"driver": driver, "bucket": bucket})
+    except ValueError:
+        raise ValueError(
+            f"{bucket!r} is not a valid name for a bucket. A store's URL is {scheme}://bucket/path."
+        ) from None
+    spec = with_environment({"driver": driver, "bucket": bucket})
+    return Parsed(_checked_prefix(prefix), Bucket(spec), {})
+
+
+def _checked_prefix(path: str) -> str:
+    parts = [part for part in path.split("/") if part]
+    if {".", ".."} & set(parts):
+        raise ValueError(f"A path in a bucket cannot have '.' or '..' in it, as {path!r} has.")
+    return "/".join(parts)
+
+
+def _unsupported(what: str) -> ValueError:
+    return ValueError(
+        f"Cannot use {what}: a store needs atomic conditional writes. Give a path, a file://, "
+        's3:// or gs:// URL, or a kvstore spec with the "file", "s3" or "gcs" driver.'
+    )
