@@ -52,6 +52,7 @@ SUITES = {
     "workers": "cluster:workers",
     "client": "cluster:client",
     "bucket": "cluster:bucket",
+    "checkpoint": "cluster:checkpoint",
     "faults": "faults:suite",
     "gpu": "gpu:suite",
 }

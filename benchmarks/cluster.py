@@ -1,11 +1,13 @@
 """Chains on Dask workers, and the rates and requests of an S3 store on loopback."""
 
+import contextlib
 import os
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from .child import peak_rss
 from .harness import MiB, Session
@@ -99,7 +101,9 @@ def stream(folder: Path, blocks: int) -> Iterator[Any]:
     }
 
 
-def bucket(session: Session) -> None:
+@contextlib.contextmanager
+def s3_server(session: Session) -> Iterator[bool]:
+    """Contenders find it by their environment. It yields whether there is one."""
     from tools.s3_server import Server
 
     with tempfile.TemporaryDirectory(dir=session.scratch) as folder:
@@ -107,17 +111,54 @@ def bucket(session: Session) -> None:
             server = Server(Path(folder))
         except FileNotFoundError as error:
             print(f"  Not run: {error}")
+            yield False
             return
         server.start()
-        before = dict(os.environ)
         try:
-            os.environ.pop("AWS_ENDPOINT_URL_S3", None)
-            os.environ.update(server.environment)
-            contender = {"ours": {"blocks": session.size(50, 4)}}
-            (result,) = session.measure("cluster:stream", contender, 1).values()
+            with mock.patch.dict(os.environ, server.environment):
+                os.environ.pop("AWS_ENDPOINT_URL_S3", None)
+                yield True
         finally:
-            os.environ.clear()
-            os.environ.update(before)
             server.stop()
+
+
+def bucket(session: Session) -> None:
+    with s3_server(session) as is_there:
+        if not is_there:
+            return
+        contender = {"ours": {"blocks": session.size(50, 4)}}
+        (result,) = session.measure("cluster:stream", contender, 1).values()
     for name, value in result.extra.items():
         session.judge(f"S3 on loopback: {name}", value)
+
+
+def large_checkpoint(folder: Path, values: int) -> Iterator[Any]:
+    """Running moments of 24 bytes a value are committed, and a second collector goes on."""
+    import numpy as np
+
+    from numpyro_lowmem import SampleCollector, open_run
+    from numpyro_lowmem._store.location import Location
+
+    store, row = "s3://runs/large", np.random.default_rng(0).random((1, values), np.float32)
+    settings = {"collect_fields": {"x": "moments"}, "if_exists": "resume", "memory_budget": "1TB"}
+    yield
+    for sign in (1, -1):
+        with SampleCollector(2, store=store, **settings) as collector:
+            collector.append({"x": sign * row})
+        del collector
+    location = Location(store)
+    sizes = [len(location.read(key)) for key in location.keys(".lowmem/draws/commit-0")]
+    moments = open_run(store).get_moments()["x"]
+    is_right = moments.count == 2 and not moments.mean.any()
+    yield {"gib": sum(sizes) / 2**30, "largest_mib": max(sizes) / MiB, "is_right": bool(is_right)}
+
+
+def checkpoint(session: Session) -> None:
+    with s3_server(session) as is_there:
+        if not is_there:
+            return
+        contender = {"ours": {"values": session.size(228_000_000, 12_000_000)}}
+        (result,) = session.measure("cluster:large_checkpoint", contender, 1).values()
+    resumed = result.extra["gib"] * result.extra["is_right"]
+    session.judge("a checkpoint in a bucket that was resumed exactly, GiB", resumed, at_least=5.05)
+    session.judge("its largest object, MiB", result.extra["largest_mib"], 5 * 1024)

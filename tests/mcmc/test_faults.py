@@ -28,7 +28,7 @@ def assert_prefix(run, whole):
     assert_identical(run.get_samples(True), expected)
 
 
-@pytest.mark.parametrize("method", faults.METHODS)
+@pytest.mark.parametrize("method", [*faults.METHODS, "predict", "fit"])
 def test_a_killed_run_resumes_to_the_same_bits(method, tmp_path):
     assert faults.campaign(tmp_path, faults.Setup(method), kills=2, seed=1).total() == 2
 
