@@ -6,6 +6,7 @@ memory of its own, which holds whatever arrays are alive on it.
 """
 
 import contextlib
+import gc
 import math
 import os
 import re
@@ -50,6 +51,7 @@ def standing_in(
     :param has_cpu: without, there is no CPU backend, as after `numpyro.set_platform("cuda")`.
     """
     device, host, listed = accelerator(), jax.local_devices(backend="cpu")[0], jax.local_devices
+    gc.collect()  # or garbage that goes later would add to the room
     before = bytes_on(device)
 
     def statistics(asked: Any) -> dict[str, int]:

@@ -14,7 +14,7 @@ import tensorstore as ts
 from jax.experimental.buffer_callback import buffer_callback
 
 from .._runtime import stored_arrays
-from .._runtime.hardware import is_accelerator
+from .._runtime.hardware import host_device, is_accelerator
 from .._runtime.sizes import MiB
 from .._runtime.stored_arrays import is_stored, place_of
 from .._tracing.census import Reads
@@ -31,7 +31,7 @@ def streamed(columns: Sequence[Any]) -> list[bool]:
     """Which of them are read piece by piece, and never handed to JAX whole."""
     held = [c for c in columns if isinstance(c, np.ndarray) and not is_stored(c)]
     most = _ACCELERATOR_SLAB_BYTES if is_accelerator(None) else _MOST_COPIED_BYTES
-    are_copied = sum(array.nbytes for array in held) <= most
+    are_copied = sum(array.nbytes for array in held) <= most or host_device() is None
 
     def is_copied(column: Any) -> bool:
         return are_copied and any(column is array for array in held) and column.dtype.isnative
@@ -84,6 +84,12 @@ class Reader(Reads):
 
     def at(self, start: Any) -> list[jax.Array]:
         shapes = [jax.ShapeDtypeStruct((self.rows, *c.shape[1:]), dtype_of(c)) for c in self.arrays]
+        if host_device() is None:
+            raise RuntimeError(
+                "A chunked model reads these rows as it goes, for which JAX needs its CPU backend, "
+                "and numpyro.set_platform or JAX_PLATFORMS has left that out. Remove the setting, "
+                'as JAX prefers a GPU by itself, or name both, as in "cuda,cpu".'
+            )
         if is_accelerator(None):
             return jax.pure_callback(self, shapes, start, vmap_method="sequential")  # type: ignore[no-any-return]
         # A `pure_callback` takes 0.25 ms before it copies anything, and this a fifteenth of that.

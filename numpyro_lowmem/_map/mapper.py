@@ -16,6 +16,7 @@ from .._runtime.devices import device_of, to_host
 from .._runtime.forecast import temporary_bytes
 from .._runtime.forks import require_own_threads
 from .._runtime.hardware import (
+    buffer_bytes,
     computing_on,
     free_bytes,
     host_device,
@@ -77,9 +78,10 @@ class Mapper:
         """Choose the batch size, at most `most`, and compile. With `exact`, take it on trust."""
         size = most
         if not exact:
+            inputs = min(BLOCK_BYTES, self.budget.batch_inputs, buffer_bytes(self.device))
             size = min(
                 most,
-                min(BLOCK_BYTES, self.budget.batch_inputs) // max(self.input_bytes, 1),
+                inputs // max(self.input_bytes, 1),
                 min(2 * BLOCK_BYTES, self.budget.between_stages) // max(self.between_bytes, 1),
                 self._room() // max(self._intermediate_bytes() * self.vectorize, 1),
             )

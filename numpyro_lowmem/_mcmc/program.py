@@ -15,7 +15,7 @@ from .._job.job import Job
 from .._runtime.budget import release_freed_memory, usable_cores
 from .._runtime.devices import device_of
 from .._runtime.forecast import tree_bytes
-from .._runtime.hardware import free_bytes, is_accelerator
+from .._runtime.hardware import buffer_bytes, is_accelerator
 from .._runtime.memory import available_memory
 from .._runtime.timing import Stopwatch
 from .._runtime.types import Arguments, Device, KernelState, Position, PyTree
@@ -38,8 +38,6 @@ from .warming import Warming, without_buffers
 # With a callback, the default block is small enough for it to be called about this often.
 _CALLBACKS_PER_RUN = 50
 _LEAST_DRAWS_PER_CALLBACK = 100
-# Two blocks are alive at once. The rest of an accelerator's room is for the states and the step.
-_BLOCKS_IN_AN_ACCELERATOR = 8
 
 
 class Program:
@@ -178,15 +176,15 @@ class Program:
         given = [x for x in jax.tree.leaves(self.request.call) if isinstance(x, jax.Array)]
         return tree_bytes(self.arguments) - tree_bytes(given) + made_bytes(given)
 
-    def output(self, job: Job, by_workers: bool = False) -> Output:
-        """What the job is to write."""
-        request, block_size = self.request, self.request.block_size
+    def output(self, job: Job, by_workers: bool = False, most_draws: int | None = None) -> Output:
+        """What the job is to write, in blocks of `most_draws` if a client has chosen that."""
+        request, block_size = self.request, most_draws or self.request.block_size
         if block_size is None and request.callback is not None:
             draws = max(request.schedule.num_draws, request.later_draws)
             block_size = max(draws // _CALLBACKS_PER_RUN, _LEAST_DRAWS_PER_CALLBACK)
         if is_accelerator(self.device) and not by_workers:
             draw = max(self.selection.schema.nbytes * request.chains.width, 1)
-            most = max(free_bytes(self.device) // _BLOCKS_IN_AN_ACCELERATOR // draw, 1)
+            most = max(buffer_bytes(self.device) // draw, 1)
             block_size = min(block_size or most, most)
         position = self.fields.position(self.state)
         can_recompute = request.model is not None and request.postprocess_fn is None

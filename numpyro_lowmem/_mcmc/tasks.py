@@ -50,8 +50,8 @@ class ChainTask:
     def _sample(self, work: ChainWork, shift: Shift) -> None:
         program, writer = work.program, LaneWriter(shift.table(), shift.permit, self.lane)
         commit = writer.last_commit(self.lane)
-        # This worker's budget may be less than the client's.
-        output = dataclasses.replace(program.output(shift), block_size=self.block_size)
+        # This worker's budget, or its accelerator's room, may be less than the client's.
+        output = program.output(shift, most_draws=self.block_size)
         with tracing_turn():
             if not work.is_checked:
                 shift.require_same(self.fingerprint, subject_of(program, shift))

@@ -53,10 +53,16 @@ class RowTiles:
             if is_summed and name not in draws.arrays and ("sample", name) not in self.plan.sites:
                 raise refusals.of_shared_enumeration(self.site, name)
 
-    def spans(self, bytes_per_row: int, most_bytes: int) -> list[tuple[int, int]]:
-        """Each tile's first row, and the one after its last. None is too short to be checked."""
-        count, each = self.rows.count, bytes_per_row + 2 * row_bytes(self.rows.columns)
-        tiles = max(min(math.ceil(count * each / most_bytes), count // FEWEST_COMPARED), 1)
+    def spans(
+        self, bytes_per_row: int, most_bytes: int, device_bytes: int
+    ) -> list[tuple[int, int]]:
+        """Each tile's first row, and the one after its last. None is too short to be checked.
+
+        A tile takes at most `most_bytes` of the host, and its data `device_bytes` of the device.
+        """
+        count, data = self.rows.count, row_bytes(self.rows.columns)
+        share = max((bytes_per_row + 2 * data) / most_bytes, data / max(device_bytes, 1))
+        tiles = max(min(math.ceil(count * share), count // FEWEST_COMPARED), 1)
         return list(itertools.pairwise(count * number // tiles for number in range(tiles + 1)))
 
     def traced(self, draws: Samples, start: int, stop: int) -> tuple[DrawFunction, Samples]:

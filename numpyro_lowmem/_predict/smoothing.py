@@ -16,6 +16,7 @@ from .._map.mapper import CompiledBatch, Mapper
 from .._map.samples import Samples
 from .._runtime.budget import Budget, release_freed_memory
 from .._runtime.devices import to_host
+from .._runtime.hardware import buffer_bytes
 from .._runtime.sizes import MiB, even_split
 from .._runtime.types import Device, Shape
 from .._tracing.compiling import ProgramCache
@@ -48,7 +49,7 @@ class Smoother:
         """The observations come row by row, whichever axis of `whole` has the rows."""
         each = self._tail_bytes(draws, whole) * whole.size // tiles.rows.count
         room = self.budget.halved().halved().at_most(_MOST_ROW_TAIL_BYTES)
-        spans = tiles.spans(each, room.nbytes)
+        spans = tiles.spans(each, room.nbytes, buffer_bytes(self.device))
         with bar(draws.count * len(spans), "loo") as shown:
             for span in spans:
                 mapper = self._mapper(*tiles.traced(draws, *span))

@@ -10,6 +10,9 @@ import jax
 from .memory import available_memory
 from .types import Device, DeviceName
 
+# Two are alive at once. The rest of an accelerator's room is for the states and the step.
+_BUFFERS_IN_AN_ACCELERATOR = 8
+
 
 def resolve_device(device: DeviceName | None) -> Device | None:
     """The `jax.Device` that a `device` argument names, or `None` for `None`."""
@@ -61,6 +64,13 @@ def free_bytes(device: Device | None) -> int:
     if not known.get("bytes_limit"):
         return sys.maxsize
     return max(known["bytes_limit"] - known["bytes_in_use"], 0)
+
+
+def buffer_bytes(device: Device | None) -> int:
+    """The most that one block, batch or tile may take of an accelerator. The host has a budget."""
+    if not is_accelerator(device):
+        return sys.maxsize
+    return free_bytes(device) // _BUFFERS_IN_AN_ACCELERATOR
 
 
 def reserved_bytes() -> int:

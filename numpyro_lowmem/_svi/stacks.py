@@ -10,9 +10,10 @@ import jax
 
 from .._runtime.budget import Budget
 from .._runtime.devices import uses_x64
+from .._runtime.hardware import buffer_bytes
 from .._runtime.options import pool_under_options
 from .._runtime.sizes import MiB
-from .._runtime.types import PyTree
+from .._runtime.types import Device, PyTree
 from .feed import MOST_BATCHES_PER_STACK, Feed
 
 _STACK_BYTES = 8 * MiB
@@ -29,14 +30,15 @@ class Stack(NamedTuple):
 class Stacks:
     """The stack that the loop is on, while a thread reads the next. Without a feed there is one."""
 
-    def __init__(self, feed: Feed | None, budget: Budget) -> None:
+    def __init__(self, feed: Feed | None, budget: Budget, device: Device | None) -> None:
         self._feed, self._size = feed, 0
         self.shapes: PyTree = None
         """The shapes of a stack."""
         if feed is not None:
             example = feed.example()
             batch_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(example))
-            fitting = min(_STACK_BYTES, budget.batch_inputs) // (batch_bytes + 32 * feed.batch_size)
+            room = min(_STACK_BYTES, budget.batch_inputs, buffer_bytes(device))
+            fitting = room // (batch_bytes + 32 * feed.batch_size)
             self._size = size = max(min(fitting, MOST_BATCHES_PER_STACK), 1)
             self.shapes = jax.tree.map(
                 lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype),

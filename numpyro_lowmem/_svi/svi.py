@@ -171,7 +171,7 @@ class LowMemSVI(SVI):
                 job=job,
                 loop=loop,
                 num_steps=num_steps - len(taken),
-                stacks=Stacks(None, job.budget),
+                stacks=Stacks(None, job.budget, job.device),
                 svi=self,
                 on_bad_step=on_bad_step,
                 show_bar=progress_bar,
@@ -264,7 +264,7 @@ class LowMemSVI(SVI):
             feed = make_feed(batches, batch_size, num_rows, to_host(rng_key), keywords, store_dir)
 
         with self._job(call, target, device) as job:
-            call, stacks = move_to(call, job.device), Stacks(feed, job.budget)
+            call, stacks = move_to(call, job.device), Stacks(feed, job.budget, job.device)
             example = _joined(call, None if feed is None else jax.device_put(feed.example()))
             with naming_gaps(*((None, ()) if feed is None else (feed.example(), feed.floated))):
                 first = self._first_of(rng_key, None, init_params, example, job.device)

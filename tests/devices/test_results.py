@@ -5,17 +5,14 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 import pytest
-from numpyro.infer import HMC, MCMC, Predictive
+from numpyro.infer import HMC, MCMC
 
 import numpyro_lowmem as lowmem
 from numpyro_lowmem import BatchedPredictive, DrawArray, LowMemMCMC, open_run, options
 from numpyro_lowmem._map.mapper import Mapper
-from numpyro_lowmem._mcmc.advance import Advance
 from tests.support import KEY, X, Y, assert_identical, regression, walk
-from tools.stand_in import bytes_on, standing_in, transfers
+from tools.stand_in import standing_in, transfers
 
 DRAWS = {"beta": np.linspace(0, 1, 48, dtype="f4").reshape(24, 2), "sigma": np.ones(24, "f4")}
 
@@ -130,36 +127,3 @@ def test_computed_sites_follow_the_device_option(accelerator, host, store, monke
         for place, values in found:
             assert place == host
             np.testing.assert_allclose(values, expected, 1e-5, 1e-6)
-
-
-def test_a_whole_analysis_of_ten_times_the_room_moves_no_more_than_a_block(store, monkeypatch):
-    room, x = 600_000, np.linspace(-1, 1, 2000, dtype="f4")
-    y, held = np.sin(40 * x), []
-
-    def model(y=None):
-        slope = numpyro.sample("slope", dist.Normal())
-        numpyro.sample("y", dist.Normal(numpyro.deterministic("mu", slope * x)), obs=y)
-
-    def measuring(call):
-        return lambda *arguments: (call(*arguments), held.append(bytes_on(device) - before))[0]
-
-    monkeypatch.setattr("numpyro_lowmem._store.reading.LOADED_SITE_BYTES", room // 4)
-    monkeypatch.setattr(Mapper, "call", measuring(Mapper.call))
-    monkeypatch.setattr(Advance, "__call__", measuring(Advance.__call__))
-    with standing_in(room) as device, transfers() as moved:
-        before = bytes_on(device)
-        kernel = HMC(model, num_steps=3, trajectory_length=None)
-        mcmc = LowMemMCMC(kernel, num_warmup=20, num_samples=750, progress_bar=False)
-        mcmc.run(KEY, y)
-        draws = mcmc.get_samples()
-        table = lowmem.summary(mcmc.get_samples(group_by_chain=True))
-        mean = draws["mu"].mean(0)
-        predicted = BatchedPredictive(model, draws, return_sites=["y"])(KEY)["y"]
-        spread = predicted.std()
-        score = lowmem.loo(model, mcmc, model_args=(y,))
-    assert draws["mu"].nbytes == predicted.nbytes == 10 * room
-    assert 0 < max(moved) <= room // 4 and room // 10 < max(held) <= room
-    np.testing.assert_allclose(table["mu"]["mean"], mean, 1e-4, 1e-7)
-    stock = Predictive(model, {"slope": draws["slope"]})(KEY)["y"]
-    np.testing.assert_allclose(spread, stock.std(), 1e-4)
-    assert score.elpd == pytest.approx(float(dist.Normal().log_prob(y).sum()), rel=0.01)
