@@ -23,8 +23,20 @@ def suite(session: Session) -> None:
     measure = functools.partial(
         session.measure, "gpu_jobs:in_pool", gpu_bytes=found.extra.get("bytes", 0)
     )
-    timed = _times(session, measure)
-    _peaks(session, measure, timed)
+    rows = _many_rows(session)
+    _peaks(session, measure, _times(session, measure, rows), rows)
+
+
+def _many_rows(session: Session) -> dict[str, dict[str, Any]]:
+    """One temporary of *crowd* nearly fills the small pool, and the data of *ledger* exceeds it."""
+    from examples.ledger import write_data
+
+    crowd, ledger = session.size(2_000_000, 5000), session.size(26_000_000, 5000)
+    write_data(files := session.scratch / "ledger", ledger)
+    return {
+        "crowd": {"job": "many rows", "rows": crowd},
+        "ledger": {"job": "many rows", "rows": ledger, "files": str(files)},
+    }
 
 
 def _cohort(session: Session, method: str, fraction: int = 1) -> dict[str, Any]:
@@ -43,8 +55,8 @@ def _predict(session: Session, fraction: int = 1) -> dict[str, Any]:
     return {"job": "predict", "coins": session.size(100_000, 500), "draws": draws}
 
 
-def _times(session: Session, measure: Measure) -> dict[str, Result]:
-    """One process at a time. Stock has all the room that it needs, and ours the small pool."""
+def _times(session: Session, measure: Measure, rows: dict[str, Any]) -> dict[str, Result]:
+    """On a GPU, one at a time. Stock has all the room that it needs, and ours the small pool."""
     ours_of = {}
 
     def pair(name: str, stock: str = "stock", pool: int = SMALL_POOL, **job: Any) -> list[Result]:
@@ -52,7 +64,8 @@ def _times(session: Session, measure: Measure) -> dict[str, Result]:
             f"{name}, stock": {"who": stock, "pool": ROOMY},
             f"{name}, ours": {"who": "ours", "pool": pool},
         }
-        results = list(measure(contenders, **job).values())
+        at_once = session.size(1, 2)
+        results = list(measure(contenders, is_timed=True, at_once=at_once, **job).values())
         assert all(result.extra["finished"] for result in results), f"{name} ran out of memory"
         ours_of[name] = results[1]
         return results
@@ -79,10 +92,24 @@ def _times(session: Session, measure: Measure) -> dict[str, Result]:
     session.judge("low rank, a million by 64: a step's time / stock jitted", ratio, 1)
     session.judge("low rank: device peak, in factors", _peak(ours) / factor, 4)
     session.judge("low rank: stock's device peak, in factors", _peak(stock) / factor)
+
+    for name, job in rows.items():
+        stock, ours = pair(name, **job)
+        session.judge(f"{name}, chunked: time / stock's on the whole", ours.wall / stock.wall)
+        session.judge(f"{name}, chunked: device peak / stock's", _peak(ours) / _peak(stock))
+        gap = abs(ours.extra["energy"] / stock.extra["energy"] - 1)
+        session.judge(f"{name}, chunked: relative gap to stock's last energy", gap, 1e-3)
+
+    stock, ours = pair("LowRankNUTS", job="leapfrogs", latents=session.size(1_000_000, 2000))
+    ratio = ours.extra["leapfrog_ms"] / stock.extra["leapfrog_ms"]
+    session.judge("LowRankNUTS, a million latents: a leapfrog's time / stock's NUTS", ratio)
+    session.judge("LowRankNUTS: device peak / stock's NUTS", _peak(ours) / _peak(stock))
     return ours_of
 
 
-def _peaks(session: Session, measure: Measure, timed: dict[str, Result]) -> None:
+def _peaks(
+    session: Session, measure: Measure, timed: dict[str, Result], rows: dict[str, Any]
+) -> None:
     """These are not timed, so they share the GPU."""
     sizes = {f"cohort, {m}": functools.partial(_cohort, session, m) for m in METHODS}
     sizes["coins, predicting"] = functools.partial(_predict, session)
@@ -98,13 +125,15 @@ def _peaks(session: Session, measure: Measure, timed: dict[str, Result]) -> None
         contenders[f"{name}, stock capped"] = size() | {"who": "stock"}
         if name not in timed:
             contenders[name] = size() | {"who": "ours"}
+    contenders |= {f"{name}, stock capped": job | {"who": "stock"} for name, job in rows.items()}
     found = timed | measure(contenders, repeats=1, at_once=session.size(6, 2), pool=SMALL_POOL)
 
     for name in sizes:
-        many, few, stock = (found[name + end] for end in ("", ", a tenth", ", stock capped"))
         what = f"{name}: device peak / that with a tenth of the draws"
-        session.judge(what, _peak(many) / _peak(few), 1.05)
-        is_shown = many.extra["finished"] and not stock.extra["finished"]
+        session.judge(what, _peak(found[name]) / _peak(found[f"{name}, a tenth"]), 1.05)
+    for name in (*sizes, *rows):
+        ours, stock = found[name], found[f"{name}, stock capped"]
+        is_shown = ours.extra["finished"] and not stock.extra["finished"]
         session.judge(f"{name}: in 2 GiB ours finishes and stock fails", is_shown, at_least=1)
     for name in ("wide", "coins"):
         is_done = found[name].extra.get("worked_there", False)

@@ -28,9 +28,18 @@ def describe(folder: Path) -> Iterator[Any]:
 
 
 def in_pool(
-    folder: Path, job: str, pool: int, gpu_bytes: int, is_default: bool = True, **settings: Any
+    folder: Path,
+    job: str,
+    pool: int,
+    gpu_bytes: int,
+    is_default: bool = True,
+    is_timed: bool = False,
+    **settings: Any,
 ) -> Iterator[Any]:
     """Run one of the jobs below within `pool` bytes of the GPU or, with none, on its stand-in."""
+    if not (gpu_bytes and is_timed):
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder.parent / "compiled")
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     if gpu_bytes:
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(min(pool / gpu_bytes, 0.9))
         os.environ["JAX_PLATFORMS"] = "cuda,cpu" if is_default else "cpu,cuda"
@@ -114,6 +123,45 @@ def low_rank(folder: Path, who: str, latents: int, rank: int, steps: int) -> Ite
     yield {"step_ms": 1000 * (time.perf_counter() - began) / steps}
 
 
+def many_rows(folder: Path, who: str, rows: int, files: str = "") -> Iterator[Any]:
+    """A few steps of NUTS on *crowd*, or with `files` on *ledger*. Ours is chunked."""
+    import jax
+    from numpyro.infer import MCMC, NUTS
+
+    from examples import crowd, ledger
+    from numpyro_lowmem import LowMemMCMC, chunked
+
+    example, names = (ledger, ledger.COLUMNS) if files else (crowd, ("x", "y"))
+    data = ledger.open_data(Path(files)) if files else crowd.make_data(rows)
+    model = chunked(example.model, rows=names) if who == "ours" else example.model
+    kernel = NUTS(model, step_size=1e-7, max_tree_depth=2)  # so short that it fills its tree
+    yield
+    mcmc = (LowMemMCMC if who == "ours" else MCMC)(
+        kernel, num_warmup=0, num_samples=4, progress_bar=False
+    )
+    mcmc.run(jax.random.key(0), *data)
+    yield {"energy": float(mcmc.last_state.potential_energy)}
+
+
+def leapfrogs(folder: Path, who: str, latents: int) -> Iterator[Any]:
+    """`LowRankNUTS` or stock's NUTS on a Gaussian. Both run in our driver, which times them."""
+    import jax
+    import numpyro
+    import numpyro.distributions as dist
+
+    from numpyro_lowmem import LowMemMCMC, LowRankNUTS
+
+    def model() -> None:
+        numpyro.sample("x", dist.Normal(0, np.linspace(0.5, 2, latents, dtype=np.float32)))
+
+    kernel = (LowRankNUTS if who == "ours" else numpyro.infer.NUTS)(model, max_tree_depth=7)
+    size = {"num_warmup": 30, "num_samples": 20, "progress_bar": False}
+    yield
+    mcmc = LowMemMCMC(kernel, collect_fields={"z.x": "moments"}, **size)
+    mcmc.run(jax.random.key(0))
+    yield {"leapfrog_ms": 1000 / mcmc.timing.gradients_per_second}
+
+
 def wide_as_written(folder: Path, who: str, latents: int, steps: int) -> Iterator[Any]:
     from numpyro.infer import SVI, autoguide
 
@@ -160,6 +208,8 @@ JOBS = {
     "predict": predict,
     "spectrum": speed.spectrum_nuts,
     "low rank": low_rank,
+    "many rows": many_rows,
+    "leapfrogs": leapfrogs,
     "wide": wide_as_written,
     "coins": coins_as_written,
 }
