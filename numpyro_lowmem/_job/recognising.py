@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from .._runtime.devices import uses_x64
 from .._runtime.types import Arguments, Json, Model
-from .._store.errors import StoreError
-from .._store.location import Location, damaged
+from .._store.errors import StoreError, damaged
+from .._store.location import Location
 from .._tracing.digests import closed_over, describe
 from .._tracing.models import trace_at_fixed_point
 from .._version import __version__

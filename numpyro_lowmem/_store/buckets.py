@@ -81,7 +81,8 @@ class Bucket:
 
         absent = kv.read(key).result(self.timeout).stamp.generation
         try:
-            first = write(b"1", absent)
+            if not (first := write(b"1", absent)):  # a plain write raises if a 404 is the cause
+                kv.write(key, b"1").result(self.timeout)
             is_sound = bool(first and not write(b"2", absent) and write(b"3", first))
             is_sound = is_sound and not write(b"4", first)
         except NotImplementedError:  # the service has answered 501

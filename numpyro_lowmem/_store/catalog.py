@@ -52,9 +52,10 @@ class Catalog:
             nodes = dict(root["consolidated_metadata"]["metadata"])
             return cls(location, tables, groups, nodes, version)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
+            is_ours = PRIVATE in location.names()
             if raw is None and location.read(METADATA) is not None:  # it has just been made
                 return cls.read(location)
-            if PRIVATE not in location.names():
+            if not is_ours:
                 return None
             raise DamageError(
                 f"{METADATA} in {location} is missing or unreadable, so the store is damaged. "

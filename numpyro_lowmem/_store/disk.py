@@ -18,9 +18,9 @@ from .._pickles import stable
 from .._runtime.devices import aligned_empty
 from .._runtime.sizes import MiB
 from .arrays import ArraySpec
-from .errors import DamageError, StoreError
+from .errors import DamageError, StoreError, damaged
 from .host import HostTable
-from .location import Location, damaged
+from .location import Location
 from .manifest import Manifest, manifest_key, read_manifest
 from .protocol import Commit, Layout
 from .records import Record, read_header, read_record, record_key
@@ -152,13 +152,14 @@ class DiskTable:
         return out
 
     def _require_no_obstacle(self, field: int, selection: Region) -> None:
-        """A shard also seems to be missing when a file stands in its directory's place."""
+        """A shard also seems to be missing when the way to it is at fault. A plain read tells."""
         spec, (width, rows) = self.manifest.arrays[field], self.manifest.arrays[field].shard[:2]
         chains, draws = map(_as_sequence, selection[:2])
         reach = slice(chains[0] // width * width, chains[-1] + 1), draws[-1] + 1
         files = spec.files(self.schema.fields[field], *reach, draws[0] // rows * rows)
-        for key, _, _ in files if self.location.bucket is None else ():
-            self.location.has(key)
+        most = None if self.location.bucket is None else _FILES_PER_READ
+        for key, _, _ in itertools.islice(files, most):
+            self.location.read(key, 1)
 
     def _own(self, record: Record) -> Commit:
         if record.table_id != self.manifest.id:

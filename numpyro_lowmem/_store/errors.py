@@ -48,3 +48,11 @@ class Overflow(Exception):
     def __init__(self, field: int) -> None:
         super().__init__(field)
         self.field = field
+
+
+def damaged(location: object, what: str) -> DamageError:
+    """The error of a store that has lost or changed a file, as the sentence `what` says."""
+    return DamageError(
+        f"{what} The store is damaged: `numpyro-lowmem info --verify {location}` lists the files. "
+        'Restore them from a copy, or start again with if_exists="overwrite".'
+    )

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 
 from .._runtime.sizes import MiB, format_bytes
 from .arrays import ArraySpec
-from .location import Location, damaged
+from .errors import damaged
+from .location import Location
 from .protocol import Layout
 from .schema import Field, Schema, storable
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import errno
 import functools
 import os
 import shutil
@@ -10,22 +9,22 @@ import stat
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import tensorstore as ts
 
 from .._pickles import stable
 from .._runtime.forks import require_own_threads
-from .._runtime.messages import plain, say
+from .._runtime.messages import plain
 from .addresses import Address, StorePath, parse_address
-from .buckets import Bucket, without_secrets
-from .errors import DamageError, DeniedError, StoreError
-from .failures import TENSORSTORE_ERRORS, Failure
-from .file_systems import PAUSES, QUICK_TRIES, FileSystem, file_system
-
-Result = TypeVar("Result")
+from .attempts import Result, retrying, wait_for
+from .buckets import Bucket
+from .errors import StoreError
+from .file_systems import FileSystem, file_system
 
 _DELETES_AT_ONCE = 256
+_SLOW_WRITE_SECONDS = 10.0
+_LOOKS = 3
 _NOT_THERE = (FileNotFoundError, NotADirectoryError)
 
 
@@ -106,27 +105,8 @@ class Location:
     def _retrying(
         self, action: str, work: Callable[[], Result], is_decoding: bool = False
     ) -> Result:
-        medium, tries, has_seemed_damaged = self.bucket or self.file_system, 0, False
-        while True:
-            try:
-                return work()
-            except StoreError:
-                raise
-            except (OSError, *TENSORSTORE_ERRORS) as error:
-                failure = Failure.of(error)
-            what = plain(f"Cannot {action} in {self}: {without_secrets(failure.words)}.")
-            if failure.is_damage(is_decoding):
-                if has_seemed_damaged:  # once, it may have been the network or a stale cache
-                    raise damaged(self, what)
-                has_seemed_damaged = True
-                continue
-            tries += 1
-            if (pause := medium.pause_after(failure, tries)) is None:
-                kind = DeniedError if failure.errno in (errno.EACCES, errno.EPERM) else StoreError
-                raise kind(f"{what} {plain(medium.remedy(failure))}")
-            if tries == QUICK_TRIES + 1:
-                say(f"trying again for up to {sum(PAUSES):.0f} s. {what}")
-            time.sleep(pause)
+        medium = self.bucket or self.file_system
+        return retrying(work, action=action, place=self, medium=medium, is_decoding=is_decoding)
 
     def read(self, key: str, length: int | None = None) -> bytes | None:
         """A file, or its first `length` bytes; `None` if it does not exist."""
@@ -147,10 +127,15 @@ class Location:
             found = self._kv.read(key, byte_range=byte_range, if_not_equal=if_not_equal)
             return found.result(self.timeout)
 
-        result = self.attempt(f"read {key}", read, byte_range is not None)
-        if result.state == "missing" and self.has(key):
-            return self.attempt(f"read {key}", read, byte_range is not None)
-        return result
+        for _ in range(_LOOKS):
+            result = self.attempt(f"read {key}", read, byte_range is not None)
+            if result.state != "missing" or not self.has(key):
+                return result
+        if self.bucket is None:
+            cause = "it is there, but not as a file that can be read. Check what stands there"
+        else:
+            cause = "the service lists it, and answers 404 for it. Check the service and any proxy"
+        raise StoreError(plain(f"Cannot read {key} in {self}: {cause}."))
 
     def has(self, key: str) -> bool:
         """Whether there is such a file.
@@ -175,9 +160,28 @@ class Location:
             return written
         # A write that is repeated, after a lost reply or a failed sync, fails on its own success.
         found, generation = self.read_versioned(key)
+        if generation == if_equal:
+            self._require_bucket_for_writing()
         if found != value or generation == if_equal:
             return written
         return generation if self.bucket is not None else self.write(key, value, generation)
+
+    def wait_for_shards(self, futures: list[Any]) -> None:
+        """As `wait_for`. TensorStore repeats a shard's conditional write until it succeeds."""
+        if self.bucket is None:
+            return wait_for(futures)
+        deadline = time.monotonic() + self.bucket.timeout
+        while time.monotonic() < deadline:
+            with contextlib.suppress(TimeoutError):
+                return wait_for(futures, _SLOW_WRITE_SECONDS)
+            self._require_bucket_for_writing()
+        raise TimeoutError
+
+    def _require_bucket_for_writing(self) -> None:
+        """To a conditional write, a bucket that has gone looks like an unmet condition."""
+        if self.bucket is not None:
+            for value in (b"1", None):
+                self.write_all({"probe-write": value}, "write")
 
     def write_all(self, files: Mapping[str, bytes | None], action: str = "write metadata") -> None:
         """Write several files at once."""
@@ -322,22 +326,6 @@ class Location:
                 "permissions, or choose another path."
             )
         return found
-
-
-def damaged(location: Location, what: str) -> DamageError:
-    """The error of a store that has lost or changed a file, as the sentence `what` says."""
-    return DamageError(
-        f"{what} The store is damaged: `numpyro-lowmem info --verify {location}` lists the files. "
-        'Restore them from a copy, or start again with if_exists="overwrite".'
-    )
-
-
-def wait_for(futures: list[Any], timeout: float | None = None) -> None:
-    """Wait for every write, even after one has failed: dropping a future cancels its write."""
-    errors = [future.exception(timeout) for future in futures]
-    for error in errors:
-        if error is not None:
-            raise error
 
 
 def _starting_with(prefix: str) -> ts.KvStore.KeyRange:

@@ -11,7 +11,8 @@ from .._runtime.messages import plain
 from .._runtime.types import Json
 from . import limits
 from .arrays import SMALL_FILE, SMALL_OBJECT, ArraySpec, plan_array
-from .location import Location, damaged
+from .errors import damaged
+from .location import Location
 from .names import array_names
 from .protocol import Layout
 from .schema import Field, Schema, skeleton_from_json, skeleton_to_json

@@ -8,7 +8,7 @@ import jax
 from .._runtime.devices import as_host_array
 from .._runtime.types import Json, PyTree
 from .disk import DiskTable
-from .location import damaged
+from .errors import damaged
 from .schema import skeleton_from_json, skeleton_to_json
 
 

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from .._runtime.sizes import MiB
-from .location import Location, damaged
+from .errors import damaged
+from .location import Location
 
 # Far below the limit, since a request is copied in memory and is repeated whole when it fails.
 PART_BYTES = 256 * MiB

@@ -18,9 +18,9 @@ import numpy as np
 
 from .._runtime.messages import plain
 from . import parts
-from .errors import DamageError, StoreError
+from .errors import DamageError, StoreError, damaged
 from .limits import MOST_DRAWS, count, parse_json, shape_of
-from .location import Location, damaged
+from .location import Location
 from .manifest import PRIVATE
 from .parts import Parts
 from .protocol import Commit

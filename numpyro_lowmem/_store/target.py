@@ -13,8 +13,8 @@ from .buckets import MOST_OBJECT_BYTES
 from .catalog import Catalog, segment, segments
 from .claim import Claim
 from .disk import DiskTable
-from .errors import NoRoomError, ResumeError, StoreError
-from .location import Location, damaged
+from .errors import NoRoomError, ResumeError, StoreError, damaged
+from .location import Location
 from .manifest import Manifest, read_manifest
 from .protocol import Layout
 from .schema import Field, Schema

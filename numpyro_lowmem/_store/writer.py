@@ -21,8 +21,7 @@ from . import erasing, parts
 from .catalog import PARTS_VERSION, Catalog
 from .claim import Claim, Permit, replaced
 from .disk import DiskTable
-from .errors import DamageError, ReplacedError, StoreError
-from .location import damaged, wait_for
+from .errors import DamageError, ReplacedError, StoreError, damaged
 from .manifest import Manifest, manifest_key
 from .parts import Parts
 from .protocol import Commit, Layout, Readable
@@ -107,7 +106,7 @@ class TableWriter:
             return rows.write(block, can_reference_source_data_indefinitely=True).commit
 
         def write_all() -> None:
-            wait_for([write_one(*each) for each in blocks.items()], self._location.timeout)
+            self._location.wait_for_shards([write_one(*each) for each in blocks.items()])
 
         try:
             self._location.attempt("write draws", write_all)

@@ -10,7 +10,7 @@ import pytest
 
 from numpyro_lowmem import SampleCollector, StoreError, open_run
 from numpyro_lowmem._cli import main
-from numpyro_lowmem._store import buckets
+from numpyro_lowmem._store import buckets, location
 from tests.failures.calls import DRIVERS, fails_and_resumes, finishes, sample
 from tests.support import assert_same_run, walk
 
@@ -54,6 +54,24 @@ def test_the_other_drivers_resume_after_writes_are_refused(driver, service):
     fault = refusing(service, lambda method, _: method == "PUT" and (403, "AccessDenied"))
     for text in fails_and_resumes(driver, service.spec(), fault):
         assert "credentials were refused" in text
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_a_404_to_writes_alone_is_not_taken_for_another_writer(driver, service, monkeypatch):
+    monkeypatch.setattr(location, "_SLOW_WRITE_SECONDS", 0.2)
+    fault = refusing(service, lambda method, _: method == "PUT" and (404, "NoSuchBucket"))
+    for text in fails_and_resumes(driver, service.spec(), fault):
+        assert "There is no bucket" in text
+
+
+@pytest.mark.parametrize("part", ["/c/", "commit-", "manifest", "zarr.json"])
+def test_an_object_that_is_listed_and_not_found_is_no_damage(part, service):
+    finishes(sample, service.spec())
+    with (
+        refusing(service, lambda _, key: part in key and (404, "NoSuchKey")),
+        pytest.raises(StoreError, match=r"lists it, and answers 404 for it[^`]*$"),
+    ):
+        open_run(service.spec()).get_samples()
 
 
 @pytest.mark.parametrize("part", ["/c/", "commit-"])

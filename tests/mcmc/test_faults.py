@@ -14,7 +14,7 @@ import xarray
 from benchmarks import faults
 from numpyro_lowmem import StoreError, open_run
 from numpyro_lowmem._cli import main
-from numpyro_lowmem._store import location, writer
+from numpyro_lowmem._store.location import Location
 from tests.support import KEY, assert_identical, assert_same_run, stop_after, walk, walk_start
 
 SETTINGS = {"if_exists": "resume", "block_size": 8, "collect_fields": {"z.b": "moments"}}
@@ -49,9 +49,8 @@ def test_a_write_that_fails_at_each_step_in_turn_loses_nothing(lasting, tmp_path
 
         return wrapper
 
-    for owner, name in [(location.Location, "write"), (location.Location, "write_all"),
-                        (location.Location, "delete"), (writer, "wait_for")]:  # fmt: skip
-        monkeypatch.setattr(owner, name, failing(getattr(owner, name)))
+    for name in ("write", "write_all", "delete", "wait_for_shards"):
+        monkeypatch.setattr(Location, name, failing(getattr(Location, name)))
 
     store = tmp_path / "run.zarr"
     mcmc = walk(store=store, run=False, **settings)
