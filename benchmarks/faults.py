@@ -1,7 +1,8 @@
 """The fault campaign: `kill -9` at seeded random times, and resume to the same bits.
 
 Each call is killed again and again until it finishes. A kill comes a random time after the
-process has begun its loop, or, for one in three, a random time after it has begun a write.
+process has begun its loop, or, for one in three, a random time after it has begun a write or
+a commit.
 """
 
 import collections
@@ -71,7 +72,8 @@ def kill_once(store: str, setup: Setup, rng: random.Random, span: float) -> Kill
             os.set_blocking(lines.fileno(), False)
             seen += lines.read() or b""
             os.set_blocking(lines.fileno(), True)
-            while (line := lines.readline()).startswith(b"done"):
+            awaited = rng.choice([b"writing\n", b"committing\n"])
+            while (line := lines.readline()) not in (awaited, b""):
                 seen += line
             seen += line
             time.sleep(rng.uniform(0, 0.002))

@@ -23,7 +23,7 @@ from .._runtime.budget import usable_cores
 from .._runtime.devices import move_to, require_one_host
 from .._runtime.forecast import Forecast
 from .._runtime.hardware import is_accelerator, resolve_device
-from .._runtime.options import current_options
+from .._runtime.options import Options, current_options, layered
 from .._runtime.progress import bars_allowed
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
 from .._runtime.timing import Timing
@@ -277,7 +277,8 @@ class LowMemMCMC(_upstream.StockMCMC):
 
     def to_numpy(self, group_by_chain: bool = False) -> Any:
         """The draws as NumPy arrays, or a `MemoryError` with their size if they cannot fit."""
-        return self._results("to_numpy").to_numpy(group_by_chain)
+        with layered(Options(check_memory=current_options().over(self._options).check_memory)):
+            return self._results("to_numpy").to_numpy(group_by_chain)
 
     def to_run(self) -> Run:
         """The latest call's draws as a `Run`, to select from, map, join or save."""

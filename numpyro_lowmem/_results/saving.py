@@ -12,6 +12,7 @@ from .._map.filling import bar
 from .._runtime.messages import listing, say
 from .._store.catalog import Catalog
 from .._store.disk import DiskTable
+from .._store.errors import NOTHING_LOST, StoreError
 from .._store.target import Target, open_table
 from .._store.writer import DiskWriter
 from .._tracing.models import trace_at_fixed_point
@@ -36,12 +37,17 @@ def save_store(posterior: Posterior, target: Target) -> None:
             "replace a store."
         )
     target.inspect()
-    _write(posterior, target)
-    for name, other in posterior.siblings().items():
-        if _is_fit(other):
-            say(f"the fit in {posterior.path} is not copied.")
-        elif other.draws.count:
-            _write(other, Target(target.root, table=name, joins=True))
+    try:
+        _write(posterior, target)
+        for name, other in posterior.siblings().items():
+            if _is_fit(other):
+                say(f"the fit in {posterior.path} is not copied.")
+            elif other.draws.count:
+                _write(other, Target(target.root, table=name, joins=True))
+    except StoreError as error:
+        again = f"A copy cannot be resumed: delete what has been saved at {target.root}, if any."
+        error.args = (str(error).replace(NOTHING_LOST, again),)
+        raise
 
 
 def save_netcdf(posterior: Posterior, name: str, overwrite: bool) -> None:

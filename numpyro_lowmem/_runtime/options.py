@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -86,10 +86,10 @@ def checked_options(
     check_memory: bool | None,
 ) -> Options:
     """A layer from a user's arguments. The device waits until a backend may be started."""
-    if store_dir is not None and "://" in os.fspath(store_dir):
+    if isinstance(store_dir, Mapping) or (store_dir is not None and "://" in os.fspath(store_dir)):
         raise ValueError(
             f"store_dir must be a local directory, not {store_dir!r}: temporary stores are deleted "
-            "on exit. To keep draws in a bucket, pass store=."
+            "on exit. For a bucket or a spec, pass store=."
         )
     if if_exists is not None:
         check_if_exists(if_exists)

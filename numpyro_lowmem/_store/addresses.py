@@ -1,6 +1,5 @@
 """Reading what a user gives as `store=`: a path, a URL or a kvstore spec."""
 
-import json
 import os
 import re
 import urllib.request
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import tensorstore as ts
 
+from .._runtime.assigning import is_spec, spec_as_dict
 from .buckets import SCHEMES, Bucket, with_environment, without_secrets
 from .failures import Failure
 from .file_systems import settings_in
@@ -36,7 +36,7 @@ def parse_address(store: StorePath) -> Parsed:
         raise ValueError("store is empty. Give a path such as 'run.zarr', or None.")
     if text.lower().startswith("file://"):
         text = urllib.request.url2pathname(text[len("file://") :].removeprefix("localhost"))
-    elif re.match(r'\s*\{\s*"', text):
+    elif is_spec(text):
         return _from_spec(text)
     elif re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", text):
         return _from_url(text)
@@ -60,8 +60,11 @@ def _directory(text: str) -> str:
 
 
 def _from_spec(store: str | Mapping[str, Any] | ts.KvStore.Spec | ts.KvStore) -> Parsed:
+    given = _as_json(store)
+    if given.get("driver") == "file":
+        return _from_file_spec(given)
     try:
-        spec = _as_json(store)
+        spec = ts.KvStore.Spec(given).to_json()
     except ValueError as error:
         words = without_secrets(Failure.of(error).words)
         cause = re.sub(r"(Expected|, but received).*", "", words)
@@ -70,8 +73,6 @@ def _from_spec(store: str | Mapping[str, Any] | ts.KvStore.Spec | ts.KvStore) ->
             '{"driver": "s3", "bucket": "name", "path": "run", "aws_region": "eu-west-1"}.'
         ) from None
     path = spec.pop("path", "")
-    if spec["driver"] == "file":
-        return Parsed(_directory(path), None, settings_in(spec))
     if spec["driver"] not in SCHEMES:
         raise _unsupported(f"the {spec['driver']!r} driver")
     if spec.get("use_conditional_write") is False:
@@ -79,14 +80,24 @@ def _from_spec(store: str | Mapping[str, Any] | ts.KvStore.Spec | ts.KvStore) ->
     return Parsed(_checked_prefix(path), Bucket(with_environment(spec)), {})
 
 
+def _from_file_spec(given: dict[str, Any]) -> Parsed:
+    """Its path may be whatever a plain one may. TensorStore would refuse "./run.zarr"."""
+    try:
+        spec = ts.KvStore.Spec(given | {"path": ""}).to_json()
+    except ValueError as error:
+        raise ValueError(
+            f"store is not a TensorStore kvstore spec: {Failure.of(error).words}. An example: "
+            '{"driver": "file", "path": "run.zarr", "file_io_locking": {"mode": "lockfile"}}.'
+        ) from None
+    return Parsed(_directory(os.fspath(given.get("path", ""))), None, settings_in(spec))
+
+
 def _as_json(store: str | Mapping[str, Any] | ts.KvStore.Spec | ts.KvStore) -> Any:
     if isinstance(store, ts.KvStore):
         # An open bucket's context has TensorStore's own retries, which would replace ours.
         spec = store.spec().to_json()
         return store.spec(unbind_context=True).to_json() if spec["driver"] == "file" else spec
-    if not isinstance(store, ts.KvStore.Spec):
-        store = ts.KvStore.Spec(json.loads(store) if isinstance(store, str) else dict(store))
-    return store.to_json()
+    return store.to_json() if isinstance(store, ts.KvStore.Spec) else spec_as_dict(store)
 
 
 def _from_url(url: str) -> Parsed:

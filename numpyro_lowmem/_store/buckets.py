@@ -5,14 +5,13 @@ import json
 import os
 import re
 import urllib.parse
-import uuid
 from http import HTTPStatus
 from typing import Any
 
 import tensorstore as ts
 
 from .._pickles import stable
-from .errors import StoreError
+from .errors import NOTHING_LOST
 from .failures import Failure
 
 SCHEMES = {"s3": "s3", "gcs": "gs"}
@@ -29,7 +28,10 @@ _MOVED = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException", 
 _BAD_TOKEN = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
 _REFUSED = ("PERMISSION_DENIED", "UNAUTHENTICATED")
 _DOWN = ("UNAVAILABLE", "ABORTED", "DEADLINE_EXCEEDED")
-_RESUME = 'What was committed is safe, and if_exists="resume" then goes on from there.'
+NO_CONDITIONS = (
+    "does not honour conditional writes (If-Match and If-None-Match), without which two writers "
+    "could corrupt a store. Use a service that does, or a file system."
+)
 
 
 @stable
@@ -44,7 +46,8 @@ class Bucket:
         self.spec = spec
         self.is_patient = False
         self._asks_for_region = False
-        self._is_checked = False
+        self.is_checked = False
+        """Whether it has been seen to honour conditional writes."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         learned = {"is_patient": self.is_patient, "_asks_for_region": self._asks_for_region}
@@ -70,32 +73,6 @@ class Bucket:
             spec.pop("aws_region", None)
         return _open(json.dumps(spec), self.is_patient, "AWS_ACCESS_KEY_ID" in os.environ)
 
-    def require_conditional_writes(self, prefix: str) -> None:
-        """Refuse a service that would let two writers commit."""
-        if self._is_checked:
-            return
-        kv, key = self.kv, f"{prefix}/probe-{uuid.uuid4().hex}"
-
-        def write(value: bytes, if_equal: bytes) -> bytes:
-            return kv.write(key, value, if_equal=if_equal).result(self.timeout).generation
-
-        absent = kv.read(key).result(self.timeout).stamp.generation
-        try:
-            if not (first := write(b"1", absent)):  # a plain write raises if a 404 is the cause
-                kv.write(key, b"1").result(self.timeout)
-            is_sound = bool(first and not write(b"2", absent) and write(b"3", first))
-            is_sound = is_sound and not write(b"4", first)
-        except NotImplementedError:  # the service has answered 501
-            is_sound = False
-        kv.write(key, None).result(self.timeout)
-        if not is_sound:
-            raise StoreError(
-                f"The service behind {self.url('')} does not honour conditional writes (If-Match "
-                "and If-None-Match), without which two writers could corrupt a store. Use a "
-                "service that does, or a file system."
-            )
-        self._is_checked = True
-
     def pause_after(self, failure: Failure, tries: int) -> float | None:
         """The seconds to wait before another try, or `None` to give up.
 
@@ -110,13 +87,15 @@ class Bucket:
         return None
 
     def remedy(self, failure: Failure) -> str:
-        return f"{self._cause(failure)} {_RESUME}"
+        return f"{self._cause(failure)} {NOTHING_LOST}"
 
     def _cause(self, failure: Failure) -> str:
         code, http, name = failure.service_code, failure.http, self.spec["bucket"]
         service = f"The service at {self.spec.get('endpoint', self.url(''))}"
         if _is_elsewhere(failure):
             return "The bucket is in another region. Give its own, in AWS_REGION or as aws_region."
+        if http == HTTPStatus.NOT_IMPLEMENTED:
+            return f"{service} {NO_CONDITIONS}"
         if code == "RequestTimeTooSkewed":
             return "This machine's clock is too far from the service's. Set it right."
         if code == "QuotaExceeded" or http == HTTPStatus.INSUFFICIENT_STORAGE:

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from .._version import __version__
-from .errors import DamageError, StoreError
+from .errors import DamageError, StoreError, gone
 from .limits import MOST_DRAWS, count, parse_json, require_small
 from .location import Location
 from .manifest import PRIVATE, Manifest, check_name, group_metadata
@@ -66,10 +66,7 @@ class Catalog:
     def require(cls, location: Location) -> "Catalog":
         catalog = cls.read(location)
         if catalog is None:
-            raise StoreError(
-                f"The store at {location} has gone: it was moved or deleted, or its file system is "
-                "no longer mounted. Put it back."
-            )
+            raise gone(location)
         return catalog
 
     def encode(self) -> bytes:

@@ -4,6 +4,7 @@ A store's directory may hold a user's notes, plots or arrays, at any depth. So n
 by prefix: a table's manifest names its arrays, and an array's files have names of a fixed form.
 """
 
+import contextlib
 import dataclasses
 import math
 import operator
@@ -49,10 +50,10 @@ class OwnFiles:
     @classmethod
     def stored(cls, catalog: Catalog, table: str) -> "OwnFiles":
         """For a table that is in a store, whole or half made."""
-        try:
-            return cls.of(table, read_manifest(catalog.location, table))
-        except DamageError:
-            return cls(table, {}, lanes=0)
+        if catalog.location.has(manifest_key(table)):
+            with contextlib.suppress(DamageError):
+                return cls.of(table, read_manifest(catalog.location, table))
+        return cls(table, {}, lanes=0)
 
     @property
     def groups(self) -> set[str]:

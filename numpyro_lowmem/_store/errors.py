@@ -2,6 +2,8 @@
 
 from .._pickles import stable
 
+NOTHING_LOST = 'What was committed is safe, and if_exists="resume" takes up an unfinished run.'
+
 
 @stable
 class StoreError(OSError):
@@ -55,4 +57,11 @@ def damaged(location: object, what: str) -> DamageError:
     return DamageError(
         f"{what} The store is damaged: `numpyro-lowmem info --verify {location}` lists the files. "
         'Restore them from a copy, or start again with if_exists="overwrite".'
+    )
+
+
+def gone(location: object) -> StoreError:
+    return StoreError(
+        f"The store at {location} has gone: it was moved or deleted, or its file system is no "
+        "longer mounted. Put it back."
     )

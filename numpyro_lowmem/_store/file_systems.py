@@ -11,6 +11,7 @@ from typing import Any
 import tensorstore as ts
 
 from .._runtime.messages import warn_and_go_on
+from .errors import NOTHING_LOST
 from .failures import Failure
 
 # Every concurrent copy holds a shard. The chunk cache stays off, as it is by default.
@@ -22,7 +23,6 @@ PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0, 8.0, 8.0)
 QUICK_TRIES = 3
 _IMPATIENT_SECONDS = 60.0
 
-_RESUME = 'What was committed is safe: {}, then run again with if_exists="resume".'
 _PASSING = "EIO ESTALE ETIMEDOUT EAGAIN EINTR EBUSY ESHUTDOWN ENOTCONN ECONNRESET ECONNABORTED "
 _PASSING += "EHOSTDOWN EHOSTUNREACH ENETDOWN ENETUNREACH EREMOTEIO"
 _CAUSES = {
@@ -101,13 +101,17 @@ class FileSystem:
         return None
 
     def remedy(self, failure: Failure) -> str:
-        for names, (cause, step) in _CAUSES.items():
+        cause, step = self._cause(failure)
+        return f"{cause} To go on, {step}. {NOTHING_LOST}"
+
+    def _cause(self, failure: Failure) -> tuple[str, str]:
+        for names, found in _CAUSES.items():
             if _is_among(failure, names):
-                return f"{cause} {_RESUME.format(step)}"
+                return found
         if failure.status == "DEADLINE_EXCEEDED" and self.has_lock_files:
-            step = "stop any other writer and delete that lock file"
-            return f"A process that was killed may have left its lock. {_RESUME.format(step)}"
-        return _RESUME.format("check that path and its disk")
+            cause = "A process that was killed may have left its lock."
+            return cause, "stop any other writer and delete that lock file"
+        return "The store cannot be reached.", "check that path and its disk"
 
 
 def file_system(settings: Mapping[str, Any]) -> FileSystem:

@@ -7,6 +7,7 @@ import os
 import shutil
 import stat
 import time
+import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,8 @@ from .._runtime.forks import require_own_threads
 from .._runtime.messages import plain
 from .addresses import Address, StorePath, parse_address
 from .attempts import Result, retrying, wait_for
-from .buckets import Bucket
-from .errors import StoreError
+from .buckets import NO_CONDITIONS, Bucket
+from .errors import StoreError, damaged, gone
 from .file_systems import FileSystem, file_system
 
 _DELETES_AT_ONCE = 256
@@ -147,24 +148,36 @@ class Location:
             return key in self.keys(key)
         return self._stat(key, absent=FileNotFoundError) is not None
 
+    def lacking(self, key: str) -> StoreError:
+        """The error for a file that a store must have. It is no damage if the whole has gone."""
+        if self.has("zarr.json"):
+            return damaged(self, f"{key} is missing from {self}.")
+        return gone(self)
+
     def write(self, key: str, value: bytes | None, if_equal: bytes | None = None) -> bytes:
         """Replace a file atomically and durably, or delete it, and return its new generation.
 
         With `if_equal`, a file of another generation is left alone and the result is empty.
         """
-        written = self.attempt(
-            f"write {key}",
-            lambda: self._kv.write(key, value, if_equal=if_equal).result(self.timeout).generation,
+
+        def write() -> bytes:
+            return self._kv.write(key, value, if_equal=if_equal).result(self.timeout).generation
+
+        for _ in range(_LOOKS):
+            if (written := self.attempt(f"write {key}", write)) or value is None:
+                return written
+            found, generation = self.read_versioned(key)
+            if generation == if_equal:  # the condition held, so it was refused for another cause
+                self._require_bucket_for_writing()
+            elif found != value:
+                return written
+            elif self.bucket is not None:  # a reply was lost, and the repeat met its own success
+                return generation
+            else:  # likewise after a failed sync, which is still owed
+                if_equal = generation
+        raise StoreError(
+            plain(f"Cannot write {key} in {self}: it is refused with no reason given.")
         )
-        if written or value is None:
-            return written
-        # A write that is repeated, after a lost reply or a failed sync, fails on its own success.
-        found, generation = self.read_versioned(key)
-        if generation == if_equal:
-            self._require_bucket_for_writing()
-        if found != value or generation == if_equal:
-            return written
-        return generation if self.bucket is not None else self.write(key, value, generation)
 
     def wait_for_shards(self, futures: list[Any]) -> None:
         """As `wait_for`. TensorStore repeats a shard's conditional write until it succeeds."""
@@ -284,10 +297,23 @@ class Location:
 
     def require_writable(self) -> None:
         """Refuse a place in which a store could not be kept safely. It leaves nothing there."""
-        if (bucket := self.bucket) is None:
+        if self.bucket is None:
             self._nearest_directory()
-        else:
-            self.attempt("write", lambda: bucket.require_conditional_writes(self._place))
+        elif not self.bucket.is_checked:
+            if not self._honours_conditions():
+                raise StoreError(f"The service behind {self.bucket.url('')} {NO_CONDITIONS}")
+            self.bucket.is_checked = True
+
+    def _honours_conditions(self) -> bool:
+        key = f"probe-{uuid.uuid4().hex}"
+        absent = self.read_versioned(key)[1]
+        first = self.write(key, b"1", absent)
+        is_sound = bool(
+            first and not self.write(key, b"2", absent) and self.write(key, b"3", first)
+        )
+        is_sound = is_sound and not self.write(key, b"4", first)
+        self.write(key, None)
+        return is_sound
 
     def free_bytes(self) -> float:
         if self.bucket is not None:

@@ -126,7 +126,7 @@ def read_manifest(location: Location, table: str) -> Manifest:
     limits.require_small(location, key)
     raw = location.read(key)
     if raw is None:
-        raise damaged(location, f"{key} is missing from {location}.")
+        raise location.lacking(key)
     return Manifest.decode(raw, location, key)
 
 

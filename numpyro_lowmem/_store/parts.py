@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator, Sequence
 
 from .._runtime.sizes import MiB
-from .errors import damaged
 from .location import Location
 
 # Far below the limit, since a request is copied in memory and is repeated whole when it fails.
@@ -46,7 +45,7 @@ def read(location: Location, key: str, parts: Parts) -> memoryview:
     whole = bytearray()
     for name in parts.keys(key):
         if (content := location.read(name)) is None:
-            raise damaged(location, f"{name} is missing from {location}.")
+            raise location.lacking(name)
         whole += content
     return memoryview(whole).toreadonly()
 

@@ -76,7 +76,7 @@ def record_key(table: str, lane: int) -> str:
 def read_record(location: Location, key: str) -> tuple[Record, bytes]:
     """A whole record, checked, and its generation."""
     for _ in range(_READ_ATTEMPTS):
-        raw, generation = location.read_versioned(key)
+        raw, generation = _read_whole(location, key)
         with _decoding(location, key):
             record, entries, payload = _split(raw)
         if record.parts is not None:
@@ -99,11 +99,18 @@ def read_header(location: Location, key: str) -> Record:
     """A record without its arrays, which may be large."""
     with contextlib.suppress(DamageError), _decoding(location, key):
         prefix = location.read(key, _PREFIX.size) or b""
-        return _split(location.read(key, _PREFIX.size + _PREFIX.unpack(prefix)[1]))[0]
+        return _split(location.read(key, _PREFIX.size + _PREFIX.unpack(prefix)[1]) or b"")[0]
     # Either the writer replaced it between the two reads, or it is damaged.
-    raw = location.read(key)
+    raw, _ = _read_whole(location, key)
     with _decoding(location, key):
         return _split(raw)[0]
+
+
+def _read_whole(location: Location, key: str) -> tuple[bytes, bytes]:
+    raw, generation = location.read_versioned(key)
+    if raw is None:
+        raise location.lacking(key)
+    return raw, generation
 
 
 @contextlib.contextmanager
@@ -115,10 +122,8 @@ def _decoding(location: Location, key: str) -> Iterator[None]:
         raise damaged(location, what) from error
 
 
-def _split(raw: bytes | None) -> tuple[Record, list[dict[str, Any]], memoryview]:
+def _split(raw: bytes) -> tuple[Record, list[dict[str, Any]], memoryview]:
     """The record as yet without arrays, their descriptions, and what follows the header."""
-    if raw is None:
-        raise ValueError("it is missing")
     magic, length, checksum = _PREFIX.unpack_from(raw)
     end = _PREFIX.size + length
     if magic != _MAGIC or zlib.crc32(raw[_PREFIX.size : end]) != checksum:

@@ -11,10 +11,11 @@ from .._runtime.sizes import format_bytes
 from . import erasing, limits
 from .buckets import MOST_OBJECT_BYTES
 from .catalog import Catalog, segment, segments
-from .claim import Claim
+from .claim import LEASE_SECONDS, Claim
 from .disk import DiskTable
 from .errors import NoRoomError, ResumeError, StoreError, damaged
 from .location import Location
+from .locks import break_dead_locks
 from .manifest import Manifest, read_manifest
 from .protocol import Layout
 from .schema import Field, Schema
@@ -158,6 +159,8 @@ def open_table(
         require_room(target, extended, record_bytes, resuming=True)
 
     root.require_writable()
+    if Catalog.read(root) is None:  # a first write that failed, or was killed, leaves its lock
+        break_dead_locks(root, LEASE_SECONDS)
     Catalog(root).create()
     claim = Claim(root)
     try:
@@ -265,9 +268,16 @@ def require_room(
     """Refuse a disk that the table would fill."""
     location = target.location
     needed, free = disk_needed(manifest, record_bytes), location.free_bytes()
+    held = 0
     if needed > free and (resuming or target.if_exists == "overwrite"):
         whole = not resuming and not target.joins
-        free += sum(location.used_bytes(part) for part in ([""] if whole else manifest.groups))
+        held = sum(location.used_bytes(part) for part in ([""] if whole else manifest.groups))
+    if resuming and held and needed > free + held:
+        raise NoRoomError(  # keeping less would make it another run
+            f"The rest of the draws need {format_bytes(needed - held)} at {location}, but its disk "
+            f"has room for {format_bytes(free)}. Free some space, or move the store."
+        )
+    free += held
     if needed > free:
         raise NoRoomError.having(
             free,

@@ -263,7 +263,7 @@ class LowMemSVI(SVI):
             store_dir = current_options().over(self._options).store_dir
             feed = make_feed(batches, batch_size, num_rows, to_host(rng_key), keywords, store_dir)
 
-        with self._job(call, target, device) as job:
+        with self._job(call, target, device, batches) as job:
             call, stacks = move_to(call, job.device), Stacks(feed, job.budget, job.device)
             example = _joined(call, None if feed is None else jax.device_put(feed.example()))
             with naming_gaps(*((None, ()) if feed is None else (feed.example(), feed.floated))):
@@ -334,10 +334,14 @@ class LowMemSVI(SVI):
 
     @contextlib.contextmanager
     def _job(
-        self, call: Arguments, target: Target | None = None, device: DeviceName | None = None
+        self,
+        call: Arguments,
+        target: Target | None = None,
+        device: DeviceName | None = None,
+        batches: Any = None,
     ) -> Iterator[Job]:
         """It works on the chosen device, or else on that of the data."""
-        data = call, self.static_kwargs
+        data = call, self.static_kwargs, batches
         with Job(self._options, target=target, device=device, data=data) as job:
             try:
                 yield job

@@ -114,6 +114,16 @@ def test_work_goes_where_the_data_is_and_asks_for_the_room_there(is_passed, besi
     assert mcmc.last_state.z["beta"].devices() == {beside}
 
 
+def test_a_fit_goes_where_its_batches_are(beside):
+    svi = LowMemSVI(regression, AutoNormal(regression), numpyro.optim.Adam(0.05), Trace_ELBO())
+    there, here = (
+        svi.fit(KEY, 5, batches=data, batch_size=4, progress_bar=False)
+        for data in (jax.device_put({"x": X, "y": Y}, beside), {"x": X, "y": Y})
+    )
+    assert there.params["beta_auto_loc"].devices() == {beside} != here.losses.devices()
+    np.testing.assert_allclose(there.losses, here.losses, 1e-5)
+
+
 def test_moving_the_data_keeps_its_order_and_the_models_own_objects(beside):
     def model(scales, seen):
         for name, scale in scales.items():

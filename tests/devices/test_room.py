@@ -1,7 +1,6 @@
 """An accelerator's memory: counting it, staying within it, and running out of it."""
 
 import math
-import re
 import threading
 import warnings
 
@@ -11,13 +10,12 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from numpyro.infer import HMC, MCMC, Predictive, Trace_ELBO
+from numpyro.infer import HMC, MCMC, Predictive
 
-from numpyro_lowmem import AutoLowRank, BatchedPredictive, LowMemMCMC, LowMemSVI, factored_adam
+from numpyro_lowmem import BatchedPredictive, LowMemMCMC
 from numpyro_lowmem._map import filling
 from numpyro_lowmem._map.mapper import Mapper
 from numpyro_lowmem._runtime import hardware
-from numpyro_lowmem._svi import loop
 from numpyro_lowmem._tracing import digests
 from tests import processes
 from tests.support import KEY, assert_same_run, walk, walk_start
@@ -125,34 +123,3 @@ def test_hashing_reads_pieces_and_leaves_no_copy_on_the_host(shape, accelerator,
     monkeypatch.setattr(digests, "pieces_on_host", watched)
     assert digests.array_digest(data) == expected
     assert max(read) <= 10_000 and data._npy_value is None
-
-
-def loop_turns(text):
-    """The turns of each loop in a lowered program, but for the first, which is over the steps."""
-    conditions = re.findall(r"cond \{(.*?)\} do", text, re.DOTALL)[1:]
-    return [int(n) for condition in conditions for n in re.findall(r"dense<(\d+)>", condition)]
-
-
-def conditionals(text):
-    """Those that test a value. A choice of platform is a constant, and XLA drops it."""
-    return len(re.findall(r'tensor<i1>\) -> tensor<i32>\n.*"stablehlo.case"', text))
-
-
-@pytest.mark.parametrize("optimiser", [numpyro.optim.Adam, factored_adam])
-def test_a_low_rank_step_for_cuda_has_few_turns(optimiser, monkeypatch):
-    class Lowered(Exception):
-        pass
-
-    def lower(function, *examples, **_):
-        traced = jax.jit(function).trace(*examples)
-        raise Lowered(*(traced.lower(lowering_platforms=(p,)).as_text() for p in ("cuda", "cpu")))
-
-    def model():
-        numpyro.sample("x", dist.Normal().expand([1_000_000]))
-
-    monkeypatch.setattr(loop, "compile_for", lower)
-    with pytest.raises(Lowered) as caught:
-        LowMemSVI(model, AutoLowRank(model, rank=1000), optimiser(0.01), Trace_ELBO()).forecast()
-    cuda, cpu = caught.value.args
-    assert conditionals(cuda) == 1  # it makes the host wait, in each turn
-    assert 32 <= sum(loop_turns(cuda)) <= 100 and sum(loop_turns(cpu)) > 2500

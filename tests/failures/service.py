@@ -14,6 +14,7 @@ class Service(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.objects, self.region, self.most_bytes = {}, "us-east-1", float("inf")
         self.honours_conditions = True
+        self.loses_reply = lambda key: False
         self.refusal = lambda method, key: None
         """Returns the status and the code with which to refuse a request, if any."""
 
@@ -60,6 +61,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if len(body) > self.server.most_bytes:
             return self._refuse(400, "EntityTooLarge")
         self.server.objects[key] = body
+        if self.server.loses_reply(key):
+            return self._refuse(500, "InternalError")
         return self._reply(200, headers={"ETag": _tag(body)})
 
     def _get(self, key):

@@ -1,8 +1,11 @@
 """A service's errors are told apart by their codes. Nothing here leaves loopback."""
 
+import collections
 import contextlib
+import itertools
 import json
 import pickle
+import re
 import socket
 
 import numpy as np
@@ -91,6 +94,23 @@ def test_a_refusal_that_passes_is_not_noticed(refusal, service):
         run = open_run(service.spec())
         run.get_samples(lazy=True)["a"][:40].mean(0)
     assert len(asked) > 4
+
+
+@pytest.mark.parametrize("fault", ["its reply is lost", "it gets a 404"])
+def test_every_other_conditional_write_may_go_wrong(fault, service):
+    turns = collections.defaultdict(lambda: itertools.cycle([True, False]))
+    if fault == "its reply is lost":
+        service.loses_reply = lambda key: next(turns[key])
+    else:
+
+        def refusal(method, key):
+            is_swap = "commit-" in key and key in service.objects
+            is_conditional = is_swap or re.search("probe-[0-9a-f]|writer", key)
+            return method == "PUT" and is_conditional and next(turns[key]) and (404, "")
+
+        service.refusal = refusal
+    finishes(sample, service.spec())
+    assert len(turns) > 3 and not any("probe" in key for key in service.objects)
 
 
 @pytest.mark.parametrize("length", [0, 100])

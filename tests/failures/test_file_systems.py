@@ -13,7 +13,7 @@ import pytest
 
 from numpyro_lowmem import StoreError, open_run
 from numpyro_lowmem._cli.info import store_report
-from numpyro_lowmem._store import claim, file_systems
+from numpyro_lowmem._store import claim, file_systems, target
 from numpyro_lowmem._store.failures import Failure
 from numpyro_lowmem._store.location import Location
 from tests import processes
@@ -188,6 +188,35 @@ def without_locks_or_syncs(store, settings):
 )
 def test_a_spec_avoids_the_calls_that_a_file_system_lacks(settings, store, on_a_faulty_disk):
     assert on_a_faulty_disk(without_locks_or_syncs, store, settings) == 0
+
+
+def follow_the_advice_on_locks(store):
+    spec = {"driver": "file", "path": store, "file_io_locking": {"mode": "lockfile"}}
+    with failing("lock", store, errno.ENOLCK), mock.patch.object(target, "LEASE_SECONDS", 0.1):
+        with pytest.raises(StoreError, match='"mode": "lockfile"'):
+            walk(store=store)
+        finishes(sample, spec)
+
+
+def test_lock_files_work_where_a_first_try_without_them_has_failed(store, on_a_faulty_disk):
+    on_a_faulty_disk(follow_the_advice_on_locks, store)
+
+
+def test_a_store_that_was_moved_away_is_not_damaged(store):
+    mcmc = walk(store=store, collect_fields={"z.b": "moments"})
+    run = open_run(store)
+    store.rename(store.with_name("aside"))
+    for read in (mcmc.get_moments, run.get_moments, run.to_numpy, lambda: run.groups):
+        with pytest.raises(StoreError, match="moved or deleted") as caught:
+            read()
+        assert "damaged" not in str(caught.value)
+
+
+def test_a_copy_that_fails_is_not_said_to_resume(store):
+    run = walk().to_run()
+    with limited(resource.RLIMIT_FSIZE, 500), pytest.raises(StoreError) as caught:
+        run.save(store)
+    assert "cannot be resumed: delete" in str(caught.value) and "if_exists" not in str(caught.value)
 
 
 def test_a_killed_writers_lock_files_are_broken_and_a_live_one_is_not(store, monkeypatch):

@@ -97,7 +97,7 @@ def test_a_disk_that_fills_and_is_freed(small_disk):
         walk(size=10_000, store=store, callback=fill, **SETTINGS)
     assert open_run(store).num_draws == (16, 16)
     assert_prefix(open_run(store), whole)
-    with pytest.raises(StoreError, match="Free some space"):
+    with pytest.raises(StoreError, match="The rest of.*Free some space, or move the store.$"):
         walk(size=10_000, store=store, **SETTINGS)
     ballast.unlink()
     assert_same_run(walk(size=10_000, store=store, **SETTINGS), whole)

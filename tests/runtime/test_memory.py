@@ -158,13 +158,15 @@ def test_loading_is_checked_unless_that_is_off_for_the_block_or_the_process(
                 draws[:]
 
 
-def test_an_object_remembers_it_and_a_forecast_still_tells(machine):
+def test_an_object_remembers_it_and_a_forecast_still_tells(machine, monkeypatch):
+    monkeypatch.setattr(reading, "LOADED_SITE_BYTES", MiB)
     with options(check_memory=False):
         mcmc = walk(size=5000, run=False)
     machine.available = 1000
     start = {"a": np.zeros((2, 5000), "f4")}
     assert not mcmc.forecast(init_params=start).fits
-    pickle.loads(pickle.dumps(mcmc)).run(KEY, init_params=start)
+    (again := pickle.loads(pickle.dumps(mcmc))).run(KEY, init_params=start)
+    assert again.to_numpy()["a"].shape == (80, 5000)
 
 
 def test_a_budget_that_was_given_is_still_kept():

@@ -64,6 +64,15 @@ def test_a_file_specs_settings_reach_its_files_and_arrays_in_a_pickle_too(form, 
     assert "'file_io_sync': False" in table.location.as_argument
 
 
+@pytest.mark.parametrize("path", ["./run.zarr", "a/../run.zarr", Path("run.zarr"), "run.zarr//"])
+def test_a_file_spec_takes_any_path(path, store, monkeypatch):
+    monkeypatch.chdir(store.parent)
+    assert Location({"driver": "file", "path": path, **SETTINGS}).path == store
+    with options(store={"driver": "file", "path": path}):
+        monkeypatch.chdir("/")
+        assert walk().path == store / "000-mcmc.zarr"
+
+
 def test_writes_that_are_not_atomic_are_replaced_with_a_warning(store):
     spec = {"driver": "file", "path": str(store), "file_io_locking": {"mode": "non_atomic"}}
     with pytest.warns(LowMemWarning, match='destroy committed draws. The mode "none"'):
@@ -88,6 +97,8 @@ def test_the_store_option_takes_a_spec(form, tmp_path):
         ({**SPEC, "endpoint": "http://key:hunter2@127.0.0.1"}, "no credentials"),
         ({**SPEC, "secret": "hunter2"}, "not a TensorStore kvstore spec"),
         ({**SPEC, "use_conditional_write": False}, "needs conditional writes"),
+        ({"driver": "file", "file_io_locking": {"mode": "lockfil"}}, '"lockfile".*"lockfil"'),
+        ('{"driver": "file", path: "hunter2"}', "spec in JSON"),
         ("s3://runs/a/../b", "cannot have"),
         (Path("s3://runs/a"), "as a str"),
     ],
