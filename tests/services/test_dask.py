@@ -100,12 +100,15 @@ def test_a_longer_outage_ends_in_an_error_and_the_run_resumes(server, url, monke
         if min(progress.num_draws) == 20:
             server.stop()
 
-    opened = buckets._open
-    monkeypatch.setattr(buckets, "_open", lambda spec, _, keys: opened(spec, False, keys))
-    with pytest.raises(StoreError, match="does not answer.*resume"):
-        slow_run(url, callback=stop)
-    server.start()
-    monkeypatch.undo()
+    monkeypatch.setattr(buckets, "_PATIENT", buckets._QUICK)
+    buckets._open.cache_clear()
+    try:
+        with pytest.raises(StoreError, match="does not answer.*resume"):
+            slow_run(url, callback=stop)
+    finally:
+        monkeypatch.undo()
+        buckets._open.cache_clear()
+        server.start()
     assert_same_run(slow_run(url), unbroken())
 
 
