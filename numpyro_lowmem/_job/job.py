@@ -30,6 +30,7 @@ from .._store.manifest import Manifest
 from .._store.target import Target, field_differences, mismatch
 from .._tracing.digests import differences, hashing_files_once
 from .._tracing.eager import passing_loops
+from .._tracing.validating import validating_matrices_once
 from .commits import CommitPolicy
 from .fingerprint import Fingerprint
 from .recognising import recognise, stored_fingerprint
@@ -71,6 +72,7 @@ class Job:
         with contextlib.ExitStack() as stack:
             self.device = stack.enter_context(self._in_force)
             stack.enter_context(passing_loops())
+            stack.enter_context(validating_matrices_once())
             self._chunk_sizes = stack.enter_context(
                 keeping(lambda: self._stored_info.get("chunk_sizes", {}))
             )
