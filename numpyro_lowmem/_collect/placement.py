@@ -3,13 +3,17 @@
 import dataclasses
 
 from .._runtime.memory import available_memory
-from .._runtime.sizes import MiB, even_split
+from .._runtime.sizes import KiB, MiB, even_split
 from .._store.schema import Schema
 from .reducers import reduced_bytes
 
 BLOCK_BYTES = 32 * MiB
 # With fewer draws in a chunk, reading an element's draws takes too many small reads.
 _ENOUGH_DRAWS = 16
+# Each site's part of a block is a file to write and sync, which costs as much as about 300 kB of
+# draws. So with very many sites a block is larger.
+_BYTES_PER_SITE = 128 * KiB
+_LARGEST_BLOCK = 4 * BLOCK_BYTES
 # Blocks alive at once for one producer: the one it fills, the one being written, the store's two
 # copies of that, and one that the store's threads have freed and not yet given back.
 _LEAST_BLOCKS = 5
@@ -70,6 +74,8 @@ def place(
         target = 2 * BLOCK_BYTES
     elif not in_memory:
         target = min(max(target, _ENOUGH_DRAWS * draw), BLOCK_BYTES)
+    if not in_memory:
+        target = max(target, min(len(schema.drawn) * _BYTES_PER_SITE, _LARGEST_BLOCK))
     most = max(min(target, room // (_EASY_BLOCKS + staged_lanes - 1)) // draw, 1)
     size = block_size if block_size and block_size <= most else even_split(num_draws, most)
     size = max(min(size, num_draws), 1)
