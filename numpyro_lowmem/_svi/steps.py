@@ -21,6 +21,7 @@ from numpyro.infer.svi import SVIState
 from numpyro.primitives import Messenger
 
 from .. import _upstream
+from .._runtime.budget import release_freed_memory
 from .._runtime.hardware import is_out_of_memory
 from .._runtime.messages import warn
 from .._runtime.types import Arguments, PyTree
@@ -108,6 +109,8 @@ class CompiledSteps:
         )
         floats = [value for traced in traces for value in floats_of(traced.jaxpr)]
         packed = np.array(floats, jax.numpy.result_type(float))
+        if shape is not None:  # the step holds the state twice, so it is the peak
+            release_freed_memory()
         return program([traced.constants for traced in traces], packed, state)
 
     def _warn_of_recompiling(self) -> None:
