@@ -160,6 +160,10 @@ class Output:
         files = self.layout.num_lanes + 2 * len(manifest.arrays) + 4
         found["disk_bytes"] = manifest.disk_bytes + self.record_bytes + files * _BYTES_PER_FILE
         found["where"] = "a temporary store" if target.root is None else str(target.root)
+        if manifest.is_compressed:
+            found["notes"] = (
+                "Integers and booleans are compressed, so the disk may get far less.",
+            )
         try:
             if target.root is not None:
                 require_room(
@@ -172,7 +176,8 @@ class Output:
             return found | {"collect_fields": self.rules_within(error.room)}
         if target.root or self.by_workers or found["problems"]:
             return found
-        return found | self._to_stay_in_memory(placement)
+        ways = self._to_stay_in_memory(placement)
+        return found | ways | {"notes": (*ways["notes"], *found.get("notes", ()))}
 
     def explain(self, error: NoRoomError) -> str:
         """The refusal of a small disk, with the `collect_fields` that would fit it."""

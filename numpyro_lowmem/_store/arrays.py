@@ -23,6 +23,9 @@ SMALL_OBJECT = 4 * MiB
 _COLUMN = 16 * MiB
 _LEAST_CHUNK = 32 * KiB
 _WIDEST = 4096
+# Less is not worth a store that earlier releases cannot open.
+_LEAST_COMPRESSED = 64 * KiB
+_CHECKSUM, _INDEX_ENTRY, _BLOSC_HEADER = 4, 16, 16
 
 _CODECS: list[dict[str, Any]] = [
     {"name": "bytes", "configuration": {"endian": "little"}},
@@ -41,15 +44,20 @@ class ArraySpec:
     chunk: tuple[int, ...]
     separator: str
     """In the files' names. A narrowed array's differs, so its wider copy can stand beside it."""
+    is_compressed: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        """Without compression, just what format 1 knows."""
+        return {k: v for k, v in vars(self).items() if k != "is_compressed" or self.is_compressed}
 
     def key(self, field: Field) -> str:
         return f"{field.group}/{self.name}"
 
     def metadata(self, field: Field, num_chains: int, num_draws: int) -> dict[str, Any]:
         """The array's `zarr.json`."""
-        codecs: list[dict[str, Any]] = _CODECS
+        codecs = _compressing(np.dtype(field.stored).itemsize) if self.is_compressed else _CODECS
         if self.chunk != self.shard:
-            sharding = {"chunk_shape": self.chunk, "codecs": _CODECS, "index_codecs": _CODECS}
+            sharding = {"chunk_shape": self.chunk, "codecs": codecs, "index_codecs": _CODECS}
             codecs = [{"name": "sharding_indexed", "configuration": sharding}]
         fills: dict[str, Any] = {"b": False, "f": "NaN", "c": ["NaN", "NaN"]}
         event_dims = [f"{self.name}_dim_{axis}" for axis in range(len(field.shape))]
@@ -85,14 +93,25 @@ class ArraySpec:
             )
 
     def disk_bytes(self, field: Field, layout: Layout) -> int:
-        """The size of the whole array on disk, with its padding, checksums and indexes."""
+        """The size of the whole array on disk, with its padding, checksums and indexes.
+
+        For a compressed array, this and `file_bytes` are the most that it can come to.
+        """
         files = layout.num_chains // self.shard[0] * math.ceil(layout.num_draws / self.shard[1])
         return files * self.file_bytes(field)
 
     def file_bytes(self, field: Field) -> int:
         chunks = math.prod(self.shard) // math.prod(self.chunk)
         chunk_bytes = math.prod(self.chunk) * np.dtype(field.stored).itemsize
-        return chunks * (chunk_bytes + 20) if field.size else 0
+        overhead = _CHECKSUM + _INDEX_ENTRY + _BLOSC_HEADER * self.is_compressed
+        return chunks * (chunk_bytes + overhead) + _CHECKSUM if field.size else 0
+
+
+def _compressing(itemsize: int) -> list[dict[str, Any]]:
+    """Sorted by bit, small integers are mostly runs of zeros, which LZ4 takes at memory's speed."""
+    settings = {"cname": "lz4", "clevel": 5, "shuffle": "bitshuffle", "blocksize": 0}
+    blosc = {"name": "blosc", "configuration": {**settings, "typesize": itemsize}}
+    return [_CODECS[0], blosc, _CODECS[1]]
 
 
 def is_our_metadata(metadata: Any) -> bool:
@@ -101,7 +120,8 @@ def is_our_metadata(metadata: Any) -> bool:
         codecs = metadata["codecs"]
         if codecs[0]["name"] == "sharding_indexed":
             codecs = codecs[0]["configuration"]["codecs"]
-        return codecs == _CODECS and metadata["dimension_names"][:2] == ["chain", "draw"]
+        ours = [_CODECS, *map(_compressing, (1, 2, 4, 8))]
+        return codecs in ours and metadata["dimension_names"][:2] == ["chain", "draw"]
     except (LookupError, TypeError):
         return False
 
@@ -121,6 +141,13 @@ def plan_array(name: str, field: Field, layout: Layout, small: int) -> ArraySpec
         event.insert(0, even_split(size, max(room, 1)))
         room //= max(size, 1)
     padded = [max(math.ceil(size / c), 1) * c for size, c in zip(field.shape, event, strict=True)]
+    # Floats hardly shrink. Nor do the sampler's statistics matter, which have one value a draw.
+    is_countable = np.dtype(field.stored).kind in "biu" and field.size > 1 and not field.key_impl
+    nbytes = field.stored_nbytes * layout.num_chains * layout.num_draws
     return ArraySpec(
-        name, (width, rows, *padded), (width, rows, *event), "." if field.narrowed else "/"
+        name=name,
+        shard=(width, rows, *padded),
+        chunk=(width, rows, *event),
+        separator="." if field.narrowed else "/",
+        is_compressed=is_countable and nbytes >= _LEAST_COMPRESSED,
     )

@@ -10,9 +10,10 @@ from .limits import MOST_DRAWS, count, parse_json, require_small
 from .location import Location
 from .manifest import PRIVATE, Manifest, check_name, group_metadata
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # A store claims the least version that describes it, so that earlier releases open what they can.
 PARTS_VERSION = 2
+COMPRESSED_VERSION = 3
 
 METADATA = "zarr.json"
 _OURS = "numpyro_lowmem"
@@ -93,6 +94,8 @@ class Catalog:
     def show(self, table: str, manifest: Manifest, draws: int) -> None:
         """Let Zarr readers see the first `draws` draws of a table."""
         self.tables[table] = draws
+        if manifest.is_compressed:
+            self.version = max(self.version, COMPRESSED_VERSION)
         self.nodes.update(manifest.nodes(draws))
         self.save()
 

@@ -60,9 +60,13 @@ class Manifest:
 
     @property
     def disk_bytes(self) -> int:
-        """The size of the table's arrays when they are full."""
+        """The size of the table's arrays when they are full, at most."""
         fields = self.schema.fields
         return sum(spec.disk_bytes(fields[n], self.layout) for n, spec in self.arrays.items())
+
+    @property
+    def is_compressed(self) -> bool:
+        return any(spec.is_compressed for spec in self.arrays.values())
 
     @property
     def library_version(self) -> str | None:
@@ -82,7 +86,7 @@ class Manifest:
 
     def encode(self) -> bytes:
         fields = [
-            {**vars(field), "array": None if field.reducer else vars(self.arrays[number])}
+            {**vars(field), "array": None if field.reducer else self.arrays[number].to_json()}
             for number, field in enumerate(self.schema.fields)
         ]
         body = {
