@@ -34,6 +34,7 @@ if TYPE_CHECKING:
         uninstall as uninstall,
     )
     from ._registry.table import registry as registry
+    from ._results.report.findings import Finding as Finding, Report as Report
     from ._results.run import Run as Run, concat as concat, open_run as open_run
     from ._runtime.forecast import Forecast as Forecast
     from ._runtime.messages import LowMemWarning as LowMemWarning
@@ -64,6 +65,8 @@ _HOMES = {
     "register": "_registry.installing",
     "uninstall": "_registry.installing",
     "registry": "_registry.table",
+    "Finding": "_results.report.findings",
+    "Report": "_results.report.findings",
     "Run": "_results.run",
     "concat": "_results.run",
     "open_run": "_results.run",

@@ -94,6 +94,28 @@ def _parser() -> argparse.ArgumentParser:
     summary.add_argument("--all-rows", action="store_true", help="print large sites in full")
     summary.add_argument("--memory-budget", metavar="SIZE", help='such as "500MB"')
     summary.set_defaults(command=_summary)
+
+    report = commands.add_parser(
+        "report",
+        help="write one HTML page with a verdict and plots",
+        description="Write one HTML page that says whether a run has converged, and shows why.",
+    )
+    report.add_argument("path", help="the store: finished, killed or still being written")
+    report.add_argument(
+        "--output", "-o", default="report.html", metavar="FILE", help="report.html by default"
+    )
+    report.add_argument(
+        "--segment", type=int, help="which run; -1 is the latest, and 0 the default"
+    )
+    report.add_argument(
+        "--sites",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="names, or patterns as 'beta*'; give them after the path",
+    )
+    report.add_argument("--memory-budget", metavar="SIZE", help='such as "500MB"')
+    report.set_defaults(command=_report)
     return parser
 
 
@@ -138,6 +160,21 @@ def _summary(arguments: argparse.Namespace) -> int:
     except BrokenPipeError:  # as in `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (OSError, TypeError, ValueError) as error:
+        return _fail(error)
+    return 0
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    from .._results.run import open_run
+
+    try:
+        run = open_run(
+            arguments.path, arguments.segment or 0, memory_budget=arguments.memory_budget
+        )
+        if arguments.segment is None and len(run.segments) > 1:
+            print(f"Segment 0 of 0 to {len(run.segments) - 1}; choose with --segment.")
+        print(run.report(arguments.output, sites=arguments.sites))
+    except (ImportError, MemoryError, OSError, TypeError, ValueError) as error:
         return _fail(error)
     return 0
 

@@ -40,6 +40,11 @@ def classic_statistics(values: np.ndarray, prob: float) -> Columns:
     """Mean, std, median, the ends of the narrowest interval of mass `prob`, n_eff and r_hat."""
     values = as_numbers(values)
     columns, varies = _from_order(values, prob)
+    return columns | moment_statistics(values, varies)
+
+
+def moment_statistics(values: np.ndarray, varies: np.ndarray) -> Columns:
+    """Mean, std, n_eff and r_hat, which need no sorting. `varies` marks what is not constant."""
     single = values.dtype == np.float32 and values.shape[2] >= _SHORT_CHAIN
     moments = _from_moments(values, np.float32 if single else np.float64)
     if single:
@@ -51,7 +56,7 @@ def classic_statistics(values: np.ndarray, prob: float) -> Columns:
     # Rounding in the mean can give a constant a tiny variance, and so plausible diagnostics.
     moments["std"][~varies & np.isfinite(moments["mean"])] = 0
     moments["n_eff"][~varies] = moments["r_hat"][~varies] = np.nan
-    return columns | moments
+    return moments
 
 
 def _from_order(values: np.ndarray, prob: float) -> tuple[Columns, np.ndarray]:

@@ -100,6 +100,8 @@ def stored_arguments(info: Json) -> list[str] | None:
 
 def info_for_copy(info: Json) -> Json:
     """What a copy of some of a table's draws keeps of its fingerprint."""
+    if info.get("kind") == "loo":
+        return {"kind": "loo", "loo": info["loo"]}
     has_model = info.get("kind") in _SAMPLED and "fingerprint" in info
     return {"kind": "copy"} | ({"fingerprint": info["fingerprint"]} if has_model else {})
 

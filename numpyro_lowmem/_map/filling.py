@@ -91,9 +91,9 @@ def spans_of(layout: Layout, chain: int, start: int, stop: int) -> list[Span]:
     return spans
 
 
-def bar(total: int, label: str | None, initial: int = 0) -> Any:
+def bar(total: int, label: str | None, initial: int = 0, unit: str = "draw") -> Any:
     """A progress bar that stays hidden for quick work, and without a label."""
     enabled = label is not None and bars_allowed()
     return progress_bar(
-        total, label or "", enabled=enabled, initial=initial, delay=QUIET_SECONDS, unit="draw"
+        total, label or "", enabled=enabled, initial=initial, delay=QUIET_SECONDS, unit=unit
     )

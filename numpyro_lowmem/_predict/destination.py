@@ -40,6 +40,19 @@ def choose_target(first: Target, group: str, call: int, samples: Samples) -> Tar
     return dataclasses.replace(first, table=name, segment=_segment_of(root, samples), joins=True)
 
 
+def segment_of_run(root: Location, samples: Samples) -> int:
+    """The segment that the draws are read from, for results that belong beside them."""
+    if Catalog.read(root) is not None and samples.origin is not None:
+        for number, place in enumerate(segments(root)):
+            has_draws = "draws" in Catalog.require(place).tables
+            if has_draws and read_manifest(place, "draws").id == samples.origin.table_id:
+                return number
+    raise ValueError(
+        f"store= must be the store that these draws are read from, and {root} is not. A selected "
+        "or joined run has none: save it, and open the copy."
+    )
+
+
 def _segment_of(root: Location, samples: Samples) -> int:
     """The segment of a run's store that the draws came from."""
     runs = {

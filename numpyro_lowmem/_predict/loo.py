@@ -15,15 +15,22 @@ from .._map.guard import Guard
 from .._map.likelihood import trace_marginal_likelihood
 from .._map.samples import Samples, as_dict
 from .._pickles import stable
+from .._results import kept_loo
+from .._results.saving import save_beside
+from .._runtime.budget import Budget
 from .._runtime.devices import move_to
 from .._runtime.messages import listing, suggest, warn
 from .._runtime.options import Options
 from .._runtime.sizes import Bytes
 from .._runtime.types import Arguments, DeviceName, Model
+from .._store.addresses import StorePath
+from .._store.location import Location
+from .._store.target import Target
 from .._tracing.arguments import checked_call
 from .._tracing.compiling import cache_of
 from .._tracing.digests import data_digests
 from .._tracing.models import plate_dims
+from .destination import segment_of_run
 from .loo_result import Loo
 from .row_tiles import RowTiles
 from .smoothing import Smoother
@@ -41,6 +48,7 @@ def loo(
     reff: float | None = None,
     memory_budget: Bytes | None = None,
     device: DeviceName | None = None,
+    store: StorePath | None = None,
 ) -> Loo:
     """Estimate the expected log predictive density by Pareto-smoothed importance sampling.
 
@@ -62,6 +70,7 @@ def loo(
         raise ValueError("loo needs draws grouped by chain: get_samples(group_by_chain=True).")
     draws, call = Samples.of(arrays, 2), checked_call(model, model_args, model_kwargs)
     budget = budget_for(arrays, memory_budget)
+    target = None if store is None else _beside_the_run(Location(store), draws)
     if not isinstance(params, Mapping | None):
         raise TypeError(
             f"params must be a dict, such as result.params, not {type(params).__name__}."
@@ -72,7 +81,11 @@ def loo(
             guard.fn = handlers.substitute(model, params := move_to(dict(params), device))
         traced = trace_marginal_likelihood(guard, draws, call)
         site = _choose_site(site, list(traced.shapes), guard)
-        _warn_of_another_fit(origin, guard, call)
+        if doubt := _doubt_of_the_fit(origin, guard, call):
+            doubt += " LOO is valid only for the model and the data that were fitted."
+            if target is not None:
+                raise ValueError(f"{doubt} So it cannot be kept with the run: leave store= out.")
+            warn(doubt)
         if guard.unfitted:
             warn(
                 f"The param {listing(guard.unfitted)} has no fitted value, so LOO is that of its "
@@ -92,19 +105,35 @@ def loo(
             found = smoother.by_rows(tiles, traced.shapes[site], draws)
         result = Loo.of(site, shape, dims, found, draws.count, reff)
         result = result if tiles is None else _with_rows_on(tiles.axis, result)
+    if target is not None:
+        _keep(result, target, budget)
     result.warn_if_unreliable()
     return result
 
 
-def _warn_of_another_fit(origin: Origin | None, guard: Guard, call: Arguments) -> None:
+def _beside_the_run(root: Location, draws: Samples) -> Target:
+    target = Target(root, segment=segment_of_run(root, draws))
+    root.require_writable()
+    return target
+
+
+def _keep(result: Loo, target: Target, budget: Budget) -> None:
+    totals = {name: getattr(result, name) for name in ("site", "n_samples")}
+    totals |= {name: str(float(getattr(result, name))) for name in kept_loo.NUMBERS}
+    arrays = {"elpd_i": result.elpd_i, "pareto_k": result.pareto_k}
+    name = kept_loo.table_for(target.location, result.site)
+    save_beside(kept_loo.as_table(name, totals, arrays, result.dims, budget), target)
+
+
+def _doubt_of_the_fit(origin: Origin | None, guard: Guard, call: Arguments) -> str | None:
     """Mixing up models is the usual slip in a comparison, and gives numbers that look sound."""
     if origin is None:
-        return
-    remedy = "LOO is valid only for the model and the data that were fitted."
+        return None
     if unused := [name for name in origin.latents if name not in guard.sites]:
-        warn(f"The run has the latent {listing(unused)}, which this model does not. {remedy}")
-    elif origin.data and origin.data != data_digests(call):
-        warn(f"The arrays in model_args and model_kwargs are not those of the run. {remedy}")
+        return f"The run has the latent {listing(unused)}, which this model does not."
+    if origin.data and origin.data != data_digests(call):
+        return "The arrays in model_args and model_kwargs are not those of the run."
+    return None
 
 
 def _choose_site(site: str | None, observed: list[str], guard: Guard) -> str:

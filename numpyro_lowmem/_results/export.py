@@ -10,7 +10,7 @@ from .._map.samples import Samples
 from .._runtime.extras import require_extra
 from .._runtime.messages import warn
 from .._tracing.models import plate_dims, trace_at_fixed_point
-from . import observed
+from . import kept_loo, observed
 from .computed import ComputedSource
 from .model_call import ModelCall
 from .posterior import Posterior
@@ -33,7 +33,7 @@ def to_datatree(
     builder = TreeBuilder(coords or {}, dims or {}, chunks, budget, version)
     chains, draws = posterior.draws.table.layout.num_chains, posterior.draws.count
     plates = dict(posterior.facts.dims)
-    siblings = posterior.siblings()
+    siblings = {n: table for n, table in posterior.siblings().items() if not kept_loo.is_loo(n)}
     if (kept := siblings.pop(observed.TABLE, None)) is not None and kept.draws.count:
         builder.add_data("observed_data", observed.stored_values(kept), kept.facts.dims)
         plates = posterior.plates()

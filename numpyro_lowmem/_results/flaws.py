@@ -34,14 +34,19 @@ def of_join(infos: Iterable[Json], chains: int, draws: int) -> Json:
 
 
 def warn_of(note: Json | None, table: DiskTable) -> None:
+    if wrong := in_words(note):
+        warn(f"In {table.location}, {wrong}")
+
+
+def in_words(note: Json | None) -> str | None:
     if not note or not any(note["draws"]):
-        return
+        return None
     spans = [f"0 to {count - 1}" if count else "none" for count in note["draws"]]
     where = (
         f"{spans[0]} of every chain" if len(set(spans)) == 1 else f"{', '.join(spans)}, by chain"
     )
-    warn(
-        f"In {table.location}, the draws of {listing(note['sites'])} are wrong at draws {where}, "
+    return (
+        f"the draws of {listing(note['sites'])} are wrong at draws {where}, "
         "and so are any moments of them. Release 0.1.0 stored them, and like stock NumPyro took a "
         "support that depends on another latent for a fixed one. The chains themselves were right, "
         'and later draws are too. Leave those out, or run again with if_exists="overwrite".'

@@ -1,18 +1,13 @@
 """A run's observed data, which a store keeps only when it is asked to."""
 
-import dataclasses
-
 import numpy as np
 
-from .._arrays.tiles import MemorySource
 from .._runtime.budget import Budget
 from .._runtime.devices import to_host
 from .._runtime.types import ModelTrace
-from .._store.reading import Draws
-from .._store.schema import Field, Schema, storable
 from .._tracing.models import plate_dims
-from .posterior import Posterior, RunFacts
-from .views import ViewTable
+from .posterior import Posterior
+from .single_draw import single_draw
 
 TABLE = "observed-data"
 """It has one chain of one draw. No prediction can have this name."""
@@ -28,20 +23,7 @@ def observed_values(trace: ModelTrace) -> dict[str, np.ndarray]:
 
 def as_table(trace: ModelTrace, budget: Budget) -> Posterior:
     values = observed_values(trace)
-    fields = (Field(n, TABLE, x.shape, x.dtype.name, storable(x.dtype)) for n, x in values.items())
-    schema = Schema(tuple(fields), {name: number for number, name in enumerate(values)})
-    view = ViewTable(
-        schema=schema,
-        num_chains=1,
-        num_draws=1,
-        sources={n: MemorySource(x[None, None]) for n, x in enumerate(values.values())},
-        sums=[[]],
-        info={"kind": "observed"},
-        stores=frozenset(),
-        is_complete=True,
-    )
-    facts = dataclasses.replace(RunFacts(), dims=plate_dims(trace))
-    return Posterior(Draws(view, budget), facts, table_name=TABLE)
+    return single_draw(TABLE, values, {"kind": "observed"}, plate_dims(trace), budget)
 
 
 def stored_values(table: Posterior) -> dict[str, np.ndarray]:

@@ -135,6 +135,11 @@ class Posterior:
         table = self.draws.table
         return table.location.path if isinstance(table, DiskTable) else None
 
+    @property
+    def is_fit(self) -> bool:
+        """Whether its draws are the losses of a fit."""
+        return self.table_name == "fit"
+
     @classmethod
     def stored(
         cls, location: Location, name: str, budget: Budget, call: ModelCall | None
@@ -173,7 +178,7 @@ class Posterior:
             num_draws=count,
             sources=sources,
             sums=[[Sums(table, chain, numbers)] if numbers else [] for chain in range(chains)],
-            info=info_for_copy(self._info) | {flaws.KEY: self._info.get(flaws.KEY)},
+            info=info_for_copy(self.info) | {flaws.KEY: self.info.get(flaws.KEY)},
             stores=frozenset([table.location.real_name] if isinstance(table, DiskTable) else []),
             is_complete=count == table.layout.num_draws,
         )
@@ -187,7 +192,7 @@ class Posterior:
 
     @property
     def timing(self) -> Timing | None:
-        known = self._info.get("timing")
+        known = self.info.get("timing")
         try:
             return Timing(**{f.name: known[f.name] for f in dataclasses.fields(Timing)})  # type: ignore[index]
         except (KeyError, TypeError):
@@ -293,12 +298,13 @@ class Posterior:
             facts.dims,
             facts.absent_latents,
             facts.latents or (),
-            self.call.data if self.call else facts.data or stored_arguments(self._info),
+            self.call.data if self.call else facts.data or stored_arguments(self.info),
             table.manifest.id if isinstance(table, DiskTable) else None,
         )
 
     @property
-    def _info(self) -> Json:
+    def info(self) -> Json:
+        """What its manifest says of the run."""
         table = self.draws.table
         if isinstance(table, DiskTable):
             return table.manifest.info

@@ -23,6 +23,7 @@ from .._runtime.timing import Timing
 from .._runtime.types import Model
 from .._store.addresses import Address, StorePath
 from .._store.catalog import Catalog, segments
+from .._store.claim import has_writer
 from .._store.disk import DiskTable
 from .._store.location import Location
 from .._store.params import read_params
@@ -35,8 +36,11 @@ from .joining import join
 from .mapping import DrawMap, map_run
 from .model_call import ModelCall
 from .posterior import Posterior
+from .report import write_report
+from .report.findings import Report
 from .saving import save_netcdf, save_store
 from .selecting import Positions, select
+from .standing import Standing, notebook_table
 from .views import ViewTable
 
 _PICKLED = ("_posterior", "_location", "_asked", "_store")
@@ -226,6 +230,31 @@ class Run:
             say(f"{listing(self._posterior.unread)} is left out: give open_run the model for it.")
         return data_frame(chosen, self._posterior.summarizer(prob, rank_normalized))
 
+    def report(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        sites: Sites = None,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+    ) -> Report:
+        """Write one HTML page that says whether the run has converged, and shows why.
+
+        It reads each site once, within the budget. The run may be finished, killed or live.
+
+        :param path: a local file. A page that is there already is replaced.
+        :param sites: names or patterns of the sites to check. By default, all.
+        :param coords: labels for each dimension, by which elements are then named.
+        :param dims: the dimensions of a site, where they are not its plates.
+        :return: the verdict.
+        :raises ImportError: without the `report` extra.
+        :raises FileExistsError: if `path` is a directory, or a file that is no page.
+        :raises ValueError: if `sites`, `coords` or `dims` do not fit the run.
+        """
+        return write_report(
+            self._posterior, self._standing(), path, sites, dims or {}, coords or {}
+        )
+
     @property
     def _table(self) -> Readable:
         return self._posterior.draws.table
@@ -254,11 +283,32 @@ class Run:
         draws = f"num_draws={self.num_draws} of {self.total_draws}"
         if self._location is None:
             return f"Run({state}, {draws})"
+        parts = repr(str(self._location)), state, draws, self._segment_in_words()
+        return f"Run({', '.join(filter(None, parts))})"
+
+    def _repr_html_(self) -> str:
+        return notebook_table(self._posterior, self._standing())
+
+    def _segment_in_words(self) -> str | None:
         with contextlib.suppress(OSError):  # the store may have gone
-            if len(places := _begun(self._store or self._location)) > 1:
+            if self._location and len(places := _begun(self._store or self._location)) > 1:
                 number = next((n for n, place in enumerate(places) if self._is_in(place)), "?")
-                draws += f", segment {number} of 0 to {len(places) - 1}"
-        return f"Run({str(self._location)!r}, {state}, {draws})"
+                return f"segment {number} of 0 to {len(places) - 1}"
+        return None
+
+    def _standing(self) -> Standing:
+        is_being_written = False
+        with contextlib.suppress(OSError):
+            if self._location and not self.complete:
+                is_being_written = has_writer(self._store or self._location)
+        return Standing(
+            store=None if self._location is None else str(self._location),
+            segment=self._segment_in_words(),
+            is_complete=self.complete,
+            is_being_written=is_being_written,
+            num_draws=self.num_draws,
+            total_draws=self.total_draws,
+        )
 
 
 @stable

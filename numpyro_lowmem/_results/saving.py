@@ -76,10 +76,14 @@ def save_observed(posterior: Posterior, target: Target) -> None:
     if not Catalog.require(target.location).tables.get(observed.TABLE):
         posterior.call.require_unchanged()
         trace = trace_at_fixed_point(posterior.call.model, posterior.call.arguments)
-        beside = dataclasses.replace(
-            target, table=observed.TABLE, joins=True, if_exists="overwrite"
-        )
-        _write(observed.as_table(trace, posterior.draws.budget), beside)
+        save_beside(observed.as_table(trace, posterior.draws.budget), target)
+
+
+def save_beside(table: Posterior, run: Target) -> None:
+    """Add a table to a run's segment, in place of any of its name."""
+    _write(
+        table, dataclasses.replace(run, table=table.table_name, joins=True, if_exists="overwrite")
+    )
 
 
 def refuse_own_store(view: ViewTable, target: Target) -> None:

@@ -1,6 +1,8 @@
 """Optional dependencies, imported only when they are used."""
 
 import importlib
+import shlex
+import sys
 from typing import Any
 
 
@@ -9,7 +11,8 @@ def require_extra(module: str, extra: str = "arviz") -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        # For this very Python, pip finds the package installed and fetches only the extra.
+        command = f'{shlex.quote(sys.executable)} -m pip install "numpyro-lowmem[{extra}]"'
         raise ImportError(
-            f"This needs {module}, which comes with the {extra} extra. Install it from the "
-            f"numpyro-lowmem checkout with: pip install '.[{extra}]'"
+            f"This needs {module}, which comes with the {extra} extra. Install it with: {command}"
         ) from error

@@ -9,10 +9,13 @@ import jax
 from .._pickles import stable
 from .devices import without_keys
 from .hardware import free_bytes, is_accelerator
+from .markup import for_notebook, table, tag
 from .memory import available_memory
 from .messages import plain
 from .sizes import MiB, format_bytes
 from .types import Device, PyTree
+
+_SITE_HEADINGS = ("site", "shape", "kept as", "size", "in stock")
 
 
 @stable
@@ -66,6 +69,21 @@ class Forecast:
         return dataclasses.replace(self, problems=self.problems + problems)
 
     def __str__(self) -> str:
+        totals = [f"{name:<21}{size:>11}  {note}".rstrip() for name, size, note in self._totals()]
+        sites = [*self._lines_of_sites(), ""] if self.sites else []
+        return "\n".join([*sites, *totals, "", *self._conclusions()])
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        totals = ((name.replace("  ", "· "), note, size) for name, size, note in self._totals())
+        return for_notebook(
+            table(_SITE_HEADINGS, self._largest_sites(), texts=3) if self.sites else None,
+            table((), totals, texts=2),
+            *(tag("p", sentence) for sentence in self._conclusions()),
+        )
+
+    def _totals(self) -> list[tuple[str, str, str]]:
         held = ("  blocks and draws", self.held_bytes, "what memory_budget caps")
         totals = [
             ("peak on the host", self.peak_bytes, ""),
@@ -76,22 +94,25 @@ class Forecast:
             ("disk", self.disk_bytes, self.where),
             ("stock NumPyro's peak", self.stock_peak_bytes, ""),
         ]
-        lines = [f"{name:<21}{format_bytes(n):>11}  {note}".rstrip() for name, n, note in totals]
+        return [(name, format_bytes(nbytes), note) for name, nbytes, note in totals]
+
+    def _conclusions(self) -> list[str]:
         verdict = [f"Does not fit: {problem}" for problem in self.problems] or ["It fits."]
-        table = [*self._table(), ""] if self.sites else []
-        return "\n".join([*table, *lines, "", *verdict, *self.notes])
+        return [*verdict, *self.notes]
 
-    __repr__ = __str__
-
-    def _table(self, most: int = 20) -> Iterator[str]:
+    def _largest_sites(self, most: int = 20) -> list[tuple[str, ...]]:
         ranked = sorted(self.sites.items(), key=lambda pair: -pair[1].stock_nbytes)
-        rows = [("site", "shape", "kept as", "size", "in stock")]
+        rows: list[tuple[str, ...]] = []
         for name, site in ranked[:most]:
             sizes = format_bytes(site.nbytes), format_bytes(site.stock_nbytes)
             rows.append((plain(name), str(site.shape), site.kept_as, *sizes))
         if rest := [site for _, site in ranked[most:]]:
             ours, stock = sum(s.nbytes for s in rest), sum(s.stock_nbytes for s in rest)
             rows.append((f"{len(rest)} more", "", "", format_bytes(ours), format_bytes(stock)))
+        return rows
+
+    def _lines_of_sites(self) -> Iterator[str]:
+        rows = [_SITE_HEADINGS, *self._largest_sites()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             cells = (*map(str.ljust, row[:3], widths), *map(str.rjust, row[3:], widths[3:]))

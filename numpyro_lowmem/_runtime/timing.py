@@ -54,17 +54,24 @@ class Timing:
         return self.gradients / self.sampling if self.sampling else 0.0
 
     def __str__(self) -> str:
+        lines = (f"{name:<17}{s:>10.2f} s{share:>6.0%}" for name, s, share in self._parts())
+        return "\n".join([*lines, self._rates()])
+
+    def _parts(self) -> list[tuple[str, float, float]]:
+        """The name, the seconds and the share of each part."""
         names = ("setup", "compiling", "sampling", "waiting_on_store", "callback", "other", "total")
-        lines = [
-            f"{name.replace('_', ' '):<17}{seconds:>10.2f} s{seconds / (self.total or 1):>6.0%}"
+        return [
+            (name.replace("_", " "), seconds, seconds / (self.total or 1))
             for name, seconds in ((name, getattr(self, name)) for name in names)
             if seconds or name != "callback"
         ]
+
+    def _rates(self) -> str:
         rates = [f"{_rate(self.steps_per_second)} steps/s"]
         if self.gradients_per_second is not None:
             rates.append(f"{_rate(self.gradients_per_second)} gradients/s")
         at_once = f", {self.workers} at a time" if self.workers > 1 else ""
-        return "\n".join([*lines, f"{', '.join(rates)} on {self.device}{at_once}"])
+        return f"{', '.join(rates)} on {self.device}{at_once}"
 
 
 def _rate(value: float) -> str:

@@ -1,0 +1,47 @@
+"""The limits on R-hat and the ESS, widened by what chance does among many elements."""
+
+import dataclasses
+import math
+
+import scipy.special
+
+USUAL_R_HAT = 1.01
+ESS_PER_CHAIN = 100
+"""Both are the advice of Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021)."""
+
+FEW = 20
+"""So few comparisons are held to the usual limits."""
+
+_FALSE_ALARMS = 0.01
+
+
+@dataclasses.dataclass(frozen=True)
+class Tolerance:
+    """What the elements of one site are held to. docs/report.md has the reasoning."""
+
+    r_hat: float
+    ess: int
+    """What the site's median element needs."""
+    ess_spread: float
+    """The factor by which chance can put an element's ESS below the median's."""
+
+    @classmethod
+    def of(cls, chains: int, elements: int, sites: int) -> "Tolerance":
+        """For a site of `elements`. Each of the `sites` gets an equal share of the false alarms."""
+        r_hat = USUAL_R_HAT
+        if elements * sites > FEW:
+            # R-hat² − 1 is about the number of half chains over the ESS, times the chance factor.
+            excess = 2 / ESS_PER_CHAIN * _chance_factor(chains, elements * sites)
+            r_hat = math.ceil(1000 * math.sqrt(1 + excess)) / 1000
+        spread = _chance_factor(chains, elements * sites) if elements > FEW else 1.0
+        return cls(r_hat, ESS_PER_CHAIN * chains, spread)
+
+    def least_ess(self, median: float) -> float:
+        """The ESS that each element needs, in a site with this median."""
+        return self.ess if median < self.ess else min(self.ess, median / self.ess_spread)
+
+
+def _chance_factor(chains: int, comparisons: int) -> float:
+    """How far the variance between half chains exceeds its mean, at worst, in so many tries."""
+    freedom = 2 * chains - 1
+    return float(scipy.special.chdtri(freedom, _FALSE_ALARMS / comparisons)) / freedom

@@ -1,0 +1,190 @@
+"""What the health of the sites says about a run, in words."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from ..._diagnostics.health import SiteHealth, WorstElement
+from ..._diagnostics.tolerance import ESS_PER_CHAIN, USUAL_R_HAT
+from ..standing import counted, number
+from .findings import Finding, chains_named, phrase
+from .naming import Naming, short
+
+# Fewer draws than this may all be one rejected step.
+_DRAWS_FOR_STILLNESS = 10
+# Above this the ESS says little about how many more draws are needed.
+_HOPEFUL_R_HAT = 1.1
+
+
+class Convergence:
+    """The findings of a run's sites, of which there is at least one."""
+
+    def __init__(self, healths: Sequence[SiteHealth], naming: Naming) -> None:
+        self._healths = sorted(healths, key=lambda health: health.badness, reverse=True)
+        self._naming = naming
+        self._chains, self._draws = healths[0].site.chains, healths[0].site.draws
+
+    def findings(self) -> list[Finding]:
+        faults = [
+            *self._broken(),
+            *self._stuck(),
+            *self._apart(),
+            *self._too_short(),
+            *self._high_r_hat(),
+            *self._low_ess(),
+        ]
+        return [*(faults or self._all_well()), *self._one_chain()]
+
+    def _broken(self) -> Iterator[Finding]:
+        if sites := [health for health in self._healths if health.broken]:
+            first = self._name(sites[0], sites[0].worst[0])
+            yield Finding(
+                "fault",
+                "Draws that are not finite",
+                f"NaN or infinite values are in {self._shares(sites, lambda h: h.broken)}, as in "
+                f"{first}. Those elements have no R-hat or ESS.",
+                "Look for an overflow, a division by zero or the logarithm of a negative number. "
+                "If the values are meant as padding, leave the site out of the report.",
+            )
+
+    def _stuck(self) -> Iterator[Finding]:
+        remedy = (
+            "Start from better values (init_to_median, or those of a fit), warm up for longer, and "
+            "raise target_accept_prob. Do not just drop the chain: it may have found a part of "
+            "the posterior that the others miss."
+        )
+        moves = np.any([health.moves for health in self._healths], axis=0)
+        is_long = self._draws >= _DRAWS_FOR_STILLNESS
+        frozen = np.flatnonzero(~moves).tolist() if is_long else []
+        if frozen:
+            text = f"{chains_named(frozen)} never moved: in each site, every draw is the same."
+            yield Finding("fault", "A stuck chain", text, remedy)
+        if still := self._by_chain(lambda health: health.still * moves):
+            sites = phrase(list(dict.fromkeys(name for own in still.values() for name in own)))
+            text = f"{chains_named(list(still))} hardly moved in {sites} for half the run or more"
+            yield Finding("fault", "A stuck chain", f"{text}, while the others did.", remedy)
+
+    def _apart(self) -> Iterator[Finding]:
+        # One that is also still has been named already.
+        if apart := self._by_chain(lambda h: h.apart * (2 * h.still <= h.varying)):
+            where = [f"chain {chain} in {phrase(sites)}" for chain, sites in apart.items()]
+            yield Finding(
+                "fault",
+                "A chain is stuck apart from the others",
+                "The other chains agree with each other, and not with "
+                f"{'; nor with '.join(where[:4])}.",
+                "The posterior may have several modes, or the chain may not have left its start. "
+                "Compare the traces below. Order or constrain what can swap signs or labels, "
+                "tighten vague priors, or warm up for longer.",
+            )
+
+    def _too_short(self) -> Iterator[Finding]:
+        if self._draws < ESS_PER_CHAIN:
+            yield Finding(
+                "fault",
+                "Too few draws",
+                f"Each chain has {counted(self._draws, 'draw')}. With fewer than {ESS_PER_CHAIN}, "
+                "R-hat and the ESS cannot show that a run has converged.",
+                "Draw more. A stored run goes on if you raise num_samples and pass "
+                'if_exists="resume".',
+            )
+
+    def _high_r_hat(self) -> Iterator[Finding]:
+        if sites := [health for health in self._healths if health.high_r_hat]:
+            health, worst = self._worst(sites, lambda element: element.r_hat)
+            yield Finding(
+                "fault",
+                "The chains disagree",
+                f"R-hat is too high in {self._shares(sites, lambda h: h.high_r_hat)}. "
+                f"It is {r_hat_text(worst.r_hat)} at {self._name(health, worst)}, where the limit "
+                f"is {health.tolerance.r_hat:g}.",
+                "Look at the traces below. If they drift slowly, warm up and draw for longer, or "
+                "use LowRankNUTS. If they lie apart, the model may not be identified there.",
+            )
+
+    def _low_ess(self) -> Iterator[Finding]:
+        if not (sites := [health for health in self._healths if health.low_ess]):
+            return
+        health, worst = self._worst(sites, lambda element: -element.ess)
+        remedy = "Mend the disagreement between the chains first, since it lowers the ESS too."
+        if max(site.worst_r_hat for site in sites) <= _HOPEFUL_R_HAT:
+            needed = self._draws * health.tolerance.ess / max(worst.ess, 1)
+            step = 10 ** math.floor(math.log10(needed))
+            remedy = (
+                f"Draw more: about {math.ceil(needed / step) * step:,} in each chain. A stored run "
+                'goes on if you raise num_samples and pass if_exists="resume". LowRankNUTS often '
+                "needs far fewer."
+            )
+        yield Finding(
+            "fault",
+            "Too few effective draws",
+            "The effective sample size (ESS) is too low in "
+            f"{self._shares(sites, lambda h: h.low_ess)}. It is {number(worst.ess)} at "
+            f"{self._name(health, worst)}, where {health.ess_limit:,} is the least that will do.",
+            remedy,
+        )
+
+    def _all_well(self) -> Iterator[Finding]:
+        sites = [health for health in self._healths if health.varying]
+        if not sites:
+            return
+        varying, constant = (
+            sum(getattr(h, n) for h in self._healths) for n in ("varying", "constant")
+        )
+        r_hat, ess = max(h.worst_r_hat for h in sites), min(h.least_ess for h in sites)
+        text = (
+            f"Over {counted(varying, 'element')} of {counted(len(sites), 'site')}, R-hat is at "
+            f"most {r_hat_text(r_hat)}, and the effective sample size (ESS) at least "
+            f"{number(min(ess, 1e9))}."
+        )
+        past = {
+            f"R-hat is above {USUAL_R_HAT}": sum(health.above_usual_r_hat for health in sites),
+            f"the ESS is below {sites[0].tolerance.ess:,}": sum(h.below_usual_ess for h in sites),
+        }
+        if parts := [f"{what} for {count:,}" for what, count in past.items() if count]:
+            text += f" Among so many, chance explains that {phrase(parts)}."
+        if constant:
+            text += f" Left out as constant: {counted(constant, 'element')}."
+        yield Finding(
+            "note", "The chains agree" if self._chains > 1 else "The chain is steady", text
+        )
+
+    def _one_chain(self) -> Iterator[Finding]:
+        if self._chains == 1:
+            yield Finding(
+                "caution",
+                "Only one chain",
+                "R-hat can compare only its two halves, and cannot see a mode that it never found.",
+                "Run four chains, or sample more into another store and join them with concat.",
+            )
+
+    def _by_chain(self, counts: Callable[[SiteHealth], np.ndarray]) -> dict[int, list[str]]:
+        """For each chain, the sites in which it is counted for most of the elements that vary."""
+        found: dict[int, list[str]] = {}
+        for health in self._healths:
+            for chain in np.flatnonzero(2 * counts(health) > health.varying).tolist():
+                found.setdefault(chain, []).append(short(health.site.name))
+        return dict(sorted(found.items()))
+
+    def _shares(self, sites: Sequence[SiteHealth], count: Callable[[SiteHealth], int]) -> str:
+        return phrase(
+            [
+                short(health.site.name)
+                + f" ({count(health):,} of {health.site.size:,} elements)" * (health.site.size > 1)
+                for health in sites
+            ]
+        )
+
+    def _worst(
+        self, sites: Sequence[SiteHealth], measure: Callable[[WorstElement], float]
+    ) -> tuple[SiteHealth, WorstElement]:
+        pairs = ((health, element) for health in sites for element in health.extremes)
+        return max(pairs, key=lambda pair: measure(pair[1]))
+
+    def _name(self, health: SiteHealth, element: WorstElement) -> str:
+        return self._naming.element(health.site.name, health.site.event, element.position)
+
+
+def r_hat_text(value: float) -> str:
+    return f"{value:.3f}" if value < 10 else "infinite" if value > 1e6 else number(value)

@@ -1,0 +1,60 @@
+"""Whether the loss of a fit has levelled off."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..standing import counted, number
+from .findings import Finding
+
+LEAST_STEPS = 100
+# The last two fifths of the steps are compared, each by the medians of some stretches of it.
+_STRETCHES = 5
+_STANDARD_ERRORS = 3
+# A change of the ELBO by less than this, in nats, is no matter however sure it is.
+_SLIGHT = 0.5
+
+
+def loss_findings(losses: np.ndarray) -> Iterator[Finding]:
+    if (bad := np.flatnonzero(~np.isfinite(losses))).size:
+        is_at_end = bad[-1] == len(losses) - 1
+        yield Finding(
+            "fault" if is_at_end else "caution",
+            "Losses that are not finite",
+            f"The loss is NaN or infinite at {counted(bad.size, 'step')}, first at step "
+            f"{bad[0]:,}.",
+            "Lower the learning rate or clip the gradients, start from better values, and look for "
+            "missing values in the data.",
+        )
+    losses = losses[np.isfinite(losses)]
+    if len(losses) < LEAST_STEPS:
+        text = f"It takes {LEAST_STEPS} losses to see a trend, and there are {len(losses)}."
+        yield Finding("fault", "Too few steps", text, "Fit for longer.")
+        return
+    length = len(losses) // (5 * _STRETCHES)
+    stretches = losses[-2 * _STRETCHES * length :].astype(float).reshape(2, _STRETCHES, length)
+    medians = np.median(stretches, axis=2)
+    before, last = medians.mean(axis=1)
+    noise = _STANDARD_ERRORS * math.sqrt(medians.var(axis=1, ddof=1).sum() / _STRETCHES)
+    least, span = max(noise, _SLIGHT), counted(_STRETCHES * length, "step")
+    moved = f"Over the last {span} it was {number(abs(before - last))}"
+    if before - last > least:
+        yield Finding(
+            "fault",
+            "The loss is still falling",
+            f"{moved} lower than over those before.",
+            'Fit for longer: raise num_steps and pass if_exists="resume". Or raise the learning '
+            "rate.",
+        )
+    elif last - before > least:
+        text = f"{moved} higher than over those before."
+        yield Finding("fault", "The loss is rising", text, "Lower the learning rate.")
+    else:
+        yield Finding(
+            "note",
+            "The loss has levelled off",
+            f"It is about {number(last, 5)}, and over the last {span} it changed by less than "
+            f"{number(least)}, the least that would show. That says that the optimiser has "
+            "settled, and not that the guide is close to the posterior.",
+        )

@@ -1,0 +1,230 @@
+"""Predictive checks and LOO, from the tables that a store has beside its draws."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from ..._arrays.draw_array import as_source
+from ..._arrays.tiles import MemorySource, Source, tile_shape, tiles
+from ..._collect.selection import lazy_leaves
+from ..._runtime.budget import Budget
+from ..._tracing.models import trace_at_fixed_point
+from .. import observed
+from ..kept_loo import KeptLoo
+from ..posterior import Posterior
+from ..standing import counted
+from .findings import Finding
+from .naming import Naming, short
+
+REPLICATES = 30
+K_EDGES = np.linspace(-0.5, 1.5, 41)
+_BINS = 40
+_TILE_VALUES = 2**20
+_WORST_K = 5
+
+_ARE_THE_DATA = (
+    "These predictions are the observations themselves, so they check nothing. Predict again, and "
+    "do not pass the observations to the model."
+)
+_OTHER_DATA = (
+    "The model was given arrays for these predictions that the fit was not. If those are new "
+    "data, the two need not look alike."
+)
+_NOT_FINITE = "Some predictions are NaN or infinite, and are left out."
+
+
+@dataclasses.dataclass
+class Tallied:
+    """A histogram of some values, with a bin more at each end for what lies beyond the edges."""
+
+    edges: np.ndarray
+    centre: float
+    """Near the values, so that their squares do not cancel."""
+    size: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+    low: float = math.inf
+    high: float = -math.inf
+
+    def __post_init__(self) -> None:
+        self.counts = np.zeros(len(self.edges) + 1, int)
+
+    def add(self, values: np.ndarray) -> None:
+        values = values[np.isfinite(values)]
+        self.counts += np.bincount(np.searchsorted(self.edges, values), minlength=len(self.counts))
+        self.low = float(values.min(initial=self.low))
+        self.high = float(values.max(initial=self.high))
+        values = values - self.centre
+        self.size, self.total = self.size + values.size, self.total + float(values.sum())
+        self.squares += float(np.vecdot(values, values))
+
+    def statistics(self) -> dict[str, float]:
+        size = self.size or math.nan
+        mean = self.total / size
+        return {
+            "mean": self.centre + mean,
+            "standard deviation": math.sqrt(max(self.squares / size - mean * mean, 0)),
+            "least": self.low,
+            "greatest": self.high,
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class PredictiveCheck:
+    """The observations of a site, beside the same histogram of some predictions of them."""
+
+    group: str
+    site: str
+    observed: Tallied
+    replicates: list[Tallied]
+    caveat: str
+
+
+class Checks:
+    """Finds the sites that are both predicted and observed."""
+
+    def __init__(self, posterior: Posterior, tables: Mapping[str, Posterior]) -> None:
+        """`tables` are all that the store has, by name."""
+        self._fitted, self._tables = posterior, tables
+        self._budget = posterior.draws.budget.in_force()
+        # In ArviZ's schema a group of another name, such as "predictions", is for other data.
+        self._predicted = {
+            name: table
+            for name, table in tables.items()
+            if "_predictive" in name and table.draws.count
+        }
+        self.remarks: list[str] = []
+        """Why something has no check."""
+
+    def __iter__(self) -> Iterator[PredictiveCheck]:
+        known = self._observed() if self._predicted else {}
+        if self._predicted and not known:
+            self.remarks.append(
+                "The store has predictions, but not the observed data to check them against. "
+                "Sample with keep_observed=True, or give open_run the model and its data."
+            )
+        for group, table in self._predicted.items() if known else ():
+            pairs = [x for x in lazy_leaves(table.lazy_samples()) if x.name in known]
+            if not pairs:
+                self.remarks.append(f"{group} has none of the observed sites.")
+            for leaf in pairs:
+                predicted, data = as_source(leaf.value), known[leaf.name]
+                if predicted.shape[2:] == data.shape[2:] and data.dtype.kind != "c":
+                    yield from self._check(group, leaf.name, predicted, data)
+                else:
+                    self.remarks.append(
+                        f"{short(leaf.name)} in {group} has shape {predicted.shape[2:]} and the "
+                        f"observations {data.shape[2:]}, so they are not compared."
+                    )
+
+    def _observed(self) -> dict[str, Source]:
+        kept, call = self._tables.get(observed.TABLE), self._fitted.call
+        if kept is not None and kept.draws.count:
+            return {name: as_source(values) for name, values in kept.lazy_samples().items()}
+        if call is None or call.changes():
+            return {}
+        values = observed.observed_values(trace_at_fixed_point(call.model, call.arguments))
+        return {name: MemorySource(np.asarray(x)[None, None]) for name, x in values.items()}
+
+    def _check(
+        self, group: str, site: str, predicted: Source, data: Source
+    ) -> Iterator[PredictiveCheck]:
+        if (edges := self._edges(data)) is None:
+            self.remarks.append(f"{short(site)} has no observation that is finite.")
+            return
+        count = math.prod(predicted.shape[:2])
+        chosen = np.unique(np.linspace(0, count - 1, REPLICATES).round().astype(int))
+        own, *replicates = (Tallied(edges, edges.mean()) for _ in range(1 + len(chosen)))
+        differs = False
+        for part in _parts(predicted, self._budget):
+            values = _flat(data, 0, 0, part)
+            own.add(values)
+            for replicate, draw in zip(replicates, chosen.tolist(), strict=True):
+                chain, row = divmod(draw, predicted.shape[1])
+                made = _flat(predicted, chain, row, part)
+                replicate.add(made[np.isfinite(values)])  # what is missing is left out of both
+                differs = differs or not np.array_equal(made, values, equal_nan=True)
+        caveats = {
+            _ARE_THE_DATA: not differs,
+            _OTHER_DATA: self._has_other_data(group),
+            _NOT_FINITE: any(replicate.size < own.size for replicate in replicates),
+        }
+        caveat = " ".join(text for text, applies in caveats.items() if applies)
+        yield PredictiveCheck(group, site, own, replicates, caveat)
+
+    def _edges(self, data: Source) -> np.ndarray | None:
+        """Equal bins over the observations. Whole numbers lie in the middle of theirs."""
+        low, high, is_whole = math.inf, -math.inf, True
+        for part in _parts(data, self._budget):
+            values = (values := _flat(data, 0, 0, part))[np.isfinite(values)]
+            low, high = values.min(initial=low), values.max(initial=high)
+            is_whole = is_whole and bool((values == values.round()).all())
+        if low > high:
+            return None
+        if is_whole and high - low < 2**40:
+            width = math.ceil((high - low + 1) / _BINS)
+            return low - 0.5 + width * np.arange(math.ceil((high - low + 1) / width) + 1)
+        margin = (high - low) / _BINS or 0.5
+        return np.linspace(low - margin, high + margin, _BINS + 1)
+
+    def _has_other_data(self, group: str) -> bool:
+        given = self._tables[group].info.get("fingerprint", {}).get("arguments")
+        fitted = self._fitted.origin.data
+        return bool(given and fitted is not None and set(given) - set(fitted))
+
+
+@dataclasses.dataclass(frozen=True)
+class ParetoCheck:
+    """The Pareto k of one site's observations."""
+
+    loo: KeptLoo
+    counts: np.ndarray
+    """In the bins of `K_EDGES`, whose first and last take all that lies beyond."""
+    high: int
+    unfitted: int
+    worst: list[tuple[float, int]]
+    """The largest, each with its flat position."""
+
+    @classmethod
+    def of(cls, loo: KeptLoo, budget: Budget) -> "ParetoCheck":
+        shape = loo.pareto_k.shape[2:]
+        counts, high, unfitted = np.zeros(len(K_EDGES) - 1, int), 0, 0
+        worst: list[tuple[float, int]] = []
+        for part in _parts(loo.pareto_k, budget):
+            k = _flat(loo.pareto_k, 0, 0, part)
+            known = np.flatnonzero(~np.isnan(k))
+            counts += np.histogram(np.clip(k[known], K_EDGES[0], K_EDGES[-1]), K_EDGES)[0]
+            high, unfitted = high + int((k > loo.good_k).sum()), unfitted + k.size - known.size
+            for row in known[np.argsort(-k[known], kind="stable")[:_WORST_K]]:
+                inner = np.unravel_index(row, [axis.stop - axis.start for axis in part] or [1])
+                index = [axis.start + at for axis, at in zip(part, inner, strict=False)]
+                worst.append((float(k[row]), int(np.ravel_multi_index(index or [0], shape or [1]))))
+            worst = sorted(worst, key=lambda pair: (-pair[0], pair[1]))[:_WORST_K]
+        return cls(loo, counts, high, unfitted, worst)
+
+    def findings(self, naming: Naming) -> Iterator[Finding]:
+        if self.high:
+            loo, (k, position) = self.loo, self.worst[0]
+            shape = loo.pareto_k.shape[2:]
+            yield Finding(
+                "caution",
+                "Influential observations",
+                f"Pareto k is above {loo.good_k:.2f} for {self.high:,} of "
+                f"{counted(math.prod(shape), 'observation')}, and {k:.2f} at "
+                f"{naming.element(loo.site, shape, position)}. LOO is unreliable for them.",
+                "Look at those observations. Use a likelihood with heavier tails, or compare "
+                "models on data that you hold out.",
+            )
+
+
+def _parts(source: Source, budget: Budget) -> Iterator[tuple[slice, ...]]:
+    """Tiles of one draw. Each is held a few times over, in double precision."""
+    shape, most = source.shape[2:], min(_TILE_VALUES, max(budget.nbytes // 64, 1))
+    return tiles(shape, tile_shape(shape, source.chunks[2:], most))
+
+
+def _flat(source: Source, chain: int, draw: int, part: tuple[slice, ...]) -> np.ndarray:
+    values = source.read((slice(chain, chain + 1), slice(draw, draw + 1), *part))
+    return values.astype(float).ravel()

@@ -1,0 +1,107 @@
+"""What the sampler's own statistics say: divergences, energy and the depth of trees."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..._collect.selection import lazy_leaves
+from ..._store.disk import DiskTable
+from ..posterior import Posterior
+from ..standing import counted
+from .findings import Finding, chains_named, phrase
+
+# Betancourt (2016), "Diagnosing suboptimal cotangent disintegrations in Hamiltonian Monte Carlo".
+LEAST_BFMI = 0.3
+_MOST_FULL_TREES = 0.01
+# With fewer draws the estimate is too rough to warn of.
+_DRAWS_FOR_BFMI = 50
+
+
+@dataclasses.dataclass(frozen=True)
+class SamplerRecord:
+    """The statistics that a run has kept, each shaped (chain, draw)."""
+
+    fields: dict[str, np.ndarray]
+    divergences: np.ndarray | None
+    """For each chain."""
+    max_tree_depth: int | None
+
+    @classmethod
+    def of(cls, posterior: Posterior) -> "SamplerRecord":
+        """A composite kernel has them under the name of its part."""
+        wanted = ("diverging", "energy", "num_steps", "accept_prob", "step_size")
+        fields = {
+            name: leaf.value.to_numpy()
+            for leaf in lazy_leaves(posterior.lazy_extra_fields())
+            if (name := leaf.name.rpartition(".")[2]) in wanted and leaf.value.ndim == 2
+        }
+        divergences, table = None, posterior.draws.table
+        if "diverging" in fields:
+            divergences = np.count_nonzero(fields["diverging"], axis=1)
+        elif isinstance(table, DiskTable):  # the commits count them, even if they are not kept
+            counts = [n for header in table.headers for n in header.notes.get("divergences", ())]
+            divergences = np.array(counts) if any(counts) else None
+        return cls(fields, divergences, posterior.facts.max_tree_depth)
+
+    @property
+    def bfmi(self) -> np.ndarray | None:
+        """For each chain: how far a draw's new momentum moves the energy, over its spread."""
+        if "energy" not in self.fields:
+            return None
+        energy = self.fields["energy"].astype(float)
+        with np.errstate(all="ignore"):
+            return np.square(np.diff(energy)).mean(axis=1) / energy.var(axis=1, ddof=1)
+
+    @property
+    def depths(self) -> np.ndarray | None:
+        if "num_steps" not in self.fields or self.max_tree_depth is None:
+            return None
+        return np.frexp(self.fields["num_steps"])[1]
+
+    @property
+    def full_trees(self) -> np.ndarray | None:
+        """For each chain, the share of its trees that took every step that they may."""
+        if "num_steps" not in self.fields or self.max_tree_depth is None:
+            return None
+        return (self.fields["num_steps"] >= 2 ** min(self.max_tree_depth, 30) - 1).mean(axis=1)
+
+    def findings(self, draws: int) -> Iterator[Finding]:
+        if self.divergences is not None and (total := int(self.divergences.sum())):
+            where = [f"{n:,} in chain {chain}" for chain, n in enumerate(self.divergences) if n]
+            yield Finding(
+                "fault",
+                "Divergences",
+                f"{counted(total, 'draw')} ended in a divergence: {phrase(where, 8)}. The sampler "
+                "cannot enter some part of the posterior, so the draws may be biased.",
+                "Raise target_accept_prob to 0.95 or 0.99. If they stay, reparameterise: write "
+                "hierarchical effects non-centred (LocScaleReparam), and tighten vague priors on "
+                "scales.",
+            )
+        if (full := self.full_trees) is not None and full.mean() > _MOST_FULL_TREES:
+            yield Finding(
+                "caution",
+                "Full trees",
+                f"{full.mean():.0%} of the draws reached the maximum tree depth of "
+                f"{self.max_tree_depth}, so their paths were cut short. That biases nothing, but "
+                "the chains move slowly.",
+                "Raise max_tree_depth, put the predictors on one scale, or use LowRankNUTS, which "
+                "adapts to correlations.",
+            )
+        bfmi = self.bfmi if draws >= _DRAWS_FOR_BFMI else None
+        if bfmi is not None and (low := np.flatnonzero(bfmi < LEAST_BFMI).tolist()):
+            yield Finding(
+                "caution",
+                "Low energy fraction",
+                f"{chains_named(low)}: the E-BFMI is as low as {bfmi[low].min():.2f}, where "
+                f"{LEAST_BFMI} is wanted. The sampler is slow to reach the tails.",
+                "Reparameterise heavy tails and funnels, and warm up for longer.",
+            )
+        kept = {"divergences": self.divergences, "tree depth": full, "energy": self.bfmi}
+        if self.max_tree_depth and (lacking := [name for name, x in kept.items() if x is None]):
+            yield Finding(
+                "note",
+                "Not recorded",
+                f"The run has no record of {phrase(lacking)}. A run with store= keeps them unless "
+                "collect_fields drops them, and one without needs extra_fields.",
+            )

@@ -1,0 +1,262 @@
+"""The verdict names each planted trouble, and is silent on a healthy run."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.infer import NUTS
+
+from numpyro_lowmem import LowMemMCMC, options, summary
+from numpyro_lowmem._diagnostics.health import examine
+from numpyro_lowmem._diagnostics.sites import find_sites
+from numpyro_lowmem._results.report import sections
+from numpyro_lowmem._results.report.losses import loss_findings
+from numpyro_lowmem._runtime.budget import Budget
+from tests.report.pages import correlated, found, independent, stored, titles
+from tests.support import KEY
+
+
+@pytest.fixture
+def verdict(tmp_path, monkeypatch):
+    """The report of a run or of planted draws, without the time that its pictures take."""
+    monkeypatch.setattr(sections, "page", lambda *_: "")
+
+    def of(run, **settings):
+        if isinstance(run, dict):
+            run = stored(tmp_path / f"{len(list(tmp_path.iterdir()))}.zarr", run)
+        return run.report(tmp_path / "report.html", **settings)
+
+    return of
+
+
+def healths(sites, budget="1GB"):
+    return list(examine(find_sites(sites), Budget.of(budget)))
+
+
+def test_one_bad_element_in_100_000_is_named_and_without_it_there_is_no_alarm(verdict):
+    x = independent(100_000, draws=150)
+    x[..., ::50] = 3
+    report = verdict({"x": x})
+    assert (report.converged, report.headline, titles(report)) == (True, "Converged", set())
+    text = found(report, "The chains agree").text
+    assert "98,000 elements" in text and "constant: 2,000 elements" in text
+    assert "chance explains that R-hat is above 1.01 for" in text
+    x[2, :, 54_321] += 1.5
+    report = verdict({"x": x})
+    assert report.converged is False
+    text = found(report, "The chains disagree").text
+    assert "x (1 of 100,000 elements)" in text and "at x[54321]" in text
+
+
+def rare_events():
+    return independent(3000, draws=300) > 2.9
+
+
+HEALTHY = {
+    "correlated": lambda: correlated(0.5, 3000, draws=500),
+    "antithetic": lambda: correlated(-0.75, 2000, draws=600),
+    "heavy tails": lambda: independent(3000, draws=300) / independent(3000, draws=300, seed=1),
+    "skewed": lambda: np.exp(3 * correlated(0.3, 3000, draws=400)),
+    "rare events": rare_events,
+    "rare events as floats": lambda: rare_events().astype(np.float32),
+    "counts": lambda: np.random.default_rng(0).poisson(0.2, (4, 300, 2000)),
+    "two chains": lambda: independent(5000, chains=2, draws=301),
+    "sixteen chains": lambda: correlated(0.3, 500, chains=16, draws=300),
+    "far from zero": lambda: 1e4 + independent(500, draws=300),
+    "tiny and huge": lambda: independent(2, 50, draws=300) * np.float32([[1e-25], [1e25]]),
+    "half precision": lambda: independent(500, draws=300).astype(np.float16),
+}
+
+
+@pytest.mark.parametrize("kind", HEALTHY)
+def test_chance_and_odd_distributions_raise_no_alarm(kind, verdict):
+    report = verdict({"x": HEALTHY[kind]()})
+    assert (report.converged, titles(report)) == (True, set()), report
+
+
+def test_an_ess_that_numpyro_gives_as_negative_is_not_taken_for_a_low_one():
+    x = HEALTHY["antithetic"]()
+    assert (summary({"x": x})["x"]["n_eff"] < 0).any() and healths({"x": x})[0].least_ess > 0
+
+
+def test_many_scalar_sites_raise_no_alarm_by_chance():
+    x = correlated(0.5, 300, draws=600)
+    sites = healths({f"x{n}": x[..., n] for n in range(300)})
+    assert sum(site.above_usual_r_hat for site in sites) and not any(site.fails for site in sites)
+
+
+def narrow(x):
+    x[1] *= 0.25
+
+
+def still(x):
+    x[3] = 0.1
+
+
+def drifting(x):
+    x += np.linspace(-1, 1, x.shape[1], dtype=np.float32)
+
+
+def slow(x):
+    x[:] = correlated(0.97, draws=x.shape[1])
+
+
+def slightly_apart(x):
+    x[0] += 0.6
+
+
+def apart_under_heavy_tails(x):
+    x /= independent(draws=x.shape[1], seed=3) ** 2
+    x[0] += 8
+
+
+def once_nan(x):
+    x[2, 17] = np.nan
+
+
+def each_at_its_own_value(x):
+    x[:] = np.arange(4)[:, None]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        *(narrow, still, drifting, slow, slightly_apart, apart_under_heavy_tails, once_nan),
+        each_at_its_own_value,
+    ],
+)
+def test_each_way_that_one_element_goes_wrong_is_named(spoil, verdict):
+    x = independent(40, 50, draws=500)
+    spoil(x[:, :, 31, 7])
+    report = verdict({"x": x, "mu": independent(draws=500, seed=1)})
+    faults = [finding.text for finding in report.findings if finding.level == "fault"]
+    assert faults and all("x[31,7]" in t and "x (1 of 2,000 elements)" in t for t in faults), report
+
+
+@pytest.mark.parametrize("chains", [2, 4])
+@pytest.mark.parametrize("how", ["from the start", "from the middle", "creeping"])
+def test_a_stuck_chain_is_named(how, chains, verdict):
+    sites = {"x": independent(60, chains=chains), "mu": independent(chains=chains, seed=1)}
+    for x in sites.values():
+        if how == "creeping":
+            x[1] = x[1, 0] + 1e-3 * x[1].cumsum(0)
+        else:
+            start = 0 if how == "from the start" else 90
+            x[1, start:] = x[1, start]
+    assert found(verdict(sites), "A stuck chain").text.startswith("Chain 1 ")
+
+
+def test_a_run_in_which_nothing_ever_moved_has_not_converged(verdict):
+    report = verdict({"x": np.ones((2, 200, 3), np.float32)})
+    assert report.converged is False
+    assert found(report, "A stuck chain").text.startswith("Chains 0 and 1 never moved")
+
+
+@pytest.mark.parametrize("distance", [3, 1000])
+def test_a_chain_in_another_mode_is_named_and_not_called_still(distance, verdict):
+    x = independent(30)
+    x[2] += distance
+    report = verdict({"x": x, "fine": independent(seed=1)})
+    assert found(report, "A chain is stuck apart from the others").text.endswith("chain 2 in x.")
+    assert "A stuck chain" not in titles(report)
+
+
+def test_too_few_draws_are_named_with_about_how_many_it_takes(verdict):
+    assert "has 40 draws" in found(verdict({"x": independent(draws=40)}), "Too few draws").text
+    assert titles(verdict({"x": independent(draws=3)})) == {"Too few draws"}
+    x = correlated(0.7, draws=5000)
+    remedy = found(verdict({"x": x[:, :300]}), "Too few effective draws").remedy
+    needed = int(remedy.split("about ")[1].split()[0].replace(",", ""))
+    assert 400 <= needed <= 1500
+    assert verdict({"x": x[:, : 2 * needed]}).converged
+
+
+def test_one_chain_is_a_caution(verdict):
+    report = verdict({"x": independent(chains=1, draws=1000)})
+    assert (report.headline, titles(report)) == ("Converged, with a caution", {"Only one chain"})
+
+
+def test_the_figures_are_those_of_summary_whatever_the_budget():
+    x = correlated(0.85, 30, 20, draws=300)
+    stock = summary({"x": x})["x"]
+    (roomy,), (tight,) = healths({"x": x}), healths({"x": x}, "300kB")
+    assert (roomy.worst, roomy.extremes) == (tight.worst, tight.extremes)
+    assert roomy.ess_counts.tolist() == tight.ess_counts.tolist()
+    assert roomy.worst_r_hat == stock["r_hat"].max()
+    assert roomy.extremes[1].position == stock["n_eff"].argmin()
+    assert roomy.low_ess == (stock["n_eff"] < 400).sum() == 600
+
+
+def funnel():
+    scale = numpyro.sample("scale", dist.Normal(0, 3))
+    numpyro.sample("x", dist.Normal(0, jnp.exp(scale / 2)).expand([9]))
+
+
+def ridge():
+    x = numpyro.sample("x", dist.Normal().expand([2]))
+    numpyro.sample("y", dist.Normal(x.sum(), 0.01), obs=0.0)
+
+
+def sampled(kernel, **settings):
+    settings = {"num_warmup": 200, "num_samples": 300, "num_chains": 2, **settings}
+    mcmc = LowMemMCMC(kernel, progress_bar=False, chain_method="sequential", **settings)
+    mcmc.run(KEY)
+    return mcmc
+
+
+@pytest.mark.parametrize("kept", [None, {"diverging": False}])
+def test_divergences_are_counted_as_stock_does_even_if_they_are_not_kept(kept, store, verdict):
+    kernel = NUTS(funnel, target_accept_prob=0.5)
+    counts = np.sum(sampled(kernel).get_extra_fields(True)["diverging"], axis=1)
+    report = verdict(sampled(kernel, store=store, collect_fields=kept).to_run())
+    text = found(report, "Divergences").text
+    assert text.startswith(f"{counts.sum()} draws") and f"{counts[1]} in chain 1" in text
+    assert report.converged is False
+
+
+def test_full_trees_are_named_and_what_was_not_recorded_is_said(store, verdict):
+    kernel = NUTS(ridge, max_tree_depth=3)
+    run = sampled(kernel, store=store).to_run()
+    steps = run.to_datatree().sample_stats["n_steps"].values
+    assert f"{(steps == 7).mean():.0%} of the draws" in found(verdict(run), "Full trees").text
+    assert "tree depth and energy" in found(verdict(sampled(kernel).to_run()), "Not recorded").text
+
+
+def test_latents_without_draws_are_said_to_be_unchecked(store, verdict):
+    def model():
+        x = numpyro.sample("x", dist.Normal().expand([3]))
+        numpyro.sample("summed", dist.Normal())
+        numpyro.deterministic("turned", jnp.exp(1j * x))
+
+    run = sampled(
+        NUTS(model), num_samples=1000, store=store, collect_fields={"z.summed": "moments"}
+    ).to_run()
+    report = verdict(run)
+    assert report.headline == "Converged, with a caution"
+    text = found(report, "Sites that were not checked").text
+    assert "summed: kept only as moments" in text and "turned: complex" in text
+    with options(memory_budget="1MB"):
+        assert (
+            "summed: not in" in found(verdict(run, sites="x"), "Sites that were not checked").text
+        )
+
+
+@pytest.mark.parametrize(
+    "trend, title",
+    [
+        (lambda t: 1000 * np.exp(-t / 100), "The loss has levelled off"),
+        (lambda t: 1000 * np.exp(-t / 900), "The loss is still falling"),
+        (lambda t: t / 20, "The loss is rising"),
+    ],
+)
+def test_the_trend_of_a_noisy_loss_is_told(trend, title):
+    for seed in range(5):
+        noise = 3 * jax.random.t(jax.random.key(seed), 3, (2000,))
+        assert [x.title for x in loss_findings(trend(np.arange(2000)) + np.array(noise))] == [title]
+
+
+def test_a_loss_that_ends_in_nan_or_is_too_short_is_a_fault():
+    bad, short = loss_findings(np.array([3, 2, np.nan, np.nan]))
+    assert (bad.level, short.level) == ("fault", "fault") and "first at step 2" in bad.text
