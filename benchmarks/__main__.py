@@ -1,14 +1,15 @@
 """Run benchmarks, print their figures beside the targets, and write JSON and plots."""
 
 import argparse
-import dataclasses
 import importlib
 import json
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from .harness import ROOT, Session
+from .summing_up import figures, in_words, machine, measurements
 
 # Each is a function of a `Session`, named as "module:function".
 SUITES = {
@@ -21,6 +22,7 @@ SUITES = {
     "reference": "reference:suite",
     "coins": "prediction:coins",
     "analysis": "prediction:analysis",
+    "report": "reports:suite",
     "areas": "areas:suite",
     "budgets": "budgets:suite",
     "pymc": "libraries:suite",
@@ -36,6 +38,7 @@ SUITES = {
     "fits": "speed:fits",
     "data": "speed:data",
     "scaling": "speed:scaling",
+    "restart": "restarts:suite",
     "crowd": "chunks:crowd",
     "crowd-full": "chunks:crowd_full",
     "ledger": "chunks:ledger",
@@ -56,13 +59,20 @@ SUITES = {
     "faults": "faults:suite",
     "gpu": "gpu:suite",
 }
+# Their figures are counts and errors from fixed seeds, so another pass would give the same.
+SEEDED = {"reference", "chunked-reference", "efficiency", "exactness", "convergence"}
+LONG_MINUTES = 10
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
     parser.add_argument("--quick", action="store_true", help="small sizes; targets do not apply")
-    parser.add_argument("--repeats", type=int, help="runs per timing: 3, or 1 with --quick")
+    parser.add_argument(
+        "--repeats",
+        type=int,
+        help=f"passes of a suite: 3, or 1 if the first takes {LONG_MINUTES} minutes",
+    )
     parser.add_argument(
         "--shorten", type=int, default=1, help="divide the iterations of spectrum-nuts, fits, wide"
     )
@@ -75,24 +85,39 @@ def main() -> int:
     settings.out.mkdir(parents=True, exist_ok=True)
     rows = []
     for name in settings.suites or SUITES:
-        print(name, flush=True)
-        with tempfile.TemporaryDirectory(dir=settings.out.resolve()) as scratch:
-            repeats = settings.repeats or (1 if settings.quick else 3)
-            session = Session(settings.quick, repeats, Path(scratch), settings.shorten)
-            module, _, function = SUITES[name].partition(":")
-            getattr(importlib.import_module(f"benchmarks.{module}"), function)(session)
-        results = {key: dataclasses.asdict(result) for key, result in session.results.items()}
-        report = {"quick": session.quick, "rows": session.rows, "results": results}
+        sessions = passes(name, settings)
+        own, results = figures(sessions), measurements(sessions)
+        report = {"quick": settings.quick, "machine": machine(), "rows": own, "results": results}
         (settings.out / f"{name}.json").write_text(json.dumps(report))
         if not settings.no_plots:
-            plot(session, settings.out / f"{name}.png")
-        rows += session.rows
+            plot(sessions[-1], settings.out / f"{name}.png")
+        rows += own
 
-    print()
+    print(f"\n{machine()}")
     for row in rows:
         verdict = {True: "met", False: "MISSED", None: ""}[row["met"]]
-        print(f"{row['what']:<80} {row['value']:>10.4g}  {row['target']:<12} {verdict}")
+        print(f"{row['what']:<80} {in_words(row['values']):<32} {row['target']:<12} {verdict}")
     return int(any(row["met"] is False for row in rows))
+
+
+def passes(name: str, settings: argparse.Namespace) -> list[Session]:
+    """Run a suite from start to end several times, with its contenders in alternating order."""
+    module, _, function = SUITES[name].partition(":")
+    suite = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+    sessions = []
+    for number in range(settings.repeats or (1 if settings.quick or name in SEEDED else 3)):
+        print(f"{name}, pass {number + 1}", flush=True)
+        began = time.monotonic()
+        with tempfile.TemporaryDirectory(dir=settings.out.resolve()) as scratch:
+            sessions.append(
+                Session(settings.quick, Path(scratch), settings.shorten, number % 2 > 0)
+            )
+            suite(sessions[-1])
+        minutes = (time.monotonic() - began) / 60
+        print(f"  That took {minutes:.1f} minutes.", flush=True)
+        if not (number or settings.repeats) and minutes > LONG_MINUTES:
+            break
+    return sessions
 
 
 def plot(session: Session, path: Path) -> None:

@@ -128,7 +128,7 @@ def _median(session: Session, model: str, sampler: str, goal: int, **settings: A
     answers: list[Answer] = []
     for seed in SEEDS:
         own = {f"{model}, {sampler}, seed {seed}": {"sampler": sampler, "seed": seed}}
-        (run,) = session.measure("answers:job", own, repeats=1, goal=goal, **settings).values()
+        (run,) = session.measure("answers:job", own, goal=goal, **settings).values()
         shortfall = max(goal - run.extra["ess"], 0)
         answers.append(Answer(shortfall, run.wall, sampler, seed, run.extra["draws"]))
         if sum(answer.shortfall > 0 for answer in answers) > len(SEEDS) / 2:
@@ -155,7 +155,7 @@ def _compare(session: Session, model: str, source: str) -> None:
     judge("stock's best, under LowMemMCMC", stock, 0.5)
     same = {"sampler": stock.sampler, "seed": stock.seed, "draws": max(stock.draws, 1)}
     own = {f"{model}, {stock.sampler}, on devices": same}
-    (run,) = session.measure("answers:on_devices", own, repeats=1, source=source).values()
+    (run,) = session.measure("answers:on_devices", own, source=source).values()
     judge("stock's best, on a device for each chain", stock._replace(seconds=run.wall), 0.5)
     if importlib.util.find_spec("nutpie"):
         judge("nutpie's best", best("nutpie", "nutpie, low rank"), 1)

@@ -102,9 +102,7 @@ def suite(session: Session) -> None:
     def analysis(count: int) -> dict[str, Result]:
         store = str(session.scratch / f"{count}.zarr")
         named = {f"{name}, {count} draws": settings for name, settings in steps.items()}
-        found = session.measure(
-            "areas:step", named, repeats=1, store=store, areas=areas, draws=count
-        )
+        found = session.measure("areas:step", named, store=store, areas=areas, draws=count)
         if count == draws:
             _expressions(session, store)
         shutil.rmtree(store)

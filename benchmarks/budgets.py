@@ -113,9 +113,9 @@ def suite(session: Session) -> None:
         store, tiny = (str(session.scratch / label / name) for name in ("run.zarr", "tiny.zarr"))
         shape = {"sites": sites, "draws": session.size(draws, 8), "size": session.size(size, 10)}
         stores = {label: {"store": store}, "tiny": {"store": tiny, "draws": 8, "size": 2}}
-        session.measure("budgets:collect", stores, repeats=1, **shape)
+        session.measure("budgets:collect", stores, **shape)
         calls = {f"{label}, {name}": {"name": name} for name in CALLS}
-        found = session.measure("budgets:call", calls, repeats=1, store=store, tiny=tiny)
+        found = session.measure("budgets:call", calls, store=store, tiny=tiny)
         for name, result in found.items():
             held = result.extra["growth"] - result.extra["compiling"] - result.extra["result"]
             session.judge(

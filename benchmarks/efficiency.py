@@ -119,7 +119,7 @@ def suite(session: Session) -> None:
         long[model] = str(session.scratch / f"{model}.npz")
         settings = {"source": sources[model], "sampler": "stock", "seed": len(SEEDS)}
         contenders[f"{model}, reference"] = {**settings, "keep": long[model], "draws": 10 * draws}
-    results = session.measure("efficiency:job", contenders, repeats=1, at_once=2, draws=draws)
+    results = session.measure("efficiency:job", contenders, at_once=2, draws=draws)
     runs = {
         sampler: {m: [results[f"{m}, {sampler}, seed {seed}"] for seed in SEEDS] for m in sources}
         for sampler in samplers

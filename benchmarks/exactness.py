@@ -144,6 +144,6 @@ def suite(session: Session) -> None:
     }
     for fault, names in faults.items():
         contenders |= {f"{name}, {fault}": {**contenders[name], "fault": fault} for name in names}
-    for name, result in session.measure("exactness:job", contenders, repeats=1, at_once=2).items():
+    for name, result in session.measure("exactness:job", contenders, at_once=2).items():
         target = {"at_least" if "fault" in contenders[name] else "at_most": 4}
         session.judge(f"{name}: worst bias, in standard errors", result.extra["worst"], **target)

@@ -177,7 +177,7 @@ def _kill(session: Session, contenders: dict[str, dict[str, Any]], in_bucket: bo
         }
         for seed, (name, own) in enumerate(contenders.items())
     }
-    results = session.measure("faults:job", named, repeats=1, at_once=2, in_bucket=in_bucket)
+    results = session.measure("faults:job", named, at_once=2, in_bucket=in_bucket)
     return sum(sum(result.extra.values()) for result in results.values())
 
 

@@ -16,7 +16,7 @@ Measure = Callable[..., dict[str, Result]]
 
 
 def suite(session: Session) -> None:
-    (found,) = session.measure("gpu_jobs:describe", {"GPU": {}}, repeats=1).values()
+    (found,) = session.measure("gpu_jobs:describe", {"GPU": {}}).values()
     if not found.extra:
         print("  JAX finds no GPU. This is its stand-in, at a small size.")
         session.quick = True
@@ -126,7 +126,7 @@ def _peaks(
         if name not in timed:
             contenders[name] = size() | {"who": "ours"}
     contenders |= {f"{name}, stock capped": job | {"who": "stock"} for name, job in rows.items()}
-    found = timed | measure(contenders, repeats=1, at_once=session.size(6, 2), pool=SMALL_POOL)
+    found = timed | measure(contenders, at_once=session.size(6, 2), pool=SMALL_POOL)
 
     for name in sizes:
         what = f"{name}: device peak / that with a tenth of the draws"

@@ -1,9 +1,8 @@
-"""Running contenders in fresh processes, and judging their ratios."""
+"""Running contenders in fresh processes, and recording their ratios."""
 
 import dataclasses
 import json
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -19,7 +18,7 @@ MiB = 2**20
 
 @dataclasses.dataclass
 class Result:
-    """Medians over the repeats. Times leave out imports and building the data."""
+    """One run of a contender. Times leave out imports and building the data."""
 
     peak: float
     """Peak RSS in MiB, of the process and its children."""
@@ -29,18 +28,19 @@ class Result:
     cpu: float
     extra: dict[str, Any]
     trace: list[tuple[float, float]]
-    """RSS in MiB over time, from the last repeat."""
+    """RSS in MiB over time."""
 
 
 @dataclasses.dataclass
 class Session:
-    """Collects the measurements and the verdicts of one invocation."""
+    """Collects the measurements and the figures of one pass of a suite."""
 
     quick: bool
-    repeats: int
     scratch: Path
     shorten: int = 1
     """Divides the iterations of the longest suites, whose rows then say so."""
+    is_reversed: bool = False
+    """Whether the contenders run from the last to the first."""
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     results: dict[str, Result] = dataclasses.field(default_factory=dict)
 
@@ -52,46 +52,33 @@ class Session:
         job: str,
         contenders: dict[str, dict[str, Any]],
         /,
-        repeats: int | None = None,
         at_once: int = 1,
         **shared: Any,
     ) -> dict[str, Result]:
-        """Run `job`, as "module:function", once per contender and repeat, in alternating order.
+        """Run `job`, as "module:function", once for each contender.
 
         Times mean nothing when several contenders run `at_once`.
         """
-        runs: dict[str, list[Result]] = {name: [] for name in contenders}
-        for repeat in range(repeats or self.repeats):
-            names = list(contenders)[:: -1 if repeat % 2 else 1]
-            with ThreadPoolExecutor(at_once) as pool:
-                results = pool.map(lambda name: self._run(job, shared | contenders[name]), names)
-                for name, result in zip(names, results, strict=True):
-                    runs[name].append(result)
-        medians = {name: _median(results) for name, results in runs.items()}
-        for name, r in medians.items():
+        names = list(contenders)[:: -1 if self.is_reversed else 1]
+        with ThreadPoolExecutor(at_once) as pool:
+            runs = pool.map(lambda name: self._run(job, shared | contenders[name]), names)
+            found = dict(zip(names, runs, strict=True))
+        results = {name: found[name] for name in contenders}
+        for name, r in results.items():
             self.results[f"{job} {name}"] = r
             print(
-                f"  {name}: peak {r.peak:,.0f} MiB, net {r.net:,.0f} MiB, wall {r.wall:.2f} s",
-                [round(run.wall, 1) for run in runs[name]],
+                f"  {name}: peak {r.peak:,.0f} MiB, net {r.net:,.0f} MiB, wall {r.wall:.2f} s,",
                 f"CPU {r.cpu:.2f} s",
                 r.extra or "",
                 flush=True,
             )
-        return medians
+        return results
 
     def judge(
         self, what: str, value: float, at_most: float | None = None, at_least: float | None = None
     ) -> None:
-        """Record a figure, and whether it meets its target if it has one."""
-        target, met = "", None
-        if at_most is not None and at_least is not None:
-            target, met = f"{at_least:g} to {at_most:g}", bool(at_least <= value <= at_most)
-        elif at_most is not None:
-            target, met = f"<= {at_most:g}", bool(value <= at_most)
-        elif at_least is not None:
-            target, met = f">= {at_least:g}", bool(value >= at_least)
-        met = None if self.quick else met
-        self.rows.append({"what": what, "value": value, "target": target, "met": met})
+        """Record a figure, with its target if it has one."""
+        self.rows.append({"what": what, "value": value, "at_most": at_most, "at_least": at_least})
 
     def _run(self, job: str, settings: dict[str, Any]) -> Result:
         # NumPyro hides its bars under CI, and the bars' cost is part of what is measured.
@@ -124,13 +111,3 @@ def _watch(process: psutil.Popen) -> list[tuple[float, float]]:
             continue
         time.sleep(0.2)
     return trace
-
-
-def _median(results: list[Result]) -> Result:
-    fields = ("peak", "net", "wall", "cpu")
-    numbers = [statistics.median(getattr(r, name) for r in results) for name in fields]
-    extra = {
-        name: statistics.median(r.extra[name] for r in results) if isinstance(v, float) else v
-        for name, v in results[-1].extra.items()
-    }
-    return Result(*numbers, extra, results[-1].trace)

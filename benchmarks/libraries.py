@@ -46,7 +46,7 @@ def suite(session: Session) -> None:
         return
     ways = {way: {"way": way} for way in ("stock", "memory", "store")}
     # The first run fills PyTensor's cache of compiled code.
-    session.measure("libraries:sample", {"first": ways["stock"]}, repeats=1, size=2)
+    session.measure("libraries:sample", {"first": ways["stock"]}, size=2)
     for size in (session.size(7_500, 100), session.size(15_000, 200)):
         named = {f"{way}, {size}": settings for way, settings in ways.items()}
         stock, *ours = session.measure("libraries:sample", named, size=size).values()

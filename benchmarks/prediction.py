@@ -10,8 +10,13 @@ import psutil
 
 from .harness import Session
 
+SLOW_DISK = 314e6
+"""In bytes a second."""
 
-def predict(folder: Path, where: str, coins: int, draws: int) -> Iterator[Any]:
+
+def predict(
+    folder: Path, where: str, coins: int, draws: int, is_slow: bool = False
+) -> Iterator[Any]:
     import jax
     from numpyro.infer import Predictive
 
@@ -21,6 +26,8 @@ def predict(folder: Path, where: str, coins: int, draws: int) -> Iterator[Any]:
     heads = workload.make_data(coins).sum(0)
     params = {"alpha": 10 + heads, "beta": 10 + workload.FLIPS - heads}  # the exact posterior
     settings = {"guide": workload.guide, "params": jax.device_put(params), "num_samples": draws}
+    if is_slow:
+        _slow_the_disk()
     yield
 
     if where == "stock":
@@ -29,23 +36,42 @@ def predict(folder: Path, where: str, coins: int, draws: int) -> Iterator[Any]:
         store = folder / "run.zarr" if where == "disk" else None
         predictive = BatchedPredictive(workload.model, store=store, **settings)
     predictive(jax.random.key(0), coins)["heads"].block_until_ready()
+    yield {"disk_mb": sum(file.stat().st_size for file in folder.rglob("*")) / 1e6}
+
+
+def _slow_the_disk() -> None:
+    """After each write of draws, also wait as long as a slow disk would take over its bytes."""
+    from numpyro_lowmem._store.writer import TableWriter
+
+    write, process = TableWriter.write, psutil.Process()
+
+    def slowly(*arguments: Any) -> None:
+        before = process.io_counters().write_chars
+        write(*arguments)
+        time.sleep((process.io_counters().write_chars - before) / SLOW_DISK)
+
+    TableWriter.write = slowly
 
 
 def coins(session: Session) -> None:
     size, draws = session.size(100_000, 5_000), session.size(2000, 200)
     places = {where: {"where": where} for where in ("stock", "memory", "disk")}
+    places["slow disk"] = {"where": "disk", "is_slow": True}
     results = session.measure("prediction:predict", places, coins=size, draws=draws)
     (few,) = session.measure(
         "prediction:predict",
         {"disk, a tenth": places["disk"]},
-        repeats=1,
         coins=size,
         draws=draws // 10,
     ).values()
-    stock, memory, disk = results.values()
+    stock, memory, disk, slow = results.values()
     session.judge("coins: peak to disk / stock", disk.peak / stock.peak, 1 / 8)
     session.judge("coins: peak / peak with a tenth of the draws", disk.peak / few.peak, 1.05)
     session.judge("coins: time to disk / stock", disk.wall / stock.wall, 1.15)
+    session.judge(
+        "coins: time to a simulated disk of 314 MB/s / stock", slow.wall / stock.wall, 1.15
+    )
+    session.judge("coins: the store's size, MB", disk.extra["disk_mb"])
     session.judge("coins: time in memory / stock", memory.wall / stock.wall, 1.0)
 
 
@@ -125,7 +151,7 @@ def analysis(session: Session) -> None:
     people = session.size(40_000, 4_000)
     shared = {"store": str(session.scratch / "cohort.zarr"), "people": people}
     size = {"warmup": session.size(500, 50), "draws": session.size(1000, 200)}
-    session.measure("prediction:make_store", {"sampling": size}, repeats=1, **shared)
+    session.measure("prediction:make_store", {"sampling": size}, **shared)
     (ours,) = session.measure("prediction:analyse", {"ours": {}}, **shared).values()
     # At the full size the peers need more memory than there is; their times are scaled up.
     part = people // 10

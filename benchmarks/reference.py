@@ -100,7 +100,7 @@ def files_of(*names: str) -> dict[str, str]:
 
 def _compare(session: Session, job: str, *names: str) -> None:
     files = {name: {"file": file} for name, file in files_of(*names).items()}
-    results = session.measure(f"reference:{job}", files, repeats=1, draws=session.size(2500, 500))
+    results = session.measure(f"reference:{job}", files, draws=session.size(2500, 500))
     for name, result in results.items():
         session.judge(
             f"{name}: worst mean, in Monte Carlo standard errors", result.extra["worst"], 4

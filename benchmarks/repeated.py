@@ -98,7 +98,7 @@ def many_fits(folder: Path, way: str, fits: int) -> Iterator[Any]:
 def leaks(session: Session) -> None:
     fits = session.size(200, 20)
     contenders = {way: {"way": way} for way in WAYS}
-    results = session.measure("repeated:many_fits", contenders, repeats=1, fits=fits)
+    results = session.measure("repeated:many_fits", contenders, fits=fits)
     for name, result in results.items():
         session.judge(f"{fits} fits, {name}: MiB a fit after the tenth", result.extra["mib"], 1)
 

@@ -196,7 +196,6 @@ def cohort_full(session: Session) -> None:
     (result,) = session.measure(
         "sampling:sample",
         {"full size": settings},
-        repeats=1,
         workload="cohort",
         where="disk",
         chain_method="parallel",
@@ -257,7 +256,6 @@ def reuse(session: Session) -> None:
             "ten batches": {"runs": 10, "new_data": False},
             "fifty fits": {"runs": session.size(50, 10), "new_data": True},
         },
-        repeats=1,
         people=session.size(40_000, 4_000),
     )
     for name, result in results.items():

@@ -126,7 +126,7 @@ def data(session: Session) -> None:
         "ours, jit_model_args": {"who": "ours", "passed": True, "jitted": True},
     }
     rows = session.size(2_500_000, 250_000)
-    for name, result in session.measure("speed:regression", contenders, 1, rows=rows).items():
+    for name, result in session.measure("speed:regression", contenders, rows=rows).items():
         what = f"a regression on 1 GB, JAX {result.extra['jax']}, {name}: net peak / data"
         session.judge(what, result.net / result.extra["data_mib"], None if name == "stock" else 1.3)
 

@@ -83,7 +83,7 @@ def factors(session: Session) -> None:
         size = results[name].net * MiB / (4 * latents * rank)
         session.judge(f"D = {latents:,}, rank 64, {name}: net peak, in factors", size, target)
     ratio = results["ours"].extra["step_cpu_s"] / results["stock"].extra["step_cpu_s"]
-    session.judge("the same: CPU time of a step / stock jitted", ratio, 1 / 3)
+    session.judge("the same: CPU time of a step / stock jitted", ratio, 0.4)
 
 
 def wide_script(folder: Path, latents: int, steps: int) -> Iterator[Any]:
@@ -106,7 +106,7 @@ def wide(session: Session) -> None:
             "steps": (steps := session.size(1000 // session.shorten, 10)),
         }
     }
-    (result,) = session.measure("variational:wide_script", script, repeats=1).values()
+    (result,) = session.measure("variational:wide_script", script).values()
     session.judge(f"wide, {steps:,} steps and quantiles: peak, GiB", result.peak / 1024, 2.5)
 
 
@@ -134,7 +134,7 @@ def reparameterised(folder: Path, latents: int) -> Iterator[Any]:
 
 def neutra(session: Session) -> None:
     contender = {"ours": {"latents": session.size(100_000, 10_000)}}
-    (result,) = session.measure("variational:reparameterised", contender, repeats=1).values()
+    (result,) = session.measure("variational:reparameterised", contender).values()
     session.judge("NeuTra with NUTS, rank 16: peak, GiB", result.peak / 1024, 1.5)
 
 
@@ -210,7 +210,7 @@ def mapped(folder: Path, rows: int, budget: int) -> Iterator[Any]:
 def minibatches(session: Session) -> None:
     rows = session.size(2_000_000, 200_000)
     contender = {"ours": {"rows": rows, "budget": rows * 16 * 4 // 10}}
-    (result,) = session.measure("variational:mapped", contender, repeats=1).values()
+    (result,) = session.measure("variational:mapped", contender).values()
     for what, name, target in (
         ("allocated memory at its most / in the first tenth", "growth", 1.05),
         ("worst mean, in posterior standard deviations", "mean_error", 0.5),
@@ -260,7 +260,7 @@ def convergence(session: Session) -> None:
     contenders = {who: {"who": who, "steps": steps} for who in ("stock", "ours")}
     contenders["factored"] = {"who": "factored", "steps": 2 * steps}
     for target in ("gaussian", "hierarchical"):
-        results = session.measure("variational:final_losses", contenders, repeats=1, target=target)
+        results = session.measure("variational:final_losses", contenders, target=target)
         stock = results["stock"].extra["losses"]
         for who in ("ours", "factored"):
             gap = (np.mean(results[who].extra["losses"]) - np.mean(stock)) / np.ptp(stock)

@@ -28,7 +28,7 @@ def test_each_job_finishes_and_the_table_is_made(tmp_path, monkeypatch):
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
     monkeypatch.setattr(Session, "_run", once_for_each_job)
     monkeypatch.setattr("benchmarks.harness.ThreadPoolExecutor", lambda _: ThreadPoolExecutor(1))
-    gpu.suite(session := Session(quick=False, repeats=1, scratch=tmp_path))
+    gpu.suite(session := Session(quick=False, scratch=tmp_path))
 
     assert session.quick and all(found[name]["finished"] for name in gpu_jobs.JOBS)
     rows = {row["what"]: row["value"] for row in session.rows}
