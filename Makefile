@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 WEED ?= $(abspath $(VENV))/seaweedfs/bin/weed
 export WEED
 
-.PHONY: demo test test-services test-patches test-all test-install lint s3 bench bench-quick gpu-check clean
+.PHONY: demo docs test test-services test-patches test-all test-install lint s3 bench bench-quick gpu-check clean
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/prevalence.py
@@ -49,8 +49,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: $(VENV)/.dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs docs/_build
+
 test-install:
-	PYTHON=$(PYTHON) bash tests/install.sh
+	PYTHON=$(PYTHON) bash tests/install.sh $(ARGS)
 
 bench: $(VENV)/.dask
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -66,7 +69,7 @@ gpu-check:
 	$(AT_HAND) -m benchmarks gpu --repeats 1 --no-plots $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(VENV)-* benchmarks/results
+	rm -rf $(VENV) $(VENV)-* benchmarks/results docs/_build
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.13 ...")'

@@ -66,18 +66,22 @@ class DrawArray(Reducible, NDArrayOperatorsMixin):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The draws' axis, or the chains' and the draws', and then the site's own."""
         return Lazy(self._source, self._merged).shape
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
     @property
     def itemsize(self) -> int:
+        """The bytes in one value."""
         return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
+        """The bytes that it would take in memory."""
         return self.size * self.itemsize
 
     def __len__(self) -> int:
@@ -123,7 +127,12 @@ class DrawArray(Reducible, NDArrayOperatorsMixin):
         return bool(self.to_numpy())
 
     def to_numpy(self) -> np.ndarray:
-        """Load every draw, as a read-only array."""
+        """Load every draw.
+
+        :return: a read-only array.
+        :raises MemoryError: if it exceeds the free memory. The budget does not apply.
+        :raises StoreError: if the store is damaged, or has been overwritten or moved.
+        """
         # One `jnp` call asks for the array several times.
         values = self._loaded() if self._loaded else None
         if values is None:
@@ -167,7 +176,10 @@ class DrawArray(Reducible, NDArrayOperatorsMixin):
         return self.__jax_array__().at
 
     def block_until_ready(self) -> "DrawArray":
-        """Stored draws are always ready."""
+        """Do nothing, as stored draws are always ready. It is for code that expects a JAX array.
+
+        :return: the array itself.
+        """
         return self
 
     def __getattr__(self, name: str) -> Any:
@@ -207,7 +219,16 @@ class DrawArray(Reducible, NDArrayOperatorsMixin):
     def astype(
         self, dtype: Any, order: Any = "K", casting: Any = "unsafe", *args: Any, **kwargs: Any
     ) -> Any:
-        """`np.ndarray.astype`. It is lazy under `lazy=True`."""
+        """Convert the values, as `np.ndarray.astype` does.
+
+        :param dtype: the dtype to convert to.
+        :param order: as in NumPy.
+        :param casting: as in NumPy.
+        :param args: NumPy's other arguments.
+        :param kwargs: NumPy's other keywords.
+        :return: another `DrawArray` under `lazy=True`, and otherwise a loaded array.
+        :raises MemoryError: if it has to be loaded, and cannot fit.
+        """
         cast = functools.partial(expressions.cast, dtype=dtype, casting=casting)
         if np.dtype(dtype).kind not in "OSU" and (new := self._deferred(cast, [self])) is not None:
             return new

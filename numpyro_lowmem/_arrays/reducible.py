@@ -32,10 +32,12 @@ class Reducible(abc.ABC):
 
     @property
     def dtype(self) -> np.dtype:
+        """The dtype that it is read as, which for a narrowed site is wider than the stored one."""
         return self._source.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     def sum(
@@ -46,7 +48,15 @@ class Reducible(abc.ABC):
         keepdims: bool = False,
         **kw: Any,
     ) -> Any:
-        """`np.sum`, block by block."""
+        """`np.sum`, block by block.
+
+        :param axis: an axis, a tuple of them, or `None` for all.
+        :param dtype: the result's. Sums are accumulated in at least float64 or 64-bit integers.
+        :param out: an array to put the result in.
+        :param keepdims: whether the reduced axes stay, with a length of 1.
+        :param kw: NumPy's other keywords, such as `where`. With any of them it loads the array.
+        :return: a NumPy array or scalar.
+        """
         if kw:
             return self._loaded_method("sum")(axis, dtype, out, keepdims=keepdims, **kw)
         result = dtype or np.zeros(1, self.dtype).sum().dtype
@@ -60,7 +70,15 @@ class Reducible(abc.ABC):
         keepdims: bool = False,
         **kw: Any,
     ) -> Any:
-        """`np.mean`, block by block."""
+        """`np.mean`, block by block.
+
+        :param axis: an axis, a tuple of them, or `None` for all.
+        :param dtype: the result's. Sums are accumulated in at least float64 or 64-bit integers.
+        :param out: an array to put the result in.
+        :param keepdims: whether the reduced axes stay, with a length of 1.
+        :param kw: NumPy's other keywords, such as `where`. With any of them it loads the array.
+        :return: a NumPy array or scalar.
+        """
         if kw:
             return self._loaded_method("mean")(axis, dtype, out, keepdims=keepdims, **kw)
         result = dtype or np.zeros(1, self.dtype).mean().dtype
@@ -75,7 +93,16 @@ class Reducible(abc.ABC):
         keepdims: bool = False,
         **kw: Any,
     ) -> Any:
-        """`np.var`, block by block."""
+        """`np.var`, block by block.
+
+        :param axis: an axis, a tuple of them, or `None` for all.
+        :param dtype: the result's. Sums are accumulated in at least float64 or 64-bit integers.
+        :param out: an array to put the result in.
+        :param ddof: what is taken from the count in the divisor.
+        :param keepdims: whether the reduced axes stay, with a length of 1.
+        :param kw: NumPy's other keywords, such as `where`. With any of them it loads the array.
+        :return: a NumPy array or scalar.
+        """
         ddof = kw.pop("correction", ddof)
         if kw:
             return self._loaded_method("var")(axis, dtype, out, ddof, keepdims=keepdims, **kw)
@@ -91,7 +118,16 @@ class Reducible(abc.ABC):
         keepdims: bool = False,
         **kw: Any,
     ) -> Any:
-        """`np.std`, block by block."""
+        """`np.std`, block by block.
+
+        :param axis: an axis, a tuple of them, or `None` for all.
+        :param dtype: the result's. Sums are accumulated in at least float64 or 64-bit integers.
+        :param out: an array to put the result in.
+        :param ddof: what is taken from the count in the divisor.
+        :param keepdims: whether the reduced axes stay, with a length of 1.
+        :param kw: NumPy's other keywords, such as `where`. With any of them it loads the array.
+        :return: a NumPy array or scalar.
+        """
         ddof = kw.pop("correction", ddof)
         if kw:
             return self._loaded_method("std")(axis, dtype, out, ddof, keepdims=keepdims, **kw)
@@ -99,25 +135,53 @@ class Reducible(abc.ABC):
         return self._reduce(reductions.variance, axis, result, out, keepdims, ddof, True)
 
     def min(self, axis: Axis = None, out: Any = None, keepdims: bool = False, **kw: Any) -> Any:
-        """`np.min`, block by block."""
+        """`np.min`, block by block.
+
+        :param axis: an axis, a tuple of them, or `None` for all.
+        :param out: an array to put the result in.
+        :param keepdims: whether the reduced axes stay, with a length of 1.
+        :param kw: NumPy's other keywords, such as `where`. With any of them it loads the array.
+        :return: a NumPy array or scalar.
+        """
         if kw:
             return self._loaded_method("min")(axis, out, keepdims=keepdims, **kw)
         return self._reduce(reductions.extreme, axis, self.dtype, out, keepdims, np.minimum)
 
     def max(self, axis: Axis = None, out: Any = None, keepdims: bool = False, **kw: Any) -> Any:
-        """`np.max`, block by block."""
+        """`np.max`, block by block.
+
+        :param axis: an axis, a tuple of them, or `None` for all.
+        :param out: an array to put the result in.
+        :param keepdims: whether the reduced axes stay, with a length of 1.
+        :param kw: NumPy's other keywords, such as `where`. With any of them it loads the array.
+        :return: a NumPy array or scalar.
+        """
         if kw:
             return self._loaded_method("max")(axis, out, keepdims=keepdims, **kw)
         return self._reduce(reductions.extreme, axis, self.dtype, out, keepdims, np.maximum)
 
     def any(self, axis: Axis = None, out: Any = None, keepdims: bool = False, **kw: Any) -> Any:
-        """`np.any`, block by block."""
+        """`np.any`, block by block.
+
+        :param axis: an axis, a tuple of them, or `None` for all.
+        :param out: an array to put the result in.
+        :param keepdims: whether the reduced axes stay, with a length of 1.
+        :param kw: NumPy's other keywords, such as `where`. With any of them it loads the array.
+        :return: a NumPy array or scalar.
+        """
         if kw:
             return self._loaded_method("any")(axis, out=out, keepdims=keepdims, **kw)
         return self._reduce(reductions.extreme, axis, bool, out, keepdims, np.logical_or)
 
     def all(self, axis: Axis = None, out: Any = None, keepdims: bool = False, **kw: Any) -> Any:
-        """`np.all`, block by block."""
+        """`np.all`, block by block.
+
+        :param axis: an axis, a tuple of them, or `None` for all.
+        :param out: an array to put the result in.
+        :param keepdims: whether the reduced axes stay, with a length of 1.
+        :param kw: NumPy's other keywords, such as `where`. With any of them it loads the array.
+        :return: a NumPy array or scalar.
+        """
         if kw:
             return self._loaded_method("all")(axis, out=out, keepdims=keepdims, **kw)
         return self._reduce(reductions.extreme, axis, bool, out, keepdims, np.logical_and)
@@ -132,7 +196,17 @@ class Reducible(abc.ABC):
         keepdims: bool = False,
         **kw: Any,
     ) -> Any:
-        """`np.quantile`, exact and within the budget. It may read the draws several times."""
+        """`np.quantile`, exact and within the budget. It may read the draws several times.
+
+        :param q: a probability, or several.
+        :param axis: an axis, a tuple of them, or `None` for all.
+        :param out: an array to put the result in.
+        :param overwrite_input: it has no effect, as the draws are read-only.
+        :param method: how to interpolate, as in NumPy.
+        :param keepdims: whether the reduced axes stay, with a length of 1.
+        :param kw: NumPy's other keywords, such as `where`. With any of them it loads the array.
+        :return: a NumPy array or scalar.
+        """
         if kw:
             return np.quantile(self._load(), q, axis, out, False, method, keepdims, **kw)  # type: ignore[call-overload]
         result = reductions.quantile_dtype(self.dtype, q, method)

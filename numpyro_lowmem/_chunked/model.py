@@ -38,9 +38,14 @@ def chunked(model: Model, rows: str | Iterable[str] = (), size: int | None = Non
     It has the signature, the sites and the log density of `model`, and goes wherever that does. A
     model in which one row depends on another is refused when it is first called.
 
-    :param rows: the names of the arguments whose first axis runs over the rows. Each is an array,
-        a dict or a tuple of arrays, or a table. Memory maps and TensorStore arrays are not loaded.
+    :param model: a NumPyro model whose rows are independent, given its latents.
+    :param rows: the names of the arguments whose first axis runs over the rows. Each is an array, a
+        dict or a tuple of arrays, or a table. Memory maps and TensorStore arrays are not loaded.
     :param size: the rows in a chunk. By default it follows from the shapes and the kind of device.
+    :return: a NumPyro model.
+    :raises ValueError: if `rows` does not name arguments of the model. The result raises it when it
+        is first called, if the rows are coupled.
+    :raises TypeError: if `model` is not a function.
     """
     return Chunked(model, rows, size)
 

@@ -49,6 +49,9 @@ class SampleCollector:
     :param if_exists: `"error"`, `"overwrite"`, or `"resume"` to append after what is committed.
     :param memory_budget: the most host memory to hold, in bytes or as text such as `"2GB"`.
     :param block_size: the most draws that are written at once.
+    :raises FileExistsError: if the store is there already and `if_exists` is `"error"`, or the path
+        holds something else.
+    :raises ResumeError: if the store to resume was not made by a collector.
     """
 
     _sink: Sink | None = None
@@ -98,6 +101,10 @@ class SampleCollector:
             structure, event shapes and dtypes of the first. It is copied, so its buffers may be
             reused or donated.
         :param chain: which chain the draws continue.
+        :raises ValueError: if the block is unlike the first, there is no such chain, or it would
+            exceed `num_draws`.
+        :raises RuntimeError: after `close`.
+        :raises StoreError: if the store cannot be written.
         """
         if self._closed:
             raise RuntimeError("This SampleCollector is closed. Make another to collect more.")
@@ -124,14 +131,20 @@ class SampleCollector:
             self._sink.report()
 
     def flush(self) -> None:
-        """Commit everything appended so far, and wait for that."""
+        """Commit everything appended so far, and wait for that.
+
+        :raises StoreError: if the store cannot be written.
+        """
         if self._sink is not None:
             with self._writing():
                 self._sink.flush()
             self._flushed_at = time.monotonic()
 
     def close(self) -> None:
-        """Commit everything, and release the store. The draws can still be read."""
+        """Commit everything, and release the store. The draws can still be read.
+
+        :raises StoreError: if the store cannot be written.
+        """
         self._closed = True
         if self._sink is not None:
             with self._writing():
@@ -148,15 +161,32 @@ class SampleCollector:
 
         Draws in memory, and stored sites of up to 32 MiB, are JAX arrays on the CPU. Larger
         stored sites are `DrawArray`s, and with `lazy` all are.
+
+        :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
+            put end to end.
+        :param lazy: make every site a `DrawArray` whose arithmetic loads nothing. By default, the
+            option.
+        :return: a pytree of draws.
+        :raises RuntimeError: before the first `append`.
         """
         return self._draws().tree(group_by_chain, lazy=lazy)
 
     def get_moments(self, group_by_chain: bool = False) -> dict[str, Moments]:
-        """The mean and variance of each site that is kept as `"moments"`."""
+        """The mean and variance of each site that is kept as `"moments"`.
+
+        :param group_by_chain: whether to give each chain's own. If not, they are pooled.
+        :return: the `Moments` of each such site, by name.
+        """
         return read_moments(self._draws().table, group_by_chain)
 
     def to_numpy(self, group_by_chain: bool = False) -> Any:
-        """The draws as NumPy arrays, or a `MemoryError` with their size if they cannot fit."""
+        """Load all the draws as NumPy arrays.
+
+        :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
+            put end to end.
+        :return: the arrays, by site.
+        :raises MemoryError: if they exceed the free memory. The budget does not apply.
+        """
         return to_numpy(self.get_samples(group_by_chain))
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -23,6 +23,7 @@ class Moments:
     """The mean and variance of a site whose draws were not kept, in float64."""
 
     mean: np.ndarray
+    """For each element of the site."""
     var: np.ndarray
     """As `np.var`, with `ddof=0`."""
     count: Any
@@ -30,6 +31,7 @@ class Moments:
 
     @property
     def std(self) -> np.ndarray:
+        """The square root of `var`."""
         return np.sqrt(self.var)
 
 

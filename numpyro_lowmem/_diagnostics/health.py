@@ -133,10 +133,14 @@ def examine(
 
     `show` is told how many more elements are done.
     """
-    ranks = RankStatistics(sites[0].chains, sites[0].draws) if sites else None
+    if not sites:
+        return
+    ranks, total = RankStatistics(sites[0].chains, sites[0].draws), sum(s.size for s in sites)
     for site in sites:
-        assert ranks is not None
-        health = SiteHealth(site, Tolerance.of(site.chains, site.size, len(sites)))
+        # Each site gets at least an equal share of the false alarms, so a scalar beside a large
+        # site keeps the usual limits.
+        comparisons = min(site.size * len(sites), total)
+        health = SiteHealth(site, Tolerance.of(site.chains, site.size, comparisons))
         screen = Screen(ranks, health.tolerance, ranks_all=site.size <= FEW)
         scratch = screen.scratch(site.source.dtype, site.chains, site.draws)
         for positions, found in sweep(site, screen, scratch, budget):

@@ -16,8 +16,10 @@ _stock_hpdi = diagnostics.hpdi
 def hpdi(x: Any, prob: float = 0.9, axis: int = 0) -> np.ndarray:
     """`numpyro.diagnostics.hpdi`, which reads a `DrawArray` within the memory budget.
 
+    :param x: the draws, as an array or a `DrawArray`.
     :param prob: the mass of the narrowest interval.
     :param axis: the axis of the draws. In the result it has the lower and the upper end.
+    :return: a NumPy array whose `axis` has a length of 2.
     """
     if not is_lazy(x):
         return _stock_hpdi(x, prob, axis)

@@ -33,19 +33,22 @@ def summary(
 
     An element that is constant, or has a NaN draw, gets NaN for each R-hat and ESS.
 
+    >>> import numpy as np
     >>> draws = {"mu": np.random.default_rng(0).normal(size=(4, 1000, 3))}
     >>> summary(draws)["mu"]["r_hat"].shape
     (3,)
 
     :param samples: a dict or other pytree of draws, in memory or stored; an `MCMC`; or a `Run`.
     :param prob: the mass of the highest-density interval.
-    :param group_by_chain: whether the draws are shaped (chain, draw, ...). If not, they are
-        shaped (draw, ...) and count as one chain.
+    :param group_by_chain: whether the draws are shaped (chain, draw, ...). If not, they are shaped
+        (draw, ...) and count as one chain.
     :param sites: names or patterns, such as `["mu", "beta_*"]`. By default, all.
     :param rank_normalized: add `r_hat_rank`, `ess_bulk` and `ess_tail`, as in ArviZ 1.x.
-    :param memory_budget: the most memory for tiles and scratch. The result is not counted, and
-        all draws of one element are held at once whatever the budget.
+    :param memory_budget: the most memory for tiles and scratch. The result is not counted, and all
+        draws of one element are held at once whatever the budget.
     :return: for each site, its statistics by name, each shaped like one draw.
+    :raises ValueError: if a site is unknown, or a chain has fewer than four draws.
+    :raises TypeError: if a site is not of real numbers.
     """
     samples = draws_of(samples, group_by_chain)
     summarizer = Summarizer(prob, rank_normalized, budget_for(samples, memory_budget))

@@ -36,10 +36,15 @@ def print_summary(
 ) -> None:
     """Print `summary` in NumPyro's layout, one site at a time.
 
+    :param samples: a dict or other pytree of draws, in memory or stored; an `MCMC`; or a `Run`.
+    :param prob: the mass of the highest-density interval.
+    :param group_by_chain: whether the draws are shaped (chain, draw, ...).
+    :param sites: names or patterns, such as `["mu", "beta_*"]`. By default, all.
+    :param rank_normalized: add the rank-normalised R-hat, and the bulk and tail ESS.
     :param max_rows: a site with more elements than this shows only its first ten, and then its
         worst R-hat and ESS. `None` prints every row.
-
-    The other arguments are those of `summary`.
+    :param memory_budget: the most host memory to hold, in bytes or as text such as `"2GB"`.
+    :raises ValueError: if a site is unknown, or a chain has fewer than four draws.
     """
     samples = draws_of(samples, group_by_chain)
     summarizer = Summarizer(prob, rank_normalized, budget_for(samples, memory_budget))

@@ -26,15 +26,14 @@ class Tolerance:
     """The factor by which chance can put an element's ESS below the median's."""
 
     @classmethod
-    def of(cls, chains: int, elements: int, sites: int) -> "Tolerance":
-        """For a site of `elements`. Each of the `sites` gets an equal share of the false alarms."""
-        r_hat = USUAL_R_HAT
-        if elements * sites > FEW:
-            # R-hat² − 1 is about the number of half chains over the ESS, times the chance factor.
-            excess = 2 / ESS_PER_CHAIN * _chance_factor(chains, elements * sites)
-            r_hat = math.ceil(1000 * math.sqrt(1 + excess)) / 1000
-        spread = _chance_factor(chains, elements * sites) if elements > FEW else 1.0
-        return cls(r_hat, ESS_PER_CHAIN * chains, spread)
+    def of(cls, chains: int, elements: int, comparisons: int) -> "Tolerance":
+        """For a site of `elements`, each of which is taken as one of so many `comparisons`."""
+        if comparisons <= FEW:
+            return cls(USUAL_R_HAT, ESS_PER_CHAIN * chains, 1.0)
+        chance = _chance_factor(chains, comparisons)
+        # R-hat² − 1 is about the number of half chains over the ESS, times the chance factor.
+        r_hat = math.ceil(1000 * math.sqrt(1 + 2 / ESS_PER_CHAIN * chance)) / 1000
+        return cls(r_hat, ESS_PER_CHAIN * chains, chance if elements > FEW else 1.0)
 
     def least_ess(self, median: float) -> float:
         """The ESS that each element needs, in a site with this median."""

@@ -62,10 +62,15 @@ class LowRankNUTS(_upstream.StockKernel):
         higher where it meets near divergences.
     :param max_tree_depth: a draw takes at most `2**max_tree_depth - 1` gradients.
     :param init_strategy: where a model's chains start, as for NumPyro's `NUTS`.
+    :raises ValueError: unless there is just one of `model` and `potential_fn`, or if a number is
+        out of its range.
+    :raises TypeError: if the model or `init_strategy` is not a function.
     """
 
     sample_field = "z"
+    """The field of the state that holds the position."""
     default_fields = ("z", "diverging")
+    """The fields that a run collects unasked."""
 
     def __init__(
         self,
@@ -103,6 +108,7 @@ class LowRankNUTS(_upstream.StockKernel):
 
     @property
     def model(self) -> Model | None:
+        """The model, or `None` with a `potential_fn`."""
         return self._model
 
     @property
@@ -118,7 +124,15 @@ class LowRankNUTS(_upstream.StockKernel):
         model_args: tuple[Any, ...] = (),
         model_kwargs: dict[str, Any] | None = None,
     ) -> LowRankState:
-        """The first state of a chain, or of a chain for each key. It is compiled, once for all."""
+        """The first state of a chain, or of a chain for each key. It is compiled, once for all.
+
+        :param rng_key: a key, or a batch of keys.
+        :param num_warmup: the steps in which the kernel is to adapt.
+        :param init_params: unconstrained values to start from. By default, `init_strategy`'s.
+        :param model_args: the model's arguments.
+        :param model_kwargs: the model's keywords.
+        :return: the state, which has the fields of NumPyro's `HMCState` that a run collects.
+        """
         call = Arguments(model_args, model_kwargs or {})
         return self._init_for(num_warmup, call)(rng_key, init_params)
 
@@ -148,7 +162,14 @@ class LowRankNUTS(_upstream.StockKernel):
         model_args: tuple[Any, ...] = (),
         model_kwargs: dict[str, Any] | None = None,
     ) -> LowRankState:
-        """The next state of a chain, or of a batch of chains."""
+        """The next state of a chain, or of a batch of chains.
+
+        :param state: from `init` or from the step before.
+        :param model_args: the model's arguments.
+        :param model_kwargs: the model's keywords.
+        :return: the next state.
+        :raises RuntimeError: before `init`.
+        """
         step = functools.partial(
             next_state,
             potential=self.get_potential_fn(model_args, model_kwargs),
@@ -162,7 +183,13 @@ class LowRankNUTS(_upstream.StockKernel):
     def get_potential_fn(
         self, model_args: tuple[Any, ...] = (), model_kwargs: dict[str, Any] | None = None
     ) -> TreePotential:
-        """The negative log density of the unconstrained latents."""
+        """The negative log density of the unconstrained latents.
+
+        :param model_args: the model's arguments.
+        :param model_kwargs: the model's keywords.
+        :return: a function of a dict of those latents.
+        :raises RuntimeError: before `init`.
+        """
         if self._potential_fn is not None:
             return self._potential_fn
         if self._potential_of is None:
@@ -172,7 +199,13 @@ class LowRankNUTS(_upstream.StockKernel):
     def postprocess_fn(
         self, model_args: tuple[Any, ...], model_kwargs: dict[str, Any] | None
     ) -> Callable[[PyTree], PyTree]:
-        """From a position to its sites. It replays the model, as a support may depend on them."""
+        """From a position to its sites. It replays the model, as a support may depend on them.
+
+        :param model_args: the model's arguments.
+        :param model_kwargs: the model's keywords.
+        :return: a function from unconstrained latents to constrained ones, with the deterministic
+            sites.
+        """
         if self._model is None:
             return identity
         return functools.partial(
@@ -180,7 +213,11 @@ class LowRankNUTS(_upstream.StockKernel):
         )
 
     def get_diagnostics_str(self, state: LowRankState) -> str:
-        """For stock's progress bar."""
+        """What stock's progress bar says of a step.
+
+        :param state: the state after it.
+        :return: one line.
+        """
         size, accepted = state.adapt_state.step_size, state.mean_accept_prob
         return f"step size {size:.2g}, {state.num_steps} steps, acceptance {accepted:.2f}"
 

@@ -24,23 +24,39 @@ class Progress:
     num_steps: tuple[int, ...]
     """The steps taken, those of warmup included."""
     total_steps: int
+    """The steps that each chain is to take."""
     num_draws: tuple[int, ...]
     """The draws that are committed."""
     total_draws: int
+    """The draws that each chain is to have."""
     divergences: tuple[int, ...]
-    """Among the draws."""
+    """How many of the draws ended in a divergence."""
     _posterior: Posterior = dataclasses.field(repr=False)
 
     def get_samples(self, group_by_chain: bool = False) -> Any:
-        """The draws so far, as `LowMemMCMC.get_samples` returns them."""
+        """The draws so far, as `LowMemMCMC.get_samples` returns them.
+
+        :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
+            put end to end.
+        :return: the draws that every chain has, by site.
+        """
         return self._posterior.get_samples(group_by_chain)
 
     def get_extra_fields(self, group_by_chain: bool = False) -> dict[str, Any]:
-        """The extra fields so far."""
+        """The extra fields so far.
+
+        :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
+            put end to end.
+        :return: the arrays, by the name of the field.
+        """
         return self._posterior.get_extra_fields(group_by_chain)
 
     def get_moments(self, group_by_chain: bool = False) -> dict[str, Moments]:
-        """The running moments so far."""
+        """The running moments so far.
+
+        :param group_by_chain: whether to give each chain's own. If not, they are pooled.
+        :return: the `Moments` of each such site, by name.
+        """
         return self._posterior.get_moments(group_by_chain)
 
 
@@ -102,6 +118,9 @@ def until_converged(
     :param rhat: the largest rank-normalised split R-hat to accept.
     :param ess: the smallest bulk and tail effective sample size to accept.
     :param sites: the sites to watch, as names or patterns. By default, every kept latent.
+    :return: a function to pass as `callback=` to `LowMemMCMC`.
+    :raises ValueError: unless `rhat` is above 1 and `ess` at least 0. `run` raises it for a site
+        that is not kept.
     """
     if not rhat > 1 or not ess >= 0:
         raise ValueError(f"until_converged needs rhat > 1 and ess >= 0, not {rhat} and {ess}.")

@@ -63,20 +63,36 @@ class LowMemMCMC(_upstream.StockMCMC):
     >>> mcmc.get_samples()["mu"].shape
     (100,)
 
-    It takes every stock argument, and these:
+    The arguments up to `jit_model_args` are stock's, and so are `last_state` and
+    `post_warmup_state`.
 
-    :param collect_fields: what to keep: a list that selects sites, such as `["z.mu"]`, or a dict
-        of rules, such as `{"z.a": "float16", "z.b": "moments", "z.c": False}`.
-    :param store: the path of a Zarr store to write. With `None`, draws stay in memory if they
-        fit the budget, and go to a temporary store otherwise.
+    :param sampler: any `MCMCKernel`, such as `NUTS(model)` or `LowRankNUTS(model)`.
+    :param num_warmup: the steps in which each chain adapts.
+    :param num_samples: the steps of each chain after those.
+    :param num_chains: the number of chains.
+    :param thinning: keep one draw in this many.
+    :param postprocess_fn: from an unconstrained position to its sites. By default, the kernel's.
+    :param chain_method: `"parallel"`, `"sequential"`, `"vectorized"` or a map such as `jax.vmap`.
+        With one CPU device, `"parallel"` uses threads.
+    :param progress_bar: whether to show bars. They cost no time, and change no draw.
+    :param progress_rate: the steps between updates of a bar.
+    :param jit_model_args: whether the model's arrays are arguments of the compiled loop, so that
+        new data of the same shape needs no compiling.
+    :param collect_fields: what to keep: a list that selects sites, such as `["z.mu"]`, or a dict of
+        rules, such as `{"z.a": "float16", "z.b": "moments", "z.c": False}`.
+    :param store: the path of a Zarr store to write. With `None`, draws stay in memory if they fit
+        the budget, and go to a temporary store otherwise.
     :param if_exists: `"error"`, `"resume"` or `"overwrite"`.
-    :param memory_budget: the most host memory for blocks, tiles and in-memory draws, in bytes or
-        as text such as `"2GB"`. By default, half of what is available.
-    :param block_size: the most draws in a block. By default, as many as make 16 to 32 MiB.
+    :param memory_budget: the most host memory for blocks, tiles and in-memory draws, in bytes or as
+        text such as `"2GB"`. By default, half of what is available.
+    :param block_size: the most draws in a block. By default, as many as make about 16 MiB.
     :param callback: called with a `Progress` after each block. A true result stops the run.
     :param executor: a `dask.distributed.Client` or a `concurrent.futures.Executor`, whose workers
         run the chains and write them to the store.
     :param keep_observed: put the observed sites' data into the store too, which may be private.
+    :raises ValueError: if a rule, the budget or the path is not valid, or an executor cannot run
+        these chains.
+    :raises TypeError: if `callback` is not a function.
     """
 
     timing: Timing | None = None
@@ -173,7 +189,18 @@ class LowMemMCMC(_upstream.StockMCMC):
         init_params: PyTree = None,
         **kwargs: Any,
     ) -> None:
-        """Adapt the kernel, and set `post_warmup_state`. See `numpyro.infer.MCMC.warmup`."""
+        """Adapt the kernel, and set `post_warmup_state`, from which `run` then goes on.
+
+        It raises what `run` does.
+
+        :param rng_key: a key from `jax.random.key`.
+        :param args: the model's arguments.
+        :param extra_fields: more fields of the kernel's state to collect, such as `"num_steps"`.
+        :param collect_warmup: whether to keep the draws of the warmup.
+        :param init_params: unconstrained values to start from, with a first axis for several
+            chains.
+        :param kwargs: the model's keywords.
+        """
         super().warmup(
             rng_key,
             *args,
@@ -193,7 +220,23 @@ class LowMemMCMC(_upstream.StockMCMC):
         init_params: PyTree = None,
         **kwargs: Any,
     ) -> None:
-        """Sample, a block at a time. See `numpyro.infer.MCMC.run`."""
+        """Sample, a block at a time. Whatever is refused is refused before the first step.
+
+        :param rng_key: a key from `jax.random.key`.
+        :param args: the model's arguments.
+        :param extra_fields: more fields of the kernel's state to collect, such as `"num_steps"`.
+        :param init_params: unconstrained values to start from, with a first axis for several
+            chains.
+        :param kwargs: the model's keywords.
+        :raises ValueError: if a name in `collect_fields` or `extra_fields` is unknown, or the
+            budget is too small for one draw.
+        :raises MemoryError: if one step cannot fit. It names the cause and the remedy.
+        :raises FileExistsError: if the store is there already and `if_exists` is `"error"`, or the
+            path holds something else.
+        :raises ResumeError: if the store to resume holds a different call.
+        :raises StoreError: if the store cannot be written.
+        :raises WorkerError: if an executor's workers keep failing.
+        """
         if _upstream.is_tracing():
             self._refuse_tracing()
             self._publish(None, None)
@@ -244,6 +287,13 @@ class LowMemMCMC(_upstream.StockMCMC):
         """What `run` will need with these arguments, which are those of `run` without the key.
 
         It compiles a step, but makes none of its large arrays and leaves this object as it was.
+
+        :param args: the model's arguments.
+        :param extra_fields: more fields of the kernel's state to collect, such as `"num_steps"`.
+        :param init_params: unconstrained values to start from, with a first axis for several
+            chains.
+        :param kwargs: the model's keywords.
+        :return: a `Forecast`. What would not fit is among its `problems`, and is not raised.
         """
         call, key = Arguments(args, kwargs), jax.random.key(0)
         require_model_arguments(getattr(self.sampler, "model", None), call)
@@ -258,30 +308,56 @@ class LowMemMCMC(_upstream.StockMCMC):
         Sites of up to 32 MiB are JAX arrays on the CPU. Larger ones are `DrawArray`s if they are
         stored, or if JAX's default device is an accelerator.
 
+        :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
+            put end to end.
         :param lazy: make every site a `DrawArray` whose arithmetic loads nothing. By default, the
             option.
+        :return: the draws, by site.
+        :raises RuntimeError: before the first `run`.
         """
         if self._posterior is None:
             return super().get_samples(group_by_chain)
         return self._posterior.get_samples(group_by_chain, lazy)
 
     def get_extra_fields(self, group_by_chain: bool = False) -> dict[str, Any]:
-        """The collected fields of the kernel's state, by name."""
+        """The collected fields of the kernel's state.
+
+        :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
+            put end to end.
+        :return: the arrays, by the name of the field.
+        :raises RuntimeError: before the first `run`.
+        """
         if self._posterior is None:
             return super().get_extra_fields(group_by_chain)
         return self._posterior.get_extra_fields(group_by_chain)
 
     def get_moments(self, group_by_chain: bool = False) -> dict[str, Moments]:
-        """The mean and variance of each site that is kept as `"moments"`."""
+        """The mean and variance of each site that is kept as `"moments"`.
+
+        :param group_by_chain: whether to give each chain's own. If not, they are pooled.
+        :return: the `Moments` of each such site, by name.
+        :raises RuntimeError: before the first `run`.
+        """
         return self._results("get_moments").get_moments(group_by_chain)
 
     def to_numpy(self, group_by_chain: bool = False) -> Any:
-        """The draws as NumPy arrays, or a `MemoryError` with their size if they cannot fit."""
+        """Load all the draws as NumPy arrays.
+
+        :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
+            put end to end.
+        :return: the arrays, by site.
+        :raises MemoryError: if they exceed the free memory. The budget does not apply.
+        :raises RuntimeError: before the first `run`.
+        """
         with layered(Options(check_memory=current_options().over(self._options).check_memory)):
             return self._results("to_numpy").to_numpy(group_by_chain)
 
     def to_run(self) -> Run:
-        """The latest call's draws as a `Run`, to select from, map, join or save."""
+        """The latest call's draws, to select from, map, join, save or report on.
+
+        :return: a `Run` that has the model and its data.
+        :raises RuntimeError: before the first `run`.
+        """
         posterior = self._results("to_run")
         table = posterior.draws.table
         if not isinstance(table, DiskTable) or table.temporary is not None:
@@ -305,6 +381,10 @@ class LowMemMCMC(_upstream.StockMCMC):
         :param chunks: as in xarray. `"auto"` gives Dask arrays that compute within the budget.
         :param groups: more dicts of draws, such as `posterior_predictive=`. Predictions in the
             run's own store are included without asking.
+        :return: the tree. Nothing is read until a variable is used.
+        :raises ImportError: without the `arviz` extra, or with `chunks` the `dask` extra.
+        :raises ValueError: if `coords` or `dims` do not fit the sites.
+        :raises RuntimeError: before the first `run`.
         """
         posterior = self._results("to_datatree")
         return to_datatree(posterior, coords, dims, log_likelihood, groups, chunks)
@@ -320,10 +400,14 @@ class LowMemMCMC(_upstream.StockMCMC):
     ) -> None:
         """Print stock's table, computed within the budget.
 
-        :param sites: names or patterns, of deterministic sites too.
+        :param prob: the mass of the highest-density interval.
+        :param exclude_deterministic: leave the deterministic sites out, unless `sites` names them.
+        :param sites: names or patterns, such as `["mu", "beta_*"]`.
         :param rank_normalized: add the rank-normalised R-hat, and the bulk and tail ESS.
-        :param max_rows: a site with more elements shows its first rows and its worst R-hat and
-            ESS. `None` prints every row.
+        :param max_rows: a site with more elements shows its first rows and its worst R-hat and ESS.
+            `None` prints every row.
+        :raises ValueError: if a site is unknown, or a chain has fewer than four draws.
+        :raises RuntimeError: before the first `run`.
         """
         if self._posterior is None and _upstream.holds_stock_draws(self):
             super().print_summary(prob, exclude_deterministic)

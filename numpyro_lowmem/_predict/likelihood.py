@@ -31,8 +31,18 @@ def log_likelihood(
 ) -> dict[str, Any]:
     """`numpyro.infer.log_likelihood` with the same results, computed a batch at a time.
 
-    `posterior_samples` may hold `DrawArray`s, or be a `Run`. Results that exceed the budget go to
-    a temporary store. Keywords go to the model, so the budget and the device come from `options`.
+    Keywords go to the model, so the budget and the device come from `options`.
+
+    :param model: a NumPyro model.
+    :param posterior_samples: a dict of arrays or `DrawArray`s, or a `Run`.
+    :param args: the model's arguments, with the observations.
+    :param parallel: whether the draws of a batch are computed at once, by `vmap`.
+    :param batch_ndims: how many leading axes of the draws run over draws.
+    :param kwargs: the model's keywords.
+    :return: an array for each observed site. Results that exceed the budget go to a temporary
+        store, and come as `DrawArray`s.
+    :raises ValueError: if the run did not keep a latent that is needed.
+    :raises MemoryError: if one step cannot fit. It names the cause and the remedy.
     """
     arrays = as_dict(posterior_samples, group_by_chain=batch_ndims == 2)
     samples = Samples.of(arrays, batch_ndims)

@@ -57,11 +57,22 @@ def loo(
     For a `chunked` model the tiles are rows, so each observation is computed once.
     Discrete latents that the sampler enumerated are summed out.
 
+    :param model: the model that was fitted.
     :param samples: draws grouped by chain, a `Run`, or an `MCMC`.
+    :param model_args: the model's arguments.
+    :param model_kwargs: the model's keywords.
     :param params: the fitted values of the model's `numpyro.param` sites.
     :param site: the observed site, if the model has several.
     :param reff: the relative efficiency, which sets the tails' length. By default, the ESS of the
         mean over the number of draws, averaged over the elements of the latents; 1 for one chain.
+    :param memory_budget: the most host memory to hold, in bytes or as text such as `"2GB"`.
+    :param device: where to compute. By default, where the data is.
+    :param store: the run's own store, to keep the result in for its report. It replaces an earlier
+        one of the same site.
+    :return: a `Loo`. A Pareto k that is too high gives a warning.
+    :raises ValueError: if the draws are not grouped by chain, the site is not clear, or `store` is
+        given and it, the model or the data is not the run's.
+    :raises StoreError: if `store` cannot be written, as while it is being sampled into.
     """
     arrays = as_dict(samples, group_by_chain=True)
     origin = origin_of(arrays.values())

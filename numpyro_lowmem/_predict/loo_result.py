@@ -19,19 +19,26 @@ class Loo:
     """A PSIS-LOO estimate. The arrays have the shape of the site's log-likelihood."""
 
     site: str
+    """The observed site."""
     elpd: float
     """The expected log predictive density, summed over the observations."""
     se: float
+    """The standard error of `elpd`."""
     p: float
     """The effective number of parameters."""
     elpd_i: np.ndarray
+    """Each observation's share of `elpd`."""
     pareto_k: np.ndarray
-    """NaN where no tail could be fitted, as for a constant log-likelihood."""
+    """For each observation, how heavy the tail of its weights is. It is NaN where no tail could be
+    fitted, as for a constant log-likelihood."""
     good_k: float
     """The largest Pareto k that can be trusted with this many draws."""
     reff: float
+    """The relative efficiency of the draws."""
     n_samples: int
+    """The number of draws, of all chains."""
     dims: tuple[str, ...]
+    """The names of the arrays' axes."""
 
     @classmethod
     def of(
@@ -43,6 +50,10 @@ class Loo:
         n_samples: int,
         reff: float,
     ) -> "Loo":
+        """Gather the results of each tile of observations.
+
+        :meta private:
+        """
         if not math.prod(shape):
             raise ValueError(f"The site {site!r} has no observations.")
         elpd, k, p, done = np.empty(shape), np.empty(shape), 0.0, 0
@@ -63,6 +74,7 @@ class Loo:
         return bool((self.pareto_k > self.good_k).any())
 
     def warn_if_unreliable(self) -> None:
+        """Give again the warnings that `loo` gave of a high or a missing Pareto k."""
         total = self.pareto_k.size
         if self.warning:
             warn(
@@ -83,7 +95,11 @@ class Loo:
             )
 
     def to_arviz(self) -> Any:
-        """The `ELPDData` of the installed ArviZ, which `az.compare` takes."""
+        """The estimate in ArviZ's form.
+
+        :return: the `ELPDData` of the installed ArviZ, which `az.compare` takes.
+        :raises ImportError: without the `arviz` extra.
+        """
         arviz, xarray = require_extra("arviz"), require_extra("xarray")
         coords = {
             dim: np.arange(size) for dim, size in zip(self.dims, self.elpd_i.shape, strict=True)

@@ -59,11 +59,25 @@ class BatchedPredictive(Predictive):
     >>> BatchedPredictive(model, num_samples=100, batch_size=32)(jax.random.key(0))["y"].shape
     (100, 3)
 
-    It takes every stock argument, with `posterior_samples` as arrays, `DrawArray`s or a `Run`.
-    `collect_fields` (with site names), `store`, `if_exists` and `memory_budget` are as in
-    `LowMemMCMC`, and `store` may be the run's own.
+    The arguments up to `exclude_deterministic` are stock's.
 
+    :param model: a NumPyro model.
+    :param posterior_samples: a dict of arrays or `DrawArray`s, a `Run` or a `LowMemMCMC`. Only the
+        sites that the model needs are read.
+    :param guide: a guide to draw the latents from.
+    :param params: the fitted params of the guide and the model.
+    :param num_samples: how many draws to make, where there are no `posterior_samples`.
+    :param return_sites: the sites to return. By default, those that the draws do not have.
+    :param infer_discrete: whether to draw enumerated latents from their posterior.
+    :param parallel: whether the draws of a batch are computed at once, by `vmap`.
+    :param batch_ndims: how many leading axes of `posterior_samples` run over draws.
+    :param condition_deterministic: whether deterministic sites take their values from the draws.
+    :param exclude_deterministic: its opposite, under the name that NumPyro 0.21 has.
     :param batch_size: the most draws in a batch. By default, what the budget and the device allow.
+    :param collect_fields: what to keep, as in `LowMemMCMC` but with plain site names.
+    :param store: a new path, or the run's own store, to which the predictions are then added.
+    :param if_exists: `"error"`, `"resume"` or `"overwrite"`.
+    :param memory_budget: the most host memory to hold, in bytes or as text such as `"2GB"`.
     :param device: where to compute. By default, where the data and the params are. Results always
         come back to the host.
     :param group: the name of the predictions in a store. By default `"posterior_predictive"`, or
@@ -73,6 +87,7 @@ class BatchedPredictive(Predictive):
     :param progress_bar: whether work that takes more than a few seconds shows a bar.
     :param executor: a `dask.distributed.Client` or a `concurrent.futures.Executor`, whose workers
         compute ranges of draws and write them to the store.
+    :raises ValueError: if a rule, the budget or the group's name is not valid.
     """
 
     timing: Timing | None = None
@@ -153,7 +168,20 @@ class BatchedPredictive(Predictive):
         return self._path
 
     def __call__(self, rng_key: PRNGKey, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Predict. The result is as from `LowMemMCMC.get_samples`, with stock's shapes."""
+        """Predict.
+
+        :param rng_key: a key from `jax.random.key`.
+        :param args: the model's arguments. Leave out the observations that are to be predicted.
+        :param kwargs: the model's keywords.
+        :return: a dict as from `LowMemMCMC.get_samples`, with stock's shapes.
+        :raises ValueError: if a site is unknown, or the run did not keep a latent that is needed.
+        :raises MemoryError: if one step cannot fit. It names the cause and the remedy.
+        :raises FileExistsError: if the store is there already and `if_exists` is `"error"`, or the
+            path holds something else.
+        :raises ResumeError: if the store to resume holds a different call.
+        :raises StoreError: if the store cannot be written.
+        :raises WorkerError: if an executor's workers keep failing.
+        """
         if _upstream.is_tracing() or _upstream.runs_eagerly():
             return self._as_stock(rng_key, args, kwargs)
         samples = self._samples()
@@ -171,6 +199,10 @@ class BatchedPredictive(Predictive):
         """What a call will need with these arguments, which are its own without the key.
 
         It compiles a batch, but computes none and leaves the store alone.
+
+        :param args: the model's arguments.
+        :param kwargs: the model's keywords.
+        :return: a `Forecast`. What would not fit is among its `problems`, and is not raised.
         """
         require_model_arguments(self.model, Arguments(args, kwargs))
         samples = self._samples()
@@ -180,7 +212,12 @@ class BatchedPredictive(Predictive):
             return forecast(prediction, job, output_of, self._programs, exact)
 
     def get_moments(self, group_by_chain: bool = False) -> dict[str, Moments]:
-        """The mean and variance of each site that the latest call kept as `"moments"`."""
+        """The mean and variance of each site that the latest call kept as `"moments"`.
+
+        :param group_by_chain: whether to give each chain's own. If not, they are pooled.
+        :return: the `Moments` of each such site, by name.
+        :raises RuntimeError: before the first call.
+        """
         if self._gathered is None:
             raise RuntimeError('Call the predictive first, with a site kept as "moments".')
         return read_moments(self._gathered.draws.table, group_by_chain)

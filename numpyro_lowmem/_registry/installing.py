@@ -64,10 +64,20 @@ def install(
     ...     numpyro.infer.MCMC.__name__
     'LowMemMCMC'
 
-    Calling it again only adds settings. They are those of `options`, and lie beneath its blocks.
+    Calling it again only adds settings. They lie beneath those of any `options` block.
 
+    :param memory_budget: as in `options`.
+    :param device: as in `options`.
+    :param store_dir: as in `options`.
+    :param jit_updates: as in `options`.
+    :param lazy: as in `options`.
+    :param store: as in `options`.
+    :param if_exists: as in `options`.
+    :param check_memory: as in `options`.
     :param packages: modules of your own that have imported the stock names already. Libraries in
         site-packages, and whatever is imported later, need no mention.
+    :return: a context manager that undoes this call. Without `with`, it lasts.
+    :raises ValueError: if a setting is not valid.
     """
     settings = checked_options(
         memory_budget=memory_budget,
@@ -101,6 +111,11 @@ def register(stock: Any, drop_in: Any = None) -> Any:
 
     It then appears in `numpyro_lowmem.infer`, and in NumPyro under `install`. Without `drop_in`
     this is a decorator. `register(stock, stock)` removes the entry.
+
+    :param stock: one of NumPyro's classes or functions.
+    :param drop_in: a subclass of that class, or a function.
+    :return: `drop_in`, or else the decorator.
+    :raises TypeError: if `stock` is not NumPyro's, or `drop_in` cannot stand for it.
     """
     table.require_stock(table.stock_for(stock))
     if drop_in is None:

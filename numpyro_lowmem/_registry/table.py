@@ -28,7 +28,7 @@ _table: dict[Any, Any] = {
 }
 
 registry = MappingProxyType(_table)
-"""A read-only view of the table. `register` adds to it."""
+"""A read-only mapping from each of NumPyro's objects to its drop-in. `register` adds to it."""
 
 
 def drop_in_for(value: Any) -> Any:

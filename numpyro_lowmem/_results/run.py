@@ -73,7 +73,11 @@ class Run:
         )
 
     def refresh(self) -> Self:
-        """Take in what has been committed since. Arrays that were handed out do not change."""
+        """Take in what has been committed since. Arrays that were handed out do not change.
+
+        :return: the run itself.
+        :raises StoreError: if the store is damaged, or has been overwritten or moved.
+        """
         if self._location is not None:
             budget, call = self._posterior.draws.budget, self._posterior.call
             self._posterior = _read(self._location, self._asked, budget, call)
@@ -86,6 +90,7 @@ class Run:
 
     @property
     def num_chains(self) -> int:
+        """The number of chains."""
         return self._table.layout.num_chains
 
     @property
@@ -111,7 +116,7 @@ class Run:
 
     @property
     def timing(self) -> Timing | None:
-        """Where the time went in the latest call that wrote to its store, and was not killed."""
+        """The `Timing` of the latest call that wrote to its store and was not killed, or `None`."""
         return self._posterior.timing
 
     @property
@@ -124,7 +129,7 @@ class Run:
 
     @property
     def groups(self) -> dict[str, "Run"]:
-        """What else the store holds beside these draws, such as `"warmup"`."""
+        """A `Run` for each other table in the store, by name, such as `"posterior_predictive"`."""
         if self._location is None:
             return {}
         names = Catalog.require(self._location).tables
@@ -139,6 +144,10 @@ class Run:
         :param sites: names or patterns, such as `["mu", "beta_*"]` or `"~big"`.
         :param chains: an index, a slice, or a list of indices.
         :param draws: the same, within each chain: `slice(None, None, 10)` thins.
+        :return: a `Run` with those draws and their extra fields, and without the store's other
+            groups.
+        :raises ValueError: if a site is unknown, nothing is selected, or a chain is named twice.
+        :raises IndexError: if a chain or a draw is out of range.
         """
         return Run(select(self._posterior, sites, chains, draws))
 
@@ -153,15 +162,29 @@ class Run:
         """Compute a function of each draw, a batch at a time.
 
         :param fn: from a dict of one draw's sites to a dict of arrays. It is compiled by JAX.
-
-        `collect_fields`, with the names of the results, `store` and `if_exists` are as in
-        `LowMemMCMC`.
+        :param collect_fields: what to keep, as in `LowMemMCMC` but with the names of the results.
+        :param store: a path for the results. Without one they stay in memory if they fit.
+        :param if_exists: `"error"`, `"resume"` or `"overwrite"`.
+        :return: a `Run` of the results, with the same chains and draws.
+        :raises TypeError: if `fn` cannot be traced, or does not return a dict of arrays.
+        :raises FileExistsError: if the store is there already and `if_exists` is `"error"`, or the
+            path holds something else.
+        :raises ResumeError: if the store to resume holds a different call.
+        :raises StoreError: if the store cannot be written.
         """
         target = Target(None if store is None else Location(store), if_exists)
         return Run(map_run(self._posterior, fn, collect_fields, target), target.root)
 
     def save(self, path: StorePath, if_exists: Literal["error", "overwrite"] = "error") -> None:
-        """Write a copy within the budget: a store, or a netCDF file if the name ends in `.nc`."""
+        """Write a copy within the budget: a store, or a netCDF file if the name ends in `.nc`.
+
+        :param path: where to write it.
+        :param if_exists: `"error"` or `"overwrite"`.
+        :raises FileExistsError: if the path is taken.
+        :raises ValueError: if the run is a fit or is read from that path, or if netCDF needs a
+            recomputed site and the model was not given.
+        :raises ImportError: for netCDF, without the `arviz` extra.
+        """
         if if_exists not in ("error", "overwrite"):
             raise ValueError(f'if_exists must be "error" or "overwrite", not {if_exists!r}.')
         if isinstance(path, str | os.PathLike) and os.fspath(path).lower().endswith(".nc"):
@@ -170,26 +193,54 @@ class Run:
             save_store(self._posterior, Target(Location(path), if_exists))
 
     def get_samples(self, group_by_chain: bool = False, lazy: bool | None = None) -> Any:
-        """The draws, as `LowMemMCMC.get_samples` returns them."""
+        """The draws, as `LowMemMCMC.get_samples` returns them.
+
+        :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
+            put end to end.
+        :param lazy: make every site a `DrawArray` whose arithmetic loads nothing. By default, the
+            option.
+        :return: the draws that every chain has, by site.
+        :raises StoreError: if the store is damaged, or has been overwritten or moved.
+        """
         return self._posterior.get_samples(group_by_chain, lazy)
 
     def get_extra_fields(self, group_by_chain: bool = False) -> dict[str, Any]:
-        """The collected fields of the kernel's state, by name."""
+        """The collected fields of the kernel's state.
+
+        :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
+            put end to end.
+        :return: the arrays, by the name of the field.
+        """
         return self._posterior.get_extra_fields(group_by_chain)
 
     def get_moments(self, group_by_chain: bool = False) -> dict[str, Moments]:
-        """The mean and variance of each site that is kept as `"moments"`, at the latest commit."""
+        """The mean and variance of each site that is kept as `"moments"`, at the latest commit.
+
+        :param group_by_chain: whether to give each chain's own. If not, they are pooled.
+        :return: the `Moments` of each such site, by name.
+        """
         return self._posterior.get_moments(group_by_chain)
 
     def get_params(self) -> dict[str, Any]:
-        """The params of the fit in this store, as `fit` would return them at its latest commit."""
+        """The params of the fit in this store, as `fit` would return them at its latest commit.
+
+        :return: the constrained params, by name.
+        :raises ValueError: if the store has no fit, or one that release 0.1.0 wrote. Resume that to
+            get them.
+        """
         tables = [] if self._location is None else Catalog.require(self._location).tables
         if self._location is None or "fit" not in tables:
             raise ValueError(f"{self!r} has no params. A store of LowMemSVI.fit has them.")
         return read_params(DiskTable(self._location, "fit"))
 
     def to_numpy(self, group_by_chain: bool = False) -> Any:
-        """The draws as NumPy arrays, or a `MemoryError` with their size if they cannot fit."""
+        """Load all the draws as NumPy arrays.
+
+        :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
+            put end to end.
+        :return: the arrays, by site.
+        :raises MemoryError: if they exceed the free memory. The budget does not apply.
+        """
         return self._posterior.to_numpy(group_by_chain)
 
     def to_datatree(
@@ -201,7 +252,20 @@ class Run:
         chunks: Any = None,
         **groups: Mapping[str, Any],
     ) -> Any:
-        """As `LowMemMCMC.to_datatree`. The observed data is included if the model was given."""
+        """The run as a lazy `xarray.DataTree` in ArviZ's schema.
+
+        It has the observed data if the store has it, or if the model was given.
+
+        :param coords: labels, by dimension.
+        :param dims: the names of a site's axes. By default, those of its plates.
+        :param log_likelihood: `True` for a group that is computed as it is read, or its draws.
+        :param chunks: as in xarray. `"auto"` gives Dask arrays that compute within the budget.
+        :param groups: more dicts of draws, such as `posterior_predictive=`. Predictions in the
+            run's own store are included without asking.
+        :return: the tree. Nothing is read until a variable is used.
+        :raises ImportError: without the `arviz` extra, or with `chunks` the `dask` extra.
+        :raises ValueError: if `coords` or `dims` do not fit the sites.
+        """
         return to_datatree(self._posterior, coords, dims, log_likelihood, groups, chunks)
 
     def print_summary(
@@ -213,7 +277,16 @@ class Run:
         rank_normalized: bool = False,
         max_rows: int | None = 1000,
     ) -> None:
-        """Print the table of `LowMemMCMC.print_summary`."""
+        """Print stock's table, computed within the budget.
+
+        :param prob: the mass of the highest-density interval.
+        :param exclude_deterministic: leave the deterministic sites out, unless `sites` names them.
+        :param sites: names or patterns, such as `["mu", "beta_*"]`.
+        :param rank_normalized: add the rank-normalised R-hat, and the bulk and tail ESS.
+        :param max_rows: a site with more elements shows its first rows and its worst R-hat and ESS.
+            `None` prints every row.
+        :raises ValueError: if a site is unknown, or a chain has fewer than four draws.
+        """
         self._posterior.print_summary(prob, exclude_deterministic, rank_normalized, max_rows, sites)
 
     def summary_frame(
@@ -224,7 +297,16 @@ class Run:
         exclude_deterministic: bool = False,
         rank_normalized: bool = False,
     ) -> Any:
-        """`summary` as a pandas `DataFrame`, with a row for each element, such as `"beta[0]"`."""
+        """The statistics of `summary` as a table.
+
+        :param sites: names or patterns, such as `["mu", "beta_*"]`.
+        :param prob: the mass of the highest-density interval.
+        :param exclude_deterministic: leave the deterministic sites out, unless `sites` names them.
+        :param rank_normalized: add the rank-normalised R-hat, and the bulk and tail ESS.
+        :return: a pandas `DataFrame` with a row for each element, such as `"beta[0]"`.
+        :raises ValueError: if a site is unknown, or a chain has fewer than four draws.
+        :raises ImportError: without pandas, which comes with the `arviz` extra.
+        """
         chosen = self._posterior.summarised(sites, exclude_deterministic)
         if self._posterior.unread and sites is None and not exclude_deterministic:
             say(f"{listing(self._posterior.unread)} is left out: give open_run the model for it.")
@@ -328,7 +410,13 @@ def open_run(
         one line says if there are more.
     :param model: with its arguments, for sites kept as `"recompute"` and for the observed data in
         `to_datatree`. They are checked to be the run's.
+    :param model_args: the model's arguments.
+    :param model_kwargs: the model's keywords.
     :param memory_budget: the most host memory for reductions and summaries of its draws.
+    :return: a `Run` of the draws that are committed by now.
+    :raises FileNotFoundError: if there is no store, or it has committed nothing yet.
+    :raises ValueError: if there is no such segment, or the model or its data is not the run's.
+    :raises StoreError: if the store is damaged, or of a newer format.
     """
     store = Location(path)
     location = _choose_segment(store, segment)
@@ -360,6 +448,9 @@ def concat(runs: Iterable[Run], dim: Literal["chain", "draw"] = "chain") -> Run:
 
     :param runs: `Run`s with the same sites. A `LowMemMCMC` stands for its `to_run()`.
     :param dim: `"chain"` for more chains, or `"draw"` for chains that go on, as in `Run.segments`.
+    :return: a `Run` that reads from them all.
+    :raises ValueError: if their sites or lengths differ, or they have a chain in common.
+    :raises TypeError: if `runs` is not a list of runs.
     """
     given = list(runs) if isinstance(runs, Iterable) else []
     given = [run.to_run() if hasattr(run, "to_run") else run for run in given]

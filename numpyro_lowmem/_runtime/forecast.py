@@ -37,35 +37,48 @@ class Forecast:
     """What a call will need, in bytes beyond what the process holds. Print it for a table."""
 
     sites: dict[str, SiteForecast]
+    """For each site, or each param with its optimiser's state: its `shape`, `dtype`, `kept_as`,
+    `nbytes` and `stock_nbytes`."""
     held_bytes: int
     """Blocks, queues and in-memory draws: what `memory_budget` caps."""
     step_bytes: int
-    """The host's share of the model's step: states, temporaries and a copy of the data."""
+    """The host's share of the model's step: states, temporaries and a copy of data in NumPy."""
     compile_bytes: int
+    """An allowance for XLA that grows with the size of the program, fitted on Linux."""
     device_bytes: int
     """The peak on the device, or on each of several. On the CPU it is a part of `peak_bytes`."""
     disk_bytes: int
+    """The size of the store. Where integer or boolean sites are compressed, it is the most."""
     stock_peak_bytes: int
+    """A rougher figure for stock NumPyro: twice the draws, or all of a prediction at once."""
     where: str
     """Where the results go."""
     problems: tuple[str, ...] = ()
     """Why the call cannot finish here, each with its remedy."""
     notes: tuple[str, ...] = ()
+    """Advice that is no reason to refuse."""
     collect_fields: dict[str, Any] | None = None
+    """The rules under which the draws would fit, or stay in memory, if that is needed."""
     memory_budget: int | None = None
+    """Likewise, the budget in bytes."""
     rank: int | None = None
-    """Where something does not fit, these three are what would, if they can help."""
+    """Likewise, the rank of a low-rank guide."""
 
     @property
     def peak_bytes(self) -> int:
-        """The peak on the host."""
+        """The peak on the host: `held_bytes`, `step_bytes` and `compile_bytes` together."""
         return self.held_bytes + self.step_bytes + self.compile_bytes
 
     @property
     def fits(self) -> bool:
+        """Whether this machine has the memory and the disk."""
         return not self.problems
 
     def with_problems(self, problems: tuple[str, ...]) -> "Forecast":
+        """A copy with more problems.
+
+        :meta private:
+        """
         return dataclasses.replace(self, problems=self.problems + problems)
 
     def __str__(self) -> str:

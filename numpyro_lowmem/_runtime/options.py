@@ -131,6 +131,8 @@ def options(
         the order of the calls. It may be a URL or a kvstore spec.
     :param if_exists: `"error"`, `"resume"` or `"overwrite"`, for those stores alone.
     :param check_memory: whether to refuse what seems not to fit the memory, as by default.
+    :return: a context manager.
+    :raises ValueError: if a setting is not valid.
     """
     layer = checked_options(
         memory_budget=memory_budget,

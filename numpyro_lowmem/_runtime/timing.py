@@ -22,18 +22,23 @@ class Timing:
     """
 
     total: float
+    """From the start of the call to its end."""
     setup: float
     """Initialising, tracing the model, and opening the store."""
     compiling: float
+    """Compiling the loop."""
     sampling: float
     """In the compiled function: warmup and draws, steps of SVI, or predictions."""
     waiting_on_store: float
+    """Waiting for a write or a read. If this is large, the disk is the limit."""
     callback: float
+    """In your callback."""
     steps: int
     """Iterations of all chains, steps of SVI, or draws predicted, in this call."""
     gradients: int | None
-    """`None` where the kernel does not count them."""
+    """How many were computed, or `None` where the kernel does not count them."""
     device: str
+    """Where it ran, such as `"cpu:0"`."""
     workers: int
     """How many chains or batches ran at the same time."""
 
@@ -45,10 +50,12 @@ class Timing:
 
     @property
     def steps_per_second(self) -> float:
+        """Per second of `sampling`."""
         return self.steps / self.sampling if self.sampling else 0.0
 
     @property
     def gradients_per_second(self) -> float | None:
+        """Per second of `sampling`, or `None` where the kernel does not count them."""
         if self.gradients is None:
             return None
         return self.gradients / self.sampling if self.sampling else 0.0

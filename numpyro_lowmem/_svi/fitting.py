@@ -31,16 +31,22 @@ class FitProgress:
     """Where a fit stands. It is valid only during the callback."""
 
     step: int
+    """The steps taken so far."""
     total_steps: int
+    """The `num_steps` of the fit."""
     losses: np.ndarray
     """One for each step so far."""
     smoothed_loss: float
+    """The exponential moving average of the losses."""
     best_step: int
     """The step at which the smoothed loss was lowest."""
     _params: Callable[[], Any] = dataclasses.field(repr=False)
 
     def get_params(self) -> dict[str, Any]:
-        """A copy of the current params, which may be kept."""
+        """The current params.
+
+        :return: a copy, which may be kept.
+        """
         return self._params()
 
 

@@ -42,8 +42,13 @@ class AutoLowRank(BatchedSampling, _upstream.GuideHooks, AutoLowRankMultivariate
     >>> svi.run(jax.random.key(0), 10, progress_bar=False).params["auto_cov_factor"].shape
     (100, 3)
 
+    :param model: a NumPyro model.
+    :param prefix: what the names of its params begin with.
+    :param init_loc_fn: where its mean starts, such as `init_to_median`.
+    :param init_scale: the standard deviation that it starts with.
     :param rank: with `None`, stock's √D while one factor is at most 256 MiB, and beyond that the
         largest rank that is. An explicit rank is never changed, but refused if it cannot fit.
+    :raises ValueError: when it is first called, if a latent is inside a subsampled plate.
     """
 
     _chosen_rank: int | None = None
@@ -70,8 +75,11 @@ class AutoLowRank(BatchedSampling, _upstream.GuideHooks, AutoLowRankMultivariate
         """The largest rank, up to `dim`, whose fit stays within a budget.
 
         :param dim: the number of latents.
+        :param memory_budget: the most host memory to hold, in bytes or as text such as `"2GB"`.
         :param factors: how many arrays of D × rank are held. With `LowMemSVI.run`, 3 for Adam and 1
             for `factored_adam`; twice that in a loop over `update`.
+        :return: the rank.
+        :raises ValueError: if not even a rank of 1 fits.
         """
         nbytes, itemsize = parse_bytes(memory_budget), jnp.result_type(float).itemsize
         rank = ranks.largest_rank(whole_number(dim, "dim"), nbytes, itemsize, factors)
@@ -84,7 +92,13 @@ class AutoLowRank(BatchedSampling, _upstream.GuideHooks, AutoLowRankMultivariate
         return min(rank, dim)
 
     def get_posterior(self, params: Mapping[str, Any]) -> ScaledLowRankNormal:
-        """The Gaussian over the unconstrained latents."""
+        """The Gaussian over the unconstrained latents.
+
+        :param params: the fitted params, such as `result.params`.
+        :return: a distribution with `loc`, `scale` and `factor`. Stock's `cov_factor` and dense
+            matrices are computed only if you ask for them.
+        :raises ValueError: if the shapes of the params do not agree.
+        """
         return ScaledLowRankNormal(*(params[name] for name in self._names()))
 
     def get_transform(self, params: Mapping[str, Any]) -> LowRankAffine:
@@ -92,12 +106,20 @@ class AutoLowRank(BatchedSampling, _upstream.GuideHooks, AutoLowRankMultivariate
 
         It uses the symmetric square root where stock uses Cholesky's. So under `NeuTraReparam`
         the draws differ from stock's, while their distribution does not.
+
+        :param params: the fitted params, such as `result.params`.
+        :return: a NumPyro transform.
         """
         posterior = self.get_posterior(params)
         return LowRankAffine(posterior.loc, posterior.factor, posterior.scale)
 
     def quantiles(self, params: Mapping[str, Any], quantiles: Any) -> dict[str, Any]:
-        """The marginal quantiles of each latent."""
+        """The marginal quantiles of each latent.
+
+        :param params: the fitted params, such as `result.params`.
+        :param quantiles: probabilities, such as `[0.05, 0.5, 0.95]`.
+        :return: an array for each latent, whose first axis runs over the quantiles.
+        """
         posterior = self.get_posterior(params)
         marginal = Normal(posterior.loc, jnp.sqrt(posterior.variance))
         latent = marginal.icdf(jnp.asarray(quantiles)[..., None])

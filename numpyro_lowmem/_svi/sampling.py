@@ -43,6 +43,13 @@ class BatchedSampling:
 
         Beyond 32 MiB they are made in batches, and come back as from `LowMemMCMC.get_samples`: on
         the host, or in a temporary store.
+
+        :param rng_key: a key from `jax.random.key`.
+        :param params: the fitted params, such as `result.params`.
+        :param args: the model's arguments.
+        :param sample_shape: the leading axes of the result, such as `(1000,)`.
+        :param kwargs: the model's keywords.
+        :return: the draws, by site.
         """
         sample, count = self._sampler(params, args, kwargs), int(np.prod(sample_shape))
         is_small = count <= 1 or count * _draw_bytes(self.prototype_trace or {}) <= _ONE_BATCH_BYTES

@@ -66,6 +66,12 @@ class LowMemSVI(SVI):
 
     Keywords go to the model, so the device and `jit_updates` come from `options`. A state that
     you hold always stays valid.
+
+    :param model: a NumPyro model.
+    :param guide: a guide with the model's arguments.
+    :param optim: an optimiser of NumPyro or optax, such as `factored_adam`.
+    :param loss: an ELBO, such as `Trace_ELBO()`.
+    :param static_kwargs: keywords that the model and the guide get at every step.
     """
 
     last_good_state: SVIState | None = None
@@ -81,7 +87,15 @@ class LowMemSVI(SVI):
         self._forget_programs()
 
     def init(self, rng_key: PRNGKey, *args: Any, init_params: PyTree = None, **kwargs: Any) -> Any:
-        """The first state. See `numpyro.infer.SVI.init`."""
+        """The first state, for a loop over `update`.
+
+        :param rng_key: a key from `jax.random.key`.
+        :param args: the model's arguments.
+        :param init_params: values that take the place of the params' initial ones.
+        :param kwargs: the model's keywords.
+        :return: an `SVIState`.
+        :raises MemoryError: if one step cannot fit. It names the cause and the remedy.
+        """
         if _upstream.is_tracing():
             return super().init(rng_key, *args, init_params=init_params, **kwargs)
         call = Arguments(args, kwargs)
@@ -96,7 +110,14 @@ class LowMemSVI(SVI):
         forward_mode_differentiation: bool = False,
         **kwargs: Any,
     ) -> tuple[Any, Any]:
-        """One step, compiled. See `numpyro.infer.SVI.update`."""
+        """Take one step. It is traced at every call, and compiled when the trace has changed.
+
+        :param svi_state: from `init` or from the step before. It stays valid.
+        :param args: the model's arguments.
+        :param forward_mode_differentiation: whether to differentiate in forward mode.
+        :param kwargs: the model's keywords.
+        :return: the new state, and the loss.
+        """
         asked = StepCall("update", forward_mode_differentiation, Arguments(args, kwargs))
         state, loss = self._step(asked, svi_state)
         if not _upstream.is_tracing():
@@ -110,12 +131,25 @@ class LowMemSVI(SVI):
         forward_mode_differentiation: bool = False,
         **kwargs: Any,
     ) -> tuple[Any, Any]:
-        """One step, compiled, that is skipped if it is not finite. See `SVI.stable_update`."""
+        """`update`, but a step whose loss or params are not finite is skipped.
+
+        :param svi_state: from `init` or from the step before. It stays valid.
+        :param args: the model's arguments.
+        :param forward_mode_differentiation: whether to differentiate in forward mode.
+        :param kwargs: the model's keywords.
+        :return: the new state and the loss, or else the old params and NaN.
+        """
         asked = StepCall("stable_update", forward_mode_differentiation, Arguments(args, kwargs))
         return self._step(asked, svi_state)
 
     def evaluate(self, svi_state: SVIState, *args: Any, **kwargs: Any) -> Any:
-        """The loss at a state, compiled. See `numpyro.infer.SVI.evaluate`."""
+        """The loss at a state, with no step taken.
+
+        :param svi_state: from `init` or from the step before. It stays valid.
+        :param args: the model's arguments.
+        :param kwargs: the model's keywords.
+        :return: the loss.
+        """
         return self._step(StepCall("evaluate", False, Arguments(args, kwargs)), svi_state)[1]
 
     def run(
@@ -130,7 +164,20 @@ class LowMemSVI(SVI):
         init_params: PyTree = None,
         **kwargs: Any,
     ) -> SVIRunResult:
-        """Take `num_steps` steps, many to a compiled call. See `numpyro.infer.SVI.run`."""
+        """Take `num_steps` steps, many to a compiled call.
+
+        :param rng_key: a key from `jax.random.key`.
+        :param num_steps: the number of steps.
+        :param args: the model's arguments.
+        :param progress_bar: whether to show a bar. It costs no time.
+        :param stable_update: whether steps that are not finite are skipped.
+        :param forward_mode_differentiation: whether to differentiate in forward mode.
+        :param init_state: a state to go on from, in place of `init`'s.
+        :param init_params: values that take the place of the params' initial ones.
+        :param kwargs: the model's keywords.
+        :return: stock's `SVIRunResult`, with `params`, `state` and `losses`.
+        :raises MemoryError: if one step cannot fit. It names the cause and the remedy.
+        """
         if _upstream.is_tracing() or _upstream.runs_eagerly() or num_steps < 1:
             return super().run(
                 rng_key,
@@ -222,6 +269,10 @@ class LowMemSVI(SVI):
     ) -> FitResult:
         """`run`, with minibatches, the best params, early stopping and resume.
 
+        :param rng_key: a key from `jax.random.key`.
+        :param num_steps: the most steps. A larger number extends a stored fit.
+        :param model_args: the model's arguments.
+        :param model_kwargs: the model's keywords.
         :param batches: a dict of arrays, which are passed by keyword, or a tuple, passed after
             `model_args`. They may be memory maps or TensorStore arrays. Or a data frame, an Arrow
             table, a structured array or Parquet files, whose columns fill the arguments of their
@@ -236,9 +287,22 @@ class LowMemSVI(SVI):
         :param patience: stop after this many steps without a lower smoothed loss.
         :param callback: called with a `FitProgress` every `callback_every` steps. A true result
             stops the fit.
+        :param callback_every: the steps between calls of `callback`.
         :param store: a path at which to commit the losses and the state.
         :param if_exists: `"error"`, `"resume"` or `"overwrite"`.
         :param device: where to compute. By default, where the data is.
+        :param init_params: values that take the place of the params' initial ones.
+        :param stable_update: whether steps that are not finite are skipped. If not, the first ends
+            the fit.
+        :param progress_bar: whether to show a bar.
+        :return: a `FitResult`.
+        :raises ValueError: if the batches do not suit the model, or it is called under `jit` or
+            `vmap`.
+        :raises MemoryError: if one step cannot fit. It names the cause and the remedy.
+        :raises FileExistsError: if the store is there already and `if_exists` is `"error"`, or the
+            path holds something else.
+        :raises ResumeError: if the store to resume holds a different call.
+        :raises StoreError: if the store cannot be written.
         """
         if _upstream.is_tracing():
             raise ValueError("`fit` cannot run under jit or vmap. Use `run` there.")
@@ -308,6 +372,10 @@ class LowMemSVI(SVI):
         """What `run` will need with these arguments of the model. For `fit`, give one batch.
 
         It compiles a step, but makes no large array, and leaves the guide as it was.
+
+        :param args: the model's arguments.
+        :param kwargs: the model's keywords.
+        :return: a `Forecast`. What would not fit is among its `problems`, and is not raised.
         """
         call = Arguments(args, kwargs)
         require_model_arguments(self.model, Arguments(args, kwargs | self.static_kwargs))
@@ -316,7 +384,11 @@ class LowMemSVI(SVI):
 
     @staticmethod
     def to_host(result: Any) -> Any:
-        """A result, a state or params, with every array copied to the host."""
+        """Copy results off an accelerator.
+
+        :param result: the result of a fit, a state or params.
+        :return: the same, with every array on the host.
+        """
         return jax.tree.map(on_host, result)
 
     def __getstate__(self) -> dict[str, Any]:

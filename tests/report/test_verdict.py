@@ -47,7 +47,7 @@ def test_one_bad_element_in_100_000_is_named_and_without_it_there_is_no_alarm(ve
     report = verdict({"x": x})
     assert report.converged is False
     text = found(report, "The chains disagree").text
-    assert "x (1 of 100,000 elements)" in text and "at x[54321]" in text
+    assert "1 of the 100,000 elements of x" in text and "at x[54321]" in text
 
 
 def rare_events():
@@ -132,7 +132,9 @@ def test_each_way_that_one_element_goes_wrong_is_named(spoil, verdict):
     spoil(x[:, :, 31, 7])
     report = verdict({"x": x, "mu": independent(draws=500, seed=1)})
     faults = [finding.text for finding in report.findings if finding.level == "fault"]
-    assert faults and all("x[31,7]" in t and "x (1 of 2,000 elements)" in t for t in faults), report
+    assert faults and all("x[31,7]" in t and "1 of the 2,000 elements of x" in t for t in faults), (
+        report
+    )
 
 
 @pytest.mark.parametrize("chains", [2, 4])

@@ -10,7 +10,7 @@ from ..._collect.choosing import Sites
 from ..._runtime.extras import require_extra
 from ..posterior import Posterior
 from ..standing import Standing
-from .findings import Report
+from .findings import Report, conclude
 from .inspection import Inspection
 from .page import OPENING
 
@@ -38,7 +38,7 @@ def write_report(
         raise type(error)(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
     try:
         findings = list(run.findings())
-        report = Report.of(path, findings, run.undecided, so_far=not standing.is_complete)
+        report = conclude(path, findings, run.undecided, so_far=not standing.is_complete)
         draft.write_text(page(run, report), encoding="utf-8")
         draft.replace(real)
     finally:

@@ -168,13 +168,11 @@ class Convergence:
         return dict(sorted(found.items()))
 
     def _shares(self, sites: Sequence[SiteHealth], count: Callable[[SiteHealth], int]) -> str:
-        return phrase(
-            [
-                short(health.site.name)
-                + f" ({count(health):,} of {health.site.size:,} elements)" * (health.site.size > 1)
-                for health in sites
-            ]
-        )
+        def share(health: SiteHealth) -> str:
+            name, size = short(health.site.name), health.site.size
+            return f"{count(health):,} of the {size:,} elements of {name}" if size > 1 else name
+
+        return phrase(list(map(share, sites)))
 
     def _worst(
         self, sites: Sequence[SiteHealth], measure: Callable[[WorstElement], float]

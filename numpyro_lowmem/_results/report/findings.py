@@ -18,9 +18,9 @@ class Finding:
     """One thing that a report has found."""
 
     level: Level
-    """A "fault" means that the run has not converged. A "caution" and a "note" do not."""
+    """`"fault"`, which means that the run has not converged; or `"caution"`, or `"note"`."""
     title: str
-    """A few words, such as "Divergences"."""
+    """A few words, such as `"Divergences"`."""
     text: str
     """What was seen, and where."""
     remedy: str = ""
@@ -46,20 +46,6 @@ class Report:
     findings: tuple[Finding, ...]
     """The reasons, the gravest first."""
 
-    @classmethod
-    def of(
-        cls, path: Path, findings: Sequence[Finding], undecided: str | None, so_far: bool
-    ) -> "Report":
-        """`undecided` is the headline if no fault decides, where nothing could be checked."""
-        ranked = tuple(sorted(findings, key=lambda finding: _ORDER.index(finding.level)))
-        levels, when = [finding.level for finding in ranked], " so far" * so_far
-        if "fault" in levels:
-            return cls(path, False, f"Not converged{when}", ranked)
-        if undecided is not None:
-            return cls(path, None, undecided, ranked)
-        cautions = ("", ", with a caution", ", with cautions")[min(levels.count("caution"), 2)]
-        return cls(path, True, f"Converged{when}{cautions}", ranked)
-
     def __str__(self) -> str:
         return "\n".join(self._lines())
 
@@ -69,6 +55,20 @@ class Report:
         yield f"{self.headline}."
         yield from (f"- {finding}" for finding in self.findings)
         yield f"The report is in {plain(self.path)}."
+
+
+def conclude(
+    path: Path, findings: Sequence[Finding], undecided: str | None, so_far: bool
+) -> Report:
+    """`undecided` is the headline where nothing could be checked, unless a fault decides."""
+    ranked = tuple(sorted(findings, key=lambda finding: _ORDER.index(finding.level)))
+    levels, when = [finding.level for finding in ranked], " so far" * so_far
+    if "fault" in levels:
+        return Report(path, False, f"Not converged{when}", ranked)
+    if undecided is not None:
+        return Report(path, None, undecided, ranked)
+    cautions = ("", ", with a caution", ", with cautions")[min(levels.count("caution"), 2)]
+    return Report(path, True, f"Converged{when}{cautions}", ranked)
 
 
 def phrase(parts: Sequence[str], most: int = 4) -> str:

@@ -144,10 +144,12 @@ class Inspection:
             yield self._too_short()
         if wrong := flaws.in_words(self.posterior.info.get(flaws.KEY)):
             yield Finding("fault", "Wrong draws", f"Here {wrong}")
+        if self.record is not None:  # they are the likely cause of what follows
+            yield from self.record.faults()
         if self.healths:
             yield from Convergence(self.healths, self.naming).findings()
         if self.record is not None:
-            yield from self.record.findings(self.posterior.draws.count)
+            yield from self.record.remarks(self.posterior.draws.count)
             yield from self._left_out()
         for check in self.paretos:
             yield from check.findings(self.naming)

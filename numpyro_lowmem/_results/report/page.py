@@ -62,7 +62,7 @@ def picture(png: bytes, description: str, caption: str | None = None) -> Element
 
 def small_histogram(counts: np.ndarray, limit: float, description: str) -> Element:
     """One that fits a table's row, on a log scale, with a line at `limit` bins from the left."""
-    heights = np.ceil(4 + 16 * np.log(np.maximum(counts, 1)) / np.log(max(counts.max(), 2)))
+    heights = np.ceil(20 * np.log1p(3 * counts) / np.log1p(3 * max(counts.max(), 1)))
     bars = "".join(f"M{at} 20v-{heights[at]:.0f}h1V20" for at in np.flatnonzero(counts))
     return tag(
         "svg",

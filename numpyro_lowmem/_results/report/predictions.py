@@ -20,7 +20,7 @@ from .naming import Naming, short
 
 REPLICATES = 30
 K_EDGES = np.linspace(-0.5, 1.5, 41)
-_BINS = 40
+_MOST_BINS = 40
 _TILE_VALUES = 2**20
 _WORST_K = 5
 
@@ -163,11 +163,12 @@ class Checks:
             is_whole = is_whole and bool((values == values.round()).all())
         if low > high:
             return None
+        bins = min(4 + math.isqrt(math.prod(data.shape)), _MOST_BINS)
         if is_whole and high - low < 2**40:
-            width = math.ceil((high - low + 1) / _BINS)
+            width = math.ceil((high - low + 1) / bins)
             return low - 0.5 + width * np.arange(math.ceil((high - low + 1) / width) + 1)
-        margin = (high - low) / _BINS or 0.5
-        return np.linspace(low - margin, high + margin, _BINS + 1)
+        margin = (high - low) / bins or 0.5
+        return np.linspace(low - margin, high + margin, bins + 1)
 
     def _has_other_data(self, group: str) -> bool:
         given = self._tables[group].info.get("fingerprint", {}).get("arguments")

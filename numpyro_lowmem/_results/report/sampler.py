@@ -66,7 +66,7 @@ class SamplerRecord:
             return None
         return (self.fields["num_steps"] >= 2 ** min(self.max_tree_depth, 30) - 1).mean(axis=1)
 
-    def findings(self, draws: int) -> Iterator[Finding]:
+    def faults(self) -> Iterator[Finding]:
         if self.divergences is not None and (total := int(self.divergences.sum())):
             where = [f"{n:,} in chain {chain}" for chain, n in enumerate(self.divergences) if n]
             yield Finding(
@@ -78,6 +78,8 @@ class SamplerRecord:
                 "hierarchical effects non-centred (LocScaleReparam), and tighten vague priors on "
                 "scales.",
             )
+
+    def remarks(self, draws: int) -> Iterator[Finding]:
         if (full := self.full_trees) is not None and full.mean() > _MOST_FULL_TREES:
             yield Finding(
                 "caution",
