@@ -10,23 +10,28 @@ from pathlib import Path
 
 import numpyro
 import pytest
+import xarray
 
 import numpyro_lowmem
 from numpyro_lowmem._cli import main
+from tools import tutorial
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
     ROOT / "README.md",
     *sorted((ROOT / "docs").glob("*.md")),
+    *sorted((ROOT / "docs/api").glob("*.md")),
     ROOT / "docs/upstream/README.md",
 ]
+TUTORIAL = ROOT / "docs/tutorial.md"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_snippets_run_in_order_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, scope = page.read_text(), {}
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+    snippets = [] if page == TUTORIAL else re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL)
+    for language, code in snippets:
         if language == "python":
             exec(compile(code, page.name, "exec"), scope)
         for command in re.findall(r"^\$ numpyro-lowmem (.*)", code, re.MULTILINE):
@@ -43,6 +48,24 @@ def test_a_pages_snippets_run_in_order_and_its_links_lead_somewhere(page, tmp_pa
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.filterwarnings("ignore:Pareto k", "ignore::UserWarning:arviz")
+def test_the_tutorial_runs_and_finds_what_it_says(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    scope = tutorial.run(districts=100)
+    printed = capfd.readouterr().out
+    assert printed.index("Not converged.\n- Too few draws") < printed.index("\nConverged.\n")
+    assert scope["with_trend"].elpd > scope["without"].elpd + 20
+    assert (
+        ((scope["low"] < scope["true_rate"]) & (scope["true_rate"] < scope["high"])).mean() >= 0.8
+    )
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "Predictive checks" in page and "Pareto k" in page and "log_rate[D000" in page
+    assert len((tmp_path / "districts.csv").read_text().splitlines()) == 101
+    with xarray.open_datatree(tmp_path / "draws.nc") as tree:
+        assert tree.posterior["log_rate"].shape == (4, 100, 100) and "cases" in tree.observed_data
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -53,6 +76,7 @@ def test_a_pages_snippets_run_in_order_and_its_links_lead_somewhere(page, tmp_pa
         "AutoLowRank",
         "LowMemSVI",
         "install",
+        "summary",
     ],
 )
 def test_a_docstrings_example_runs(name):

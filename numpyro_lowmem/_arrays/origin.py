@@ -28,6 +28,8 @@ class Origin:
     data: list[str] | None = None
     """Digests of the arrays that the model was given."""
     table_id: str | None = None
+    part_of: str | None = None
+    """For a selection, the id of the table that it is from."""
 
 
 _origins: dict[int, tuple[weakref.ref[Any], Origin, str]] = {}

@@ -159,8 +159,8 @@ class SampleCollector:
     def get_samples(self, group_by_chain: bool = False, lazy: bool | None = None) -> Any:
         """The draws that every chain has, in the blocks' structure.
 
-        Draws in memory, and stored sites of up to 32 MiB, are JAX arrays on the CPU. Larger
-        stored sites are `DrawArray`s, and with `lazy` all are.
+        Draws in memory, and stored sites of up to 32 MiB, are JAX arrays on the CPU. A larger
+        stored site is a `DrawArray`.
 
         :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
             put end to end.

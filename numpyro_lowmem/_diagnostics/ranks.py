@@ -42,10 +42,7 @@ class RankStatistics:
         del scores
         r_hat, ess_bulk = bulk.r_hat(), bulk.arviz_ess()
         del bulk
-        folded = np.abs(split - middle(ordered)[:, None, None])
-        # Draws that take two values can fold onto one, whose R-hat is NaN and says nothing.
-        r_hat = np.fmax(r_hat, Mixing(self._normal_scores(folded)[0]).r_hat())
-        del folded
+        r_hat = self._with_folded(r_hat, split, ordered)
 
         if split.size != values.size:  # the quantiles count the middle draws too
             ordered = np.sort(values.reshape(len(values), -1), axis=1)
@@ -57,6 +54,20 @@ class RankStatistics:
         found = zip(RANK_COLUMNS, (r_hat, ess_bulk, np.minimum(low, high)), strict=True)
         columns = {name: np.where(varies, column, np.nan) for name, column in found}
         return columns | {"constant": ordered[:, 0] == ordered[:, -1]}
+
+    def r_hat(self, values: np.ndarray) -> np.ndarray:
+        """`r_hat_rank` alone, for elements that vary. It takes a fraction of the time."""
+        split = halves(as_numbers(values))
+        scores, ordered = self._normal_scores(split)
+        bulk = Mixing(scores).r_hat()
+        del scores
+        return self._with_folded(bulk, split, ordered)
+
+    def _with_folded(self, bulk: np.ndarray, split: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+        """The worse of `bulk` and the R-hat of the distances from the median."""
+        folded = np.abs(split - middle(ordered)[:, None, None])
+        # Draws that take two values can fold onto one, whose R-hat is NaN and says nothing.
+        return np.fmax(bulk, Mixing(self._normal_scores(folded)[0]).r_hat())
 
     def _normal_scores(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The normal quantile of each draw's rank, and each element's draws in order."""

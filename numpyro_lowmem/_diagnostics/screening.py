@@ -13,8 +13,9 @@ from .ranks import RankStatistics, rank_scratch
 from .sweep import Columns
 from .tolerance import Tolerance
 
-# The stand-in is not exact, so a suspect is one that comes this near to the limit.
-_SUSPECT = 0.8
+# The stand-in is not exact, so a suspect is one that comes this near to the limit, and shows
+# this many times the excess that NumPyro's R-hat does.
+_SUSPECT, _NEWS = 0.8, 2
 _SAMPLE = 128
 # A half chain is still if its variance is this share of the others', and they change this often.
 # Without the second, a rare event that one chain has not yet seen would count.
@@ -41,6 +42,12 @@ class Screen:
 
     def __call__(self, values: np.ndarray) -> Columns:
         values = as_numbers(values)
+        distinct, places = np.unique(_first_copies(values), return_inverse=True)
+        if 2 * len(distinct) > len(values):
+            return self._screen(values)
+        return {name: column[places] for name, column in self._screen(values[distinct]).items()}
+
+    def _screen(self, values: np.ndarray) -> Columns:
         lows, highs = values.min(axis=2), values.max(axis=2)
         low, high = lows.min(axis=1), highs.max(axis=1)
         is_constant, is_finite = low == high, np.isfinite(low) & np.isfinite(high)
@@ -56,8 +63,17 @@ class Screen:
         place, spread = _bounded_moments(split, high.astype(float) - low)
         excess = np.fmax(_excess(*place), _excess(*spread))
         limit = self._tolerance.r_hat
-        is_suspect = (excess > _SUSPECT * (limit**2 - 1)) & (r_hat <= limit)
-        self._take_in_ranks(values, varies & (is_suspect | self._ranks_all), r_hat, ess)
+        is_suspect = excess > np.fmax(_SUSPECT * (limit**2 - 1), _NEWS * (r_hat**2 - 1))
+        # Ranks are not spent on an element that has failed already.
+        is_suspect &= (r_hat <= limit) & (ess >= self._tolerance.least_ess(self._tolerance.ess))
+        if self._ranks_all:
+            ranks = self._ranks(values)
+            r_hat = np.where(varies, np.fmax(r_hat, ranks["r_hat_rank"]), np.nan)
+            ess = np.where(
+                varies, np.fmin(ess, np.fmin(ranks["ess_bulk"], ranks["ess_tail"])), np.nan
+            )
+        else:
+            self._look_closer(values, np.flatnonzero(varies & is_suspect), r_hat)
         return {
             "r_hat": r_hat,
             "ess": ess,
@@ -68,15 +84,24 @@ class Screen:
             "is_apart": _chains_apart(*place, r_hat > max(_APART_R_HAT, limit)),
         }
 
-    def _take_in_ranks(
-        self, values: np.ndarray, chosen: np.ndarray, r_hat: np.ndarray, ess: np.ndarray
-    ) -> None:
-        rows = np.flatnonzero(chosen)
-        at_once = len(values) if self._ranks_all else max(len(values) // 4, 1)
+    def _look_closer(self, values: np.ndarray, rows: np.ndarray, r_hat: np.ndarray) -> None:
+        """Ranks need more scratch, so they take a part of the elements at a time."""
+        at_once = max(len(values) // 4, 1)
         for some in (rows[start : start + at_once] for start in range(0, len(rows), at_once)):
-            found = self._ranks(values[some])
-            r_hat[some] = np.fmax(r_hat[some], found["r_hat_rank"])
-            ess[some] = np.fmin(ess[some], np.fmin(found["ess_bulk"], found["ess_tail"]))
+            r_hat[some] = np.fmax(r_hat[some], self._ranks.r_hat(values[some]))
+
+
+def _first_copies(values: np.ndarray) -> np.ndarray:
+    """For each element, itself or an earlier one with the same draws.
+
+    A deterministic site often repeats a few values, as a group's effect does for each of its rows.
+    """
+    _, first, kind = np.unique(values[:, 0, 0], return_index=True, return_inverse=True)
+    copies = first[kind]
+    rows = np.flatnonzero(copies != np.arange(len(values)))
+    differs = (values[rows] != values[copies[rows]]).any(axis=(1, 2))
+    copies[rows[differs]] = rows[differs]
+    return copies
 
 
 _Moments = tuple[np.ndarray, np.ndarray]

@@ -305,7 +305,7 @@ class LowMemMCMC(_upstream.StockMCMC):
     def get_samples(self, group_by_chain: bool = False, lazy: bool | None = None) -> Any:
         """The draws, none of them on an accelerator.
 
-        Sites of up to 32 MiB are JAX arrays on the CPU. Larger ones are `DrawArray`s if they are
+        A site of up to 32 MiB is a JAX array on the CPU. A larger one is a `DrawArray` if it is
         stored, or if JAX's default device is an accelerator.
 
         :param group_by_chain: whether the chains have an axis of their own, first. If not, they are

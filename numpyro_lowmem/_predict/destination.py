@@ -37,34 +37,46 @@ def choose_target(first: Target, group: str, call: int, samples: Samples) -> Tar
     if root is None or catalog is None or set(catalog.tables) <= {group}:
         return dataclasses.replace(first, table=group, segment=call, joins=call > 0)
     name = f"{group}_{call}" if call else group
-    return dataclasses.replace(first, table=name, segment=_segment_of(root, samples), joins=True)
+    return dataclasses.replace(
+        first, table=name, segment=_segment_of(root, samples, group), joins=True
+    )
 
 
 def segment_of_run(root: Location, samples: Samples) -> int:
     """The segment that the draws are read from, for results that belong beside them."""
-    if Catalog.read(root) is not None and samples.origin is not None:
-        for number, place in enumerate(segments(root)):
-            has_draws = "draws" in Catalog.require(place).tables
-            if has_draws and read_manifest(place, "draws").id == samples.origin.table_id:
-                return number
-    raise ValueError(
-        f"store= must be the store that these draws are read from, and {root} is not. A selected "
-        "or joined run has none: save it, and open the copy."
-    )
+    runs = {} if Catalog.read(root) is None else _runs_in(root)
+    if samples.origin is None or samples.origin.table_id not in runs:
+        raise ValueError(
+            f"store= must be the store that these draws are read from, and {root} is not. A "
+            "selected or joined run has none: save it, and open the copy."
+        )
+    return runs[samples.origin.table_id]
 
 
-def _segment_of(root: Location, samples: Samples) -> int:
+def _segment_of(root: Location, samples: Samples, group: str) -> int:
     """The segment of a run's store that the draws came from."""
-    runs = {
-        read_manifest(place, "draws").id: number
-        for number, place in enumerate(segments(root))
-        if "draws" in Catalog.require(place).tables
-    }
-    if not runs or samples.origin is None:
+    runs, origin = _runs_in(root), samples.origin
+    if not runs or origin is None:
         return 0
-    if samples.origin.table_id not in runs:
+    if origin.table_id in runs:
+        return runs[origin.table_id]
+    if origin.part_of not in runs:
         raise ValueError(
             f"{root} holds another run than the one that these draws came from. Store the "
             "predictions with their own run, or at a new path."
         )
-    return runs[samples.origin.table_id]
+    if group.startswith("posterior"):
+        raise ValueError(
+            f"These draws are a selection of those in {root}, and readers would pair {group!r} "
+            'with all of them. Give it a name of its own, such as group="check".'
+        )
+    return runs[origin.part_of]
+
+
+def _runs_in(root: Location) -> dict[str | None, int]:
+    """The segment of each table of draws, by its id."""
+    return {
+        read_manifest(place, "draws").id: number
+        for number, place in enumerate(segments(root))
+        if "draws" in Catalog.require(place).tables
+    }

@@ -34,13 +34,13 @@ def log_likelihood(
     Keywords go to the model, so the budget and the device come from `options`.
 
     :param model: a NumPyro model.
-    :param posterior_samples: a dict of arrays or `DrawArray`s, or a `Run`.
+    :param posterior_samples: a dict of draws, in memory or stored, or a `Run`.
     :param args: the model's arguments, with the observations.
     :param parallel: whether the draws of a batch are computed at once, by `vmap`.
     :param batch_ndims: how many leading axes of the draws run over draws.
     :param kwargs: the model's keywords.
     :return: an array for each observed site. Results that exceed the budget go to a temporary
-        store, and come as `DrawArray`s.
+        store, and each comes as a `DrawArray`.
     :raises ValueError: if the run did not keep a latent that is needed.
     :raises MemoryError: if one step cannot fit. It names the cause and the remedy.
     """

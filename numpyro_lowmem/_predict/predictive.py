@@ -62,8 +62,8 @@ class BatchedPredictive(Predictive):
     The arguments up to `exclude_deterministic` are stock's.
 
     :param model: a NumPyro model.
-    :param posterior_samples: a dict of arrays or `DrawArray`s, a `Run` or a `LowMemMCMC`. Only the
-        sites that the model needs are read.
+    :param posterior_samples: a dict of draws, in memory or stored; a `Run`; or a `LowMemMCMC`. Only
+        the sites that the model needs are read.
     :param guide: a guide to draw the latents from.
     :param params: the fitted params of the guide and the model.
     :param num_samples: how many draws to make, where there are no `posterior_samples`.

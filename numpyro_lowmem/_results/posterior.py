@@ -181,6 +181,7 @@ class Posterior:
             info=info_for_copy(self.info) | {flaws.KEY: self.info.get(flaws.KEY)},
             stores=frozenset([table.location.real_name] if isinstance(table, DiskTable) else []),
             is_complete=count == table.layout.num_draws,
+            part_of=table.manifest.id if isinstance(table, DiskTable) else None,
         )
         return view, dataclasses.replace(facts, data=self.origin.data)
 
@@ -300,6 +301,7 @@ class Posterior:
             facts.latents or (),
             self.call.data if self.call else facts.data or stored_arguments(self.info),
             table.manifest.id if isinstance(table, DiskTable) else None,
+            table.part_of if isinstance(table, ViewTable) else None,
         )
 
     @property

@@ -325,7 +325,7 @@ class Run:
         It reads each site once, within the budget. The run may be finished, killed or live.
 
         :param path: a local file. A page that is there already is replaced.
-        :param sites: names or patterns of the sites to check. By default, all.
+        :param sites: names or patterns of the sites to check. By default, all that are stored.
         :param coords: labels for each dimension, by which elements are then named.
         :param dims: the dimensions of a site, where they are not its plates.
         :return: the verdict.
@@ -384,7 +384,7 @@ class Run:
             if self._location and not self.complete:
                 is_being_written = has_writer(self._store or self._location)
         return Standing(
-            store=None if self._location is None else str(self._location),
+            store=None if self._location is None else str(self._store or self._location),
             segment=self._segment_in_words(),
             is_complete=self.complete,
             is_being_written=is_being_written,
@@ -446,7 +446,7 @@ def open_run(
 def concat(runs: Iterable[Run], dim: Literal["chain", "draw"] = "chain") -> Run:
     """Several runs of one model as one. Nothing is copied.
 
-    :param runs: `Run`s with the same sites. A `LowMemMCMC` stands for its `to_run()`.
+    :param runs: each a `Run` with the same sites. A `LowMemMCMC` stands for its `to_run()`.
     :param dim: `"chain"` for more chains, or `"draw"` for chains that go on, as in `Run.segments`.
     :return: a `Run` that reads from them all.
     :raises ValueError: if their sites or lengths differ, or they have a chain in common.

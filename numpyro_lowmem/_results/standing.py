@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,11 @@ class Standing:
         if self.is_complete:
             return "complete"
         return "still being written" if self.is_being_written else "unfinished"
+
+    @property
+    def name(self) -> str | None:
+        """The store without its folders, which a page that is passed on should not give away."""
+        return self.store and PurePath(self.store).name
 
     def in_words(self, is_fit: bool) -> str:
         least, most = min(self.num_draws), max(self.num_draws)

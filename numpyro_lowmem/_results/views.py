@@ -46,6 +46,8 @@ class ViewTable:
     stores: frozenset[str]
     """Those that it reads from, which must not be overwritten with it."""
     is_complete: bool
+    part_of: str | None = None
+    """The id of the one stored table that it is selected from."""
 
     in_memory = False
 

@@ -180,6 +180,27 @@ def test_predictions_for_other_data_are_not_passed_off_as_a_check(copy, tmp_path
     assert (report.converged, report.headline) == (None, "No verdict")
 
 
+def test_a_check_from_a_few_draws_is_stored_under_a_name_of_its_own(copy, fitted, tmp_path):
+    few = open_run(copy).select(draws=slice(None, None, 100))
+    with pytest.raises(ValueError, match='a selection.*group="check"'):
+        BatchedPredictive(regression, few, store=copy, if_exists="overwrite")(KEY, X, None)
+    for other in (open_run(fitted).select(chains=0), concat([few])):
+        with pytest.raises(ValueError, match="another run"):
+            BatchedPredictive(regression, other, store=copy, group="check")(KEY, X, None)
+    BatchedPredictive(regression, few, store=copy, group="check")(KEY, X, None)
+    text = Page(open_run(copy).report(tmp_path / "report.html", sites="sigma")).text
+    assert "y in check" in text and "12 predictions of them all" in text
+
+
+def test_a_recomputed_site_is_checked_only_when_it_is_asked_for(tmp_path):
+    size = {"num_warmup": 100, "num_samples": 100, "collect_fields": {"z.mu": "recompute"}}
+    mcmc = LowMemMCMC(NUTS(regression), **size)
+    mcmc.run(KEY, X, Y)
+    report = mcmc.to_run().report(tmp_path / "report.html")
+    assert "mu (recomputed" in found(report, "Sites that were not checked").text
+    assert Page(mcmc.to_run().report(report.path, sites="mu")).row("mu")[1] == "12 rows"
+
+
 def test_a_fit_shows_its_loss(store, tmp_path):
     svi = LowMemSVI(regression, AutoNormal(regression), numpyro.optim.Adam(0.003), Trace_ELBO(8))
     for steps, converged in ((300, False), (8000, True)):

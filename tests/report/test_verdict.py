@@ -191,6 +191,13 @@ def test_the_figures_are_those_of_summary_whatever_the_budget():
     assert roomy.low_ess == (stock["n_eff"] < 400).sum() == 600
 
 
+def test_repeated_elements_count_each_and_one_that_only_begins_alike_is_not_taken_for_a_copy():
+    x = independent(3)[..., np.arange(900) % 3]
+    x[3, 100:, 700] += 5
+    (health,) = healths({"x": x})
+    assert (health.ess_counts.sum(), health.high_r_hat, health.worst[0].position) == (900, 1, 700)
+
+
 def funnel():
     scale = numpyro.sample("scale", dist.Normal(0, 3))
     numpyro.sample("x", dist.Normal(0, jnp.exp(scale / 2)).expand([9]))
@@ -238,10 +245,10 @@ def test_latents_without_draws_are_said_to_be_unchecked(store, verdict):
     report = verdict(run)
     assert report.headline == "Converged, with a caution"
     text = found(report, "Sites that were not checked").text
-    assert "summed: kept only as moments" in text and "turned: complex" in text
+    assert "summed (kept only as moments)" in text and "turned (complex)" in text
     with options(memory_budget="1MB"):
         assert (
-            "summed: not in" in found(verdict(run, sites="x"), "Sites that were not checked").text
+            "summed (not in" in found(verdict(run, sites="x"), "Sites that were not checked").text
         )
 
 

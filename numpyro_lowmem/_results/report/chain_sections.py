@@ -55,9 +55,9 @@ def sites(run: Inspection) -> Iterator[Content]:
         yield aside(f"Checked, no worse than these, and not listed: {counted(unlisted, 'site')}.")
     yield aside(
         "The worst sites come first. Each small histogram has the scale of the large one above, "
-        f"and a line at the site's limit. In sites of up to {FEW} elements, and wherever the "
-        "chains seem to differ in their spread or tails, a figure is the worse of NumPyro's and "
-        "the rank-normalised one. Elsewhere it is NumPyro's."
+        f"and a line at the site's limit. In sites of up to {FEW} elements, each figure is the "
+        "worse of NumPyro's and the rank-normalised one. In larger sites it is NumPyro's, but for "
+        "the R-hat of elements whose chains seem to differ in their spread or tails."
     )
 
 

@@ -24,6 +24,7 @@ class Convergence:
         self._healths = sorted(healths, key=lambda health: health.badness, reverse=True)
         self._naming = naming
         self._chains, self._draws = healths[0].site.chains, healths[0].site.draws
+        self._is_short = self._draws < ESS_PER_CHAIN
 
     def findings(self) -> list[Finding]:
         faults = [
@@ -42,7 +43,7 @@ class Convergence:
             yield Finding(
                 "fault",
                 "Draws that are not finite",
-                f"NaN or infinite values are in {self._shares(sites, lambda h: h.broken)}, as in "
+                f"NaN or infinite values are {self._shares(sites, lambda h: h.broken)}, as in "
                 f"{first}. Those elements have no R-hat or ESS.",
                 "Look for an overflow, a division by zero or the logarithm of a negative number. "
                 "If the values are meant as padding, leave the site out of the report.",
@@ -75,12 +76,12 @@ class Convergence:
                 "The other chains agree with each other, and not with "
                 f"{'; nor with '.join(where[:4])}.",
                 "The posterior may have several modes, or the chain may not have left its start. "
-                "Compare the traces below. Order or constrain what can swap signs or labels, "
+                "Compare the traces. Order or constrain what can swap signs or labels, "
                 "tighten vague priors, or warm up for longer.",
             )
 
     def _too_short(self) -> Iterator[Finding]:
-        if self._draws < ESS_PER_CHAIN:
+        if self._is_short:
             yield Finding(
                 "fault",
                 "Too few draws",
@@ -91,17 +92,21 @@ class Convergence:
             )
 
     def _high_r_hat(self) -> Iterator[Finding]:
-        if sites := [health for health in self._healths if health.high_r_hat]:
-            health, worst = self._worst(sites, lambda element: element.r_hat)
-            yield Finding(
-                "fault",
-                "The chains disagree",
-                f"R-hat is too high in {self._shares(sites, lambda h: h.high_r_hat)}. "
-                f"It is {r_hat_text(worst.r_hat)} at {self._name(health, worst)}, where the limit "
-                f"is {health.tolerance.r_hat:g}.",
-                "Look at the traces below. If they drift slowly, warm up and draw for longer, or "
-                "use LowRankNUTS. If they lie apart, the model may not be identified there.",
-            )
+        if not (sites := [health for health in self._healths if health.high_r_hat]):
+            return
+        health, worst = self._worst(sites, lambda element: element.r_hat)
+        remedy = (
+            "Look at the traces. If they drift slowly, warm up and draw for longer, or use "
+            "LowRankNUTS. If they lie apart, the model may not be identified there."
+        )
+        yield Finding(
+            "fault",
+            "The chains disagree",
+            f"R-hat is too high {self._shares(sites, lambda h: h.high_r_hat)}. "
+            f"It is {r_hat_text(worst.r_hat)} at {self._name(health, worst)}, where the limit "
+            f"is {health.tolerance.r_hat:g}.",
+            "Draw more first: with so few, chance can do that." if self._is_short else remedy,
+        )
 
     def _low_ess(self) -> Iterator[Finding]:
         if not (sites := [health for health in self._healths if health.low_ess]):
@@ -119,7 +124,7 @@ class Convergence:
         yield Finding(
             "fault",
             "Too few effective draws",
-            "The effective sample size (ESS) is too low in "
+            "The effective sample size (ESS) is too low "
             f"{self._shares(sites, lambda h: h.low_ess)}. It is {number(worst.ess)} at "
             f"{self._name(health, worst)}, where {health.ess_limit:,} is the least that will do.",
             remedy,
@@ -170,7 +175,7 @@ class Convergence:
     def _shares(self, sites: Sequence[SiteHealth], count: Callable[[SiteHealth], int]) -> str:
         def share(health: SiteHealth) -> str:
             name, size = short(health.site.name), health.site.size
-            return f"{count(health):,} of the {size:,} elements of {name}" if size > 1 else name
+            return "in " + f"{count(health):,} of the {size:,} elements of " * (size > 1) + name
 
         return phrase(list(map(share, sites)))
 

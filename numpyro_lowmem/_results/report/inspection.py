@@ -29,6 +29,7 @@ from .sampler import SamplerRecord
 MOST_SCALARS = 20
 MOST_CHECKS = 8
 _MOST_CHAINS = 8
+_SHOWN_ANYWAY = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,16 +104,15 @@ class Inspection:
 
     @property
     def worst_elements(self) -> list[Pictured]:
-        """The worst of each of the worst sites, and then their runners-up."""
-        larger = [health for health in self.healths if health.site.size > 1]
-        failing = [health for health in larger if health.fails]
-        rounds = [
-            Pictured(health, health.worst[place])
-            for place in range(WORST_KEPT)
-            for health in (failing or larger if place else larger)
-            if place < len(health.worst) and (not place or health.worst[place].badness > 1)
+        """The worst of each site that fails, then their runners-up, and then some that pass."""
+        ranked = [
+            (not (health.fails and element.badness > 1), place, Pictured(health, element))
+            for health in self.healths
+            if health.site.size > 1
+            for place, element in enumerate(health.worst)
+            if place < _SHOWN_ANYWAY or (health.fails and element.badness > 1)
         ]
-        return rounds[:WORST_KEPT]
+        return [pictured for *_, pictured in sorted(ranked, key=lambda x: x[:2])[:WORST_KEPT]]
 
     @functools.cached_property
     def shown_chains(self) -> list[int]:
@@ -174,8 +174,13 @@ class Inspection:
         self._unchecked = {
             **dict.fromkeys(facts.absent_latents, "not in these draws"),
             **dict.fromkeys(reduced, f"kept only as {MOMENTS}"),
-            **dict.fromkeys(posterior.unread, "recomputed, which needs open_run(model=...)"),
+            **dict.fromkeys(posterior.unread, "recomputed from the model, which was not given"),
         }
+        if asked is None:  # reading one by element would first put it all on a disk
+            recomputed = [name for name in facts.recomputed if name not in self._unchecked]
+            self._unchecked |= dict.fromkeys(
+                recomputed, "recomputed, and checked only if sites= names it"
+            )
         if isinstance(draws, Mapping):
             for name, own in draws.items():
                 if any(x.dtype.kind == "c" for x in jax.tree.leaves(own, is_leaf=is_lazy)):
@@ -190,10 +195,10 @@ class Inspection:
         by_cause: dict[str, list[str]] = {}
         for name, cause in self._unchecked.items():
             by_cause.setdefault(cause, []).append(short(name))
-        causes = "; ".join(f"{phrase(names)}: {cause}" for cause, names in by_cause.items())
+        causes = "; ".join(f"{phrase(names)} ({cause})" for cause, names in by_cause.items())
         latents = self.posterior.facts.latents
         is_latent = latents is None or any(name in latents for name in self._unchecked)
-        text = f"The verdict does not cover these. {causes}."
+        text = f"The verdict does not cover {causes}."
         yield Finding("caution" if is_latent else "note", "Sites that were not checked", text)
 
     def _too_short(self) -> Finding:

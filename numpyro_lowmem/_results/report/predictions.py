@@ -12,7 +12,7 @@ from ..._collect.selection import lazy_leaves
 from ..._runtime.budget import Budget
 from ..._tracing.models import trace_at_fixed_point
 from .. import observed
-from ..kept_loo import KeptLoo
+from ..kept_loo import KeptLoo, is_loo
 from ..posterior import Posterior
 from ..standing import counted
 from .findings import Finding
@@ -89,11 +89,13 @@ class Checks:
         """`tables` are all that the store has, by name."""
         self._fitted, self._tables = posterior, tables
         self._budget = posterior.draws.budget.in_force()
-        # In ArviZ's schema a group of another name, such as "predictions", is for other data.
+        # In ArviZ's schema, "predictions" are for other data.
+        others = ("draws", "warmup", "fit", observed.TABLE)
         self._predicted = {
             name: table
             for name, table in tables.items()
-            if "_predictive" in name and table.draws.count
+            if table.draws.count
+            and not (name in others or is_loo(name) or name.startswith("predictions"))
         }
         self.remarks: list[str] = []
         """Why something has no check."""

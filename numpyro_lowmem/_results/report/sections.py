@@ -27,7 +27,7 @@ def page(run: Inspection, report: Report) -> str:
     )
     with figures.styled():
         sections = [_verdict(run, report), *(content for part in parts for content in part(run))]
-    return document(f"{report.headline}: {run.standing.store or 'a run'}", sections)
+    return document(f"{report.headline}: {run.standing.name or 'a run'}", sections)
 
 
 def _verdict(run: Inspection, report: Report) -> Content:
@@ -40,7 +40,7 @@ def _verdict(run: Inspection, report: Report) -> Content:
 
     is_wary = any(finding.level == "caution" for finding in report.findings)
     tone = {True: "wary" if is_wary else "good", False: "bad", None: "open"}[report.converged]
-    store, standing = run.standing.store, run.standing.in_words(run.posterior.is_fit)
+    store, standing = run.standing.name, run.standing.in_words(run.posterior.is_fit)
     return tag(
         "section",
         tag("h1", report.headline),
