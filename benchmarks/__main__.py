@@ -23,6 +23,7 @@ SUITES = {
     "coins": "prediction:coins",
     "analysis": "prediction:analysis",
     "report": "reports:suite",
+    "verdicts": "verdicts:suite",
     "areas": "areas:suite",
     "budgets": "budgets:suite",
     "pymc": "libraries:suite",
@@ -60,7 +61,7 @@ SUITES = {
     "gpu": "gpu:suite",
 }
 # Their figures are counts and errors from fixed seeds, so another pass would give the same.
-SEEDED = {"reference", "chunked-reference", "efficiency", "exactness", "convergence"}
+SEEDED = {"verdicts", "reference", "chunked-reference", "efficiency", "exactness", "convergence"}
 LONG_MINUTES = 10
 
 

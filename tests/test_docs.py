@@ -57,8 +57,8 @@ def test_the_tutorial_runs_and_finds_what_it_says(tmp_path, monkeypatch, capfd):
     assert printed.index("Not converged.\n- Too few draws") < printed.index("\nConverged.\n")
     assert scope["with_trend"].elpd > scope["without"].elpd + 20
     assert (
-        ((scope["low"] < scope["true_rate"]) & (scope["true_rate"] < scope["high"])).mean() >= 0.8
-    )
+        (scope["low"] < scope["true_rate"]) & (scope["true_rate"] < scope["high"])
+    ).mean() >= 0.8
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "Predictive checks" in page and "Pareto k" in page and "log_rate[D000" in page
     assert len((tmp_path / "districts.csv").read_text().splitlines()) == 101
@@ -94,7 +94,7 @@ def test_a_docstrings_example_runs(name):
 @pytest.mark.parametrize(
     "command, printed",
     [
-        ("prevalence.py --cells 20", "Worst R-hat:  1.00"),
+        pytest.param("prevalence.py --cells 20", "Worst R-hat:  1.00", marks=pytest.mark.slow),
         ("cohort.py --people 1500 --warmup 10 --draws 20", "Peak memory"),
         ("analysis.py out", "parabola"),
         pytest.param("areas.py out --areas 50 --draws 40", "thinned_copy", marks=pytest.mark.slow),
