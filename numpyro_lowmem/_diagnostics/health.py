@@ -39,6 +39,8 @@ class SiteHealth:
     constant: int = 0
     broken: int = 0
     """The elements with a draw that is NaN, or infinite where others are not."""
+    uneven: int = 0
+    """The elements whose spread differs somewhat between the chains."""
     high_r_hat: int = 0
     above_usual_r_hat: int = 0
     extremes: list[WorstElement] = dataclasses.field(default_factory=list)
@@ -81,8 +83,13 @@ class SiteHealth:
         return self._below(self.tolerance.ess)
 
     @property
+    def is_uneven(self) -> bool:
+        """Whether that holds for most of a large site, which chance cannot explain."""
+        return self.varying > FEW and 2 * self.uneven > self.varying
+
+    @property
     def fails(self) -> bool:
-        return bool(self.broken or self.high_r_hat or self.low_ess)
+        return bool(self.broken or self.high_r_hat or self.low_ess or self.is_uneven)
 
     @property
     def badness(self) -> tuple[bool, float]:
@@ -94,6 +101,7 @@ class SiteHealth:
         r_hat, ess = found["r_hat"][varies], found["ess"][varies]
         self.constant += int(found["is_constant"].sum())
         self.broken += int(found["is_broken"].sum())
+        self.uneven += int(found["is_uneven"].sum())
         self.high_r_hat += int((r_hat > self.tolerance.r_hat).sum())
         self.above_usual_r_hat += int((r_hat > USUAL_R_HAT).sum())
         self.r_hat_counts += _counted(r_hat, R_HAT_EDGES)

@@ -11,7 +11,7 @@ from .classic import as_numbers, classic_scratch, moment_statistics
 from .mixing import halves
 from .ranks import RankStatistics, rank_scratch
 from .sweep import Columns
-from .tolerance import Tolerance
+from .tolerance import USUAL_R_HAT, Tolerance
 
 # The stand-in is not exact, so a suspect is one that comes this near to the limit, and shows
 # this many times the excess that NumPyro's R-hat does.
@@ -28,7 +28,8 @@ class Screen:
     """The columns for one site's elements.
 
     `r_hat` and `ess` are the worse of NumPyro's and, where they were computed, the rank-normalised
-    ones. They are NaN where `is_constant` or `is_broken`, which means not finite. `moves`,
+    ones. They are NaN where `is_constant` or `is_broken`, which means not finite. `is_uneven`
+    marks a spread that differs between the chains by more than the usual limit allows. `moves`,
     `is_still` and `is_apart` have a value for each element and chain.
     """
 
@@ -79,6 +80,7 @@ class Screen:
             "ess": ess,
             "is_constant": is_constant,
             "is_broken": ~is_finite & ~is_constant,
+            "is_uneven": varies & (_excess(*spread) - 1 / split.shape[2] > USUAL_R_HAT**2 - 1),
             "moves": lows != highs,
             "is_still": _still_chains(split, place[1], varies),
             "is_apart": _chains_apart(*place, r_hat > max(_APART_R_HAT, limit)),

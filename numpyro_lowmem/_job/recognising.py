@@ -98,10 +98,18 @@ def stored_arguments(info: Json) -> list[str] | None:
     return fingerprint.get("arguments", fingerprint.get("model", {}).get("data"))
 
 
+def predicted_from(info: Json) -> list[str] | None:
+    """Digests of the arrays that a stored prediction's model was given."""
+    is_prediction = info.get("kind") == "prediction"
+    return (info.get("fingerprint", {}) if is_prediction else info).get("arguments")
+
+
 def info_for_copy(info: Json) -> Json:
     """What a copy of some of a table's draws keeps of its fingerprint."""
     if info.get("kind") == "loo":
         return {"kind": "loo", "loo": info["loo"]}
+    if (given := predicted_from(info)) is not None:
+        return {"kind": "copy", "arguments": given}
     has_model = info.get("kind") in _SAMPLED and "fingerprint" in info
     return {"kind": "copy"} | ({"fingerprint": info["fingerprint"]} if has_model else {})
 

@@ -56,6 +56,9 @@ def join(posteriors: Sequence[Posterior], dim: str) -> Posterior:
         own = dataclasses.replace(own, max_tree_depth=None)
     versions = dict.fromkeys(its.numpyro_version for its in facts if its.numpyro_version)
     own = dataclasses.replace(own, numpyro_version=", ".join(versions) or None)
+    has_record = any(field.name.rpartition(".")[2] == "diverging" for field in fields)
+    inherited = 0 if has_record else sum(posterior.all_divergences() for posterior in posteriors)
+    own = dataclasses.replace(own, inherited_divergences=inherited)
     return dataclasses.replace(first, draws=Draws(view, first.draws.budget), facts=own, call=call)
 
 

@@ -81,6 +81,7 @@ def _facts(mapped: Posterior, results: Collection[str]) -> RunFacts:
         absent={str(name): why for name, why in absent.items() if name not in results},
         data=mapped.origin.data,
         numpyro_version=mapped.facts.numpyro_version,
+        inherited_divergences=mapped.all_divergences(),
     )
 
 

@@ -15,6 +15,7 @@ from .._arrays.tiles import Source
 from .._collect.choosing import Sites
 from .._collect.moments import Moments, read_moments
 from .._collect.rules import DROP, MOMENTS
+from .._collect.selection import lazy_leaves
 from .._diagnostics.sites import LEAST_DRAWS, Site, find_sites
 from .._diagnostics.summary import Summarizer
 from .._diagnostics.table import print_table
@@ -66,6 +67,8 @@ class RunFacts:
     """Digests of the model's arguments, for draws that are made from a run's."""
     numpyro_version: str | None = None
     """That which began the run."""
+    inherited_divergences: int = 0
+    """Those of the run that these draws were made from, where they have no record of their own."""
 
     @property
     def absent_latents(self) -> dict[str, str]:
@@ -183,7 +186,10 @@ class Posterior:
             is_complete=count == table.layout.num_draws,
             part_of=table.manifest.id if isinstance(table, DiskTable) else None,
         )
-        return view, dataclasses.replace(facts, data=self.origin.data)
+        facts = dataclasses.replace(facts, data=self.origin.data)
+        if "diverging" not in self.statistics():  # the commits that count them are left behind
+            facts = dataclasses.replace(facts, inherited_divergences=self.all_divergences())
+        return view, facts
 
     def plates(self) -> dict[str, list[str | None]]:
         """The plate of each axis of a site. A run that has just been sampled asks its model."""
@@ -239,6 +245,27 @@ class Posterior:
 
     def lazy_extra_fields(self) -> dict[str, Any]:
         return self.draws.lazy_tree(True, self._extras)
+
+    def statistics(self) -> dict[str, DrawArray]:
+        """The extra fields that are one number a draw, without the name of a kernel's part."""
+        leaves = lazy_leaves(self.lazy_extra_fields())
+        return {x.name.rpartition(".")[2]: x.value for x in leaves if x.value.ndim == 2}
+
+    def divergences(self) -> np.ndarray | None:
+        """For each chain, if they are known. The commits count them even if they are not kept."""
+        table, kept = self.draws.table, self.statistics().get("diverging")
+        if kept is not None:
+            return np.count_nonzero(kept.to_numpy(), axis=1)
+        if isinstance(table, ViewTable):
+            return None
+        lanes = range(table.layout.num_lanes)
+        commits = table.headers if isinstance(table, DiskTable) else map(table.last_commit, lanes)
+        counts = [n for commit in commits for n in commit.notes.get("divergences", ())]
+        return np.array(counts) if len(counts) == table.layout.num_chains else None
+
+    def all_divergences(self) -> int:
+        own = self.divergences()
+        return self.facts.inherited_divergences + (0 if own is None else int(own.sum()))
 
     def summarised(self, sites: Sites, exclude_deterministic: bool) -> list[Site]:
         """What a summary covers. A site that is asked for by name is never excluded."""

@@ -119,7 +119,8 @@ def check_info(info: Any) -> None:
         _check_field(Field("", "", tuple(site["shape"]), site["dtype"], None))
     names = [*(facts.get("latents") or ()), *facts.get("absent", {}).values()]
     names += [*facts.get("unasked", ()), *(facts.get("data") or ())]
-    count(facts.get("max_tree_depth") or 0, "max_tree_depth", 2**63)
+    for name in ("max_tree_depth", "inherited_divergences"):
+        count(facts.get(name) or 0, name, 2**63)
     names += [name for axes in facts.get("dims", {}).values() for name in axes]
     if not all(isinstance(name, str | None) for name in (*names, facts.get("sample_field"))):
         raise ValueError("a name among its facts is not text")

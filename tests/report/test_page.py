@@ -151,7 +151,7 @@ def test_loo_is_kept_only_with_its_own_run_and_data(fitted, copy):
 
 
 def test_an_outlier_is_named_and_results_from_before_a_run_grew_are_marked(store, tmp_path):
-    y = Y.copy()
+    y = Y.astype(float) + 0.1
     y[4] = 40
 
     def sample(draws):
@@ -167,14 +167,18 @@ def test_an_outlier_is_named_and_results_from_before_a_run_grew_are_marked(store
     assert "from 200 draws, and the run has 300" in Page(report).text
     assert "keep_observed=True" in Page(report).text
     with_model = open_run(store, model=regression, model_args=(X, y))
-    assert "are the observations themselves" in Page(with_model.report(report.path)).text
+    text = Page(with_model.report(report.path)).text
+    assert "are the observations themselves" in text and "more draws since these" in text
 
 
 def test_predictions_for_other_data_are_not_passed_off_as_a_check(copy, tmp_path):
     for group, x in {"moved_predictive": X + 5, "fewer_predictive": X[:5]}.items():
         BatchedPredictive(regression, open_run(copy), store=copy, group=group)(KEY, x, None)
-    text = Page(open_run(copy).report(tmp_path / "report.html", sites="sigma")).text
-    assert text.count("arrays for these predictions that the fit was not") == 1
+    open_run(copy).save(tmp_path / "again.zarr")
+    for path in (copy, tmp_path / "again.zarr"):
+        text = Page(open_run(path).report(tmp_path / "report.html", sites="sigma")).text
+        assert text.count("arrays for these predictions that the fit was not") == 1
+        assert "more draws since" not in text
     assert "y in fewer_predictive has shape (5,)" in text
     report = open_run(copy).groups["moved_predictive"].report(tmp_path / "report.html")
     assert (report.converged, report.headline) == (None, "No verdict")

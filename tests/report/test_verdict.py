@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.infer import NUTS
 
-from numpyro_lowmem import LowMemMCMC, options, summary
+from numpyro_lowmem import LowMemMCMC, SampleCollector, concat, open_run, options, summary
 from numpyro_lowmem._diagnostics.health import examine
 from numpyro_lowmem._diagnostics.sites import find_sites
 from numpyro_lowmem._results.report import sections
@@ -225,6 +225,58 @@ def test_divergences_are_counted_as_stock_does_even_if_they_are_not_kept(kept, s
     assert report.converged is False
 
 
+def test_divergences_follow_the_draws_through_map_select_concat_and_save(store, verdict, tmp_path):
+    kernel = NUTS(funnel, target_accept_prob=0.5)
+    whole = sampled(kernel).to_run()
+    total = whole.get_extra_fields()["diverging"].sum()
+    unrecorded = sampled(kernel, collect_fields={"diverging": False}).to_run()
+    assert found(verdict(unrecorded), "Divergences").text.startswith(f"{total} draws")
+    whole.map(dict, store=store)
+    unrecorded.save(tmp_path / "copy.zarr")
+    halves = [whole.select(chains=chain).map(dict) for chain in (0, 1)]
+    derived = [open_run(store), open_run(tmp_path / "copy.zarr"), concat(halves)]
+    for run in (*derived, unrecorded.select(sites="x"), derived[0].map(dict)):
+        assert f"come from had {total} divergences" in found(verdict(run), "Divergences").text
+
+
+def test_a_latent_that_never_moves_is_named(verdict):
+    def model():
+        numpyro.sample("far", dist.Normal(1e9, 10))
+        numpyro.sample("fine", dist.Normal())
+        numpyro.deterministic("fixed", jnp.ones(2))
+
+    kernel = NUTS(model, init_strategy=numpyro.infer.init_to_value(values={"far": 1e9}))
+    report = verdict(sampled(kernel, num_warmup=0).to_run())
+    assert found(report, "A latent never moved").text.startswith("Every draw of far is")
+
+
+def test_a_spread_that_differs_a_little_in_all_of_a_large_site_is_named(verdict):
+    x = independent(100, draws=1000)
+    x[3] *= 1.5
+    assert titles(verdict({"x": x})) == {"The chains differ in their spread"}
+
+
+def test_chains_whose_moments_lie_apart_have_not_converged(store, verdict):
+    x = independent(50)
+    x[3, :, 17] += 4
+    with SampleCollector(200, num_chains=4, store=store, collect_fields={"x": "moments"}) as sink:
+        for chain in range(4):
+            sink.append({"x": x[chain], "y": x[chain, :, 20:]}, chain)
+    assert "at x[17]," in found(verdict(open_run(store)), "The chains' means disagree").text
+
+
+def test_the_draws_of_a_warmup_are_not_judged(store, verdict):
+    mcmc = LowMemMCMC(NUTS(funnel), num_warmup=200, num_samples=10, store=store)
+    mcmc.warmup(KEY, collect_warmup=True)
+    for run in (mcmc.to_run(), open_run(store)):
+        report = verdict(run)
+        assert (report.converged, report.headline, titles(report)) == (
+            None,
+            "Too early to tell",
+            set(),
+        )
+
+
 def test_full_trees_are_named_and_what_was_not_recorded_is_said(store, verdict):
     kernel = NUTS(ridge, max_tree_depth=3)
     run = sampled(kernel, store=store).to_run()
@@ -257,6 +309,7 @@ def test_latents_without_draws_are_said_to_be_unchecked(store, verdict):
     [
         (lambda t: 1000 * np.exp(-t / 100), "The loss has levelled off"),
         (lambda t: 1000 * np.exp(-t / 900), "The loss is still falling"),
+        (lambda t: 6e4 - t / 2000, "The loss is too noisy to judge"),
         (lambda t: t / 20, "The loss is rising"),
     ],
 )

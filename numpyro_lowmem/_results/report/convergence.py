@@ -1,28 +1,31 @@
 """What the health of the sites says about a run, in words."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
 from ..._diagnostics.health import SiteHealth, WorstElement
-from ..._diagnostics.tolerance import ESS_PER_CHAIN, USUAL_R_HAT
+from ..._diagnostics.tolerance import ESS_PER_CHAIN, FEW, USUAL_R_HAT
 from ..standing import counted, number
 from .findings import Finding, chains_named, phrase
 from .naming import Naming, short
 
 # Fewer draws than this may all be one rejected step.
 _DRAWS_FOR_STILLNESS = 10
-# Above this the ESS says little about how many more draws are needed.
-_HOPEFUL_R_HAT = 1.1
+_SLIGHT_R_HAT = 1.03
+# Where chains disagree, an ESS that is further off than this does not say how many draws it takes.
+_HOPEFUL_FACTOR = 10
 
 
 class Convergence:
     """The findings of a run's sites, of which there is at least one."""
 
-    def __init__(self, healths: Sequence[SiteHealth], naming: Naming) -> None:
+    def __init__(
+        self, healths: Sequence[SiteHealth], naming: Naming, latents: Collection[str]
+    ) -> None:
         self._healths = sorted(healths, key=lambda health: health.badness, reverse=True)
-        self._naming = naming
+        self._naming, self._latents = naming, latents
         self._chains, self._draws = healths[0].site.chains, healths[0].site.draws
         self._is_short = self._draws < ESS_PER_CHAIN
 
@@ -33,9 +36,10 @@ class Convergence:
             *self._apart(),
             *self._too_short(),
             *self._high_r_hat(),
+            *self._uneven(),
             *self._low_ess(),
         ]
-        return [*(faults or self._all_well()), *self._one_chain()]
+        return [*(faults or self._all_well()), *self._unmoved_latents(), *self._one_chain()]
 
     def _broken(self) -> Iterator[Finding]:
         if sites := [health for health in self._healths if health.broken]:
@@ -95,6 +99,7 @@ class Convergence:
         if not (sites := [health for health in self._healths if health.high_r_hat]):
             return
         health, worst = self._worst(sites, lambda element: element.r_hat)
+        is_slight = self._is_short or worst.r_hat < _SLIGHT_R_HAT
         remedy = (
             "Look at the traces. If they drift slowly, warm up and draw for longer, or use "
             "LowRankNUTS. If they lie apart, the model may not be identified there."
@@ -105,16 +110,49 @@ class Convergence:
             f"R-hat is too high {self._shares(sites, lambda h: h.high_r_hat)}. "
             f"It is {r_hat_text(worst.r_hat)} at {self._name(health, worst)}, where the limit "
             f"is {health.tolerance.r_hat:g}.",
-            "Draw more first: with so few, chance can do that." if self._is_short else remedy,
+            "Draw more first: in a short run, chance can do that." if is_slight else remedy,
         )
+
+    def _uneven(self) -> Iterator[Finding]:
+        """Where R-hat or the ESS fails too, that says it better."""
+        sites = [h for h in self._healths if h.is_uneven and not (h.high_r_hat or h.low_ess)]
+        if sites:
+            yield Finding(
+                "fault",
+                "The chains differ in their spread",
+                f"They do in most elements of {phrase([short(h.site.name) for h in sites])}. No "
+                "one element stands out, but so many are no chance.",
+                "Draw more. If it stays, look at the scale that those elements share.",
+            )
+
+    def _unmoved_latents(self) -> Iterator[Finding]:
+        """Constant elements are no trouble, but a latent with no other kind has not been sampled."""
+        unmoved = [h.site for h in self._healths if h.constant == h.site.size]
+        for is_discrete in (False, True):
+            names = [
+                short(site.name)
+                for site in unmoved
+                if site.name in self._latents and (site.source.dtype.kind in "biu") == is_discrete
+            ]
+            if names:
+                yield Finding(
+                    "caution" if is_discrete else "fault",
+                    "A latent never moved",
+                    f"Every draw of {phrase(names)} is the same, in every chain.",
+                    "Unless the data leaves it no doubt, sum it out, or start the chains from "
+                    "other values."
+                    if is_discrete
+                    else "Its steps may be too small for its precision. Rescale it, use x64, and do "
+                    "not store it as float16.",
+                )
 
     def _low_ess(self) -> Iterator[Finding]:
         if not (sites := [health for health in self._healths if health.low_ess]):
             return
         health, worst = self._worst(sites, lambda element: -element.ess)
         remedy = "Mend the disagreement between the chains first, since it lowers the ESS too."
-        if max(site.worst_r_hat for site in sites) <= _HOPEFUL_R_HAT:
-            needed = self._draws * health.tolerance.ess / max(worst.ess, 1)
+        needed = self._draws * health.tolerance.ess / max(worst.ess, 1)
+        if needed < _HOPEFUL_FACTOR * self._draws or not any(h.high_r_hat for h in self._healths):
             step = 10 ** math.floor(math.log10(needed))
             remedy = (
                 f"Draw more: about {math.ceil(needed / step) * step:,} in each chain. A stored run "
@@ -143,6 +181,8 @@ class Convergence:
             f"most {r_hat_text(r_hat)}, and the effective sample size (ESS) at least "
             f"{number(min(ess, 1e9))}."
         )
+        if any(health.site.size > FEW for health in sites):
+            text += " In large sites those are NumPyro's figures."
         past = {
             f"R-hat is above {USUAL_R_HAT}": sum(health.above_usual_r_hat for health in sites),
             f"the ESS is below {sites[0].tolerance.ess:,}": sum(h.below_usual_ess for h in sites),

@@ -21,7 +21,8 @@ from ..selecting import select
 from ..standing import Standing, counted, held_arrays
 from .convergence import Convergence
 from .findings import Finding, phrase
-from .losses import loss_findings
+from .losses import UNCLEAR, loss_findings
+from .moments import moment_findings
 from .naming import Naming, short
 from .predictions import Checks, ParetoCheck
 from .sampler import SamplerRecord
@@ -127,11 +128,19 @@ class Inspection:
     @property
     def undecided(self) -> str | None:
         """The headline for a run that gives nothing to judge it by."""
-        if self.posterior.is_fit or any(health.varying for health in self.healths):
+        if self.posterior.is_fit:
+            assert self.losses is not None
+            is_unclear = any(finding.title == UNCLEAR for finding in loss_findings(self.losses))
+            return "Too early to tell" if is_unclear else None
+        if any(health.varying for health in self.healths) and not self._is_warmup:
             return None
         return "Too early to tell" if self._is_early else "No verdict"
 
     def findings(self) -> Iterator[Finding]:
+        if self._is_warmup and self._has_draws:
+            text = "The sampler was still adapting, so they are shown below, and not judged."
+            yield Finding("note", "These are the draws of a warmup", text)
+            return
         if self.posterior.is_fit:
             assert self.losses is not None
             yield from loss_findings(self.losses)
@@ -147,9 +156,12 @@ class Inspection:
         if self.record is not None:  # they are the likely cause of what follows
             yield from self.record.faults()
         if self.healths:
-            yield from Convergence(self.healths, self.naming).findings()
+            yield from Convergence(
+                self.healths, self.naming, self.posterior.facts.latents or ()
+            ).findings()
         if self.record is not None:
             yield from self.record.remarks(self.posterior.draws.count)
+            yield from moment_findings(self.posterior, self.naming, self.budget)
             yield from self._left_out()
         for check in self.paretos:
             yield from check.findings(self.naming)
@@ -162,7 +174,12 @@ class Inspection:
 
     @property
     def _is_early(self) -> bool:
-        return self.is_sampled and not (self._has_draws or self.standing.is_complete)
+        is_begun = self._has_draws or self.standing.is_complete
+        return self._is_warmup or (self.is_sampled and not is_begun)
+
+    @property
+    def _is_warmup(self) -> bool:
+        return self.posterior.table_name == "warmup"
 
     def _choose(self, asked: Sites) -> list[Site]:
         """The sites that have draws of real numbers. The others are noted as unchecked."""

@@ -14,6 +14,9 @@ _STRETCHES = 5
 _STANDARD_ERRORS = 3
 # A change of the ELBO by less than this, in nats, is no matter however sure it is.
 _SLIGHT = 0.5
+# A noisy loss counts as level only if what it could hide is this small a share of its whole fall.
+_SHARE_OF_FALL, _FIRST = 0.05, 9
+UNCLEAR = "The loss is too noisy to judge"
 
 
 def loss_findings(losses: np.ndarray) -> Iterator[Finding]:
@@ -50,6 +53,14 @@ def loss_findings(losses: np.ndarray) -> Iterator[Finding]:
     elif last - before > least:
         text = f"{moved} higher than over those before."
         yield Finding("fault", "The loss is rising", text, "Lower the learning rate.")
+    elif noise > _SLIGHT and not least < _SHARE_OF_FALL * (np.median(losses[:_FIRST]) - last):
+        yield Finding(
+            "caution",
+            UNCLEAR,
+            f"A fall of {number(least)} in {span} would not show, and the loss has not fallen by "
+            "much more than that since the start. So the fit may have hardly begun.",
+            "Raise the learning rate, fit for longer, or use more particles or larger batches.",
+        )
     else:
         yield Finding(
             "note",

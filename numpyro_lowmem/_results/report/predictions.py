@@ -9,6 +9,7 @@ import numpy as np
 from ..._arrays.draw_array import as_source
 from ..._arrays.tiles import MemorySource, Source, tile_shape, tiles
 from ..._collect.selection import lazy_leaves
+from ..._job.recognising import predicted_from
 from ..._runtime.budget import Budget
 from ..._tracing.models import trace_at_fixed_point
 from .. import observed
@@ -32,6 +33,7 @@ _OTHER_DATA = (
     "The model was given arrays for these predictions that the fit was not. If those are new "
     "data, the two need not look alike."
 )
+_STALE = "The run has got more draws since these predictions were made. Predict again."
 _NOT_FINITE = "Some predictions are NaN or infinite, and are left out."
 
 
@@ -79,6 +81,8 @@ class PredictiveCheck:
     site: str
     observed: Tallied
     replicates: list[Tallied]
+    stored: int
+    """How many predictions the replicates are taken from."""
     caveat: str
 
 
@@ -142,6 +146,8 @@ class Checks:
         differs = False
         for part in _parts(predicted, self._budget):
             values = _flat(data, 0, 0, part)
+            if predicted.dtype == np.float32:  # as the model saw them
+                values = values.astype(np.float32).astype(float)
             own.add(values)
             for replicate, draw in zip(replicates, chosen.tolist(), strict=True):
                 chain, row = divmod(draw, predicted.shape[1])
@@ -151,10 +157,11 @@ class Checks:
         caveats = {
             _ARE_THE_DATA: not differs,
             _OTHER_DATA: self._has_other_data(group),
+            _STALE: self._is_stale(group),
             _NOT_FINITE: any(replicate.size < own.size for replicate in replicates),
         }
         caveat = " ".join(text for text, applies in caveats.items() if applies)
-        yield PredictiveCheck(group, site, own, replicates, caveat)
+        yield PredictiveCheck(group, site, own, replicates, count, caveat)
 
     def _edges(self, data: Source) -> np.ndarray | None:
         """Equal bins over the observations. Whole numbers lie in the middle of theirs."""
@@ -172,8 +179,16 @@ class Checks:
         margin = (high - low) / bins or 0.5
         return np.linspace(low - margin, high + margin, bins + 1)
 
+    def _is_stale(self, group: str) -> bool:
+        """Only a group of such a name has a prediction for each of the run's draws."""
+        run, layout = self._tables.get("draws"), self._tables[group].draws.table.layout
+        if run is None or not group.startswith("posterior"):
+            return False
+        chains = run.draws.table.layout.num_chains
+        return layout.num_chains * layout.num_draws < chains * run.draws.count
+
     def _has_other_data(self, group: str) -> bool:
-        given = self._tables[group].info.get("fingerprint", {}).get("arguments")
+        given = predicted_from(self._tables[group].info)
         fitted = self._fitted.origin.data
         return bool(given and fitted is not None and set(given) - set(fitted))
 

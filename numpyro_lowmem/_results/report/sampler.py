@@ -5,8 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..._collect.selection import lazy_leaves
-from ..._store.disk import DiskTable
 from ..posterior import Posterior
 from ..standing import counted
 from .findings import Finding, chains_named, phrase
@@ -25,24 +23,24 @@ class SamplerRecord:
     fields: dict[str, np.ndarray]
     divergences: np.ndarray | None
     """For each chain."""
+    inherited: int
+    """The divergences of the run that was mapped or selected from, if these draws have no record."""
     max_tree_depth: int | None
 
     @classmethod
     def of(cls, posterior: Posterior) -> "SamplerRecord":
-        """A composite kernel has them under the name of its part."""
-        wanted = ("diverging", "energy", "num_steps", "accept_prob", "step_size")
-        fields = {
-            name: leaf.value.to_numpy()
-            for leaf in lazy_leaves(posterior.lazy_extra_fields())
-            if (name := leaf.name.rpartition(".")[2]) in wanted and leaf.value.ndim == 2
-        }
-        divergences, table = None, posterior.draws.table
-        if "diverging" in fields:
-            divergences = np.count_nonzero(fields["diverging"], axis=1)
-        elif isinstance(table, DiskTable):  # the commits count them, even if they are not kept
-            counts = [n for header in table.headers for n in header.notes.get("divergences", ())]
-            divergences = np.array(counts) if any(counts) else None
-        return cls(fields, divergences, posterior.facts.max_tree_depth)
+        wanted, facts = (
+            ("diverging", "energy", "num_steps", "accept_prob", "step_size"),
+            posterior.facts,
+        )
+        fields = {n: x.to_numpy() for n, x in posterior.statistics().items() if n in wanted}
+        counts = posterior.divergences()
+        # The commits also count none for a kernel that knows no such thing.
+        if counts is not None and not (
+            counts.any() or "diverging" in fields or facts.max_tree_depth
+        ):
+            counts = None
+        return cls(fields, counts, facts.inherited_divergences, facts.max_tree_depth)
 
     @property
     def bfmi(self) -> np.ndarray | None:
@@ -69,15 +67,22 @@ class SamplerRecord:
     def faults(self) -> Iterator[Finding]:
         if self.divergences is not None and (total := int(self.divergences.sum())):
             where = [f"{n:,} in chain {chain}" for chain, n in enumerate(self.divergences) if n]
-            yield Finding(
-                "fault",
-                "Divergences",
-                f"{counted(total, 'draw')} ended in a divergence: {phrase(where, 8)}. The sampler "
-                "cannot enter some part of the posterior, so the draws may be biased.",
-                "Raise target_accept_prob to 0.95 or 0.99. If they stay, reparameterise: write "
-                "hierarchical effects non-centred (LocScaleReparam), and tighten vague priors on "
-                "scales.",
+            seen = f"{counted(total, 'draw')} ended in a divergence: {phrase(where, 8)}."
+        elif self.inherited:
+            seen = (
+                f"The run that these draws come from had {counted(self.inherited, 'divergence')}."
             )
+        else:
+            return
+        yield Finding(
+            "fault",
+            "Divergences",
+            f"{seen} The sampler cannot enter some part of the posterior, so the draws may be "
+            "biased.",
+            "Raise target_accept_prob to 0.95 or 0.99. If they stay, reparameterise: write "
+            "hierarchical effects non-centred (LocScaleReparam), and tighten vague priors on "
+            "scales.",
+        )
 
     def remarks(self, draws: int) -> Iterator[Finding]:
         if (full := self.full_trees) is not None and full.mean() > _MOST_FULL_TREES:
@@ -99,7 +104,7 @@ class SamplerRecord:
                 f"{LEAST_BFMI} is wanted. The sampler is slow to reach the tails.",
                 "Reparameterise heavy tails and funnels, and warm up for longer.",
             )
-        kept = {"divergences": self.divergences, "tree depth": full, "energy": self.bfmi}
+        kept = {"tree depth": full, "energy": self.bfmi}
         if self.max_tree_depth and (lacking := [name for name, x in kept.items() if x is None]):
             yield Finding(
                 "note",

@@ -74,8 +74,8 @@ def _predictive_check(check: PredictiveCheck) -> Iterator[Content]:
         yield tag("p", check.caveat, class_="caution")
     caption = (
         f"The {counted(check.observed.size, 'observation')}, and "
-        f"{counted(len(check.replicates), 'prediction')} of them all, taken evenly from the draws. "
-        "The grey bins hold whatever lies beyond."
+        f"{counted(len(check.replicates), 'prediction')} of them all, taken evenly from the "
+        f"{check.stored:,} that are stored. The grey bins hold whatever lies beyond."
     )
     yield picture(figures.predictive(check), "Observed and predicted values", caption)
     predicted = [replicate.statistics() for replicate in check.replicates]
