@@ -3,7 +3,6 @@
 Run it once, with that release installed: python -m tools.pin_release tests/fixtures/VERSION
 """
 
-import importlib
 import inspect
 import json
 import pickle
@@ -19,6 +18,8 @@ import numpy as np
 from numpyro.infer.reparam import NeuTraReparam
 
 import numpyro_lowmem as lowmem
+from numpyro_lowmem._store import reading
+from numpyro_lowmem._store.writer import DiskWriter
 from tests.released import calls
 
 HOME = Path("/tmp/numpyro-lowmem-fixtures")
@@ -35,15 +36,14 @@ def write_stopped_stores() -> None:
     calls.sample(calls.triangle, (), store=HOME / "triangle.zarr", callback=at_step(20))
     calls.fit(store=HOME / "fit.zarr", callback=lambda _: True, callback_every=10)
 
-    writer = importlib.import_module("numpyro_lowmem._store.writer").DiskWriter
-    commit = writer.commit
+    commit = DiskWriter.commit
 
     def commit_two_blocks(self: Any, lane: int, record: Any) -> None:
         if record.count > 8:
             raise InterruptedError
         commit(self, lane, record)
 
-    with mock.patch.object(writer, "commit", commit_two_blocks):
+    with mock.patch.object(DiskWriter, "commit", commit_two_blocks):
         try:
             calls.predictive(store=HOME / "prediction.zarr")(calls.KEY, calls.X)
         except InterruptedError:
@@ -58,7 +58,6 @@ def things_to_pickle() -> dict[str, Any]:
         stored = calls.sample(store=HOME / "whole.zarr", collect_fields=rules)
     for mcmc in (in_memory, stored):
         mcmc.post_warmup_state = mcmc.last_state
-    reading = importlib.import_module(type(stored._posterior.draws).__module__)
     with mock.patch.object(reading, "LOADED_SITE_BYTES", 0):  # so that small sites stay lazy
         run = lowmem.open_run(stored.path, model=calls.line, model_args=(calls.X, calls.Y))
         lazy = run.get_samples()
@@ -69,6 +68,7 @@ def things_to_pickle() -> dict[str, Any]:
     params = svi.get_params(state)
     predictive = calls.predictive(collect_fields={"y": "float16"}, memory_budget="1GB")
     predictive(calls.KEY, calls.X)
+    (report := run.report(HOME / "report.html")).path.unlink()
     return {
         "mcmc-in-memory": in_memory,
         "mcmc-stored": stored,
@@ -78,6 +78,8 @@ def things_to_pickle() -> dict[str, Any]:
         "svi": (svi, state),
         "others": {
             "run": run,
+            "selection": run.select(sites="slope", chains=0),
+            "report": report,
             "predictive": predictive,
             "moments": in_memory.get_moments(),
             "loo": lowmem.loo(calls.line, run, model_args=(calls.X, calls.Y)),

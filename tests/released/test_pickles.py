@@ -13,6 +13,7 @@ import numpyro_lowmem
 from numpyro_lowmem import DrawArray, _pickles, open_run, summary
 from tests.released import calls
 from tests.released.calls import KEY, X, Y
+from tests.released.conftest import Release
 from tests.support import assert_identical
 
 
@@ -103,3 +104,10 @@ def test_no_class_shares_its_name_with_another():
     nodes = (node for file in files for node in ast.parse(file.read_text()).body)
     names = [node.name for node in nodes if isinstance(node, ast.ClassDef)]
     assert sorted(names) == sorted(set(names))
+
+
+def test_what_the_second_release_added_works(tmp_path):
+    found = Release("0.2.0", tmp_path).load("others")
+    whole = found["run"].get_samples(group_by_chain=True)["slope"]
+    assert found["selection"].get_samples()["slope"].tolist() == whole[0].tolist()
+    assert str(found["report"]).startswith("Not converged.")

@@ -126,7 +126,7 @@ class Convergence:
             )
 
     def _unmoved_latents(self) -> Iterator[Finding]:
-        """Constant elements are no trouble, but a latent with no other kind has not been sampled."""
+        """Constant elements are no trouble, but a wholly constant latent was not sampled."""
         unmoved = [h.site for h in self._healths if h.constant == h.site.size]
         for is_discrete in (False, True):
             names = [
@@ -142,8 +142,8 @@ class Convergence:
                     "Unless the data leaves it no doubt, sum it out, or start the chains from "
                     "other values."
                     if is_discrete
-                    else "Its steps may be too small for its precision. Rescale it, use x64, and do "
-                    "not store it as float16.",
+                    else "Its steps may be too small for its precision. Rescale it, use x64, and "
+                    "do not store it as float16.",
                 )
 
     def _low_ess(self) -> Iterator[Finding]:

@@ -24,7 +24,7 @@ class SamplerRecord:
     divergences: np.ndarray | None
     """For each chain."""
     inherited: int
-    """The divergences of the run that was mapped or selected from, if these draws have no record."""
+    """The divergences of the run that these draws come from, if they have no record of them."""
     max_tree_depth: int | None
 
     @classmethod
