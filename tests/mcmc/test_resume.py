@@ -190,10 +190,10 @@ def test_names_comments_and_hash_seeds_are_no_mismatch(store, tmp_path, monkeypa
 def test_a_store_of_a_newer_format_is_refused_by_every_door(store):
     resumable(store)
     root = json.loads((store / "zarr.json").read_text())
-    root["attributes"]["numpyro_lowmem"]["format_version"] = 3
+    root["attributes"]["numpyro_lowmem"]["format_version"] = 99
     (store / "zarr.json").write_text(json.dumps(root))
     for attempt in (open_run, resumable, lambda s: resumable(s, if_exists="overwrite")):
-        with pytest.raises(StoreError, match="format version 3.*Upgrade"):
+        with pytest.raises(StoreError, match="format version 99.*Upgrade"):
             attempt(store)
 
 

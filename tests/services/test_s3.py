@@ -66,7 +66,7 @@ def test_predictions_and_fits_go_to_a_bucket(url):
 
 
 def test_objects_are_few_and_large(url):
-    ours = walk(store=url, size=50_000, num_samples=400)
+    ours = walk(store=url, size=50_000, num_samples=400, memory_budget="2GB")
     location = Location(url)
     sizes = [len(location.read(key)) for key in location.keys("posterior/a/c/")]
     assert len(sizes) == 4 and min(sizes) > 32 * 2**20
