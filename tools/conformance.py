@@ -31,6 +31,14 @@ AGAIN = {
     "test_compile, two devices": ("test/test_compile.py -k chain", TWO_DEVICES),
 }
 
+# On stock this test can take all of a machine's memory, so it gets a process of its own.
+HUNGRY = "test_autosemidais and not smoke and not local"
+AUTOGUIDE = "test/infer/test_autoguide.py -k"
+APART = {
+    "test_autoguide": (f"{AUTOGUIDE} 'not ({HUNGRY})'", {}),
+    "test_autosemidais": (f"{AUTOGUIDE} '{HUNGRY}'", {}),
+}
+
 SHORT = "--num-samples 100 --num-warmup 100"
 EXAMPLES = [
     f"annotation.py --model mace {SHORT}",
@@ -73,6 +81,8 @@ def run(side: str, arguments: list[str], folder: Path, cwd: Path, extra: dict[st
 
 
 def outcomes(folder: Path) -> dict[str, str]:
+    if not (folder / "report.xml").exists():
+        return {"the process": f"ended with {(folder / 'status').read_text()}"}
     found = {}
     for case in ElementTree.parse(folder / "report.xml").iter("testcase"):
         kinds = {child.tag for child in case}
@@ -85,7 +95,7 @@ def outcomes(folder: Path) -> dict[str, str]:
 def tests(checkout: Path, out: Path, pool: ThreadPoolExecutor, only: str) -> list[str]:
     files = [*sorted(checkout.glob("test/infer/test_*.py"))]
     files += [checkout / f"test/test_{name}.py" for name in ("pickle", "compile", "diagnostics")]
-    groups = {file.stem: (str(file.relative_to(checkout)), {}) for file in files} | AGAIN
+    groups = {file.stem: (str(file.relative_to(checkout)), {}) for file in files} | APART | AGAIN
     groups = {name: group for name, group in groups.items() if re.search(only, name)}
     pending = {}
     for name, (selection, extra) in groups.items():
@@ -100,6 +110,8 @@ def tests(checkout: Path, out: Path, pool: ThreadPoolExecutor, only: str) -> lis
             pending[name, side].result()
         stock, ours = (outcomes(out / side / name) for side in SIDES)
         print(name, dict(Counter(stock.values())), dict(Counter(ours.values())), flush=True)
+        if "the process" in ours:
+            differences.append(f"{name}: {ours['the process']}")
         differences += [
             f"{name}: {test}"
             for test, outcome in stock.items()

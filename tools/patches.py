@@ -81,6 +81,7 @@ def run_own_tests(checkout: Path, out: Path, parent: Path, pool: ThreadPoolExecu
     def run(root: Path, file: str) -> dict[str, str]:
         logs = out / root.name / Path(file).stem
         arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", file]
+        arguments += ["-k", f"not ({conformance.HUNGRY})"]
         arguments.append(f"--junitxml={logs / 'report.xml'}")
         conformance.run("stock", arguments, logs, checkout, {"PYTHONPATH": str(root)})
         return conformance.outcomes(logs)
