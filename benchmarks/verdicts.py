@@ -83,7 +83,7 @@ def simulated(folder: Path, elements: int, runs: int, rho: float, draws: int) ->
 
 
 def suite(session: Session) -> None:
-    elements, runs = session.size(100_000, 2000), session.size(10, 2)
+    elements, runs = session.size(100_000, 2000), session.size(100, 2)
     own = {"NUTS": {"elements": elements, "draws": 500}}
     found = session.measure("verdicts:sampled", own)["NUTS"].extra
     session.judge("a healthy run: alarms", float(found["healthy"] != "Converged"), 0)
