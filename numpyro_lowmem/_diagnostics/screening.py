@@ -62,7 +62,8 @@ class Screen:
 
         split = halves(values)
         place, spread = _bounded_moments(split, high.astype(float) - low)
-        excess = np.fmax(_excess(*place), _excess(*spread))
+        spread_excess = _excess(*spread)
+        excess = np.fmax(_excess(*place), spread_excess)
         limit = self._tolerance.r_hat
         is_suspect = excess > np.fmax(_SUSPECT * (limit**2 - 1), _NEWS * (r_hat**2 - 1))
         # Ranks are not spent on an element that has failed already.
@@ -80,7 +81,7 @@ class Screen:
             "ess": ess,
             "is_constant": is_constant,
             "is_broken": ~is_finite & ~is_constant,
-            "is_uneven": varies & (_excess(*spread) - 1 / split.shape[2] > USUAL_R_HAT**2 - 1),
+            "is_uneven": varies & (spread_excess - 1 / split.shape[2] > USUAL_R_HAT**2 - 1),
             "moves": lows != highs,
             "is_still": _still_chains(split, place[1], varies),
             "is_apart": _chains_apart(*place, r_hat > max(_APART_R_HAT, limit)),
