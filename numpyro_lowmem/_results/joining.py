@@ -13,7 +13,7 @@ from .._runtime.messages import joined, listing, plain, say, warn
 from .._store.reading import Draws
 from .._store.schema import Field, storable
 from . import flaws
-from .posterior import Posterior, RunFacts
+from .posterior import Posterior, RunFacts, statistic_name
 from .views import ViewTable
 
 AXES = ("chain", "draw")
@@ -56,7 +56,7 @@ def join(posteriors: Sequence[Posterior], dim: str) -> Posterior:
         own = dataclasses.replace(own, max_tree_depth=None)
     versions = dict.fromkeys(its.numpyro_version for its in facts if its.numpyro_version)
     own = dataclasses.replace(own, numpyro_version=", ".join(versions) or None)
-    has_record = any(field.name.rpartition(".")[2] == "diverging" for field in fields)
+    has_record = any(statistic_name(field.name) == "diverging" for field in fields)
     inherited = 0 if has_record else sum(posterior.all_divergences() for posterior in posteriors)
     own = dataclasses.replace(own, inherited_divergences=inherited)
     return dataclasses.replace(first, draws=Draws(view, first.draws.budget), facts=own, call=call)

@@ -247,9 +247,9 @@ class Posterior:
         return self.draws.lazy_tree(True, self._extras)
 
     def statistics(self) -> dict[str, DrawArray]:
-        """The extra fields that are one number a draw, without the name of a kernel's part."""
+        """The extra fields that are one number a draw."""
         leaves = lazy_leaves(self.lazy_extra_fields())
-        return {x.name.rpartition(".")[2]: x.value for x in leaves if x.value.ndim == 2}
+        return {statistic_name(x.name): x.value for x in leaves if x.value.ndim == 2}
 
     def divergences(self) -> np.ndarray | None:
         """For each chain, if they are known. The commits count them even if they are not kept."""
@@ -387,3 +387,8 @@ class Posterior:
         if not self.as_numpy:
             return tree
         return jax.tree.map(lambda x: x if is_lazy(x) else np.asarray(x), tree, is_leaf=is_lazy)
+
+
+def statistic_name(field: str) -> str:
+    """An extra field's name without that of the kernel's part, as in `hmc_state.diverging`."""
+    return field.rpartition(".")[2]

@@ -129,8 +129,7 @@ class Inspection:
     def undecided(self) -> str | None:
         """The headline for a run that gives nothing to judge it by."""
         if self.posterior.is_fit:
-            assert self.losses is not None
-            is_unclear = any(finding.title == UNCLEAR for finding in loss_findings(self.losses))
+            is_unclear = any(finding.title == UNCLEAR for finding in self._loss_findings)
             return "Too early to tell" if is_unclear else None
         if any(health.varying for health in self.healths) and not self._is_warmup:
             return None
@@ -142,8 +141,7 @@ class Inspection:
             yield Finding("note", "These are the draws of a warmup", text)
             return
         if self.posterior.is_fit:
-            assert self.losses is not None
-            yield from loss_findings(self.losses)
+            yield from self._loss_findings
         elif not self.is_sampled:
             text = (
                 "These are predictions, and no chains. Ask for the report of the run behind them."
@@ -167,6 +165,10 @@ class Inspection:
             yield from check.findings(self.naming)
         if not self.standing.is_complete and (self._has_draws or self.posterior.is_fit):
             yield self._unfinished()
+
+    @functools.cached_property
+    def _loss_findings(self) -> list[Finding]:
+        return [] if self.losses is None else list(loss_findings(self.losses))
 
     @property
     def _has_draws(self) -> bool:
