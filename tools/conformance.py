@@ -21,6 +21,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 SIDES = {"stock": [], "ours": ["-m", "numpyro_lowmem", "run"]}
+# In place of a test's name, where pytest left no report.
+DIED = "the process"
 
 # NumPyro's CI runs these selections again, with other settings.
 TWO_DEVICES = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
@@ -31,12 +33,13 @@ AGAIN = {
     "test_compile, two devices": ("test/test_compile.py -k chain", TWO_DEVICES),
 }
 
-# On stock this test can take all of a machine's memory, so it gets a process of its own.
-HUNGRY = "test_autosemidais and not smoke and not local"
+# Stock stacks the 40,000 losses of these fits in one compiled call. On JAX 0.12 that can take all
+# of a machine's memory, so they get a process of their own.
+HUNGRY = "test_autosldais or (test_autosemidais and not smoke and not local)"
 AUTOGUIDE = "test/infer/test_autoguide.py -k"
 APART = {
     "test_autoguide": (f"{AUTOGUIDE} 'not ({HUNGRY})'", {}),
-    "test_autosemidais": (f"{AUTOGUIDE} '{HUNGRY}'", {}),
+    "long fits": (f"{AUTOGUIDE} '{HUNGRY}'", {}),
 }
 
 SHORT = "--num-samples 100 --num-warmup 100"
@@ -82,7 +85,7 @@ def run(side: str, arguments: list[str], folder: Path, cwd: Path, extra: dict[st
 
 def outcomes(folder: Path) -> dict[str, str]:
     if not (folder / "report.xml").exists():
-        return {"the process": f"ended with {(folder / 'status').read_text()}"}
+        return {DIED: f"ended with {(folder / 'status').read_text()}"}
     found = {}
     for case in ElementTree.parse(folder / "report.xml").iter("testcase"):
         kinds = {child.tag for child in case}
@@ -110,8 +113,11 @@ def tests(checkout: Path, out: Path, pool: ThreadPoolExecutor, only: str) -> lis
             pending[name, side].result()
         stock, ours = (outcomes(out / side / name) for side in SIDES)
         print(name, dict(Counter(stock.values())), dict(Counter(ours.values())), flush=True)
-        if "the process" in ours:
-            differences.append(f"{name}: {ours['the process']}")
+        differences += [
+            f"{name}, {side}: {found[DIED]}"
+            for side, found in zip(SIDES, (stock, ours), strict=True)
+            if DIED in found
+        ]
         differences += [
             f"{name}: {test}"
             for test, outcome in stock.items()

@@ -96,6 +96,8 @@ def run_own_tests(checkout: Path, out: Path, parent: Path, pool: ThreadPoolExecu
         print(
             folder.name, file, dict(Counter(was.values())), dict(Counter(now.values())), flush=True
         )
+        if conformance.DIED in was:
+            broken.append(f"{folder.name}: not compared, since {file} died on stock")
         broken += [f"{folder.name}: {t}" for t in was if was[t] == "passed" != now.get(t)]
     print(f"\n{len(broken)} broken", *broken, sep="\n")
     return not broken
