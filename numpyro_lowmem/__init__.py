@@ -89,14 +89,22 @@ if not TYPE_CHECKING:  # or a misspelt name would pass the type checker
     __all__ = ["__version__", *sorted(_HOMES)]
 
     def __getattr__(name: str) -> Any:
-        if name == "infer":
-            return importlib.import_module(".infer", __name__)
-        if (pickled := _pickles.find(name)) is not None:
-            return pickled
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
-        return globals().setdefault(name, value)
+        try:
+            if name == "infer":
+                return importlib.import_module(".infer", __name__)
+            if name in _HOMES:
+                home = importlib.import_module(f".{_HOMES[name]}", __name__)
+                return globals().setdefault(name, getattr(home, name))
+            if (pickled := _pickles.find(name)) is not None:
+                return pickled
+        except AttributeError as error:
+            # Python would take this for a name that we lack, and hide the cause.
+            raise ImportError(
+                f"Importing {__name__}.{name} failed: {error}\n"
+                "The installed packages may not fit each other. Upgrade the one that the traceback "
+                "above ends in, or install numpyro-lowmem in a fresh environment."
+            ) from error
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return [*__all__, "infer"]

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import numpyro_lowmem
 
 LAYERS = [
@@ -38,3 +40,13 @@ def test_importing_starts_no_backend_and_loads_no_extra():
         "assert not {'xarray', 'zarr', 'arviz', 'optax'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("name", ["LowMemSVI", "infer", "_AutoNormal"])
+def test_a_dependency_that_does_not_fit_jax_is_named(name, tmp_path):
+    (tmp_path / "equinox.py").write_text("import jax\njax.removed_long_ago")
+    command = [sys.executable, "-c", f"from numpyro_lowmem import {name}"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "equinox.py" in done.stderr
+    assert f"Importing numpyro_lowmem.{name} failed" in done.stderr
+    assert "removed_long_ago" in done.stderr.rpartition("ImportError")[2]
