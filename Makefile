@@ -35,11 +35,12 @@ test-patches: $(VENV)/.dev
 PYTHONS ?= python3.11 python3.13
 NUMPYROS ?= 0.21 0.22
 test-all:
-	set -e; for python in $(PYTHONS); do for numpyro in $(NUMPYROS); do \
+	failed=; for python in $(PYTHONS); do for numpyro in $(NUMPYROS); do \
 		oldest=$$([ $$python$$numpyro = python3.110.21 ] && $$python tools/oldest.py || true); \
 		$(MAKE) test QUICK_XLA=0 PYTHON=$$python VENV=$(VENV)-$$(basename $$python)-$$numpyro \
-			PINS="numpyro==$$numpyro.* $$oldest" ARGS="-m 'not services' $(ARGS)"; \
-	done; done
+			PINS="numpyro==$$numpyro.* $$oldest" ARGS="-m 'not services' $(ARGS)" \
+			|| failed="$$failed $$python-$$numpyro"; \
+	done; done; [ -z "$$failed" ] || { echo "Failed with$$failed"; exit 1; }
 
 s3: $(WEED)
 	$(PYTHON) -m tools.s3_server $(ARGS)
