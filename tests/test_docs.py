@@ -45,7 +45,8 @@ def test_a_pages_snippets_run_in_order_and_its_links_lead_somewhere(page, tmp_pa
         assert linked.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            words = [re.sub(r"[^\w -]", "", heading.lower()) for heading in headings]
+            assert anchor in [each.replace(" ", "-") for each in words]
 
 
 @pytest.mark.filterwarnings("ignore:Pareto k", "ignore::UserWarning:arviz")

@@ -14,6 +14,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from numpyro.contrib import funsor
 from numpyro.contrib.control_flow import scan
 from numpyro.infer import HMC, MCMC, Predictive
+from numpyro.infer.util import initialize_model
 
 from numpyro_lowmem import AutoLowRank, LowMemMCMC, _upstream
 from numpyro_lowmem._tracing.dataflow import dataflow
@@ -82,7 +83,7 @@ def test_a_kernel_of_ours_is_not_initialised_again_for_a_warm_state():
 
 
 def test_a_potential_of_stocks_leads_to_its_model_and_its_call():
-    stock = numpyro.infer.initialize_model(KEY, regression, dynamic_args=True)
+    stock = initialize_model(KEY, regression, dynamic_args=True)
     position = stock.param_info.z
     found = _upstream.constrain(stock.potential_fn(), position)
     assert_identical(found, stock.postprocess_fn()(position))

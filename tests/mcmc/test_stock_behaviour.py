@@ -305,6 +305,7 @@ def test_a_model_without_latents_gives_its_deterministic_sites():
 def test_each_chain_has_a_bar_with_divergences_and_bytes(monkeypatch, capsys):
     for name in ("CI", "PYTEST_XDIST_WORKER"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("COLUMNS", "200")  # tqdm cuts the line at this width
     LowMemMCMC(kernel(), num_warmup=10, num_samples=20, num_chains=3).run(KEY)
     text = capsys.readouterr().err
     for chain in range(3):

@@ -221,7 +221,9 @@ def test_divergences_are_counted_as_stock_does_even_if_they_are_not_kept(kept, s
     counts = np.sum(sampled(kernel).get_extra_fields(True)["diverging"], axis=1)
     report = verdict(sampled(kernel, store=store, collect_fields=kept).to_run())
     text = found(report, "Divergences").text
-    assert text.startswith(f"{counts.sum()} draws") and f"{counts[1]} in chain 1" in text
+    assert text.startswith(f"{counts.sum()} draws")
+    for chain, count in enumerate(counts):
+        assert (f" {count} in chain {chain}" in text) == (count > 0)
     assert report.converged is False
 
 
