@@ -33,7 +33,7 @@ HOSTILE = [
 def fitted(tmp_path_factory):
     """A store with a fit's draws, its data and its predictions."""
     path = tmp_path_factory.mktemp("fitted") / "run.zarr"
-    size = {"num_warmup": 200, "num_samples": 600, "num_chains": 2, "chain_method": "sequential"}
+    size = {"num_warmup": 200, "num_samples": 2000, "num_chains": 2, "chain_method": "sequential"}
     mcmc = LowMemMCMC(NUTS(regression), store=path, keep_observed=True, **size)
     mcmc.run(KEY, X, Y)
     BatchedPredictive(regression, mcmc, return_sites=["y"], store=path)(KEY, X, None)
@@ -69,7 +69,7 @@ def test_the_command_writes_one_page_that_needs_nothing_else(fitted, tmp_path, c
     assert page.row("total")[1] == f"{run.timing.total:,.2f}"
 
     predicted = np.asarray(run.groups["posterior_predictive"].get_samples()["y"])
-    spreads = predicted[np.linspace(0, 1199, 30).round().astype(int)].std(axis=1)
+    spreads = predicted[np.linspace(0, 3999, 30).round().astype(int)].std(axis=1)
     assert page.row("standard deviation")[1:] == [
         f"{Y.std():.4g}",
         f"{spreads.min():.4g} to {spreads.max():.4g}",
@@ -98,8 +98,8 @@ def test_names_and_labels_stay_text_in_the_page_a_notebook_and_a_terminal(tmp_pa
 
 def test_a_run_and_a_forecast_show_as_tables_in_a_notebook(fitted):
     page = Page(open_run(fitted)._repr_html_())
-    assert "complete, 2 chains of 600 draws" in page.text
-    assert page.row("mu") == ["mu", "posterior", "(12,)", "float32", "56.2 KiB"]
+    assert "complete, 2 chains of 2,000 draws" in page.text
+    assert page.row("mu") == ["mu", "posterior", "(12,)", "float32", "187.5 KiB"]
 
     def model():
         numpyro.sample(HOSTILE[0], numpyro.distributions.Normal().expand([5]))
@@ -185,7 +185,7 @@ def test_predictions_for_other_data_are_not_passed_off_as_a_check(copy, tmp_path
 
 
 def test_a_check_from_a_few_draws_is_stored_under_a_name_of_its_own(copy, fitted, tmp_path):
-    few = open_run(copy).select(draws=slice(None, None, 100))
+    few = open_run(copy).select(draws=slice(None, None, 400))
     with pytest.raises(ValueError, match='a selection.*group="check"'):
         BatchedPredictive(regression, few, store=copy, if_exists="overwrite")(KEY, X, None)
     for other in (open_run(fitted).select(chains=0), concat([few])):
@@ -193,7 +193,7 @@ def test_a_check_from_a_few_draws_is_stored_under_a_name_of_its_own(copy, fitted
             BatchedPredictive(regression, other, store=copy, group="check")(KEY, X, None)
     BatchedPredictive(regression, few, store=copy, group="check")(KEY, X, None)
     text = Page(open_run(copy).report(tmp_path / "report.html", sites="sigma")).text
-    assert "y in check" in text and "12 predictions of them all" in text
+    assert "y in check" in text and "10 predictions of them all" in text
 
 
 def test_a_recomputed_site_is_checked_only_when_it_is_asked_for(tmp_path):
