@@ -43,28 +43,22 @@ def wide(latents):
 
 
 @pytest.mark.parametrize(
-    "method", ["sequential", "vectorized", pytest.param(jax.vmap, marks=pytest.mark.slow)]
+    "method",
+    ["sequential", "vectorized", "parallel", pytest.param(jax.vmap, marks=pytest.mark.slow)],
 )
 def test_both_drivers_give_the_same_draws(method):
     ours, stock = run(chain_method=method), run(MCMC, chain_method=method)
     assert stock.last_state.warmup is not None and ours.last_state.warmup is None
-    assert_identical(ours.last_state.adapt_state, stock.last_state.adapt_state)
-    assert_identical(ours.last_state.rng_key, stock.last_state.rng_key)
-    # Stock samples with warmup's buffers. That is another program, and XLA may round it otherwise.
-    close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5, strict=True)
-    jax.tree.map(close, *((x.get_samples(True), x.get_extra_fields(True)) for x in (ours, stock)))
-    first, second = ours.get_samples(True)["sigma"]
-    assert len(set(first.tolist()) - set(second.tolist())) > 10
-
-
-def test_with_a_device_for_each_chain_both_drivers_agree_to_rounding():
-    # There XLA may round warmup otherwise too, and 40 steps make 0.0003 of a last bit.
-    ours, stock = run(chain_method="parallel"), run(MCMC, chain_method="parallel")
-    assert stock.last_state.warmup is not None and ours.last_state.warmup is None
     assert_identical(ours.last_state.rng_key, stock.last_state.rng_key)
     assert_identical(*(x.get_extra_fields(True)["num_steps"] for x in (ours, stock)))
-    close = functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-3, strict=True)
-    jax.tree.map(close, ours.last_state.adapt_state, stock.last_state.adapt_state)
+    # Stock samples with warmup's buffers. That is another program, and XLA may round it otherwise.
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5, strict=True)
+    if method == "parallel":
+        # Under pmap it may do so in warmup too, where a last bit grows to 0.0003 in 40 steps.
+        close = functools.partial(close, rtol=1e-3, atol=1e-3)
+        jax.tree.map(close, ours.last_state.adapt_state, stock.last_state.adapt_state)
+    else:
+        assert_identical(ours.last_state.adapt_state, stock.last_state.adapt_state)
     jax.tree.map(close, *((x.get_samples(True), x.get_extra_fields(True)) for x in (ours, stock)))
     first, second = ours.get_samples(True)["sigma"]
     assert len(set(first.tolist()) - set(second.tolist())) > 10
