@@ -101,12 +101,15 @@ def _scale_of_the_rest(seen: Evidence, scale: jax.Array, rank: int) -> jax.Array
 
     # Each takes a draw's worth of evidence from the diagonal, which keeps at least half.
     are_affordable = jnp.arange(rank, 0, -1) <= seen.counts.sum() // 2
+    # A wall's push goes with the draws, so it is regressed out as they are. Were it left whole,
+    # the scale of a latent between walls would shrink in each round, down to rounding.
+    unseen = seen.unseen / jnp.sum((seen.centring @ seen.draws) ** 2, 0)
 
     def refine(_: int, scale: jax.Array) -> jax.Array:
         courses = _strongest(seen.misfit(scale), rank) * are_affordable
         rest = seen.centring - courses @ (courses.T @ seen.centring)
         of_draws, of_gradients = (jnp.sum((rest @ x) ** 2, 0) for x in (seen.draws, seen.gradients))
-        return fit_scale(of_draws, of_gradients + seen.unseen, scale)
+        return fit_scale(of_draws, of_gradients + unseen * of_draws, scale)
 
     return jax.lax.fori_loop(0, _ROUNDS, refine, scale)
 

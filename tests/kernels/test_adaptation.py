@@ -99,6 +99,7 @@ def test_a_latent_between_walls_gets_the_scale_of_its_draws_and_not_of_its_prior
     stretched = 1 + np.sum(along**2 * (metric.stretch**2 - 1), -1)
     widths = metric.scale[..., -1] * np.sqrt(stretched)
     assert widths.min() > 0.3 and widths.max() < 2
+    assert metric.scale[..., -1].min() > 0.3
 
 
 def test_near_divergences_make_warmup_aim_higher():
