@@ -6,6 +6,7 @@ a commit.
 """
 
 import collections
+import itertools
 import math
 import multiprocessing
 import os
@@ -126,7 +127,7 @@ def campaign(folder: Path, setup: Setup, kills: int, seed: int, url: str = "") -
     # About ten kills to a call.
     span = (work(f"{url}/timed.zarr", setup) if url else seconds) / min(kills, 10) * 1.5
     places: collections.Counter[str] = collections.Counter()
-    for number in range(kills):
+    for number in itertools.count():
         store, counts = f"{url or folder}/{number}.zarr", {}
         while places.total() < kills and (kill := kill_once(store, setup, rng, span)):
             places[kill.place] += 1
@@ -138,8 +139,9 @@ def campaign(folder: Path, setup: Setup, kills: int, seed: int, url: str = "") -
         check(store, reference, counts)
         assert open_run(store).complete
         if places.total() == kills:
-            break
-    return places
+            return places
+        if not counts:  # it was over before any kill: a busy machine had made it seem longer
+            span /= 2
 
 
 def job(folder: Path, kills: int, seed: int, in_bucket: bool, **setup: Any) -> Iterator[Any]:
