@@ -128,9 +128,13 @@ def assert_close(ours, theirs, rtol=2e-4):
     ids=lambda elbo: type(elbo).__name__,
 )
 def test_with_stock_svi_and_each_elbo_it_fits_as_the_stock_guide_does(elbo):
-    (_, ours), (_, stock) = (
-        fitted(cls, elbo) for cls in (AutoLowRank, AutoLowRankMultivariateNormal)
-    )
+    try:
+        _, stock = fitted(AutoLowRankMultivariateNormal, elbo)
+    except AssertionError as error:
+        if numpyro.__version__ < "0.22" and "length mismatch" in str(error):
+            pytest.skip("stock 0.21 cannot track provenance on this JAX")
+        raise
+    _, ours = fitted(AutoLowRank, elbo)
     assert_close((ours.losses, ours.params), (stock.losses, stock.params), 1e-3)
 
 
