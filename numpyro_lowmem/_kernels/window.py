@@ -11,7 +11,7 @@ from .integrator import Point
 # A window has as many rows as make this many numbers, within these bounds. More rows pay most on
 # hierarchical models, whose correlations change from draw to draw.
 _NUMBERS, _FEWEST_ROWS, _MOST_ROWS = 2**19, 32, 128
-# Beyond so many latents memory comes first, though a hierarchical model may mix half as fast.
+# Beyond so many latents memory comes first.
 _MANY_LATENTS, _ROWS_FOR_MANY = 2**16, 24
 _ROWS_PER_DIRECTION = 2
 # The draws from this first share of the steps so far may be from before the chain had arrived.
