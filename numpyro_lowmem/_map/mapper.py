@@ -1,7 +1,9 @@
 """`Mapper`: a function of one draw, compiled for a batch of draws that fits the memory."""
 
 import copy
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +31,7 @@ from .._runtime.sizes import MiB, format_bytes
 from .._runtime.types import Device
 from .._tracing.census import Census
 from .._tracing.compiling import ProgramCache, compile_for, shapes_on, zeros_for
+from .._tracing.concurrency import deadlock_guard, why_not_in_threads
 from .._tracing.identity import program_key
 from .._tracing.traced import Traced
 from .function import DrawFunction, row_bytes
@@ -39,10 +42,13 @@ _SLIGHT_BYTES = 8 * MiB
 
 
 class CompiledBatch(NamedTuple):
-    """The compiled function, and what makes a block for it to fill."""
+    """The compiled function, what makes a block for it to fill, and how threads may call it."""
 
     call: Compiled
     new_block: Callable[[], list[jax.Array]]
+    is_threadable: bool
+    """Whether batches may be computed side by side."""
+    guard: AbstractContextManager[object]
 
 
 class Mapper:
@@ -75,7 +81,7 @@ class Mapper:
         self._constants = jax.device_put(constants, self.device)
 
     def fit(self, most: int, exact: bool = False) -> int:
-        """Choose the batch size, at most `most`, and compile. With `exact`, take it on trust."""
+        """Choose the batch size, at most `most`, and compile. With `exact`, try that first."""
         size = most
         if not exact:
             inputs = min(BLOCK_BYTES, self.budget.batch_inputs, buffer_bytes(self.device))
@@ -86,7 +92,7 @@ class Mapper:
                 self._room() // max(self._intermediate_bytes() * self.vectorize, 1),
             )
         self._compile(max(size, 1))
-        while not exact and self.size > 1 and self._needs() > self._room() + self._least_needs():
+        while not exact and self.size > 1 and self._needs() > self._room() + self.least_bytes:
             self._compile(self.size // 2)
         return self.size
 
@@ -107,14 +113,20 @@ class Mapper:
 
     @property
     def temporary_bytes(self) -> int:
-        return temporary_bytes(self._compiled)
+        return temporary_bytes(self._compiled.call)
+
+    @property
+    def least_bytes(self) -> int:
+        """The model's own step, which no batch size can shrink."""
+        results = self.between_bytes + row_bytes(self.function.results)
+        return self._intermediate_bytes() + 2 * results
 
     @property
     def most_threads(self) -> int:
         """How many batches may run at once. Threads share the cores of one CPU device."""
-        placed = jax.tree.leaves(self._compiled.output_shardings)
+        placed = jax.tree.leaves(self._compiled.call.output_shardings)
         is_spread = any(len(sharding.device_set) > 1 for sharding in placed)
-        if self.is_on_accelerator or is_spread or self.census.calls_python:
+        if self.is_on_accelerator or is_spread or not self._compiled.is_threadable:
             return 1
         each = self._needs() + self.size * self.input_bytes
         return max(min(usable_cores(), self._room() // max(each, 1)), 1)
@@ -134,9 +146,10 @@ class Mapper:
 
     def call(self, block: list[jax.Array], inputs: list[np.ndarray], count: int) -> list[jax.Array]:
         """Fill the first `count` rows of a block from `pool`, which is used up, and wait."""
-        return jax.block_until_ready(
-            self._compiled(block, self._constants, inputs, np.int32(count))
-        )
+        with self._compiled.guard:
+            return jax.block_until_ready(
+                self._compiled.call(block, self._constants, inputs, np.int32(count))
+            )
 
     def compute(self, start: int, stop: int) -> Iterator[list[np.ndarray]]:
         """The results for some rows, batch by batch, with nothing overlapped or reused."""
@@ -154,27 +167,27 @@ class Mapper:
 
     def shrink(self, error: Exception) -> None:
         """Halve the batch if the device has run out of memory. Any other error is raised."""
+        self._compile(self._smaller(self.size, error))
+
+    def _smaller(self, size: int, error: Exception) -> int:
+        """The batch size to try after this one has failed."""
         if not is_out_of_memory(error):
             raise error
-        if self.size == 1:
+        if size == 1:
             can_move = self.is_on_accelerator and host_device() is not None
             elsewhere = ', or compute under options(device="cpu")' if can_move else ""
+            needs = self._needs() if self.size == 1 else self.least_bytes
             raise MemoryError(
                 f"The device ran out of memory on a single draw, which needs about "
-                f"{format_bytes(self._needs())}. Return fewer sites{elsewhere}."
+                f"{format_bytes(needs)}. Return fewer sites{elsewhere}."
             ) from error
-        warn(f"The device ran out of memory on {self.size} draws; going on with {self.size // 2}.")
-        self._compile(self.size // 2)
+        warn(f"The device ran out of memory on {size} draws; going on with {size // 2}.")
+        return size // 2
 
     def _needs(self) -> int:
         # One block is filled and one is written. An accelerator has a third on its way out.
         blocks = 2 + self.is_on_accelerator
         return self.temporary_bytes + blocks * self.size * row_bytes(self.function.results)
-
-    def _least_needs(self) -> int:
-        """The model's own step, which no batch size can shrink."""
-        results = self.between_bytes + row_bytes(self.function.results)
-        return self._intermediate_bytes() + 2 * results
 
     def _intermediate_bytes(self) -> int:
         """Every value that the stages' own equations make for one draw."""
@@ -189,18 +202,26 @@ class Mapper:
         return min(self.budget.batch, available_memory() // 2, 8 * BLOCK_BYTES)
 
     def _compile(self, size: int) -> None:
-        self.size = size
-        self._compiled, new_block = self._cache.get(self._key(), self._build)
-        self.pool = BlockPool(new_block)
+        """Compile for `size` draws, or for fewer if the device runs out of memory meanwhile.
+
+        On a GPU, XLA's autotuner allocates the operands of each product.
+        """
+        while True:
+            try:
+                compiled = self._cache.get(self._key(size), functools.partial(self._build, size))
+                break
+            except Exception as error:
+                size = self._smaller(size, error)
+        self.size, self._compiled, self.pool = size, compiled, BlockPool(compiled.new_block)
         release_freed_memory()
 
-    def _key(self) -> Hashable:
+    def _key(self, size: int) -> Hashable:
         stages = tuple(map(program_key, self.function.stages))
         placed = tuple(getattr(x, "sharding", None) for x in jax.tree.leaves(self._constants))
-        return stages, self.function.reads, placed, self.size, self.vectorize, self.device
+        return stages, self.function.reads, placed, size, self.vectorize, self.device
 
-    def _build(self) -> CompiledBatch:
-        size, names, reads = self.size, list(self.rows), self.function.reads
+    def _build(self, size: int) -> CompiledBatch:
+        names, reads = list(self.rows), self.function.reads
         stages = [stage.without_constants() for stage in self.function.stages]
         width = size if self.vectorize else None
 
@@ -223,7 +244,15 @@ class Mapper:
         with computing_on(self.device):
             examples = block, self._constants, inputs, np.int32(0)
             compiled = compile_for(predict_batch, *examples, donate=0)
-            return CompiledBatch(compiled, zeros_for(compiled, 0, block))
+            census = self.census
+            if self.vectorize:  # one matrix a draw is then a batch of matrices
+                census = Census(jax.make_jaxpr(predict_batch)(*examples))
+            return CompiledBatch(
+                compiled,
+                zeros_for(compiled, 0, block),
+                why_not_in_threads(census) is None,
+                deadlock_guard(census),
+            )
 
 
 def _map_stage(

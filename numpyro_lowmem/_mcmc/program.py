@@ -24,6 +24,7 @@ from .._tracing import lifting
 from .._tracing.arguments import split_arguments
 from .._tracing.census import Census
 from .._tracing.compiling import ProgramCache
+from .._tracing.concurrency import why_not_in_threads
 from .._tracing.dry_run import PlaceholderArray, made_bytes
 from .._tracing.identity import ByValue, program_key
 from .._tracing.traced import Traced
@@ -258,17 +259,8 @@ class Program:
             return 1, "their data is spread over several devices"
         if _upstream.runs_eagerly():
             return 1, "compilation is turned off"
-        if self.census.calls_python:
-            return 1, (
-                "the model calls back into Python (as pure_callback, jax.debug.callback and "
-                "equinox.error_if do), and that code may not be safe in several threads"
-            )
-        # Each such call blocks one of XLA's threads until the others have done its parts.
-        if self.census.decomposes_batches and jax.__version_info__ < (0, 12):
-            return 1, (
-                "the model factorises batches of matrices, and before JAX 0.12 two chains that do "
-                "so at once can wait for each other for ever"
-            )
+        if why := why_not_in_threads(self.census):
+            return 1, why
         limits = {
             "the free memory holds only one chain's step": available_memory()
             // max(4 * temporary_bytes, 1),

@@ -124,7 +124,11 @@ def _of_mapper(
     mapper: Mapper, output: Output, exact: bool, advisor: Advisor, tracing_bytes: int = 0
 ) -> Forecast:
     """It compiles a batch, and does not run it."""
-    size = mapper.fit(output.placement.block_size, exact)
+    try:
+        size = mapper.fit(output.placement.block_size, exact)
+    except MemoryError as error:
+        found = TooLarge.needing(mapper.least_bytes, mapper.device, _REMEDY).forecast
+        return found.with_problems((str(error),))
     count, threads = output.num_chains * output.num_draws, mapper.most_threads
     batches = -(-count // size)
     threads = min(threads, batches)

@@ -24,6 +24,7 @@ from numpyro_lowmem import (
     open_run,
     options,
 )
+from numpyro_lowmem._map import mapper
 from numpyro_lowmem._map.mapper import Mapper
 from numpyro_lowmem._store import disk, reading
 from tests.support import KEY, X, Y, assert_identical, regression
@@ -288,3 +289,33 @@ def test_each_call_to_a_store_is_a_segment(store):
 def test_bad_input_gets_a_clear_error(attempt, text):
     with pytest.raises(ValueError, match=text):
         attempt()
+
+
+def compiler_with_room_for(most, monkeypatch):
+    """A GPU's autotuner allocates the operands of each product while it compiles."""
+    compile_for = mapper.compile_for
+
+    def limited(function, block, *examples, **settings):
+        if block[0].shape[0] > most:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while autotuning")
+        return compile_for(function, block, *examples, **settings)
+
+    monkeypatch.setattr(mapper, "compile_for", limited)
+
+
+def test_a_compilation_that_runs_out_gets_half_the_batch(monkeypatch):
+    compiler_with_room_for(4, monkeypatch)
+    with pytest.warns(LowMemWarning, match="on 8 draws; going on with 4"):
+        ours = BatchedPredictive(regression, draws(11), batch_size=8)(KEY, X, None)
+    assert_identical(ours, Predictive(regression, draws(11))(KEY, X, None))
+    with pytest.warns(LowMemWarning, match="ran out of memory"):
+        ours = log_likelihood(lambda: regression(), draws(11))
+    assert_identical(ours, infer.log_likelihood(regression, draws(11)))
+
+
+def test_a_draw_that_cannot_be_compiled_is_refused_and_forecast(monkeypatch):
+    compiler_with_room_for(0, monkeypatch)
+    predictive = BatchedPredictive(regression, draws(11), batch_size=1)
+    with pytest.raises(MemoryError, match="a single draw.*Return fewer sites"):
+        predictive(KEY, X, None)
+    assert "a single draw" in predictive.forecast(X, None).problems[-1]
