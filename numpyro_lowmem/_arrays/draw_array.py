@@ -1,10 +1,11 @@
 """`DrawArray`: draws that are too large to load, behind NumPy's interface."""
 
+import copy
 import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from .._runtime.sizes import Bytes, MiB, format_bytes
 from . import expressions, lazy
 from .indexing import read_merged, split_index
 from .lazy import Lazy
+from .pickling import PickledArray
 from .reducible import BLOCKWISE, Reducible
 from .tiles import MemorySource, Source, everything, extent
 
@@ -188,6 +190,28 @@ class DrawArray(Reducible, NDArrayOperatorsMixin):
         if callable(getattr(np.ndarray, name)):  # so that `hasattr` alone loads nothing
             return self._loaded_method(name)
         return getattr(self._load(), name)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        plain = self._as_plain_array()
+        return super().__reduce_ex__(protocol) if plain is None else plain.__reduce_ex__(protocol)
+
+    def __copy__(self) -> "DrawArray | np.ndarray":
+        return (
+            self._over(self._source) if (plain := self._as_plain_array()) is None else plain.load()
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DrawArray | np.ndarray":
+        plain = self._as_plain_array()
+        return self._over(copy.deepcopy(self._source, memo)) if plain is None else plain.load()
+
+    def _as_plain_array(self) -> PickledArray | None:
+        """What a script that named no store expects of a pickle or a copy, as under stock."""
+        if self._is_lazy or not getattr(self._source, "is_pickled_as_an_array", False):
+            return None
+        return PickledArray(self._source, self.shape)
+
+    def _over(self, source: Source) -> "DrawArray":
+        return DrawArray(source, self._merged, self._budget, self._is_lazy)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_loaded": None}

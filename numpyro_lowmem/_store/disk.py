@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import tensorstore as ts
 
-from .._arrays.tiles import MemorySource, Region, Source, everything, extent, tile_shape
+from .._arrays.pickling import PickledArray
+from .._arrays.tiles import MemorySource, Region, Source, extent, tile_shape
 from .._pickles import stable
 from .._runtime.devices import aligned_empty
 from .._runtime.sizes import MiB
@@ -25,7 +26,7 @@ from .manifest import Manifest, manifest_key, read_manifest
 from .protocol import Commit, Layout
 from .records import Record, read_header, read_record, record_key
 from .schema import Schema
-from .temporary import TemporaryStore
+from .temporary import TemporaryStore, is_pickling_for_workers
 
 # One request opens a file for each shard that it touches, and holds its chunks until it ends.
 _FILES_PER_READ = 64
@@ -40,10 +41,17 @@ class DiskTable:
     in_memory = False
     has_had_parts = False
     """Whether a record has been seen whose arrays are in parts."""
+    is_assigned = False
+    """Whether `options(store=...)` chose the store, of which the script then knows nothing."""
 
     def __init__(
-        self, location: Location, name: str, temporary: TemporaryStore | None = None
+        self,
+        location: Location,
+        name: str,
+        temporary: TemporaryStore | None = None,
+        is_assigned: bool = False,
     ) -> None:
+        self.is_assigned = is_assigned
         self.location = location
         self.name = name
         self.temporary = temporary
@@ -188,12 +196,14 @@ class DiskTable:
     def __reduce__(self) -> tuple[Any, ...]:
         nbytes = self.schema.stored_nbytes * self.layout.num_chains * min(self.counts)
         if self.is_pickled_as_a_copy(nbytes):
-            return _same, (HostTable.copy_of(self),)
+            return HostTable.pickled_copy_of(self)
         state: dict[str, Any] = {**vars(self), "temporary": None, "_open": {}, "_generation": None}
         return _revive, ({name: value for name, value in state.items() if name != "_lock"},)
 
     def is_pickled_as_a_copy(self, nbytes: int) -> bool:
         """Whether a pickle of this much of the table holds the draws, and not their path."""
+        if self.is_assigned:
+            return not is_pickling_for_workers()
         return self.temporary is not None and self.temporary.lends_copy(nbytes)
 
 
@@ -212,9 +222,14 @@ class DiskSource:
         with self._table.kept_on_error():
             return self._table.read(self._field, selection)
 
+    @property
+    def is_pickled_as_an_array(self) -> bool:
+        """Whether a `DrawArray` of it is pickled as a plain array, as the script expects."""
+        return self._table.is_assigned and not is_pickling_for_workers()
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self._table.is_pickled_as_a_copy(math.prod(self.shape) * self.dtype.itemsize):
-            return MemorySource, (self.read(everything(self.shape)),)
+            return MemorySource, (PickledArray(self),)
         return DiskSource, (self._table, self._field, self.shape[1])
 
 
@@ -268,4 +283,5 @@ def _revive(state: dict[str, Any]) -> DiskTable:
 
 @stable
 def _same(table: HostTable) -> HostTable:
+    """Older pickles name it."""
     return table

@@ -63,8 +63,7 @@ class DonatableTable(HostTable):
                 self.owned[number] = _put(self.owned[number], values[number], corner)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        plain = HostTable.copy_of(self)
-        return HostTable, (plain.schema, plain.layout), vars(plain)
+        return HostTable.pickled_copy_of(self)
 
 
 class DonatableDraws(Draws):

@@ -1,12 +1,13 @@
 """The store in host memory."""
 
 import dataclasses
-from typing import Any
+from typing import Any, SupportsIndex
 
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays.tiles import MemorySource, Source, everything
+from .._arrays.pickling import PickledArray
+from .._arrays.tiles import MemorySource, Source
 from .._pickles import stable
 from .._runtime.devices import aligned_empty
 from .protocol import Commit, Layout, Readable
@@ -29,18 +30,22 @@ class HostTable:
             for number, field in schema.drawn.items()
         }
 
-    @classmethod
-    def copy_of(cls, table: Readable) -> "HostTable":
-        """The draws that every chain of `table` has, and its commits."""
-        count = min(table.counts)
-        copy = cls(table.schema, dataclasses.replace(table.layout, num_draws=count))
-        for number, array in copy._arrays.items():
-            source = table.source(number, count)
-            array[...] = source.read(everything(source.shape))
-        # A commit keeps its own count, as its running sums are over that many draws.
-        for lane in range(table.layout.num_lanes):
-            copy.commit(lane, table.last_commit(lane))
-        return copy
+    @staticmethod
+    def pickled_copy_of(table: Readable) -> tuple[Any, ...]:
+        """What `__reduce__` returns for the draws that every chain has, and the commits."""
+        count, lanes = min(table.counts), range(table.layout.num_lanes)
+        state = {
+            "schema": table.schema,
+            "layout": dataclasses.replace(table.layout, num_draws=count),
+            # A commit keeps its own count, as its running sums are over that many draws.
+            "_commits": [table.last_commit(lane) for lane in lanes],
+            "_written": [count for _ in lanes],
+            "_arrays": {
+                number: PickledArray(table.source(number, count), dtype=field.stored)
+                for number, field in table.schema.drawn.items()
+            },
+        }
+        return object.__new__, (HostTable,), state
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -74,7 +79,7 @@ class HostTable:
     def close(self) -> Readable:
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         if min(self.counts) < self.layout.num_draws:  # the rest is uninitialised memory
-            return vars(HostTable.copy_of(self))
-        return vars(self)
+            return HostTable.pickled_copy_of(self)
+        return super().__reduce_ex__(protocol)

@@ -149,7 +149,7 @@ def open_table(
         erasing.require_no_obstacle(root, location, target.table, planned, target.replaces_store)
     else:
         layout = _resumed_layout(target, resumed, planned.schema, wanted)
-        table = DiskTable(location, target.table)
+        table = DiskTable(location, target.table, is_assigned=target.is_assigned)
         table.adopt(planned.schema)
         if lost := list(itertools.islice(missing_files(table), _MOST_LISTED)):
             raise damaged(location, f"Cannot resume {location}: it lacks {listing(lost)}.")
@@ -174,7 +174,7 @@ def open_table(
         catalog = Catalog.read(location) or Catalog(location)
         if resumed is None:
             create_table(catalog, target.table, planned, claim)
-        table = DiskTable(location, target.table, temporary)
+        table = DiskTable(location, target.table, temporary, target.is_assigned)
         table.adopt(planned.schema)
         writer = DiskWriter(table, catalog, claim)
         if resumed is not None and planned.info:
