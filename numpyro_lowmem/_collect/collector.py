@@ -1,8 +1,12 @@
 """`SampleCollector`: the sink, for a user's own loop."""
 
 import contextlib
+import dataclasses
+import functools
+import threading
 import time
 import weakref
+from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
@@ -12,11 +16,14 @@ from .._pickles import stable
 from .._runtime import pacing
 from .._runtime.budget import Budget
 from .._runtime.devices import to_host
+from .._runtime.messages import say
 from .._runtime.options import current_options
+from .._runtime.signals import add_cleanup, remove_cleanup, uninterrupted
 from .._runtime.sizes import Bytes, whole_number
 from .._runtime.types import PyTree
 from .._store.addresses import Address, StorePath
 from .._store.disk import DiskTable
+from .._store.errors import StoreError
 from .._store.location import Location
 from .._store.protocol import Readable
 from .._store.reading import Draws, to_numpy
@@ -32,7 +39,8 @@ from .sink import Sink
 class SampleCollector:
     """Collects blocks of draws from any device, in host memory or in a Zarr store.
 
-    A thread writes one block while the caller computes the next.
+    A thread writes one block while the caller computes the next. Ctrl-C commits what has been
+    appended and releases the store, and a later `append` takes the store up again.
 
     >>> import jax.numpy as jnp
     >>> with SampleCollector(num_draws=6) as collector:
@@ -55,6 +63,9 @@ class SampleCollector:
     """
 
     _sink: Sink | None = None
+    _draw: PyTree = None
+    _known: tuple[str, tuple[int, ...]] | None = None
+    """The id and the counts of a store that is not held now, as the caller last knew them."""
 
     def __init__(
         self,
@@ -76,17 +87,22 @@ class SampleCollector:
         self._target = Target(None if store is None else Location(store), if_exists)
         self._table: Readable | None = None
         self._closed = False
+        self._set_up_interrupts()
         if (stored := self._target.inspect()) is not None:
             if stored.info:  # its checkpoints would be lost
                 raise mismatch(self._target, ["it was not made by a SampleCollector"])
             self._table = DiskTable(self._target.location, self._target.table)
+        if store is not None:  # now, as a callback of JAX's appends from another thread
+            add_cleanup(self._cleanup)
 
     @property
     def num_draws(self) -> tuple[int, ...]:
         """The draws that each chain has so far, those of a resumed store included."""
-        if self._sink is not None:
-            return self._sink.taken
-        return (0,) * self._num_chains if self._table is None else self._table.counts
+        is_waiting = self._sink is None and self._draw is None and not self._closed
+        if is_waiting and isinstance(self._table, DiskTable):
+            self._table.refresh()  # an earlier collector commits as this one takes its name
+            self._known = self._table.manifest.id, self._table.counts
+        return self._counts()
 
     @property
     def path(self) -> Address | None:
@@ -112,22 +128,19 @@ class SampleCollector:
             raise ValueError(f"There is no chain {chain}: num_chains is {self._num_chains}.")
         block = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), block)
         count, draw = _one_draw(block)
-        if self.num_draws[chain] + count > self._num_draws:
-            raise ValueError(
-                f"Chain {chain} has {self.num_draws[chain]} draws, and {count} more exceed "
-                f"num_draws={self._num_draws}. Make the collector with a larger num_draws."
-            )
-        if self._sink is None:
-            self._sink = self._open(draw)
-        elif jax.tree.flatten(draw) != jax.tree.flatten(self._draw):
+        self._require_room(chain, count)
+        if self._draw is not None and jax.tree.flatten(draw) != jax.tree.flatten(self._draw):
             raise ValueError(
                 f"This block's draws are {_describe(draw)}, but the first block's were "
                 f"{_describe(self._draw)}. Give every block the same structure, shapes and dtypes."
             )
         with self._writing():
+            if self._sink is None:
+                self._sink = self._open(draw)
+                self._require_room(chain, count)
             self._sink.gather(chain, count, list(map(to_host, self._selection.pick(block))))
             if time.monotonic() - self._flushed_at > pacing.COMMIT_SECONDS:
-                self.flush()
+                self._flush()
             self._sink.report()
 
     def flush(self) -> None:
@@ -135,19 +148,18 @@ class SampleCollector:
 
         :raises StoreError: if the store cannot be written.
         """
-        if self._sink is not None:
-            with self._writing():
-                self._sink.flush()
-            self._flushed_at = time.monotonic()
+        with self._writing():
+            self._flush()
 
     def close(self) -> None:
         """Commit everything, and release the store. The draws can still be read.
 
         :raises StoreError: if the store cannot be written.
         """
-        self._closed = True
-        if self._sink is not None:
-            with self._writing():
+        with self._writing():
+            self._closed = True
+            remove_cleanup(self._cleanup)
+            if self._sink is not None:
                 self._finalizer()
 
     def __enter__(self) -> Self:
@@ -189,11 +201,37 @@ class SampleCollector:
         """
         return to_numpy(self.get_samples(group_by_chain))
 
+    def __getstate__(self) -> dict[str, Any]:
+        local = ("_lock", "_is_writing", "_cleanup")
+        return {name: value for name, value in vars(self).items() if name not in local}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _budget=Budget.unpickled(state["_budget"]))
+        self._set_up_interrupts()
+
+    def _set_up_interrupts(self) -> None:
+        self._lock, self._is_writing = threading.RLock(), False
+        self._cleanup = functools.partial(_interrupt, weakref.ref(self))
+        weakref.finalize(self, remove_cleanup, self._cleanup)
+
+    def _counts(self) -> tuple[int, ...]:
+        if self._sink is not None:
+            return self._sink.taken
+        return (0,) * self._num_chains if self._table is None else self._table.counts
+
+    def _require_room(self, chain: int, count: int) -> None:
+        if (held := self._counts()[chain]) + count > self._num_draws:
+            raise ValueError(
+                f"Chain {chain} has {held} draws, and {count} more exceed "
+                f"num_draws={self._num_draws}. Make the collector with a larger num_draws."
+            )
+
+    def _flush(self) -> None:
+        if self._sink is not None:
+            self._sink.flush()
+            self._flushed_at = time.monotonic()
 
     def _open(self, draw: PyTree) -> Sink:
-        self._draw = draw
         self._selection = select(draw, leaves_of(draw, "posterior"), self._rules)
         output = Output(
             selection=self._selection,
@@ -206,20 +244,62 @@ class SampleCollector:
             store_dir=self._store_dir,
         )
         sink = Sink.open(output, resumed=self._target.inspect())
-        self._target, self._table, self._flushed_at = sink.target, sink.table, time.monotonic()
+        if isinstance(table := sink.table, DiskTable):
+            if self._known not in (None, (table.manifest.id, table.counts)):
+                sink.close()
+                raise StoreError(
+                    f"Another writer has changed {sink.location} since this SampleCollector last "
+                    'looked. Make a new one with if_exists="resume", and go on from its num_draws.'
+                )
+            if isinstance(self._table, DiskTable):
+                table.temporary = self._table.temporary
+            add_cleanup(self._cleanup)  # after the claim's, and so called before it
+        self._target, self._table, self._draw = sink.target, sink.table, draw
+        self._flushed_at = time.monotonic()
         # A collector that is dropped, or alive at exit, still commits and lets go.
         self._finalizer = weakref.finalize(self, sink.close)
         return sink
 
-    def _writing(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Use the sink. Ctrl-C waits, so that it finds no block half taken."""
         table = self._table
-        return table.kept_on_error() if isinstance(table, DiskTable) else contextlib.nullcontext()
+        kept = table.kept_on_error() if isinstance(table, DiskTable) else contextlib.nullcontext()
+        with uninterrupted(), self._lock, kept:
+            self._is_writing = True
+            try:
+                yield
+            finally:
+                self._is_writing = False
+
+    def _release_store(self) -> None:
+        """Commit and let the store go, as a signal is about to raise."""
+        with self._lock:
+            if self._sink is None or not isinstance(table := self._table, DiskTable):
+                return
+            sink, self._sink, was_closed, self._closed = self._sink, None, self._closed, True
+            self._finalizer.detach()
+            if self._is_writing:  # a second Ctrl-C: what is not committed cannot be trusted
+                return
+            try:
+                sink.close()
+            except Exception as error:  # it must not take the place of the interrupt
+                sink.keep()
+                say(str(error))
+                return
+            self._closed, self._known = was_closed, (table.manifest.id, table.counts)
+            self._target = dataclasses.replace(self._target, if_exists="resume")
 
     def _draws(self) -> Draws:
         self.flush()
         if self._table is None:
             raise RuntimeError("Nothing has been collected yet. Call append first.")
         return Draws(self._table, self._budget)
+
+
+def _interrupt(reference: weakref.ref[SampleCollector], _: BaseException) -> None:
+    if (collector := reference()) is not None:
+        collector._release_store()
 
 
 def _one_draw(block: PyTree) -> tuple[int, PyTree]:

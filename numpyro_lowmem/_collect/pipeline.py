@@ -5,7 +5,7 @@ import dataclasses
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import jax
 import numpy as np
@@ -43,7 +43,8 @@ class Pipeline:
         self._report, self._process = report, os.getpid()
         self._table = table
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="lowmem-writer")
-        self._slot = threading.Semaphore(1)
+        self._turn = threading.Lock()
+        self._latest: list[Future[None]] = []
         self._failure: BaseException | None = None
         self._warnings: collections.deque[str] = collections.deque()
         self._positions = list(table.counts)
@@ -61,17 +62,17 @@ class Pipeline:
                 "This process is a fork of the one that collects these draws, and has no writer. "
                 'Collect in one process, or start them with multiprocessing.get_context("spawn").'
             )
-        self._slot.acquire()
-        if self._failure is not None:
-            self._slot.release()
+        with self._turn:
+            wait(self._latest)
             self.check()
-        try:
-            return self._thread.submit(self._guarded, block)
-        except RuntimeError:  # the interpreter is exiting, and has ended the thread
-            self._guarded(block)
-            done: Future[None] = Future()
-            done.set_result(None)
-            return done
+            try:
+                written = self._thread.submit(self._guarded, block)
+            except RuntimeError:  # the interpreter is exiting, and has ended the thread
+                self._guarded(block)
+                written = Future()
+                written.set_result(None)
+            self._latest = [written]
+        return written
 
     def check(self) -> None:
         """Raise the error of a write that has failed, so that no more is computed in vain."""
@@ -106,8 +107,6 @@ class Pipeline:
             self._write(block)
         except BaseException as error:
             self._failure = error
-        finally:
-            self._slot.release()
 
     def _write(self, block: Block) -> None:
         table, lane = self._table, block.lane

@@ -21,6 +21,7 @@ from .._collect.sink import Sink
 from .._runtime.budget import Budget, release_freed_memory
 from .._runtime.messages import say, warn
 from .._runtime.options import Options
+from .._runtime.signals import DeferredSignals, uninterrupted
 from .._runtime.sizes import Bytes
 from .._runtime.timing import Stopwatch
 from .._runtime.types import Device, DeviceName, Json, PyTree
@@ -34,7 +35,6 @@ from .._tracing.validating import validating_matrices_once
 from .commits import CommitPolicy
 from .fingerprint import Fingerprint
 from .recognising import recognise, stored_fingerprint
-from .signals import DeferredSignals
 from .subject import Subject
 from .surroundings import in_force
 from .verdict import Verdict
@@ -83,7 +83,8 @@ class Job:
         return self
 
     def __exit__(self, *exc_info: Any) -> None:
-        self._stack.__exit__(*exc_info)
+        with uninterrupted():
+            self._stack.__exit__(*exc_info)
 
     @functools.cached_property
     def stored(self) -> Manifest | None:

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import json
 import os
+import queue
 import socket
 import threading
 import time
@@ -20,6 +21,7 @@ from typing import Any
 import psutil
 
 from .._runtime.messages import plain, say
+from .._runtime.signals import add_cleanup, remove_cleanup, uninterrupted
 from .catalog import Catalog
 from .errors import ReplacedError, StoreError
 from .limits import count, parse_json
@@ -32,6 +34,8 @@ HEARTBEAT_SECONDS = 3.0
 LEASE_SECONDS = 15.0
 # A claim this old is dead even by a badly set clock.
 _STALE_SECONDS = 600.0
+# How long Ctrl-C waits for a store that does not answer. The release then goes on behind it.
+_INTERRUPT_SECONDS = 2.0
 
 _held: set[str] = set()
 
@@ -67,23 +71,39 @@ class Permit:
 
 
 class Claim(Permit):
-    """The right to write to a store, from construction until `release`."""
+    """The right to write to a store, from construction until `release` or an interrupt."""
+
+    interrupt: BaseException | None = None
+    """What a signal raised, if that has ended the claim."""
 
     def __init__(self, location: Location) -> None:
         super().__init__(location, "")
         self._claim_token = self.token
         self._stop, self._rewriting = False, threading.Lock()
-        self._released = threading.Event()
+        # Unlike an `Event`, it may be used by a signal's handler in the middle of another use.
+        self._released: queue.SimpleQueue[None] = queue.SimpleQueue()
         raw, generation = location.read_versioned(CLAIM_KEY)
         holder = _parse(raw)
         if holder is not None and _is_alive(holder, location):
             raise _refusal(location, holder)
         break_dead_locks(location, LEASE_SECONDS)
-        _held.add(self.token)
-        if not location.write(CLAIM_KEY, self._describe(), if_equal=generation):
-            raise _refusal(location, _parse(location.read(CLAIM_KEY)))
         self._heart = threading.Thread(target=self._beat, name="lowmem-claim", daemon=True)
-        self._heart.start()
+        try:
+            with uninterrupted():
+                add_cleanup(self._on_interrupt)
+                _held.add(self.token)
+                self._heart.start()
+                if not location.write(CLAIM_KEY, self._describe(), if_equal=generation):
+                    raise _refusal(location, _parse(location.read(CLAIM_KEY)))
+        except BaseException:
+            self.release()
+            raise
+
+    def check(self) -> None:
+        # Python drops an exception that is raised in a finalizer, and the call then goes on.
+        if self.interrupt is not None:
+            raise self.interrupt
+        super().check()
 
     def ask_to_stop(self, stop: bool) -> None:
         """Tell those who write under this claim to commit and stop, or take that back."""
@@ -91,11 +111,16 @@ class Claim(Permit):
         self._rewrite(self._describe)
 
     def release(self) -> None:
-        self._released.set()
-        self._heart.join()
+        """Let the store go. It may be called again, and from any thread."""
+        self._released.put(None)
+        if self._heart.is_alive() and self._heart is not threading.current_thread():
+            self._heart.join(None if self.interrupt is None else _INTERRUPT_SECONDS)
         _held.discard(self.token)
-        # S3 has no atomic conditional delete, which could remove a successor's claim.
-        self._rewrite(lambda: None if self.location.bucket is None else b"{}")
+        remove_cleanup(self._on_interrupt)
+
+    def _on_interrupt(self, error: BaseException) -> None:
+        self.interrupt = error
+        self.release()
 
     def _describe(self) -> bytes:
         holder = {
@@ -116,8 +141,15 @@ class Claim(Permit):
                 self.location.write(CLAIM_KEY, value(), if_equal=generation)
 
     def _beat(self) -> None:
-        while not self._released.wait(HEARTBEAT_SECONDS):
-            self._rewrite(self._describe)
+        """Renew the claim, and in the end remove it: no signal can interrupt this thread."""
+        while True:
+            try:
+                self._released.get(timeout=HEARTBEAT_SECONDS)
+                break
+            except queue.Empty:
+                self._rewrite(self._describe)
+        # S3 has no atomic conditional delete, which could remove a successor's claim.
+        self._rewrite(lambda: None if self.location.bucket is None else b"{}")
 
 
 def has_writer(location: Location) -> bool:

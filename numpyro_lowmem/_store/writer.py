@@ -241,8 +241,9 @@ class DiskWriter(TableWriter):
 
     def close(self) -> Readable:
         try:
-            self._claim.check()
-            self.publish(each_array=True)
+            if self.claim.interrupt is None:
+                self._claim.check()
+                self.publish(each_array=True)
         finally:
             self.claim.release()
         return self.table
