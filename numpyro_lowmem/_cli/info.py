@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from .._results.posterior import RunFacts
 from .._results.run import open_run
 from .._runtime.messages import plain
 from .._runtime.sizes import format_bytes
@@ -37,7 +38,7 @@ def store_report(path: StorePath, verify: bool = False) -> dict[str, Any]:
     return {
         "path": str(root),
         "format_version": max(Catalog.require(place).version for place in segments(root)),
-        "complete": not damaged and all(t["complete"] for t in tables) and _ends_in_draws(tables),
+        "complete": not damaged and _is_latest_complete(tables),
         "being_written": has_writer(root),
         # A listing of a bucket has no sizes, so there it is the draws' own.
         "disk_bytes": root.used_bytes() if root.bucket is None else _draw_bytes(tables),
@@ -50,19 +51,22 @@ def _draw_bytes(tables: list[dict[str, Any]]) -> int:
     return sum(site["bytes"] for table in tables for site in table["sites"])
 
 
-def _ends_in_draws(tables: list[dict[str, Any]]) -> bool:
-    return bool(tables) and tables[-1]["name"] != "warmup"
+def _is_latest_complete(tables: list[dict[str, Any]]) -> bool:
+    """Whether the segment that `open_run` gives is. A warmup awaits its run."""
+    latest = [table for table in tables if table["segment"] == tables[-1]["segment"]]
+    return bool(latest) and all(t["complete"] for t in latest) and latest[-1]["name"] != "warmup"
 
 
 def _table_report(table: DiskTable) -> dict[str, Any]:
     layout, info, count = table.layout, table.manifest.info, min(table.counts)
     headers = [header for header in table.headers for _ in range(layout.lane_width)]
+    total_draws = RunFacts.stored(table).total_draws(table)
     report: dict[str, Any] = {
         "name": table.name,
-        "complete": count == layout.num_draws,
+        "complete": count == total_draws,
         "num_chains": layout.num_chains,
         "num_draws": [header.count for header in headers],
-        "total_draws": layout.num_draws,
+        "total_draws": total_draws,
         "environment": info.get("fingerprint", {}).get("environment"),
         "sites": [
             {
@@ -82,10 +86,11 @@ def _table_report(table: DiskTable) -> dict[str, Any]:
         report["sites"].append({**site, "stored_as": "recompute", "bytes": 0})
     if schedule := info.get("schedule"):
         steps = [header.notes.get("step", 0) for header in headers]
-        total = schedule["first_step"] + layout.num_draws * schedule["thinning"]
+        total = schedule["first_step"] + total_draws * schedule["thinning"]
         none = [0] * layout.lane_width
         report |= {
-            "complete": min(steps) == total,
+            "complete": min(steps) >= total,
+            "stopped_by_until_converged": total_draws < layout.num_draws,
             "phase": "warmup" if min(steps) < schedule["warmup_steps"] else "sample",
             "num_steps": steps,
             "total_steps": total,
@@ -115,6 +120,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 
 def _table_lines(table: dict[str, Any]) -> Iterator[str]:
     state = "complete" if table["complete"] else f"in {table.get('phase', 'progress')}"
+    state += ", as until_converged stopped it" * table.get("stopped_by_until_converged", False)
     yield f"segment {table['segment']}, {table['name']}: {state}"
     for label, key, total in (
         ("steps", "num_steps", "total_steps"),

@@ -32,6 +32,8 @@ class Progress:
     divergences: tuple[int, ...]
     """How many of the draws ended in a divergence."""
     _posterior: Posterior = dataclasses.field(repr=False)
+    _has_converged: bool = dataclasses.field(default=False, repr=False, compare=False)
+    """What `until_converged` last said of it, even from inside another callback."""
 
     def get_samples(self, group_by_chain: bool = False) -> Any:
         """The draws so far, as `LowMemMCMC.get_samples` returns them.
@@ -73,6 +75,11 @@ class UntilConverged:
     sites: tuple[str, ...] | None
 
     def __call__(self, progress: Progress) -> bool:
+        has_converged = self._judge(progress)
+        object.__setattr__(progress, "_has_converged", has_converged)
+        return has_converged
+
+    def _judge(self, progress: Progress) -> bool:
         posterior, count = progress._posterior, min(progress.num_draws)
         if progress.phase != "sample" or count < _LEAST_DRAWS or not self._is_due(progress):
             return False
@@ -104,6 +111,8 @@ class UntilConverged:
 
         It is done only at the end of a block, so that a crash does not move where a run stops.
         """
+        if min(progress.num_draws) == progress._posterior.facts.converged_at:
+            return True  # slower chains may have caught up, to a place between those
         size = progress._posterior.draws.table.layout.block_size
         blocks, rest = divmod(min(progress.num_draws), size)
         return rest == 0 and blocks % (1 << max(blocks.bit_length() - 4, 0)) == 0
@@ -114,6 +123,9 @@ def until_converged(
     rhat: float = 1.01, ess: float = 400, sites: Sequence[str] | str | None = None
 ) -> Callback:
     """A callback that stops sampling once every watched element has converged.
+
+    The run is then complete. Resuming it samples more only with stricter limits, or without this
+    callback.
 
     :param rhat: the largest rank-normalised split R-hat to accept.
     :param ess: the smallest bulk and tail effective sample size to accept.

@@ -14,6 +14,7 @@ from .._arrays.origin import remember_model
 from .._job.job import Job
 from .._results import flaws
 from .._results.model_call import ModelCall
+from .._results.model_digest import model_digest
 from .._results.posterior import Posterior, RunFacts
 from .._runtime.messages import say
 from .._runtime.types import KernelState
@@ -24,6 +25,7 @@ from .bars import ChainBars
 from .callbacks import Progress, UntilConverged
 from .energy import EnergyWatch
 from .forecast import refuse_if_hopeless
+from .kernels import kernel_names
 from .lane import Lane
 from .program import Program
 from .recompute import recomputed_sites
@@ -54,6 +56,7 @@ class Driver:
         self._schedule, request = program.request.schedule, program.request
         self._lanes: list[Lane] = []
         self._bars: ChainBars | None = None
+        self._has_converged = False
         self._energy, self._thread = EnergyWatch(program.state), threading.current_thread()
         self._facts = RunFacts.of(
             sample_field=program.fields.sample_field,
@@ -63,6 +66,10 @@ class Driver:
             recomputed=recomputed_sites(program),
             unasked=program.fields.unasked,
             max_tree_depth=_upstream.max_tree_depth(request.kernel, request.is_warmup),
+            kernels=kernel_names(request.kernel),
+            model_digest=model_digest(
+                request.model or _upstream.potential_fn(request.kernel), request.call
+            ),
         )
         self._call = (
             None
@@ -77,8 +84,10 @@ class Driver:
         sink = job.open(self._output, lambda: subject_of(program, job, self._facts))
         if job.stored is not None and isinstance(sink.table, DiskTable):
             flaws.warn_of(misconstrained_note(program, sink.table), sink.table)
-            begun_by = sink.table.manifest.library_version
-            self._facts = dataclasses.replace(self._facts, numpyro_version=begun_by)
+            was = RunFacts.stored(sink.table)
+            self._facts = dataclasses.replace(
+                self._facts, numpyro_version=was.numpyro_version, converged_at=was.converged_at
+            )
         self._rows = program.rows(self._output, sink.block_size)
 
     @property
@@ -104,7 +113,8 @@ class Driver:
         if self.is_complete or self._least_step() > self._schedule.warmup_steps:
             self._energy.see_last(self._lanes)
         if not self.is_complete:
-            say(f"stopped by the callback, with {self._draws_so_far()}.")
+            outcome = "converged" if self._has_converged else "stopped by the callback"
+            say(f"{outcome}, with {self._draws_so_far()}.")
 
     def _stepper(self) -> Stepper | None:
         """Make the lanes, and what advances them. `None` if there is nothing left to do."""
@@ -118,7 +128,9 @@ class Driver:
             # A callback that stopped the run is asked again, before anything is compiled.
             is_level = len({lane.step for lane in self._lanes}) == 1
             if self.is_complete or (is_level and self._is_stopped_by_callback()):
+                self._note_convergence()
                 return None
+        self._note_convergence()  # a run that goes on is unfinished again
         if job.workers is not None:
             self._lanes = [restored.get(n) or Lane.fresh(n, None, 1) for n in numbers]
             job.watch.workers = min(job.workers.size, chains.count)
@@ -149,6 +161,7 @@ class Driver:
                     # Readers see the draws that every chain has, so the slower ones catch up.
                     stepper.reach(max(lane.step for lane in self._lanes))
             stepper.commit_all()
+        self._note_convergence()
         if isinstance(stepper, RemoteTurns):
             stepper.fetch_states()
         return stopped or self.is_complete
@@ -180,7 +193,20 @@ class Driver:
             _posterior=self._posterior(),
         )
         with self._job.watch.measuring("callback"):
-            return bool(self._request.callback(progress))
+            is_stopped = bool(self._request.callback(progress))
+        self._has_converged = is_stopped and progress._has_converged
+        return is_stopped
+
+    def _note_convergence(self) -> None:
+        """Tell readers whether `until_converged` has ended the run at the draws that it has."""
+        sink = self._job.sink
+        count = min(sink.counts) if self._has_converged else None
+        if count == self._facts.converged_at:
+            return
+        self._facts = dataclasses.replace(self._facts, converged_at=count)
+        if sink.writer is not None:
+            info = sink.writer.table.manifest.info
+            sink.writer.amend(info | {"facts": info.get("facts", {}) | {"converged_at": count}})
 
     def _new_bars(self) -> contextlib.AbstractContextManager[ChainBars | None]:
         if not (self._request.progress_bar and self._schedule.total_steps):

@@ -49,6 +49,13 @@ def inner_kernels(kernel: Kernel) -> Iterator[tuple[str, Kernel]]:
         yield from ((name, inner) for name, inner in attributes if isinstance(inner, MCMCKernel))
 
 
+def kernel_names(kernel: Kernel) -> list[str]:
+    """The nearest class of NumPyro's or ours, for a kernel and then for each one inside it."""
+    known = (cls for cls in type(kernel).__mro__ if is_stocks(cls) and cls is not MCMCKernel)
+    inner = (name for _, part in inner_kernels(kernel) for name in kernel_names(part))
+    return [next(known, type(kernel)).__name__, *inner]
+
+
 def twin(value: Any, made: dict[int, Any] | None = None) -> Any:
     """A copy of a kernel and of the kernels inside it, which shares their models and data."""
     made = {} if made is None else made

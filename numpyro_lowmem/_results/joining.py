@@ -9,10 +9,11 @@ import numpy as np
 from .._arrays.tiles import Source, tile_shape
 from .._arrays.views import Joined
 from .._collect.selection import pruned
-from .._runtime.messages import joined, listing, plain, say, warn
+from .._runtime.messages import joined, listing, plain, say
 from .._store.reading import Draws
 from .._store.schema import Field, storable
 from . import flaws
+from .identity import MIXED, Identity
 from .posterior import Posterior, RunFacts, statistic_name
 from .views import ViewTable
 
@@ -21,13 +22,20 @@ AXES = ("chain", "draw")
 _DRAWS_COMPARED, _ELEMENTS_COMPARED, _SITES_COMPARED = 32, 64, 8
 
 
-def join(posteriors: Sequence[Posterior], dim: str) -> Posterior:
+def join(posteriors: Sequence[Posterior], dim: str, mix_posteriors: bool) -> Posterior:
     if dim not in AXES:
         raise ValueError(f'dim must be "chain" or "draw", not {dim!r}.')
     axis, first = AXES.index(dim), posteriors[0]
     views, facts = zip(*(posterior.as_view() for posterior in posteriors), strict=True)
     _require_same_sites(views, facts)
     _require_same_length(views, axis)
+    difference = _first_difference(posteriors)
+    if difference and not mix_posteriors:
+        raise ValueError(
+            f"Cannot join runs of different data or different models: {plain(difference)}. Their "
+            "draws are not of one posterior. To pool them all the same, as after multiple "
+            "imputation, pass mix_posteriors=True."
+        )
     views = _lined_up(views, facts)
     _refuse_copies(views, axis)
 
@@ -37,7 +45,7 @@ def join(posteriors: Sequence[Posterior], dim: str) -> Posterior:
         sums = [[*itertools.chain(*own)] for own in zip(*(v.sums for v in views), strict=True)]
     counts = [(view.num_chains, view.num_draws) for view in views]
     chains, draws = (sum(c[a] for c in counts) if a == axis else counts[0][a] for a in (0, 1))
-    is_one_fit = _have_same_data(posteriors)
+    is_one_fit = difference is None
     info = {name: x for name, x in views[0].info.items() if is_one_fit or name != "fingerprint"}
     view = ViewTable(
         schema=dataclasses.replace(views[0].schema, fields=tuple(fields)),
@@ -51,7 +59,9 @@ def join(posteriors: Sequence[Posterior], dim: str) -> Posterior:
     )
     call, own = first.call if is_one_fit else None, facts[0]
     if not is_one_fit:
-        own = dataclasses.replace(own, data=None)
+        own = dataclasses.replace(own, data=None, model_digest=MIXED)
+    if len({tuple(its.kernels) for its in facts}) > 1:
+        own = dataclasses.replace(own, kernels=())
     if len({its.max_tree_depth for its in facts}) > 1:
         own = dataclasses.replace(own, max_tree_depth=None)
     versions = dict.fromkeys(its.numpyro_version for its in facts if its.numpyro_version)
@@ -169,11 +179,10 @@ def _is_telling(values: np.ndarray) -> bool:
     return bool(changes.sum() >= (_DRAWS_COMPARED if values.dtype.kind in "biu" else 1))
 
 
-def _have_same_data(posteriors: Sequence[Posterior]) -> bool:
-    known = {tuple(data) for posterior in posteriors if (data := posterior.origin.data)}
-    if len(known) > 1:
-        warn(
-            "These runs were fitted to different data, so their draws are of different posteriors. "
-            "The joined run has no model."
-        )
-    return len(known) < 2
+def _first_difference(posteriors: Sequence[Posterior]) -> str | None:
+    """Why the runs are not of one posterior. One that is known by nothing fits any other."""
+    known = [(n, x) for n, x in enumerate(map(Identity, posteriors)) if x.is_known]
+    for number, other in known[1:]:
+        if faults := known[0][1].differences(other):
+            return f"from run {known[0][0]} to run {number}, {joined(faults[:3])}"
+    return None

@@ -35,7 +35,7 @@ from .._store.catalog import Catalog
 from .._store.disk import DiskTable
 from .._store.host import HostTable
 from .._store.location import Location
-from .._store.protocol import Layout
+from .._store.protocol import Layout, Readable
 from .._store.reading import Draws, to_numpy
 from .._store.schema import Field, Schema, storable
 from .._tracing.models import plate_dims, trace_at_fixed_point
@@ -69,6 +69,17 @@ class RunFacts:
     """That which began the run."""
     inherited_divergences: int = 0
     """Those of the run that these draws were made from, where they have no record of their own."""
+    kernels: Sequence[str] = ()
+    """The classes of NumPyro's or ours that sampled it: its kernel's, and those inside that."""
+    model_digest: str | None = None
+    """A hash of the model's code and data when it was sampled."""
+    converged_at: int | None = None
+    """The draws of each chain with which `until_converged` ended the run."""
+
+    def total_draws(self, table: Readable) -> int:
+        """The draws that each chain is to have. A run that has converged needs no more."""
+        has_converged = set(table.counts) == {self.converged_at}
+        return table.counts[0] if has_converged else table.layout.num_draws
 
     @property
     def absent_latents(self) -> dict[str, str]:
@@ -82,6 +93,9 @@ class RunFacts:
         """Those in a table's manifest. A later release may have added others."""
         facts, known = table.manifest.info.get("facts", {}), dataclasses.fields(cls)
         given = {field.name: facts[field.name] for field in known if field.name in facts}
+        settings = table.manifest.info.get("fingerprint", {}).get("settings", {})
+        if not given.get("kernels") and "kernel" in settings:  # up to 0.2.0 it is only there
+            given["kernels"] = [settings["kernel"]]
         return dataclasses.replace(cls(**given), numpyro_version=table.manifest.library_version)
 
     @classmethod
@@ -95,6 +109,8 @@ class RunFacts:
         recomputed: dict[str, dict[str, Any]],
         unasked: Sequence[str],
         max_tree_depth: int | None,
+        kernels: Sequence[str],
+        model_digest: str,
     ) -> "RunFacts":
         absent = {
             name: "extra_fields" if f"{sample_field}.{name}" in removed else action
@@ -109,6 +125,8 @@ class RunFacts:
             recomputed=recomputed,
             unasked=unasked,
             max_tree_depth=max_tree_depth,
+            kernels=kernels,
+            model_digest=model_digest,
             numpyro_version=numpyro.__version__,
         )
 
@@ -142,6 +160,16 @@ class Posterior:
     def is_fit(self) -> bool:
         """Whether its draws are the losses of a fit."""
         return self.table_name == "fit"
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether its draws are chains, and not predictions or losses."""
+        return self.table_name in ("draws", "warmup")
+
+    @property
+    def total_draws(self) -> int:
+        """The draws that each chain is to have."""
+        return self.facts.total_draws(self.draws.table)
 
     @classmethod
     def stored(
@@ -183,10 +211,10 @@ class Posterior:
             sums=[[Sums(table, chain, numbers)] if numbers else [] for chain in range(chains)],
             info=info_for_copy(self.info) | {flaws.KEY: self.info.get(flaws.KEY)},
             stores=frozenset([table.location.real_name] if isinstance(table, DiskTable) else []),
-            is_complete=count == table.layout.num_draws,
+            is_complete=count == self.total_draws,
             part_of=table.manifest.id if isinstance(table, DiskTable) else None,
         )
-        facts = dataclasses.replace(facts, data=self.origin.data)
+        facts = dataclasses.replace(facts, data=self.origin.data, converged_at=None)
         if "diverging" not in self.statistics():  # the commits that count them are left behind
             facts = dataclasses.replace(facts, inherited_divergences=self.all_divergences())
         return view, facts

@@ -101,12 +101,15 @@ class Run:
 
     @property
     def total_draws(self) -> int:
-        """The draws that each chain is to have."""
-        return self._table.layout.num_draws
+        """The draws that each chain is to have: fewer than were asked, once it has converged."""
+        return self._posterior.total_draws
 
     @property
     def complete(self) -> bool:
-        """Whether every chain has all its draws. A warmup alone is not a complete run."""
+        """Whether every chain has all its draws, or `until_converged` has stopped the run.
+
+        A warmup alone is not a complete run.
+        """
         table = self._table
         if isinstance(table, ViewTable):
             return table.is_complete
@@ -443,20 +446,25 @@ def open_run(
 
 
 @stable
-def concat(runs: Iterable[Run], dim: Literal["chain", "draw"] = "chain") -> Run:
-    """Several runs of one model as one. Nothing is copied.
+def concat(
+    runs: Iterable[Run], dim: Literal["chain", "draw"] = "chain", *, mix_posteriors: bool = False
+) -> Run:
+    """Several runs of one model and one data set as one. Nothing is copied.
 
     :param runs: each a `Run` with the same sites. A `LowMemMCMC` stands for its `to_run()`.
     :param dim: `"chain"` for more chains, or `"draw"` for chains that go on, as in `Run.segments`.
+    :param mix_posteriors: join them even if their data or their models differ, as after multiple
+        imputation. The result then has no model.
     :return: a `Run` that reads from them all.
-    :raises ValueError: if their sites or lengths differ, or they have a chain in common.
+    :raises ValueError: if their data, models, sites or lengths differ, or they have a chain in
+        common.
     :raises TypeError: if `runs` is not a list of runs.
     """
     given = list(runs) if isinstance(runs, Iterable) else []
     given = [run.to_run() if hasattr(run, "to_run") else run for run in given]
     if not given or not all(isinstance(run, Run) for run in given):
         raise TypeError("concat takes a list of runs, as in concat([open_run(a), open_run(b)]).")
-    return Run(join([run._posterior for run in given], dim))
+    return Run(join([run._posterior for run in given], dim, mix_posteriors))
 
 
 def _read(

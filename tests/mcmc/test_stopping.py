@@ -12,7 +12,7 @@ import psutil
 import pytest
 from numpyro.infer import MCMC
 
-from numpyro_lowmem import StoreError, open_run, summary, until_converged
+from numpyro_lowmem import StoreError, concat, open_run, summary, until_converged
 from numpyro_lowmem._cli import main
 from numpyro_lowmem._runtime import pacing
 from numpyro_lowmem._runtime.budget import usable_cores
@@ -253,6 +253,43 @@ def test_until_converged_stops_at_the_target_and_a_requeued_job_samples_no_more(
 
     assert converged(count) and not converged(count - 100)
     assert_identical(walk(callback=until_converged(ess=500), **settings).get_samples(True), draws)
+
+
+CONVERGING = {"num_samples": 5000, "block_size": 100, "collect_fields": {"z.a": "moments"}}
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_run_that_converged_is_complete_for_every_reader(is_wrapped, store, tmp_path, capsys):
+    check = until_converged(1.2, 10)
+    settings = {"callback": (lambda p: check(p) or False) if is_wrapped else check, **CONVERGING}
+    in_memory, stored = walk(**settings), walk(store=store, **settings)
+    assert "converged, with 100 of 5000 draws" in capsys.readouterr().err
+    open_run(store).save(tmp_path / "copy.zarr")
+    halves = concat([open_run(store).select(chains=chain) for chain in (0, 1)])
+    runs = [in_memory.to_run(), stored.to_run(), open_run(store), open_run(tmp_path / "copy.zarr")]
+    for run in (*runs, halves, *pickle.loads(pickle.dumps(runs))):
+        assert run.complete and run.num_draws == (run.total_draws,) * 2 == (100, 100)
+        assert run.get_moments()["a"].count == 200
+    assert main(["info", str(store)]) == main(["summary", str(store)]) == 0
+    printed = capsys.readouterr()
+    assert f"{store}: complete" in printed.out and "100, 100 of 100" in printed.out
+    assert "nfinished" not in printed.out + printed.err
+
+
+def test_a_converged_run_goes_on_only_if_the_call_asks_for_more(store):
+    def resumed(callback):
+        mcmc = walk(store=store, if_exists="resume", callback=callback, **CONVERGING)
+        run = open_run(store)
+        assert mcmc.to_run().complete == run.complete
+        return min(run.num_draws), run.complete
+
+    loose, strict = until_converged(1.2, 10), until_converged(1.2, 200)
+    assert resumed(lambda p: min(p.num_draws) >= 100) == (100, False)
+    assert resumed(loose) == resumed(loose) == (100, True)
+    assert resumed(lambda p: strict(p) or min(p.num_draws) >= 200) == (200, False)
+    count, is_complete = resumed(strict)
+    assert 200 < count < 5000 and is_complete
+    assert resumed(None) == (5000, True)
 
 
 def test_until_converged_checks_its_sites_before_warmup(store):

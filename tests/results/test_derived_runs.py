@@ -181,7 +181,7 @@ def test_a_copy_of_draws_in_memory_knows_its_data(fitted, store):
     other = LowMemMCMC(BarkerMH(regression), num_warmup=5, num_samples=6)
     other.run(jax.random.key(1), X, -Y)
     other.to_run().save(store)
-    with pytest.warns(lowmem.LowMemWarning, match="different data"):
+    with pytest.raises(ValueError, match="different data"):
         concat([fitted, open_run(store)])
 
 

@@ -63,7 +63,7 @@ class Inspection:
         self.posterior, self.standing = posterior, standing
         self.tables = {posterior.table_name: posterior, **posterior.siblings()}
         self.budget = posterior.draws.budget.in_force()
-        self.is_sampled = posterior.table_name in ("draws", "warmup")
+        self.is_sampled = posterior.is_sampled
         self._loos = kept_loo.kept_in(self.tables)
         shapes = {loo.site: loo.pareto_k.shape[2:] for loo in self._loos}
         plates: dict[str, Any] = {loo.site: loo.dims for loo in self._loos}
