@@ -1,14 +1,18 @@
 """Write the fixtures of a release: stopped stores, pickles and the public signatures.
 
-Run it once, with that release installed: python -m tools.pin_release tests/fixtures/VERSION
+Run it with that release installed: python -m tools.pin_release tests/fixtures/VERSION
+It adds what the folder lacks, and replaces nothing.
 """
 
 import inspect
 import json
 import pickle
+import re
 import shutil
 import sys
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -26,29 +30,71 @@ HOME = Path("/tmp/numpyro-lowmem-fixtures")
 """A pickle holds the full path of its store. The tests put their own folder in place of this."""
 
 
-def write_stopped_stores() -> None:
-    def at_step(step: int) -> Any:
-        return lambda progress: min(progress.num_steps) >= step
+def at_step(step: int) -> Callable[[Any], bool]:
+    return lambda progress: min(progress.num_steps) >= step
 
-    moments = {"collect_fields": {"z.mean": "moments"}}
-    calls.sample(store=HOME / "in-warmup.zarr", callback=at_step(8), **moments)
-    calls.sample(store=HOME / "in-sampling.zarr", callback=at_step(20), **moments)
-    calls.sample(calls.triangle, (), store=HOME / "triangle.zarr", callback=at_step(20))
-    calls.fit(store=HOME / "fit.zarr", callback=lambda _: True, callback_every=10)
 
+def stop_after(draws: int, call: Callable[[], object]) -> None:
+    """Make a call that takes no callback, and end it once its last chain has some draws."""
     commit = DiskWriter.commit
 
-    def commit_two_blocks(self: Any, lane: int, record: Any) -> None:
-        if record.count > 8:
+    def commit_some(self: Any, lane: int, record: Any) -> None:
+        if lane == self.table.layout.num_chains - 1 and record.count > draws:
             raise InterruptedError
         commit(self, lane, record)
 
-    with mock.patch.object(DiskWriter, "commit", commit_two_blocks):
+    with mock.patch.object(DiskWriter, "commit", commit_some):
         try:
-            calls.predictive(store=HOME / "prediction.zarr")(calls.KEY, calls.X)
+            call()
         except InterruptedError:
             return
-    raise AssertionError("the prediction was not stopped")
+    raise AssertionError("the call was not stopped")
+
+
+_MOMENTS = {"collect_fields": {"z.mean": "moments"}}
+_TEN_STEPS = {"callback": lambda _: True, "callback_every": 10}
+
+STOPPED: dict[str, Callable[[Path], object]] = {
+    "in-warmup": lambda store: calls.sample(store=store, callback=at_step(8), **_MOMENTS),
+    "in-sampling": lambda store: calls.sample(store=store, callback=at_step(20), **_MOMENTS),
+    "triangle": lambda store: calls.sample(calls.triangle, (), store=store, callback=at_step(20)),
+    "fit": lambda store: calls.fit(store=store, **_TEN_STEPS),
+    "prediction": lambda store: stop_after(
+        8, lambda: calls.predictive(store=store)(calls.KEY, calls.X)
+    ),
+    "products": lambda store: calls.sample(calls.plane, store=store, callback=at_step(20)),
+    "low-rank-in-warmup": lambda store: calls.sample_low_rank(store=store, callback=at_step(24)),
+    "low-rank-in-sampling": lambda store: calls.sample_low_rank(store=store, callback=at_step(48)),
+    "chunked-run": lambda store: calls.sample(calls.in_chunks(), store=store, callback=at_step(20)),
+    "chunked-prediction": lambda store: stop_after(8, lambda: calls.predict_in_chunks(store=store)),
+    "low-rank-fit": lambda store: calls.fit_low_rank(store=store, **_TEN_STEPS),
+    "map": lambda store: stop_after(8, partial(calls.map_draws, mapped_by(store), store=store)),
+}
+"""For each store, what writes it at a path and stops part of the way."""
+
+
+def mapped_by(store: Path) -> Path:
+    """The run whose draws a stored map reads. It lies beside the map."""
+    if not (source := store.with_name("mapped.zarr")).exists():
+        calls.sample(store=source, collect_fields={"z.mean": False})
+    return source
+
+
+def later_things_to_pickle() -> dict[str, Any]:
+    """What release 0.2.0 added."""
+    mcmc = calls.sample_low_rank()
+    mcmc.post_warmup_state = mcmc.last_state
+    return {
+        "low-rank-kernel": mcmc.sampler,
+        "low-rank-mcmc": mcmc,
+        "chunked-model": calls.in_chunks(),
+        "lazy-expression": lazy_expression(),
+    }
+
+
+def lazy_expression() -> Any:
+    draws = lowmem.open_run(mapped_by(HOME / "map.zarr")).get_samples(lazy=True)
+    return (np.exp(draws["slope"] / 2) - draws["noise"])[:, None] @ np.float32([[1, 2]])
 
 
 def things_to_pickle() -> dict[str, Any]:
@@ -121,6 +167,25 @@ def public_signatures() -> dict[str, Any]:
     return found
 
 
+def documented_names() -> list[str]:
+    """What the API reference shows. `Name()` stands for a call of that class or function."""
+    pages = (Path(lowmem.__file__).parents[1] / "docs" / "api").glob("*.md")
+    text, names = "".join(page.read_text() for page in sorted(pages)), ["__version__"]
+    entry = r"^\.\. (?:auto(?:class|function|exception)|data):: (\w+)(\(\))?\n((?:   :.*\n)*)"
+    signatures = public_signatures()
+    for name, hides_constructor, flags in re.findall(entry, text, re.MULTILINE):
+        value = getattr(lowmem, name)
+        names += [name] if hides_constructor or signatures[name] is None else [name, f"{name}()"]
+        own = {*getattr(value, "__dict__", ()), *getattr(value, "__dataclass_fields__", ())}
+        for full in signatures if ":members:" in flags else ():
+            owner, _, member = full.partition(".")
+            if owner != name or not member or not (member in own or ":inherited-" in flags):
+                continue
+            if ":meta private:" not in (getattr(value, member, None).__doc__ or ""):
+                names += [full] if signatures[full] is None else [full, f"{full}()"]
+    return names
+
+
 def _default(value: Any) -> str:
     return getattr(value, "__name__", None) or repr(value)
 
@@ -128,8 +193,9 @@ def _default(value: Any) -> str:
 def main(folder: str) -> None:
     warnings.simplefilter("ignore")
     HOME.mkdir()
-    write_stopped_stores()
-    things = things_to_pickle()
+    for name, write in STOPPED.items():
+        write(HOME / f"{name}.zarr")
+    things = things_to_pickle() | later_things_to_pickle()
     for name, thing in things.items():
         (HOME / f"{name}.pkl").write_bytes(pickle.dumps(thing))
     svi, state = things["svi"]
@@ -142,7 +208,12 @@ def main(folder: str) -> None:
     (HOME / "expected.json").write_text(json.dumps(plain))
     lines = (f"{json.dumps(k)}: {json.dumps(v)}" for k, v in public_signatures().items())
     (HOME / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    shutil.move(HOME, folder)
+    (HOME / "documented.json").write_text(json.dumps(documented_names(), indent=0) + "\n")
+    Path(folder).mkdir(exist_ok=True)
+    for made in HOME.iterdir():
+        if not (kept := Path(folder, made.name)).exists():
+            shutil.move(made, kept)
+    shutil.rmtree(HOME)
 
 
 if __name__ == "__main__":

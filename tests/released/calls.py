@@ -62,3 +62,48 @@ def low_rank_svi():
     same = numpyro.util.identity
     optimiser = jax.example_libraries.optimizers.Optimizer(same, descend, same)
     return lowmem.LowMemSVI(line, lowmem.AutoLowRank(line, rank=1), optimiser, Trace_ELBO())
+
+
+# The calls below need release 0.2.0.
+
+
+def plane(x, y=None, prior=2.0, noise=1.0):
+    weights = numpyro.sample("weights", dist.Normal(0, prior).expand([2]).to_event())
+    with numpyro.plate("rows", len(x)):
+        mean = numpyro.deterministic("mean", x @ weights)
+        numpyro.sample("y", dist.Normal(mean, noise), obs=y)
+
+
+WEIGHTS = {"weights": np.stack([DRAWS["slope"], DRAWS["noise"]], 1)}
+
+
+def in_chunks(model=plane):
+    return lowmem.chunked(model, rows=("x", "y"), size=8)
+
+
+def low_rank_kernel(model=plane):
+    return lowmem.LowRankNUTS(model, rank=1, max_tree_depth=3)
+
+
+def sample_low_rank(model=plane, **settings):
+    mcmc = lowmem.LowMemMCMC(
+        low_rank_kernel(model), num_warmup=40, num_samples=16, block_size=8, **settings
+    )
+    mcmc.run(KEY, X, Y)
+    return mcmc
+
+
+def predict_in_chunks(model=plane, **settings):
+    return lowmem.BatchedPredictive(in_chunks(model), WEIGHTS, batch_size=4, **settings)(KEY, X)
+
+
+def fit_low_rank(model=plane, **settings):
+    guide = lowmem.AutoLowRank(model, rank=1)
+    svi = lowmem.LowMemSVI(model, guide, numpyro.optim.Adam(0.05), Trace_ELBO())
+    return svi.fit(KEY, 30, model_args=(X, Y), **settings)
+
+
+def map_draws(source, factor=2.0, **settings):
+    """`source` is the store of a whole run of `line`. The budget makes blocks of a few draws."""
+    run = lowmem.open_run(source, memory_budget=2000)
+    return run.map(lambda draw: {"line": factor * draw["slope"] * X[:, 0]}, **settings)

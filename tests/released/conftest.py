@@ -40,6 +40,12 @@ def release(request, tmp_path):
     return Release(request.param, tmp_path)
 
 
+@pytest.fixture(params=[name for name in RELEASES if name != "0.1.0"])
+def later_release(request, tmp_path):
+    """One that has `LowRankNUTS`, `chunked` and `Run.map`."""
+    return Release(request.param, tmp_path)
+
+
 @pytest.fixture
 def first_release(tmp_path):
     return Release("0.1.0", tmp_path)

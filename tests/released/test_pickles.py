@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from numpyro.infer.util import log_density
 
 import numpyro_lowmem
 from numpyro_lowmem import DrawArray, _pickles, open_run, summary
@@ -111,3 +112,31 @@ def test_what_the_second_release_added_works(tmp_path):
     whole = found["run"].get_samples(group_by_chain=True)["slope"]
     assert found["selection"].get_samples()["slope"].tolist() == whole[0].tolist()
     assert str(found["report"]).startswith("Not converged.")
+
+
+def test_a_low_rank_kernel_starts_a_chain(later_release):
+    kernel = later_release.load("low-rank-kernel")
+    states = (each.init(KEY, 40, None, (X, Y)) for each in (kernel, calls.low_rank_kernel()))
+    assert_identical(*states)
+
+
+def test_a_run_of_the_low_rank_kernel_samples_on(later_release):
+    mcmc = later_release.load("low-rank-mcmc")
+    before = mcmc.get_samples()["weights"]
+    mcmc.run(KEY, X, Y)
+    assert mcmc.last_state.i == 40 + 2 * 16
+    np.testing.assert_allclose(mcmc.get_samples()["weights"].mean(0), before.mean(0), atol=1)
+
+
+def test_a_chunked_model_has_the_density_of_the_whole(later_release):
+    model, point = later_release.load("chunked-model"), {"weights": np.float32([1, 2])}
+    ours, whole = (log_density(each, (X, Y), {}, point)[0] for each in (model, calls.plane))
+    assert model.size == 8 and float(ours) == pytest.approx(float(whole), rel=1e-6)
+
+
+def test_a_lazy_expression_computes(later_release):
+    lazy = later_release.load("lazy-expression")
+    draws = open_run(later_release.folder / "mapped.zarr").get_samples()
+    assert isinstance(lazy, DrawArray)
+    expected = np.outer(np.exp(draws["slope"] / 2) - draws["noise"], [1, 2])
+    np.testing.assert_allclose(lazy, expected, 1e-5, 1e-6)

@@ -1,7 +1,11 @@
 """A program that was written against a release keeps working."""
 
-from tools.pin_release import public_signatures
+import json
 
+from tests.released.conftest import FIXTURES
+from tools.pin_release import documented_names, public_signatures
+
+SECOND = FIXTURES / "0.2.0" / "documented.json"
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -21,10 +25,19 @@ def test_the_check_knows_a_break_from_an_addition():
         assert breaks(was, now)
 
 
-def test_every_released_name_takes_what_it_took(release):
+def test_every_documented_name_takes_what_it_took(release):
+    # The first release had no reference. Its names are held to that of the second.
+    listed = release.folder / "documented.json"
+    documented = json.loads((listed if listed.exists() else SECOND).read_text())
     now = public_signatures()
     for name, was in release.json("signatures").items():
-        assert name in now
-        # Users get these from us. Their constructors are documented as not public.
-        if was is not None and name not in ("DrawArray", "Run"):
+        if name in documented:
+            assert name in now
+        if f"{name}()" in documented:
             assert not breaks(was, now[name]), name
+
+
+def test_what_the_reference_hides_is_not_pinned():
+    names = set(documented_names())
+    assert {"Run", "Run.map()", "LowMemMCMC()", "Loo.elpd", "DrawArray.mean()", "registry"} <= names
+    assert not {"Run()", "Loo()", "Forecast()", "Loo.of", "Forecast.with_problems"} & names
