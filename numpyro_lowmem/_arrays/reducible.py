@@ -40,6 +40,11 @@ class Reducible(abc.ABC):
         """The number of axes."""
         return len(self.shape)
 
+    @property
+    def _is_empty(self) -> bool:
+        """Then it costs nothing to load, and NumPy itself gives the value, warning or error."""
+        return 0 in self.shape
+
     def sum(
         self,
         axis: Axis = None,
@@ -57,7 +62,7 @@ class Reducible(abc.ABC):
         :param kw: NumPy's other keywords, such as `where`. With any of them it loads the array.
         :return: a NumPy array or scalar.
         """
-        if kw:
+        if kw or self._is_empty:
             return self._loaded_method("sum")(axis, dtype, out, keepdims=keepdims, **kw)
         result = dtype or np.zeros(1, self.dtype).sum().dtype
         return self._reduce(reductions.total, axis, result, out, keepdims, dtype)
@@ -79,7 +84,7 @@ class Reducible(abc.ABC):
         :param kw: NumPy's other keywords, such as `where`. With any of them it loads the array.
         :return: a NumPy array or scalar.
         """
-        if kw:
+        if kw or self._is_empty:
             return self._loaded_method("mean")(axis, dtype, out, keepdims=keepdims, **kw)
         result = dtype or np.zeros(1, self.dtype).mean().dtype
         return self._reduce(reductions.mean, axis, result, out, keepdims)
@@ -104,7 +109,7 @@ class Reducible(abc.ABC):
         :return: a NumPy array or scalar.
         """
         ddof = kw.pop("correction", ddof)
-        if kw:
+        if kw or self._is_empty:
             return self._loaded_method("var")(axis, dtype, out, ddof, keepdims=keepdims, **kw)
         result = dtype or np.zeros(1, self.dtype).var().dtype
         return self._reduce(reductions.variance, axis, result, out, keepdims, ddof, False)
@@ -129,7 +134,7 @@ class Reducible(abc.ABC):
         :return: a NumPy array or scalar.
         """
         ddof = kw.pop("correction", ddof)
-        if kw:
+        if kw or self._is_empty:
             return self._loaded_method("std")(axis, dtype, out, ddof, keepdims=keepdims, **kw)
         result = dtype or np.zeros(1, self.dtype).std().dtype
         return self._reduce(reductions.variance, axis, result, out, keepdims, ddof, True)
@@ -143,7 +148,7 @@ class Reducible(abc.ABC):
         :param kw: NumPy's other keywords, such as `where`. With any of them it loads the array.
         :return: a NumPy array or scalar.
         """
-        if kw:
+        if kw or self._is_empty:
             return self._loaded_method("min")(axis, out, keepdims=keepdims, **kw)
         return self._reduce(reductions.extreme, axis, self.dtype, out, keepdims, np.minimum)
 
@@ -156,7 +161,7 @@ class Reducible(abc.ABC):
         :param kw: NumPy's other keywords, such as `where`. With any of them it loads the array.
         :return: a NumPy array or scalar.
         """
-        if kw:
+        if kw or self._is_empty:
             return self._loaded_method("max")(axis, out, keepdims=keepdims, **kw)
         return self._reduce(reductions.extreme, axis, self.dtype, out, keepdims, np.maximum)
 
@@ -169,7 +174,7 @@ class Reducible(abc.ABC):
         :param kw: NumPy's other keywords, such as `where`. With any of them it loads the array.
         :return: a NumPy array or scalar.
         """
-        if kw:
+        if kw or self._is_empty:
             return self._loaded_method("any")(axis, out=out, keepdims=keepdims, **kw)
         return self._reduce(reductions.extreme, axis, bool, out, keepdims, np.logical_or)
 
@@ -182,7 +187,7 @@ class Reducible(abc.ABC):
         :param kw: NumPy's other keywords, such as `where`. With any of them it loads the array.
         :return: a NumPy array or scalar.
         """
-        if kw:
+        if kw or self._is_empty:
             return self._loaded_method("all")(axis, out=out, keepdims=keepdims, **kw)
         return self._reduce(reductions.extreme, axis, bool, out, keepdims, np.logical_and)
 
@@ -207,7 +212,7 @@ class Reducible(abc.ABC):
         :param kw: NumPy's other keywords, such as `where`. With any of them it loads the array.
         :return: a NumPy array or scalar.
         """
-        if kw:
+        if kw or self._is_empty:
             return np.quantile(self._load(), q, axis, out, False, method, keepdims, **kw)  # type: ignore[call-overload]
         result = reductions.quantile_dtype(self.dtype, q, method)
         return self._reduce(reductions.quantile, axis, result, out, keepdims, q, method)
@@ -258,10 +263,14 @@ def _median(
     overwrite_input: bool = False,
     keepdims: bool = False,
 ) -> Any:
+    if a._is_empty:
+        return np.median(a._load(), axis, out, False, keepdims)
     return a.quantile(0.5, axis, out, method=reductions.MEDIAN, keepdims=keepdims)
 
 
 def _percentile(a: Reducible, q: Any, *args: Any, **kwargs: Any) -> Any:
+    if a._is_empty:
+        return np.percentile(a._load(), q, *args, **kwargs)
     return a.quantile(q / 100 if isinstance(q, int | float) else np.divide(q, 100), *args, **kwargs)
 
 

@@ -1,6 +1,7 @@
 """Exact reductions of a `Source`, a tile at a time.
 
-Each takes sorted `axes` and returns its result with those axes kept at length one.
+Each takes sorted `axes` and returns its result with those axes kept at length one. The source is
+not empty.
 """
 
 import contextlib
@@ -67,12 +68,10 @@ def variance(
 
 def extreme(source: Source, axes: Axes, budget: int, dtype: Any, ufunc: np.ufunc) -> np.ndarray:
     """The reduction by `np.minimum`, `np.maximum`, `np.logical_and` or `np.logical_or`."""
-    if _count(source, axes) == 0 and ufunc.identity is None:
-        raise ValueError(f"Cannot take the {ufunc.__name__} over an axis of length 0.")
 
     def of_part(parts: Iterator[np.ndarray]) -> Any:
         each = (ufunc.reduce(values, axes, keepdims=True) for values in parts)
-        return functools.reduce(ufunc, each, next(each, ufunc.identity))
+        return functools.reduce(ufunc, each)
 
     return _by_part(source, axes, budget, dtype, of_part)
 
@@ -222,7 +221,7 @@ def _by_part(
 
 def _sum(parts: Iterator[np.ndarray], axes: Axes, wide: Any) -> Any:
     each = (values.sum(axes, dtype=wide, keepdims=True) for values in parts)
-    return functools.reduce(operator.iadd, each, next(each, np.float64(0)))
+    return functools.reduce(operator.iadd, each)
 
 
 def _scan(source: Source, region: Region, tile: Sequence[int]) -> Iterator[np.ndarray]:

@@ -23,4 +23,6 @@ def hpdi(x: Any, prob: float = 0.9, axis: int = 0) -> np.ndarray:
     """
     if not is_lazy(x):
         return _stock_hpdi(x, prob, axis)
+    if not x.size:
+        return _stock_hpdi(x.to_numpy(), prob, axis)
     return apply_along(lambda values: _stock_hpdi(values, prob), x, axis, size=2)

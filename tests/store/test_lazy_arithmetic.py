@@ -3,6 +3,7 @@
 import operator
 import pickle
 import tracemalloc
+import warnings
 
 import jax.numpy as jnp
 import numpy as np
@@ -210,3 +211,56 @@ def test_a_median_beside_an_infinite_draw_is_numpys(budget, store):
     for rows in (slice(5), slice(4)):
         np.testing.assert_array_equal(np.median(x[rows], 0), np.median(values[0, rows], 0))
     assert 3 in x and 4 not in x
+
+
+def outcome(function, *args, **kwargs):
+    """What a call returns or raises, and its warnings."""
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            return type(error), str(error)
+    values = np.asarray(result)
+    described = type(result), values.dtype, values.shape, repr(values.tolist())
+    return described, [(x.category, str(x.message)) for x in seen]
+
+
+def test_a_reduction_of_nothing_gives_numpys_value_warning_or_error(run):
+    rng = np.random.default_rng(0)
+    expressions = [
+        lambda x: x,
+        lambda x: x > 1,
+        lambda x: 2 * x + x,
+        lambda x: np.where(x > 1, x, 0.5),
+        lambda x: x.astype("f2"),
+        lambda x: x * 1j,
+        lambda x: x @ np.ones((x.shape[-1], 2), "f4"),
+        lambda x: x[..., None][::-1],
+    ]
+    names = ["sum", "mean", "var", "std", "min", "max", "any", "all", "median", "prod", "argmax"]
+    reductions = [getattr(np, name) for name in (*names, "nanmean", "nanmedian")]
+    reductions += [
+        lambda x, **kw: np.quantile(x, 0.3, **kw),
+        lambda x, **kw: np.quantile(x, [0, 0.3], method="nearest", **kw),
+        lambda x, **kw: np.percentile(x, [5, 95], **kw),
+        lambda x, **kw: x.std(ddof=1, **kw),
+        lambda x, **kw: x.sum(dtype="f8", **kw),
+        lambda x, **kw: x.max(initial=0, **kw),
+        lambda x, axis, keepdims: hpdi(x, 0.9, axis),
+    ]
+    for _ in range(120):
+        site, is_grouped = rng.choice(["x", "n"]), bool(rng.integers(2))
+        values = SITES[site] if is_grouped else SITES[site].reshape(33, *SITES[site].shape[2:])
+        emptied = rng.integers(values.ndim)
+        nothing = [slice(0), slice(5, 2), [], np.zeros(values.shape[emptied], bool)][
+            rng.integers(4)
+        ]
+        index, expression = (*[slice(None)] * emptied, nothing), rng.choice(expressions)
+        ours = expression(run.get_samples(is_grouped, lazy=True)[site][index])
+        theirs = expression(values[index])
+        assert isinstance(ours, DrawArray)
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+        for reduction in reductions if not theirs.size else ():  # a sum over no terms is zeros
+            axes = [None, (), *range(-1, theirs.ndim), (0, -1)]
+            how = {"axis": axes[rng.integers(len(axes))], "keepdims": bool(rng.integers(2))}
+            assert outcome(reduction, ours, **how) == outcome(reduction, theirs, **how)
