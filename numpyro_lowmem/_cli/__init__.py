@@ -16,6 +16,8 @@ from .script import run_script
 
 # Nothing above imports JAX, which `run` leaves to the script.
 
+_SEGMENT_HELP = "which call of run, counted from 0; by default the latest"
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
@@ -75,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = commands.add_parser("summary", help="print the summary table of a store's draws")
     summary.add_argument("path", help="the store: finished, killed or still being written")
-    summary.add_argument("--segment", type=int, default=0, help="which run; -1 is the latest")
+    summary.add_argument("--segment", type=int, help=_SEGMENT_HELP)
     summary.add_argument(
         "--sites",
         nargs="+",
@@ -84,7 +86,15 @@ def _parser() -> argparse.ArgumentParser:
         help="names, or patterns as 'beta*'; give them after the path",
     )
     summary.add_argument("--csv", action="store_true", help="print CSV, with every row")
-    summary.add_argument("--prob", type=float, default=0.9, help="the mass of the interval")
+    summary.add_argument("--prob", type=float, default=0.9, help="the mass of the HPDI")
+    summary.add_argument(
+        "--quantiles",
+        nargs="+",
+        action="extend",
+        type=float,
+        metavar="Q",
+        help="add these quantiles, as in 0.05 0.95; give them after the path",
+    )
     summary.add_argument("--deterministic", action="store_true", help="include deterministic sites")
     summary.add_argument(
         "--rank-normalized",
@@ -104,15 +114,20 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--output", "-o", default="report.html", metavar="FILE", help="report.html by default"
     )
-    report.add_argument(
-        "--segment", type=int, help="which run; -1 is the latest, and 0 the default"
-    )
+    report.add_argument("--segment", type=int, help=_SEGMENT_HELP)
     report.add_argument(
         "--sites",
         nargs="+",
         action="extend",
         metavar="NAME",
         help="names, or patterns as 'beta*'; give them after the path",
+    )
+    report.add_argument(
+        "--no-observed",
+        dest="observed",
+        action="store_const",
+        const=False,
+        help="leave out the predictive checks, which show the observations that the store keeps",
     )
     report.add_argument("--memory-budget", metavar="SIZE", help='such as "500MB"')
     report.set_defaults(command=_report)
@@ -166,14 +181,13 @@ def _summary(arguments: argparse.Namespace) -> int:
 
 def _report(arguments: argparse.Namespace) -> int:
     from .._results.run import open_run
+    from .summary import segment_line
 
     try:
-        run = open_run(
-            arguments.path, arguments.segment or 0, memory_budget=arguments.memory_budget
-        )
-        if arguments.segment is None and len(run.segments) > 1:
-            print(f"Segment 0 of 0 to {len(run.segments) - 1}; choose with --segment.")
-        print(run.report(arguments.output, sites=arguments.sites))
+        run = open_run(arguments.path, arguments.segment, memory_budget=arguments.memory_budget)
+        if line := segment_line(run):
+            print(line)
+        print(run.report(arguments.output, sites=arguments.sites, observed=arguments.observed))
     except (ImportError, MemoryError, OSError, TypeError, ValueError) as error:
         return _fail(error)
     return 0

@@ -1,5 +1,6 @@
 """The statistics of `numpyro.diagnostics.summary`, for draws shaped (element, chain, draw)."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -36,10 +37,15 @@ def middle(ordered: np.ndarray) -> np.ndarray:
     return ordered[:, (count - 1) // 2 : count // 2 + 1].mean(axis=1)
 
 
-def classic_statistics(values: np.ndarray, prob: float) -> Columns:
-    """Mean, std, median, the ends of the narrowest interval of mass `prob`, n_eff and r_hat."""
+def classic_statistics(
+    values: np.ndarray, prob: float, quantiles: Mapping[str, float] | None = None
+) -> Columns:
+    """Mean, std, median, the ends of the narrowest interval of mass `prob`, n_eff and r_hat.
+
+    Each of the `quantiles` is one more column, under its name.
+    """
     values = as_numbers(values)
-    columns, varies = _from_order(values, prob)
+    columns, varies = _from_order(values, prob, quantiles or {})
     return columns | moment_statistics(values, varies)
 
 
@@ -59,7 +65,9 @@ def moment_statistics(values: np.ndarray, varies: np.ndarray) -> Columns:
     return moments
 
 
-def _from_order(values: np.ndarray, prob: float) -> tuple[Columns, np.ndarray]:
+def _from_order(
+    values: np.ndarray, prob: float, quantiles: Mapping[str, float]
+) -> tuple[Columns, np.ndarray]:
     ordered = np.sort(values.reshape(len(values), -1), axis=1)
     rows, count = np.arange(len(ordered)), ordered.shape[1]
     span = min(int(prob * count), count - 1)
@@ -69,7 +77,18 @@ def _from_order(values: np.ndarray, prob: float) -> tuple[Columns, np.ndarray]:
         "lower": ordered[rows, start],
         "upper": ordered[rows, start + span],
     }
+    columns |= {name: _quantile(ordered, q) for name, q in quantiles.items()}
     return columns, ordered[:, 0] < ordered[:, -1]
+
+
+def _quantile(ordered: np.ndarray, q: float) -> np.ndarray:
+    """`np.quantile` of sorted rows. Beside an infinite draw it is the limit, and not NaN."""
+    below, share = divmod(q * (ordered.shape[1] - 1), 1)
+    found = ordered[:, int(below)].astype(np.float64)
+    if share:
+        above = ordered[:, int(below) + 1].astype(np.float64)
+        found = np.where(found == above, found, (1 - share) * found + share * above)
+    return np.where(np.isnan(ordered[:, -1]), np.nan, found)
 
 
 def _from_moments(values: np.ndarray, dtype: Any) -> Columns:

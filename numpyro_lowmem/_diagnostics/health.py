@@ -145,8 +145,7 @@ def examine(
         return
     ranks, total = RankStatistics(sites[0].chains, sites[0].draws), sum(s.size for s in sites)
     for site in sites:
-        # Each site gets at least an equal share of the false alarms, so a scalar beside a large
-        # site keeps the usual limits.
+        # Each site gets at least an equal share of the false alarms.
         comparisons = min(site.size * len(sites), total)
         health = SiteHealth(site, Tolerance.of(site.chains, site.size, comparisons))
         screen = Screen(ranks, health.tolerance, ranks_all=site.size <= FEW)

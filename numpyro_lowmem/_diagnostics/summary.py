@@ -2,7 +2,7 @@
 
 import numbers
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from .classic import classic_scratch, classic_statistics
 from .ranks import RANK_COLUMNS, RankStatistics, rank_scratch
 from .sites import Site, find_sites, require_draws
 from .sweep import Columns, sweep
+
+Quantiles = float | Sequence[float] | np.ndarray
 
 
 @stable
@@ -60,15 +62,23 @@ def summary(
 class Summarizer:
     """One choice of statistics, to be applied to site after site."""
 
-    def __init__(self, prob: float, rank_normalized: bool, budget: Budget) -> None:
+    def __init__(
+        self, prob: float, rank_normalized: bool, budget: Budget, quantiles: Quantiles | None = None
+    ) -> None:
+        """Without `quantiles` the headings are stock's, which gives the HPDI's ends percentages.
+
+        With any, or with `()`, a percentage heads only a quantile.
+        """
         self._prob = _checked(prob)
+        self._quantiles = {} if quantiles is None else _by_heading(quantiles)
         self._rank_normalized = rank_normalized
         self._budget = budget
         # The heading of each statistic, in the table's order.
         self.headings = {
             **{name: name for name in ("mean", "std", "median")},
-            "lower": f"{50 * (1 - prob):.1f}%",
-            "upper": f"{50 * (1 + prob):.1f}%",
+            "lower": f"{50 * (1 - prob):.1f}%" if quantiles is None else "hpdi_low",
+            "upper": f"{50 * (1 + prob):.1f}%" if quantiles is None else "hpdi_high",
+            **{name: name for name in self._quantiles},
             **{name: name for name in ("n_eff", "r_hat")},
             **{name: name for name in RANK_COLUMNS if rank_normalized},
         }
@@ -96,9 +106,12 @@ class Summarizer:
         if self._rank_normalized:
             ranks = RankStatistics(site.chains, site.draws)
             scratch = max(scratch, rank_scratch(site.draws))
+        # Each quantile is held in double precision, and then in its own.
+        scratch += 16 * len(self._quantiles) // (site.chains * site.draws)
 
         def statistics(values: np.ndarray) -> Columns:
-            found = classic_statistics(values, self._prob) | (ranks(values) if ranks else {})
+            found = classic_statistics(values, self._prob, self._quantiles)
+            found |= ranks(values) if ranks else {}
             return {name: found[name].astype(dtype) for name, dtype in dtypes.items()}
 
         return sweep(site, statistics, scratch, self._budget)
@@ -108,6 +121,16 @@ class Summarizer:
         real = double if own.kind in "biu" else own
         special = {"lower": own, "upper": own} | dict.fromkeys(("n_eff", *RANK_COLUMNS), double)
         return {name: special.get(name, real) for name in self.headings}
+
+
+def _by_heading(quantiles: Quantiles) -> dict[str, float]:
+    asked = np.atleast_1d(quantiles)
+    if asked.ndim > 1 or asked.dtype.kind not in "iuf" or not ((asked >= 0) & (asked <= 1)).all():
+        raise ValueError(
+            f"quantiles must be numbers from 0 to 1, such as [0.05, 0.95], not {quantiles!r}."
+        )
+    # By way of text, so that float32's 0.05 is 5%.
+    return {f"{round(100 * q, 12)}%": q for q in (float(str(x)) for x in asked)}
 
 
 def _checked(prob: Any) -> float:

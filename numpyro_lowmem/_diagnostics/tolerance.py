@@ -10,7 +10,7 @@ ESS_PER_CHAIN = 100
 """Both are the advice of Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021)."""
 
 FEW = 20
-"""So few comparisons are held to the usual limits."""
+"""A site of so few elements is held to the usual limits, whatever else the run has."""
 
 _FALSE_ALARMS = 0.01
 
@@ -28,12 +28,12 @@ class Tolerance:
     @classmethod
     def of(cls, chains: int, elements: int, comparisons: int) -> "Tolerance":
         """For a site of `elements`, each of which is taken as one of so many `comparisons`."""
-        if comparisons <= FEW:
+        if elements <= FEW:
             return cls(USUAL_R_HAT, ESS_PER_CHAIN * chains, 1.0)
         chance = _chance_factor(chains, comparisons)
         # R-hat² − 1 is about the number of half chains over the ESS, times the chance factor.
         r_hat = math.ceil(1000 * math.sqrt(1 + 2 / ESS_PER_CHAIN * chance)) / 1000
-        return cls(r_hat, ESS_PER_CHAIN * chains, chance if elements > FEW else 1.0)
+        return cls(r_hat, ESS_PER_CHAIN * chains, chance)
 
     def least_ess(self, median: float) -> float:
         """The ESS that each element needs, in a site with this median."""

@@ -224,7 +224,11 @@ class Driver:
         job = self._job
         kind = DonatableDraws if self._request.is_donatable else Draws
         return Posterior(
-            kind(job.sink.table, job.budget), self._facts, self._call, job.target.table
+            kind(job.sink.table, job.budget),
+            self._facts,
+            self._call,
+            job.target.table,
+            store=job.target.root,
         )
 
     def _draws_so_far(self) -> str:

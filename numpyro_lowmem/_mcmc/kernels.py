@@ -51,7 +51,8 @@ def inner_kernels(kernel: Kernel) -> Iterator[tuple[str, Kernel]]:
 
 def kernel_names(kernel: Kernel) -> list[str]:
     """The nearest class of NumPyro's or ours, for a kernel and then for each one inside it."""
-    known = (cls for cls in type(kernel).__mro__ if is_stocks(cls) and cls is not MCMCKernel)
+    bases = (cls for cls in type(kernel).__mro__ if cls is not MCMCKernel)
+    known = (c for c in bases if c.__module__.partition(".")[0] in ("numpyro", "numpyro_lowmem"))
     inner = (name for _, part in inner_kernels(kernel) for name in kernel_names(part))
     return [next(known, type(kernel)).__name__, *inner]
 

@@ -23,8 +23,12 @@ def to_datatree(
     log_likelihood: bool | Mapping[str, Any],
     given: Mapping[str, Any],
     chunks: Any = None,
+    only: Mapping[str, Posterior] | None = None,
 ) -> Any:
-    """The run's draws, whatever else its store holds, and the groups that the user gives."""
+    """The run's draws, whatever else its store holds, and the groups that the user gives.
+
+    With `only`, it has those tables, and nothing else from the store or the model.
+    """
     require_extra("xarray")
     from .datatree import TreeBuilder
 
@@ -33,9 +37,12 @@ def to_datatree(
     builder = TreeBuilder(coords or {}, dims or {}, chunks, budget, version)
     chains, draws = posterior.draws.table.layout.num_chains, posterior.draws.count
     plates = dict(posterior.facts.dims)
-    siblings = {n: table for n, table in posterior.siblings().items() if not kept_loo.is_loo(n)}
+    tables = posterior.siblings() if only is None else only
+    siblings = {n: x for n, x in tables.items() if not (kept_loo.is_loo(n) or x is posterior)}
     if (kept := siblings.pop(observed.TABLE, None)) is not None and kept.draws.count:
         builder.add_data("observed_data", observed.stored_values(kept), kept.facts.dims)
+        plates = posterior.plates()
+    elif only is not None:
         plates = posterior.plates()
     elif call is not None and (changed := call.changes()):
         warn(

@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from .._arrays.tiles import Source, tile_shape
+from .._arrays.tiles import Source, everything, tile_shape
 from .._arrays.views import Joined
 from .._collect.selection import pruned
 from .._runtime.messages import joined, listing, plain, say
@@ -20,6 +21,11 @@ from .views import ViewTable
 AXES = ("chain", "draw")
 # So much of each site is compared, to find two copies of a chain.
 _DRAWS_COMPARED, _ELEMENTS_COMPARED, _SITES_COMPARED = 32, 64, 8
+# And so much of a run is searched for draws of another, wherever in a chain they are.
+_DRAWS_SEARCHED, _ELEMENTS_SEARCHED = 2**18, 4
+# Whole runs have nine times the pairs of draws that two thirds have. The rest is a margin.
+_CHANCE_FACTOR = 40
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def join(posteriors: Sequence[Posterior], dim: str, mix_posteriors: bool) -> Posterior:
@@ -38,6 +44,8 @@ def join(posteriors: Sequence[Posterior], dim: str, mix_posteriors: bool) -> Pos
         )
     views = _lined_up(views, facts)
     _refuse_copies(views, axis)
+    if first.is_sampled:
+        _refuse_shared_draws(views, facts[0].latents)
 
     fields = [_common(same) for same in zip(*(v.schema.fields for v in views), strict=True)]
     sums = [pieces for view in views for pieces in view.sums]
@@ -69,7 +77,14 @@ def join(posteriors: Sequence[Posterior], dim: str, mix_posteriors: bool) -> Pos
     has_record = any(statistic_name(field.name) == "diverging" for field in fields)
     inherited = 0 if has_record else sum(posterior.all_divergences() for posterior in posteriors)
     own = dataclasses.replace(own, inherited_divergences=inherited)
-    return dataclasses.replace(first, draws=Draws(view, first.draws.budget), facts=own, call=call)
+    own = dataclasses.replace(own, observed=sorted({n for its in facts for n in its.observed}))
+    return dataclasses.replace(
+        first,
+        draws=Draws(view, first.draws.budget),
+        facts=own,
+        call=call,
+        selected_from=first.segment if is_one_fit else None,
+    )
 
 
 def _require_same_sites(views: Sequence[ViewTable], facts: Sequence[RunFacts]) -> None:
@@ -165,12 +180,53 @@ def _refuse_copies(views: Sequence[ViewTable], axis: int) -> None:
                 )
 
 
+def _refuse_shared_draws(views: Sequence[ViewTable], latents: Sequence[str] | None) -> None:
+    """Find copies of a chain that were thinned or cut differently, by its smallest float sites.
+
+    Floats also repeat by chance. How often shows between a run's first and last third.
+    """
+    first = views[0]
+    numbers = [
+        n
+        for n, name in first.sites.items()
+        if n in first.sources and first.sources[n].dtype.kind == "f" and name in (latents or [name])
+    ]
+    sizes = {n: math.prod(first.sources[n].shape[2:]) for n in numbers}
+    numbers = sorted(filter(sizes.__getitem__, numbers), key=sizes.__getitem__)[:2]
+    found = [_distinct_draws(view, numbers) for view in views] if numbers else []
+    for (a, (draws_a, chance_a)), (b, (draws_b, chance_b)) in itertools.combinations(
+        enumerate(found), 2
+    ):
+        shared = np.intersect1d(draws_a, draws_b, assume_unique=True).size
+        if shared > _DRAWS_COMPARED + _CHANCE_FACTOR * (chance_a + chance_b):
+            raise ValueError(
+                f"Runs {a} and {b} have {shared:,} draws in common, as they do when both are cut "
+                "from one run, or were sampled with the same key. Joining them would flatter R-hat "
+                "and the ESS. Select parts that do not overlap, or give each run a key of its own."
+            )
+
+
+def _distinct_draws(view: ViewTable, numbers: Sequence[int]) -> tuple[np.ndarray, int]:
+    """Hashes of a run's draws of a few elements, and how many its first and last third share."""
+    count = min(view.num_draws, max(_DRAWS_SEARCHED // view.num_chains, 1))
+    hashes = np.zeros((view.num_chains, count), np.uint64)
+    for source in (view.sources[n] for n in numbers) if count else ():
+        values = source.read((*everything(hashes.shape), *_corner(source, _ELEMENTS_SEARCHED)))
+        for element in np.moveaxis(values.reshape(*hashes.shape, -1), -1, 0):
+            hashes = (hashes ^ (hashes >> 29) ^ element.astype(np.float64).view(np.uint64)) * _MIXER
+    third = count // 3
+    return np.unique(hashes), np.intersect1d(hashes[:, :third], hashes[:, count - third :]).size
+
+
 def _glimpse(source: Source, chain: int, length: int) -> np.ndarray:
-    event = source.shape[2:]
-    corner = tile_shape(event, (1,) * len(event), _ELEMENTS_COMPARED)
-    elements = (slice(0, min(size, whole)) for size, whole in zip(corner, event, strict=True))
     draws = slice(0, min(length, _DRAWS_COMPARED))
-    return source.read((slice(chain, chain + 1), draws, *elements))[0]
+    return source.read((slice(chain, chain + 1), draws, *_corner(source, _ELEMENTS_COMPARED)))[0]
+
+
+def _corner(source: Source, most: int) -> tuple[slice, ...]:
+    """The first few elements of a draw."""
+    event = source.shape[2:]
+    return everything(list(map(min, tile_shape(event, (1,) * len(event), most), event)))
 
 
 def _is_telling(values: np.ndarray) -> bool:

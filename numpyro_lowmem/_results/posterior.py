@@ -17,7 +17,7 @@ from .._collect.moments import Moments, read_moments
 from .._collect.rules import DROP, MOMENTS
 from .._collect.selection import lazy_leaves
 from .._diagnostics.sites import LEAST_DRAWS, Site, find_sites
-from .._diagnostics.summary import Summarizer
+from .._diagnostics.summary import Quantiles, Summarizer
 from .._diagnostics.table import print_table
 from .._job.recognising import info_for_copy, stored_arguments
 from .._map.samples import Samples
@@ -38,6 +38,7 @@ from .._store.location import Location
 from .._store.protocol import Layout, Readable
 from .._store.reading import Draws, to_numpy
 from .._store.schema import Field, Schema, storable
+from .._store.target import is_prior_check
 from .._tracing.models import plate_dims, trace_at_fixed_point
 from . import flaws
 from .computed import ComputedSource
@@ -75,6 +76,8 @@ class RunFacts:
     """A hash of the model's code and data when it was sampled."""
     converged_at: int | None = None
     """The draws of each chain with which `until_converged` ended the run."""
+    observed: Sequence[str] = ()
+    """The sites that the model observed, wholly or in part, where its fingerprint says so."""
 
     def total_draws(self, table: Readable) -> int:
         """The draws that each chain is to have. A run that has converged needs no more."""
@@ -93,7 +96,9 @@ class RunFacts:
         """Those in a table's manifest. A later release may have added others."""
         facts, known = table.manifest.info.get("facts", {}), dataclasses.fields(cls)
         given = {field.name: facts[field.name] for field in known if field.name in facts}
-        settings = table.manifest.info.get("fingerprint", {}).get("settings", {})
+        fingerprint = table.manifest.info.get("fingerprint", {})
+        given["observed"] = given.get("observed") or _observed_in(fingerprint)
+        settings = fingerprint.get("settings", {})
         if not given.get("kernels") and "kernel" in settings:  # up to 0.2.0 it is only there
             given["kernels"] = [settings["kernel"]]
         return dataclasses.replace(cls(**given), numpyro_version=table.manifest.library_version)
@@ -141,6 +146,10 @@ class Posterior:
     call: ModelCall | None = None
     table_name: str = "draws"
     as_numpy: bool = False
+    store: Location | None = None
+    """The named store of which its table is in a segment."""
+    selected_from: Location | None = None
+    """For a selection or a join, a segment of a named store that was fitted to its data."""
 
     def __post_init__(self) -> None:
         if self.call is not None and self.facts.recomputed:
@@ -155,6 +164,14 @@ class Posterior:
     def path(self) -> Address | None:
         table = self.draws.table
         return table.location.path if isinstance(table, DiskTable) else None
+
+    @property
+    def segment(self) -> Location | None:
+        """That of a named store which has its draws, or some of them."""
+        table = self.draws.table
+        if isinstance(table, DiskTable) and table.temporary is None:
+            return table.location
+        return self.selected_from
 
     @property
     def is_fit(self) -> bool:
@@ -173,18 +190,33 @@ class Posterior:
 
     @classmethod
     def stored(
-        cls, location: Location, name: str, budget: Budget, call: ModelCall | None
+        cls,
+        location: Location,
+        name: str,
+        budget: Budget,
+        call: ModelCall | None,
+        store: Location | None,
     ) -> "Posterior":
         table = DiskTable(location, name)
-        return cls(Draws(table, budget), RunFacts.stored(table), call, name)
+        return cls(Draws(table, budget), RunFacts.stored(table), call, name, store=store)
 
-    def siblings(self) -> dict[str, "Posterior"]:
-        """The other tables in the same store."""
+    def sibling_locations(self) -> dict[str, Location]:
+        """The segment of each other table that goes with this one."""
         table = self.draws.table
         if not isinstance(table, DiskTable):
             return {}
-        names = (name for name in Catalog.require(table.location).tables if name != table.name)
-        return {n: Posterior.stored(table.location, n, self.draws.budget, self.call) for n in names}
+        found = dict.fromkeys(Catalog.require(table.location).tables, table.location)
+        if self.store is not None:  # a prior check is kept in the first segment, and is of no fit
+            for name in filter(is_prior_check, Catalog.require(self.store).tables):
+                found.setdefault(name, self.store)
+        return {name: location for name, location in found.items() if name != table.name}
+
+    def siblings(self) -> dict[str, "Posterior"]:
+        """The other tables that go with this one."""
+        return {
+            name: Posterior.stored(location, name, self.draws.budget, self.call, self.store)
+            for name, location in self.sibling_locations().items()
+        }
 
     def as_view(self) -> tuple[ViewTable, RunFacts]:
         """Its draws as a view. Recomputed sites are among the fields if the model is at hand."""
@@ -324,8 +356,10 @@ class Posterior:
         """The sites that cannot be read, for want of the model."""
         return [] if self.call else list(self.facts.recomputed)
 
-    def summarizer(self, prob: float, rank_normalized: bool) -> Summarizer:
-        return Summarizer(prob, rank_normalized, self.draws.budget.in_force())
+    def summarizer(
+        self, prob: float, rank_normalized: bool, quantiles: Quantiles | None
+    ) -> Summarizer:
+        return Summarizer(prob, rank_normalized, self.draws.budget.in_force(), quantiles)
 
     def print_summary(
         self,
@@ -334,9 +368,10 @@ class Posterior:
         rank_normalized: bool,
         max_rows: int | None,
         sites: Sites = None,
+        quantiles: Quantiles | None = None,
     ) -> None:
         chosen = self.summarised(sites, exclude_deterministic)
-        print_table(chosen, self.summarizer(prob, rank_normalized), max_rows)
+        print_table(chosen, self.summarizer(prob, rank_normalized, quantiles), max_rows)
         if self.unread and not exclude_deterministic and sites is None:
             print(f"Not stored; to recompute them, give open_run the model: {listing(self.unread)}")
         if summed := [name for name, why in self.facts.absent.items() if why == MOMENTS]:
@@ -415,6 +450,16 @@ class Posterior:
         if not self.as_numpy:
             return tree
         return jax.tree.map(lambda x: x if is_lazy(x) else np.asarray(x), tree, is_leaf=is_lazy)
+
+
+def _observed_in(fingerprint: Json) -> list[str]:
+    """It has each site under a label that ends in the name's `repr`."""
+    labelled = fingerprint.get("functions", {}).get("the model", {}).get("sites", {})
+    kinds = {label.partition(" site ")[2][1:-1]: kind for label, kind in labelled.items()}
+    names = [name for name, kind in kinds.items() if kind.startswith("observed")]
+    # Under `obs_mask`, NumPyro splits a site in two, and merges them under the original name.
+    bases = (name.removesuffix("_observed") for name in names)
+    return names + [base for base in bases if f"{base}_unobserved" in kinds]
 
 
 def statistic_name(field: str) -> str:

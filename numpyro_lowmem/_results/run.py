@@ -11,6 +11,7 @@ from .._collect.choosing import Sites
 from .._collect.moments import Moments
 from .._collect.rules import CollectFields
 from .._diagnostics.frame import data_frame
+from .._diagnostics.summary import Quantiles
 from .._job.recognising import recognise_model
 from .._job.verdict import Verdict
 from .._pickles import stable
@@ -35,15 +36,17 @@ from .flaws import warn_of_flaws
 from .joining import join
 from .mapping import DrawMap, map_run
 from .model_call import ModelCall
+from .model_digest import model_digest
 from .posterior import Posterior
 from .report import write_report
 from .report.findings import Report
 from .saving import save_netcdf, save_store
 from .selecting import Positions, select
+from .sharing import lacks_readings
 from .standing import Standing, notebook_table
 from .views import ViewTable
 
-_PICKLED = ("_posterior", "_location", "_asked", "_store")
+_PICKLED = ("_posterior", "_location", "_asked", "_store", "_follows_latest")
 
 
 @stable
@@ -56,6 +59,8 @@ class Run:
 
     _store: Location | None = None
     """Of which `_location` is a segment. Release 0.1.0 did not pickle it."""
+    _follows_latest = False
+    """Whether it stands for the store, and not for one of its segments."""
 
     def __init__(
         self,
@@ -75,12 +80,19 @@ class Run:
     def refresh(self) -> Self:
         """Take in what has been committed since. Arrays that were handed out do not change.
 
+        A run that was opened without `segment` moves on to a later one, if that has been begun.
+
         :return: the run itself.
         :raises StoreError: if the store is damaged, or has been overwritten or moved.
         """
-        if self._location is not None:
+        if self._location is None:
+            return self
+        store = self._store or self._location
+        if self._follows_latest and not self._is_in(latest := _begun(store)[-1]):
+            self._posterior, self._location = self._related(latest, None)._posterior, latest
+        else:
             budget, call = self._posterior.draws.budget, self._posterior.call
-            self._posterior = _read(self._location, self._asked, budget, call)
+            self._posterior = _read(self._location, self._asked, budget, store, call)
         return self
 
     @property
@@ -128,16 +140,18 @@ class Run:
         if self._location is None:
             return [self]
         places = _begun(self._store or self._location)
-        return [self if self._is_in(place) else self._related(place, None) for place in places]
+        own = self
+        if self._follows_latest:  # refreshing a segment must not turn it into another
+            own = Run(self._posterior, self._location, self._asked, self._store)
+        return [own if self._is_in(place) else self._related(place, None) for place in places]
 
     @property
     def groups(self) -> dict[str, "Run"]:
-        """A `Run` for each other table in the store, by name, such as `"posterior_predictive"`."""
+        """A `Run` for each other table beside it, by name, such as `"posterior_predictive"`."""
         if self._location is None:
             return {}
-        names = Catalog.require(self._location).tables
-        own = self._posterior.table_name
-        return {name: self._related(self._location, name) for name in names if name != own}
+        places = self._posterior.sibling_locations()
+        return {name: self._related(location, name) for name, location in places.items()}
 
     def select(
         self, sites: Sites = None, chains: Positions = None, draws: Positions = None
@@ -178,22 +192,30 @@ class Run:
         target = Target(None if store is None else Location(store), if_exists)
         return Run(map_run(self._posterior, fn, collect_fields, target), target.root)
 
-    def save(self, path: StorePath, if_exists: Literal["error", "overwrite"] = "error") -> None:
+    def save(
+        self,
+        path: StorePath,
+        if_exists: Literal["error", "overwrite"] = "error",
+        *,
+        observed: bool | None = None,
+    ) -> None:
         """Write a copy within the budget: a store, or a netCDF file if the name ends in `.nc`.
 
         :param path: where to write it.
         :param if_exists: `"error"` or `"overwrite"`.
+        :param observed: whether it is to have the observations, and what gives them away. By
+            default, only if the run's store has them from `keep_observed=True`.
         :raises FileExistsError: if the path is taken.
-        :raises ValueError: if the run is a fit or is read from that path, or if netCDF needs a
-            recomputed site and the model was not given.
+        :raises ValueError: if the run is a fit or is read from that path, or if it lacks the model
+            for the observations, or in netCDF for a recomputed site.
         :raises ImportError: for netCDF, without the `arviz` extra.
         """
         if if_exists not in ("error", "overwrite"):
             raise ValueError(f'if_exists must be "error" or "overwrite", not {if_exists!r}.')
         if isinstance(path, str | os.PathLike) and os.fspath(path).lower().endswith(".nc"):
-            save_netcdf(self._posterior, os.fspath(path), if_exists == "overwrite")
+            save_netcdf(self._posterior, os.fspath(path), if_exists == "overwrite", observed)
         else:
-            save_store(self._posterior, Target(Location(path), if_exists))
+            save_store(self._posterior, Target(Location(path), if_exists), observed)
 
     def get_samples(self, group_by_chain: bool = False, lazy: bool | None = None) -> Any:
         """The draws, as `LowMemMCMC.get_samples` returns them.
@@ -299,21 +321,27 @@ class Run:
         prob: float = 0.9,
         exclude_deterministic: bool = False,
         rank_normalized: bool = False,
+        quantiles: Quantiles | None = None,
     ) -> Any:
         """The statistics of `summary` as a table.
+
+        The ends of the highest-density interval are `hpdi_low` and `hpdi_high`.
 
         :param sites: names or patterns, such as `["mu", "beta_*"]`.
         :param prob: the mass of the highest-density interval.
         :param exclude_deterministic: leave the deterministic sites out, unless `sites` names them.
         :param rank_normalized: add the rank-normalised R-hat, and the bulk and tail ESS.
+        :param quantiles: probabilities. `[0.025, 0.5]` adds the columns `"2.5%"` and `"50.0%"`.
         :return: a pandas `DataFrame` with a row for each element, such as `"beta[0]"`.
-        :raises ValueError: if a site is unknown, or a chain has fewer than four draws.
+        :raises ValueError: if a site is unknown, a chain has fewer than four draws, or a quantile
+            is not from 0 to 1.
         :raises ImportError: without pandas, which comes with the `arviz` extra.
         """
         chosen = self._posterior.summarised(sites, exclude_deterministic)
         if self._posterior.unread and sites is None and not exclude_deterministic:
             say(f"{listing(self._posterior.unread)} is left out: give open_run the model for it.")
-        return data_frame(chosen, self._posterior.summarizer(prob, rank_normalized))
+        asked = () if quantiles is None else quantiles
+        return data_frame(chosen, self._posterior.summarizer(prob, rank_normalized, asked))
 
     def report(
         self,
@@ -322,6 +350,7 @@ class Run:
         sites: Sites = None,
         coords: Mapping[str, Any] | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
+        observed: bool | None = None,
     ) -> Report:
         """Write one HTML page that says whether the run has converged, and shows why.
 
@@ -331,13 +360,15 @@ class Run:
         :param sites: names or patterns of the sites to check. By default, all that are stored.
         :param coords: labels for each dimension, by which elements are then named.
         :param dims: the dimensions of a site, where they are not its plates.
+        :param observed: whether to show the observations, in predictive checks. By default, only
+            if the run's store has them from `keep_observed=True`.
         :return: the verdict.
         :raises ImportError: without the `report` extra.
         :raises FileExistsError: if `path` is a directory, or a file that is no page.
         :raises ValueError: if `sites`, `coords` or `dims` do not fit the run.
         """
         return write_report(
-            self._posterior, self._standing(), path, sites, dims or {}, coords or {}
+            self._posterior, self._standing(), path, sites, dims or {}, coords or {}, observed
         )
 
     @property
@@ -350,7 +381,7 @@ class Run:
     def _related(self, location: Location, table: str | None) -> "Run":
         """Another table, which shares the model only if it was fitted to the same data."""
         budget, call = self._posterior.draws.budget, self._posterior.call
-        posterior = _read(location, table, budget)
+        posterior = _read(location, table, budget, self._store)
         warn_of_flaws(_table_of(posterior))
         if call is not None and not call.changes():
             try:
@@ -409,8 +440,8 @@ def open_run(
     """Open a store: finished, killed or still being written. Nothing in it is unpickled or run.
 
     :param path: what was passed as `store`.
-    :param segment: an index into `Run.segments`, where -1 is the latest. By default the first, and
-        one line says if there are more.
+    :param segment: an index into `Run.segments`, where 0 is the first. By default the latest,
+        finished or not, which has the draws that the object which wrote it would return.
     :param model: with its arguments, for sites kept as `"recompute"` and for the observed data in
         `to_datatree`. They are checked to be the run's.
     :param model_args: the model's arguments.
@@ -423,26 +454,26 @@ def open_run(
     """
     store = Location(path)
     location = _choose_segment(store, segment)
-    posterior = _read(location, None, Budget.of(memory_budget))
+    posterior = _read(location, None, Budget.of(memory_budget), store)
     warn_of_flaws(_table_of(posterior))
-    if model is None:
-        if model_args or model_kwargs:
-            raise ValueError("model_args and model_kwargs need model= too.")
-        return Run(posterior, location, None, store)
-    call = ModelCall(
-        model,
-        *checked_call(model, model_args, model_kwargs),
-        resolve_device(current_options().device),
-    )
-    verdict = _recognise(posterior, call)
-    if verdict.faults:
-        raise ValueError(
-            f"This is not the model and data of the run at {location}: "
-            f"{plain('; '.join(verdict.faults[:5]))}. Pass what was given to `run`."
-        )
-    if verdict.unchecked:
-        say(f"the model seems to be that of {location}. {verdict.caveat}")
-    return Run(dataclasses.replace(posterior, call=call), location, None, store)
+    if model is not None:
+        device = resolve_device(current_options().device)
+        call = ModelCall(model, *checked_call(model, model_args, model_kwargs), device)
+        verdict = _recognise(posterior, call)
+        if verdict.faults:
+            earlier = ", or segment= for an earlier call's" * (str(location) != str(store))
+            raise ValueError(
+                f"This is not the model and data of the run at {location}: "
+                f"{plain('; '.join(verdict.faults[:5]))}. Pass what was given to `run`{earlier}."
+            )
+        if verdict.unchecked:
+            say(f"the model seems to be that of {location}. {verdict.caveat}")
+        posterior = dataclasses.replace(posterior, call=call)
+    elif model_args or model_kwargs:
+        raise ValueError("model_args and model_kwargs need model= too.")
+    run = Run(posterior, location, None, store)
+    run._follows_latest = segment is None
+    return run
 
 
 @stable
@@ -468,7 +499,11 @@ def concat(
 
 
 def _read(
-    location: Location, table: str | None, budget: Budget, call: ModelCall | None = None
+    location: Location,
+    table: str | None,
+    budget: Budget,
+    store: Location | None,
+    call: ModelCall | None = None,
 ) -> Posterior:
     """A segment's table: by default its draws, or else its first, with prior checks last."""
     catalog = Catalog.read(location)
@@ -482,7 +517,7 @@ def _read(
     name = table or ("draws" if "draws" in tables else min(tables, key=is_prior_check))
     if name not in tables:
         raise KeyError(f"{location} has no {name!r}. It has {listing(tables)}.")
-    return Posterior.stored(location, name, budget, call)
+    return Posterior.stored(location, name, budget, call, store)
 
 
 def _begun(store: Location) -> list[Location]:
@@ -492,13 +527,8 @@ def _begun(store: Location) -> list[Location]:
 
 def _choose_segment(store: Location, segment: int | None) -> Location:
     count = len(places := _begun(store))
-    if segment is None and count > 1:
-        say(
-            f"{store} has {count} segments, one for each call of `run`, and this is the first. "
-            "Pass segment=-1 for the latest, or segment=0 for this one."
-        )
-    if not -count <= (number := operator.index(segment or 0)) < count:
-        _read(store, None, Budget.of())  # there may be no store at all
+    if not -count <= (number := -1 if segment is None else operator.index(segment)) < count:
+        _read(store, None, Budget.of(), store)  # there may be no store at all
         raise ValueError(f"There is no segment {number} in {store}: there are {count}.")
     return places[number]
 
@@ -509,4 +539,13 @@ def _table_of(posterior: Posterior) -> DiskTable:
 
 def _recognise(posterior: Posterior, call: ModelCall) -> Verdict:
     table = _table_of(posterior)
-    return recognise_model(table.location, table.manifest.info, call.model, call.arguments)
+    verdict = recognise_model(table.location, table.manifest.info, call.model, call.arguments)
+    if verdict.faults or verdict.is_proven or not lacks_readings(table.manifest.info):
+        return verdict
+    if posterior.facts.model_digest == model_digest(call.model, call.arguments):
+        return Verdict()
+    raise ValueError(
+        f"The model cannot be checked against {table.location}: its trace is not the run's, as "
+        "under other versions, and a copy without the observations has no values to compare. Open "
+        "the run's own store or a copy saved with observed=True, or leave out model=."
+    )

@@ -15,16 +15,16 @@ from .._store.disk import DiskTable
 from .._store.errors import NOTHING_LOST, StoreError
 from .._store.target import Target, open_table
 from .._store.writer import DiskWriter
-from .._tracing.models import trace_at_fixed_point
 from . import observed
 from .export import to_datatree
 from .netcdf import write_netcdf
 from .posterior import Posterior
 from .selecting import select
+from .sharing import redacted, shared_tables
 from .views import ViewTable
 
 
-def save_store(posterior: Posterior, target: Target) -> None:
+def save_store(posterior: Posterior, target: Target, with_observed: bool | None) -> None:
     """Write the run's table, and after it whatever else its store holds."""
     if _is_fit(posterior):
         raise ValueError("A copy of a fit's losses would lack its params. Copy the store itself.")
@@ -37,27 +37,33 @@ def save_store(posterior: Posterior, target: Target) -> None:
             "replace a store."
         )
     target.inspect()
+    tables = shared_tables(posterior, with_observed)
+    has_observed = observed.TABLE in tables
     try:
-        _write(posterior, target)
-        for name, other in posterior.siblings().items():
+        _write(tables.pop(posterior.table_name), target, has_observed)
+        for name, other in tables.items():
             if _is_fit(other):
                 say(f"the fit in {posterior.path} is not copied.")
             elif other.draws.count:
-                _write(other, Target(target.root, table=name, joins=True))
+                _write(other, Target(target.root, table=name, joins=True), has_observed)
     except StoreError as error:
         again = f"A copy cannot be resumed: delete what has been saved at {target.root}, if any."
         error.args = (str(error).replace(NOTHING_LOST, again),)
         raise
 
 
-def save_netcdf(posterior: Posterior, name: str, overwrite: bool) -> None:
-    """Write what `to_datatree` gives."""
+def save_netcdf(
+    posterior: Posterior, name: str, overwrite: bool, with_observed: bool | None
+) -> None:
+    """Write what `to_datatree` gives, but the observations only if they are wanted."""
     if "://" in name:
         raise ValueError(f"A netCDF file must be local, and {name} is not. Save a store there.")
     path = Path(name).expanduser()
     if path.is_dir() or (os.path.lexists(path) and not overwrite):
         remedy = "" if path.is_dir() else ', or pass if_exists="overwrite" to replace it'
         raise FileExistsError(f"{path} exists already. Choose another path{remedy}.")
+    tables = shared_tables(posterior, with_observed)
+    posterior = tables[posterior.table_name]
     if posterior.unread:
         raise ValueError(
             f"{listing(posterior.unread)} is recomputed from the model. Give that to open_run, or "
@@ -65,7 +71,7 @@ def save_netcdf(posterior: Posterior, name: str, overwrite: bool) -> None:
         )
     if summed := [field.name for field in posterior.draws.table.schema.reduced.values()]:
         say(f"the moments of {listing(summed)} are not draws, so only a store can keep them.")
-    tree = to_datatree(posterior, None, None, False, {})
+    tree = to_datatree(posterior, None, None, False, {}, only=tables)
     write_netcdf(tree, path, posterior.draws.budget.in_force())
 
 
@@ -74,9 +80,7 @@ def save_observed(posterior: Posterior, target: Target) -> None:
     if posterior.call is None or target.root is None:
         return
     if not Catalog.require(target.location).tables.get(observed.TABLE):
-        posterior.call.require_unchanged()
-        trace = trace_at_fixed_point(posterior.call.model, posterior.call.arguments)
-        save_beside(observed.as_table(trace, posterior.draws.budget), target)
+        save_beside(observed.from_model(posterior.call, posterior.draws.budget), target)
 
 
 def save_beside(table: Posterior, run: Target) -> None:
@@ -101,7 +105,7 @@ def _is_fit(posterior: Posterior) -> bool:
     return isinstance(table, DiskTable) and table.manifest.info.get("kind") == "svi"
 
 
-def _write(posterior: Posterior, target: Target) -> None:
+def _write(posterior: Posterior, target: Target, has_observed: bool = False) -> None:
     view, facts = select(posterior, None, None, None).as_view()
     output = Output(
         selection=Selection(view.schema, (), {}),
@@ -110,7 +114,8 @@ def _write(posterior: Posterior, target: Target) -> None:
         target=target,
         budget=posterior.draws.budget.in_force(),
     )
-    manifest = output.manifest({**view.info, "facts": vars(facts) | {"dims": posterior.plates()}})
+    info = redacted(view.info, keeps_readings=has_observed)
+    manifest = output.manifest({**info, "facts": vars(facts) | {"dims": posterior.plates()}})
     writer = open_table(target, manifest, record_bytes=output.record_bytes)
     assert isinstance(writer, DiskWriter)
     size, fields = output.layout.block_size, view.schema.fields

@@ -55,7 +55,12 @@ def select(posterior: Posterior, sites: Sites, chains: Positions, draws: Positio
         sums=[view.sums[chain] for chain in chains],
         info=flaws.of_selection(view.info, chains, draws),
     )
-    return dataclasses.replace(posterior, draws=Draws(view, posterior.draws.budget), facts=facts)
+    return dataclasses.replace(
+        posterior,
+        draws=Draws(view, posterior.draws.budget),
+        facts=facts,
+        selected_from=posterior.segment,
+    )
 
 
 def _pick(asked: Positions, size: int, what: str) -> range | np.ndarray:

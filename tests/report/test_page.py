@@ -63,6 +63,7 @@ def test_the_command_writes_one_page_that_needs_nothing_else(fitted, tmp_path, c
     least = min(sigma[name] for name in ("n_eff", "ess_bulk", "ess_tail"))
     row = page.row("sigma")
     assert (row[4], row[8]) == (f"{max(sigma['r_hat'], sigma['r_hat_rank']):.3f}", f"{least:,.0f}")
+    assert f"90% HPDI {sigma['5.0%']:.4g} to {sigma['95.0%']:.4g}" in page.text
     assert f"Mean {sigma['mean']:.4g}," in page.text and page.row("mu")[1] == "12 rows"
     energy = run.to_datatree().sample_stats["energy"].values[1]
     assert page.row("1")[2] == f"{np.mean(np.diff(energy) ** 2) / energy.var(ddof=1):.2g}"
@@ -75,6 +76,16 @@ def test_the_command_writes_one_page_that_needs_nothing_else(fitted, tmp_path, c
         f"{spreads.min():.4g} to {spreads.max():.4g}",
         f"{(spreads > Y.std()).sum()} of 30",
     ]
+
+
+def test_the_command_takes_the_latest_segment_and_can_hide_the_data(copy, tmp_path, capsys):
+    output, store = tmp_path / "report.html", tmp_path / "two.zarr"
+    assert main(["report", str(copy), "-o", str(output), "--no-observed", "--sites", "sigma"]) == 0
+    assert "Observed and predicted values" not in Page(output.read_text("utf-8")).pictures
+    walk(store=store).run(KEY, init_params={"later": np.ones(2)})
+    assert main(["report", str(store), "-o", str(output)]) == 0
+    assert "Segment 1 of 0 to 1" in capsys.readouterr().out
+    assert "Trace and ranks of later" in Page(output.read_text("utf-8")).pictures
 
 
 def test_names_and_labels_stay_text_in_the_page_a_notebook_and_a_terminal(tmp_path):
@@ -167,7 +178,8 @@ def test_an_outlier_is_named_and_results_from_before_a_run_grew_are_marked(store
     assert "from 200 draws, and the run has 300" in Page(report).text
     assert "keep_observed=True" in Page(report).text
     with_model = open_run(store, model=regression, model_args=(X, y))
-    text = Page(with_model.report(report.path)).text
+    assert "Observed and predicted values" not in Page(with_model.report(report.path)).pictures
+    text = Page(with_model.report(report.path, observed=True)).text
     assert "are the observations themselves" in text and "more draws since these" in text
 
 
@@ -207,10 +219,11 @@ def test_a_recomputed_site_is_checked_only_when_it_is_asked_for(tmp_path):
 
 def test_a_fit_shows_its_loss(store, tmp_path):
     svi = LowMemSVI(regression, AutoNormal(regression), numpyro.optim.Adam(0.003), Trace_ELBO(8))
-    for steps, converged in ((300, False), (8000, True)):
+    for steps, verdict in ((300, ("Not settled", False, False)), (8000, ("Settled", True, None))):
         svi.fit(KEY, steps, store=store, if_exists="resume", progress_bar=False)
         report = open_run(store).report(tmp_path / "report.html")
-        assert report.converged is converged, report
+        assert (report.headline, report.settled, report.converged) == verdict, report
+        assert "converge" not in f"{report.findings} {Page(report).text}".lower()
         assert Page(report).pictures == ["The loss by step"]
 
 

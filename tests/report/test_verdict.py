@@ -1,5 +1,7 @@
 """The verdict names each planted trouble, and is silent on a healthy run."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,14 +10,25 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.infer import NUTS
 
-from numpyro_lowmem import LowMemMCMC, SampleCollector, concat, open_run, options, summary
+from numpyro_lowmem import (
+    LowMemMCMC,
+    LowRankNUTS,
+    Run,
+    SampleCollector,
+    concat,
+    open_run,
+    options,
+    summary,
+    until_converged,
+)
 from numpyro_lowmem._diagnostics.health import examine
 from numpyro_lowmem._diagnostics.sites import find_sites
+from numpyro_lowmem._mcmc.kernels import kernel_names
 from numpyro_lowmem._results.report import sections
 from numpyro_lowmem._results.report.losses import loss_findings
 from numpyro_lowmem._runtime.budget import Budget
 from tests.report.pages import correlated, found, independent, stored, titles
-from tests.support import KEY
+from tests.support import KEY, Walk
 
 
 @pytest.fixture
@@ -81,10 +94,14 @@ def test_an_ess_that_numpyro_gives_as_negative_is_not_taken_for_a_low_one():
     assert (summary({"x": x})["x"]["n_eff"] < 0).any() and healths({"x": x})[0].least_ess > 0
 
 
-def test_many_scalar_sites_raise_no_alarm_by_chance():
-    x = correlated(0.5, 300, draws=600)
-    sites = healths({f"x{n}": x[..., n] for n in range(300)})
-    assert sum(site.above_usual_r_hat for site in sites) and not any(site.fails for site in sites)
+@pytest.mark.parametrize("chains", [1, 2, 4])
+def test_small_sites_keep_the_usual_limits_whatever_is_beside_them(chains):
+    x = independent(71, chains=chains, draws=1000)
+    x[0, :500, 2] += 0.7
+    others = {f"s{n}": x[..., n] for n in range(5, 30)} | {"large": x[..., 30:]}
+    small, *scalars, large = healths({"beta": x[..., :5], **others})
+    assert {(h.tolerance.r_hat, h.ess_limit) for h in (small, *scalars)} == {(1.01, 100 * chains)}
+    assert small.high_r_hat == 1 and large.tolerance.r_hat > 1.01
 
 
 def narrow(x):
@@ -267,6 +284,53 @@ def test_chains_whose_moments_lie_apart_have_not_converged(store, verdict):
     assert "at x[17]," in found(verdict(open_run(store)), "The chains' means disagree").text
 
 
+def test_a_small_site_that_is_kept_as_moments_keeps_the_usual_limit(store, verdict):
+    x = independent(5, draws=1000)
+    x[3, :, 2] += 0.5
+    with SampleCollector(1000, num_chains=4, store=store, collect_fields={"x": "moments"}) as sink:
+        for chain in range(4):
+            sink.append({"x": x[chain], "y": x[chain, :, 0]}, chain)
+    text = found(verdict(open_run(store)), "The chains' means disagree").text
+    assert text.endswith("at x[2], where the limit is 1.01.")
+
+
+class OwnNUTS(NUTS):
+    pass
+
+
+@pytest.mark.parametrize(
+    "kernel, named",
+    [
+        (OwnNUTS(ridge), {"LowRankNUTS", "target_accept_prob"}),
+        (LowRankNUTS(ridge), {"higher rank", "target_accept_prob"}),
+        (numpyro.infer.DiscreteHMCGibbs(NUTS(ridge)), {"target_accept_prob"}),
+        (numpyro.infer.SA(ridge), set()),
+        (Walk(), set()),
+    ],
+)
+def test_advice_names_only_what_the_kernel_has(kernel, named, store, verdict):
+    x = correlated(0.97, 2, draws=300)
+    x[3] = 0
+    planted = stored(store, {"x": x})._posterior
+    facts = dataclasses.replace(
+        planted.facts, kernels=kernel_names(kernel), inherited_divergences=1
+    )
+    report = verdict(Run(dataclasses.replace(planted, facts=facts)))
+    assert {"Divergences", "A stuck chain", "The chains disagree"} <= titles(report)
+    words = ("LowRankNUTS", "higher rank", "target_accept_prob", "x64", "if_exists")
+    assert {word for word in words if word in str(report.findings)} == named
+
+
+def test_advice_follows_a_stored_run_and_how_it_was_stopped(store, verdict):
+    settings = {"num_samples": 5000, "block_size": 50, "callback": until_converged(100, 1)}
+    sampled(LowRankNUTS(funnel, max_tree_depth=2), num_warmup=20, store=store, **settings)
+    run = open_run(store)
+    for report in (verdict(run), verdict(run.select(sites="x"))):
+        assert report.headline == "Not converged" and "higher rank" in str(report)
+        assert "unfinished" not in str(report) and "LowRankNUTS" not in str(report)
+    assert "until_converged stricter limits" in found(verdict(run), "Too few draws").remedy
+
+
 def test_the_draws_of_a_warmup_are_not_judged(store, verdict):
     mcmc = LowMemMCMC(NUTS(funnel), num_warmup=200, num_samples=10, store=store)
     mcmc.warmup(KEY, collect_warmup=True)
@@ -309,7 +373,7 @@ def test_latents_without_draws_are_said_to_be_unchecked(store, verdict):
 @pytest.mark.parametrize(
     "trend, title",
     [
-        (lambda t: 1000 * np.exp(-t / 100), "The loss has levelled off"),
+        (lambda t: 1000 * np.exp(-t / 100), "The loss has settled"),
         (lambda t: 1000 * np.exp(-t / 900), "The loss is still falling"),
         (lambda t: 6e4 - t / 2000, "The loss is too noisy to judge"),
         (lambda t: t / 20, "The loss is rising"),

@@ -17,7 +17,18 @@ from numpyro_lowmem import BatchedPredictive, LowMemMCMC, SampleCollector, conca
 from numpyro_lowmem._cli import main
 from numpyro_lowmem._map.mapper import Mapper
 from numpyro_lowmem._store.disk import DiskSource
-from tests.support import KEY, X, Y, assert_identical, assert_same_run, regression, snapshot, walk
+from tests.support import (
+    KEY,
+    X,
+    Y,
+    assert_identical,
+    assert_same_run,
+    regression,
+    snapshot,
+    stop_after,
+    walk,
+    walk_start,
+)
 
 
 def values(seed, chains=3, draws=40):
@@ -106,15 +117,14 @@ def test_a_slip_is_refused_with_its_cause(error, words, call, runs):
     assert_identical([run.refresh().get_samples(True) for run in runs], [values(0), values(1)])
 
 
-def test_segments_join_by_draw_and_a_store_says_that_it_has_several(store, capsys):
+def test_segments_join_by_draw_and_a_store_opens_at_the_latest(store, capsys):
     mcmc = walk(store=store)
     first = mcmc.to_run()
     assert "segment " not in repr(open_run(store)) + capsys.readouterr().err
     mcmc.post_warmup_state = mcmc.last_state
     mcmc.run(mcmc.last_state.rng_key)
-    assert "segment 0 of 0 to 1" in repr(open_run(store))
-    assert "segment=-1" in capsys.readouterr().err
-    latest = open_run(store, segment=-1)
+    assert "segment 0 of 0 to 1" in repr(open_run(store, 0))
+    latest = open_run(store)
     assert not capsys.readouterr().err and repr(latest) == repr(mcmc.to_run())
     assert_same_run(latest, mcmc)
     assert_same_run(latest.segments[0], first)
@@ -125,6 +135,38 @@ def test_segments_join_by_draw_and_a_store_says_that_it_has_several(store, capsy
         concat([first, walk()])
     with pytest.raises(lowmem.ResumeError, match="another key.*concat"):
         walk(store=store, num_chains=3, if_exists="resume")
+
+
+def test_a_run_follows_its_store_unless_a_segment_was_chosen(store, capsys):
+    prior = BatchedPredictive(regression, num_samples=4, store=store)(KEY, X, None)
+    mcmc = walk(store=store, block_size=10, callback=stop_after(2))
+    first = mcmc.get_samples()
+    following = open_run(store)
+    chosen = [open_run(store, 0), open_run(store, -1), mcmc.to_run(), following.segments[0]]
+    mcmc.run(jax.random.key(1), init_params=walk_start())
+    assert_same_run(following.refresh(), mcmc)
+    for run in chosen:
+        assert_identical(run.refresh().get_samples(), first)
+    assert_identical(following.groups["prior_predictive"].get_samples(), prior)
+    assert "prior_predictive" in mcmc.to_datatree().children
+    assert main(["info", str(store)]) == 0 and f"{store}: complete" in capsys.readouterr().out
+    # Earlier draws never stand in for those that are still to come.
+    mcmc.warmup(jax.random.key(2), init_params=walk_start())
+    for run in (following.refresh(), open_run(store)):
+        assert run.num_draws == (0, 0) and not run.complete and "segment 2" in repr(run)
+
+
+def test_parts_of_a_chain_join_unless_they_overlap(tmp_path):
+    rng = np.random.default_rng(0)
+    run = collected(tmp_path / "run.zarr", {"x": rng.normal(size=(1, 140)).astype("f4")})
+    parts = [run.select(draws=x) for x in (slice(70), slice(70, None), slice(1, None, 2))]
+    assert concat(parts[:2]).num_draws == (70, 70)
+    with pytest.raises(ValueError, match="Runs 0 and 1 have 35 draws in common"):
+        concat(parts[::2])
+    for spacing in (1, 0.1, 0.03, 0.01, 0.003):  # values that repeat by chance
+        coarse = (rng.normal(size=(2, 1, 140)) / spacing).round().astype("f4")
+        both = [collected(tmp_path / f"{spacing}-{n}", {"x": x}) for n, x in enumerate(coarse)]
+        assert concat(both).num_chains == 2
 
 
 def test_moments_follow_chains_joins_and_copies_and_never_a_part_of_the_draws(tmp_path, capsys):
@@ -186,8 +228,8 @@ def test_a_copy_of_draws_in_memory_knows_its_data(fitted, store):
 
 
 def test_netcdf_has_the_tree(fitted, runs, tmp_path):
-    for run in (fitted.to_run(), concat(runs)):
-        run.save(path := tmp_path / "run.nc", if_exists="overwrite")
+    for run, observed in ((fitted.to_run(), True), (concat(runs), None)):
+        run.save(path := tmp_path / "run.nc", if_exists="overwrite", observed=observed)
         with xarray.open_datatree(path, engine="h5netcdf") as tree:
             xarray.testing.assert_identical(tree.load(), run.to_datatree().load())
     assert tree.posterior["flag"].dtype == bool
@@ -249,7 +291,9 @@ def test_the_frame_and_the_csv_have_summarys_numbers_and_text_stays_text(store, 
     run, asked = collected(store, sites), ["=*", 'a,"b"']
     frame, table = run.summary_frame(asked), lowmem.summary(run, sites=asked)
     assert list(frame.index) == ["=cmd()", 'a,"b"[0]', 'a,"b"[1]'] and len(table) == 2
-    for heading, column in frame.items():
+    stocks = frame.rename(columns={"hpdi_low": "5.0%", "hpdi_high": "95.0%"})
+    assert not [heading for heading in frame if "%" in heading]
+    for heading, column in stocks.items():
         np.testing.assert_array_equal(column, np.hstack([own[heading] for own in table.values()]))
     assert main(["summary", str(store), "--csv", "--sites", *asked]) == 0
     header, *rows = csv.reader(io.StringIO(capsys.readouterr().out))
@@ -258,6 +302,39 @@ def test_the_frame_and_the_csv_have_summarys_numbers_and_text_stays_text(store, 
     run.print_summary(sites="oth*")
     assert "other[4]" in (printed := capsys.readouterr().out) and "cmd" not in printed
     assert main(["summary", str(store), "--sites", "others"]) == 1
+
+
+def test_a_column_that_is_named_as_a_percentile_is_one(store, capsys):
+    sites = {name: np.exp(x) if name == "beta_0" else x for name, x in values(0).items()}
+    sites["beta_0"][1, 3, 2] = np.nan
+    run, asked = collected(store, sites, memory_budget="1MB"), [0, 0.001, 0.025, 0.5, 0.95, 1]
+    headings = ["0.0%", "0.1%", "2.5%", "50.0%", "95.0%", "100.0%"]
+    draws = np.hstack([x.reshape(120, -1) for x in sites.values()]).astype(float)
+    with lowmem.options(memory_budget="20kB"):
+        frame = run.summary_frame(quantiles=asked)
+    assert list(frame) == [
+        "mean",
+        "std",
+        "median",
+        "hpdi_low",
+        "hpdi_high",
+        *headings,
+        "n_eff",
+        "r_hat",
+    ]
+    np.testing.assert_allclose(frame[headings].T, np.quantile(draws, asked, axis=0), 1e-6)
+    assert frame.loc["beta_0[0]", "hpdi_high"] == lowmem.hpdi(draws[:, 0])[1]
+    assert "5.0%" in run.summary_frame(quantiles=np.float32(0.05))
+
+    command = ["summary", str(store), "--quantiles", *map(str, asked)]
+    assert main([*command, "--csv"]) == 0
+    header, *rows = csv.reader(io.StringIO(capsys.readouterr().out))
+    assert header[1:] == list(frame)
+    np.testing.assert_allclose(np.array([row[1:] for row in rows], float), frame, 1e-6)
+    assert main(command) == 0 and capsys.readouterr().out.split()[:13] == list(frame)
+    for slip in ([5, 95], [np.nan], "0.5", [[0.5]], True):
+        with pytest.raises(ValueError, match="quantiles must be numbers from 0 to 1"):
+            run.summary_frame(quantiles=slip)
 
 
 def test_each_row_of_a_large_frame_has_its_own_label(store):

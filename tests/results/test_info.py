@@ -43,7 +43,7 @@ def test_a_path_without_a_store_gets_one_line(tmp_path, capsys):
 
 def test_summary_says_which_segment_it_shows(store, capsys):
     walk(store=store).run(KEY, init_params={"a": np.ones((2, 1)), "later": np.ones(2)})
-    for flags, shown in (([], "Segment 0"), (["--segment", "-1"], "later")):
+    for flags, shown in (([], "Segment 1"), ([], "later"), (["--segment", "0"], "Segment 0")):
         assert main(["summary", str(store), *flags]) == 0
         assert shown in capsys.readouterr().out
     assert main(["summary", str(store), "--segment", "2"]) == 1

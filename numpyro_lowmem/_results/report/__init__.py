@@ -9,6 +9,7 @@ from typing import Any
 from ..._collect.choosing import Sites
 from ..._runtime.extras import require_extra
 from ..posterior import Posterior
+from ..sharing import wants_observed
 from ..standing import Standing
 from .findings import Report, conclude
 from .inspection import Inspection
@@ -22,13 +23,14 @@ def write_report(
     sites: Sites,
     dims: Mapping[str, Sequence[str]],
     coords: Mapping[str, Any],
+    observed: bool | None,
 ) -> Report:
     """A reader of the page sees the old one or the new one, and never a part."""
     require_extra("matplotlib", "report")
     from .sections import page
 
     path = _destination(file)
-    run = Inspection(posterior, standing, sites, dims, coords)
+    run = Inspection(posterior, standing, sites, dims, coords, wants_observed(posterior, observed))
     real = path.resolve()
     real.parent.mkdir(parents=True, exist_ok=True)
     draft = real.with_name(f".report-{uuid.uuid4().hex}")
@@ -38,7 +40,7 @@ def write_report(
         raise type(error)(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
     try:
         findings = list(run.findings())
-        report = conclude(path, findings, run.undecided, so_far=not standing.is_complete)
+        report = conclude(path, findings, run.undecided, not standing.is_complete, posterior.is_fit)
         draft.write_text(page(run, report), encoding="utf-8")
         draft.replace(real)
     finally:

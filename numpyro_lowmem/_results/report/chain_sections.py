@@ -35,8 +35,8 @@ def sites(run: Inspection) -> Iterator[Content]:
         "p",
         "R-hat is near 1 where the chains agree. The effective sample size (ESS) is the number of "
         f"independent draws that they are worth. The usual limits are {USUAL_R_HAT} and "
-        f"{needed:,}. Among many elements chance takes some past those, so each site has limits "
-        "that allow for it.",
+        f"{needed:,}. Among many elements chance takes some past those, so a site of more than "
+        f"{FEW} has limits that allow for it.",
     )
     r_hat_counts, ess_counts = (
         np.sum([getattr(health, name) for health in healths], axis=0)
@@ -156,7 +156,7 @@ def _element(run: Inspection, pictured: Pictured, ranks: RankStatistics) -> Iter
         sizes = (_ess_text(found[key], draws.size) for key in ("n_eff", "ess_bulk", "ess_tail"))
         caption = (
             f"Mean {number(found['mean'], 4)}, standard deviation {number(found['std'])}, 90% "
-            f"interval {number(found['lower'], 4)} to {number(found['upper'], 4)}. R-hat "
+            f"HPDI {number(found['lower'], 4)} to {number(found['upper'], 4)}. R-hat "
             f"{r_hat_text(found['r_hat'])}, rank-normalised {r_hat_text(found['r_hat_rank'])}. "
             + "ESS {}, bulk {}, tail {}.".format(*sizes)
         )

@@ -10,6 +10,7 @@ from ..._diagnostics.tolerance import ESS_PER_CHAIN, FEW, USUAL_R_HAT
 from ..standing import counted, number
 from .findings import Finding, chains_named, phrase
 from .naming import Naming, short
+from .remedies import Remedies, sentences
 
 # Fewer draws than this may all be one rejected step.
 _DRAWS_FOR_STILLNESS = 10
@@ -22,10 +23,14 @@ class Convergence:
     """The findings of a run's sites, of which there is at least one."""
 
     def __init__(
-        self, healths: Sequence[SiteHealth], naming: Naming, latents: Collection[str]
+        self,
+        healths: Sequence[SiteHealth],
+        naming: Naming,
+        latents: Collection[str],
+        remedies: Remedies,
     ) -> None:
         self._healths = sorted(healths, key=lambda health: health.badness, reverse=True)
-        self._naming, self._latents = naming, latents
+        self._naming, self._latents, self._remedies = naming, latents, remedies
         self._chains, self._draws = healths[0].site.chains, healths[0].site.draws
         self._is_short = self._draws < ESS_PER_CHAIN
 
@@ -54,10 +59,11 @@ class Convergence:
             )
 
     def _stuck(self) -> Iterator[Finding]:
-        remedy = (
-            "Start from better values (init_to_median, or those of a fit), warm up for longer, and "
-            "raise target_accept_prob. Do not just drop the chain: it may have found a part of "
-            "the posterior that the others miss."
+        remedy = sentences(
+            "Start from better values, such as those of a fit, and warm up for longer.",
+            self._remedies.smaller_steps,
+            "Do not just drop the chain: it may have found a part of the posterior that the others "
+            "miss.",
         )
         moves = np.any([health.moves for health in self._healths], axis=0)
         is_long = self._draws >= _DRAWS_FOR_STILLNESS
@@ -91,8 +97,7 @@ class Convergence:
                 "Too few draws",
                 f"Each chain has {counted(self._draws, 'draw')}. With fewer than {ESS_PER_CHAIN}, "
                 "R-hat and the ESS cannot show that a run has converged.",
-                "Draw more. A stored run goes on if you raise num_samples and pass "
-                'if_exists="resume".',
+                sentences("Draw more.", self._remedies.more_draws),
             )
 
     def _high_r_hat(self) -> Iterator[Finding]:
@@ -100,9 +105,10 @@ class Convergence:
             return
         health, worst = self._worst(sites, lambda element: element.r_hat)
         is_slight = self._is_short or worst.r_hat < _SLIGHT_R_HAT
-        remedy = (
-            "Look at the traces. If they drift slowly, warm up and draw for longer, or use "
-            "LowRankNUTS. If they lie apart, the model may not be identified there."
+        remedy = sentences(
+            "Look at the traces. If they lie apart, the model may not be identified there. If they "
+            "drift slowly, warm up and draw for longer.",
+            self._remedies.faster_mixing,
         )
         yield Finding(
             "fault",
@@ -142,8 +148,8 @@ class Convergence:
                     "Unless the data leaves it no doubt, sum it out, or start the chains from "
                     "other values."
                     if is_discrete
-                    else "Its steps may be too small for its precision. Rescale it, use x64, and "
-                    "do not store it as float16.",
+                    else "Its steps may be too small for its precision. Centre and rescale it, "
+                    "and do not store it as float16.",
                 )
 
     def _low_ess(self) -> Iterator[Finding]:
@@ -154,10 +160,10 @@ class Convergence:
         needed = self._draws * health.tolerance.ess / max(worst.ess, 1)
         if needed < _HOPEFUL_FACTOR * self._draws or not any(h.high_r_hat for h in self._healths):
             step = 10 ** math.floor(math.log10(needed))
-            remedy = (
-                f"Draw more: about {math.ceil(needed / step) * step:,} in each chain. A stored run "
-                'goes on if you raise num_samples and pass if_exists="resume". LowRankNUTS often '
-                "needs far fewer."
+            remedy = sentences(
+                f"Draw more: about {math.ceil(needed / step) * step:,} in each chain.",
+                self._remedies.more_draws,
+                self._remedies.faster_mixing,
             )
         yield Finding(
             "fault",

@@ -18,7 +18,7 @@ class Finding:
     """One thing that a report has found."""
 
     level: Level
-    """`"fault"`, which means that the run has not converged; or `"caution"`, or `"note"`."""
+    """`"fault"`, which decides against the run or the fit; or `"caution"`, or `"note"`."""
     title: str
     """A few words, such as `"Divergences"`."""
     text: str
@@ -40,11 +40,16 @@ class Report:
     path: Path
     """The page."""
     converged: bool | None
-    """`None` where there is nothing to tell it by, as in warmup, or for predictions."""
+    """`None` where there is nothing to tell it by, as in warmup, or for predictions.
+
+    It is never `True` for a fit, whose loss cannot show that: see `settled`.
+    """
     headline: str
     """The verdict in a few words."""
     findings: tuple[Finding, ...]
     """The reasons, the gravest first."""
+    settled: bool | None = None
+    """Whether the loss of a fit has settled. `None` if that cannot be told, or this is no fit."""
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
@@ -58,16 +63,20 @@ class Report:
 
 
 def conclude(
-    path: Path, findings: Sequence[Finding], undecided: str | None, so_far: bool
+    path: Path, findings: Sequence[Finding], undecided: str | None, so_far: bool, is_fit: bool
 ) -> Report:
     """`undecided` is the headline where nothing could be checked, unless a fault decides."""
     ranked = tuple(sorted(findings, key=lambda finding: _ORDER.index(finding.level)))
     levels, when = [finding.level for finding in ranked], " so far" * so_far
     if "fault" in levels:
+        if is_fit:
+            return Report(path, False, f"Not settled{when}", ranked, settled=False)
         return Report(path, False, f"Not converged{when}", ranked)
     if undecided is not None:
         return Report(path, None, undecided, ranked)
     cautions = ("", ", with a caution", ", with cautions")[min(levels.count("caution"), 2)]
+    if is_fit:
+        return Report(path, None, f"Settled{when}{cautions}", ranked, settled=True)
     return Report(path, True, f"Converged{when}{cautions}", ranked)
 
 

@@ -25,6 +25,7 @@ from .losses import UNCLEAR, loss_findings
 from .moments import moment_findings
 from .naming import Naming, short
 from .predictions import Checks, ParetoCheck
+from .remedies import Remedies
 from .sampler import SamplerRecord
 
 MOST_SCALARS = 20
@@ -59,6 +60,7 @@ class Inspection:
         sites: Sites,
         dims: Mapping[str, Sequence[str]],
         coords: Mapping[str, Any],
+        shows_observed: bool,
     ) -> None:
         self.posterior, self.standing = posterior, standing
         self.tables = {posterior.table_name: posterior, **posterior.siblings()}
@@ -71,6 +73,7 @@ class Inspection:
             shapes |= {array.name: array.shape for array in held_arrays(table)}
             plates |= table.plates() if table is posterior else table.facts.dims
         self.naming = Naming(shapes, plates, dims, coords)
+        self._shows_observed = shows_observed
         self._unchecked: dict[str, str] = {}
         self._sites = self._choose(sites)
 
@@ -92,7 +95,7 @@ class Inspection:
 
     @functools.cached_property
     def checks(self) -> Checks:
-        return Checks(self.posterior, self.tables)
+        return Checks(self.posterior, self.tables, self._shows_observed)
 
     @functools.cached_property
     def paretos(self) -> list[ParetoCheck]:
@@ -151,14 +154,13 @@ class Inspection:
             yield self._too_short()
         if wrong := flaws.in_words(self.posterior.info.get(flaws.KEY)):
             yield Finding("fault", "Wrong draws", f"Here {wrong}")
+        remedies, latents = Remedies.of(self.posterior), self.posterior.facts.latents or ()
         if self.record is not None:  # they are the likely cause of what follows
-            yield from self.record.faults()
+            yield from self.record.faults(remedies)
         if self.healths:
-            yield from Convergence(
-                self.healths, self.naming, self.posterior.facts.latents or ()
-            ).findings()
+            yield from Convergence(self.healths, self.naming, latents, remedies).findings()
         if self.record is not None:
-            yield from self.record.remarks(self.posterior.draws.count)
+            yield from self.record.remarks(self.posterior.draws.count, remedies)
             yield from moment_findings(self.posterior, self.naming, self.budget)
             yield from self._left_out()
         for check in self.paretos:

@@ -1,4 +1,4 @@
-"""Whether the loss of a fit has levelled off."""
+"""Whether the loss of a fit has settled."""
 
 import math
 from collections.abc import Iterator
@@ -64,8 +64,8 @@ def loss_findings(losses: np.ndarray) -> Iterator[Finding]:
     else:
         yield Finding(
             "note",
-            "The loss has levelled off",
+            "The loss has settled",
             f"It is about {number(last, 5)}, and over the last {span} it changed by less than "
-            f"{number(least)}, the least that would show. That says that the optimiser has "
-            "settled, and not that the guide is close to the posterior.",
+            f"{number(least)}, the least that would show. That does not say that the guide is "
+            "close to the posterior.",
         )

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..._collect.reducers import reduced_bytes
-from ..._diagnostics.tolerance import ESS_PER_CHAIN
+from ..._diagnostics.tolerance import ESS_PER_CHAIN, FEW, USUAL_R_HAT
 from ..._runtime.budget import Budget
 from ..posterior import Posterior
 from .convergence import r_hat_text
 from .findings import Finding
 from .naming import Naming
 
-# There is no ESS to say what chance would do, so only a gross difference counts.
+# No ESS says what chance would do in a large site, so there only a gross difference counts.
 GROSS_R_HAT = 1.2
 # A chain's sums, and the means and variances that are made of them.
 _COPIES = 3
@@ -26,19 +26,20 @@ def moment_findings(posterior: Posterior, naming: Naming, budget: Budget) -> Ite
         table.schema.reduced and fits and chains > 1 and posterior.draws.count >= ESS_PER_CHAIN
     ):
         return
-    worst = []
+    worst, within = [], 1 - 1 / posterior.draws.count
     for name, moments in posterior.get_moments(group_by_chain=True).items():
         with np.errstate(all="ignore"):
-            r_hat = np.sqrt(1 + moments.mean.var(axis=0, ddof=1) / moments.var.mean(axis=0))
-        if (r_hat > GROSS_R_HAT).any():
+            r_hat = np.sqrt(within + moments.mean.var(axis=0, ddof=1) / moments.var.mean(axis=0))
+        limit = USUAL_R_HAT if r_hat.size <= FEW else GROSS_R_HAT
+        if (r_hat > limit).any():
             position = int(np.nanargmax(r_hat))
-            worst.append((r_hat.flat[position], naming.element(name, r_hat.shape, position)))
+            worst.append((r_hat.flat[position], naming.element(name, r_hat.shape, position), limit))
     if worst:
-        highest, element = max(worst)
+        highest, element, limit = max(worst)
         yield Finding(
             "fault",
             "The chains' means disagree",
             f"R-hat from the stored moments is {r_hat_text(highest)} at {element}, where the limit "
-            f"is {GROSS_R_HAT}.",
+            f"is {limit}.",
             "Keep that site's draws in a short run, and look at their traces.",
         )

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from ..._arrays.draw_array import as_source
-from ..._arrays.tiles import MemorySource, Source, tile_shape, tiles
+from ..._arrays.tiles import Source, tile_shape, tiles
 from ..._collect.selection import lazy_leaves
 from ..._job.recognising import predicted_from
 from ..._runtime.budget import Budget
-from ..._tracing.models import trace_at_fixed_point
 from .. import observed
 from ..kept_loo import KeptLoo, is_loo
 from ..posterior import Posterior
@@ -89,9 +88,11 @@ class PredictiveCheck:
 class Checks:
     """Finds the sites that are both predicted and observed."""
 
-    def __init__(self, posterior: Posterior, tables: Mapping[str, Posterior]) -> None:
+    def __init__(
+        self, posterior: Posterior, tables: Mapping[str, Posterior], shows_observed: bool
+    ) -> None:
         """`tables` are all that the store has, by name."""
-        self._fitted, self._tables = posterior, tables
+        self._fitted, self._tables, self._shows_observed = posterior, tables, shows_observed
         self._budget = posterior.draws.budget.in_force()
         # In ArviZ's schema, "predictions" are for other data.
         others = ("draws", "warmup", "fit", observed.TABLE)
@@ -105,11 +106,12 @@ class Checks:
         """Why something has no check."""
 
     def __iter__(self) -> Iterator[PredictiveCheck]:
-        known = self._observed() if self._predicted else {}
+        known = self._observed() if self._predicted and self._shows_observed else {}
         if self._predicted and not known:
             self.remarks.append(
-                "The store has predictions, but not the observed data to check them against. "
-                "Sample with keep_observed=True, or give open_run the model and its data."
+                "The store has predictions, but a check of them would show the observations. For "
+                "that, sample with keep_observed=True; or give open_run the model and its data, "
+                "and the report observed=True."
             )
         for group, table in self._predicted.items() if known else ():
             pairs = [x for x in lazy_leaves(table.lazy_samples()) if x.name in known]
@@ -126,13 +128,9 @@ class Checks:
                     )
 
     def _observed(self) -> dict[str, Source]:
-        kept, call = self._tables.get(observed.TABLE), self._fitted.call
-        if kept is not None and kept.draws.count:
-            return {name: as_source(values) for name, values in kept.lazy_samples().items()}
-        if call is None or call.changes():
-            return {}
-        values = observed.observed_values(trace_at_fixed_point(call.model, call.arguments))
-        return {name: MemorySource(np.asarray(x)[None, None]) for name, x in values.items()}
+        table = observed.table_of(self._fitted)
+        sites = {} if table is None else table.lazy_samples()
+        return {name: as_source(values) for name, values in sites.items()}
 
     def _check(
         self, group: str, site: str, predicted: Source, data: Source

@@ -8,6 +8,7 @@ import numpy as np
 from ..posterior import Posterior
 from ..standing import counted
 from .findings import Finding, chains_named, phrase
+from .remedies import Remedies, sentences
 
 # Betancourt (2016), "Diagnosing suboptimal cotangent disintegrations in Hamiltonian Monte Carlo".
 LEAST_BFMI = 0.3
@@ -64,7 +65,7 @@ class SamplerRecord:
             return None
         return (self.fields["num_steps"] >= 2 ** min(self.max_tree_depth, 30) - 1).mean(axis=1)
 
-    def faults(self) -> Iterator[Finding]:
+    def faults(self, remedies: Remedies) -> Iterator[Finding]:
         if self.divergences is not None and (total := int(self.divergences.sum())):
             where = [f"{n:,} in chain {chain}" for chain, n in enumerate(self.divergences) if n]
             seen = f"{counted(total, 'draw')} ended in a divergence: {phrase(where, 8)}."
@@ -79,12 +80,11 @@ class SamplerRecord:
             "Divergences",
             f"{seen} The sampler cannot enter some part of the posterior, so the draws may be "
             "biased.",
-            "Raise target_accept_prob to 0.95 or 0.99. If they stay, reparameterise: write "
-            "hierarchical effects non-centred (LocScaleReparam), and tighten vague priors on "
-            "scales.",
+            f"{remedies.smaller_steps} If they stay, reparameterise: write hierarchical effects "
+            "non-centred (LocScaleReparam), and tighten vague priors on scales.",
         )
 
-    def remarks(self, draws: int) -> Iterator[Finding]:
+    def remarks(self, draws: int, remedies: Remedies) -> Iterator[Finding]:
         if (full := self.full_trees) is not None and full.mean() > _MOST_FULL_TREES:
             yield Finding(
                 "caution",
@@ -92,8 +92,10 @@ class SamplerRecord:
                 f"{full.mean():.0%} of the draws reached the maximum tree depth of "
                 f"{self.max_tree_depth}, so their paths were cut short. That biases nothing, but "
                 "the chains move slowly.",
-                "Raise max_tree_depth, put the predictors on one scale, or use LowRankNUTS, which "
-                "adapts to correlations.",
+                sentences(
+                    "Raise max_tree_depth, or put the predictors on one scale.",
+                    remedies.faster_mixing,
+                ),
             )
         bfmi = self.bfmi if draws >= _DRAWS_FOR_BFMI else None
         if bfmi is not None and (low := np.flatnonzero(bfmi < LEAST_BFMI).tolist()):

@@ -39,7 +39,8 @@ def _verdict(run: Inspection, report: Report) -> Content:
         return tag("li", title, f" {finding.text}", remedy)
 
     is_wary = any(finding.level == "caution" for finding in report.findings)
-    tone = {True: "wary" if is_wary else "good", False: "bad", None: "open"}[report.converged]
+    outcome = report.settled or report.converged
+    tone = {True: "wary" if is_wary else "good", False: "bad", None: "open"}[outcome]
     store, standing = run.standing.name, run.standing.in_words(run.posterior.is_fit)
     return tag(
         "section",
