@@ -1,17 +1,19 @@
-"""Noticing a latent that would be drawn from its prior, because its run left it out."""
+"""Refusing draws that do not fit a model: a latent that their run left out, or a site too large."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from numpyro.primitives import Messenger
 
 from .._arrays.origin import absent_for_model
-from .._runtime.messages import warn
 from .._runtime.types import Model, ModelTrace
+from .._tracing.sites import Site
 from .samples import Samples
+from .sizes import SizeCheck, shapes_of, watch_body
 
 _WHY = {
     "drop": "dropped by collect_fields",
+    "extra_fields": 'dropped by a "~" in extra_fields',
     "moments": "kept only as moments by collect_fields",
     "select": "left out by select",
     "map": "not returned by the function given to map",
@@ -19,11 +21,11 @@ _WHY = {
 
 
 class MissingLatentError(ValueError):
-    """A latent has no draws, where there is no key to draw it with."""
+    """A latent has no draws, and must not be drawn from its prior."""
 
 
 class Guard(Messenger):
-    """Runs a model, and objects if a latent that its run left out is drawn from the prior.
+    """Runs a model, and raises if a latent lacks its draws or has ones that are too small.
 
     It also notes the model's sites.
     """
@@ -33,19 +35,33 @@ class Guard(Messenger):
         fn: Model,
         samples: Samples,
         redraw: Collection[str] | None = (),
-        objects: bool = True,
+        *,
+        params: Mapping[str, Any] | None = None,
+        deterministic: bool = False,
+        defers: bool = False,
     ) -> None:
-        """`redraw` lists the latents that may be drawn. It is `None` where there is no key."""
-        super().__init__(fn)
+        """`redraw` lists the latents that may be drawn. It is `None` where there is no key.
+
+        :param params: the values that the caller gives to the model's params.
+        :param deterministic: whether deterministic sites take their values from the draws.
+        :param defers: whether a latent that its run left out is only noted in `lacking`.
+        """
+        self.sizes = SizeCheck(
+            fn,
+            shapes_of(params or {}) | samples.shapes,
+            fitted=[*(params or {}), *samples.sampled],
+            deterministic=deterministic,
+            can_draw=redraw is not None,
+        )
+        super().__init__(self.sizes)
         self.sites: ModelTrace = {}
+        self.lacking: dict[str, MissingLatentError] = {}
         self.unfitted: list[str] = []
         """The params that stand at their initial values."""
-        self._given, self._redraw = set(samples.arrays), redraw
-        self._objects = objects
-        self._is_known = samples.origin is not None
-        self._absent = absent_for_model(fn) if self._given else {}
-        if samples.origin is not None:
-            self._absent = samples.origin.absent
+        self.trusts_own_key = True
+        """Whether a model that seeds itself may draw a latent that no run is known to have had."""
+        self._given, self._redraw, self._defers = set(samples.arrays), redraw, defers
+        self._absent = _absent(fn, samples)
 
     def allow(self, names: Collection[str]) -> None:
         """Take these latents as given, and forget the sites that have been seen."""
@@ -53,35 +69,46 @@ class Guard(Messenger):
         self.sites.clear()
         self.unfitted.clear()
 
-    def process_message(self, msg: dict[str, Any]) -> None:
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "control_flow":
+            watch_body(msg, self._require_draws)
         name = msg.get("name")
         if name is None:
             return
         is_new, self.sites[name] = name not in self.sites, msg
-        if not is_new or msg["value"] is not None or name in self._given:
+        if is_new:
+            self._require_draws(msg)
+            if msg["type"] == "param" and msg["value"] is None and name not in self._given:
+                self.unfitted.append(name)
+
+    def _require_draws(self, site: Site) -> None:
+        if site["type"] != "sample" or site["value"] is not None or site["name"] in self._given:
             return
-        if msg["type"] == "param":
-            self.unfitted.append(name)
-        if msg["type"] != "sample" or not self._objects:
-            return
-        why = self._absent.get(name)
+        name, why = site["name"], self._absent.get(site["name"])
+        why = why and _WHY.get(why, "dropped in the run")
         if self._redraw is None:
-            if msg["kwargs"].get("rng_key") is None:
-                cause = f", as it was {_WHY.get(why, 'dropped in the run')}" if why else ""
+            if why or site["kwargs"].get("rng_key") is None or not self.trusts_own_key:
                 raise MissingLatentError(
-                    f"There are no draws of {name!r}{cause}. Every latent needs draws, and every "
-                    "observed site its data: check the draws and the model's arguments."
+                    f"There are no draws of {name!r}{f', as it was {why}' if why else ''}. Every "
+                    "latent needs draws, and every observed site its data: check the draws and the "
+                    "model's arguments."
                 )
-        elif why is None or name in self._redraw:
-            return
-        elif self._is_known and why in _WHY:
-            raise ValueError(
-                f"The latent {name!r} was {_WHY[why]}, so these predictions would draw it from its "
+        elif why and name not in self._redraw:
+            self.lacking[name] = MissingLatentError(
+                f"The latent {name!r} was {why}, so these predictions would draw it from its "
                 "prior and not its posterior. Use a run that keeps it, "
                 f"or pass redraw=[{name!r}] if the prior is what you want."
             )
-        else:
-            warn(
-                f"The latent {name!r} was left out of this model's run, so it is drawn from its "
-                f"prior and not its posterior. Pass redraw=[{name!r}] if that is what you want."
-            )
+            if not self._defers:
+                raise self.lacking[name]
+
+
+def _absent(model: Any, samples: Samples) -> dict[str, str]:
+    """Why each latent was left out of the draws' runs, or else out of the model's latest run."""
+    origins = [samples.origin, *samples.origins.values()]
+    runs = [origin for origin in origins if origin and (origin.latents or origin.absent)]
+    absent = {name: why for origin in runs for name, why in origin.absent.items()}
+    while samples.arrays and not runs and model is not None:  # they were sliced or copied
+        absent = {**absent_for_model(model), **absent}
+        model = model.fn if isinstance(model, Messenger) else getattr(model, "func", None)
+    return absent

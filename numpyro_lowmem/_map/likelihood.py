@@ -6,6 +6,7 @@ from typing import Any
 from numpyro import handlers
 from numpyro.infer import log_likelihood as stock_log_likelihood
 
+from .._runtime.precision import full_products
 from .._runtime.types import Arguments
 from .._tracing.models import trace_given
 from .enumeration import summed_likelihood
@@ -20,18 +21,20 @@ def trace_likelihood(guard: Guard, samples: Samples, call: Arguments) -> DrawFun
     def model() -> None:  # the model's keywords may be named like stock's own
         guard(*call.args, **call.kwargs)
 
-    return samples.trace(lambda draw: stock_log_likelihood(model, draw, batch_ndims=0))
+    with full_products():
+        return samples.trace(lambda draw: stock_log_likelihood(model, draw, batch_ndims=0))
 
 
 def trace_marginal_likelihood(guard: Guard, samples: Samples, call: Arguments) -> DrawFunction:
     """The same, with the discrete latents that the sampler enumerated summed out."""
+    guard.trusts_own_key = False
     try:
         return trace_likelihood(guard, samples, call)
-    except (MissingLatentError, AssertionError) as error:  # the second is from inside a `scan`
+    except MissingLatentError as error:
         missing = error
 
     def summed(draw: dict[str, Any]) -> dict[str, Any]:
-        params = handlers.substitute(guard.fn, substitute_fn=lambda site: _param(site, draw))
+        params = handlers.substitute(guard.sizes, substitute_fn=lambda site: _param(site, draw))
         plain = trace_given(params, draw, call)
         lacking = {
             name: site
@@ -48,7 +51,8 @@ def trace_marginal_likelihood(guard: Guard, samples: Samples, call: Arguments) -
             raise missing
         return found
 
-    return samples.trace(summed)
+    with full_products():
+        return samples.trace(summed)
 
 
 def _param(site: Mapping[str, Any], draw: Mapping[str, Any]) -> Any:

@@ -77,6 +77,26 @@ class Samples:
         return math.prod(self.batch_shape)
 
     @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of one draw of each site, as it is read."""
+        shapes = {
+            name: list(np.shape(x)[len(self.batch_shape) :]) for name, x in self.arrays.items()
+        }
+        for name, (axis, part) in self.windows.items():
+            shapes[name][axis] = part.stop - part.start
+        return {name: tuple(shape) for name, shape in shapes.items()}
+
+    @property
+    def origins(self) -> dict[str, Origin]:
+        """By site, where it is known. A dict may mix the results of several calls."""
+        return {name: found for name, x in self.arrays.items() if (found := origin_of([x]))}
+
+    @property
+    def sampled(self) -> list[str]:
+        """The sites that are known to be as a sampler made them."""
+        return [name for name, origin in self.origins.items() if origin.latents]
+
+    @property
     def num_chains(self) -> int:
         """The chains to store results in: the run's, even if its draws came flattened."""
         if len(self.batch_shape) == 2:

@@ -4,11 +4,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpyro import handlers
 
 from .._collect.reducers import REDUCERS
 from .._collect.rules import DROP, RECOMPUTE
 from .._runtime.messages import listing, warn
+from .._runtime.types import Arguments, Model, PRNGKey
 from .._tracing.models import deterministic_values
+from .._tracing.traced import Traced
 from .program import Program
 
 
@@ -45,12 +48,25 @@ def recomputed_sites(program: Program) -> dict[str, dict[str, Any]]:
     draw = program.postprocess(request.call)(position)
     latents = {name: draw[name] for name in position}
     rebuilt = deterministic_values(request.model, latents, request.call)
+    random = _random_sites(request.model, latents, request.call)
     for name in names:
         is_array = hasattr(rebuilt.get(name), "shape")
-        if not (is_array and np.allclose(rebuilt[name], draw[name], 1e-3, 1e-5, equal_nan=True)):
+        is_same = is_array and np.allclose(rebuilt[name], draw[name], 1e-3, 1e-5, equal_nan=True)
+        if not is_same or name in random:
             raise ValueError(
                 f"Cannot recompute {name!r}: it is not one array that follows from the latents "
                 "and the data alone. Keep or drop it."
             )
     arrays = {name: jax.numpy.asarray(draw[name]) for name in names}
     return {name: {"shape": list(a.shape), "dtype": a.dtype.name} for name, a in arrays.items()}
+
+
+def _random_sites(model: Model, latents: dict[str, Any], call: Arguments) -> set[str]:
+    """The deterministic sites that depend on a key, as those below an enumerated latent do."""
+
+    def values(key: PRNGKey) -> dict[str, Any]:
+        sites = deterministic_values(handlers.seed(model, key), latents, call).items()
+        return {name: value for name, value in sites if hasattr(value, "shape")}
+
+    traced = Traced.of(values, jax.random.key(0))
+    return {name for leaf, name in enumerate(traced.shapes) if any(traced.only([leaf]).used)}

@@ -7,8 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 from numpyro import handlers
+from numpyro.infer.autoguide import AutoContinuous
 
 from .. import _upstream
+from .._map.guard import Guard
+from .._map.samples import Samples
+from .._map.sizes import SizeCheck, shapes_of
 from .._runtime.devices import without_keys
 from .._runtime.types import Arguments, Model, PRNGKey, PyTree
 
@@ -30,6 +34,24 @@ class OneDraw:
     @property
     def first_params(self) -> PyTree:
         return jax.tree.map(lambda x: x[0], self.params) if self.many_params else self.params
+
+    def guarded(
+        self, samples: Samples, redraw: Collection[str], defers: bool = False
+    ) -> tuple[Guard, Model | None]:
+        """Return the model and the guide, wrapped so that they refuse values that do not fit."""
+        guard = Guard(
+            self.model,
+            samples,
+            redraw,
+            params=self.params,
+            deterministic=not self.exclude_deterministic,
+            defers=defers,
+        )
+        guide = self.guide
+        # What is redrawn may have params of any size, and a low-rank factor may have any rank.
+        if guide is not None and not redraw and not isinstance(guide, AutoContinuous):
+            guide = SizeCheck(guide, shapes_of(self.params), fitted=self.params)
+        return guard, None if guide is None else guard.sizes.fed_by(guide)
 
     def keys(self, rng_key: PRNGKey, count: int) -> dict[str, np.ndarray]:
         """Split the key once for all the draws, as stock does, so batches can slice the result."""

@@ -11,10 +11,12 @@ from .._map.function import DrawFunction
 from .._map.guard import Guard
 from .._map.likelihood import trace_likelihood
 from .._map.mapping import map_draws
+from .._map.refreshing import Refreshing
 from .._map.samples import Samples, as_dict
 from .._pickles import stable
 from .._runtime.devices import move_to
 from .._runtime.options import Options
+from .._runtime.precision import full_products
 from .._runtime.types import Arguments, Model
 from .._tracing.models import plate_dims
 from .forecast import refuse_before_tracing
@@ -31,7 +33,8 @@ def log_likelihood(
 ) -> dict[str, Any]:
     """`numpyro.infer.log_likelihood` with the same results, computed a batch at a time.
 
-    Keywords go to the model, so the budget and the device come from `options`.
+    Keywords go to the model, so the budget and the device come from `options`. Unlike stock, it
+    computes a run's deterministic sites again where the data is new.
 
     :param model: a NumPyro model.
     :param posterior_samples: a dict of draws, in memory or stored, or a `Run`.
@@ -41,25 +44,29 @@ def log_likelihood(
     :param kwargs: the model's keywords.
     :return: an array for each observed site. Results that exceed the budget go to a temporary
         store, and each comes as a `DrawArray`.
-    :raises ValueError: if the run did not keep a latent that is needed.
+    :raises ValueError: if a latent has no draws, or ones that are smaller than its site.
     :raises MemoryError: if one step cannot fit. It names the cause and the remedy.
     """
     arrays = as_dict(posterior_samples, group_by_chain=batch_ndims == 2)
     samples = Samples.of(arrays, batch_ndims)
-    guard, call = Guard(model, samples, redraw=None), Arguments(args, kwargs)
+    call = Arguments(args, kwargs)
+
+    def guarded() -> Guard:
+        return Guard(Refreshing(model, samples, Arguments(args, kwargs)), samples, redraw=None)
 
     def as_stock(guard: Guard, call: Arguments) -> dict[str, Any]:
-        return stock_log_likelihood(
-            guard, arrays, *call.args, parallel=parallel, batch_ndims=batch_ndims, **call.kwargs
-        )
+        settings = {"parallel": parallel, "batch_ndims": batch_ndims}
+        with full_products():
+            return stock_log_likelihood(guard, arrays, *call.args, **settings, **call.kwargs)
 
     def trace(call: Arguments) -> DrawFunction:
-        own = Guard(model, samples, redraw=None)
+        own = guarded()
         if samples.count > 1:
             return trace_likelihood(own, samples, call)
         lone = as_stock(own, call)
         return DrawFunction.of(lambda _: lone, {})
 
+    guard = guarded()
     if _upstream.is_tracing() or _upstream.runs_eagerly():
         return as_stock(guard, call)
     if samples.count == 1:  # stock runs a lone draw eagerly

@@ -11,6 +11,7 @@ from .._arrays.draw_array import budget_for
 from .._arrays.origin import Origin, origin_of
 from .._diagnostics.efficiency import relative_efficiency
 from .._job.surroundings import in_force
+from .._map.function import DrawFunction
 from .._map.guard import Guard
 from .._map.likelihood import trace_marginal_likelihood
 from .._map.samples import Samples, as_dict
@@ -19,7 +20,7 @@ from .._results import kept_loo
 from .._results.saving import save_beside
 from .._runtime.budget import Budget
 from .._runtime.devices import move_to
-from .._runtime.messages import listing, suggest, warn
+from .._runtime.messages import listing, suggest
 from .._runtime.options import Options
 from .._runtime.sizes import Bytes
 from .._runtime.types import Arguments, DeviceName, Model
@@ -31,6 +32,7 @@ from .._tracing.compiling import cache_of
 from .._tracing.digests import data_digests
 from .._tracing.models import plate_dims
 from .destination import segment_of_run
+from .loo_params import missing_params
 from .loo_result import Loo
 from .row_tiles import RowTiles
 from .smoothing import Smoother
@@ -61,7 +63,8 @@ def loo(
     :param samples: draws grouped by chain, a `Run`, or an `MCMC`.
     :param model_args: the model's arguments.
     :param model_kwargs: the model's keywords.
-    :param params: the fitted values of the model's `numpyro.param` sites.
+    :param params: the values of the model's `numpyro.param` sites that the draws were made with.
+        They may be left out where the run's model is at hand.
     :param site: the observed site, if the model has several.
     :param reff: the relative efficiency, which sets the tails' length. By default, the ESS of the
         mean over the number of draws, averaged over the elements of the latents; 1 for one chain.
@@ -70,8 +73,8 @@ def loo(
     :param store: the run's own store, to keep the result in for its report. It replaces an earlier
         one of the same site.
     :return: a `Loo`. A Pareto k that is too high gives a warning.
-    :raises ValueError: if the draws are not grouped by chain, the site is not clear, or `store` is
-        given and it, the model or the data is not the run's.
+    :raises ValueError: if the draws are not grouped by chain or do not fit the model, the site is
+        not clear, or the model, its params, the data or `store` is not the run's.
     :raises StoreError: if `store` cannot be written, as while it is being sampled into.
     """
     arrays = as_dict(samples, group_by_chain=True)
@@ -87,21 +90,14 @@ def loo(
             f"params must be a dict, such as result.params, not {type(params).__name__}."
         )
     with in_force(Options(), Options(device=device), (call, params)) as device:
-        guard, call = Guard(model, draws, redraw=None), move_to(call, device)
-        if params is not None:
-            guard.fn = handlers.substitute(model, params := move_to(dict(params), device))
-        traced = trace_marginal_likelihood(guard, draws, call)
+        call, params = move_to((call, dict(params or {})), device)
+        _require_fitted_data(origin, call)
+        guard, traced = _trace(model, params, draws, call)
         site = _choose_site(site, list(traced.shapes), guard)
-        if doubt := _doubt_of_the_fit(origin, guard, call):
-            doubt += " LOO is valid only for the model and the data that were fitted."
-            if target is not None:
-                raise ValueError(f"{doubt} So it cannot be kept with the run: leave store= out.")
-            warn(doubt)
-        if guard.unfitted:
-            warn(
-                f"The param {listing(guard.unfitted)} has no fitted value, so LOO is that of its "
-                "initial value. Pass the fit's result as params=."
-            )
+        _require_fitted_latents(origin, guard, draws)
+        if missing := missing_params(_with_params(model, params), guard, samples, draws, call):
+            params |= move_to(missing, device)
+            guard, traced = _trace(model, params, draws, call)
         if reff is None:
             is_latent = (name for name, msg in guard.sites.items() if msg["type"] == "sample")
             latents = {name: draws.arrays[name] for name in is_latent if name in draws.arrays}
@@ -109,7 +105,7 @@ def loo(
         shape = traced.shapes[site].shape
         dims = plate_dims(guard.sites).get(site, [])[: len(shape)]
         smoother = Smoother(reff, budget, cache_of(model), device)
-        if (tiles := RowTiles.of(model, call, params or {}, site)) is None:
+        if (tiles := RowTiles.of(model, call, params, site)) is None:
             found = smoother.whole(traced.only_site(site), draws)
         else:
             tiles.require_apart(guard, draws)
@@ -136,15 +132,38 @@ def _keep(result: Loo, target: Target, budget: Budget) -> None:
     save_beside(kept_loo.as_table(name, totals, arrays, result.dims, budget), target)
 
 
-def _doubt_of_the_fit(origin: Origin | None, guard: Guard, call: Arguments) -> str | None:
+def _with_params(model: Model, params: dict[str, Any]) -> Model:
+    return handlers.substitute(model, params) if params else model
+
+
+def _trace(
+    model: Model, params: dict[str, Any], draws: Samples, call: Arguments
+) -> tuple[Guard, DrawFunction]:
+    guard = Guard(_with_params(model, params), draws, None, params=params, deterministic=True)
+    return guard, trace_marginal_likelihood(guard, draws, call)
+
+
+def _require_fitted_data(origin: Origin | None, call: Arguments) -> None:
+    if origin is not None and origin.data and origin.data != data_digests(call):
+        raise ValueError(
+            "The arrays in model_args and model_kwargs are not those of the run. LOO is valid only "
+            "for the data that was fitted: on other data it cannot be kept or compared. Pass "
+            "what was given to `run`, or score new data with log_likelihood."
+        )
+
+
+def _require_fitted_latents(origin: Origin | None, guard: Guard, draws: Samples) -> None:
     """Mixing up models is the usual slip in a comparison, and gives numbers that look sound."""
     if origin is None:
-        return None
+        return
+    latents = (name for name, site in guard.sites.items() if site["type"] == "sample")
+    if any(name in draws.sampled and name not in origin.latents for name in latents):
+        return  # the run was of a reparameterised form, which computed this latent from its own
     if unused := [name for name in origin.latents if name not in guard.sites]:
-        return f"The run has the latent {listing(unused)}, which this model does not."
-    if origin.data and origin.data != data_digests(call):
-        return "The arrays in model_args and model_kwargs are not those of the run."
-    return None
+        raise ValueError(
+            f"The run has the latent {listing(unused)}, which this model does not. LOO is valid "
+            "only for the model that was fitted: pass that one, with the arguments that it had."
+        )
 
 
 def _choose_site(site: str | None, observed: list[str], guard: Guard) -> str:

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import jax
-from numpyro import handlers
 
 from .._collect.rules import Rule
 from .._collect.selection import Selection, leaves_of, select
@@ -13,12 +12,11 @@ from .._map.function import DrawFunction, Row
 from .._map.guard import Guard
 from .._map.mapper import CompiledBatch, Mapper
 from .._map.rows import Rows
-from .._map.samples import Samples
+from .._map.samples import Samples, input_name
 from .._runtime.messages import suggest
-from .._runtime.types import ModelTrace, PRNGKey
+from .._runtime.types import ModelTrace, PRNGKey, Shape
 from .._tracing.compiling import ProgramCache
 from .draw import OneDraw
-from .redrawing import warn_if_not_redrawn
 
 _MODEL_KEY, _GUIDE_KEY = "the model's keys", "the guide's keys"
 
@@ -38,8 +36,8 @@ class Prediction:
     def trace(self, is_checked: bool = False) -> "TracedPrediction":
         """With `is_checked`, another process has already objected to missing latents."""
         samples = self.samples
-        guard = Guard(self.draw.model, samples, self.redraw, objects=not is_checked)
-        draw = dataclasses.replace(self.draw, model=guard)
+        guard, guide = self.draw.guarded(samples, self.redraw, is_checked or samples.count > 1)
+        draw = dataclasses.replace(self.draw, model=guard, guide=guide)
         keys = draw.keys(self.rng_key, samples.count)
         rows = samples.rows() | {f"the {whose}'s keys": Rows(x, 1) for whose, x in keys.items()}
         shapes = {name: source.row for name, source in rows.items()}
@@ -64,11 +62,28 @@ class Prediction:
         else:
             function = DrawFunction.of(from_guide, shapes).then(from_model, shapes)
         self._check_names(guard.sites)
-        if not is_checked:
-            model = handlers.substitute(self.draw.model, self.draw.first_params)
-            warn_if_not_redrawn(self.redraw, guard.sites, model, samples, self.draw.call)
         selection = select(function.shapes, leaves_of(function.shapes, self.group), self.rules)
+        if guard.lacking and not is_checked:
+            paths = [path for path, _ in jax.tree.leaves_with_path(function.shapes)]
+            self._require_unneeded(guard, shapes, {paths[leaf][0].key for leaf in selection.kept})
         return TracedPrediction(self, selection, function.only(selection.kept), rows, guard.sites)
+
+    def _require_unneeded(self, guard: Guard, row: dict[str, Shape], kept: set[str]) -> None:
+        """Raise if a site that is kept depends on a latent that its run left out."""
+        inputs = {name: input_name(name) for name in guard.lacking}
+        values = {label: guard.sites[name]["value"] for name, label in inputs.items()}
+        row = row | {label: jax.ShapeDtypeStruct(x.shape, x.dtype) for label, x in values.items()}
+
+        def with_them_given(row: Row) -> dict[str, Any]:
+            latents = self.samples.of_row(row) | {name: row[at] for name, at in inputs.items()}
+            results = self.draw.from_model(row[_MODEL_KEY], latents)
+            return {name: value for name, value in results.items() if name in kept}
+
+        needed = DrawFunction.of(with_them_given, row)
+        read = needed.only(range(len(needed.results))).inputs
+        for name, refusal in guard.lacking.items():
+            if name in kept or inputs[name] in read:
+                raise refusal
 
     def _check_names(self, sites: ModelTrace) -> None:
         named = {"return_sites": self.draw.return_sites or (), "redraw": self.redraw}

@@ -21,7 +21,6 @@ from .._collect.rules import CollectFields, parse_rules
 from .._job.assigning import assigned
 from .._job.job import Job
 from .._map.filling import fill
-from .._map.guard import Guard
 from .._map.mapper import CompiledBatch, Mapper
 from .._map.mapping import Mapped
 from .._map.samples import HasSamples, Samples, as_dict
@@ -44,7 +43,7 @@ from .destination import check_group, choose_target
 from .draw import OneDraw
 from .forecast import forecast, refuse_before_prediction, refuse_if_hopeless
 from .prediction import Prediction, TracedPrediction
-from .redrawing import Withholding, sites_below, without
+from .redrawing import Withholding, latents_to_redraw, sites_below, without
 from .subject import subject_of
 from .tasks import TASKS_PER_WORKER, PredictionWork, Ranges
 
@@ -83,7 +82,8 @@ class BatchedPredictive(Predictive):
     :param group: the name of the predictions in a store. By default `"posterior_predictive"`, or
         `"prior_predictive"` without draws or a guide.
     :param redraw: latents to draw afresh from their prior, as for new groups, whether the run or
-        the guide has values for them or not. The deterministic sites below them follow.
+        the guide has values for them or not. The deterministic sites below them follow. A
+        reparameterised site goes by its own name.
     :param progress_bar: whether work that takes more than a few seconds shows a bar.
     :param executor: a `dask.distributed.Client` or a `concurrent.futures.Executor`, whose workers
         compute ranges of draws and write them to the store.
@@ -174,7 +174,8 @@ class BatchedPredictive(Predictive):
         :param args: the model's arguments. Leave out the observations that are to be predicted.
         :param kwargs: the model's keywords.
         :return: a dict as from `LowMemMCMC.get_samples`, with stock's shapes.
-        :raises ValueError: if a site is unknown, or the run did not keep a latent that is needed.
+        :raises ValueError: if a site is unknown, the run did not keep a latent that is needed, or
+            the draws of a latent are smaller than its site.
         :raises MemoryError: if one step cannot fit. It names the cause and the remedy.
         :raises FileExistsError: if the store is there already and `if_exists` is `"error"`, or the
             path holds something else.
@@ -235,17 +236,32 @@ class BatchedPredictive(Predictive):
         batch_shape = _upstream.batch_shape(self)
         return Samples.of(self.posterior_samples, len(batch_shape), batch_shape)
 
-    def _withheld(
+    def _one_draw(
         self, samples: Samples, params: PyTree, call: Arguments
-    ) -> tuple[Samples, Model | None]:
-        """The draws and the guide, less what `redraw` asks to have afresh."""
+    ) -> tuple[OneDraw, Samples, tuple[str, ...]]:
+        """One draw's computation, the draws less what is redrawn, and the sites that are."""
+        many_params = self.guide is not None and self.batch_ndims != 0 and self.params != {}
+        if many_params and self.batch_ndims != 1:
+            raise NotImplementedError("With a guide and params, batch_ndims must be 0 or 1.")
+        draw = OneDraw(
+            model=self.model,
+            guide=self.guide,
+            params=params,
+            many_params=many_params,
+            return_sites=self.return_sites,
+            infer_discrete=self.infer_discrete,
+            exclude_deterministic=_upstream.excludes_deterministic(self),
+            call=call,
+        )
         if not self._redraw:
-            return samples, self.guide
-        samples = without(samples, self._redraw)
-        if samples.arrays and not _upstream.excludes_deterministic(self):
-            model = handlers.substitute(self.model, params)
-            samples = without(samples, sites_below(self._redraw, model, samples, call))
-        return samples, None if self.guide is None else Withholding(self.guide, self._redraw)
+            return draw, samples, ()
+        model = handlers.substitute(self.model, draw.first_params)
+        redraw = latents_to_redraw(self._redraw, model, samples, call)
+        samples = without(samples, redraw)
+        if samples.arrays and not draw.exclude_deterministic:
+            samples = without(samples, sites_below(redraw, model, samples, call))
+        guide = None if self.guide is None else Withholding(self.guide, redraw)
+        return dataclasses.replace(draw, guide=guide), samples, redraw
 
     def _as_stock(self, rng_key: PRNGKey, args: Any, kwargs: Any) -> dict[str, Any]:
         if self._rules or self._target.root is not None or self._executor is not None:
@@ -255,9 +271,11 @@ class BatchedPredictive(Predictive):
                 "or leave them out."
             )
         stock = copy.copy(self)
-        samples, stock.guide = self._withheld(self._samples(), self.params, Arguments(args, kwargs))
+        draw, samples, redraw = self._one_draw(
+            self._samples(), self.params, Arguments(args, kwargs)
+        )
         stock.posterior_samples = samples.arrays
-        stock.model = Guard(self.model, samples, self._redraw)
+        stock.model, stock.guide = draw.guarded(samples, redraw)
         return Predictive.__call__(stock, rng_key, *args, **kwargs)
 
     def _job(self, target: Target, samples: Samples, call: Arguments) -> Job:
@@ -275,26 +293,13 @@ class BatchedPredictive(Predictive):
     def _prediction(
         self, job: Job, samples: Samples, rng_key: PRNGKey, args: Any, kwargs: Any
     ) -> Prediction:
-        many_params = self.guide is not None and self.batch_ndims != 0 and self.params != {}
-        if many_params and self.batch_ndims != 1:
-            raise NotImplementedError("With a guide and params, batch_ndims must be 0 or 1.")
         rng_key, params, call = move_to((rng_key, self.params, Arguments(args, kwargs)), job.device)
-        samples, guide = self._withheld(samples, params, call)
-        draw = OneDraw(
-            model=self.model,
-            guide=guide,
-            params=params,
-            many_params=many_params,
-            return_sites=self.return_sites,
-            infer_discrete=self.infer_discrete,
-            exclude_deterministic=_upstream.excludes_deterministic(self),
-            call=call,
-        )
+        draw, samples, redraw = self._one_draw(samples, params, call)
         return Prediction(
             draw=draw,
             samples=samples,
             rng_key=rng_key,
-            redraw=self._redraw,
+            redraw=redraw,
             rules=self._rules,
             group=job.target.table,
             vectorize=self.parallel,
@@ -375,6 +380,11 @@ class BatchedPredictive(Predictive):
 def _held(samples: Any, group_by_chain: bool) -> Any:
     """The draws. Those of a small run are loaded, so that they outlast its store."""
     draws = as_dict(samples, group_by_chain)
+    if isinstance(samples, HasSamples) and not draws:
+        raise ValueError(
+            "This run has no draws of any site, so the predictions would be those of the prior. "
+            "Use a run that keeps its latents, or leave it out and pass num_samples."
+        )
     nbytes = sum(getattr(site, "nbytes", 0) for site in draws.values())
     if isinstance(samples, HasSamples) and nbytes <= reading.LOADED_SITE_BYTES:
         return samples.get_samples(group_by_chain=group_by_chain)

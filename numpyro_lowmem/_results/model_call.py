@@ -1,21 +1,28 @@
 """A run's model and data, kept for what is computed from them later."""
 
 import dataclasses
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from .._arrays.origin import Origin
 from .._job.surroundings import in_force
 from .._map.function import DrawFunction
 from .._map.guard import Guard
 from .._map.likelihood import trace_marginal_likelihood
 from .._map.samples import Samples
+from .._map.sizes import SizeCheck
 from .._pickles import stable
 from .._runtime.devices import move_to
 from .._runtime.options import Options
+from .._runtime.precision import full_products
 from .._runtime.types import Arguments, Device, Model
 from .._tracing import digests
 from .._tracing.census import Census
 from .._tracing.models import deterministic_values
+
+# By the identity of `data`: a run's `Origin` holds that very list, and nothing else of the call.
+_alive: "weakref.WeakValueDictionary[int, ModelCall]" = weakref.WeakValueDictionary()
 
 
 @stable
@@ -37,6 +44,12 @@ class ModelCall:
         self.data = digests.data_digests((self.args, self.kwargs))
         self._witness = self._describe()
         self._deterministic: DrawFunction | None = None
+        _alive[id(self.data)] = self
+
+    @staticmethod
+    def behind(origin: Origin | None) -> "ModelCall | None":
+        """Return the call that made some draws, if their `MCMC` or `Run` still holds it."""
+        return None if origin is None else _alive.get(id(origin.data))
 
     @property
     def arguments(self) -> Arguments:
@@ -59,9 +72,9 @@ class ModelCall:
         """The deterministic sites as a function of the latents. It is traced only once."""
         if self._deterministic is None:
             self.require_unchanged()
-            with in_force(Options(device=self.device)) as device:
-                call = move_to(self.arguments, device)
-                traced = samples.trace(lambda z: deterministic_values(self.model, z, call))
+            with in_force(Options(device=self.device)) as device, full_products():
+                call, model = move_to(self.arguments, device), SizeCheck(self.model, samples.shapes)
+                traced = samples.trace(lambda z: deterministic_values(model, z, call))
                 self._deterministic = traced.with_own_constants()
         elif Census(*(stage.jaxpr for stage in self._deterministic.stages)).streamed:
             self.require_unchanged()  # there is no copy of those
@@ -83,3 +96,7 @@ class ModelCall:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_deterministic": None, "device": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _alive[id(self.data)] = self

@@ -7,7 +7,10 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from numpyro.infer import NUTS
+from numpyro import handlers
+from numpyro.infer import MCMC, NUTS, BarkerMH
+from numpyro.infer.reparam import LocScaleReparam
+from scipy.stats import norm
 
 from numpyro_lowmem import LowMemMCMC, LowMemWarning, loo, open_run, summary
 from numpyro_lowmem._diagnostics import psis
@@ -120,11 +123,71 @@ def test_draws_without_a_chain_axis_are_refused(fit):
 
 
 @pytest.mark.filterwarnings("ignore:.*Pareto")
-def test_another_model_or_other_data_than_the_runs_gets_a_warning(fit):
+def test_another_model_or_other_data_than_the_runs_is_refused(fit):
     model, y, mcmc = fit
     for samples in (mcmc, open_run(mcmc.path)):
-        with pytest.warns(LowMemWarning, match="not those of the run"):
+        with pytest.raises(ValueError, match="not those of the run"):
             loo(model, samples, model_args=(X, -y))
     if model is heavy:
-        with pytest.warns(LowMemWarning, match="latent 'tail', which this model does not"):
+        with pytest.raises(ValueError, match="latent 'tail', which this model does not"):
             loo(regression, mcmc, model_args=(X, y))
+
+
+def shifted(y):
+    mean = numpyro.param("w", 0.0) + numpyro.sample("m", dist.Normal())
+    numpyro.sample("y", dist.Normal(mean), obs=y)
+
+
+def shifted_elpd(samples, model=shifted, **params):
+    return loo(model, samples, model_args=(Y,), params=params, reff=1.0).elpd_i
+
+
+@pytest.mark.filterwarnings("ignore:.*Pareto")
+def test_draws_that_do_not_say_which_params_they_had_need_them():
+    with pytest.raises(ValueError, match="param 'w' has no fitted value.*params="):
+        shifted_elpd(DRAWS, m_auto_loc=0.0)
+    narrow = {"m": DRAWS["m"] / 100}
+    np.testing.assert_allclose(shifted_elpd(narrow, w=3.0), norm.logpdf(Y, 3), 1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*Pareto")
+@pytest.mark.parametrize("w", [0.0, 3.0])
+def test_the_params_are_those_that_the_run_had(w, store):
+    sampled = handlers.substitute(shifted, {"w": w}) if w else shifted
+    mcmc = LowMemMCMC(BarkerMH(sampled), num_warmup=20, num_samples=50, store=store)
+    mcmc.run(KEY, Y)
+    draws, run = mcmc.get_samples(True), open_run(store)
+    expected = shifted_elpd({"m": np.array(draws["m"])}, w=w)
+    for samples in (mcmc, draws, run):
+        if samples is run and w:  # a store can confirm a value, and does not hold it
+            with pytest.raises(ValueError, match="param 'w'.*not the model that the draws"):
+                shifted_elpd(run)
+        else:
+            assert_identical(shifted_elpd(samples), expected)
+        assert_identical(shifted_elpd(samples, w=w), expected)
+        with pytest.raises(ValueError, match="param 'w'"):
+            shifted_elpd(samples, w=1.0)
+    with pytest.raises(ValueError, match="another value of the param 'w'"):
+        shifted_elpd(mcmc, handlers.substitute(shifted, {"w": 1.0}))
+
+
+@pytest.mark.filterwarnings("ignore:.*Pareto")
+def test_stocks_mcmc_tells_its_params_too():
+    mcmc = MCMC(BarkerMH(shifted), num_warmup=20, num_samples=50, progress_bar=False)
+    mcmc.run(KEY, Y)
+    assert_identical(shifted_elpd(mcmc), shifted_elpd(mcmc.get_samples(True), w=0.0))
+    with pytest.raises(ValueError, match="another value of the param 'w'"):
+        shifted_elpd(mcmc, w=1.0)
+
+
+@pytest.mark.filterwarnings("ignore:.*Pareto")
+def test_a_run_of_a_reparameterised_form_serves_the_plain_model():
+    form = handlers.reparam(observing("y"), {"m": LocScaleReparam(0)})
+    mcmc = LowMemMCMC(BarkerMH(form), num_warmup=20, num_samples=50)
+    mcmc.run(KEY)
+    np.testing.assert_allclose(loo(observing("y"), mcmc).elpd_i, loo(form, mcmc).elpd_i, 1e-5)
+
+
+def test_a_model_that_seeds_itself_cannot_draw_a_latent_from_its_prior():
+    with pytest.raises(ValueError, match="no draws of 'sigma'"):
+        loo(handlers.seed(regression, 0), {"beta": np.ones((2, 50, 2), "f4")})

@@ -1,4 +1,4 @@
-"""Latents that are drawn afresh or summed out, and params that were fitted."""
+"""Latents that are drawn afresh or summed out."""
 
 import itertools
 
@@ -9,12 +9,14 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.contrib.control_flow import scan
+from numpyro.distributions.transforms import AffineTransform
 from numpyro.infer import Predictive
 from numpyro.infer.autoguide import AutoNormal
+from numpyro.infer.reparam import LocScaleReparam, TransformReparam
 from scipy.special import logsumexp
 from scipy.stats import norm
 
-from numpyro_lowmem import BatchedPredictive, LowMemWarning, loo
+from numpyro_lowmem import BatchedPredictive
 from numpyro_lowmem._map.guard import Guard
 from numpyro_lowmem._map.likelihood import trace_marginal_likelihood
 from numpyro_lowmem._map.samples import Samples
@@ -61,22 +63,33 @@ def test_a_guide_that_has_not_met_its_data_is_named_as_the_cause(store):
         BatchedPredictive(groups, **settings)(KEY, 3)
 
 
-def test_redrawing_a_deterministic_site_alone_warns():
-    with pytest.warns(LowMemWarning, match="'effect', which is a deterministic site"):
-        BatchedPredictive(groups, DRAWS, redraw="effect")(KEY, 3)
+def test_redrawing_a_deterministic_site_alone_is_refused():
+    def with_intercept(count):
+        numpyro.deterministic("mu", numpyro.sample("mu_base", dist.Normal()) + jnp.zeros(count))
+
+    predictive = BatchedPredictive(groups, DRAWS, redraw="effect")
+    for call in (predictive, jax.jit(predictive, static_argnums=1)):
+        with pytest.raises(ValueError, match="'effect', which is a deterministic site"):
+            call(KEY, 3)
+    with pytest.raises(ValueError, match="'mu', which is a deterministic site"):
+        BatchedPredictive(with_intercept, {"mu_base": np.zeros(5, "f4")}, redraw="mu")(KEY, 3)
 
 
-@pytest.mark.filterwarnings("ignore:.*Pareto")
-def test_loo_takes_params_and_names_one_that_has_no_value():
-    def model(y):
-        mean = numpyro.param("w", 0.0) + numpyro.sample("b", dist.Normal())
-        numpyro.sample("y", dist.Normal(mean), obs=y)
+@pytest.mark.parametrize("config", [{"u": LocScaleReparam(0)}, {"u": TransformReparam()}])
+def test_a_reparameterised_site_is_redrawn_by_its_own_name(config):
+    @numpyro.handlers.reparam(config=config)
+    def model(count):
+        scale = numpyro.sample("scale", dist.ImproperUniform(dist.constraints.positive, (), ()))
+        prior = dist.Normal(0.0, scale)
+        if isinstance(config["u"], TransformReparam):
+            prior = dist.TransformedDistribution(dist.Normal(), AffineTransform(0.0, scale))
+        with numpyro.plate("groups", count):
+            numpyro.sample("u", prior)
 
-    draws, y = {"b": np.linspace(-0.01, 0.01, 50, dtype="f4")[None]}, np.arange(2.0, 5)
-    with pytest.warns(LowMemWarning, match="param 'w' has no fitted value.*params="):
-        loo(model, draws, model_args=(y,), params={"b_auto_loc": 0.0})
-    fitted = loo(model, draws, model_args=(y,), params={"w": 3.0})
-    np.testing.assert_allclose(fitted.elpd_i, norm.logpdf(y, 3), 1e-3)
+    rest = {"scale": DRAWS["scale"]}
+    fitted = rest | dict.fromkeys(("u", "u_decentered", "u_base"), DRAWS["u"])
+    ours = BatchedPredictive(model, fitted, redraw="u")(KEY, 4)
+    assert_identical(ours, Predictive(model, rest)(KEY, 4))
 
 
 def pointwise(model, *args):

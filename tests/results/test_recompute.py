@@ -112,6 +112,15 @@ def test_it_is_refused_for_a_site_that_is_random_given_the_latents():
         fit({"z.mu": "recompute"}, model)
 
 
+def test_it_is_refused_for_a_random_site_that_happens_to_agree_at_the_start():
+    def model(x, y):
+        w = numpyro.param("w", lambda key: dist.Normal().sample(key))
+        numpyro.deterministic("mu", w * jnp.maximum(numpyro.sample("z", dist.Normal(9)) - 5, 0))
+
+    with pytest.raises(ValueError, match="follows from the latents"):
+        fit({"z.mu": "recompute"}, model)
+
+
 def test_it_warns_of_a_narrowed_latent():
     with pytest.warns(LowMemWarning, match="rounded draws of 'beta'"):
         fit({"z.mu": "recompute", "z.beta": "float16"})
