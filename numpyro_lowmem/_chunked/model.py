@@ -14,10 +14,11 @@ import numpy as np
 from numpyro.primitives import Messenger
 
 from .._pickles import stable
-from .._runtime.sizes import whole_number
+from .._runtime.sizes import MiB, whole_number
 from .._runtime.stored_arrays import is_stored
 from .._runtime.types import Arguments, Model
 from .._tracing.compiling import ProgramCache
+from .._tracing.unchunked import is_unchunked, placeholder
 from .passes import Passes
 from .plan import Plan, planned
 from .reading import streamed
@@ -28,6 +29,8 @@ from .setting import Setting
 from .sizing import chunk_size
 
 _PROGRAMS_KEPT = 32
+# NumPy may copy this much while a fingerprint is traced. Stored fingerprints depend on the number.
+_MOST_WHOLE_BYTES = 8 * MiB
 _caches: weakref.WeakKeyDictionary["Chunked", ProgramCache[Any]] = weakref.WeakKeyDictionary()
 
 
@@ -73,7 +76,18 @@ class Chunked:
         self.size = None if size is None else whole_number(size, "size")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.on(self.rows_of(Arguments(args, kwargs)))
+        call = Arguments(args, kwargs)
+        return self._whole(call) if is_unchunked() else self.on(self.rows_of(call))
+
+    def _whole(self, call: Arguments) -> Any:
+        """Run the model on all its rows at once, for a fingerprint. It loads no large column."""
+        rows = self.rows_of(call)
+        on_host = [column for column in rows.columns if not isinstance(column, jax.Array)]
+        if not any(map(is_stored, on_host)) and sum(x.nbytes for x in on_host) <= _MOST_WHOLE_BYTES:
+            return self.model(*call.args, **call.kwargs)
+        pairs = zip(rows.columns, rows.shapes(rows.count), strict=True)
+        columns = [x if isinstance(x, jax.Array) else placeholder(x, shape) for x, shape in pairs]
+        return self.plan(rows)[0].run(columns)
 
     def rows_of(self, call: Arguments) -> RowCall:
         return RowCall(self.model, self.rows, call)

@@ -18,6 +18,7 @@ from .._tracing.compiling import ProgramCache
 from .._tracing.identity import has_own_rules, program_key
 from .._tracing.jaxprs import variables
 from .._tracing.traced import Traced
+from .._tracing.unchunked import chunk_loop
 from .hoisting import hoisted
 from .loop import ChunkLoop, Columns, Sum, totals
 from .reading import streamed
@@ -143,7 +144,7 @@ def _program(
             return found
         return finish(loop, hoisted(others[0], loop.size), held, stacks, found, settings)
 
-    return jax.jit(over_rows)
+    return chunk_loop(over_rows)
 
 
 def _added(

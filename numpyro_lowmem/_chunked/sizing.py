@@ -13,6 +13,7 @@ from .plan import FEW, Plan
 _CPU_BYTES, _ACCELERATOR_BYTES = 512 * KiB, 64 * MiB
 
 _keep: contextvars.ContextVar[Callable[[str, int, bool], int]] = contextvars.ContextVar("sizes")
+_taken: contextvars.ContextVar[dict[str, int]] = contextvars.ContextVar("taken_sizes")
 
 
 def chunk_size(plan: Plan, given: int | None) -> int:
@@ -37,11 +38,17 @@ def keeping(stored: Callable[[], Mapping[str, int]]) -> Iterator[dict[str, int]]
         kept = taken.setdefault(name, stored().get(name, size) if is_default else size)
         return kept if is_default else size
 
-    token = _keep.set(keep)
+    tokens = _keep.set(keep), _taken.set(taken)
     try:
         yield taken
     finally:
-        _keep.reset(token)
+        _keep.reset(tokens[0])
+        _taken.reset(tokens[1])
+
+
+def taken_sizes() -> Mapping[str, int]:
+    """The sizes that the models have taken so far, within `keeping`."""
+    return _taken.get({})
 
 
 def _name(plan: Plan) -> str:

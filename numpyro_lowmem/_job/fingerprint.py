@@ -1,27 +1,37 @@
 """`Fingerprint`: telling whether a store holds this very call. See docs/long-runs.md.
 
 Where two calls were traced under the same conditions, the dataflow of the user's functions decides.
-Where they were not, or a function calls Python, its values and gradients at a few points do.
+Where they were not, or a function calls Python, its values and gradients at a few points do, and
+so does its Python code. Our own code is kept out, so that a later release may rewrite it.
 """
 
 import dataclasses
 import hashlib
+import itertools
 from typing import Self
 
 import jax
 
 from .._runtime.devices import uses_x64
+from .._runtime.hardware import is_accelerator
 from .._runtime.types import Json
 from .._tracing.digests import data_digests, differences, is_array, is_array_digest
+from .._tracing.source import PYTHON, UserCode
+from .._tracing.traced import Traced
+from .._version import __version__
 from . import probing
-from .parts import Constants, Examination, Part, step_part
+from .constants import Constants
+from .first_loop import is_loop_of_0_2_0
+from .parts import Examination, Part, step_part
 from .probing import Sketch
-from .subject import Subject
-from .surroundings import environment, tracing_conditions
+from .subject import Subject, UserStep
+from .surroundings import environment, is_cpu, tracing_conditions
 from .verdict import Verdict
 
-VERSION = 2
+VERSION = 3
 """Release 0.1.0 wrote fingerprints without a version. `released.py` compares those."""
+_WITH_OUR_CODE = 2
+"""The version of release 0.2.0, whose dataflow has our kernel and our loop over chunks in it."""
 
 _ORDER = "the order of the sites"
 _START_TOLERANCE = 1e-4
@@ -47,6 +57,14 @@ class Fingerprint:
     """Whether it took a constant for one of the stored call's that is the same up to rounding."""
     only_in_steps: list[str] = dataclasses.field(default_factory=list)
     unseen: list[str] = dataclasses.field(default_factory=list)
+    version: int = VERSION
+    release: str = "0.2.0"
+    """That of this package, which release 0.2.0 did not store."""
+    python: str = ""
+    stripes: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    has_our_step: bool = False
+    has_other_loop: bool = False
+    """Whether the stored call's dataflow has a loop over chunks that has since been rewritten."""
 
     @classmethod
     def take(cls, subject: Subject, stored: "Fingerprint | None" = None) -> Self:
@@ -57,10 +75,13 @@ class Fingerprint:
             **subject.surroundings,
             _ORDER: f"#{hashlib.sha256(order.encode()).hexdigest()[:8]}",
         }
-        is_elsewhere = stored is not None and stored.environment["device"] != surroundings["device"]
-        constants = Constants(stored.constants if stored and is_elsewhere else {})
-        examined = {f.name: Examination(f, constants) for f in subject.functions}
-        steps = {n: step_part(x, constants, subject.enumerates) for n, x in subject.steps.items()}
+        version = VERSION if stored is None else stored.version
+        constants = _constants(subject, stored, surroundings["device"])
+        with_ours = version == _WITH_OUR_CODE
+        examined = {f.name: Examination(f, constants, with_ours) for f in subject.functions}
+        steps = {name: _as_step(step) for name, step in subject.steps.items()}
+        step_parts = _step_parts(steps, examined, constants, subject.enumerates, with_ours)
+        _attribute_code([*(x.part for x in examined.values()), *step_parts.values()])
         arrays = filter(is_array, jax.tree.leaves(subject.call, is_leaf=_is_argument))
         taken = cls(
             settings={
@@ -72,12 +93,11 @@ class Fingerprint:
             data=dict(subject.data),
             arguments=data_digests(subject.call),
             functions={name: examination.part for name, examination in examined.items()},
-            steps=steps,
+            steps=step_parts,
             constants=constants.sketches,
             start={name: probing.sketch(tree) for name, tree in subject.start.items()},
             tracing={
                 **tracing_conditions(subject.device),
-                **subject.libraries,
                 # NumPy computes at once what JAX would record.
                 "the arguments' types": ", ".join(sorted({type(x).__name__ for x in arrays})),
             },
@@ -85,51 +105,69 @@ class Fingerprint:
             has_rounded=constants.has_rounded,
             only_in_steps=list(subject.only_in_steps),
             unseen=list(subject.unseen),
+            version=version,
+            release=__version__,
+            python=PYTHON,
+            stripes=constants.stripes,
+            has_our_step=any(step.is_ours for step in steps.values()),
         )
+        if stored is not None and with_ours and stored._differs_in_loop(taken):
+            taken = dataclasses.replace(taken, has_other_loop=not is_loop_of_0_2_0())
         if stored is None or stored._needs_numbers(taken):
             for examination in examined.values():
                 examination.take_numbers()
         return taken
 
     def to_json(self) -> Json:
-        return {"version": VERSION, **dataclasses.asdict(self)}
+        return dataclasses.asdict(self)
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
         """Raises `KeyError` or `TypeError` if that is not what `to_json` wrote."""
-        fields = {name: value for name, value in stored.items() if name != "version"}
+        fields = dict(stored)
         for kind in ("functions", "steps"):
-            fields[kind] = {name: Part(**part) for name, part in stored[kind].items()}
+            fields[kind] = {name: Part.from_json(part) for name, part in stored[kind].items()}
         return cls(**fields)
 
     def compare(self, now: "Fingerprint", partly: bool = False) -> Verdict:
         """How a call differs from this stored one. With `partly`, only in what `now` has."""
         retraced, changed = self._retraced(now), self._changed(now)
         drift = differences(self.environment, now.environment, shared=True)
+        is_upgraded = self.release != now.release
+        if is_upgraded and now._has_our_code:
+            drift.append(f"numpyro-lowmem was {self.release} and is {now.release}")
+        # Our own kernel or guide may have other settings in another release, and start elsewhere.
+        has_other_step = is_upgraded and now.has_our_step
         verdict = Verdict(
             drift=list(dict.fromkeys(drift + retraced)),
             unchecked=list(now.unseen),
-            is_proven=not (changed or now._is_opaque or now.has_rounded),
+            is_proven=not (changed or self._excused(now) or now._is_opaque or now.has_rounded),
         )
         verdict.faults += differences(self.settings, now.settings, shared=partly)
-        verdict.faults += differences(self.objects, now.objects, shared=partly or bool(retraced))
+        may_have_more = partly or bool(retraced) or has_other_step
+        verdict.faults += differences(self.objects, now.objects, shared=may_have_more)
         if not partly:  # as where a loss of the user's own has taken the place of NumPyro's
             lone = sorted(self.functions.keys() ^ now.functions.keys())
             verdict.faults += [f"{name} is your own in only one of the two" for name in lone]
         for name, part in now.functions.items():
-            if part.sites and self.functions.get(name, part).sites:
-                verdict.faults += differences(self.functions[name].sites, part.sites)
+            was = self.functions.get(name, part)
+            if part.sites and was.sites:
+                verdict.faults += differences(was.sites, part.sites)
+            if not partly and self.version > _WITH_OUR_CODE and was.is_chunked != part.is_chunked:
+                verdict.faults.append(f"{name} is chunked in only one of the two")
         if not verdict.is_proven:
             verdict.faults += self._data_differences(now)
-        if self._needs_numbers(now):
-            self._compare_numbers(now, verdict, bool(changed))
-        elif changed:
+        if changed and not retraced:
             verdict.faults += [f"the traced program differs in {label}" for label in changed]
+        elif self._needs_numbers(now):
+            self._compare_numbers(now, verdict, bool(changed))
         if now.has_rounded:
-            verdict.unchecked.append("changes as small as rounding in arrays made in NumPy")
+            verdict.unchecked.append("changes as small as rounding in arrays of floats")
         if not self._has_same_order(now) and (now.steps or not partly):
             self._compare_orders(now, verdict)
-        if not verdict.faults:
+        if not (verdict.faults or partly):  # a worker has the client's code, but not its modules
+            verdict.faults += self._source_differences(now)
+        if not (verdict.faults or has_other_step):
             self._compare_starts(now, verdict)
         return verdict
 
@@ -137,35 +175,71 @@ class Fingerprint:
     def _is_opaque(self) -> bool:
         return any(part.is_opaque for part in self.functions.values())
 
+    @property
+    def _has_our_code(self) -> bool:
+        return self.has_our_step or any(part.is_chunked for part in self.functions.values())
+
     def _retraced(self, now: "Fingerprint") -> list[str]:
-        return differences(self.tracing, now.tracing, shared=True)
+        retraced = differences(self.tracing, now.tracing, shared=True)
+        # Only two stored runs, which are to be joined, can differ in their versions.
+        parts = *self.functions.values(), *now.functions.values()
+        if self.version != now.version and any(part.is_chunked for part in parts):
+            retraced.append("the loop over chunks is in only one of the traces")
+        return retraced
 
     def _has_same_order(self, now: "Fingerprint") -> bool:
         return self.environment[_ORDER] == now.environment[_ORDER]
 
-    def _changed(self, now: "Fingerprint") -> list[str]:
-        """The results whose dataflow differs. A step is named only if none of its functions is."""
-        changed = []
-        for name, part in now.functions.items():
-            was = self.functions.get(name, Part()).dataflow
-            labels = {**was, **part.dataflow}
-            changed += [label for label in labels if was.get(label) != part.dataflow.get(label)]
+    def _differing_labels(self, now: "Fingerprint", name: str) -> list[str]:
+        was, flows = self.functions.get(name, Part()).dataflow, now.functions[name].dataflow
+        return [label for label in {**was, **flows} if was.get(label) != flows.get(label)]
+
+    def _differing_steps(self, now: "Fingerprint") -> list[str]:
         # A step hands out random keys in the order of the sites, which may be that of a set.
-        if changed or not self._has_same_order(now):
-            return changed
-        return [name for name, part in now.steps.items() if part != self.steps.get(name)]
+        if not self._has_same_order(now):
+            return []
+        pairs = ((name, self.steps.get(name, Part()), part) for name, part in now.steps.items())
+        return [name for name, a, b in pairs if (a.dataflow, a.arrays) != (b.dataflow, b.arrays)]
+
+    def _differs_in_loop(self, now: "Fingerprint") -> bool:
+        return any(
+            label in part.in_loop
+            for name, part in now.functions.items()
+            for label in self._differing_labels(now, name)
+        ) or any(now.steps[name].in_loop for name in self._differing_steps(now))
+
+    def _excused(self, now: "Fingerprint") -> list[str]:
+        """The results and the steps whose dataflow differs where it has code of ours in it."""
+        ours = [n for n, x in now.functions.items() if x.is_ours and self._differing_labels(now, n)]
+        labels = [
+            label
+            for name, part in now.functions.items()
+            for label in self._differing_labels(now, name)
+            if name in ours or part.calls in ours or (now.has_other_loop and label in part.in_loop)
+        ]
+        steps = ((name, now.steps[name]) for name in self._differing_steps(now))
+        return labels + [n for n, x in steps if x.is_ours or (now.has_other_loop and x.in_loop)]
+
+    def _changed(self, now: "Fingerprint") -> list[str]:
+        """The other results whose dataflow differs. A step is named only if no function is."""
+        excused = set(self._excused(now))
+        labels = (label for name in now.functions for label in self._differing_labels(now, name))
+        changed = [label for label in labels if label not in excused]
+        return changed or [name for name in self._differing_steps(now) if name not in excused]
 
     def _needs_numbers(self, now: "Fingerprint") -> bool:
         if self._changed(now):
             return bool(self._retraced(now))
-        return now._is_opaque or now.has_rounded
+        return now._is_opaque or now.has_rounded or bool(self._excused(now))
 
     def _data_differences(self, now: "Fingerprint") -> list[str]:
         """An array that is in neither call's trace, such as an unused column, is no difference."""
         parts = [(self.functions.get(name, Part()), x) for name, x in now.functions.items()]
         parts += [(self.steps.get(name, Part()), x) for name, x in now.steps.items()]
         has_other_arrays = any(was.arrays != part.arrays for was, part in parts)
-        if has_other_arrays or now._is_opaque or now.has_rounded:
+        # Data that was prepared on a GPU has other last bits each time. Its constants have matched.
+        is_scattered = bool(self.stripes) or not is_cpu(self.environment)
+        if has_other_arrays or now._is_opaque or (now.has_rounded and not is_scattered):
             faults = differences(self.data, now.data, shared=True)
             if not faults and self.arguments != now.arguments:
                 faults.append("the arrays among the model's arguments differ")
@@ -174,26 +248,51 @@ class Fingerprint:
         return differences(self.data, plain, shared=True)
 
     def _compare_numbers(self, now: "Fingerprint", verdict: Verdict, is_retraced: bool) -> None:
-        loosest = 0.0
+        loosest, excused = 0.0, self._excused(now)
         for name, part in now.functions.items():
             was = self.functions.get(name, Part())
             if not (was.numbers and part.numbers):
-                if was.dataflow != part.dataflow or part.is_opaque:
-                    verdict.unchecked.append(f"{name}, which could not be evaluated")
+                if was.dataflow == part.dataflow and not part.is_opaque:
+                    continue
+                if (is_retraced or excused) and self.python not in ("", now.python):
+                    verdict.faults.append(
+                        f"{name} could not be evaluated, and its code cannot be compared, as "
+                        f"Python was {self.python} and is {now.python}"
+                    )
+                verdict.unchecked.append(f"{name}, which could not be evaluated")
                 continue
             for label in filter(was.numbers.__contains__, part.numbers):
                 tolerance = max(was.tolerances[label], part.tolerances[label])
                 loosest = max(loosest, tolerance)
                 if not probing.readings_agree(was.numbers[label], part.numbers[label], tolerance):
                     verdict.faults.append(f"{label} differs")
-        if loosest:
-            subject = "the code" if is_retraced else "what no trace shows"
+        loose = [label for label in excused if label not in now.steps]
+        loose += ["what no trace shows"] * now._is_opaque
+        if loosest and (is_retraced or loose):
             verdict.unchecked.append(
-                f"a change of {subject} that moves no value or gradient by one part in "
-                f"{1 / loosest:,.0f} at any of {len(probing.SCALES)} points"
+                f"a change of {'the code' if is_retraced else ' or '.join(loose[:3])} that moves "
+                f"no value or gradient by one part in {1 / loosest:,.0f} at any of "
+                f"{len(probing.SCALES)} points"
             )
-        if is_retraced:
+        if (is_retraced or any(n in now.steps for n in excused)) and self.python != now.python:
             verdict.unchecked += now.only_in_steps
+
+    def _source_differences(self, now: "Fingerprint") -> list[str]:
+        """Numbers pass a small edit, so where dataflow has not decided the code must match."""
+        if self.python != now.python:
+            return []
+        faults, is_any_traced_otherwise = [], bool(self._changed(now))
+        for name, part in now.functions.items():
+            was = self.functions.get(name, part)
+            if self._differing_labels(now, name) or (is_any_traced_otherwise and not part.dataflow):
+                faults += _edits(was.source, part.source)
+            faults += was.callbacks.edited_functions(part.callbacks)
+            if was.numbers != part.numbers:  # or else the float is only a clock or a counter
+                faults += was.callbacks.edited_floats(part.callbacks)
+        for name in self._differing_steps(now) if self._has_same_order(now) else now.steps:
+            faults += _edits(self.steps.get(name, Part()).source, now.steps[name].source)
+        why = "no trace can show that this is harmless"
+        return [f"{fault}, and {why}" for fault in dict.fromkeys(faults)]
 
     def _compare_orders(self, now: "Fingerprint", verdict: Verdict) -> None:
         """Sites get their keys in order. A loop over a set has another order in each process."""
@@ -201,7 +300,8 @@ class Fingerprint:
             if part.written_order != self.functions.get(name, part).written_order:
                 verdict.faults.append(f"{name} has its sites in another order, and so other keys")
         verdict.unchecked += ["the random keys, as the sites come in another order"]
-        verdict.unchecked += now.only_in_steps
+        if self.python != now.python:
+            verdict.unchecked += now.only_in_steps
 
     def _compare_starts(self, now: "Fingerprint", verdict: Verdict) -> None:
         """A start is random. It differs with the order of the keys, and may with the platform."""
@@ -215,6 +315,47 @@ class Fingerprint:
             for name in shared
             if not probing.are_close(self.start[name], now.start[name], _START_TOLERANCE, 1e-7)
         ]
+
+
+def _constants(subject: Subject, stored: Fingerprint | None, device: str) -> Constants:
+    """On the CPU that began a run, nothing rounds otherwise, so its constants must be exact."""
+    on_accelerator = is_accelerator(subject.device)
+    if stored is None or not (on_accelerator or stored.environment["device"] != device):
+        return Constants({}, {}, on_accelerator)
+    return Constants(stored.constants, stored.stripes, on_accelerator or bool(stored.stripes))
+
+
+def _as_step(step: UserStep | Traced) -> UserStep:
+    return step if isinstance(step, UserStep) else UserStep(trace=lambda: step)
+
+
+def _step_parts(
+    steps: dict[str, UserStep],
+    examined: dict[str, Examination],
+    constants: Constants,
+    enumerates: bool,
+    with_ours: bool,
+) -> dict[str, Part]:
+    is_chunked = any(examination.part.is_chunked for examination in examined.values())
+    parts = {
+        name: step_part(
+            step, constants, enumerates=enumerates, is_chunked=is_chunked, with_ours=with_ours
+        )
+        for name, step in steps.items()
+    }
+    if not with_ours and any(step.is_ours for step in steps.values()):
+        parts |= {f"the gradient of {name}": x.gradient_part() for name, x in examined.items()}
+    return {name: part for name, part in parts.items() if part is not None}
+
+
+def _attribute_code(parts: list[Part]) -> None:
+    """A kernel or a guide holds the model, whose own dataflow may show that an edit is harmless."""
+    for earlier, later in itertools.combinations(parts, 2):
+        later.source = later.source.without(earlier.source)
+
+
+def _edits(was: UserCode, now: UserCode) -> list[str]:
+    return was.edited_functions(now) + was.edited_floats(now)
 
 
 def _is_argument(node: object) -> bool:

@@ -3,31 +3,30 @@
 import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from .._runtime.devices import to_host
-from .._runtime.sizes import MiB
-from .._runtime.types import PyTree
+from .. import _upstream
+from .._runtime.precision import users_products
+from .._runtime.types import Json, PyTree
 from .._tracing.census import Census
 from .._tracing.dataflow import COPIES, Flow, Trait, dataflow
-from .._tracing.digests import array_digest
+from .._tracing.identity import has_own_rules
+from .._tracing.jaxprs import AnyJaxpr, inner_jaxprs
+from .._tracing.source import UserCode
 from .._tracing.traced import Traced
+from .._tracing.unchunked import has_chunk_loop, unchunked
 from . import probing
-from .probing import Reading, Sketch
+from .constants import Constants
+from .probing import Reading
 from .released import census_digests
-from .subject import Results, UserFunction
+from .subject import Results, UserFunction, UserStep
 
 # Devices agree less closely on a solver's result, or on the factors of an ill-conditioned matrix.
 _DELICATE_TOLERANCE = 1e-2
-_MOST_SKETCHED_BYTES = 32 * MiB
-_MOST_SKETCHES = 256
-# The root mean square of the relative changes that rounding makes in an array.
-_ROUNDING = {"float32": 1e-5, "float64": 1e-10}
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -44,88 +43,126 @@ class Part:
     """Whether its dataflow leaves something out, as that of a call of Python does."""
     numbers: dict[str, list[Reading | None]] | None = None
     tolerances: dict[str, float] = dataclasses.field(default_factory=dict)
+    is_chunked: bool = False
+    in_loop: list[str] = dataclasses.field(default_factory=list)
+    """The labels whose dataflow has our loop over chunks in it, as in release 0.2.0."""
+    is_ours: bool = False
+    calls: str | None = None
+    source: UserCode = dataclasses.field(default_factory=UserCode)
+    """Its code. It is compared only where the dataflow cannot be."""
+    callbacks: UserCode = dataclasses.field(default_factory=UserCode)
+    """The code of the Python that it calls as it runs."""
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        sources = {name: UserCode(**stored.get(name, {})) for name in ("source", "callbacks")}
+        return cls(**{**stored, **sources})
 
 
-class Constants:
-    """Names the constants of traced functions by their values.
+def step_part(
+    step: UserStep, constants: Constants, *, enumerates: bool, is_chunked: bool, with_ours: bool
+) -> Part | None:
+    """The part of a step, or `None` if it has only code of ours around the user's functions.
 
-    What a model computes in NumPy can round otherwise on another processor or with more threads.
-    So a constant that is one of the `known` ones up to rounding takes that one's name. Each is
-    known by a sketch, followed by the floor with which that was made.
+    :param is_chunked: whether one of those functions is.
+    :param with_ours: leave our code in it, as release 0.2.0 did.
     """
-
-    def __init__(self, known: Mapping[str, Sketch]) -> None:
-        self._known = known
-        self._names: dict[int, tuple[Any, str]] = {}
-        self.sketches: dict[str, Sketch] = {}
-        self.has_rounded = False
-
-    def name(self, value: Any) -> str:
-        if id(value) not in self._names:
-            self._names[id(value)] = value, self._new_name(value)
-        return self._names[id(value)][1]
-
-    def _new_name(self, value: Any) -> str:
-        name = array_digest(value)
-        dtype, kind = name.partition("[")[0], name.partition("#")[0]
-        size = int(np.prod(value.shape))
-        is_rounded = (dtype == "float64" and size > 0) or (dtype == "float32" and size > 1)
-        is_new = name not in self.sketches and name not in self._known
-        if not (is_rounded and is_new) or size * np.dtype(dtype).itemsize > _MOST_SKETCHED_BYTES:
-            return name
-        array, allowed = to_host(value), _ROUNDING[dtype] * size**0.5
-        for other, known in self._known.items():
-            if other.startswith(kind):
-                found = probing.sketch(array, floor=known[-1])
-                if found[0] == known[0] and probing.distance(known, found) <= allowed:
-                    self.has_rounded = True
-                    return other
-        if len(self.sketches) < _MOST_SKETCHES:
-            floor = probing.floor_of(array)
-            self.sketches[name] = [*probing.sketch(array, floor), floor]
-        return name
+    trace = step.trace if with_ours or not step.is_ours else step.trace_without_ours
+    if trace is None:
+        return None
+    with users_products():
+        traced = trace() if with_ours or not is_chunked else _unchunked(trace) or trace()
+        if not (with_ours or is_chunked) and has_chunk_loop(traced.jaxpr):
+            traced = _unchunked(trace) or traced
+    return dataclasses.replace(
+        _whole_part(traced, constants, enumerates),
+        in_loop=[""] if with_ours and has_chunk_loop(traced.jaxpr) else [],
+        is_ours=with_ours and step.is_ours,
+        source=UserCode.of(step.source),
+    )
 
 
-def step_part(traced: Traced, constants: Constants, enumerates: bool) -> Part:
-    """The part of a function that NumPyro has put together from the user's."""
+def _whole_part(traced: Traced, constants: Constants, enumerates: bool) -> Part:
     if enumerates:  # only the number of each operation is the same in every process
         digest = census_digests([traced.jaxpr], ignored=COPIES)["operations"]
-        return Part(dataflow={"": digest}, arrays=_arrays(traced, constants))
-    flows = dataflow(traced, list(map(str, range(len(traced.used)))), constants.name)
-    return Part(dataflow={"": _joined(flows)}, arrays=_arrays(traced, constants))
+    else:
+        digest = _joined(dataflow(traced, list(map(str, range(len(traced.used)))), constants.name))
+    return Part(dataflow={"": digest}, arrays=_arrays(traced, constants))
+
+
+def _unchunked(trace: Callable[[], Traced]) -> Traced | None:
+    """`None` for a model that runs only on chunks. Its fingerprint then has the loop in it."""
+    with contextlib.suppress(Exception), unchunked():
+        return trace()
+    return None
 
 
 class Examination:
-    """A user's function, traced. Its numbers cost a compilation, and are taken only on request."""
+    """A user's function, traced. Its numbers cost a compilation, and are taken only on request.
 
-    def __init__(self, function: UserFunction, constants: Constants) -> None:
-        self._function, self._traced = function, None
+    Its dataflow is that without chunks, unless `with_ours`. Its numbers are computed in chunks.
+    """
+
+    def __init__(self, function: UserFunction, constants: Constants, with_ours: bool) -> None:
+        self._function, self._constants = function, constants
+        self._traced: Traced | None = None
+        self._compared: Traced | None = None
         self._delicate: set[str] = set()
         self.part = Part(
-            sites=dict(function.sites), written_order=function.written_order, is_opaque=True
+            sites=dict(function.sites),
+            written_order=function.written_order,
+            is_opaque=True,
+            is_ours=function.is_ours,
+            calls=function.calls,
+            source=UserCode.of(function.source),
         )
         # A model that only runs eagerly, or not at our points, is not at fault.
         with contextlib.suppress(Exception), probing.exactly():
             self._example = function.point(0)
-            self._traced = Traced.of(function.compute, self._example, function.held)
+            self._traced = self._trace()
         if self._traced is not None:
-            self._follow(self._traced, constants)
+            self._numbered = _numbered(self._traced)
+            self.part.is_chunked = has_chunk_loop(self._traced.jaxpr)
+            whole = _unchunked(self._trace) if self.part.is_chunked and not with_ours else None
+            self._compared = whole or self._traced
+            self._follow(self._compared)
 
-    def _follow(self, traced: Traced, constants: Constants) -> None:
+    def _trace(self) -> Traced:
+        with probing.exactly():
+            return Traced.of(self._function.compute, self._example, self._function.held)
+
+    def _follow(self, traced: Traced) -> None:
         inputs = jax.tree.leaves_with_path((self._example, self._function.held))
         names = [jax.tree_util.keystr(path) for path, _ in inputs]
-        flows = dataflow(traced, names, constants.name)
-        numbered: Results = jax.tree.unflatten(traced.structure, range(len(flows)))
+        flows, numbered = dataflow(traced, names, self._constants.name), _numbered(traced)
         self.part.is_opaque = not self._function.is_traced_alike
-        self.part.arrays = _arrays(traced, constants)
+        self.part.arrays = _arrays(traced, self._constants)
         for label, numbers in {**numbered.values, **numbered.draws}.items():
             own = [flows[number] for number in jax.tree.leaves(numbers)]
             if self._function.is_traced_alike:
                 self.part.dataflow[label] = _joined(own)
             self.part.is_opaque |= any(Trait.OPAQUE in flow.traits for flow in own)
+            if any(Trait.CHUNKED in flow.traits for flow in own):
+                self.part.in_loop.append(label)
             if label in numbered.values and any(Trait.DELICATE in flow.traits for flow in own):
                 self._delicate.add(label)
-        self._numbered = numbered
+        if self.part.is_opaque:
+            self.part.callbacks = UserCode.of(*_callbacks(traced.jaxpr))
+
+    def gradient_part(self) -> Part | None:
+        """Its gradient, if it has rules of its own for that. Only a step would else show them."""
+        function, traced = self._function, self._compared
+        if traced is None or function.is_ours or function.calls or not has_own_rules(traced.jaxpr):
+            return None
+
+        def gradient(point: dict[str, PyTree], held: PyTree) -> PyTree:
+            floats = {name: tree for name, tree in point.items() if _is_of_floats(tree)}
+            return jax.grad(lambda floats: traced({**point, **floats}, held).objective)(floats)
+
+        with contextlib.suppress(Exception), probing.exactly():  # not everything has a gradient
+            differentiated = Traced.of(gradient, self._example, function.held)
+            return _whole_part(differentiated, self._constants, enumerates=False)
+        return None
 
     def take_numbers(self) -> None:
         function = self._function
@@ -167,6 +204,19 @@ class Examination:
             return values | {f"{name}'s gradient in {key}": x for key, x in gradients.items()}
 
         return measured
+
+
+def _numbered(traced: Traced) -> Results:
+    """Its results, with the number of each leaf in the leaf's place."""
+    return jax.tree.unflatten(traced.structure, range(len(traced.leaf_shapes)))  # type: ignore[no-any-return]
+
+
+def _callbacks(jaxpr: AnyJaxpr) -> Iterator[object]:
+    for equation in jaxpr.eqns:
+        if equation.outvars and (called := _upstream.callback_of(equation)) is not None:
+            yield called
+        for inner in inner_jaxprs(equation):
+            yield from _callbacks(inner)
 
 
 def _is_of_floats(tree: PyTree) -> bool:

@@ -30,6 +30,8 @@ _NOISE_MARGIN = 16
 _ABSOLUTE = 1e-6
 _PIECE = 2**16
 _HUGE = 1e30
+# A prime, so that each stripe crosses all the columns of a table.
+_STRIPES = 61
 # A loop that XLA has not optimised takes ten times as long.
 _WORTH_OPTIMISING = 2**30
 
@@ -84,6 +86,12 @@ def sketch(tree: PyTree, floor: float | None = None) -> Sketch:
             sums += (weights * values).sum(1)
             count += 1
     return [unusable, math.sqrt(squares), *sums.tolist()]
+
+
+def stripes(array: np.ndarray, floor: float) -> list[float]:
+    """Weighted sums of every 61st value, from each offset. Values count as in `sketch`."""
+    flat = np.ravel(array)
+    return [sketch(flat[n::_STRIPES], floor)[2] for n in range(min(_STRIPES, flat.size))]
 
 
 def floor_of(array: np.ndarray) -> float:

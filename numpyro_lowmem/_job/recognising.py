@@ -3,11 +3,12 @@
 import contextlib
 from collections.abc import Iterator
 
+from .._chunked.sizing import taken_sizes
 from .._runtime.devices import uses_x64
 from .._runtime.types import Arguments, Json, Model
 from .._store.errors import StoreError, damaged
 from .._store.location import Location
-from .._tracing.digests import closed_over, describe
+from .._tracing.digests import closed_over, describe, differences
 from .._tracing.models import trace_at_fixed_point
 from .._version import __version__
 from . import released
@@ -36,7 +37,10 @@ def recognise(location: Location, info: Json, subject: Subject) -> Verdict:
             return released.compare_released(info["fingerprint"], now)
     taken = Fingerprint.take(subject, stored)
     with _reading(location):
-        return stored.compare(taken)
+        verdict = stored.compare(taken)
+        if differences(info.get("chunk_sizes", {}), taken_sizes(), shared=True):
+            verdict.faults.append("the rows are split into other chunks")
+        return verdict
 
 
 def recognise_model(location: Location, info: Json, model: Model, call: Arguments) -> Verdict:

@@ -15,6 +15,7 @@ from numpyro.primitives import Messenger
 
 from .. import _upstream
 from .._chunked.distribution import RowDistribution
+from .._lowrank.gaussian import ScaledLowRankNormal
 from .._runtime.types import Arguments, Model, ModelTrace, PyTree, Shape
 from .._tracing.digests import array_digest
 from .probing import scattered
@@ -106,6 +107,8 @@ def model_function(
         held=given.held,
         sites=sites,
         written_order=places.digest() if draws else "",
+        source=model,
+        is_ours=name == "the guide" and any(map(_is_low_rank, trace.values())),
     )
     return function, trace
 
@@ -147,11 +150,18 @@ def _is_discrete(site: Site) -> bool:
     return False
 
 
+def _is_low_rank(site: Site) -> bool:
+    return isinstance(_unwrapped(site.get("fn")), ScaledLowRankNormal)
+
+
 def _is_delta(site: Site) -> bool:
-    distribution = site["fn"]
+    return isinstance(_unwrapped(site["fn"]), Delta)
+
+
+def _unwrapped(distribution: object) -> object:
     while hasattr(distribution, "base_dist"):
         distribution = distribution.base_dist
-    return isinstance(distribution, Delta)
+    return distribution
 
 
 def _free_shape(site: Site) -> Shape | None:

@@ -43,6 +43,26 @@ class UserFunction:
     """How far rounding may move its values, over their size."""
     is_traced_alike: bool = True
     """False if the same code is traced otherwise in each process, as enumeration is."""
+    source: object = None
+    """The user's own object, from which its code can be reached."""
+    is_ours: bool = False
+    """Whether its code is this package's, as that of `AutoLowRank` is, and so may be rewritten."""
+    calls: str | None = None
+    """The name of another function that is traced as a part of this one."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UserStep:
+    """The user's functions as a kernel, a prediction or a fit puts them together."""
+
+    trace: Callable[[], Traced]
+    """Under `unchunked` it must trace anew."""
+    is_ours: bool = False
+    """Whether it has our kernel or our guide in it, which a later release may rewrite."""
+    trace_without_ours: Callable[[], Traced] | None = None
+    """The same with a fixed stand-in for our code, if the user has put code around that."""
+    source: object = None
+    """As in `UserFunction`."""
 
 
 def _no_conflicts(table: DiskTable, is_proven: bool) -> list[str]:
@@ -63,16 +83,17 @@ class Subject:
     """The settings of a kernel, a guide or a loss. Another version may have more or fewer."""
     data: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Arguments and closed-over arrays. They may differ where it is proven that they are unused."""
-    steps: Mapping[str, Traced] = dataclasses.field(default_factory=dict)
-    """The functions as NumPyro puts them together, with none of our loop around them."""
+    steps: Mapping[str, UserStep | Traced] = dataclasses.field(default_factory=dict)
+    """The functions as NumPyro puts them together, with none of our loop around them.
+
+    A bare `Traced` has no code of ours in it.
+    """
     enumerates: bool = False
     """Whether the `steps` sum latents out. Funsor does that in the order of a set."""
     start: Mapping[str, PyTree] = dataclasses.field(default_factory=dict)
     """Where the work begins."""
     surroundings: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """What else may change the last bits of the results."""
-    libraries: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """Versions that decide the traces, beyond those that are found unasked."""
     only_in_steps: Sequence[str] = ()
     """Code of the user's that no function above shows, and so goes unchecked in other versions."""
     unseen: Sequence[str] = ()

@@ -71,7 +71,7 @@ def tracing_conditions(device: Device | None) -> dict[str, str]:
 def library_versions() -> dict[str, str]:
     """The version of each installed library that is loaded and built on JAX, such as Optax.
 
-    This package is left out: none of its loops is in what is compared.
+    This package is left out: with it, an upgrade would excuse a small edit of the user's model.
     """
     packages = {"jax"}
     for name, module in list(sys.modules.items()):

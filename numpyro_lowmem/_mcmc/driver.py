@@ -12,7 +12,6 @@ import jax
 from .. import _upstream
 from .._arrays.origin import remember_model
 from .._job.job import Job
-from .._results import flaws
 from .._results.model_call import ModelCall
 from .._results.model_digest import model_digest
 from .._results.posterior import Posterior, RunFacts
@@ -30,7 +29,7 @@ from .lane import Lane
 from .program import Program
 from .recompute import recomputed_sites
 from .remote import RemoteTurns
-from .subject import misconstrained_note, subject_of
+from .subject import subject_of
 from .turns import Turns
 
 Publish = Callable[[Posterior, KernelState | None], None]
@@ -83,7 +82,6 @@ class Driver:
             refuse_if_hopeless(program, self._output)
         sink = job.open(self._output, lambda: subject_of(program, job, self._facts))
         if job.stored is not None and isinstance(sink.table, DiskTable):
-            flaws.warn_of(misconstrained_note(program, sink.table), sink.table)
             was = RunFacts.stored(sink.table)
             self._facts = dataclasses.replace(
                 self._facts, numpyro_version=was.numpyro_version, converged_at=was.converged_at

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,16 +14,19 @@ from .._job import probing, released
 from .._job.job import Job
 from .._job.recognising import described_data
 from .._job.sites import discrete_latents, model_function
-from .._job.subject import Results, Subject, UserFunction
+from .._job.subject import Results, Subject, UserFunction, UserStep
 from .._job.surroundings import environment, is_cpu
+from .._kernels.nuts import LowRankNUTS
+from .._kernels.state import LowRankState
 from .._results import flaws
 from .._results.posterior import RunFacts
 from .._runtime.devices import uses_x64
-from .._runtime.types import Device, Json, ModelTrace, Position, PyTree
+from .._runtime.types import Device, Json, KernelState, ModelTrace, Position, PyTree
 from .._store.disk import DiskTable
 from .._tracing.digests import array_digest, constructor_settings, describe, tree_digest
 from .._tracing.models import plate_dims
-from .kernels import Kernel, inner_kernels, is_stocks
+from .._tracing.traced import Traced
+from .kernels import Kernel, inner_kernels, is_stocks, twin
 from .program import Program
 from .schedule import Schedule
 from .warming import without_buffers
@@ -49,19 +53,68 @@ def subject_of(program: Program, job: Job, facts: RunFacts | None = None) -> Sub
         call=request.call,
         data=described_data(request.call, *own_code),
         functions=functions,
-        steps={"the kernel's step": program.step},
+        steps={"the kernel's step": _step(program)},
         enumerates=bool(discrete_latents(trace) - sampled),
         start={} if remembers else {"the initial state": position},
         surroundings=_surroundings(program),
         only_in_steps=["the kernel's own code, and functions that it was given"],
-        info={} if facts is None else _info(program, job, facts, trace),
+        info={} if facts is None else _info(program, facts, trace),
         released=lambda: _released_fingerprint(program),
         conflicts=lambda table, is_proven: _conflicts(program, facts, table, is_proven),
     )
 
 
-def misconstrained_note(program: Program, table: DiskTable) -> Json | None:
-    """Which draws in a table that is being resumed are wrong, if release 0.1.0 stored any."""
+def _step(program: Program) -> UserStep:
+    """It is traced here, since the run's own trace has our precision and our chunks in it."""
+    kernel = program.request.kernel
+
+    def trace(kernel: Kernel) -> Traced:
+        def step(state: KernelState, arguments: list[jax.Array]) -> KernelState:
+            return kernel.sample(state, *program.join(arguments))
+
+        return Traced.of(step, program.request.chains.of_chain(program.state), program.arguments)
+
+    def trace_without_ours() -> Traced:
+        copied = twin(kernel)
+        for ours, original in zip(_our_kernels(copied), _our_kernels(kernel), strict=True):
+            ours.__dict__ = dict(vars(original))  # a copy has forgotten its `init`
+            # Between a subclass and our class, so that the subclass's own code is still traced.
+            bases = (_StandIn,) if type(ours) is LowRankNUTS else (type(ours), _StandIn)
+            ours.__class__ = type("StandIn", bases, {})
+        return trace(copied)
+
+    is_only_ours = isinstance(kernel, LowRankNUTS) and type(kernel).sample is LowRankNUTS.sample
+    return UserStep(
+        trace=lambda: trace(kernel),
+        is_ours=any(_our_kernels(kernel)),
+        trace_without_ours=None if is_only_ours else trace_without_ours,
+        source=kernel,
+    )
+
+
+def _our_kernels(kernel: Any) -> Iterator[LowRankNUTS]:
+    if isinstance(kernel, LowRankNUTS):
+        yield kernel
+    for _, inner in inner_kernels(kernel):
+        yield from _our_kernels(inner)
+
+
+class _StandIn(LowRankNUTS):
+    """Takes the place of our step inside another kernel's. Its dataflow is stored data."""
+
+    def sample(
+        self,
+        state: LowRankState,
+        model_args: tuple[Any, ...] = (),
+        model_kwargs: dict[str, Any] | None = None,
+    ) -> LowRankState:
+        evaluate = jax.value_and_grad(self.get_potential_fn(model_args, model_kwargs))
+        energy, gradient = (jax.vmap(evaluate) if state.i.ndim else evaluate)(state.z)
+        return state._replace(potential_energy=energy, z_grad=gradient)
+
+
+def _wrong_draws(program: Program, table: DiskTable) -> Json | None:
+    """Which draws in a table are wrong, if release 0.1.0 stored any."""
     info = table.manifest.info
     if not released.is_released(info["fingerprint"]):
         return info.get(flaws.KEY)
@@ -75,18 +128,13 @@ def misconstrained_note(program: Program, table: DiskTable) -> Json | None:
     return flaws.flaw(sites, table.layout.by_chain(table.counts))
 
 
-def _info(program: Program, job: Job, facts: RunFacts, trace: ModelTrace) -> Json:
+def _info(program: Program, facts: RunFacts, trace: ModelTrace) -> Json:
     request = program.request
-    info = {
+    return {
         "schedule": {name: n for name, n in vars(request.schedule).items() if name != "num_draws"},
         "lifted_bytes": request.lifted_bytes,
         "facts": vars(dataclasses.replace(facts, dims=plate_dims(trace))),
     }
-    if job.stored is not None and job.stored.info.get("kind") == "mcmc":
-        table = DiskTable(job.target.location, job.target.table)
-        if note := misconstrained_note(program, table):
-            info[flaws.KEY] = note
-    return info
 
 
 def _functions(program: Program, position: Position) -> tuple[list[UserFunction], ModelTrace]:
@@ -103,7 +151,7 @@ def _functions(program: Program, position: Position) -> tuple[list[UserFunction]
             tree = probing.scattered_tree(position, "position", number)
             return {"the position": jax.tree.map(_as_small_count, tree)}
 
-        return UserFunction(name=name, compute=compute, point=point)
+        return UserFunction(name=name, compute=compute, point=point, source=function)
 
     if request.model is not None:
         function, trace = model_function("the model", request.model, request.call)
@@ -160,6 +208,7 @@ def _conflicts(
     program: Program, facts: RunFacts | None, table: DiskTable, is_proven: bool
 ) -> list[str]:
     schedule, info = program.request.schedule, table.manifest.info
+    flaws.refuse_to_resume(_wrong_draws(program, table), table)
     if facts is not None and set(RunFacts.stored(table).recomputed) != set(facts.recomputed):
         return ['the sites that are kept as "recompute" differ']
     steps = {name: info["schedule"][name] for name in ("warmup_steps", "first_step", "thinning")}

@@ -8,13 +8,15 @@ from .._job import released
 from .._job.probing import SCALES
 from .._job.recognising import described_data
 from .._job.sites import Inputs, model_function
-from .._job.subject import Subject
+from .._job.subject import Subject, UserStep
 from .._job.surroundings import environment
 from .._map.identity import describe_draws, hashed
 from .._map.rows import Rows
 from .._map.samples import input_name
 from .._runtime.types import Device, Json, PyTree
 from .._tracing.digests import describe
+from .._tracing.traced import Traced
+from .._tracing.unchunked import is_unchunked
 from .prediction import TracedPrediction
 
 
@@ -57,9 +59,14 @@ def subject_of(traced: TracedPrediction, device: Device | None, info: Json | Non
         "infer_discrete": str(draw.infer_discrete),
         "exclude_deterministic": str(draw.exclude_deterministic),
     }
-    stages = traced.function.stages
-    # Stock computes a lone draw eagerly, so all that its function holds is the result.
-    steps = dict(zip(("the prediction", "the guide's draw"), stages[::-1], strict=False))
+    is_our_guide = any(function.is_ours for function in functions)
+
+    def stage(number: int) -> Traced:
+        return (asked.trace(is_checked=True) if is_unchunked() else traced).function.stages[number]
+
+    steps = {"the prediction": UserStep(trace=lambda: stage(-1))}
+    if len(traced.function.stages) > 1:
+        steps["the guide's draw"] = UserStep(trace=lambda: stage(-2), is_ours=is_our_guide)
     return Subject(
         kind="prediction",
         device=device,
@@ -67,6 +74,7 @@ def subject_of(traced: TracedPrediction, device: Device | None, info: Json | Non
         call=draw.call,
         data=described_data(draw.call, draw.model, draw.guide),
         functions=functions,
+        # Stock computes a lone draw eagerly, so all that its function holds is the result.
         steps=steps if asked.samples.count > 1 else {},
         enumerates=draw.infer_discrete,
         only_in_steps=[

@@ -7,6 +7,7 @@ import numpy as np
 from .._runtime.messages import listing, warn
 from .._runtime.types import Json
 from .._store.disk import DiskTable
+from .._store.errors import ResumeError
 
 KEY = "misconstrained"
 """In a manifest's `info`."""
@@ -33,9 +34,11 @@ def of_join(infos: Iterable[Json], chains: int, draws: int) -> Json:
     return {KEY: flaw(sites, [draws] * chains) if notes else None}
 
 
-def warn_of(note: Json | None, table: DiskTable) -> None:
+def refuse_to_resume(note: Json | None, table: DiskTable) -> None:
     if wrong := in_words(note):
-        warn(f"In {table.location}, {wrong}")
+        raise ResumeError(
+            f"Cannot resume {table.location}: {wrong} It is untouched, and open_run reads it."
+        )
 
 
 def in_words(note: Json | None) -> str | None:
@@ -48,11 +51,12 @@ def in_words(note: Json | None) -> str | None:
     return (
         f"the draws of {listing(note['sites'])} are wrong at draws {where}, "
         "and so are any moments of them. Release 0.1.0 stored them, and like stock NumPyro took a "
-        "support that depends on another latent for a fixed one. The chains themselves were right, "
-        'and later draws are too. Leave those out, or run again with if_exists="overwrite".'
+        "support that depends on another latent for a fixed one. Sample again, into another store "
+        'or with if_exists="overwrite".'
     )
 
 
 def warn_of_flaws(table: DiskTable) -> None:
-    """Repeat the warning that a store got when it was resumed."""
-    warn_of(table.manifest.info.get(KEY), table)
+    """Say so if a table is marked as holding wrong draws."""
+    if wrong := in_words(table.manifest.info.get(KEY)):
+        warn(f"In {table.location}, {wrong}")

@@ -12,16 +12,14 @@ from numpyro.infer.svi import SVIState
 from .._job import probing, released
 from .._job.recognising import described_data
 from .._job.sites import Inputs, discrete_latents, model_function
-from .._job.subject import Results, Subject, UserFunction
+from .._job.subject import Results, Subject, UserFunction, UserStep
 from .._job.surroundings import environment
 from .._runtime.devices import to_host
 from .._runtime.types import Arguments, Device, Json, PRNGKey, PyTree
 from .._store.disk import DiskTable
 from .._tracing.digests import constructor_settings, describe, tree_digest
 from .._tracing.traced import Traced
-from .._version import __version__
 from .feed import Feed
-from .guide import AutoLowRank
 from .loop import Loop
 from .state import PendingState
 
@@ -84,6 +82,10 @@ def subject_of(fit: Fit, first: PendingState, device: Device | None) -> Subject:
     params = _Params(svi, first, fit.loop.factor_shape)
     model, trace = model_function("the model", fit.scaled.model, call, params)
     guide, _ = model_function("the guide", fit.scaled.guide, call, params, draws=True)
+    # Our wrappers, which scale the likelihood, hide the user's objects.
+    model = dataclasses.replace(model, source=svi.model)
+    guide = dataclasses.replace(guide, source=svi.guide)
+    step = UserStep(trace=lambda: _step(fit, first), is_ours=guide.is_ours)
     functions = [model, guide, _optimiser_function(svi.optim, first.params)]
     enumerates = bool(svi.loss.can_infer_discrete and discrete_latents(trace))
     if not _is_from(svi.loss, "numpyro."):
@@ -103,10 +105,9 @@ def subject_of(fit: Fit, first: PendingState, device: Device | None) -> Subject:
         call=call,
         data=described_data(fixed, svi.model, svi.guide),
         functions=functions,
-        steps={"the step of the model, the guide, the optimiser and the loss": _step(fit, first)},
+        steps={"the step of the model, the guide, the optimiser and the loss": step},
         enumerates=enumerates,
         start={f"the first value of {name!r}": tree for name, tree in params.varied.items()},
-        libraries={"numpyro-lowmem": __version__} if isinstance(svi.guide, AutoLowRank) else {},
         only_in_steps=[
             f"the optimiser's schedule away from steps {', '.join(map(str, _STEPS))}",
             "the random key that each site gets",
@@ -175,7 +176,11 @@ def _optimiser_function(optimiser: Any, params: PyTree) -> UserFunction:
         return Results({"the optimiser's step": moves}, {})
 
     return UserFunction(
-        name="the optimiser", compute=compute, point=point, tolerance=_OPTIMISER_TOLERANCE
+        name="the optimiser",
+        compute=compute,
+        point=point,
+        tolerance=_OPTIMISER_TOLERANCE,
+        source=optimiser,
     )
 
 
@@ -198,6 +203,8 @@ def _loss_function(fit: Fit, call: Arguments, params: _Params, enumerates: bool)
         point=params.at,
         held=params.held,
         is_traced_alike=not enumerates,
+        source=fit.svi.loss,
+        calls="the guide",
     )
 
 

@@ -32,6 +32,7 @@ from .jaxprs import (
     variables,
 )
 from .traced import Traced
+from .unchunked import is_chunk_loop
 
 _SUMS = {"add", "add_any"}
 _SYMMETRIC = {"mul", "max", "min", "and", "or", "xor", "eq", "ne"}
@@ -54,6 +55,8 @@ class Trait(enum.Flag):
     """A call of Python, of which a trace shows nothing."""
     DELICATE = enum.auto()
     """A solver's loop, or a factorisation of constants. Devices agree less closely on those."""
+    CHUNKED = enum.auto()
+    """Our loop over chunks of rows."""
 
 
 class Flow(NamedTuple):
@@ -117,7 +120,10 @@ class _Walker:
         ):
             return operands
         if name in _CALLS:
-            return self.walk(next(inner_jaxprs(equation)), operands)
+            results = self.walk(next(inner_jaxprs(equation)), operands)
+            if is_chunk_loop(equation):
+                return [flow._replace(traits=flow.traits | Trait.CHUNKED) for flow in results]
+            return results
         if name in _SUMS:
             terms = sum(operand.terms for operand in operands) % 2**_BITS
             return [Flow(_flow(("sum", terms, kinds)).digest, terms, _traits(operands))]

@@ -9,6 +9,7 @@ from numpyro.infer import MCMC, Predictive
 
 from numpyro_lowmem import LowMemWarning, ResumeError, open_run
 from tests.released import calls
+from tests.released.conftest import Release
 from tests.support import assert_identical, snapshot
 
 # The fixtures come from another machine, and perhaps from other versions.
@@ -82,13 +83,28 @@ def test_a_resumed_store_is_held_to_todays_fingerprint(first_release):
         predict(1)
 
 
-def test_draws_that_the_first_release_got_wrong_are_named(first_release):
-    store, text = first_release.folder / "triangle.zarr", "'b' are wrong at draws 0 to 7 of every"
-    before = jax.device_get(open_run(store).get_samples(True))
-    with pytest.warns(LowMemWarning, match=text):
-        draws = calls.sample(calls.triangle, (), store=store, if_exists="resume").get_samples(True)
-    assert_identical({site: x[:, :8] for site, x in draws.items()}, before)
-    is_outside = draws["a"] + draws["b"] > 1 + 1e-6
-    assert is_outside[:, :8].any() and not is_outside[:, 8:].any()
-    with pytest.warns(LowMemWarning, match=text):
-        open_run(store)
+def assert_not_resumed(store):
+    before = snapshot(store)
+    with pytest.raises(ResumeError, match="'b' are wrong at draws 0 to 7 of every.*overwrite"):
+        calls.sample(calls.triangle, (), store=store, if_exists="resume")
+    assert snapshot(store) == before
+
+
+def test_draws_that_the_first_release_got_wrong_open_and_are_not_resumed(first_release):
+    store = first_release.folder / "triangle.zarr"
+    assert_not_resumed(store)
+    draws = open_run(store).get_samples()
+    assert (draws["a"] + draws["b"] > 1 + 1e-6).any()
+
+
+def test_wrong_draws_that_the_second_release_marked_say_so_and_are_not_resumed(tmp_path):
+    store = Release("0.2.0", tmp_path).folder / "marked.zarr"
+    assert_not_resumed(store)
+    with pytest.warns(LowMemWarning, match="'b' are wrong at draws 0 to 7 of every"):
+        assert open_run(store).num_draws == (12, 12)
+
+
+def test_the_same_model_resumes_from_a_later_release(later_release):
+    store = later_release.folder / "triangle.zarr"
+    draws = calls.sample(calls.triangle, (), store=store, if_exists="resume").get_samples()
+    assert len(draws["a"]) == 32 and (draws["a"] + draws["b"] <= 1 + 1e-6).all()
