@@ -1,5 +1,7 @@
 """What of a run goes into a file for others. Observations may be private, so they need asking."""
 
+from collections.abc import Collection
+
 from .._job import released
 from .._runtime.messages import listing, say
 from .._runtime.types import Json
@@ -9,6 +11,9 @@ from .selecting import select
 
 # "the arguments" is a hash of those of a potential.
 _KEPT_SETTINGS = ("x64", "kernel", "the arguments")
+# Of a fingerprint's collections, and of a function's, only these are known to show no data.
+_KEPT = ("arguments", "tracing", "environment", "only_in_steps", "unseen", "program")
+_KEPT_OF_A_FUNCTION = ("sites", "dataflow", "tolerances", "in_loop", "closed_over", "data")
 
 
 def wants_observed(posterior: Posterior, asked: bool | None) -> bool:
@@ -71,15 +76,22 @@ def redacted(info: Json, keeps_readings: bool) -> Json:
     """
     if (was := info.get("fingerprint")) is None:
         return info
-    now = was | {"settings": {k: x for k, x in was["settings"].items() if k in _KEPT_SETTINGS}}
+    of_a_function = (*_KEPT_OF_A_FUNCTION, *["numbers"] * keeps_readings)
+    now = _emptied(was, _KEPT)
+    now["settings"] = {k: x for k, x in was["settings"].items() if k in _KEPT_SETTINGS}
     if released.is_released(was):
-        now |= {"kernel": {}, "model": was["model"] | ({} if keeps_readings else {"numbers": {}})}
+        now["model"] = _emptied(was["model"], of_a_function)
     else:
-        closed_over = {k: x for k, x in was["data"].items() if k.startswith("the closed-over")}
-        now |= {"objects": {}, "constants": {}, "start": {}, "data": closed_over}
-        if not keeps_readings:
-            now["functions"] = {k: x | {"numbers": None} for k, x in was["functions"].items()}
+        now["data"] = {k: x for k, x in was["data"].items() if k.startswith("the closed-over")}
+        now["functions"] = {k: _emptied(x, of_a_function) for k, x in was["functions"].items()}
     return info | {"fingerprint": now}
+
+
+def _emptied(fields: Json, kept: Collection[str]) -> Json:
+    return {
+        name: type(value)() if isinstance(value, dict | list) and name not in kept else value
+        for name, value in fields.items()
+    }
 
 
 def _sites(table: Posterior) -> list[str]:
