@@ -28,6 +28,11 @@ def save_store(posterior: Posterior, target: Target, with_observed: bool | None)
     """Write the run's table, and after it whatever else its store holds."""
     if _is_fit(posterior):
         raise ValueError("A copy of a fit's losses would lack its params. Copy the store itself.")
+    if not posterior.draws.count:
+        raise ValueError(
+            "The run has no draws yet, so there is nothing to save. For an earlier call's draws, "
+            "give open_run their segment=."
+        )
     view, _ = posterior.as_view()
     refuse_own_store(view, target)
     target = dataclasses.replace(target, table=posterior.table_name)

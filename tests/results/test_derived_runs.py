@@ -154,6 +154,8 @@ def test_a_run_follows_its_store_unless_a_segment_was_chosen(store, capsys):
     mcmc.warmup(jax.random.key(2), init_params=walk_start())
     for run in (following.refresh(), open_run(store)):
         assert run.num_draws == (0, 0) and not run.complete and "segment 2" in repr(run)
+    with pytest.raises(ValueError, match="no draws yet.*segment="):
+        run.save(store.with_name("copy.zarr"))
 
 
 def test_parts_of_a_chain_join_unless_they_overlap(tmp_path):
