@@ -11,7 +11,7 @@ from typing import Any
 from numpyro.infer import SVI
 from numpyro.infer.autoguide import AutoGuide
 
-from .._runtime.messages import listing, say, suggest, warn_and_go_on
+from .._runtime.messages import listing, say, suggest
 from .._runtime.types import Arguments, Model
 
 _BY_KEYWORD = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
@@ -55,7 +55,7 @@ class Keywords:
         return name in self.named or (self.takes_others and self.reads_others)
 
     def check(self, columns: Collection[str]) -> None:
-        """Say which columns are left out, and refuse one that looks like a misspelt argument."""
+        """Say which columns are left out, and refuse one that may be meant for an argument."""
         if not (left_out := [name for name in columns if not self.takes(name)]):
             return
         unfilled = [p for p in self.unfilled if p.name not in columns]
@@ -73,14 +73,13 @@ class Keywords:
                     f"fills its {name!r}. Rename the column if they are the same. If not, drop "
                     f"it, or pass {name!r} in model_kwargs."
                 )
-        message = f"fit leaves out {listing(left_out)}, for which the model has no argument."
         if optional := [p.name for p in unfilled if p.default is None]:
-            warn_and_go_on(
-                f"{message} No column fills {listing(optional)}, so the model gets None. If a "
-                "column was meant for that, rename it. If not, pass the None in model_kwargs."
+            raise TypeError(
+                f"The model has no argument for the column {listing(left_out)}, and no column "
+                f"fills its {listing(optional)}. If a column was meant for that, rename it. If "
+                "not, drop it, or pass the None in model_kwargs."
             )
-        else:
-            say(message)
+        say(f"fit leaves out {listing(left_out)}, for which the model has no argument.")
 
 
 def _names(function: Model | None) -> Iterator[str]:

@@ -186,5 +186,6 @@ def test_a_misspelt_column_does_not_pass_for_one_that_is_not_needed():
         fit(optional, FRAME.rename(columns={"y": "Y"}))
     with pytest.raises(TypeError, match="needs 'group'.*Did you mean 'groups'"):
         fit(model, FRAME.rename(columns={"group": "groups"}))
-    with pytest.warns(LowMemWarning, match="leaves out 'target'.*No column fills 'y'"):
-        Keywords.of(make(optional), Arguments((), {})).check(["target", "group"])
+    with pytest.raises(TypeError, match="column 'target'.*and no column fills its 'y'"):
+        fit(optional, FRAME.rename(columns={"y": "target"}))
+    Keywords.of(make(optional), Arguments((), {"y": None})).check(["target", "group"])
