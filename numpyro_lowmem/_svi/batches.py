@@ -1,7 +1,7 @@
 """A batch or a data set, in whatever form it was given, as the arrays that the model is passed."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import jax
@@ -124,6 +124,16 @@ class Converter:
             f"has {now} in one batch and {before} in an earlier one, so its codes would change "
             "their meaning. Give every batch the same categories, in the same order"
         )
+
+
+def rows_in(batch: Any) -> int:
+    """The rows of a batch, without converting it. 0 for one that `Converter` will refuse."""
+    if isinstance(batch, Mapping) and not is_table(batch):
+        batch = tuple(batch.values())
+    first = next(iter(batch), ()) if isinstance(batch, tuple | list) else batch
+    if hasattr(first, "shape"):
+        return int(first.shape[0]) if len(first.shape) else 0
+    return len(first) if isinstance(first, Sized) else 0
 
 
 def _indexable(values: Any, name: str) -> Any:

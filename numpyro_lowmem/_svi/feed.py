@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Protocol
 
 import jax
@@ -11,12 +11,12 @@ import numpy as np
 import tensorstore as ts
 
 from .._arrays.draw_array import is_lazy
-from .._runtime.columns import Unusable, is_arrow_table
+from .._runtime.columns import Unusable, is_arrow_table, is_instance
 from .._runtime.devices import aligned_empty
-from .._runtime.messages import warn
 from .._runtime.sizes import GiB, MiB, format_bytes, whole_number
+from .._runtime.stored_arrays import is_stored, read
 from .._tracing.digests import array_digest
-from .batches import Converter, name_of, too_wide
+from .batches import Converter, name_of, rows_in, too_wide
 from .keywords import Keywords
 from .parquet import ParquetFiles, is_parquet
 
@@ -24,8 +24,10 @@ MOST_BATCHES_PER_STACK = 256
 
 _ROUNDS = 6
 _SAMPLED_ROWS = 4096
-# Hashing a larger column whole would read more than a short fit does.
-_MOST_HASHED_BYTES = GiB
+# Release 0.2.0 hashed only a sample of a larger column.
+_SAMPLED_ABOVE_BYTES = GiB
+# By this share an epoch may differ from `num_rows`, as when a loader draws each row by chance.
+_ROWS_TOLERANCE = 0.02
 _BYTES_PER_READ = 16 * MiB
 
 
@@ -52,6 +54,9 @@ class Feed(Protocol):
 
     def unseen(self) -> list[str]:
         """What neither `describe` nor `checksum` covers."""
+
+    def hash_by_sample(self) -> None:
+        """Describe a large column as release 0.2.0 did, for a fit that it began."""
 
     def checksum(self, step: int) -> int | None:
         """Of the batches before `step`, if `describe` does not cover them. It is for a commit."""
@@ -88,9 +93,15 @@ def make_feed(
             "batches must be a dict of arrays, a table, a Parquet file, an iterable of batches or "
             f"a function that returns one, not {batches!r}."
         )
-    if rows is None and isinstance(batches, list) and all(map(is_arrow_table, batches)):
-        rows = sum(map(len, batches))
-    return IteratorFeed(_epochs(batches, rows, converter), size, rows, converter.floated)
+    if (known := _known_rows(batches)) is not None:
+        rows = known if rows is None else rows
+        # What a list has dropped is never seen, so that must be a small share.
+        is_long = isinstance(batches, list) and len(batches) >= 10
+        _require_rows(rows, known, rows_in(batches[0]) if is_long else 0)
+    feed = IteratorFeed(_epochs(batches, rows, converter), size, rows, converter.floated)
+    if known is None and rows and _seems_to_differ(batches, rows, feed.first_rows):
+        _require_rows(rows, sum(map(rows_in, batches)), feed.first_rows)
+    return feed
 
 
 class ArrayFeed:
@@ -109,6 +120,7 @@ class ArrayFeed:
         self._data, batch_size = data, _check_sizes(batch_size, num_rows, rows)
         self.batch_size, self._rows, self._seed = batch_size, rows, seed.ravel().tolist()
         self.num_rows: int | None = rows
+        self._may_sample = False
 
     def stack(self, step: int, count: int, size: int) -> tuple[Any, int]:
         places = np.arange(step * self.batch_size, (step + count) * self.batch_size)
@@ -131,10 +143,13 @@ class ArrayFeed:
 
     def unseen(self) -> list[str]:
         columns = jax.tree.leaves(self._data, is_leaf=is_lazy)
-        if all(self._rows * _row_bytes(column) <= _MOST_HASHED_BYTES for column in columns):
+        if not any(map(self._is_sampled, columns)):
             return []
-        limit = format_bytes(_MOST_HASHED_BYTES)
+        limit = format_bytes(_SAMPLED_ABOVE_BYTES)
         return [f"all but {_SAMPLED_ROWS:,} rows of each array in batches that is over {limit}"]
+
+    def hash_by_sample(self) -> None:
+        self._may_sample = True
 
     def checksum(self, step: int) -> None:
         return None
@@ -145,17 +160,19 @@ class ArrayFeed:
     def _sampled_rows(self) -> np.ndarray:
         return np.unique(np.linspace(0, self._rows - 1, _SAMPLED_ROWS).astype(np.int64))
 
+    def _is_sampled(self, column: Any) -> bool:
+        return self._may_sample and self._rows * _row_bytes(column) > _SAMPLED_ABOVE_BYTES
+
     def _digest(self, column: Any) -> str:
-        row_bytes, hashed = _row_bytes(column), hashlib.sha256()
-        if self._rows * row_bytes > _MOST_HASHED_BYTES:
-            pieces: Iterable[np.ndarray] = [self._sampled_rows()]
+        if self._is_sampled(column):
+            pieces: Iterable[np.ndarray] = [_take(column, self._sampled_rows())]
         else:
-            step = max(_BYTES_PER_READ // row_bytes, 1)
-            pieces = (
-                np.arange(at, min(at + step, self._rows)) for at in range(0, self._rows, step)
-            )
-        for rows in pieces:
-            hashed.update(array_digest(_take(column, rows)).encode())
+            step = max(_BYTES_PER_READ // _row_bytes(column), 1)
+            starts = range(0, self._rows, step)
+            pieces = (_take_span(column, at, min(at + step, self._rows)) for at in starts)
+        hashed = hashlib.sha256()
+        for piece in pieces:
+            hashed.update(array_digest(piece).encode())
         return f"{self._rows} rows #{hashed.hexdigest()[:16]}"
 
     def _take(self, rows: np.ndarray) -> Any:
@@ -177,12 +194,12 @@ class IteratorFeed:
         first = next(self._source, None)
         if first is None:
             raise ValueError("batches is empty. If it is a generator, it may have been used up.")
-        self._first, rows = first
+        self._first, self.first_rows = first
         self._held = [first]
         self._step = 0
         # The reader runs ahead of the commits, so the recent steps' are kept.
         self._checksums = {0: 0}
-        self.batch_size, self.num_rows = batch_size or rows, num_rows
+        self.batch_size, self.num_rows = batch_size or self.first_rows, num_rows
         self._fill(self.batch_size)
         self._example = self._peek(self.batch_size)
 
@@ -201,6 +218,9 @@ class IteratorFeed:
 
     def unseen(self) -> list[str]:
         return []
+
+    def hash_by_sample(self) -> None:
+        pass
 
     def checksum(self, step: int) -> int:
         return self._checksums[step]
@@ -284,6 +304,42 @@ def _check_sizes(batch_size: int | None, num_rows: int | None, rows: int) -> int
     return batch_size
 
 
+def _known_rows(batches: Any) -> int | None:
+    """The rows of an epoch, where they can be counted without reading any."""
+    if isinstance(batches, list):
+        return sum(map(rows_in, batches)) or None
+    file = getattr(batches, "__self__", None)  # of `ParquetFile.iter_batches`
+    return (
+        ParquetFiles(file).num_rows if is_instance(file, "pyarrow.parquet", "ParquetFile") else None
+    )
+
+
+def _seems_to_differ(batches: Any, num_rows: int, batch_rows: int) -> bool:
+    """Whether a loader's length speaks against `num_rows`, so that a count is worth its time."""
+    if not isinstance(batches, Sized) or not isinstance(batches, Iterable):
+        return False
+    try:
+        most = len(batches) * batch_rows
+    except TypeError:  # PyTorch's, over a stream
+        return False
+    return not isinstance(batches, Iterator) and not _agrees(num_rows, most, batch_rows)
+
+
+def _agrees(num_rows: int, found: int, batch_rows: int) -> bool:
+    """A loader may drop its last, short batch, or pad it."""
+    whole, rest = divmod(num_rows, batch_rows or 1)
+    is_rounded = whole > 0 and found in (num_rows - rest, num_rows + -rest % (batch_rows or 1))
+    return is_rounded or abs(found - num_rows) <= _ROWS_TOLERANCE * num_rows
+
+
+def _require_rows(num_rows: int, found: int, batch_rows: int) -> None:
+    if not _agrees(num_rows, found, batch_rows):
+        raise ValueError(
+            f"num_rows is {num_rows:,}, but batches holds {found:,} rows, so the posterior's "
+            f"spread would be wrong. Pass num_rows={found}."
+        )
+
+
 def _epochs(batches: Any, num_rows: int | None, converter: Converter) -> Iterator[tuple[Any, int]]:
     earlier = 0
     for epoch in itertools.count():
@@ -291,16 +347,8 @@ def _epochs(batches: Any, num_rows: int | None, converter: Converter) -> Iterato
         for batch in batches if isinstance(batches, Iterable) else batches():
             columns, rows = converter.convert(batch)
             # Only an iterable that starts again is known to have been the whole data set.
-            if (
-                epoch == 1
-                and not seen
-                and num_rows
-                and abs(earlier - num_rows) > max(rows, num_rows / 50)
-            ):
-                warn(
-                    f"The likelihood is scaled for num_rows={num_rows:,}, but batches holds "
-                    f"{earlier:,} rows. Correct num_rows, or the posterior's spread will be wrong."
-                )
+            if epoch == 1 and not seen and num_rows:
+                _require_rows(num_rows, earlier, rows)
             seen += rows
             if rows:  # copied, as a loader may fill the same buffer again
                 yield jax.tree.map(_native_copy, columns), rows
@@ -315,6 +363,15 @@ def _take(column: Any, rows: np.ndarray) -> np.ndarray:
     if isinstance(column, ts.TensorStore):
         column = column.translate_to[0]
     return np.asarray(column[distinct])[inverse]
+
+
+def _take_span(column: Any, start: int, stop: int) -> np.ndarray:
+    """`_take` for consecutive rows, which needs no index where the column can be sliced."""
+    if isinstance(column, np.ndarray):
+        return np.asarray(column[start:stop], column.dtype.newbyteorder("="))
+    if is_stored(column):
+        return read(column, start, stop)
+    return np.asarray(column[np.arange(start, stop)])
 
 
 def _row_bytes(column: Any) -> int:

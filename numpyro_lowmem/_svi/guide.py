@@ -17,6 +17,7 @@ from .._lowrank import rank as ranks
 from .._lowrank.gaussian import LowRankAffine, ScaledLowRankNormal
 from .._pickles import stable
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
+from .following import FollowsSupports
 from .sampling import BatchedSampling
 
 _fresh_factors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -28,7 +29,9 @@ def is_fresh_factor(array: Any) -> bool:
 
 
 @stable
-class AutoLowRank(BatchedSampling, _upstream.GuideHooks, AutoLowRankMultivariateNormal):
+class AutoLowRank(
+    BatchedSampling, FollowsSupports, _upstream.GuideHooks, AutoLowRankMultivariateNormal
+):
     """`AutoLowRankMultivariateNormal` in O(D·rank) memory, with no copy of its factor.
 
     The family and the parameters are stock's, so saved params move both ways.
@@ -120,6 +123,9 @@ class AutoLowRank(BatchedSampling, _upstream.GuideHooks, AutoLowRankMultivariate
         :param quantiles: probabilities, such as `[0.05, 0.5, 0.95]`.
         :return: an array for each latent, whose first axis runs over the quantiles.
         """
+        return self._quantiles_by(self._gaussian_quantiles, params, quantiles)
+
+    def _gaussian_quantiles(self, params: Mapping[str, Any], quantiles: Any) -> dict[str, Any]:
         posterior = self.get_posterior(params)
         marginal = Normal(posterior.loc, jnp.sqrt(posterior.variance))
         latent = marginal.icdf(jnp.asarray(quantiles)[..., None])

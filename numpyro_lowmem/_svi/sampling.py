@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpyro.infer.autoguide import AutoGuide
 
 from .. import _upstream
 from .._job.surroundings import in_force
@@ -29,8 +30,6 @@ Sampler = Callable[[PRNGKey, tuple[int, ...]], dict[str, Any]]
 class BatchedSampling:
     """Goes before one of NumPyro's autoguides among a class's bases."""
 
-    prototype_trace: Any
-
     def sample_posterior(
         self,
         rng_key: PRNGKey,
@@ -51,21 +50,33 @@ class BatchedSampling:
         :param kwargs: the model's keywords.
         :return: the draws, by site.
         """
-        sample, count = self._sampler(params, args, kwargs), int(np.prod(sample_shape))
-        is_small = count <= 1 or count * _draw_bytes(self.prototype_trace or {}) <= _ONE_BATCH_BYTES
-        if is_small or _upstream.is_tracing() or _upstream.runs_eagerly():
-            return sample(rng_key, sample_shape)
-        with in_force(Options(), data=params):
-            shape = tuple(sample_shape)
-            samples, function = _sliced(sample, rng_key, shape) or _by_key(sample, rng_key, shape)
-            mapped = map_draws(
-                function, samples, owner=self, group="posterior", label="sampling", vectorize=True
-            )
-        return mapped.tree()
+        sample = self._sampler(params, args, kwargs)
+        return draw_in_batches(self, sample, rng_key, sample_shape, params)
 
     def _sampler(self, params: Mapping[str, Any], args: Any, kwargs: Any) -> Sampler:
         stock = super().sample_posterior  # type: ignore[misc]
         return lambda key, shape: stock(key, params, *args, sample_shape=shape, **kwargs)
+
+
+def draw_in_batches(
+    guide: AutoGuide,
+    sample: Sampler,
+    key: PRNGKey,
+    shape: tuple[int, ...],
+    params: Mapping[str, Any],
+) -> dict[str, Any]:
+    """`sample(key, shape)`, on the host or in a store if the guide's draws would be large."""
+    count = int(np.prod(shape))
+    is_small = count <= 1 or count * _draw_bytes(guide.prototype_trace or {}) <= _ONE_BATCH_BYTES
+    if is_small or _upstream.is_tracing() or _upstream.runs_eagerly():
+        return sample(key, shape)
+    with in_force(Options(), data=params):
+        shape = tuple(shape)
+        samples, function = _sliced(sample, key, shape) or _by_key(sample, key, shape)
+        mapped = map_draws(
+            function, samples, owner=guide, group="posterior", label="sampling", vectorize=True
+        )
+    return mapped.tree()
 
 
 def _draw_bytes(trace: ModelTrace) -> int:

@@ -14,8 +14,8 @@ from .._lowrank.rank import holding_factors
 from .._runtime.budget import release_freed_memory
 from .._runtime.types import Arguments, PRNGKey, PyTree
 from .._tracing.eager import passing_loops
+from .adoption import with_guides_mended
 from .guide import is_fresh_factor
-from .supports import warn_of_dependent_supports
 
 _PROBE_SHAPE = (1009, 7)
 
@@ -46,14 +46,23 @@ class PendingState:
         )
 
 
+def stock_init(svi: SVI, rng_key: PRNGKey, init_params: PyTree, call: Arguments) -> SVIState:
+    """Stock's `init`, with guides that follow their supports. It notes those in `svi`."""
+    state, svi._supports = with_guides_mended(
+        lambda: SVI.init(svi, rng_key, *call.args, init_params=init_params, **call.kwargs),
+        svi.model,
+        Arguments(call.args, call.kwargs | svi.static_kwargs),
+    )
+    return state
+
+
 def first_state(svi: SVI, rng_key: PRNGKey, init_params: PyTree, call: Arguments) -> PendingState:
     """Stock's first state. It sets `svi.constrain_fn`, as stock's `init` does."""
     finder = copy.copy(svi)
     finder.optim = _NoOptimiser()
     with holding_factors(factors_held(svi)), passing_loops():
-        found = SVI.init(finder, rng_key, *call.args, init_params=init_params, **call.kwargs)
-    svi.constrain_fn = finder.constrain_fn
-    warn_of_dependent_supports(svi.guide, Arguments(call.args, call.kwargs | svi.static_kwargs))
+        found = stock_init(finder, rng_key, init_params, call)
+    svi.constrain_fn, svi._supports = finder.constrain_fn, finder._supports
     # Initial values belong to the user or to the guide, and a loop would overwrite them.
     params = jax.tree.map(lambda x: x if is_fresh_factor(x) else jnp.copy(x), found.optim_state)
     rest = owned_copy(found._replace(optim_state=None))

@@ -34,6 +34,7 @@ from .._store.target import IfExists, Target
 from .._tracing.arguments import checked_call, require_model_arguments
 from .._tracing.compiling import ProgramCache
 from .batches import naming_gaps
+from .earlier import began_with_samples, require_followed_from_the_start
 from .factor import factor_shape
 from .feed import Feed, make_feed
 from .fitting import FitProgress, Fitting
@@ -44,9 +45,10 @@ from .losses import LossWatch, report_bad_step, reproducible
 from .result import FitResult, on_host
 from .scaling import ScaleSites, describe_scales, row_scales
 from .stacks import Stacks
-from .state import PendingState, first_state, owned_copy
+from .state import PendingState, first_state, owned_copy, stock_init
 from .steps import CompiledSteps, StepCall
 from .subject import Fit, subject_of
+from .supports import Supports, depends_on_batch
 
 
 @stable
@@ -78,6 +80,7 @@ class LowMemSVI(SVI):
     """After `run` has met a loss that is not finite, the state before that step."""
     timing: Timing | None = None
     """Where the time of the latest `run` or `fit` went. Print it for a table."""
+    _supports: Sequence[Supports] = ()
 
     def __init__(
         self, model: Model, guide: Model, optim: Any, loss: Any, **static_kwargs: Any
@@ -96,9 +99,9 @@ class LowMemSVI(SVI):
         :return: an `SVIState`.
         :raises MemoryError: if one step cannot fit. It names the cause and the remedy.
         """
-        if _upstream.is_tracing():
-            return super().init(rng_key, *args, init_params=init_params, **kwargs)
         call = Arguments(args, kwargs)
+        if _upstream.is_tracing():
+            return stock_init(self, rng_key, init_params, call)
         with in_force(self._options, data=(call, self.static_kwargs)) as device:
             refuse_before_init(self, init_params, call, device, takes_steps=False)
             return move_to(self._first(rng_key, init_params, call, device).make(), device)
@@ -237,6 +240,7 @@ class LowMemSVI(SVI):
                     init_state=init_state,
                     forward_mode=forward_mode_differentiation,
                 )
+                require_followed_from_the_start(job, self._supports)
                 fitting.open(functools.partial(subject_of, fit, first, job.device))
             del first
             losses, _ = fitting.run()
@@ -279,7 +283,7 @@ class LowMemSVI(SVI):
             names. All these are shuffled from the key. Or an iterable of batches, or a function
             that returns one, which is taken in its own order.
         :param batch_size: the rows in a batch. For an iterable, by default those of its first.
-        :param num_rows: the rows of the whole data set, for an iterable.
+        :param num_rows: the rows of the whole data set, for an iterable that is not a list.
         :param scale_likelihood: scale each per-row site by `num_rows / batch_size`, unless the
             model already does.
         :param keep_best: return the params at which the smoothed loss was lowest.
@@ -296,8 +300,8 @@ class LowMemSVI(SVI):
             the fit.
         :param progress_bar: whether to show a bar.
         :return: a `FitResult`.
-        :raises ValueError: if the batches do not suit the model, or it is called under `jit` or
-            `vmap`.
+        :raises ValueError: if the batches do not suit the model or belie `num_rows`, or it is
+            called under `jit` or `vmap`.
         :raises MemoryError: if one step cannot fit. It names the cause and the remedy.
         :raises FileExistsError: if the store is there already and `if_exists` is `"error"`, or the
             path holds something else.
@@ -325,7 +329,8 @@ class LowMemSVI(SVI):
         if batches is not None:
             keywords = Keywords.of(self, call)
             store_dir = current_options().over(self._options).store_dir
-            feed = make_feed(batches, batch_size, num_rows, to_host(rng_key), keywords, store_dir)
+            rows = num_rows if scale_likelihood else None  # it serves nothing else
+            feed = make_feed(batches, batch_size, rows, to_host(rng_key), keywords, store_dir)
 
         with self._job(call, target, device, batches) as job:
             call, stacks = move_to(call, job.device), Stacks(feed, job.budget, job.device)
@@ -336,6 +341,7 @@ class LowMemSVI(SVI):
             scaled.loss = reproducible(self.loss)
             if feed is not None:
                 scaled.model, scaled.guide = self._scaled(call, feed, first, scale_likelihood)
+                self._require_supports_apart_from(feed, call)
             update = scaled._update(call, stable_update, False)
             loop = self._loop(job, update, first, stacks.shapes, rules, example)
             fitting = Fitting(
@@ -349,6 +355,8 @@ class LowMemSVI(SVI):
                 callback_every=callback_every,
             )
             if target.root is not None:
+                if feed is not None and began_with_samples(job.stored):
+                    feed.hash_by_sample()
                 fit = Fit(
                     svi=self,
                     scaled=scaled,
@@ -360,6 +368,7 @@ class LowMemSVI(SVI):
                     feed=feed,
                     loop=loop,
                 )
+                require_followed_from_the_start(job, self._supports)
                 fitting.open(functools.partial(subject_of, fit, first, job.device))
             del first
             losses, stopped = fitting.run()
@@ -378,7 +387,7 @@ class LowMemSVI(SVI):
         :return: a `Forecast`. What would not fit is among its `problems`, and is not raised.
         """
         call = Arguments(args, kwargs)
-        require_model_arguments(self.model, Arguments(args, kwargs | self.static_kwargs))
+        require_model_arguments(self.model, self._with_static_kwargs(call))
         with in_force(self._options, data=(call, self.static_kwargs)) as device:
             return forecast(self, move_to(call, device), device)
 
@@ -421,6 +430,10 @@ class LowMemSVI(SVI):
                 self.timing = job.watch.read()
 
     def _step(self, asked: StepCall, state: SVIState) -> tuple[Any, Any]:
+        # The loss of a fitted guide is right on any data.
+        for supports in self._supports if asked.method != "evaluate" else ():
+            unknown = supports.require_same(self.model, self._with_static_kwargs(asked.call))
+            state = state._replace(optim_state=supports.checked(unknown, state.optim_state))
         if _upstream.is_tracing() or _upstream.runs_eagerly():
             return asked.by_stock(self, state)
         with in_force(self._options, data=asked.call) as device:
@@ -429,6 +442,19 @@ class LowMemSVI(SVI):
             if current_options().jit_updates is False:
                 return jax.block_until_ready(asked.by_stock(self, state))
             return self._steps.take(self, asked, state)
+
+    def _with_static_kwargs(self, call: Arguments) -> Arguments:
+        return Arguments(call.args, call.kwargs | self.static_kwargs)
+
+    def _require_supports_apart_from(self, feed: Feed, call: Arguments) -> None:
+        def check(batch: PyTree) -> None:
+            whole = self._with_static_kwargs(_joined(call, batch))
+            for supports in self._supports:
+                if unknown := supports.require_same(self.model, whole):
+                    raise depends_on_batch(unknown)
+
+        if self._supports and feed.batch_size != feed.num_rows:
+            jax.eval_shape(check, feed.example())
 
     def _update(self, call: Arguments, stable: bool, forward: bool) -> Update:
         method = self.stable_update if stable else self.update

@@ -2,11 +2,22 @@
 
 import copy
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from numpyro.infer.autoguide import AutoGuide
 from numpyro.primitives import Messenger
+
+
+def calling_guides(outermost: FrameType) -> Iterator[AutoGuide]:
+    """The automatic guides whose methods are running below a frame, the innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not outermost:
+        is_method = frame.f_code.co_varnames[:1] == ("self",)
+        if is_method and isinstance(owner := frame.f_locals.get("self"), AutoGuide):
+            yield owner
+        frame = frame.f_back
 
 
 class GuidesLeftAsFound(Messenger):
@@ -33,14 +44,11 @@ class GuidesLeftAsFound(Messenger):
         super().__exit__(*exc_info)
 
     def process_message(self, msg: dict[str, Any]) -> None:
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame is not self._outermost:
-            if frame.f_code.co_varnames[:1] == ("self",):
-                self._remember(frame.f_locals.get("self"))
-            frame = frame.f_back
+        for guide in calling_guides(self._outermost):
+            self._remember(guide)
 
-    def _remember(self, guide: object) -> None:
-        if isinstance(guide, AutoGuide) and id(guide) not in self._found:
+    def _remember(self, guide: AutoGuide) -> None:
+        if id(guide) not in self._found:
             attributes = dict(vars(guide))
             contents = {name: copy.copy(x) for name, x in attributes.items() if type(x) is dict}
             self._found[id(guide)] = guide, attributes, contents

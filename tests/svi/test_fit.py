@@ -18,6 +18,7 @@ from numpyro.contrib.module import flax_module
 from numpyro.infer import Trace_ELBO, autoguide
 
 from numpyro_lowmem import LowMemSVI, LowMemWarning, ResumeError, open_run
+from numpyro_lowmem._svi import feed as feeds
 from numpyro_lowmem._svi.feed import make_feed, shuffled
 from tests.processes import Child
 from tests.support import KEY, assert_identical, snapshot
@@ -168,9 +169,29 @@ def test_a_mistake_with_batches_is_named(model, settings, text):
         make(model).fit(KEY, 5, **settings)
 
 
-def test_a_num_rows_that_the_batches_belie_gets_a_warning():
-    with pytest.warns(LowMemWarning, match="num_rows=200, but batches holds 1,000"):
-        make().fit(KEY, 30, batches=np.split(Y, 10), num_rows=200)
+class Loader:
+    def __len__(self):
+        return 10
+
+    def __iter__(self):
+        return iter(np.split(Y, 10))
+
+
+@pytest.mark.parametrize("num_rows", [200, 2000])
+@pytest.mark.parametrize("batches", [np.split(Y, 10), [{"y": Y}], Loader()])
+def test_a_wrong_num_rows_is_refused_before_the_first_step(batches, num_rows):
+    with pytest.raises(ValueError, match=f"num_rows is {num_rows:,}, but batches holds 1,000"):
+        make().fit(KEY, 1, batches=batches, num_rows=num_rows)
+
+
+def test_a_wrong_num_rows_of_a_stream_is_refused_when_its_epoch_ends():
+    with pytest.raises(ValueError, match="holds 1,000 rows.*num_rows=1000"):
+        make().fit(KEY, 30, batches=Loader().__iter__, num_rows=200)
+
+
+@pytest.mark.parametrize("num_rows, expected", [(None, 1000), (1099, 1099), (901, 901)])
+def test_a_list_is_counted_and_may_have_its_last_batch_dropped_or_padded(num_rows, expected):
+    assert make_feed(np.split(Y, 10), None, num_rows, np.zeros(2)).num_rows == expected
 
 
 def test_a_generator_that_runs_out_ends_the_fit_with_a_warning():
@@ -277,3 +298,20 @@ def test_another_fit_is_refused(store):
         with pytest.raises(ResumeError, match=text):
             resumable(store, **change)
     assert snapshot(store) == before
+
+
+def test_an_edit_of_any_row_of_a_large_column_is_noticed(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(feeds, "_SAMPLED_ABOVE_BYTES", 100)
+    monkeypatch.setattr(feeds, "_BYTES_PER_READ", 4096)
+    y = np.tile(Y, 50)
+    edited = np.where(np.arange(len(y)) == 1, 0, y)  # a row that a sample leaves out
+    resumable(store, 10, y)
+    with pytest.raises(ResumeError, match="batches"):
+        resumable(store, 20, edited)
+
+    with monkeypatch.context() as patch:  # as release 0.2.0 began it
+        patch.setattr("numpyro_lowmem._svi.svi.began_with_samples", lambda _: True)
+        resumable(older := tmp_path / "older", 10, y)
+    assert len(resumable(older, 20, y).losses) == 20
+    with pytest.raises(ResumeError, match="batches"):
+        resumable(older, 30, y + 1)

@@ -155,16 +155,6 @@ def test_computation_follows_the_data_and_results_can_come_back(platform):
         assert_close(back.params, jax.device_get(passed.params))
 
 
-def test_a_support_that_an_automatic_guide_cannot_follow_is_named():
-    def model():
-        top = numpyro.sample("top", numpyro.distributions.LogNormal())
-        numpyro.sample("fixed", numpyro.distributions.Uniform(0, jnp.ones(2)).to_event())
-        numpyro.sample("below", numpyro.distributions.Uniform(0, top))
-
-    with pytest.warns(LowMemWarning, match="The support of 'below' depends on another latent"):
-        make(model=model).init(KEY)
-
-
 def test_an_explicit_device_beats_the_option():
     def model():
         numpyro.factor("square", -(numpyro.param("w", 1.0) ** 2))

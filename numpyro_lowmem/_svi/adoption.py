@@ -1,0 +1,67 @@
+"""Mending the automatic guides that NumPyro's own classes have made, wherever they are called."""
+
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+from numpyro.infer.autoguide import AutoGuide, AutoGuideList
+from numpyro.primitives import Messenger
+
+from .._runtime.types import Arguments, Model
+from .following import adopt, supports_of
+from .replay import Site
+from .supports import Supports
+from .untouched import calling_guides
+
+Result = TypeVar("Result")
+
+
+class _GuidesSeen(Messenger):
+    """Finds the automatic guides that draw inside a block. A list stands for its parts."""
+
+    def __enter__(self) -> list[AutoGuide]:
+        self._outermost = sys._getframe(1)
+        self._guides: list[AutoGuide] = []
+        super().__enter__()
+        return self._guides
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] != "sample":
+            return
+        for guide in reversed(list(calling_guides(self._outermost))):
+            if not any(guide is known for known in self._guides):
+                self._guides.append(guide)
+            if isinstance(guide, AutoGuideList):
+                break
+
+    def __exit__(self, *exc_info: object) -> None:
+        del self._outermost
+        super().__exit__(*exc_info)
+
+
+def with_guides_mended(
+    start: Callable[[], Result], model: Model, call: Arguments
+) -> tuple[Result, list[Supports]]:
+    """Call `start`, which runs a guide, and again if an automatic guide then needed mending.
+
+    Also returns the supports that later calls of `model` must keep.
+    """
+    try:
+        with _GuidesSeen() as guides:
+            result = start()
+        found = [supports_of(guide) for guide in guides]
+    except ValueError:  # a draw outside its support may have made a distribution invalid
+        found = [supports_of(guide) for guide in guides]
+        if not any(supports.parents != followed for supports, followed in found):
+            raise
+    if wrong := [g for g, (own, done) in zip(guides, found, strict=True) if own.parents != done]:
+        for guide in wrong:
+            adopt(guide)
+        result = start()
+        found = [supports_of(guide) for guide in guides]
+    for supports, followed in found:
+        supports.require_followed(model, call, followed)
+    kept = [supports for supports, _ in found if supports.bounds and supports.is_concrete]
+    for supports in kept:
+        supports.require_same(model, call)
+    return result, kept
