@@ -10,9 +10,10 @@ from numpyro.infer import MCMC
 
 from numpyro_lowmem import ResumeError, chunked, open_run
 from numpyro_lowmem._chunked.loop import Sum
-from numpyro_lowmem._job import fingerprint, first_loop
+from numpyro_lowmem._job import fingerprint, first_loop, surroundings
 from numpyro_lowmem._kernels import nuts
 from numpyro_lowmem._lowrank.gaussian import ScaledLowRankNormal
+from numpyro_lowmem._tracing.digests import differences
 from tests.released import calls
 from tests.released.conftest import RELEASES, Release
 from tests.support import assert_identical, snapshot
@@ -87,6 +88,11 @@ def assert_refused(name, store, text=None, **edit):
     assert snapshot(store) == before
 
 
+def has_our_libraries(store):
+    traced_by = open_run(store)._posterior.info["fingerprint"]["tracing"]
+    return not differences(traced_by, surroundings.tracing_conditions(None), shared=True)
+
+
 def draws_in(store):
     return jax.device_get(open_run(store).get_samples(True))
 
@@ -125,11 +131,12 @@ def test_after_a_rewrite_an_edit_is_refused_and_the_same_call_resumes(
     before = draws_in(store)
     assert not open_run(store).complete
     rewrite(monkeypatch)
-    # Release 0.2.0 stored the sites of the rows only with its loop around them.
-    noise = 1.01 if origin == "0.2.0" and name in CHUNKED else HAIR
+    # Release 0.2.0 stored no code, and the sites of the rows only with its loop around them.
+    least = HAIR if origin != "0.2.0" or has_our_libraries(store) else 1.01
+    noise = 1.01 if origin == "0.2.0" and name in CHUNKED else least
     assert_refused(name, store, "'y'|the results", noise=noise)
     if name != "chunked-prediction":  # which is given the weights
-        assert_refused(name, store, "'weights'|the results", prior=2 * HAIR)
+        assert_refused(name, store, "'weights'|the results", prior=2 * least)
     resume(name, store)
     assert open_run(store).complete
     after = draws_in(store)
@@ -147,8 +154,7 @@ def test_a_new_release_excuses_no_edit(name, stopped, monkeypatch):
 @pytest.mark.parametrize("name", CHUNKED)
 def test_the_rows_of_the_second_release_are_exact_while_its_loop_is_ours(name, stopped):
     store = stopped("0.2.0", name)
-    traced_by = open_run(store)._posterior.info["fingerprint"]["tracing"]
-    if traced_by["jax"] != jax.__version__ or not first_loop.is_loop_of_0_2_0():
+    if not has_our_libraries(store) or not first_loop.is_loop_of_0_2_0():
         pytest.skip("the loop is traced otherwise than it was")
     assert_refused(name, store, "the traced program differs .*'y'", noise=HAIR)
 
@@ -158,7 +164,8 @@ def test_the_rows_of_the_second_release_are_exact_while_its_loop_is_ours(name, s
     "model", [chunked(calls.plane, ("x", "y"), 4), calls.plane], ids=["another size", "whole"]
 )
 def test_other_chunks_are_refused(origin, model, stopped):
-    if origin != TODAY and model is calls.plane and not jax.__version__.startswith("0.10."):
-        pytest.skip("under another JAX only the numbers are compared")
+    store = stopped(origin, "chunked-run")
+    if model is calls.plane and not has_our_libraries(store):
+        pytest.skip("under other libraries only the numbers are compared")
     with pytest.raises(ResumeError):
-        calls.sample(model, store=stopped(origin, "chunked-run"), if_exists="resume")
+        calls.sample(model, store=store, if_exists="resume")
