@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .._chunked.model import Chunked
+from .._runtime.hardware import is_accelerator
 from .._runtime.sizes import format_bytes
-from .._runtime.types import Arguments, Model
+from .._runtime.types import Arguments, Device, Model
 from .._tracing.liveness import Value
 from .._tracing.reach import reachable
 
@@ -18,6 +19,14 @@ Shapes = dict[str, list[tuple[int, ...]]]
 # An axis that is shorter than this may have the length of an argument by chance.
 _LEAST_ROWS = 100
 _OVER_STATE = 4
+_TAKE_LESS = (
+    "Take the rows a few at a time with numpyro_lowmem.chunked, or compute fewer chains or "
+    "particles at once. `forecast` shows what a step needs."
+)
+_WITHOUT_TUNING = (
+    "Compiling for a GPU also takes a copy of each product's operands, to time it: "
+    "XLA_FLAGS=--xla_gpu_autotune_level=0 turns that off."
+)
 
 
 class Batch(NamedTuple):
@@ -84,6 +93,13 @@ class Advisor:
     def _shapes(self) -> Shapes:
         given = dict(zip(_positional_names(self.model), self.call.args, strict=False))
         return {name: list(_shapes_in(x)) for name, x in {**given, **self.call.kwargs}.items()}
+
+
+def of_exhaustion(error: BaseException, device: Device | None, remedy: str = _TAKE_LESS) -> str:
+    """The cause and the remedy, for an error that says that XLA has run out of memory."""
+    detail = str(error).strip().partition("\n")[0][:200].rstrip(".")
+    tuning = _WITHOUT_TUNING if is_accelerator(device) else ""
+    return f"The device ran out of memory ({detail}). {remedy} {tuning}".rstrip()
 
 
 def is_of_state(largest: Value, state_bytes: int) -> bool:

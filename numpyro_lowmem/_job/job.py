@@ -19,6 +19,8 @@ from .._cluster.payload import Work, pickled
 from .._collect.output import Output
 from .._collect.sink import Sink
 from .._runtime.budget import Budget, release_freed_memory
+from .._runtime.hardware import is_out_of_memory
+from .._runtime.memory import checks_memory
 from .._runtime.messages import say, warn
 from .._runtime.options import Options
 from .._runtime.signals import DeferredSignals, uninterrupted
@@ -32,6 +34,7 @@ from .._store.target import Target, field_differences, mismatch
 from .._tracing.digests import differences, hashing_files_once
 from .._tracing.eager import passing_loops
 from .._tracing.validating import validating_matrices_once
+from .advice import of_exhaustion
 from .commits import CommitPolicy
 from .fingerprint import Fingerprint
 from .recognising import recognise, stored_fingerprint
@@ -83,8 +86,12 @@ class Job:
         return self
 
     def __exit__(self, *exc_info: Any) -> None:
+        # It may have come from any of the call's compilations or steps.
+        is_exhausted = is_out_of_memory(error := exc_info[1]) and checks_memory()
         with uninterrupted():
             self._stack.__exit__(*exc_info)
+        if is_exhausted:
+            raise MemoryError(of_exhaustion(error, self.device)) from error
 
     @functools.cached_property
     def stored(self) -> Manifest | None:

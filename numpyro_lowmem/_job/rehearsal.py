@@ -11,7 +11,7 @@ from numpyro.primitives import Messenger
 
 from .. import _upstream
 from .._runtime.forecast import Forecast, compile_bytes, memory_problems
-from .._runtime.hardware import free_bytes, is_accelerator
+from .._runtime.hardware import free_bytes, is_accelerator, is_out_of_memory
 from .._runtime.memory import UNLESS_WRONG, available_memory, checks_memory
 from .._runtime.sizes import MiB
 from .._runtime.types import Arguments, Device
@@ -21,7 +21,7 @@ from .._tracing.liveness import Value, footprint
 from .._tracing.reach import may_be_large
 from .._tracing.undoing import left_as_found
 from .._tracing.watching import watched, watching
-from .advice import Advisor
+from .advice import Advisor, of_exhaustion
 
 Result = TypeVar("Result")
 Work = Callable[[DryRun, Arguments], Result]
@@ -96,15 +96,22 @@ def require_room(
 def compiling_step(
     jaxpr: AnyJaxpr, advisor: Advisor, device: Device | None, state_bytes: int
 ) -> Iterator[None]:
-    """XLA rejects some steps for their size alone, as when a scatter has 2**31 indices."""
+    """Raise `TooLarge` where compiling a step fails for its size.
+
+    XLA rejects some steps outright, as when a scatter has 2**31 indices, and on a GPU it can run
+    out of memory as it tunes them.
+    """
     try:
         yield
-    except jax.errors.JaxRuntimeError:
+    except jax.errors.JaxRuntimeError as error:
         step, room = footprint([jaxpr]), free_bytes(device)
-        if step.largest.nbytes <= room:
+        if step.largest.nbytes <= room and not (is_out_of_memory(error) and checks_memory()):
             raise
         remedy = advisor.of_step(step.largest, step.nbytes, room, state_bytes)
-        raise TooLarge.needing(step.nbytes, device, remedy) from None
+        found = TooLarge.needing(step.nbytes, device, remedy).forecast
+        if found.fits:  # by our count, which leaves out what the compiler itself takes
+            found = found.with_problems((of_exhaustion(error, device, remedy),))
+        raise TooLarge(found) from None
 
 
 def is_in_doubt(start_bytes: int, room: int) -> bool:

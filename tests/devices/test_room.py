@@ -10,15 +10,16 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from numpyro.infer import HMC, MCMC, Predictive
+from numpyro.infer import HMC, MCMC, Predictive, Trace_ELBO
+from numpyro.infer.autoguide import AutoNormal
 
-from numpyro_lowmem import BatchedPredictive, LowMemMCMC
+from numpyro_lowmem import BatchedPredictive, LowMemMCMC, LowMemSVI, options
 from numpyro_lowmem._map import filling
 from numpyro_lowmem._map.mapper import Mapper
 from numpyro_lowmem._runtime import hardware
 from numpyro_lowmem._tracing import digests
 from tests import processes
-from tests.support import KEY, assert_same_run, walk, walk_start
+from tests.support import KEY, assert_same_run, regression, stop_after, walk, walk_start
 from tools.stand_in import squeezed, standing_in
 
 MiB = 2**20
@@ -61,8 +62,11 @@ def test_an_accelerator_without_statistics_is_not_taken_for_the_host(monkeypatch
 
 
 def wasteful(length):
+    """No compiler can fuse away what a loop of unknown length carries. For an H100 as for a CPU,
+    XLA sets aside two rows for each draw."""
     z = numpyro.sample("z", dist.Normal())
-    numpyro.deterministic("last", jnp.cumsum(jnp.full(length, z))[length // 2] / length)
+    row = jax.lax.fori_loop(0, 1 + (z > 100), lambda _, row: row[::-1] + z, jnp.full(length, z))
+    numpyro.deterministic("last", row.max())
 
 
 def run_out_after_the_first_call():
@@ -70,6 +74,7 @@ def run_out_after_the_first_call():
         warnings.simplefilter("always")
         predictive = BatchedPredictive(wasteful, num_samples=4, batch_size=4, parallel=True)
         whole, need = predictive(KEY, 2**24), predictive.forecast(2**24).device_bytes
+        assert need > 4 * 4 * 2**24
         with squeezed(device, need * 4 // 5):
             halved = predictive(KEY, 2**24)
     np.testing.assert_allclose(halved["last"], whole["last"], 1e-3)
@@ -91,6 +96,22 @@ def test_the_cpu_is_advised_only_where_there_is_one(has_cpu, monkeypatch):
     with standing_in(has_cpu=has_cpu), pytest.raises(MemoryError, match="a single draw") as caught:
         BatchedPredictive(wasteful, num_samples=2, batch_size=1)(KEY, 3)
     assert ('device="cpu"' in str(caught.value)) == has_cpu
+
+
+def test_a_compiler_that_runs_out_is_explained_by_every_driver(accelerator, store, monkeypatch):
+    def full(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Autotuning failed: out of memory.")
+
+    svi = LowMemSVI(regression, AutoNormal(regression), numpyro.optim.Adam(0.1), Trace_ELBO())
+    walk(store=store, block_size=7, callback=stop_after(3))
+    monkeypatch.setattr(jax.stages.Lowered, "compile", full)
+    for call in (walk, lambda: walk(store=store, if_exists="resume"), lambda: svi.fit(KEY, 2)):
+        with pytest.raises(MemoryError, match="Autotuning failed.*autotune_level=0"):
+            call()
+    for found in (walk(run=False).forecast(init_params=walk_start()), svi.forecast()):
+        assert "Autotuning failed" in found.problems[0]
+    with options(check_memory=False), pytest.raises(jax.errors.JaxRuntimeError):
+        walk()
 
 
 def test_the_next_batch_is_computed_while_one_is_copied(accelerator, monkeypatch):
