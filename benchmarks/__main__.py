@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from .harness import ROOT, Session
-from .summing_up import figures, in_words, machine, measurements
+from .summing_up import VERDICTS, figures, in_words, machine, measurements
 
 # Each is a function of a `Session`, named as "module:function".
 SUITES = {
@@ -58,7 +58,6 @@ SUITES = {
     "bucket": "cluster:bucket",
     "checkpoint": "cluster:checkpoint",
     "faults": "faults:suite",
-    "gpu": "gpu:suite",
 }
 # Their figures are counts and errors from fixed seeds, so another pass would give the same.
 SEEDED = {"verdicts", "reference", "chunked-reference", "efficiency", "exactness", "convergence"}
@@ -96,7 +95,7 @@ def main() -> int:
 
     print(f"\n{machine()}")
     for row in rows:
-        verdict = {True: "met", False: "MISSED", None: ""}[row["met"]]
+        verdict = VERDICTS[row["met"]]
         print(f"{row['what']:<80} {in_words(row['values']):<32} {row['target']:<12} {verdict}")
     return int(any(row["met"] is False for row in rows))
 

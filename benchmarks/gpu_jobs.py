@@ -1,8 +1,9 @@
-"""The contenders of the suite "gpu". Each runs in a process of its own, with a pool of its own."""
+"""The contenders of the GPU check. Each runs in a process of its own, with a pool of its own."""
 
 import contextlib
 import hashlib
 import os
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -58,7 +59,7 @@ def in_pool(
         except Exception as error:
             if not (is_out_of_memory(error) or isinstance(error, MemoryError)):
                 raise
-            extra = {"finished": False}
+            extra = {"finished": False, "error": str(error)[:300]}
         peak = device.memory_stats()["peak_bytes_in_use"] if gpu_bytes else bytes_on(device)
     yield {**extra, "device_mib": peak / MiB}
 
@@ -188,6 +189,63 @@ def coins_as_written(folder: Path, coins: int, steps: int, draws: int) -> Iterat
     yield {"worked_there": places == {str(device)}}
 
 
+def products(folder: Path, who: str, rows: int, draws: int) -> Iterator[Any]:
+    """Four vectorized chains on a sharp regression, where `x @ b` is a product of matrices."""
+    import jax
+    import numpyro
+    import numpyro.distributions as dist
+    from numpyro.infer import MCMC, NUTS, init_to_value
+
+    from numpyro_lowmem import LowMemMCMC
+
+    rng, truth, noise = np.random.default_rng(0), np.linspace(1.1, 9.1, 8, dtype="f4"), 0.1
+    x = rng.standard_normal((rows, len(truth)), "f4")
+    y = x @ truth + noise * rng.standard_normal(rows, "f4")
+
+    def model() -> None:
+        b = numpyro.sample("b", dist.Normal(0, 10).expand(truth.shape).to_event())
+        numpyro.sample("y", dist.Normal(x @ b, noise), obs=y)
+
+    kernel = NUTS(model, max_tree_depth=6, init_strategy=init_to_value(values={"b": truth}))
+    size = {"num_warmup": 200, "num_samples": draws, "num_chains": 4, "progress_bar": False}
+    yield
+    mcmc = (LowMemMCMC if who == "ours" else MCMC)(kernel, chain_method="vectorized", **size)
+    mcmc.run(jax.random.key(0), extra_fields=("potential_energy",))
+    by_chain = np.asarray(mcmc.get_samples(group_by_chain=True)["b"], float)
+
+    # The posterior is Normal, so NumPy has its moments, and its energy up to a constant.
+    precision = x.T.astype(float) @ x / noise**2 + np.eye(len(truth)) / 100
+    gaps = by_chain.reshape(-1, len(truth)) - np.linalg.solve(
+        precision, x.T.astype(float) @ y / noise**2
+    )
+    energy = ((gaps @ precision) * gaps).sum(1) / 2
+    gaps /= np.sqrt(np.diag(np.linalg.inv(precision)))
+    yield {
+        "bits": 8 * mcmc.last_state.potential_energy.dtype.itemsize,
+        "rounding": float(np.std(np.asarray(mcmc.get_extra_fields()["potential_energy"]) - energy)),
+        "r_hat": float(numpyro.diagnostics.split_gelman_rubin(by_chain).max()),
+        "mean_gap": float(np.abs(gaps.mean(0)).max()),
+        "sd_gap": float(np.abs(gaps.std(0) - 1).max()),
+    }
+
+
+def device_tests(folder: Path, shard: int, shards: int) -> Iterator[Any]:
+    """Every `shards`-th test. Some start a second process, which takes as much of the GPU."""
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(0.4 / shards)
+    import pytest
+
+    class Sharding:
+        @pytest.hookimpl(trylast=True)
+        def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+            items[:] = items[shard::shards]
+
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={folder / 'tests'}"]
+    yield
+    if code := pytest.main([*options, "-m", "not services", "tests/devices"], [Sharding()]):
+        sys.exit(int(code))
+    yield {"finished": True}
+
+
 def _and_to_the_host(results: dict[str, Any]) -> dict[str, float]:
     """Wait for the results. Stock's are then still on the device: their copy is timed apart."""
     for site in results.values():
@@ -210,6 +268,7 @@ JOBS = {
     "low rank": low_rank,
     "many rows": many_rows,
     "leapfrogs": leapfrogs,
+    "products": products,
     "wide": wide_as_written,
     "coins": coins_as_written,
 }

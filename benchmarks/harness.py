@@ -1,7 +1,9 @@
 """Running contenders in fresh processes, and recording their ratios."""
 
+import contextlib
 import dataclasses
 import json
+import math
 import os
 import sys
 import tempfile
@@ -30,6 +32,10 @@ class Result:
     trace: list[tuple[float, float]]
     """RSS in MiB over time."""
 
+    def __str__(self) -> str:
+        memory = f"peak {self.peak:,.0f} MiB, net {self.net:,.0f} MiB"
+        return f"{memory}, wall {self.wall:.2f} s, CPU {self.cpu:.2f} s {self.extra or ''}".rstrip()
+
 
 @dataclasses.dataclass
 class Session:
@@ -41,6 +47,8 @@ class Session:
     """Divides the iterations of the longest suites, whose rows then say so."""
     is_reversed: bool = False
     """Whether the contenders run from the last to the first."""
+    deadline: float = math.inf
+    """When, by `time.monotonic`, a contender that is still running is killed."""
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     results: dict[str, Result] = dataclasses.field(default_factory=dict)
 
@@ -64,14 +72,9 @@ class Session:
             runs = pool.map(lambda name: self._run(job, shared | contenders[name]), names)
             found = dict(zip(names, runs, strict=True))
         results = {name: found[name] for name in contenders}
-        for name, r in results.items():
-            self.results[f"{job} {name}"] = r
-            print(
-                f"  {name}: peak {r.peak:,.0f} MiB, net {r.net:,.0f} MiB, wall {r.wall:.2f} s,",
-                f"CPU {r.cpu:.2f} s",
-                r.extra or "",
-                flush=True,
-            )
+        for name, result in results.items():
+            self.results[f"{job} {name}"] = result
+            print(f"  {name}: {result}", flush=True)
         return results
 
     def judge(
@@ -89,10 +92,11 @@ class Session:
         ):
             command = [sys.executable, "-m", "benchmarks.child", job, folder, json.dumps(settings)]
             process = psutil.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log)
-            trace = _watch(process)
+            trace = _watch(process, self.deadline)
             if process.returncode:
                 log.seek(0)
-                raise RuntimeError(f"{job} {settings} failed:\n{log.read().decode()[-4000:]}")
+                how = "ran out of time" if time.monotonic() > self.deadline else "failed"
+                raise RuntimeError(f"{job} {settings} {how}:\n{log.read().decode()[-4000:]}")
             report = json.loads((Path(folder) / "result.json").read_text())
         trace = [(when - trace[0][0], rss) for when, rss in trace if when <= report["ended"]]
         peak = max(report["peak"], *(rss for _, rss in trace))
@@ -101,7 +105,7 @@ class Session:
         )
 
 
-def _watch(process: psutil.Popen) -> list[tuple[float, float]]:
+def _watch(process: psutil.Popen, deadline: float) -> list[tuple[float, float]]:
     trace = []
     while process.poll() is None:
         try:
@@ -109,5 +113,9 @@ def _watch(process: psutil.Popen) -> list[tuple[float, float]]:
             trace.append((time.time(), sum(p.memory_info().rss for p in family) / MiB))
         except psutil.NoSuchProcess:
             continue
+        if time.monotonic() > deadline:
+            for member in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
         time.sleep(0.2)
     return trace

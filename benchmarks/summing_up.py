@@ -11,29 +11,35 @@ from typing import Any
 
 from .harness import Session
 
+VERDICTS = {True: "met", False: "MISSED", None: ""}
+
 
 def figures(sessions: Sequence[Session]) -> list[dict[str, Any]]:
     """A ratio is taken within each pass, and its median is what meets the target or not."""
     rows = []
     for same in zip(*(session.rows for session in sessions), strict=True):
-        values, most, least = (
-            [float(r["value"]) for r in same],
-            same[0]["at_most"],
-            same[0]["at_least"],
-        )
+        values = [float(r["value"]) for r in same]
         value = statistics.median(values)
-        bounds = [f"{sign} {x:g}" for sign, x in ((">=", least), ("<=", most)) if x is not None]
-        met = (most is None or value <= most) and (least is None or value >= least)
+        target, met = against_target(value, same[0]["at_most"], same[0]["at_least"])
         rows.append(
             {
                 "what": same[0]["what"],
                 "value": value,
                 "values": values,
-                "target": ", ".join(bounds),
-                "met": bool(met) if bounds and not sessions[0].quick else None,
+                "target": target,
+                "met": None if sessions[0].quick else met,
             }
         )
     return rows
+
+
+def against_target(
+    value: float, most: float | None, least: float | None
+) -> tuple[str, bool | None]:
+    """The target in words, and whether the value meets it, if there is one."""
+    bounds = [f"{sign} {x:g}" for sign, x in ((">=", least), ("<=", most)) if x is not None]
+    met = (most is None or value <= most) and (least is None or value >= least)
+    return ", ".join(bounds), bool(met) if bounds else None
 
 
 def measurements(sessions: Sequence[Session]) -> dict[str, dict[str, list[Any]]]:
