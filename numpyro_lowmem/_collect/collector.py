@@ -253,7 +253,6 @@ class SampleCollector:
                 )
             if isinstance(self._table, DiskTable):
                 table.temporary = self._table.temporary
-            add_cleanup(self._cleanup)  # after the claim's, and so called before it
         self._target, self._table, self._draw = sink.target, sink.table, draw
         self._flushed_at = time.monotonic()
         # A collector that is dropped, or alive at exit, still commits and lets go.
@@ -271,6 +270,9 @@ class SampleCollector:
                 yield
             finally:
                 self._is_writing = False
+                # After the claim's, and so called before it. A notebook resets handlers each cell.
+                if self._sink is not None and self._sink.writer is not None:
+                    add_cleanup(self._cleanup)
 
     def _release_store(self) -> None:
         """Commit and let the store go, as a signal is about to raise."""

@@ -20,7 +20,8 @@ Cleanup = Callable[[BaseException], None]
 """Given what a signal is about to raise. It may be called at any point of the main thread."""
 
 _deferrals: list["DeferredSignals"] = []
-_cleanups: dict[Cleanup, None] = {}
+_cleanups: dict[Cleanup, bool] = {}
+"""For each, whether it keeps our handler in place: not once the user has set another."""
 
 
 class DeferredSignals:
@@ -68,8 +69,7 @@ def add_cleanup(cleanup: Cleanup) -> None:
     """Call `cleanup`, once, if a signal raises an exception. The latest one added comes first."""
     if _is_main_thread():
         _cleanups.pop(cleanup, None)
-        _cleanups[cleanup] = None
-        _update_handlers()
+        _update_handlers(adding=cleanup)
 
 
 def remove_cleanup(cleanup: Cleanup) -> None:
@@ -112,8 +112,15 @@ def _clean_up(error: BaseException) -> None:
         _update_handlers()
 
 
-def _update_handlers(entering: DeferredSignals | None = None) -> None:
+def _update_handlers(
+    entering: DeferredSignals | None = None, adding: Cleanup | None = None
+) -> None:
     """Have our handler in place for just as long as it is needed."""
+    if not isinstance(signal.getsignal(signal.SIGINT), _Handler):
+        for cleanup in list(_cleanups):
+            _cleanups[cleanup] = False
+    if adding is not None:
+        _cleanups[adding] = True
     deferrals = [*_deferrals, entering] if entering else _deferrals
     for number in (signal.SIGINT, signal.SIGTERM):
         current = signal.getsignal(number)
@@ -122,7 +129,7 @@ def _update_handlers(entering: DeferredSignals | None = None) -> None:
             continue
         # Only a handler in Python raises. Ours in place of none would wait for XLA to return.
         is_needed = any(each.defers_exit for each in deferrals) or (
-            callable(own) and bool(deferrals or _cleanups)
+            callable(own) and any([*deferrals, *_cleanups.values()])
         )
         if is_needed != isinstance(current, _Handler):
             signal.signal(number, _Handler(own) if is_needed else own)

@@ -217,6 +217,17 @@ def test_a_collector_counts_what_the_one_that_it_replaces_commits(store):
         assert collector.num_draws == (3,)
 
 
+def test_a_collector_from_an_earlier_cell_is_released_once_it_is_used(store):
+    with SampleCollector(12, store=store) as collector:
+        collector.append({"x": ROWS[:3]})
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # as a notebook does
+        walk(store=store.with_name("other.zarr"))
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        collector.append({"x": ROWS[3:6]})
+        press()
+        assert open_run(store).num_draws == (6,) and not (store / CLAIM_KEY).exists()
+
+
 def test_a_handler_that_returns_leaves_the_store_claimed(store):
     seen = []
     signal.signal(signal.SIGINT, handler := lambda *_: seen.append(1))
