@@ -59,6 +59,18 @@ def jax_has_started() -> bool:
     return bool(private("jax._src.xla_bridge", "backends_are_initialized")())
 
 
+@contextlib.contextmanager
+def wrapping_conversion(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Wrap the function by which JAX makes an operand of a NumPy array, in all threads."""
+    dtypes: Any = importlib.import_module("jax._src.dtypes")
+    usual = private("jax._src.dtypes", "canonicalize_value")
+    try:
+        dtypes.canonicalize_value = wrap(usual)
+        yield
+    finally:
+        dtypes.canonicalize_value = usual
+
+
 def forget_pmap_of(function: Callable[..., Any]) -> None:
     """Free what `pmap` made of a function. Its cache would keep both alive for ever."""
     cache = getattr(importlib.import_module("jax._src.pmap"), "_cached_shard_map", None)
@@ -170,10 +182,26 @@ def model_potential(kernel: Any, args: Any, kwargs: Any) -> Callable[[Any], Any]
     """The potential whose value and gradient are in the state of an initialised kernel."""
     if isinstance(kernel, StockKernel):
         return kernel.get_potential_fn(args, kwargs)
-    if not isinstance(kernel, HMC | BarkerMH):
-        return None
-    make = getattr(kernel, "_potential_fn_gen", None)
-    return attribute(kernel, "_potential_fn") if make is None else make(*args, **kwargs)
+    return kernel_potential(kernel, args, kwargs) if isinstance(kernel, HMC | BarkerMH) else None
+
+
+def kernel_potential(kernel: Any, args: Any, kwargs: Any) -> Callable[[Any], Any] | None:
+    """The potential of an initialised kernel, if it keeps one where stock's kernels do."""
+    if isinstance(kernel, StockKernel):
+        return kernel.get_potential_fn(args, kwargs)
+    if (make := getattr(kernel, "_potential_fn_gen", None)) is not None:
+        return make(*args, **kwargs)
+    return getattr(kernel, "_potential_fn", None) or getattr(kernel, "potential_fn", None)
+
+
+def gibbs_keywords(sites: dict[str, Any], proxy_state: Any) -> dict[str, Any]:
+    """The keywords by which a Gibbs kernel tells its inner kernel's model of the other sites."""
+    return {"_gibbs_sites": sites} | ({} if proxy_state is None else {"_gibbs_state": proxy_state})
+
+
+def target_acceptance(kernel: Any) -> float:
+    """The acceptance rate that a kernel's warmup aims at, or 0 if it has none."""
+    return float(getattr(kernel, "_target_accept_prob", 0.0))
 
 
 def scan_index(site: dict[str, Any]) -> Any:

@@ -31,6 +31,7 @@ from .._store.disk import DiskTable
 from .._store.errors import StoreError
 from .._store.manifest import Manifest
 from .._store.target import Target, field_differences, mismatch
+from .._tracing.conversions import converting_afresh
 from .._tracing.digests import differences, hashing_files_once
 from .._tracing.eager import passing_loops
 from .._tracing.validating import validating_matrices_once
@@ -75,6 +76,7 @@ class Job:
         with contextlib.ExitStack() as stack:
             self.device = stack.enter_context(self._in_force)
             stack.enter_context(passing_loops())
+            stack.enter_context(converting_afresh())
             stack.enter_context(validating_matrices_once())
             self._chunk_sizes = stack.enter_context(
                 keeping(lambda: self._stored_info.get("chunk_sizes", {}))

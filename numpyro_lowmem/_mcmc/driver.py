@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import threading
 from collections.abc import Callable
 from typing import Protocol
 
@@ -16,16 +15,17 @@ from .._results.model_call import ModelCall
 from .._results.model_digest import model_digest
 from .._results.posterior import Posterior, RunFacts
 from .._runtime.messages import say
-from .._runtime.types import KernelState
+from .._runtime.types import Json, KernelState
 from .._store.disk import DiskTable
 from .._store.donatable import DonatableDraws
 from .._store.reading import Draws
 from .bars import ChainBars
 from .callbacks import Progress, UntilConverged
-from .energy import EnergyWatch
+from .float64 import users_settings
 from .forecast import refuse_if_hopeless
 from .kernels import kernel_names
 from .lane import Lane
+from .noise import NoiseWatch, RoundingError
 from .program import Program
 from .recompute import recomputed_sites
 from .remote import RemoteTurns
@@ -56,13 +56,25 @@ class Driver:
         self._lanes: list[Lane] = []
         self._bars: ChainBars | None = None
         self._has_converged = False
-        self._energy, self._thread = EnergyWatch(program.state), threading.current_thread()
+        self._spoilt: RoundingError | None = None
+        recomputed = recomputed_sites(program)
+        self._output = program.output(job, by_workers=job.workers is not None)
+        with users_settings(request.in_float64):
+            self._describe(recomputed)
+        if job.stored is None and job.workers is None:
+            refuse_if_hopeless(program, self._output)
+        with users_settings(request.in_float64):  # the model's fingerprint is as in any other run
+            self._open()
+        self._rows = program.rows(self._output, job.sink.block_size)
+
+    def _describe(self, recomputed: dict[str, Json]) -> None:
+        program, request = self._program, self._request
         self._facts = RunFacts.of(
             sample_field=program.fields.sample_field,
             position=program.fields.position(program.state),
             actions=program.selection.actions,
             removed=program.fields.removed,
-            recomputed=recomputed_sites(program),
+            recomputed=recomputed,
             unasked=program.fields.unasked,
             max_tree_depth=_upstream.max_tree_depth(request.kernel, request.is_warmup),
             kernels=kernel_names(request.kernel),
@@ -77,16 +89,15 @@ class Driver:
         )
         if isinstance(request.callback, UntilConverged):
             request.callback.watched(Posterior.empty(program.selection.schema, self._facts))
-        self._output = program.output(job, by_workers=job.workers is not None)
-        if job.stored is None and job.workers is None:
-            refuse_if_hopeless(program, self._output)
+
+    def _open(self) -> None:
+        program, job = self._program, self._job
         sink = job.open(self._output, lambda: subject_of(program, job, self._facts))
         if job.stored is not None and isinstance(sink.table, DiskTable):
             was = RunFacts.stored(sink.table)
             self._facts = dataclasses.replace(
                 self._facts, numpyro_version=was.numpyro_version, converged_at=was.converged_at
             )
-        self._rows = program.rows(self._output, sink.block_size)
 
     @property
     def is_complete(self) -> bool:
@@ -105,11 +116,11 @@ class Driver:
         remember_model(self._request.model, self._facts.absent_latents)
         try:
             if (stepper := self._stepper()) is not None:
-                self._job.run(lambda: self._sample(stepper), self._progress, share)
+                self._job.run(lambda: self._sample_unless_spoilt(stepper), self._progress, share)
         finally:
             share()
-        if self.is_complete or self._least_step() > self._schedule.warmup_steps:
-            self._energy.see_last(self._lanes)
+        if self._spoilt is not None:
+            raise self._spoilt
         if not self.is_complete:
             outcome = "converged" if self._has_converged else "stopped by the callback"
             say(f"{outcome}, with {self._draws_so_far()}.")
@@ -143,7 +154,23 @@ class Driver:
         job.watch.workers, why_singly = program.threads(self._output, advance.temporary_bytes)
         if why_singly and not self._request.was_told_singly:
             say(f"the chains run one at a time, because {why_singly}.")
-        return Turns(lanes=self._lanes, program=program, advance=advance, job=job, show=self._show)
+        check = NoiseWatch(program).see
+        return Turns(
+            lanes=self._lanes,
+            program=program,
+            advance=advance,
+            job=job,
+            check=check,
+            show=self._show,
+        )
+
+    def _sample_unless_spoilt(self, stepper: Stepper) -> bool:
+        """The job ends in good order first, so that a signal which came meanwhile takes effect."""
+        try:
+            return self._sample(stepper)
+        except RoundingError as error:
+            self._spoilt = error
+            return True
 
     def _sample(self, stepper: Stepper) -> bool:
         """Sample until the end, the callback or a signal. True unless a signal cut it short."""
@@ -190,7 +217,7 @@ class Driver:
             divergences=tuple(n for lane in self._lanes for n in lane.divergences.tolist()),
             _posterior=self._posterior(),
         )
-        with self._job.watch.measuring("callback"):
+        with self._job.watch.measuring("callback"), users_settings(self._request.in_float64):
             is_stopped = bool(self._request.callback(progress))
         self._has_converged = is_stopped and progress._has_converged
         return is_stopped
@@ -215,19 +242,15 @@ class Driver:
     def _show(self) -> None:
         if self._bars is not None:
             self._bars.update()
-        if threading.current_thread() is self._thread:  # only there can it name the user's line
-            self._energy.see(self._lanes)
 
     def _posterior(self) -> Posterior:
         job = self._job
         kind = DonatableDraws if self._request.is_donatable else Draws
-        return Posterior(
-            kind(job.sink.table, job.budget),
-            self._facts,
-            self._call,
-            job.target.table,
-            store=job.target.root,
-        )
+        with users_settings(self._request.in_float64):
+            draws = kind(job.sink.table, job.budget)
+            return Posterior(
+                draws, self._facts, self._call, job.target.table, store=job.target.root
+            )
 
     def _draws_so_far(self) -> str:
         least, most = min(self._job.sink.counts), max(self._job.sink.counts)

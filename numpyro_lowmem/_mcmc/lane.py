@@ -1,16 +1,29 @@
 """A lane: chains that advance, and are committed, together."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
-from .._runtime.devices import to_host
 from .._runtime.pacing import Pace
 from .._runtime.types import Json, KernelState
 from .._store.protocol import Commit
 from .advance import Tally
-from .kernels import statistic
 from .program import Program
+
+NOISE_CHECK = "noise_check"
+"""In a commit's notes. Releases up to 0.2.0 made no such checks."""
+
+
+class NoiseCheck(NamedTuple):
+    """A lane's next check for rounding noise."""
+
+    step: int | None = 0
+    """`None` once it has passed the last."""
+    gradients: int | None = None
+    """It comes sooner if a chain has taken so many in all."""
+    energy: float | None = None
+    """Its potential energy at the check before."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -26,8 +39,7 @@ class Lane:
     step_size: np.ndarray
     committed_step: int
     pace: Pace = dataclasses.field(default_factory=Pace)
-    energy: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0))
-    """Each chain's potential energy. It is empty before a step, and if the kernel has none."""
+    check: NoiseCheck = dataclasses.field(default_factory=NoiseCheck)
 
     @classmethod
     def fresh(cls, number: int, state: KernelState | None, width: int) -> "Lane":
@@ -40,8 +52,19 @@ class Lane:
         state, notes = program.restore(commit), commit.notes
         divergences, gradients = np.array(notes["divergences"]), np.array(notes["gradients"])
         step_size = np.full(len(divergences), np.nan)
-        step, energy = notes["step"], _energy(state)
-        return cls(number, state, step, divergences, gradients, step_size, step, energy=energy)
+        step, check = notes["step"], NoiseCheck(**notes.get(NOISE_CHECK, {}))
+        return cls(number, state, step, divergences, gradients, step_size, step, check=check)
+
+    @property
+    def is_check_due(self) -> bool:
+        is_reached = self.check.step is not None and self.step >= self.check.step
+        return is_reached or self.gradients_before_check(1) < 1
+
+    def gradients_before_check(self, most: int) -> int:
+        """The gradients, up to `most`, that a chain may take before the next check is due."""
+        if self.check.gradients is None:
+            return most
+        return min(most, self.check.gradients - int(self.gradients.max()))
 
     def take_in(self, notes: Json) -> None:
         """Follow a commit that a worker has made."""
@@ -49,12 +72,10 @@ class Lane:
             self.step = self.committed_step = notes["step"]
             self.divergences = np.array(notes["divergences"])
             self.step_size = np.array(notes.get("step_size", [None]), float)
-            self.energy = np.array(notes.get("energy", []), float)
 
     def record(self, state: KernelState, tally: Tally, seconds: float) -> None:
         """Take in the result of one compiled call."""
         self.pace.learn(tally.step - self.step, seconds, int(tally.gradients.max()))
-        self.energy = _energy(state)
         self.state, self.step, self.step_size = state, tally.step, tally.step_size
         self.divergences = self.divergences + tally.divergences
         self.gradients = self.gradients + tally.gradients
@@ -67,13 +88,8 @@ class Lane:
             "divergences": self.divergences.tolist(),
             "gradients": self.gradients.tolist(),
             "step_size": _as_json(self.step_size),
-            "energy": _as_json(self.energy),
+            NOISE_CHECK: self.check._asdict(),
         }
-
-
-def _energy(state: KernelState) -> np.ndarray:
-    energy = statistic(state, "potential_energy")
-    return np.empty(0) if energy is None else to_host(energy).astype(float).reshape(-1)
 
 
 def _as_json(values: np.ndarray) -> list[float | None]:

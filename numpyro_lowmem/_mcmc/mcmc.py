@@ -20,10 +20,12 @@ from .._results.posterior import Posterior
 from .._results.run import Run
 from .._results.saving import save_observed
 from .._runtime.budget import usable_cores
-from .._runtime.devices import move_to, require_one_host
+from .._runtime.devices import move_to, require_one_host, uses_x64
 from .._runtime.forecast import Forecast
 from .._runtime.hardware import is_accelerator, resolve_device
+from .._runtime.messages import say
 from .._runtime.options import Options, current_options, layered
+from .._runtime.precision import full_products
 from .._runtime.progress import bars_allowed
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
 from .._runtime.timing import Timing
@@ -36,6 +38,7 @@ from .._store.target import IfExists, Target
 from .._tracing import lifting
 from .._tracing.arguments import require_model_arguments
 from .._tracing.compiling import ProgramCache
+from . import float64, warm_state
 from .advance import Advance
 from .callbacks import Callback, until_converged
 from .chains import Chains
@@ -43,11 +46,34 @@ from .driver import Driver
 from .fields import STATISTICS
 from .forecast import forecast, refuse_before_init
 from .kernels import Kernel
+from .noise import NeedsFloat64, RoundingError
 from .program import Program
 from .request import Request, chain_keys, chain_params, keyed_state
 from .schedule import Schedule
 from .segments import Segments
+from .starting import first_state
 from .tasks import ChainWork
+
+
+@dataclasses.dataclass(frozen=True)
+class _Attempt:
+    """A call of `run` or `warmup`, with what earlier attempts at it have shown that it needs."""
+
+    kind: str
+    target: Target
+    rng_key: PRNGKey
+    call: Arguments
+    extra_fields: Sequence[str]
+    init_params: PyTree
+    in_float64: bool = False
+    warms_up_again: bool = False
+
+    @property
+    def table(self) -> Target:
+        """The attempt in float64 replaces that in float32, and nothing else in the store."""
+        if self.in_float64 and self.target.root is not None:
+            return dataclasses.replace(self.target, joins=True, if_exists="overwrite")
+        return self.target
 
 
 @stable
@@ -220,7 +246,10 @@ class LowMemMCMC(_upstream.StockMCMC):
         init_params: PyTree = None,
         **kwargs: Any,
     ) -> None:
-        """Sample, a block at a time. Whatever is refused is refused before the first step.
+        """Sample, a block at a time.
+
+        Where warmup shows that float32 would spoil the chains, the run starts again in float64. A
+        `post_warmup_state` of another model or other data is warmed up again.
 
         :param rng_key: a key from `jax.random.key`.
         :param args: the model's arguments.
@@ -231,6 +260,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         :raises ValueError: if a name in `collect_fields` or `extra_fields` is unknown, or the
             budget is too small for one draw.
         :raises MemoryError: if one step cannot fit. It names the cause and the remedy.
+        :raises FloatingPointError: if rounding would spoil the chains, and float64 cannot help.
         :raises FileExistsError: if the store is there already and `if_exists` is `"error"`, or the
             path holds something else.
         :raises ResumeError: if the store to resume holds a different call.
@@ -241,41 +271,33 @@ class LowMemMCMC(_upstream.StockMCMC):
             self._refuse_tracing()
             self._publish(None, None)
             self._is_complete = True
-            super().run(
-                rng_key, *args, extra_fields=extra_fields, init_params=init_params, **kwargs
-            )
+            with full_products():
+                super().run(
+                    rng_key, *args, extra_fields=extra_fields, init_params=init_params, **kwargs
+                )
             return
         kind, target = _upstream.take_request(self), Target()
         if kind != "compile":
             target = self._segments.target(self._target, is_warmup=kind != "run")
             target = assigned(target, self._options, "mcmc")
         call = Arguments(args, kwargs)
-        with self._job(target, call) as job:
-            request = self._request(kind, job, job.stored, rng_key, call, extra_fields, init_params)
-            if self._executor is not None and kind != "compile":
-                # It is pickled before `init` has left its closures in the kernel.
-                work = ChainWork(dataclasses.replace(request, callback=None))
-                parts = {"the model's arguments": call, "the model": self.sampler}
-                job.hire(self._executor, work, parts, request.model)
-            refuse_before_init(request, job)
-            program = Program(request, device=job.device, cache=self._programs)
-            driver = Driver(program=program, job=job)
-            _upstream.publish_call(self, args, kwargs)
-            earlier = self._segments
-            if kind != "compile":
-                self._segments = earlier.after(target)
-            self._publish(None, self.last_state)  # frees the earlier draws before more are made
+        attempt = _Attempt(kind, target, rng_key, call, extra_fields, init_params)
+        while True:
             try:
-                driver.run(self._publish)
-            except BaseException:
-                if target.if_exists == "resume":  # the same call again takes it up
-                    self._segments = earlier
-                raise
-            finally:
-                self.timing = job.watch.read()
-            self._is_complete = driver.is_complete
-            if self._keeps_observed and kind == "run":
-                save_observed(self._results("run"), target)
+                with self._job(attempt.table, call) as job:
+                    in_float64 = self._is_in_float64(attempt, job.stored)
+                    with float64.sampling_settings(in_float64):
+                        request = self._request(attempt, job, job.stored, in_float64)
+                        return self._sample(attempt, job, request)
+            except warm_state.OtherPosterior:
+                say("post_warmup_state is of another model or other data, so it warms up again.")
+                attempt = dataclasses.replace(attempt, warms_up_again=True)
+            except NeedsFloat64 as noise:
+                say(
+                    f"float32 rounds the log density by about {noise.args[0]:.2g}, which would "
+                    "spoil the chains, so this run starts again in float64. Its draws stay float32."
+                )
+                attempt = dataclasses.replace(attempt, in_float64=True)
 
     def forecast(
         self,
@@ -298,8 +320,10 @@ class LowMemMCMC(_upstream.StockMCMC):
         call, key = Arguments(args, kwargs), jax.random.key(0)
         require_model_arguments(getattr(self.sampler, "model", None), call)
         target = self._segments.target(self._target, is_warmup=False)
-        with self._job(target, call) as job:
-            request = self._request("run", job, None, key, call, extra_fields, init_params)
+        attempt = _Attempt("run", target, key, call, extra_fields, init_params)
+        in_float64 = self._is_in_float64(attempt, None)
+        with self._job(target, call) as job, float64.sampling_settings(in_float64):
+            request = self._request(attempt, job, None, in_float64)
             return forecast(request, job, by_workers=self._executor is not None)
 
     def get_samples(self, group_by_chain: bool = False, lazy: bool | None = None) -> Any:
@@ -443,40 +467,83 @@ class LowMemMCMC(_upstream.StockMCMC):
         data = None if may_spread and self.num_chains > 1 else call
         return Job(self._options, target=target, memory_budget=self._memory_budget, data=data)
 
+    def _sample(self, attempt: _Attempt, job: Job, request: Request) -> None:
+        kind, call, first = attempt.kind, attempt.call, None
+        if self._executor is not None and kind != "compile":
+            # It is pickled before `init` has left its closures in the kernel.
+            work = ChainWork(dataclasses.replace(request, callback=None))
+            parts = {"the model's arguments": call, "the model": self.sampler}
+            with float64.users_settings(request.in_float64):
+                job.hire(self._executor, work, parts, request.model)
+        refuse_before_init(request, job)
+        if request.warm_state is not None and kind != "compile":
+            first = first_state(request, 0)  # it readies the kernel
+            warm_state.require_own_state(request)
+        program = Program(request, device=job.device, cache=self._programs, first=first)
+        driver = Driver(program=program, job=job)
+        _upstream.publish_call(self, *call)
+        earlier = self._segments
+        if kind != "compile":
+            self._segments = earlier.after(attempt.target)
+        self._publish(None, self.last_state)  # frees the earlier draws before more are made
+        try:
+            driver.run(self._publish)
+        except BaseException as error:
+            if isinstance(error, RoundingError):
+                self._publish(None, None)
+            if attempt.target.if_exists == "resume" or isinstance(error, NeedsFloat64):
+                self._segments = earlier  # the same call again takes it up
+            raise
+        finally:
+            self.timing = job.watch.read()
+        self._is_complete = driver.is_complete
+        if self.last_state is not None and kind != "compile":
+            warm_state.remember_origin(request, self.last_state)
+        if self._keeps_observed and kind == "run":
+            with float64.users_settings(request.in_float64):
+                save_observed(self._results("run"), attempt.target)
+
+    def _is_in_float64(self, attempt: _Attempt, stored: Manifest | None) -> bool:
+        """A run keeps the choice of the stored one that it resumes, or of its warm state."""
+        if uses_x64():
+            return False
+        is_stored = stored is not None and bool(stored.info.get(float64.KEY))
+        is_warm = not attempt.warms_up_again and self._has_float64_state()
+        return attempt.in_float64 or is_stored or is_warm
+
+    def _has_float64_state(self) -> bool:
+        position = getattr(self.post_warmup_state, self.sampler.sample_field, None)
+        return float64.has_dtype(position, "float64")
+
     def _request(
-        self,
-        kind: str,
-        job: Job,
-        stored: Manifest | None,
-        rng_key: PRNGKey,
-        call: Arguments,
-        extra_fields: Sequence[str],
-        init_params: PyTree,
+        self, attempt: _Attempt, job: Job, stored: Manifest | None, in_float64: bool
     ) -> Request:
+        kind = attempt.kind
         method, on_workers = self.chain_method, self._executor is not None and kind != "compile"
         if self._wants_parallel and method == "sequential" and not on_workers:
             method = "parallel"
-        given = rng_key, init_params, self.post_warmup_state, call
-        rng_key, init_params, warm_state, call = move_to(given, job.device)
+        given = attempt.rng_key, attempt.init_params, self.post_warmup_state, attempt.call
+        rng_key, init_params, state, call = move_to(given, job.device)
         width = None if stored is None else stored.layout.lane_width
         keys = chain_keys(rng_key, self.num_chains)
-        return Request(
+        request = Request(
             kernel=self.sampler,
             postprocess_fn=self.postprocess_fn,
             call=call,
             rng_key=keys,
             init_params=chain_params(init_params, self.num_chains),
-            warm_state=keyed_state(self.sampler, warm_state, keys),
+            warm_state=keyed_state(self.sampler, state, keys),
             chains=Chains.of(self.sampler, self.num_chains, method, width, job.device),
             method=method,
-            schedule=self._schedule(kind, is_warm=warm_state is not None),
+            schedule=self._schedule(kind, is_warm=state is not None),
             num_warmup=self.num_warmup,
             jit_model_args=_upstream.jits_model_args(self)
             and not streams_rows(getattr(self.sampler, "model", None), call),
             # Lifting can change the rounding, so a run goes on as it began.
             lifted_bytes=stored.info.get("lifted_bytes") if stored else lifting.LIFTED_BYTES,
+            in_float64=in_float64,
             rules=self._rules,
-            extra_fields=extra_fields,
+            extra_fields=attempt.extra_fields,
             statistics=_statistics(job.target, stored),
             is_warmup=job.target.table == "warmup",
             block_size=self._block_size,
@@ -487,6 +554,11 @@ class LowMemMCMC(_upstream.StockMCMC):
             is_installed=bool(current_options().is_installed),
             was_told_singly=self._was_told_singly,
         )
+        # A step size that was tuned in float32's noise is of no use in float64.
+        is_mistuned = in_float64 and state is not None and not self._has_float64_state()
+        if attempt.warms_up_again or is_mistuned:
+            return warm_state.warming_up_again(request)
+        return request
 
     def _schedule(self, request: str, is_warm: bool) -> Schedule:
         warmup = 0 if is_warm or request == "compile" else self.num_warmup

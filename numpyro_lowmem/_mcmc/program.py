@@ -28,7 +28,7 @@ from .._tracing.concurrency import why_not_in_threads
 from .._tracing.dry_run import PlaceholderArray, made_bytes
 from .._tracing.identity import ByValue, program_key
 from .._tracing.traced import Traced
-from . import supports
+from . import float64, supports
 from .advance import Advance, OfState
 from .fields import Fields
 from .kernels import constrains_as_stock
@@ -116,7 +116,11 @@ class Program:
 
         def draw(state: KernelState, arguments: list[jax.Array]) -> PyTree:
             postprocess = _postprocess(request, join(arguments), misconstrained)
-            return fields.draw(state, postprocess, batch)
+            drawn = fields.draw(state, postprocess, batch)
+            if not request.in_float64:
+                return drawn
+            # In float32 the energies would show nothing of the chain.
+            return {k: x if k.endswith("energy") else float64.narrowed(x) for k, x in drawn.items()}
 
         return draw
 

@@ -12,6 +12,7 @@ from .._runtime.messages import listing, warn
 from .._runtime.types import Arguments, Model, PRNGKey
 from .._tracing.models import deterministic_values
 from .._tracing.traced import Traced
+from .float64 import narrowed
 from .program import Program
 
 
@@ -58,6 +59,7 @@ def recomputed_sites(program: Program) -> dict[str, dict[str, Any]]:
                 "and the data alone. Keep or drop it."
             )
     arrays = {name: jax.numpy.asarray(draw[name]) for name in names}
+    arrays = narrowed(arrays) if request.in_float64 else arrays
     return {name: {"shape": list(a.shape), "dtype": a.dtype.name} for name, a in arrays.items()}
 
 

@@ -33,6 +33,8 @@ class Request:
     jit_model_args: bool
     lifted_bytes: int | None
     """Constants of this size or more are passed in."""
+    in_float64: bool
+    """Whether the chains are computed in float64, though the process and the draws are not."""
     rules: tuple[Rule, ...]
     extra_fields: Sequence[str]
     statistics: Sequence[str]

@@ -13,6 +13,7 @@ from .._kernels.nuts import LowRankNUTS
 from .._runtime.types import KernelState, PRNGKey, PyTree
 from .._tracing import lifting
 from .._tracing.eager import InStep
+from . import float64
 from .kernels import Kernel, forget_earlier_init, twin
 from .request import Request
 
@@ -59,8 +60,20 @@ def first_state(request: Request, lane: int, init: Init | None = None) -> FirstS
 
 
 def _initialise(request: Request, lane: int, init: Init) -> FirstState:
+    key, given = request.chains.of_lane((request.rng_key, request.init_params), lane)
+    first = _from_seeds(request, lane, init, (key, given))
+    if not (request.in_float64 and float64.has_dtype(first.state, "float32")):
+        return first
+    position = getattr(first.state, request.kernel.sample_field)
+    if float64.has_dtype(position, "float32"):  # as `init_to_value` may give, so its energy is too
+        first = _from_seeds(request, lane, init_of(request), (key, float64.widened(position)))
+    return first._replace(state=float64.widened(first.state))
+
+
+def _from_seeds(
+    request: Request, lane: int, init: Init, seeds: tuple[PRNGKey, PyTree]
+) -> FirstState:
     chains, kernel = request.chains, request.kernel
-    seeds = chains.of_lane((request.rng_key, request.init_params), lane)
     if lane == 0:
         forget_earlier_init(kernel)
     if chains.transform is None:

@@ -23,10 +23,14 @@ from .._results.posterior import RunFacts
 from .._runtime.devices import uses_x64
 from .._runtime.types import Device, Json, KernelState, ModelTrace, Position, PyTree
 from .._store.disk import DiskTable
+from .._store.errors import ResumeError
 from .._tracing.digests import array_digest, constructor_settings, describe, tree_digest
 from .._tracing.models import plate_dims
 from .._tracing.traced import Traced
+from . import float64
 from .kernels import Kernel, inner_kernels, is_stocks, twin
+from .lane import NOISE_CHECK
+from .noise import NoiseWatch
 from .program import Program
 from .schedule import Schedule
 from .warming import without_buffers
@@ -37,7 +41,10 @@ _TOLERANCES = {"value": 1e-4, "gradient": 1e-2}
 
 def subject_of(program: Program, job: Job, facts: RunFacts | None = None) -> Subject:
     """Without `facts` it is only for comparing, as on a worker."""
-    request, position = program.request, program.position(program.state)
+    request = program.request
+    with float64.chain_dtypes(request.in_float64):
+        position = program.position(program.state)
+        position = float64.narrowed(position) if request.in_float64 else position
     functions, trace = _functions(program, position)
     settings = {**_settings(program), "jit_model_args": str(request.jit_model_args)}
     if request.model is None and program.arguments:  # no trace of a model shows their values
@@ -72,7 +79,9 @@ def _step(program: Program) -> UserStep:
         def step(state: KernelState, arguments: list[jax.Array]) -> KernelState:
             return kernel.sample(state, *program.join(arguments))
 
-        return Traced.of(step, program.request.chains.of_chain(program.state), program.arguments)
+        with float64.chain_dtypes(program.request.in_float64):
+            one = program.request.chains.of_chain(program.state)
+            return Traced.of(step, one, program.arguments)
 
     def trace_without_ours() -> Traced:
         copied = twin(kernel)
@@ -133,6 +142,7 @@ def _info(program: Program, facts: RunFacts, trace: ModelTrace) -> Json:
     return {
         "schedule": {name: n for name, n in vars(request.schedule).items() if name != "num_draws"},
         "lifted_bytes": request.lifted_bytes,
+        float64.KEY: request.in_float64,
         "facts": vars(dataclasses.replace(facts, dims=plate_dims(trace))),
     }
 
@@ -221,7 +231,27 @@ def _conflicts(
         ]
     if table.layout.lane_width != program.request.chains.width:
         return ['its chains advanced together, so it needs chain_method="parallel" and no executor']
-    return [] if is_proven else _checkpoint_differences(program, table)
+    with float64.sampling_settings(program.request.in_float64):
+        faults = [] if is_proven else _checkpoint_differences(program, table)
+        if not faults and _is_spoilt(program, table):
+            raise ResumeError(
+                f"Cannot resume {table.location}: {flaws.SPOILT} It is untouched, and open_run "
+                "reads it."
+            )
+    return faults
+
+
+def _is_spoilt(program: Program, table: DiskTable) -> bool:
+    """Whether a release that did not measure the rounding noise has stored draws that it spoilt."""
+    unchecked = [
+        lane
+        for lane, header in enumerate(table.headers)
+        if header.notes
+        and NOISE_CHECK not in header.notes
+        and header.notes["step"] > program.request.schedule.warmup_steps
+    ]
+    watch = NoiseWatch(program)
+    return any(watch.spoils(program.restore(table.last_commit(lane))) for lane in unchecked)
 
 
 def _checkpoint_differences(program: Program, table: DiskTable) -> list[str]:

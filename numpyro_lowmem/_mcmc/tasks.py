@@ -10,8 +10,11 @@ from .._job.fingerprint import Fingerprint
 from .._job.shift import Shift
 from .._store.protocol import Commit
 from .._tracing.compiling import ProgramCache
+from .._tracing.concurrency import deadlock_guard
+from .float64 import sampling_settings, users_settings
 from .forecast import refuse_before_init
 from .lane import Lane
+from .noise import NoiseWatch
 from .program import Program
 from .request import Request
 from .subject import subject_of
@@ -26,9 +29,15 @@ class ChainWork:
     is_checked: bool = False
 
     def prepare(self) -> "ChainWork":
-        refuse_before_init(self.request, None)
-        self.program = Program(self.request, device=None, cache=ProgramCache())
+        with sampling_settings(self.request.in_float64):
+            refuse_before_init(self.request, None)
+            self.program = Program(self.request, device=None, cache=ProgramCache())
+        self._noise = NoiseWatch(self.program)
         return self
+
+    def check_noise(self, lane: Lane) -> None:
+        with tracing_turn(), deadlock_guard(self.program.census):
+            self._noise.see(lane)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,8 +53,12 @@ class ChainTask:
     block_size: int
 
     def __call__(self, prepare: Callable[[], ChainWork]) -> Outcome:
-        shift = Shift(self.delegation, self.memory_budget)
-        return shift.serve(lambda shift: self._sample(prepare(), shift))
+        def sample(shift: Shift) -> None:
+            work = prepare()
+            with sampling_settings(work.request.in_float64):
+                self._sample(work, shift)
+
+        return Shift(self.delegation, self.memory_budget).serve(sample)
 
     def _sample(self, work: ChainWork, shift: Shift) -> None:
         program, writer = work.program, LaneWriter(shift.table(), shift.permit, self.lane)
@@ -54,7 +67,8 @@ class ChainTask:
         output = program.output(shift, most_draws=self.block_size)
         with tracing_turn():
             if not work.is_checked:
-                shift.require_same(self.fingerprint, subject_of(program, shift))
+                with users_settings(work.request.in_float64):
+                    shift.require_same(self.fingerprint, subject_of(program, shift))
                 work.is_checked = True
             if commit.notes:
                 lane = Lane.restored(self.lane, program, commit)
@@ -63,7 +77,9 @@ class ChainTask:
             advance = program.ready(output.placement.block_size, shift.watch)
         size = min(output.placement.block_size, self.block_size)
         shift.write_to(writer, size, output.checkpoint_bytes)
-        turns = Turns(lanes=[lane], program=program, advance=advance, job=shift)
+        turns = Turns(
+            lanes=[lane], program=program, advance=advance, job=shift, check=work.check_noise
+        )
         turns.reach(self.goal, self.seconds)
         turns.commit_all()
         shift.outcome.reached = Commit(notes=lane.notes(program.request.schedule.total_steps))

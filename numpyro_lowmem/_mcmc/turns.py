@@ -14,6 +14,7 @@ from .._runtime.budget import release_freed_memory
 from .._runtime.devices import uses_x64
 from .._runtime.forecast import tree_bytes
 from .._runtime.sizes import MiB
+from .._tracing.concurrency import deadlock_guard
 from .advance import Advance, Counters
 from .lane import Lane
 from .program import Program
@@ -35,9 +36,15 @@ class Turns:
         program: Program,
         advance: Advance,
         job: Job,
+        check: Callable[[Lane], None],
         show: Callable[[], object] = bool,
     ) -> None:
-        """`job.watch.workers` lanes run at once. `show` is called whenever one has moved."""
+        """`job.watch.workers` lanes run at once.
+
+        :param check: called, in this thread, with each lane that has reached its `NoiseCheck`.
+        :param show: called whenever a lane has moved.
+        """
+        self._check, self._one_at_a_time = check, deadlock_guard(program.census)
         self._lanes, self._advance, self._job, self._show = lanes, advance, job, show
         self._schedule, self._inputs = program.request.schedule, program.inputs
         self._warming, self._buffer_bytes = program.warming, tree_bytes(program.warming.buffers)
@@ -61,6 +68,9 @@ class Turns:
 
         def due(busy: Collection[Lane]) -> Lane | None:
             self._sink.report()
+            for lane in self._lanes:
+                if lane not in busy and lane.is_check_due and not self._halted:
+                    self._check(lane)
             if self._halted or time.monotonic() > deadline:
                 return None
             waiting = (lane for lane in self._lanes if lane.step < goal and lane not in busy)
@@ -99,7 +109,7 @@ class Turns:
         schedule = self._schedule
         first_draw = schedule.draws_at(lane.step)
         last_draw = self._layout.next_stop(first_draw, self._sink.block_size)
-        stop = min(goal, schedule.step_after(last_draw))
+        stop = min(goal, schedule.step_after(last_draw), lane.check.step or goal)
         if lane.step < schedule.warmup_steps:  # so that every chain is soon drawing
             stop = min(stop, schedule.warmup_steps)
         if lane.step < self._warming.steps:
@@ -109,9 +119,11 @@ class Turns:
         while True:
             assert lane.state is not None
             until = min(stop, lane.step + lane.pace.steps)
-            counters = Counters(lane.step, until, schedule.first_step, first_draw, lane.pace.work)
+            work = lane.gradients_before_check(lane.pace.work)
+            counters = Counters(lane.step, until, schedule.first_step, first_draw, work)
             began = time.monotonic()
-            state, block, tally = self._advance(lane.state, block, self._inputs, counters)
+            with self._one_at_a_time:
+                state, block, tally = self._advance(lane.state, block, self._inputs, counters)
             seconds = time.monotonic() - began
             self._watch.add("sampling", seconds / self._workers)
             steps = (tally.step - lane.step) * self._layout.lane_width
@@ -122,7 +134,7 @@ class Turns:
             self._show()
             # A block that is nearly full is finished, which saves rewriting its shards.
             late = time.monotonic() > deadline and stop - lane.step > lane.pace.steps
-            if lane.step == stop or late or self._halted:
+            if lane.step == stop or late or lane.is_check_due or self._halted:
                 break
         count = schedule.draws_at(lane.step) - first_draw
         # Writing copies warmup's buffers twice, so it takes the place of a call in memory.

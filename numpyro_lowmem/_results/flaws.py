@@ -11,6 +11,13 @@ from .._store.errors import ResumeError
 
 KEY = "misconstrained"
 """In a manifest's `info`."""
+SPOILT = (
+    "rounding in float32 has spoilt its chains, so its draws are wrong. Release 0.2.0 or earlier "
+    'stored them. Sample again, into another store or with if_exists="overwrite": such a run is '
+    "now done in float64."
+)
+# From here on float32 moves in steps of 1.
+_HOPELESS_ENERGY = 2**23
 
 
 def flaw(sites: Sequence[str], counts: Sequence[int]) -> Json:
@@ -60,3 +67,13 @@ def warn_of_flaws(table: DiskTable) -> None:
     """Say so if a table is marked as holding wrong draws."""
     if wrong := in_words(table.manifest.info.get(KEY)):
         warn(f"In {table.location}, {wrong}")
+    if _had_hopeless_energy(table):
+        warn(f"In {table.location}, {SPOILT}")
+
+
+def _had_hopeless_energy(table: DiskTable) -> bool:
+    """Only release 0.2.0 noted the chains' energies. Other noise shows only with the model."""
+    settings = table.manifest.info.get("fingerprint", {}).get("settings", {})
+    energies = (x for header in table.headers for x in header.notes.get("energy", ()))
+    is_float32 = settings.get("x64") == "False" and table.name == "draws" and any(table.counts)
+    return is_float32 and any(abs(x or 0) >= _HOPELESS_ENERGY for x in energies)

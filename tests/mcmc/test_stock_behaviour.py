@@ -123,13 +123,14 @@ def test_jit_model_args_compiles_once_and_keeps_no_old_data(compilations):
     assert earlier() is None
 
 
-def test_data_that_was_changed_in_place_is_other_data():
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+def test_data_that_was_changed_in_place_is_other_data(dtype):
     ours, stock = both()
-    y = Y.copy()
+    y = Y.astype(dtype)
     ours.run(KEY, X, y)
     y += 5
     ours.run(KEY, X, y)
-    stock.run(KEY, X, y)
+    stock.run(KEY, X, y.copy())
     assert_same_run(ours, stock)
 
 

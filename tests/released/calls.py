@@ -107,3 +107,9 @@ def map_draws(source, factor=2.0, **settings):
     """`source` is the store of a whole run of `line`. The budget makes blocks of a few draws."""
     run = lowmem.open_run(source, memory_budget=2000)
     return run.map(lambda draw: {"line": factor * draw["slope"] * X[:, 0]}, **settings)
+
+
+def coarse(x, y):
+    """Release 0.2.0 sampled it in float32, which moves in steps of 8 at such an energy."""
+    line(x, y)
+    numpyro.factor("many rows", -1e8)

@@ -108,3 +108,13 @@ def test_the_same_model_resumes_from_a_later_release(later_release):
     store = later_release.folder / "triangle.zarr"
     draws = calls.sample(calls.triangle, (), store=store, if_exists="resume").get_samples()
     assert len(draws["a"]) == 32 and (draws["a"] + draws["b"] <= 1 + 1e-6).all()
+
+
+def test_a_run_that_float32_spoilt_opens_says_so_and_does_not_resume(tmp_path):
+    store = Release("0.2.0", tmp_path).folder / "coarse.zarr"
+    before = snapshot(store)
+    with pytest.warns(LowMemWarning, match="float32 has spoilt its chains"):
+        assert open_run(store).num_draws == (8, 8)
+    with pytest.raises(ResumeError, match="float32 has spoilt its chains"):
+        calls.sample(calls.coarse, store=store, if_exists="resume")
+    assert snapshot(store) == before

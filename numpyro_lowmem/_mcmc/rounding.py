@@ -1,0 +1,149 @@
+"""Measuring how far rounding moves a potential energy.
+
+The size of an energy does not tell: a small one may be a difference of huge terms, and a term that
+all rows share is rounded once and counted for each. So it is evaluated along short lines, and
+whatever a smooth curve does not explain is noise.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._tracing.jaxprs import AnyJaxpr, inner_jaxprs
+from .potential import ChainPoint, Direction, Potential
+
+# A line ends where the energy has changed by this much, which is the scale of a trajectory.
+_ENERGY_CHANGE = 2.0
+# The base-2 logarithms of the shortest and the longest line.
+_SHORTEST, _LONGEST = -30.0, 2.0
+_BISECTIONS = 6
+_PLACES = np.linspace(0, 1, 16)
+_DEGREE = 6
+# How closely an energy must follow its gradients, over a move of so many floats, to be smooth.
+_SMOOTH_ERROR, _LEAST_MOVE = 1e-3, 1000
+
+
+class Line(NamedTuple):
+    """The energies at equal steps from a point."""
+
+    direction: Direction
+    length: float
+    energies: np.ndarray
+
+    @classmethod
+    def of(cls, potential: Potential, point: ChainPoint, direction: Direction) -> "Line":
+        energy = potential.along(point, direction)
+        return cls._through(energy, direction, _length(energy))
+
+    def again(self, potential: Potential, point: ChainPoint) -> "Line":
+        """The same line, by another version of the potential."""
+        leaves = zip(self.direction, jax.tree.leaves(point.position), strict=True)
+        direction = [np.asarray(d, x.dtype) for d, x in leaves]
+        return self._through(potential.along(point, direction), direction, self.length)
+
+    @classmethod
+    def _through(cls, energy: Callable[[float], float], along: Direction, length: float) -> "Line":
+        return cls(along, length, np.array([energy(length * place) for place in _PLACES]))
+
+    @property
+    def roughness(self) -> float:
+        """The standard deviation of the energies about a polynomial. Kinks and jumps add to it."""
+        inside = np.isfinite(self.energies)  # the line may cross a wall
+        if (freedom := inside.sum() - _DEGREE - 1) < 2:
+            return 0.0
+        places, energies = _PLACES[inside], self.energies[inside] - self.energies[inside][0]
+        curve = np.polynomial.Chebyshev.fit(places, energies, _DEGREE)
+        return math.sqrt(np.square(energies - curve(places)).sum() / freedom)
+
+    def error_against(self, exact: "Line") -> float:
+        """The standard deviation of its errors. An error that all points share is harmless."""
+        inside = np.isfinite(self.energies) & np.isfinite(exact.energies)
+        return float(np.std(self.energies[inside] - exact.energies[inside])) if inside.any() else 0
+
+
+def roughest_line(potential: Potential, point: ChainPoint) -> Line:
+    """Of one line that moves all latents equally, and one that moves each by its own size.
+
+    The stiffest latent sets a line's length, and on either one alone some others may move by less
+    than a float.
+    """
+    leaves, signs = jax.tree.leaves(point.position), _signs(point)
+    relative = [sign * x for sign, x in zip(signs, leaves, strict=True)]
+    lines = (Line.of(potential, point, direction) for direction in (signs, relative))
+    return max(lines, key=lambda line: line.roughness)
+
+
+def last_rounding(energy: np.ndarray) -> float:
+    """The standard deviation of the rounding of the energy itself: the least that its noise is."""
+    if not (jnp.issubdtype(energy.dtype, jnp.floating) and np.isfinite(energy).all()):
+        return 0.0
+    _, exponent = math.frexp(float(np.abs(energy).max()))
+    return math.ldexp(float(jnp.finfo(energy.dtype).eps), exponent - 1) / math.sqrt(12)
+
+
+def follows_gradients(before: ChainPoint, after: ChainPoint) -> bool:
+    """Whether the change of energy between two points is the one that their gradients predict.
+
+    That proves it smooth at no cost. Only a Gaussian posterior passes.
+    """
+    if after.held is not None or after.energy is None or after.gradient is None:
+        return False
+    (start, first), (end, last) = (
+        [np.hstack([np.empty(0, "f4"), *map(np.ravel, jax.tree.leaves(tree))]) for tree in pair]
+        for pair in ((before.position, before.gradient), (after.position, after.gradient))
+    )
+    move = end.astype(float) - start
+    predicted = move @ (first.astype(float) + last) / 2
+    error = abs(float(after.energy) - float(before.energy) - predicted)  # type: ignore[arg-type]
+    has_moved = np.abs(move) > _LEAST_MOVE * np.abs(np.spacing(end))
+    return bool(has_moved.all() and error <= _SMOOTH_ERROR * min(abs(predicted), 1))
+
+
+def float32_coarseness(potential: Potential, point: ChainPoint, leaf: int | None = None) -> float:
+    """How wide float32's steps are at a point, in the posterior's conditional deviations.
+
+    It is the root of their summed squares, over all elements or over those of one `leaf`.
+    """
+    leaves = zip(_signs(point), jax.tree.leaves(point.position), strict=True)
+    steps = [
+        sign * np.spacing(x.astype(np.float32)) * (leaf in (None, number))
+        for number, (sign, x) in enumerate(leaves)
+    ]
+    energy = potential.along(point, steps)
+    curvature = energy(1) + energy(-1) - 2 * energy(0)
+    return math.sqrt(curvature) if 0 < curvature < math.inf else 0.0
+
+
+def narrows_floats(jaxpr: AnyJaxpr) -> bool:
+    """Whether a function that is traced in float64 rounds some value to a narrower float."""
+
+    def widths(atoms: list[object]) -> set[int]:
+        values = (getattr(atom, "aval") for atom in atoms)  # noqa: B009
+        floats = (x for x in values if jnp.issubdtype(getattr(x, "dtype", bool), jnp.floating))
+        return {x.dtype.itemsize for x in floats if not x.weak_type}
+
+    return any(
+        (8 in widths(equation.invars) and widths(equation.outvars) - {8})
+        or any(map(narrows_floats, inner_jaxprs(equation)))
+        for equation in jaxpr.eqns
+    )
+
+
+def _signs(point: ChainPoint) -> list[np.ndarray]:
+    """They are always the same, so that a run always makes the same choice."""
+    rng = np.random.default_rng(0)
+    leaves = jax.tree.leaves(point.position)
+    return [np.asarray(2 * rng.integers(2, size=x.shape, dtype="i1") - 1, x.dtype) for x in leaves]
+
+
+def _length(energy: Callable[[float], float]) -> float:
+    start, low, high = energy(0), _SHORTEST, _LONGEST
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        is_short = abs(energy(2**middle) - start) < _ENERGY_CHANGE
+        low, high = (middle, high) if is_short else (low, middle)
+    return float(2**high)

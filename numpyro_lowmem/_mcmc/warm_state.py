@@ -1,0 +1,138 @@
+"""Whether a `post_warmup_state` belongs to a call's model and data, and what to do if not.
+
+A state holds the energy and the gradient where its chain stands, and a step size and a mass matrix
+that suit its posterior. On another posterior the chain may never move, or move only after many
+wrong draws. So such a run warms up again.
+"""
+
+import collections
+import dataclasses
+
+import jax
+import numpy as np
+from numpyro.distributions import biject_to
+
+from .._runtime.types import KernelState, ModelTrace, PyTree
+from .._tracing.dataflow import dataflow
+from .._tracing.digests import describe, tree_digest
+from .._tracing.models import trace_at_fixed_point
+from .._tracing.traced import Traced
+from . import rounding
+from .kernels import inner_kernels, is_stocks
+from .potential import ChainPoint, Potential, moving_part, point_of
+from .request import Request, chain_params
+
+# An object that only goes on from a state is often given no warmup, or next to none.
+_LEAST_WARMUP, _LEAST_WITHOUT_GRADIENTS = 200, 5000
+# Two programs for one energy differ by this much, and by so many times its rounding noise.
+_SAME_ENERGY, _SAME_NOISE = 1e-3, 16
+_MOST_REMEMBERED = 4096
+
+_origins: collections.OrderedDict[str, set[str]] = collections.OrderedDict()
+"""For the positions at which recent runs ended, digests of the posteriors that they sampled."""
+
+
+class OtherPosterior(Exception):
+    """The `post_warmup_state` is of another model, or of other data."""
+
+
+def require_own_state(request: Request) -> None:
+    """Raise `OtherPosterior` unless this call has the state's posterior. The kernel is ready."""
+    state = request.warm_state
+    assert state is not None
+    point = point_of(request.kernel, state, request.chains.count > 1)
+    try:
+        potential = Potential.of(request.kernel, state, request.call, point)
+    except Exception as error:  # it has other latents; any other error comes again in `init`
+        raise OtherPosterior from error
+    inner, _ = moving_part(request.kernel, state)
+    if potential and is_stocks(inner.sample) and not _has_its_energy(potential, point):
+        raise OtherPosterior
+    if _shows_its_posterior(request, state):
+        return
+    origins = _origins.get(tree_digest(getattr(state, request.kernel.sample_field)))
+    if origins and _posterior_digest(request, state, potential) not in origins:
+        raise OtherPosterior
+
+
+def remember_origin(request: Request, state: KernelState) -> None:
+    """Note which posterior a run's last state is of, where the state itself does not show that."""
+    if _shows_its_posterior(request, state):
+        return
+    point = point_of(request.kernel, state, request.chains.count > 1)
+    potential = Potential.of(request.kernel, state, request.call, point)
+    key = tree_digest(getattr(state, request.kernel.sample_field))
+    _origins[key] = _origins.pop(key, set()) | {_posterior_digest(request, state, potential)}
+    while len(_origins) > _MOST_REMEMBERED:
+        _origins.popitem(last=False)
+
+
+def warming_up_again(request: Request) -> Request:
+    """The request with a warmup, from where the state's chains stand if they fit the model."""
+    assert request.warm_state is not None
+    _, moving = moving_part(request.kernel, request.warm_state)
+    least = _LEAST_WARMUP if hasattr(moving, "z_grad") else _LEAST_WITHOUT_GRADIENTS
+    steps, schedule, start = max(request.num_warmup, least), request.schedule, request.init_params
+    if _fits_model(request, position := getattr(request.warm_state, request.kernel.sample_field)):
+        start = chain_params(position, request.chains.count)
+    return dataclasses.replace(
+        request,
+        warm_state=None,
+        init_params=start,
+        num_warmup=steps,
+        schedule=dataclasses.replace(
+            schedule, warmup_steps=steps, first_step=steps + schedule.first_step
+        ),
+    )
+
+
+def _shows_its_posterior(request: Request, state: KernelState) -> bool:
+    """Whether it records the energy of all the data, and nothing else is bound to them."""
+    return hasattr(state, "potential_energy") and is_stocks(request.kernel.sample)
+
+
+def _has_its_energy(potential: Potential, point: ChainPoint) -> bool:
+    if point.energy is None:
+        return True
+    error = abs(potential.at(point) - float(point.energy))
+    if error <= _SAME_ENERGY + _SAME_NOISE * rounding.last_rounding(point.energy):
+        return True
+    # A larger error would hold a chain back even if rounding had made it.
+    return error < 1 and error <= _SAME_NOISE * rounding.roughest_line(potential, point).roughness
+
+
+def _posterior_digest(request: Request, state: KernelState, potential: Potential | None) -> str:
+    """Of a kernel that shows no potential, the whole step and the arguments count."""
+    arguments = {}
+    if potential is None:
+        chains = request.chains
+        one = chains.of_chain(chains.of_lane(state, 0))
+        traced = Traced.of(lambda given: request.kernel.sample(given, *request.call), one)
+        arguments = describe(tuple(request.call), "")
+    else:
+        traced = potential.traced
+    flows = dataflow(traced, list(map(str, range(len(traced.used)))))
+    return str(hash((*(flow.digest for flow in flows), *arguments.items())))
+
+
+def _fits_model(request: Request, position: PyTree) -> bool:
+    """Whether the model has just these latents, in these shapes."""
+    if request.model is None:
+        given = position if request.init_params is None else request.init_params
+        return bool(jax.tree.map(np.shape, given) == jax.tree.map(np.shape, position))
+    if any(inner_kernels(request.kernel)) or not isinstance(position, dict):
+        return False
+    front = (request.chains.count,) if request.chains.count > 1 else ()
+    shapes = _unconstrained_shapes(trace_at_fixed_point(request.model, request.call))
+    return {name: (*front, *shape) for name, shape in shapes.items()} == {
+        name: np.shape(x) for name, x in position.items()
+    }
+
+
+def _unconstrained_shapes(trace: ModelTrace) -> dict[str, tuple[int, ...]]:
+    latents = (s for s in trace.values() if s["type"] == "sample" and not s["is_observed"])
+    return {
+        site["name"]: tuple(biject_to(site["fn"].support).inverse_shape(np.shape(site["value"])))
+        for site in latents
+        if not site["fn"].support.is_discrete
+    }

@@ -1,0 +1,60 @@
+"""Converting NumPy's 64-bit arrays afresh in each call.
+
+JAX remembers what it made of a NumPy array for as long as any trace holds the result. It goes by
+the array's identity alone. So it misses a change in place, and once x64 has been switched it gives
+the dtype of the other setting, in our calls and in the user's later ones.
+"""
+
+import contextlib
+import contextvars
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from .. import _upstream
+from .._runtime.devices import uses_x64
+
+Convert = Callable[[object], object]
+_Conversions = dict[tuple[int, bool], tuple[weakref.ref[np.ndarray], weakref.ref[object]]]
+
+_WIDE = frozenset(map(np.dtype, ("float64", "int64", "uint64", "complex128")))
+
+_made: contextvars.ContextVar[_Conversions | None] = contextvars.ContextVar("made", default=None)
+_lock, _calls, _patch = threading.Lock(), set[object](), contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def converting_afresh() -> Iterator[None]:
+    """In this thread, neither use JAX's memory of conversions nor add to it."""
+    token, call = _made.set({}), object()
+    try:
+        with _lock:
+            if not _calls:
+                _patch.enter_context(_upstream.wrapping_conversion(_afresh))
+            _calls.add(call)
+        yield
+    finally:
+        _made.reset(token)
+        with _lock:
+            _calls.discard(call)
+            if not _calls:
+                _patch.close()
+
+
+def _afresh(usual: Convert) -> Convert:
+    def convert(value: object) -> object:
+        # JAX's own subclass, with an `aval`, has been converted already.
+        is_wide = isinstance(value, np.ndarray) and value.dtype in _WIDE
+        if not is_wide or hasattr(value, "aval") or (made := _made.get()) is None:
+            return usual(value)
+        assert isinstance(value, np.ndarray)
+        key = id(value), uses_x64()
+        if key in made and made[key][0]() is value and (known := made[key][1]()) is not None:
+            return known  # or each use of an array would be a copy of it
+        converted = usual(value.view())
+        made[key] = weakref.ref(value), weakref.ref(converted)
+        return converted
+
+    return convert
