@@ -37,6 +37,12 @@ def choose_target(first: Target, group: str, call: int, samples: Samples) -> Tar
     if root is None or catalog is None or set(catalog.tables) <= {group}:
         return dataclasses.replace(first, table=group, segment=call, joins=call > 0)
     name = f"{group}_{call}" if call else group
+    is_resumed = first.if_exists == "resume" and name in catalog.tables
+    if samples.arrays and samples.origin is None and not is_resumed and len(_runs_in(root)) > 1:
+        raise ValueError(
+            f"{root} holds several runs, and these draws do not say which they came from. Pass "
+            "the MCMC, its Run, or a selection of that, or store the predictions at a new path."
+        )
     return dataclasses.replace(
         first, table=name, segment=_segment_of(root, samples, group), joins=True
     )

@@ -80,6 +80,8 @@ def _facts(mapped: Posterior, results: Collection[str]) -> RunFacts:
     return RunFacts(
         absent={str(name): why for name, why in absent.items() if name not in results},
         data=mapped.origin.data,
+        kernels=mapped.facts.kernels,
+        model_digest=mapped.facts.model_digest,
         numpyro_version=mapped.facts.numpyro_version,
         inherited_divergences=mapped.all_divergences(),
     )

@@ -97,7 +97,7 @@ def test_warmup_collect_warmup_and_batches_match_stock_and_compile_once(store, c
         batches.append(stock.get_samples())
     run = open_run(store)
     assert_identical([segment.get_samples() for segment in run.segments], batches)
-    assert run.groups["warmup"].get_samples()["mu"].shape == (30, 12)
+    assert run.segments[0].groups["warmup"].get_samples()["mu"].shape == (30, 12)
     assert sum("advance" in name for name in compilations) == 1
 
 

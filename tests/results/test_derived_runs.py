@@ -150,6 +150,9 @@ def test_a_run_follows_its_store_unless_a_segment_was_chosen(store, capsys):
     assert_identical(following.groups["prior_predictive"].get_samples(), prior)
     assert "prior_predictive" in mcmc.to_datatree().children
     assert main(["info", str(store)]) == 0 and f"{store}: complete" in capsys.readouterr().out
+    copied = {"beta": np.ones((2, 2), "f4"), "sigma": np.ones(2, "f4")}
+    with pytest.raises(ValueError, match="holds several runs"):
+        BatchedPredictive(regression, copied, store=store)(KEY, X, None)
     # Earlier draws never stand in for those that are still to come.
     mcmc.warmup(jax.random.key(2), init_params=walk_start())
     for run in (following.refresh(), open_run(store)):

@@ -87,6 +87,13 @@ def test_runs_of_one_posterior_join_wherever_they_are_and_however_it_is_spelled(
         assert concat([first, *others]).num_chains == 3
 
 
+def test_mapped_runs_are_of_the_posteriors_that_they_were_mapped_from(firsts, sampled):
+    one, same, other = (x.map(dict) for x in (*firsts[:2], sampled("memory", line, X, Y, 5.0)))
+    assert concat([one, same]).num_chains == 2
+    with pytest.raises(ValueError, match="different data"):
+        concat([one, other])
+
+
 def test_what_a_model_reads_from_outside_counts_as_it_was_in_the_run(sampled, monkeypatch):
     before = [sampled("memory", closing_over(y)) for y in (Y, Y.copy(), -Y)]
     monkeypatch.setitem(globals(), "SCALE", 3.0)
