@@ -11,7 +11,7 @@ import numpyro_lowmem
 
 LAYERS = [
     *("__main__", "__init__", "_cli", "infer", "_registry"),
-    *("_mcmc", "_svi", "_predict"),
+    *("_mcmc", "_predict", "_svi"),
     *("_results", "_diagnostics"),
     *("_map", "_job", "_cluster", "_collect", "_store", "_arrays"),
     *("_kernels", "_chunked", "_lowrank"),

@@ -36,6 +36,7 @@ from .._store import reading
 from .._store.addresses import Address, StorePath
 from .._store.location import Location
 from .._store.target import IfExists, Target
+from .._svi.adoption import require_mended
 from .._tracing.arguments import require_model_arguments
 from .._tracing.compiling import ProgramCache
 from .._tracing.models import plate_dims
@@ -332,6 +333,7 @@ class BatchedPredictive(Predictive):
         if is_new and job.workers is None:
             refuse_before_prediction(prediction, job.device)
         traced = prediction.trace()
+        require_mended(self.guide)
         output = self._output(job, traced)
         mapper = traced.mapper(job, self._programs) if job.workers is None else None
         if is_new and mapper is not None:

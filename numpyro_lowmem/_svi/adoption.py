@@ -7,10 +7,11 @@ from typing import TypeVar
 from numpyro.infer.autoguide import AutoGuide, AutoGuideList
 from numpyro.primitives import Messenger
 
+from .._runtime.messages import listing
 from .._runtime.types import Arguments, Model
-from .following import adopt, supports_of
+from .following import adopt, is_mended, supports_of
 from .replay import Site
-from .supports import Supports
+from .supports import Supports, parents_of
 from .untouched import calling_guides
 
 Result = TypeVar("Result")
@@ -65,3 +66,16 @@ def with_guides_mended(
     for supports in kept:
         supports.require_same(model, call)
     return result, kept
+
+
+def require_mended(guide: object) -> None:
+    """Refuse an automatic guide that has drawn with a dependent support fixed at its first value.
+
+    Mending it here would hide that its params may come from a fit that was wrong too.
+    """
+    if isinstance(guide, AutoGuide) and not is_mended(guide) and (fixed := parents_of(guide)):
+        raise ValueError(
+            f"The support of {listing(fixed)} depends on other sites, and this automatic guide "
+            "fixes it at its first value, so its draws would be wrong. Fit the guide with "
+            "LowMemSVI. If the params come from such a fit, call LowMemSVI.init with a new one."
+        )

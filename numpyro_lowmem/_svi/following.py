@@ -288,9 +288,14 @@ class FollowsSupports(guide_internals.SetUpHooks):
         return {name: estimate(draws[name]) for name in names}
 
 
+def is_mended(guide: AutoGuide) -> bool:
+    """Whether a guide follows whatever dependent supports it has."""
+    return isinstance(guide, FollowsSupports) and guide._supports is not None
+
+
 def supports_of(guide: AutoGuide) -> tuple[Supports, Parents]:
     """A guide's supports, and those among them that it follows."""
-    if isinstance(guide, FollowsSupports) and guide._supports is not None:
+    if is_mended(guide):
         return guide._supports, guide._parents
     return Supports.of(guide), {}
 

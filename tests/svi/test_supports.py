@@ -14,7 +14,7 @@ from numpyro.infer import SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO, auto
 from numpyro.infer.reparam import NeuTraReparam
 from numpyro.infer.util import constrain_fn, log_density, potential_energy
 
-from numpyro_lowmem import LowMemSVI, ResumeError, chunked, open_run
+from numpyro_lowmem import BatchedPredictive, LowMemSVI, ResumeError, chunked, open_run
 from numpyro_lowmem.infer import autoguide as ours
 from tests.support import KEY, assert_identical
 
@@ -244,6 +244,21 @@ class Overriding(stock.AutoNormal):
 def test_a_guide_that_cannot_follow_is_refused(family):
     with pytest.raises(ValueError, match="support of 'part' depends on 'top'.*fixed bounds"):
         make(nested, family(nested)).init(KEY)
+
+
+def test_a_prediction_refuses_a_guide_that_is_not_mended():
+    svi = make(nested, ours.AutoNormal(nested))
+    params = svi.get_params(svi.init(KEY))
+
+    def rest(guide):
+        settings = {"params": params, "num_samples": 50, "return_sites": ["rest"]}
+        return BatchedPredictive(nested, guide=guide, **settings)(KEY)["rest"]
+
+    with pytest.raises(ValueError, match="support of 'part'.*LowMemSVI.init"):
+        rest(stock.AutoNormal(nested))
+    make(nested, mended := stock.AutoNormal(nested)).init(KEY)
+    new = ours.AutoNormal(nested)
+    assert all((rest(guide) > 0).all() for guide in (mended, new, new))
 
 
 def test_a_part_of_a_list_gives_no_unconstrained_values():
