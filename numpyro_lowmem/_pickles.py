@@ -76,6 +76,7 @@ _INNER = {
     "Spread": "_kernels.window",
     "Step": "_arrays.expressions",
     "Sums": "_results.views",
+    "Supports": "_svi.supports",
     "Target": "_store.target",
     "Tuning": "_kernels.adaptation",
     "UntilConverged": "_mcmc.callbacks",
@@ -86,6 +87,7 @@ _INNER = {
     "_revive": "_store.disk",
     "_same": "_store.disk",
     "cast": "_arrays.expressions",
+    "new_following_guide": "_svi.following",
     "one_output": "_arrays.expressions",
 }
 

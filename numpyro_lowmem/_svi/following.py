@@ -31,12 +31,13 @@ from numpyro.infer.autoguide import (
 from numpyro.infer.util import transform_fn
 from numpyro.primitives import Messenger
 
+from .. import _upstream
+from .._pickles import stable
 from .._runtime.messages import listing
 from .._runtime.types import Arguments, Model, PRNGKey
-from . import guide_internals
 from .replay import Constrain, Site, Values, WholePlates, is_latent, trace_until
 from .sampling import draw_in_batches
-from .supports import Parents, Supports, auxiliary_name, cannot_follow, fitted_by
+from .supports import Parents, Supports, auxiliary_name, cannot_follow, first_call, fitted_by
 
 Params = Mapping[str, Any]
 
@@ -56,7 +57,7 @@ def _leaving_unconstrained() -> Iterator[None]:
         _unconstrained.reset(token)
 
 
-class FollowsSupports(guide_internals.SetUpHooks):
+class FollowsSupports(_upstream.SetUpHooks):
     """Goes before one of NumPyro's autoguides among a class's bases."""
 
     _supports: Supports | None = None
@@ -73,7 +74,7 @@ class FollowsSupports(guide_internals.SetUpHooks):
         :param kwargs: the model's keywords.
         :return: the latents, by site.
         """
-        guide_internals.set_up_guide(self, Arguments(args, kwargs))
+        _upstream.set_up_guide(self, args, kwargs)
         stock = super().__call__
         if not self._follows():
             return stock(*args, **kwargs)
@@ -167,7 +168,7 @@ class FollowsSupports(guide_internals.SetUpHooks):
         """Whether it has dependent latents. After it is set up, the first to ask mends it."""
         if not self._is_examined:
             if isinstance(self, AutoGuideList):
-                _set_up_parts(self, guide_internals.first_call(self))
+                _set_up_parts(self, first_call(self))
             supports = Supports.of(self)
             _require_followable(self, supports.parents)
             _unconstrain(self, supports.parents, is_part=False)
@@ -226,7 +227,7 @@ class FollowsSupports(guide_internals.SetUpHooks):
         given = {name: x for name, x in values.items() if name not in self._dependent}
         unconstrained = {name: values[name] for name in self._dependent}
         constrain = Constrain(handlers.substitute(model, given), unconstrained, preferred)
-        trace = trace_until(constrain, guide_internals.first_call(self), self._dependent, shared)
+        trace = trace_until(constrain, first_call(self), self._dependent, shared)
         return {name: constrain.result(trace[name]) for name in self._dependent}
 
     def _latents(self, values: Values, params: Params, preferred: Values | None = None) -> Values:
@@ -245,7 +246,7 @@ class FollowsSupports(guide_internals.SetUpHooks):
         names = [n for n, site in self.prototype_trace.items() if site["type"] == "deterministic"]
         if not names or isinstance(self, AutoGuideList):
             return latents
-        model, used = self._fitted_model(params), call or guide_internals.first_call(self)
+        model, used = self._fitted_model(params), call or first_call(self)
 
         def compute(draw: Values) -> Values:
             trace = trace_until(handlers.substitute(model, draw), used, None)
@@ -276,7 +277,7 @@ class FollowsSupports(guide_internals.SetUpHooks):
             return {}
 
         def sample(key: PRNGKey, shape: tuple[int, ...]) -> Values:
-            draws = self._unconstrained_draws(key, params, guide_internals.first_call(self), shape)
+            draws = self._unconstrained_draws(key, params, first_call(self), shape)
             latents = self._latents(draws, params)
             return {name: latents[name] for name in names}
 
@@ -323,6 +324,7 @@ def _following(cls: type) -> type:
     return type(cls.__name__, bases, {"__module__": cls.__module__, "__reduce_ex__": reduce})
 
 
+@stable
 def new_following_guide(cls: type) -> AutoGuide:
     """For `pickle`, which cannot find an adopted guide's class by its name."""
     return object.__new__(_following(cls))
@@ -331,7 +333,7 @@ def new_following_guide(cls: type) -> AutoGuide:
 def _set_up_parts(guide: AutoGuideList, call: Arguments) -> None:
     for part in guide:
         if isinstance(part, AutoGuide):
-            guide_internals.set_up_guide(part, call)
+            _upstream.set_up_guide(part, *call)
         if isinstance(part, AutoGuideList):
             _set_up_parts(part, call)
 
@@ -374,10 +376,10 @@ def _unconstrain(guide: AutoGuide, dependent: Collection[str], is_part: bool) ->
     else:
         new = [name for name in names if name not in guide._dependent]
         if isinstance(guide, AutoDelta):
-            guide_internals.start_guide_at(guide, {n: _first_value(sites, n) for n in new})
+            _upstream.start_guide_at(guide, {n: _first_value(sites, n) for n in new})
         sites.update({name: _as_real(sites[name]) for name in new})
         maps = {n: biject_to(site["fn"].support) for n, site in sites.items() if is_latent(site)}
-        guide_internals.constrain_draws_by(guide, functools.partial(transform_fn, maps))
+        _upstream.constrain_draws_by(guide, functools.partial(transform_fn, maps))
     guide.prototype_trace, guide._dependent = sites, tuple(names)
     guide._is_part, guide._is_examined = is_part, True
 

@@ -8,7 +8,7 @@ params of a fit are relative to it, and `median` or a prediction on new data mus
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator
 from types import ModuleType
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -19,13 +19,14 @@ from numpyro import handlers
 from numpyro.distributions import constraints
 from numpyro.infer.autoguide import AutoGuide, AutoGuideList, AutoSemiDAIS
 
+from .. import _upstream
+from .._pickles import stable
 from .._runtime.messages import listing
 from .._runtime.types import Arguments, Model, ModelTrace, PyTree
 from .._tracing.identity import program_key
 from .._tracing.models import at_fixed_point
 from .._tracing.traced import Traced
 from .._tracing.undoing import left_as_found
-from . import guide_internals
 from .replay import Site, Values, is_latent, trace_until
 
 Bounds = dict[str, list[ArrayLike]]
@@ -38,12 +39,14 @@ _ROUNDING = 1e-5
 _SHARED = {id(x) for x in vars(constraints).values() if isinstance(x, constraints.Constraint)}
 
 
+@stable
 @dataclasses.dataclass(frozen=True)
 class Supports:
     """The supports with bounds, of the latents that one guide fits, as it was set up."""
 
     model: Model
-    call: Arguments
+    call: tuple[Any, ...]
+    """An `Arguments`, as the plain tuple that a pickle can always name."""
     point: Values
     """The latents, params, mutable states and subsamples of the guide's first trace."""
     bounds: Bounds
@@ -54,13 +57,13 @@ class Supports:
     def of(cls, guide: AutoGuide) -> Self:
         """Call it before the guide is mended."""
         if not (bounds := _first_bounds(guide)):
-            return cls(guide.model, Arguments((), {}), {}, {}, {})
-        trace, call = guide.prototype_trace, guide_internals.first_call(guide)
+            return cls(guide.model, ((), {}), {}, {}, {})
+        trace, call = guide.prototype_trace, first_call(guide)
         point, parents = _inputs(trace), _parents(guide.model, call, bounds)
         if parents:  # as they will be computed again: a reversed `scan` reads `point` backwards
             with left_as_found(guide.model):
                 bounds |= _bounds_function(guide.model, call, parents)(point)
-        return cls(guide.model, call, point, bounds, parents)
+        return cls(guide.model, tuple(call), point, bounds, parents)
 
     @property
     def is_concrete(self) -> bool:
@@ -84,7 +87,7 @@ class Supports:
             changed = [name for name in known if not _are_close(self.bounds[name], now[name], np)]
         # Functions of other sites may agree at one point and nowhere else.
         if not changed and traced and (dependent := [n for n in known if n in self.parents]):
-            before = _traced_bounds(self.model, self.call, self.point, self.bounds)
+            before = _traced_bounds(self.model, Arguments(*self.call), self.point, self.bounds)
             changed = [n for n in dependent if before and not _is_same(before, traced, n)]
         if changed:
             raise ValueError(_changed(changed))
@@ -97,9 +100,14 @@ class Supports:
         return tree
 
 
+def first_call(guide: AutoGuide) -> Arguments:
+    """The arguments with which a guide set itself up."""
+    return Arguments(*_upstream.first_guide_call(guide))
+
+
 def fitted_by(guide: object) -> list[str]:
     """The latents whose supports a guide takes from its first trace."""
-    if not isinstance(guide, AutoGuide) or not guide_internals.is_set_up(guide):
+    if not isinstance(guide, AutoGuide) or not _upstream.is_guide_set_up(guide):
         return []
     if isinstance(guide, AutoGuideList):
         return [name for part in guide for name in fitted_by(part)]
@@ -113,7 +121,7 @@ def fitted_by(guide: object) -> list[str]:
 def parents_of(guide: AutoGuide) -> Parents:
     """It needs no values, so the guide may have been set up in a trace that has ended."""
     bounds = _first_bounds(guide)
-    return _parents(guide.model, guide_internals.first_call(guide), bounds) if bounds else {}
+    return _parents(guide.model, first_call(guide), bounds) if bounds else {}
 
 
 def _first_bounds(guide: AutoGuide) -> Bounds:
