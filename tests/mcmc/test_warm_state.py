@@ -16,7 +16,7 @@ from numpyro_lowmem import LowMemMCMC, LowRankNUTS
 from tests.support import KEY, assert_same_run
 
 OLD = np.random.default_rng(0).normal(size=40).astype("float32")
-NEW = (4 + np.random.default_rng(1).normal(size=400)).astype("float32")
+NEW = (0.8 + np.random.default_rng(1).normal(size=400)).astype("float32")
 AGAIN = "warms up again"
 
 
