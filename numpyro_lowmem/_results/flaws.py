@@ -1,13 +1,18 @@
 """Draws that an earlier release is known to have stored wrong."""
 
+import contextlib
 from collections.abc import Collection, Iterable, Sequence
 
+import jax
 import numpy as np
+from numpyro.infer.util import initialize_model
 
+from .._job.released import is_released
 from .._runtime.messages import listing, warn
-from .._runtime.types import Json
+from .._runtime.types import Arguments, Json, Model
 from .._store.disk import DiskTable
 from .._store.errors import ResumeError
+from .._tracing.supports import misconstrained_sites
 
 KEY = "misconstrained"
 """In a manifest's `info`."""
@@ -77,3 +82,24 @@ def _had_hopeless_energy(table: DiskTable) -> bool:
     energies = (x for header in table.headers for x in header.notes.get("energy", ()))
     is_float32 = settings.get("x64") == "False" and table.name == "draws" and any(table.counts)
     return is_float32 and any(abs(x or 0) >= _HOPELESS_ENERGY for x in energies)
+
+
+def warn_if_misconstrained(table: DiskTable, model: Model, call: Arguments) -> None:
+    """Say so of a table of release 0.1.0, in which only the model shows the wrong draws."""
+    info = table.manifest.info
+    was = info["fingerprint"]
+    if KEY in info or not is_released(was) or was["settings"].get("postprocess_fn") != "absent":
+        return
+    sites: list[str] = []
+    with contextlib.suppress(Exception):  # as for a model whose discrete latents Gibbs sampled
+        start, _, constrain, _ = initialize_model(
+            jax.random.key(0),
+            model,
+            dynamic_args=True,
+            model_args=call.args,
+            model_kwargs=call.kwargs,
+        )
+        stock = constrain(*call.args, **call.kwargs)
+        sites = misconstrained_sites(stock, model, call, start.z, may_be_stale=False)
+    if sites and (wrong := in_words(flaw(sites, table.layout.by_chain(table.counts)))):
+        warn(f"In {table.location}, {wrong}")

@@ -132,7 +132,9 @@ def _subject(
         },
         call=Arguments((), {}),
         data=closed_over_data(function),
-        functions=[UserFunction(name="the function", compute=compute, point=point)],
+        functions=[
+            UserFunction(name="the function", compute=compute, point=point, source=function)
+        ],
         steps={"the function": kept.stages[0]},
         info={"facts": vars(facts)},
     )

@@ -32,7 +32,7 @@ from .._store.protocol import Readable
 from .._store.target import IfExists, Target, is_prior_check
 from .._tracing.arguments import checked_call
 from .export import to_datatree
-from .flaws import warn_of_flaws
+from .flaws import warn_if_misconstrained, warn_of_flaws
 from .joining import join
 from .mapping import DrawMap, map_run
 from .model_call import ModelCall
@@ -466,6 +466,7 @@ def open_run(
                 f"This is not the model and data of the run at {location}: "
                 f"{plain('; '.join(verdict.faults[:5]))}. Pass what was given to `run`{earlier}."
             )
+        warn_if_misconstrained(_table_of(posterior), model, call.arguments)
         if verdict.unchecked:
             say(f"the model seems to be that of {location}. {verdict.caveat}")
         posterior = dataclasses.replace(posterior, call=call)

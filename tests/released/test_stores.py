@@ -93,7 +93,8 @@ def assert_not_resumed(store):
 def test_draws_that_the_first_release_got_wrong_open_and_are_not_resumed(first_release):
     store = first_release.folder / "triangle.zarr"
     assert_not_resumed(store)
-    draws = open_run(store).get_samples()
+    with pytest.warns(LowMemWarning, match="'b' are wrong at draws 0 to 7 of every"):
+        draws = open_run(store, model=calls.triangle).get_samples()
     assert (draws["a"] + draws["b"] > 1 + 1e-6).any()
 
 
