@@ -63,11 +63,8 @@ bench-quick: $(VENV)/.dask
 	$(BIN)/python -m benchmarks --quick $(ARGS)
 
 # It installs nothing: without the virtual environment, it uses the packages that $(PYTHON) has.
-# A bare machine has no pytest-xdist, so each file of tests gets a process.
-gpu-check: AT_HAND = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
-	ls tests/devices/test_*.py | XLA_PYTHON_CLIENT_MEM_FRACTION=0.1 xargs -n 1 -P 4 $(AT_HAND) -m pytest -q
-	$(AT_HAND) -m benchmarks gpu --repeats 1 --no-plots $(ARGS)
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 clean:
 	rm -rf $(VENV) $(VENV)-* benchmarks/results docs/_build
