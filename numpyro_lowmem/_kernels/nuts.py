@@ -13,6 +13,7 @@ from numpyro.util import identity
 
 from .. import _upstream
 from .._pickles import stable
+from .._runtime.precision import full_products
 from .._runtime.sizes import whole_number
 from .._runtime.types import Arguments, Model, PRNGKey, PyTree
 from .._tracing.compiling import ProgramCache
@@ -149,6 +150,7 @@ class LowRankNUTS(_upstream.StockKernel):
         )
 
         @_naming_leaks()
+        @full_products()
         def init(key: PRNGKey, given: PyTree) -> LowRankState:
             state = starter.start(key, given.z if isinstance(given, ParamInfo) else given)
             self._potential_of = starter.potential_of
@@ -176,9 +178,10 @@ class LowRankNUTS(_upstream.StockKernel):
             max_depth=self._max_tree_depth,
             target=self._target_accept_prob,
         )
-        if not state.i.ndim:
-            return step(state, Stage(state.i, state.num_warmup))
-        return jax.vmap(step, (0, None))(state, Stage(state.i[0], state.num_warmup[0]))
+        with full_products():  # under stock's `MCMC` too
+            if not state.i.ndim:
+                return step(state, Stage(state.i, state.num_warmup))
+            return jax.vmap(step, (0, None))(state, Stage(state.i[0], state.num_warmup[0]))
 
     def get_potential_fn(
         self, model_args: tuple[Any, ...] = (), model_kwargs: dict[str, Any] | None = None
