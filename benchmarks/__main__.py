@@ -20,6 +20,10 @@ SUITES = {
     "reuse": "sampling:reuse",
     "cohort-full": "sampling:cohort_full",
     "reference": "reference:suite",
+    "precision": "precision:suite",
+    "release": "release:workloads",
+    "release-low-rank": "release:low_rank",
+    "release-nuts": "release:nuts",
     "coins": "prediction:coins",
     "analysis": "prediction:analysis",
     "report": "reports:suite",
@@ -61,6 +65,7 @@ SUITES = {
 }
 # Their figures are counts and errors from fixed seeds, so another pass would give the same.
 SEEDED = {"verdicts", "reference", "chunked-reference", "efficiency", "exactness", "convergence"}
+SEEDED |= {"precision"}
 LONG_MINUTES = 10
 
 
