@@ -69,7 +69,10 @@ class NoiseWatch:
             has_settled = self._check(point, fall)
         if self._request.in_float64 and (is_last or lane.step == self._total > 0):
             self._require_room_in_float32(point)
-        if sum(map(np.size, jax.tree.leaves(point.position))) <= _MOST_KEPT_ELEMENTS:
+        # A model may count its calls, as NumPyro's tests do. Where stock replays it, stock also
+        # runs it once for the shapes, and our trace of the potential takes that call's place.
+        size = sum(map(np.size, jax.tree.leaves(point.position)))
+        if size <= _MOST_KEPT_ELEMENTS and not self._program.replays_model:
             self._earlier[lane.number] = point
         lane.check = NoiseCheck(None) if is_last else self._next_check(lane, energy, has_settled)
 

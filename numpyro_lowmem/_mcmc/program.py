@@ -87,10 +87,12 @@ class Program:
         """The latents that stock would constrain wrongly."""
         self._draw = self.draw_function(self.misconstrained)
         # After a step, so that a first state and a later one with weak types give the same trace.
-        self.draw = Traced.of(self._draw, self.step.shapes, self.arguments)
-        # Stock runs the model once more, for the shapes. So do we: a model may count its calls.
-        drawn = jax.eval_shape(self.draw_function(self.misconstrained), one, self.arguments)
-        front = int(chains.vectorized)
+        replay = supports.SupportWatch()
+        with replay:
+            self.draw = Traced.of(self._draw, self.step.shapes, self.arguments)
+        self.replays_model = replay.has_run_model
+        """Whether making a draw runs the model, as for deterministic sites."""
+        drawn, front = self.draw.shapes, int(chains.vectorized)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[front:], x.dtype), drawn)
         self.selection = self.fields.select(shapes, one, "warmup_" if request.is_warmup else "")
         least = None if _upstream.runs_eagerly() else request.lifted_bytes

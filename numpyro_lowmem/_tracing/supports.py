@@ -28,11 +28,13 @@ Constrain = Callable[[Sites], Sites]
 
 
 class SupportWatch(Messenger):
-    """While a step is traced, notices whether any latent's support is computed."""
+    """While a function is traced, notices whether any latent's support is computed."""
 
+    has_run_model = False
     has_computed_support = False
 
     def process_message(self, msg: dict[str, Any]) -> None:
+        self.has_run_model = True
         if msg["type"] == "sample" and not msg["is_observed"]:
             with contextlib.suppress(AttributeError, NotImplementedError):
                 self.has_computed_support |= not _is_fixed(msg["fn"].support)
