@@ -10,20 +10,24 @@ unexport PYTHONDONTWRITEBYTECODE
 WEED ?= $(abspath $(VENV))/seaweedfs/bin/weed
 export WEED
 
-.PHONY: demo docs test test-services test-patches test-all test-install lint s3 bench bench-quick gpu-check clean
+.PHONY: demo docs test test-full test-slow test-services test-patches test-all test-install lint s3 bench bench-quick gpu-check clean
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/prevalence.py
 
 # Most of the tests' time goes into compiling the same small programs.
-test test-services test-patches: export JAX_COMPILATION_CACHE_DIR = $(abspath $(VENV))/compiled
-test test-services test-patches: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0
+TESTS := test test-full test-slow test-services
+$(TESTS) test-patches: export JAX_COMPILATION_CACHE_DIR = $(abspath $(VENV))/compiled
+$(TESTS) test-patches: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0
 
 QUICK_XLA ?= 1
-test test-services: export QUICK_XLA := $(QUICK_XLA)
+$(TESTS): export QUICK_XLA := $(QUICK_XLA)
 
-test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+test: MARKS = not full and not slow
+test-full: MARKS = full and not slow
+test-slow: MARKS = slow
+test test-full test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m '$(MARKS) and not services' $(ARGS)
 
 test-services: $(VENV)/.dask $(WEED)
 	$(BIN)/python -m pytest -q -m services tests/services $(ARGS)

@@ -27,6 +27,14 @@ import jax  # noqa: E402
 import tests.processes  # noqa: E402, F401  (before any test starts its server)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """`full_but(id)` leaves one case of a test in `make test`, and marks the others `full`."""
+    for item in items:
+        if (mark := item.get_closest_marker("full_but")) and item.callspec.id != mark.args[0]:
+            item.add_marker(pytest.mark.full)
+
+
 def pytest_collection_finish():
     gc.freeze()  # what has been imported is not garbage
 

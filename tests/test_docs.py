@@ -26,6 +26,7 @@ PAGES = [
 TUTORIAL = ROOT / "docs/tutorial.md"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_snippets_run_in_order_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -49,6 +50,7 @@ def test_a_pages_snippets_run_in_order_and_its_links_lead_somewhere(page, tmp_pa
             assert anchor in [each.replace(" ", "-") for each in words]
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:Pareto k", "ignore::UserWarning:arviz")
 def test_the_tutorial_runs_and_finds_what_it_says(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
@@ -67,6 +69,7 @@ def test_the_tutorial_runs_and_finds_what_it_says(tmp_path, monkeypatch, capfd):
         assert tree.posterior["log_rate"].shape == (4, 100, 100) and "cases" in tree.observed_data
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "name",
     [
@@ -92,6 +95,7 @@ def test_a_docstrings_example_runs(name):
     assert attempted and not failed
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "command, printed",
     [

@@ -51,6 +51,7 @@ def test_a_part_gives_its_figures(part, once_for_each_job, tmp_path, capsys):
     assert figures and all(what in printed for what in figures)
 
 
+@pytest.mark.full
 def test_it_goes_on_past_a_failure_and_has_saved_what_came_before(
     once_for_each_job, tmp_path, monkeypatch
 ):
@@ -79,6 +80,7 @@ def test_it_goes_on_past_a_failure_and_has_saved_what_came_before(
     assert failure["failed"] == "broken" and "ZeroDivisionError: the cause" in failure["error"]
 
 
+@pytest.mark.full
 def test_a_contender_is_killed_when_its_part_runs_out_of_time(tmp_path):
     session = GpuSession(
         True, tmp_path, deadline=time.monotonic() + 0.3, log=tmp_path / "gpu.jsonl"

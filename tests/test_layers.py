@@ -42,6 +42,7 @@ def test_importing_starts_no_backend_and_loads_no_extra():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["LowMemSVI", "infer", "_AutoNormal"])
 def test_a_dependency_that_does_not_fit_jax_is_named(name, tmp_path):
     (tmp_path / "equinox.py").write_text("import jax\njax.removed_long_ago")

@@ -48,6 +48,7 @@ def test_stocks_callers_of_run_are_told_apart(monkeypatch):
     assert _upstream.jits_model_args(mcmc)
 
 
+@pytest.mark.full
 def test_stocks_private_record_of_a_run_is_filled_in():
     ours, stock = walk(run=False), walk(MCMC, run=False)
     for mcmc in (ours, stock):
@@ -68,6 +69,7 @@ def test_a_kernels_readiness_and_potential_can_be_seen():
         _upstream.forget_earlier_init(kernel)
 
 
+@pytest.mark.full
 def test_a_kernel_of_ours_is_not_initialised_again_for_a_warm_state():
     class Counting(Walk, _upstream.StockKernel):
         can_sample, inits = False, 0
@@ -142,6 +144,7 @@ def test_a_continuous_guide_calls_our_hooks():
     assert _upstream.constrain_latent(guide, jax.numpy.zeros(3), {})["sigma"] == 1
 
 
+@pytest.mark.full
 def test_a_kernel_whose_first_init_differs_is_recognised():
     kernel = numpyro.infer.HMCGibbs(HMC(regression), lambda **_: {"sigma": 1.0}, ["sigma"])
     first, second = (kernel.init(KEY, 0, None, (), {}).z["beta"] for _ in range(2))
@@ -171,6 +174,7 @@ def test_a_process_pool_is_described_and_copied():
     assert (twin._initializer, twin._initargs) == (print, ("a",))
 
 
+@pytest.mark.full
 def test_a_model_is_called_as_often_as_by_stock():
     def calls(cls):
         seen = []
@@ -181,6 +185,7 @@ def test_a_model_is_called_as_often_as_by_stock():
     assert calls(LowMemMCMC) == calls(MCMC)
 
 
+@pytest.mark.full
 def test_what_pmap_made_of_a_function_can_be_freed():
     def double(x):
         return 2 * x

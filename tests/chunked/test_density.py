@@ -29,6 +29,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))]
 
 
+@pytest.mark.full_but("factors-0")
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("model", forms.CONTINUOUS + forms.ENUMERATED)
 def test_every_form_is_exact_for_any_rows_and_size(model, seed):
@@ -39,12 +40,14 @@ def test_every_form_is_exact_for_any_rows_and_size(model, seed):
     assert_same_density(ours, model, data, enumerate=model in forms.ENUMERATED)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("rows, size", [(1, 4), (7, None), (17, 16), (32, 16), (13, 1)])
 def test_the_last_chunk_adds_no_nan_whatever_its_length(rows, size):
     model = forms.not_finite_at_zero
     assert_same_density(chunked(model, "data", size), model, forms.make_data(rows))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("derivative", [jax.hessian, lambda f: jax.jacrev(jax.grad(f)), jax.jacfwd])
 def test_other_derivatives_are_exact(derivative):
     model, data = forms.bounded_by_a_column, forms.make_data(11)
@@ -122,6 +125,7 @@ FRAME = pd.DataFrame(
 )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "model, rows, given",
     [
@@ -145,6 +149,7 @@ def test_float32_rows_are_added_up_in_float64():
     assert total == pytest.approx(y.sum(dtype=np.float64), rel=1e-13)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("model", [forms.softmax, forms.mixture])
 def test_the_temporaries_of_a_gradient_do_not_grow_with_the_rows(model):
     def temporaries(model, rows, enumerate=model is forms.mixture):

@@ -37,6 +37,7 @@ def short_nuts(model):
     return NUTS(model, max_tree_depth=4)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "cls, kernel, model, method",
     [
@@ -53,6 +54,7 @@ def test_the_draws_are_those_of_the_whole_model(cls, kernel, model, method, x64)
     assert_close(ours, draws(MCMC, kernel, model, **settings), 1e-7)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "cls, guide, model",
     [
@@ -126,6 +128,7 @@ def test_log_likelihoods_and_deterministic_sites_are_the_whole_models(x64):
         assert_close(predictive(ours, samples)(KEY, DATA)["twice"], 2 * samples["own"])
 
 
+@pytest.mark.full
 def test_each_row_of_a_prediction_has_noise_of_its_own():
     def model(x, y=None):
         with numpyro.plate("rows", len(x)):
@@ -158,6 +161,7 @@ def test_loo_by_tiles_computes_each_observation_once(model, monkeypatch, x64):
     assert len(computed) > 1 and sum(computed) == 300
 
 
+@pytest.mark.full
 def test_a_resumed_run_keeps_its_default_size(store, monkeypatch):
     data, sizes, scan = forms.make_data(37, dtype=np.float32), set(), ChunkLoop.scan
 

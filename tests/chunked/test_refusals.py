@@ -68,6 +68,7 @@ def test_coupled_rows_are_refused_by_site_and_cause(cause, text):
         call(with_mean(text), X, GROUP, Y)
 
 
+@pytest.mark.full
 def test_rows_that_are_apart_are_accepted(x64):
     texts = [
         *("m.mean(1)", "jnp.cumsum(m, 1)[:, -1]", "jax.nn.softmax(m)[:, 0]", "jnp.sort(m)[:, 1]"),

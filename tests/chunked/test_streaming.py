@@ -97,6 +97,7 @@ def files(in_memory, tmp_path):
     return {"x": x, "y": y}
 
 
+@pytest.mark.full
 def test_a_run_resumes_on_the_same_files_and_not_on_changed_ones(in_memory, files, store):
     settings = {"store": store, "if_exists": "resume", "chain_method": "parallel"}
     run(files, callback=stop_after(1), **settings)
@@ -107,6 +108,7 @@ def test_a_run_resumes_on_the_same_files_and_not_on_changed_ones(in_memory, file
     assert_close(run(files, **settings), in_memory[1], 1e-5)
 
 
+@pytest.mark.full
 def test_files_go_to_workers_by_their_paths(in_memory, files, store, monkeypatch):
     sent, dump = [], payload._MapsByPath.dump
 

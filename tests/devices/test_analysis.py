@@ -69,6 +69,7 @@ def sample(kernel=None, data=(X, Y), **settings):
     return mcmc
 
 
+@pytest.mark.full_but("without")
 def test_a_whole_analysis_moves_no_more_than_a_block(has_cpu, within_the_room):
     with within_the_room(has_cpu):
         mcmc = sample()
@@ -85,6 +86,7 @@ def test_a_whole_analysis_moves_no_more_than_a_block(has_cpu, within_the_room):
     assert score.elpd == pytest.approx(float(dist.Normal().log_prob(Y).sum()), rel=0.01)
 
 
+@pytest.mark.full
 def test_so_does_every_way_of_working_with_a_run(has_cpu, within_the_room, store, tmp_path):
     with within_the_room(has_cpu):
         sample(lowmem.LowRankNUTS(model, max_tree_depth=3), store=store)
@@ -106,12 +108,14 @@ def test_so_does_every_way_of_working_with_a_run(has_cpu, within_the_room, store
         np.testing.assert_allclose(found[name], values, 1e-3, 1e-5, err_msg=name)
 
 
+@pytest.mark.full
 def test_so_do_a_workers_blocks(within_the_room, store):
     with within_the_room(), ThreadPoolExecutor(1) as pool:
         draws = sample(executor=pool, store=store).get_samples()
     np.testing.assert_allclose(draws["mu"][:, -1], draws["slope"], 1e-6)
 
 
+@pytest.mark.full
 def test_so_do_recomputed_sites_and_the_exports(has_cpu, within_the_room, store):
     pytest.importorskip("xarray")
     with within_the_room(has_cpu):
@@ -125,6 +129,7 @@ def test_so_do_recomputed_sites_and_the_exports(has_cpu, within_the_room, store)
     np.testing.assert_allclose(likelihood[0], dist.Normal(mu).log_prob(Y), 1e-4)
 
 
+@pytest.mark.full
 def test_so_do_a_fit_on_minibatches_and_its_draws(has_cpu, within_the_room, store, monkeypatch):
     monkeypatch.setattr(sampling, "_ONE_BATCH_BYTES", ROOM // 4)
     rows = {"x": np.tile(X, 375), "y": np.tile(Y + 2 * X, 375)}
@@ -160,6 +165,7 @@ def chunked_kernel():
     return HMC(model, step_size=1e-4, num_steps=1, trajectory_length=None, adapt_step_size=False)
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore::numpyro_lowmem.LowMemWarning")  # of float32's energy
 @pytest.mark.parametrize("form", [np.array, np.asarray], ids=["in memory", "in files"])
 def test_a_chunked_models_rows_come_a_slab_at_a_time(form, files, within_the_room, store):
@@ -171,6 +177,7 @@ def test_a_chunked_models_rows_come_a_slab_at_a_time(form, files, within_the_roo
     np.testing.assert_allclose(draws["slope"], expected["slope"], 1e-3)
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore::numpyro_lowmem.LowMemWarning")  # of Pareto k
 def test_its_loo_takes_tiles_of_rows_that_suit_the_device(files, within_the_room):
     data, draws = tuple(column[:60_000] for column in files), {"slope": SLOPES[:, :30]}
@@ -180,6 +187,7 @@ def test_its_loo_takes_tiles_of_rows_that_suit_the_device(files, within_the_room
     assert ours.elpd == pytest.approx(whole.elpd, rel=1e-6)
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore::numpyro_lowmem.LowMemWarning")
 def test_without_a_cpu_backend_rows_in_memory_are_copied_and_files_are_refused(files):
     short = {"num_warmup": 0, "num_samples": 1}

@@ -25,6 +25,7 @@ DRAWS = {"beta": np.linspace(0, 1, 60, dtype="f4").reshape(30, 2), "sigma": np.o
 needs_two = pytest.mark.skipif(jax.local_device_count() < 2, reason="needs two devices")
 
 
+@pytest.mark.full_but("parallel")
 @pytest.mark.filterwarnings("ignore:There are not enough devices")
 @pytest.mark.parametrize("method", ["sequential", jax.vmap, "parallel"])
 def test_each_chain_method_gives_stocks_draws_and_resumes(method, accelerator, store):
@@ -37,6 +38,7 @@ def test_each_chain_method_gives_stocks_draws_and_resumes(method, accelerator, s
     assert_same_run(resumed, walk(MCMC, **settings))
 
 
+@pytest.mark.full
 def test_low_rank_nuts_resumes_its_warmup_on_the_chosen_device(beside, store):
     def run(**settings):
         kernel = lowmem.LowRankNUTS(regression, max_tree_depth=5)
@@ -52,6 +54,7 @@ def test_low_rank_nuts_resumes_its_warmup_on_the_chosen_device(beside, store):
     assert_same_run(resumed, run())
 
 
+@pytest.mark.full
 def test_a_fit_is_stocks_and_resumes(accelerator, store):
     def svi(cls=LowMemSVI):
         return cls(regression, AutoNormal(regression), numpyro.optim.Adam(0.05), Trace_ELBO())
@@ -63,6 +66,7 @@ def test_a_fit_is_stocks_and_resumes(accelerator, store):
     np.testing.assert_allclose(resumed.losses, stock.losses, 1e-4)
 
 
+@pytest.mark.full
 @needs_two
 def test_a_chosen_device_takes_all_the_chains_where_each_could_have_one(store):
     last = jax.local_devices()[-1]
@@ -80,6 +84,7 @@ def test_a_chosen_device_takes_all_the_chains_where_each_could_have_one(store):
     assert_same_run(resumed, walk(MCMC, chain_method="parallel"))
 
 
+@pytest.mark.full
 @needs_two
 def test_data_is_given_to_each_chains_device_once(monkeypatch):
     call, inputs = Advance.__call__, []
@@ -91,6 +96,7 @@ def test_data_is_given_to_each_chains_device_once(monkeypatch):
     assert len(set(map(id, inputs))) == 2 < len(inputs)
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore::numpyro_lowmem.LowMemWarning")  # of Pareto k
 @pytest.mark.parametrize("is_passed", [True, False], ids=["passed", "closed over"])
 def test_work_goes_where_the_data_is_and_asks_for_the_room_there(is_passed, beside, monkeypatch):
@@ -114,6 +120,7 @@ def test_work_goes_where_the_data_is_and_asks_for_the_room_there(is_passed, besi
     assert mcmc.last_state.z["beta"].devices() == {beside}
 
 
+@pytest.mark.full
 def test_a_fit_goes_where_its_batches_are(beside):
     svi = LowMemSVI(regression, AutoNormal(regression), numpyro.optim.Adam(0.05), Trace_ELBO())
     there, here = (
@@ -124,6 +131,7 @@ def test_a_fit_goes_where_its_batches_are(beside):
     np.testing.assert_allclose(there.losses, here.losses, 1e-5)
 
 
+@pytest.mark.full
 def test_moving_the_data_keeps_its_order_and_the_models_own_objects(beside):
     def model(scales, seen):
         for name, scale in scales.items():
@@ -137,6 +145,7 @@ def test_moving_the_data_keeps_its_order_and_the_models_own_objects(beside):
     np.testing.assert_allclose(ours["a"], stock["a"], 1e-5)
 
 
+@pytest.mark.full
 def test_a_program_is_not_reused_for_another_default_device(accelerator, host, monkeypatch):
     places, call = [], Mapper.call
     monkeypatch.setattr(Mapper, "call", lambda *a: places.append(a[1][0].device) or call(*a))
@@ -152,6 +161,7 @@ def as_accelerators():
     os.environ.pop("XLA_PYTHON_CLIENT_PREALLOCATE", None)
 
 
+@pytest.mark.full
 @needs_two
 def test_workers_take_an_accelerator_each_and_its_memory_as_needed(store):
     with (
@@ -164,6 +174,7 @@ def test_workers_take_an_accelerator_each_and_its_memory_as_needed(store):
     assert_same_run(runs[1], walk(MCMC))
 
 
+@pytest.mark.full
 def test_a_client_leaves_the_memory_to_its_workers_or_says_how(accelerator, monkeypatch, capsys):
     monkeypatch.setattr(os, "environ", {})
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -26,6 +26,7 @@ def conditionals(text):
     return len(re.findall(r'tensor<i1>\) -> tensor<i32>\n.*"stablehlo.case"', text))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("optimiser", [numpyro.optim.Adam, factored_adam])
 def test_a_low_rank_step_for_cuda_has_few_turns(optimiser, monkeypatch):
     class Lowered(Exception):
@@ -51,6 +52,7 @@ def for_cuda(function, *examples):
     return jax.jit(function).trace(*examples).lower(lowering_platforms=("cuda",)).as_text()
 
 
+@pytest.mark.full
 def test_a_step_of_low_rank_nuts_has_fewer_conditionals_than_stocks():
     def model():
         numpyro.sample("x", dist.Normal().expand([100_000]))

@@ -41,6 +41,7 @@ RESULTS = {
 }
 
 
+@pytest.mark.full_but("a collector's")
 @pytest.mark.parametrize("kind", RESULTS)
 def test_a_large_result_is_reduced_on_the_host_and_combines_with_any_array(
     kind, accelerator, host, small_is_large
@@ -58,6 +59,7 @@ def test_a_large_result_is_reduced_on_the_host_and_combines_with_any_array(
     assert not result.block_until_ready().at[0].set(0)[0].any()
 
 
+@pytest.mark.full
 def test_the_guard_sees_a_jax_array_on_the_host_go_to_the_accelerator(accelerator, host):
     small = walk().get_samples()["a"]
     with transfers() as moved:
@@ -66,6 +68,7 @@ def test_the_guard_sees_a_jax_array_on_the_host_go_to_the_accelerator(accelerato
     assert max(moved) == small.nbytes
 
 
+@pytest.mark.full
 def test_the_kind_of_array_follows_the_default_device(accelerator, host, small_is_large):
     mcmc = walk()
     assert isinstance(mcmc.get_samples()["a"], DrawArray)
@@ -76,6 +79,7 @@ def test_the_kind_of_array_follows_the_default_device(accelerator, host, small_i
     assert type(mcmc.get_samples()["a"]) is np.ndarray
 
 
+@pytest.mark.full
 def test_draws_in_memory_need_no_more_of_it_to_be_read_whole(accelerator, monkeypatch):
     monkeypatch.setattr("numpyro_lowmem._store.reading.LOADED_SITE_BYTES", 2**20)
     mcmc = walk(size=5000)
@@ -83,6 +87,7 @@ def test_draws_in_memory_need_no_more_of_it_to_be_read_whole(accelerator, monkey
     assert np.shares_memory(mcmc.to_numpy()["a"], np.asarray(mcmc.get_samples()["a"]))
 
 
+@pytest.mark.full
 def test_without_a_cpu_backend_draws_are_read_only(store):
     with standing_in(has_cpu=False):
         mcmc = walk(store=store)
@@ -92,6 +97,7 @@ def test_without_a_cpu_backend_draws_are_read_only(store):
         assert_identical(mcmc.get_samples(), walk(MCMC).get_samples())
 
 
+@pytest.mark.full
 def test_computed_sites_follow_the_device_option(accelerator, host, store, monkeypatch):
     pytest.importorskip("xarray")
     places, call = [], Mapper.call

@@ -29,6 +29,7 @@ def total(x):
     numpyro.sample("mean", dist.Normal(x.mean()))
 
 
+@pytest.mark.full
 def test_data_on_the_device_is_counted_once():
     mcmc = LowMemMCMC(HMC(total), num_warmup=1, num_samples=1, jit_model_args=True)
     with standing_in(6 * MiB) as device:
@@ -41,6 +42,7 @@ def test_data_on_the_device_is_counted_once():
         assert "the device's memory" in mcmc.forecast(data).problems[0]
 
 
+@pytest.mark.full
 @pytest.mark.skipif(jax.local_device_count() < 2, reason="needs two devices")
 def test_chains_with_a_device_each_are_not_held_against_one(monkeypatch):
     monkeypatch.setattr(hardware, "_has_own_memory", lambda _: True)
@@ -51,6 +53,7 @@ def test_chains_with_a_device_each_are_not_held_against_one(monkeypatch):
     assert 0.4 < spread / together < 0.6
 
 
+@pytest.mark.full
 def test_an_accelerator_without_statistics_is_not_taken_for_the_host(monkeypatch):
     monkeypatch.setattr(hardware, "available_memory", lambda: 0)
     with standing_in(None):
@@ -81,12 +84,14 @@ def run_out_after_the_first_call():
     print(*(warning.message for warning in caught))
 
 
+@pytest.mark.full
 def test_a_batch_is_halved_when_an_allocation_really_fails():
     assert "ran out of memory on 4 draws; going on with 2" in processes.run(
         run_out_after_the_first_call
     )
 
 
+@pytest.mark.full_but("False")
 @pytest.mark.parametrize("has_cpu", [True, False])
 def test_the_cpu_is_advised_only_where_there_is_one(has_cpu, monkeypatch):
     def full(*_):
@@ -98,6 +103,7 @@ def test_the_cpu_is_advised_only_where_there_is_one(has_cpu, monkeypatch):
     assert ('device="cpu"' in str(caught.value)) == has_cpu
 
 
+@pytest.mark.full
 def test_a_compiler_that_runs_out_is_explained_by_every_driver(accelerator, store, monkeypatch):
     def full(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Autotuning failed: out of memory.")
@@ -114,6 +120,7 @@ def test_a_compiler_that_runs_out_is_explained_by_every_driver(accelerator, stor
         walk()
 
 
+@pytest.mark.full
 def test_the_next_batch_is_computed_while_one_is_copied(accelerator, monkeypatch):
     calls, second, call, to_host = [], threading.Event(), Mapper.call, filling.to_host
 
@@ -130,6 +137,7 @@ def test_the_next_batch_is_computed_while_one_is_copied(accelerator, monkeypatch
     np.testing.assert_allclose(ours["z"], Predictive(wasteful, num_samples=6)(KEY, 3)["z"], 1e-5)
 
 
+@pytest.mark.full_but("shape1")
 @pytest.mark.parametrize("shape", [(), (7,), (700, 30), (0, 3)])
 def test_hashing_reads_pieces_and_leaves_no_copy_on_the_host(shape, accelerator, monkeypatch):
     values = np.arange(math.prod(shape), dtype="f4").reshape(shape)

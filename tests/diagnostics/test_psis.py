@@ -64,6 +64,7 @@ def test_light_and_heavy_tails_match_arviz_in_blocks_of_any_size(seed, assert_ma
     )
 
 
+@pytest.mark.full
 def test_a_real_run_with_outliers_matches_arviz(robust_fit, assert_matches_arviz):
     mcmc, values = robust_fit
     assert assert_matches_arviz(values, relative_efficiency(mcmc)).pareto_k.max() > 0.7

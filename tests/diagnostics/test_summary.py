@@ -139,6 +139,7 @@ def assert_ranks_match(samples, az, old_arviz, arviz_data):
             np.testing.assert_allclose(ours, wanted, rtol=1e-6, err_msg=name)
 
 
+@pytest.mark.full_but("20MiB")
 @pytest.mark.parametrize("budget", [1, "300KiB", "3MiB", "20MiB"])
 def test_the_budget_changes_no_result(budget, autoregressive, stored):
     x = autoregressive(np.random.default_rng(0), 2, 200, CORRELATIONS * 21)
@@ -164,6 +165,7 @@ def test_a_stored_site_is_read_once(budget, event, chunk, stored):
     assert source.bytes_read == x.nbytes
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("ranks", [False, True])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("chains", "draws"), [(1, 2001), (4, 500), (40, 8)])

@@ -20,6 +20,7 @@ def pool():
         yield pool
 
 
+@pytest.mark.full
 def test_draws_and_predictions_are_stocks(pool, store):
     settings = {"num_warmup": 20, "num_samples": 10, "num_chains": 3, "progress_bar": False}
     ours = LowMemMCMC(
@@ -34,6 +35,7 @@ def test_draws_and_predictions_are_stocks(pool, store):
     )
 
 
+@pytest.mark.full
 def test_workers_killed_in_warmup_and_in_sampling_change_no_draw(pool, store):
     def workers():
         return [child.pid for child in multiprocessing.active_children()][:1]

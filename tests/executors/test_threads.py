@@ -49,6 +49,7 @@ def pool():
         yield pool
 
 
+@pytest.mark.full_but("False")
 @pytest.mark.parametrize("stored", [True, False])
 def test_chains_moments_and_the_last_state_are_those_of_a_local_run(pool, store, stored):
     settings = {"num_chains": 3, "thinning": 3, "collect_fields": {"z.b": "moments"}}
@@ -60,6 +61,7 @@ def test_chains_moments_and_the_last_state_are_those_of_a_local_run(pool, store,
     assert_same_run(pickle.loads(pickle.dumps(ours)), local)
 
 
+@pytest.mark.full
 def test_warmup_and_later_batches_of_nuts_are_those_of_a_local_run(pool, store):
     def batches(**settings):
         mcmc = LowMemMCMC(NUTS(regression), num_warmup=20, num_samples=10, num_chains=3, **settings)
@@ -70,6 +72,7 @@ def test_warmup_and_later_batches_of_nuts_are_those_of_a_local_run(pool, store):
     assert_same_run(batches(executor=pool, store=store), batches(chain_method="sequential"))
 
 
+@pytest.mark.full
 def test_a_callback_sees_every_block_and_a_stopped_run_resumes_anywhere(pool, store):
     seen = []
     settings = {"store": store, "if_exists": "resume", "block_size": 10, "num_chains": 3}
@@ -79,6 +82,7 @@ def test_a_callback_sees_every_block_and_a_stopped_run_resumes_anywhere(pool, st
     assert_same_run(walk(executor=pool, **settings), walk(num_chains=3))
 
 
+@pytest.mark.full
 def test_workers_take_the_clients_precision_and_generator(pool, store):
     with jax.enable_x64(True), jax.default_prng_impl("rbg"), jax.threefry_partitionable(False):
         runs = [walk(run=False), walk(run=False, executor=pool, store=store)]
@@ -88,6 +92,7 @@ def test_workers_take_the_clients_precision_and_generator(pool, store):
         assert_same_run(*runs)
 
 
+@pytest.mark.full
 def test_the_data_goes_to_each_worker_once(store):
     class Counting(ThreadPoolExecutor):
         def submit(self, function, *arguments):
@@ -108,6 +113,7 @@ def test_an_executor_that_does_not_tell_its_size_works(pool, store):
     assert_same_run(walk(executor=Plain(), store=store), walk())
 
 
+@pytest.mark.full
 def test_an_overflow_on_a_worker_widens_the_site_for_all(pool, store):
     settings = {"kernel": Walk(3e4), "num_chains": 3, "block_size": 5}
     with pytest.warns(LowMemWarning, match="overflows") as caught:
@@ -116,6 +122,7 @@ def test_an_overflow_on_a_worker_widens_the_site_for_all(pool, store):
     np.testing.assert_allclose(ours.get_samples()["a"], walk(**settings).get_samples()["a"], 1e-3)
 
 
+@pytest.mark.full
 def test_ctrl_c_at_the_client_has_the_workers_commit(pool, store, request):
     # A job in the background starts with SIGINT ignored.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -156,6 +163,7 @@ def test_a_worker_that_was_replaced_cannot_commit(store):
         writers[0].commit(0, Commit())
 
 
+@pytest.mark.full
 def test_a_store_that_workers_cannot_see_is_refused_before_anything_is_lost(
     pool, store, monkeypatch
 ):
@@ -202,6 +210,7 @@ def test_what_cannot_be_sent_or_separated_is_refused(pool, store):
         walk(executor=ProcessPoolExecutor(1, multiprocessing.get_context("fork")))
 
 
+@pytest.mark.full_but("7")
 @pytest.mark.parametrize("batch_size", [None, 7])
 def test_predictions_are_stocks(pool, store, batch_size):
     ours = BatchedPredictive(regression, DRAWS, executor=pool, store=store, batch_size=batch_size)
@@ -209,6 +218,7 @@ def test_predictions_are_stocks(pool, store, batch_size):
     assert open_run(store).complete and ours.timing.steps == 61
 
 
+@pytest.mark.full
 def test_predicted_moments_are_those_of_a_local_call_and_join_the_runs_store(pool, store):
     mcmc = LowMemMCMC(NUTS(regression), num_warmup=5, num_samples=9, num_chains=3, store=store)
     mcmc.run(KEY)
@@ -221,6 +231,7 @@ def test_predicted_moments_are_those_of_a_local_call_and_join_the_runs_store(poo
     assert open_run(store).groups["posterior_predictive"].num_draws == (9, 9, 9)
 
 
+@pytest.mark.full
 def test_an_overflow_in_one_range_of_predictions_loses_none(pool, store):
     draws = {**DRAWS, "sigma": jnp.ones(61).at[40].set(1e6)}
     ours = BatchedPredictive(

@@ -40,6 +40,7 @@ def refusing(service, refusal):
     service.refusal = before
 
 
+@pytest.mark.full_but("(400, '')")
 @pytest.mark.parametrize("refusal", REFUSALS, ids=str)
 def test_each_refusal_has_its_own_remedy_and_the_run_then_resumes(refusal, service):
     store, fault = service.spec(), lambda: refusing(service, lambda *_: refusal)
@@ -52,6 +53,7 @@ def test_each_refusal_has_its_own_remedy_and_the_run_then_resumes(refusal, servi
         assert "overwrite" not in text
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("driver", DRIVERS[1:])
 def test_the_other_drivers_resume_after_writes_are_refused(driver, service):
     fault = refusing(service, lambda method, _: method == "PUT" and (403, "AccessDenied"))
@@ -59,6 +61,7 @@ def test_the_other_drivers_resume_after_writes_are_refused(driver, service):
         assert "credentials were refused" in text
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("driver", DRIVERS)
 def test_a_404_to_writes_alone_is_not_taken_for_another_writer(driver, service, monkeypatch):
     monkeypatch.setattr(location, "_SLOW_WRITE_SECONDS", 0.2)
@@ -67,6 +70,7 @@ def test_a_404_to_writes_alone_is_not_taken_for_another_writer(driver, service, 
         assert "There is no bucket" in text
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("part", ["/c/", "commit-", "manifest", "zarr.json"])
 def test_an_object_that_is_listed_and_not_found_is_no_damage(part, service):
     finishes(sample, service.spec())
@@ -77,6 +81,7 @@ def test_an_object_that_is_listed_and_not_found_is_no_damage(part, service):
         open_run(service.spec()).get_samples()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("part", ["/c/", "commit-"])
 def test_verifying_does_not_call_a_file_damaged_that_it_cannot_reach(part, service, capsys):
     finishes(sample, service.spec())
@@ -86,6 +91,7 @@ def test_verifying_does_not_call_a_file_damaged_that_it_cannot_reach(part, servi
     assert "overloaded" in said and "damaged" not in said
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("refusal", [(503, "SlowDown"), (404, "NoSuchKey")], ids=str)
 def test_a_refusal_that_passes_is_not_noticed(refusal, service):
     finishes(sample, service.spec())
@@ -96,6 +102,7 @@ def test_a_refusal_that_passes_is_not_noticed(refusal, service):
     assert len(asked) > 4
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("fault", ["its reply is lost", "it gets a 404"])
 def test_every_other_conditional_write_may_go_wrong(fault, service):
     turns = collections.defaultdict(lambda: itertools.cycle([True, False]))
@@ -113,6 +120,7 @@ def test_every_other_conditional_write_may_go_wrong(fault, service):
     assert len(turns) > 3 and not any("probe" in key for key in service.objects)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("length", [0, 100])
 def test_an_object_that_was_cut_short_is_damage(length, service):
     finishes(sample, service.spec())
@@ -122,6 +130,7 @@ def test_an_object_that_was_cut_short_is_damage(length, service):
         open_run(service.spec()).get_samples()
 
 
+@pytest.mark.full
 def test_a_bucket_in_another_region_than_the_machines_is_found(service):
     service.region = "eu-north-1"
     mcmc = walk(store=service.spec())
@@ -136,6 +145,7 @@ def test_a_draw_that_is_too_large_for_an_object_is_refused_beforehand(service, m
     assert not service.objects
 
 
+@pytest.mark.full
 def test_an_endpoint_that_is_down_is_reported_after_a_few_tries(service):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

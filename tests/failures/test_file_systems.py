@@ -89,6 +89,7 @@ def meet_a_lasting_fault(driver, cause):
         return fails_and_resumes(driver, store, FAULTS[cause](store))
 
 
+@pytest.mark.full_but("sample-ulimit -n")
 @pytest.mark.parametrize(
     "driver, cause",
     [*((sample, cause) for cause in FAULTS), *((d, "keeps failing") for d in DRIVERS[1:])],
@@ -106,11 +107,13 @@ def run_out_of_descriptors(store):
     print(*fails_and_resumes(sample, store, fault), sep="\n")
 
 
+@pytest.mark.full
 def test_running_out_of_descriptors_is_not_a_full_disk(store):
     said = processes.run(run_out_of_descriptors, store)
     assert "Too many open files. No more files can be opened" in said and "full" not in said
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("folder", ["posterior", "posterior/a", "posterior/a/c"])
 def test_a_file_in_the_place_of_the_draws_is_named_to_readers_and_writers(folder, store):
     walk(store=store, block_size=10, callback=stop_after(3))
@@ -131,6 +134,7 @@ def meet_passing_faults(driver, store, call, error):
         return count()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "call", ["open", "read", "write", "sync", "rename", "lock", "stat", "list"]
 )
@@ -177,6 +181,7 @@ def without_locks_or_syncs(store, settings):
         return count()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "settings",
     [
@@ -219,6 +224,7 @@ def test_a_copy_that_fails_is_not_said_to_resume(store):
     assert "cannot be resumed: delete" in str(caught.value) and "if_exists" not in str(caught.value)
 
 
+@pytest.mark.full
 def test_a_killed_writers_lock_files_are_broken_and_a_live_one_is_not(store, monkeypatch):
     monkeypatch.setattr(claim, "LEASE_SECONDS", 0.5)
     locking = {"mode": "lockfile", "acquire_timeout": "0.1s"}

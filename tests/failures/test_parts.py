@@ -37,6 +37,7 @@ def test_any_arrays_are_cut_into_full_parts_and_a_rest(seed, monkeypatch):
     assert list(parts._cut(payloads)) == [whole[at : at + 4] for at in range(0, len(whole), 4)]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("by_workers", [False, True])
 def test_it_resumes_and_leaves_only_the_last_parts(by_workers, service, monkeypatch):
     service.most_bytes, store = 20_000, service.spec()
@@ -61,6 +62,7 @@ def test_it_resumes_and_leaves_only_the_last_parts(by_workers, service, monkeypa
     assert not parts_in(service) and store_report(store)["format_version"] == 1
 
 
+@pytest.mark.full_but("('PUT', '-1')-sample")
 @pytest.mark.parametrize("driver", [sample, fit])
 @pytest.mark.parametrize("step", [("PUT", "-1"), ("PUT", "commit-0"), ("DELETE", "")], ids=str)
 def test_a_failure_at_any_step_of_a_commit_loses_nothing(driver, step, service, monkeypatch):

@@ -77,6 +77,7 @@ EDITS = {
 }
 
 
+@pytest.mark.full_but("other cores-another column-predict")
 @each_driver
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_is_refused(edit, driver, environment, finished):
@@ -85,6 +86,7 @@ def test_an_edit_is_refused(edit, driver, environment, finished):
     assert_refused(getattr(Script(**changes), driver), store, text)
 
 
+@pytest.mark.full_but("other cores-predict")
 @each_driver
 def test_a_harmless_change_is_no_edit(driver, environment, finished):
     store, results = finished(driver)
@@ -104,6 +106,7 @@ def with_an_idle_line(script):
     return Retraced(**vars(script))
 
 
+@pytest.mark.full
 @each_driver
 def test_another_trace_needs_another_version_and_is_told_what_went_unchecked(
     driver, finished, monkeypatch, capsys
@@ -139,6 +142,7 @@ OWN_EDITS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("environment", ["the same", "another version"], indirect=True)
 @pytest.mark.parametrize("edit", OWN_EDITS)
 def test_an_edit_of_a_drivers_own_parts_is_refused(edit, environment, finished):
@@ -148,6 +152,7 @@ def test_an_edit_of_a_drivers_own_parts_is_refused(edit, environment, finished):
     assert_refused(OWN_EDITS[edit], store)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("environment", ["the same", "another version"], indirect=True)
 def test_an_edit_of_postprocess_fn_is_refused(environment, store):
     def sample(store, a, b):
@@ -158,6 +163,7 @@ def test_an_edit_of_postprocess_fn_is_refused(environment, store):
     assert_refused(lambda store: sample(store, "slope", "level"), store, "postprocess_fn")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("driver", ["predict", "fit"])
 def test_sites_that_change_places_get_other_keys_and_are_refused(driver, store):
     def first(x, y=None, notes=None):
@@ -178,6 +184,7 @@ def test_sites_that_change_places_get_other_keys_and_are_refused(driver, store):
     assert_refused(attempt(second), store, "in another order")
 
 
+@pytest.mark.full
 def test_a_loop_whose_order_changes_is_no_edit_but_is_mentioned(store, capsys):
     def model():
         for name in names:  # as over a set, in two processes
@@ -188,6 +195,7 @@ def test_a_loop_whose_order_changes_is_no_edit_but_is_mentioned(store, capsys):
     assert "Not checked: the random keys" in capsys.readouterr().err
 
 
+@pytest.mark.full_but("other cores")
 def test_open_run_holds_a_model_to_the_same_standard(environment, finished):
     store, results = finished("sample")
     environment()
@@ -218,6 +226,7 @@ def killed(tmp_path_factory):
     return make
 
 
+@pytest.mark.full
 @each_driver
 def test_a_slow_job_commits_by_the_clock_and_resumes_after_a_kill(
     driver, environment, killed, store
@@ -231,6 +240,7 @@ def test_a_slow_job_commits_by_the_clock_and_resumes_after_a_kill(
     assert_identical(resumed, unbroken(driver))
 
 
+@pytest.mark.full_but("SIGTERM-predict")
 @each_driver
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
 def test_a_signal_commits_says_how_to_go_on_and_then_acts(number, driver, store, monkeypatch):

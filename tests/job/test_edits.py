@@ -38,6 +38,7 @@ def test_comments_and_local_names_are_no_edit_of_the_code():
         assert was.edited_functions(now) == ["the code of model has changed"]
 
 
+@pytest.mark.full_but("predict")
 @pytest.mark.parametrize("driver", ["sample", "predict", "fit"])
 def test_an_upgrade_of_jax_does_not_hide_a_small_edit(driver, store, monkeypatch):
     getattr(Script(), driver)(store)
@@ -57,12 +58,14 @@ def test_an_upgrade_of_jax_does_not_hide_an_edit_of_a_kernel(store, monkeypatch)
         walk(kernel=kernel("s.i + 2"), store=store, if_exists="resume")
 
 
+@pytest.mark.full
 def test_an_upgrade_of_jax_alone_is_no_edit(store, monkeypatch):
     results = Script().fit(store)
     monkeypatch.setattr(jax, "__version__", "9.9")
     assert_identical(with_an_idle_line(Script()).fit(store), results)
 
 
+@pytest.mark.full
 def test_a_small_edit_inside_a_callback_is_refused(store):
     def predict(text="x * factor", factor=2.0):
         simulate = written(f"def model(x, factor):\n  return np.float32({text})", factor=factor)
@@ -99,6 +102,7 @@ def low_rank(store, kind=LowRankNUTS, slope=1.0):
     LowMemMCMC(kernel, num_warmup=0, num_samples=2, store=store, if_exists="resume").run(KEY)
 
 
+@pytest.mark.full
 def test_the_users_code_in_and_around_our_kernel_is_exact_when_ours_changes(store, monkeypatch):
     def shrinking(factor):
         class Shrinking(LowRankNUTS):
@@ -120,6 +124,7 @@ def test_the_users_code_in_and_around_our_kernel_is_exact_when_ours_changes(stor
         low_rank(store, shrinking(0.5), slope=HAIR)
 
 
+@pytest.mark.full
 def test_rows_in_a_file_are_fingerprinted_without_the_loop(store, tmp_path, monkeypatch):
     def predict(noise=10.0):
         class Streamed(Script):
@@ -143,6 +148,7 @@ def scattered(seed, groups, width=40):
     return jax.ops.segment_sum(terms[order], order % groups, groups)
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:Resuming in other surroundings")
 @pytest.mark.parametrize(
     "driver, given", [("sample", jnp.asarray), ("predict", np.array), ("fit", np.float64)]

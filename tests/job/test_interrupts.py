@@ -172,6 +172,7 @@ CELLS = [sampling, fitting, predicting, mapping, saving, keeping_loo, collecting
 
 
 # Python reports and drops an interrupt that lands in a finalizer.
+@pytest.mark.full_but("collecting-6")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("trials", [6, pytest.param(60, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("make", CELLS)

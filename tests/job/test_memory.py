@@ -43,6 +43,7 @@ def print_peak(work, store, draws):
     print(peak_rss())
 
 
+@pytest.mark.full
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @pytest.mark.parametrize("work", [sample, predict])
 def test_the_peak_is_the_same_at_ten_times_the_draws(work, tmp_path):
@@ -63,6 +64,7 @@ def executables():
 QUICK = {("vectorized", False), ("a device per chain", True), ("prediction", False), ("fit", True)}
 
 
+@pytest.mark.full_but("prediction-False")
 @pytest.mark.parametrize(
     "way, is_reused",
     [

@@ -126,6 +126,7 @@ def check(seed, changes_version, monkeypatch):
     return tried
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "seeds, changes_version",
     [
@@ -148,6 +149,7 @@ def with_last_column(values):
     return np.column_stack([PRICES[:, :-1], values])
 
 
+@pytest.mark.full_but("a small column")
 @pytest.mark.parametrize(
     "was, now, is_refused",
     [

@@ -57,6 +57,7 @@ def advice(subject, *data):
     return remedy
 
 
+@pytest.mark.full_but("SVI")
 @pytest.mark.parametrize(
     "subject",
     [
@@ -70,6 +71,7 @@ def test_too_many_rows_are_refused_with_the_arguments_to_chunk(subject):
     assert 'chunked(model, rows=("x", "y"))' in advice(subject(), X, Y)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("draws", [1, 2])
 def test_so_are_a_prediction_and_a_log_likelihood(draws):
     samples = {"w": np.ones(draws, np.float32)}
@@ -78,6 +80,7 @@ def test_so_are_a_prediction_and_a_log_likelihood(draws):
         log_likelihood(crowded, samples, X, y=Y)
 
 
+@pytest.mark.full
 def test_so_are_init_and_a_fit_on_batches():
     with pytest.raises(MemoryError, match="all 500,000 rows"):
         fitter(crowded).init(KEY, X, Y)
@@ -105,6 +108,7 @@ def test_a_covariance_of_the_rows_is_never_made(monkeypatch):
     assert reached  # NumPyro's check of the factor did not run out of memory
 
 
+@pytest.mark.full
 def test_the_particles_are_named_where_one_would_fit():
     def model(x):  # the gradient of a sort is a scatter, which XLA may reject at this size
         numpyro.factor("y", jnp.sort(numpyro.sample("w", dist.Normal()) * x)[0])
@@ -124,11 +128,13 @@ def test_a_dense_guide_is_named_inside_a_list_of_guides():
     assert "dense guide" in advice(fitter(model, guide))
 
 
+@pytest.mark.full
 def test_a_chunk_that_is_too_large_is_named():
     model = chunked(crowded, rows=("x", "y"), size=ROWS // 2)
     assert "250,000 rows at once: give chunked a smaller size=" in advice(fitter(model), X, Y)
 
 
+@pytest.mark.full
 def test_rows_that_are_streamed_are_not_counted(tmp_path, monkeypatch):
     for module in (forecast, hardware):
         monkeypatch.setattr(module, "available_memory", lambda: GiB)
@@ -178,6 +184,7 @@ def few_values(monkeypatch):
     monkeypatch.setattr(rehearsal, "_CHECK_ALLOWANCE", MiB)
 
 
+@pytest.mark.full
 def test_a_rehearsed_run_finds_the_model_as_stock_does(few_values):
     ours, stock = (
         sampler(HMC(stateful_model(), num_steps=1, trajectory_length=None), cls)

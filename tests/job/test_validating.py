@@ -29,6 +29,7 @@ def checks(monkeypatch):
     return seen
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
 def test_a_run_checks_its_covariance_once_and_has_stocks_draws(convert, checks):
     ours, stock = (

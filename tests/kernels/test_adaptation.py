@@ -45,6 +45,7 @@ def test_a_narrow_ridge_costs_a_few_gradients_an_independent_draw():
         assert (fixed == fixed[:, :1]).all()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("num_warmup", [0, 2, 19, 20, 45])
 def test_any_warmup_leaves_chains_that_move(num_warmup):
     def model():
@@ -55,6 +56,7 @@ def test_any_warmup_leaves_chains_that_move(num_warmup):
     assert states.z["x"][:, 100:].std() == pytest.approx(0.05, rel=0.05)
 
 
+@pytest.mark.full
 def test_chains_arrive_from_where_float32_hides_a_steps_change_of_energy():
     rng = np.random.default_rng(0)
     group, x = rng.integers(10, size=100), rng.normal(2, 1.5, (100, 3))
@@ -72,6 +74,7 @@ def test_chains_arrive_from_where_float32_hides_a_steps_change_of_energy():
     assert states.potential_energy.max() < 200 and states.adapt_state.step_size.min() > 0.05
 
 
+@pytest.mark.full
 def test_a_short_warmup_leaves_a_far_start():
     def model():
         numpyro.sample("x", dist.Normal(50, 0.1))
@@ -79,6 +82,7 @@ def test_a_short_warmup_leaves_a_far_start():
     assert abs(chains(LowRankNUTS(model), 16, 10, 100).z["x"][:, -1] - 50).max() < 0.5
 
 
+@pytest.mark.full
 def test_a_step_too_short_to_move_a_float32_grows_again():
     def model():
         numpyro.sample("x", dist.Normal(1e7, 10))
@@ -87,6 +91,7 @@ def test_a_step_too_short_to_move_a_float32_grows_again():
     assert abs(x).max() < 50 and x.std(1).min() > 3
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("others", "rank"), [(1, 0), (1, None), (70, 8)])
 def test_a_latent_between_walls_gets_the_scale_of_its_draws_and_not_of_its_prior(others, rank):
     def model():
@@ -102,11 +107,13 @@ def test_a_latent_between_walls_gets_the_scale_of_its_draws_and_not_of_its_prior
     assert metric.scale[..., -1].min() > 0.3
 
 
+@pytest.mark.full
 def test_near_divergences_make_warmup_aim_higher():
     states = chains(LowRankNUTS(schools.model), 8, 400, 500, schools.ERROR, schools.EFFECT)
     assert states.accept_prob.mean() > 0.86 and states.diverging.sum() <= 3
 
 
+@pytest.mark.full
 def test_among_many_latents_a_few_that_narrow_make_warmup_aim_higher():
     def model():
         scale = jnp.exp(0.6 * numpyro.sample("log_scale", dist.Normal()))

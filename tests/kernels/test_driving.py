@@ -42,6 +42,7 @@ def wide(latents):
     numpyro.sample("x", dist.Normal().expand([latents]))
 
 
+@pytest.mark.full_but("sequential")
 @pytest.mark.parametrize(
     "method",
     ["sequential", "vectorized", "parallel", pytest.param(jax.vmap, marks=pytest.mark.slow)],
@@ -64,6 +65,7 @@ def test_both_drivers_give_the_same_draws(method):
     assert len(set(first.tolist()) - set(second.tolist())) > 10
 
 
+@pytest.mark.full
 def test_more_chains_do_not_run_the_model_more_often():
     # NumPyro checks a constant covariance in every run, which can take seconds.
     def runs(chains):
@@ -75,6 +77,7 @@ def test_more_chains_do_not_run_the_model_more_often():
     assert runs(2) == runs(4) <= 10
 
 
+@pytest.mark.full
 def test_a_subclass_starts_each_chain_with_its_own_init():
     class Late(LowRankNUTS):
         def init(self, *args, **kwargs):
@@ -86,6 +89,7 @@ def test_a_subclass_starts_each_chain_with_its_own_init():
     assert mcmc.last_state.i.tolist() == [1000 + mcmc.num_samples] * 2
 
 
+@pytest.mark.full
 def test_the_start_is_compiled_once_and_a_second_run_compiles_nothing(compilations):
     mcmc = make(num_chains=3, kernel=LowRankNUTS(regression, max_tree_depth=5))
     mcmc.run(KEY, X, Y)
@@ -95,6 +99,7 @@ def test_the_start_is_compiled_once_and_a_second_run_compiles_nothing(compilatio
     assert not {"jit(start)", "jit(advance)"} & set(compilations)
 
 
+@pytest.mark.full
 def test_no_decomposition_is_batched_as_two_of_those_at_once_can_deadlock():
     kernel = LowRankNUTS(wide)
     states = kernel.init(jax.random.split(KEY, 3), 50, None, (70,))
@@ -103,6 +108,7 @@ def test_no_decomposition_is_batched_as_two_of_those_at_once_can_deadlock():
     assert len(matrices) > 5 and {shape.count("x") for shape in matrices} == {1}
 
 
+@pytest.mark.full
 def test_a_changed_global_is_seen_by_the_next_start():
     centre = [0.0]
     kernel = LowRankNUTS(lambda: numpyro.sample("x", dist.Normal(centre[0])))
@@ -111,6 +117,7 @@ def test_a_changed_global_is_seen_by_the_next_start():
     assert kernel.init(KEY, 50).z_grad["x"] == pytest.approx(before.z_grad["x"] - 10)
 
 
+@pytest.mark.full
 def test_a_run_resumes_from_every_pause_and_only_warmup_has_buffers(store, monkeypatch):
     def checkpoint():
         return sum(file.stat().st_size for file in store.rglob("commit-*"))
@@ -144,16 +151,19 @@ def test_a_run_resumes_from_every_pause_and_only_warmup_has_buffers(store, monke
         )
 
 
+@pytest.mark.full
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
     setup = faults.Setup("sequential", low_rank=True)
     assert faults.campaign(tmp_path, setup, kills=2, seed=1).total() == 2
 
 
+@pytest.mark.full
 def test_workers_give_the_same_draws(store):
     with ThreadPoolExecutor(2) as pool:
         assert_same_run(run(executor=pool, store=store), whole())
 
 
+@pytest.mark.full
 def test_a_separate_warmup_goes_on_after_pickling_and_from_its_middle():
     mcmc = make()
     mcmc.warmup(KEY, X, Y)
@@ -171,6 +181,7 @@ def test_a_separate_warmup_goes_on_after_pickling_and_from_its_middle():
     assert_identical(rest.last_state, whole().last_state)
 
 
+@pytest.mark.full
 def test_arviz_finds_the_statistics(store):
     import arviz
 
@@ -180,6 +191,7 @@ def test_arviz_finds_the_statistics(store):
     assert arviz.from_numpyro(whole()).posterior["beta"].shape == (2, 20, 2)
 
 
+@pytest.mark.full
 def test_a_forecast_counts_the_window_and_names_the_rank():
     def forecast(rank, latents=100_000):
         return make(kernel=LowRankNUTS(wide, rank=rank, max_tree_depth=2)).forecast(latents)
@@ -192,6 +204,7 @@ def test_a_forecast_counts_the_window_and_names_the_rank():
     assert not hopeless.fits and "pass a lower rank" in str(hopeless)
 
 
+@pytest.mark.full
 def test_a_dense_mass_matrix_that_cannot_fit_is_told_of_it():
     with pytest.raises(MemoryError, match="use numpyro_lowmem.LowRankNUTS"):
         make(kernel=NUTS(wide, dense_mass=True)).run(KEY, 1_000_000)

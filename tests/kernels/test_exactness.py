@@ -8,12 +8,14 @@ from numpyro_lowmem._kernels.turning import SKETCH_SIZE
 SIZES = {"few latents": (3, 20_000), "eight times the sketch": (8 * SKETCH_SIZE, 100)}
 
 
+@pytest.mark.full_but("Gaussian-few latents")
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("target", TARGETS)
 def test_chains_that_start_from_exact_draws_stay_exact(target, size):
     assert worst(stationary(target, *SIZES[size])) < 4
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("fault", "size"),
     [
@@ -26,5 +28,6 @@ def test_a_planted_fault_is_caught(fault, size):
         assert worst(stationary("skewed", *SIZES[size])) > 5
 
 
+@pytest.mark.full
 def test_a_hierarchical_model_is_calibrated():
     assert worst(calibration(300)) < 4

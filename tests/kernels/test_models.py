@@ -56,6 +56,7 @@ MODELS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", MODELS)
 def test_the_potential_and_the_sites_are_stocks(name):
     model = MODELS[name]()
@@ -70,6 +71,7 @@ def test_the_potential_and_the_sites_are_stocks(name):
         np.testing.assert_allclose(draws[site][-1], value, 1e-4, 1e-6)
 
 
+@pytest.mark.full
 def test_the_posterior_is_stocks():
     ours, stock = (summary(sampled(make(regression))) for make in (LowRankNUTS, NUTS))
     for site, a in ours.items():
@@ -79,6 +81,7 @@ def test_the_posterior_is_stocks():
         np.testing.assert_allclose(a["std"], b["std"], 0.15)
 
 
+@pytest.mark.full
 def test_a_support_that_depends_on_a_latent_is_followed_under_stocks_driver_too():
     def model():
         top = numpyro.sample("top", dist.Normal(0, 3))
@@ -90,6 +93,7 @@ def test_a_support_that_depends_on_a_latent_is_followed_under_stocks_driver_too(
     assert gap.min() >= 0 and gap.mean() == pytest.approx(1, abs=0.15)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_potential_of_any_pytree_keeps_its_precision_under_x64(dtype):
     def potential(z):
@@ -105,6 +109,7 @@ def test_a_potential_of_any_pytree_keeps_its_precision_under_x64(dtype):
     )
 
 
+@pytest.mark.full
 def test_the_start_follows_the_strategy_or_init_params():
     def start(given=None, **settings):
         return LowRankNUTS(regression, **settings).init(KEY, 50, given).z
@@ -160,6 +165,7 @@ def chance_above_one():
     numpyro.sample("y", dist.Bernoulli(3 + numpyro.sample("x", dist.Normal())), obs=1)
 
 
+@pytest.mark.full_but("no_latent-None-ValueError-no continuous latent")
 @pytest.mark.filterwarnings("ignore:Out-of-support")
 @pytest.mark.parametrize(
     ("model", "init_params", "error", "words"),
@@ -203,6 +209,7 @@ def test_one_bad_start_among_mapped_chains_is_refused(cls):
         jax.block_until_ready(sampled(kernel, cls=cls, **settings).get_samples())
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("eager", [jax.disable_jit, numpyro.util.control_flow_prims_disabled])
 def test_a_model_can_be_debugged_without_compiling(eager):
     seen = []

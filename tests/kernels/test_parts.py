@@ -67,6 +67,7 @@ def test_the_sketch_is_linear_and_keeps_angles():
     assert x @ both / (a @ (a - b)) == pytest.approx(1, abs=0.25)
 
 
+@pytest.mark.full_but("2")
 @pytest.mark.parametrize("latents", [2, 3 * SKETCH_SIZE + 1])
 def test_each_span_is_tested_as_by_recursion_and_alike_from_either_end(latents):
     @jax.jit
@@ -100,6 +101,7 @@ def test_each_span_is_tested_as_by_recursion_and_alike_from_either_end(latents):
     assert 0 < sum(seen) < 50
 
 
+@pytest.mark.full_but("12-12-2.1")
 @pytest.mark.parametrize(("latents", "rank", "within"), [(12, 12, 2.1), (300, 8, 3.0)])
 def test_a_gaussian_is_made_round_from_32_draws(latents, rank, within):
     rng = np.random.default_rng(0)

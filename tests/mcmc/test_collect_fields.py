@@ -35,6 +35,7 @@ def test_rules_change_what_is_kept_and_never_the_chain(store):
     assert_identical(ours.last_state, stock.last_state)
 
 
+@pytest.mark.full
 def test_a_dropped_deterministic_is_never_computed():
     calls = []
 
@@ -57,6 +58,7 @@ def test_a_dropped_deterministic_is_never_computed():
     assert counts == {"kept": 30, "dropped": 0}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "rules, sites, extra",
     [

@@ -28,11 +28,13 @@ def assert_prefix(run, whole):
     assert_identical(run.get_samples(True), expected)
 
 
+@pytest.mark.full_but("predict")
 @pytest.mark.parametrize("method", [*faults.METHODS, "predict", "fit"])
 def test_a_killed_run_resumes_to_the_same_bits(method, tmp_path):
     assert faults.campaign(tmp_path, faults.Setup(method), kills=2, seed=1).total() == 2
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("lasting", [False, True], ids=["once", "from then on"])
 def test_a_write_that_fails_at_each_step_in_turn_loses_nothing(lasting, tmp_path, monkeypatch):
     settings = {**SETTINGS, "num_samples": 16, "num_warmup": 4}
@@ -85,6 +87,7 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
+@pytest.mark.full
 def test_a_disk_that_fills_and_is_freed(small_disk):
     store, ballast, is_time = small_disk / "run.zarr", small_disk / "ballast", stop_after(4)
 
@@ -159,6 +162,7 @@ def test_a_shard_deleted_under_the_writer_does_not_come_back_as_fill(store):
         walk(store=store, callback=delete, **SETTINGS)
 
 
+@pytest.mark.full
 def test_touching_every_file_does_not_stop_the_writer(store):
     def touch(progress):
         for file in store.rglob("*"):
@@ -168,6 +172,7 @@ def test_touching_every_file_does_not_stop_the_writer(store):
     assert_same_run(walk(store=store, callback=touch, block_size=8), walk())
 
 
+@pytest.mark.full
 def test_a_reader_that_polls_throughout_sees_only_committed_draws(store):
     settings = {"num_samples": 300, "size": 3000}
     whole, seen, done = walk(**settings), [], threading.Event()

@@ -59,6 +59,7 @@ CASES = [
 ]
 
 
+@pytest.mark.full_but("NUTS-sequential")
 @pytest.mark.parametrize("name, method", CASES)
 def test_a_run_broken_in_warmup_and_in_sampling_has_stocks_draws(name, method, store):
     settings = {
@@ -118,6 +119,7 @@ def test_a_taylor_proxy_is_bit_identical_except_on_several_devices_where_stock_i
     assert np.abs(ours - parallel).max() <= 2 * np.abs(sequential - parallel).max()
 
 
+@pytest.mark.full
 def test_chains_in_threads_have_the_sequential_draws():
     settings = {"num_warmup": 30, "num_samples": 30, "num_chains": 3, "progress_bar": False}
     stock = infer.MCMC(infer.NUTS(regression), chain_method="sequential", **settings)
@@ -129,6 +131,7 @@ def test_chains_in_threads_have_the_sequential_draws():
     assert_identical(ours.last_state, stock.last_state)
 
 
+@pytest.mark.full
 def test_vectorized_sa_runs_where_stock_raises():
     ours = LowMemMCMC(
         infer.SA(pair), num_warmup=2000, num_samples=4000, num_chains=2, chain_method="vectorized"
@@ -138,6 +141,7 @@ def test_vectorized_sa_runs_where_stock_raises():
     assert np.mean(draws["x"] + draws["y"]) == pytest.approx(8 / 9, abs=0.15)
 
 
+@pytest.mark.full
 def test_barker_with_jit_model_args_fits_the_new_data():
     mcmc = LowMemMCMC(
         infer.BarkerMH(regression), num_warmup=500, num_samples=500, jit_model_args=True
@@ -147,6 +151,7 @@ def test_barker_with_jit_model_args_fits_the_new_data():
         assert mcmc.get_samples()["beta"][:, 0].mean() == pytest.approx(0.5 + shift, abs=0.3)
 
 
+@pytest.mark.full
 def test_gibbs_kernels_use_the_runs_key_after_warmup():
     mcmc = LowMemMCMC(KERNELS["DiscreteHMCGibbs"](), num_warmup=10, num_samples=10)
     mcmc.warmup(KEY)
@@ -158,6 +163,7 @@ def test_gibbs_kernels_use_the_runs_key_after_warmup():
     assert_identical(draws[0], draws[2])
 
 
+@pytest.mark.full
 def test_a_vectorized_kernel_can_be_run_again_on_other_data():
     settings = {"num_warmup": 10, "num_samples": 10, "num_chains": 2, "chain_method": "vectorized"}
     kernel = lambda: infer.HMC(regression, trajectory_length=0.5)  # noqa: E731
@@ -168,6 +174,7 @@ def test_a_vectorized_kernel_can_be_run_again_on_other_data():
     assert_same_run(ours, stock)
 
 
+@pytest.mark.full
 def test_a_run_begun_on_two_devices_resumes_on_one(store, monkeypatch):
     settings = {"num_warmup": 10, "num_samples": 10, "num_chains": 2, "block_size": 5}
     settings |= {"store": store, "if_exists": "resume"}

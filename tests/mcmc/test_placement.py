@@ -50,6 +50,7 @@ def test_draws_that_do_not_fit_go_to_a_store_that_lasts_as_long_as_they_do(
     assert not path.exists()
 
 
+@pytest.mark.full
 def test_pickling_a_temporary_store_copies_the_draws_whatever_the_budget(tmp_path, lazy_sites):
     with options(store_dir=tmp_path, memory_budget="20kB"):
         mcmc = walk(size=200)
@@ -59,6 +60,7 @@ def test_pickling_a_temporary_store_copies_the_draws_whatever_the_budget(tmp_pat
     assert_identical(pickle.loads(site), walk(size=200).get_samples()["a"])
 
 
+@pytest.mark.full
 def test_draws_too_large_to_copy_are_pickled_by_a_path_that_stays(tmp_path, monkeypatch, capsys):
     with options(store_dir=tmp_path):
         mcmc = walk(size=200, memory_budget="20kB")
@@ -70,12 +72,14 @@ def test_draws_too_large_to_copy_are_pickled_by_a_path_that_stays(tmp_path, monk
     assert_same_run(pickle.loads(pickled), walk(size=200))
 
 
+@pytest.mark.full
 @pytest.mark.skipif(not temporary.is_in_memory(Path("/dev/shm")), reason="needs a tmpfs")
 def test_a_temporary_store_is_never_put_on_a_tmpfs(monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", "/dev/shm")
     assert not temporary.is_in_memory(walk(size=200, memory_budget="20kB").path)
 
 
+@pytest.mark.full
 def test_a_budget_too_small_for_one_draw_names_one_that_works(store):
     with pytest.raises(ValueError, match="too small for one draw") as refusal:
         walk(size=5000, memory_budget="10kB", store=store, callback=never)
@@ -84,6 +88,7 @@ def test_a_budget_too_small_for_one_draw_names_one_that_works(store):
     assert_same_run(walk(size=5000, memory_budget=enough, store=store), walk(size=5000))
 
 
+@pytest.mark.full
 def test_paths_work_as_people_type_them(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)

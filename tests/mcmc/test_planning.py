@@ -34,6 +34,7 @@ def test_a_forecast_gives_the_bytes_that_the_run_then_stores(store):
     assert found.disk_bytes == pytest.approx(Location(store).used_bytes(), rel=0.02)
 
 
+@pytest.mark.full
 def test_a_forecast_changes_no_draw_and_is_flat_in_the_draws_on_disk(tmp_path):
     def sampler(cls, draws=10, **settings):
         return cls(
@@ -53,6 +54,7 @@ def test_a_forecast_changes_no_draw_and_is_flat_in_the_draws_on_disk(tmp_path):
     assert many.stock_peak_bytes > 8 * few.stock_peak_bytes > 8 * few.peak_bytes
 
 
+@pytest.mark.full
 def test_what_a_forecast_suggests_does_fit(store, monkeypatch):
     def forecast(**settings):
         return walk(run=False, num_samples=500, **settings).forecast(
@@ -79,6 +81,7 @@ def test_what_a_forecast_suggests_does_fit(store, monkeypatch):
         walk(size=5000, num_samples=500, store=store)
 
 
+@pytest.mark.full
 def test_a_deterministic_site_is_offered_for_recomputing_first(store, monkeypatch):
     monkeypatch.setattr(Location, "free_bytes", lambda _: 5e6)
     mcmc = LowMemMCMC(NUTS(regression), num_warmup=1, num_samples=100_000, store=store)
@@ -94,6 +97,7 @@ def test_a_hopeless_run_is_refused_before_its_store_is_touched(store, monkeypatc
     assert walk(store=store, if_exists="resume").timing.steps == 0
 
 
+@pytest.mark.full
 def test_a_dense_mass_matrix_that_cannot_fit_is_never_allocated():
     def model():
         numpyro.sample("x", dist.Normal().expand([1_000_000]))
@@ -104,6 +108,7 @@ def test_a_dense_mass_matrix_that_cannot_fit_is_never_allocated():
         mcmc.run(KEY)
 
 
+@pytest.mark.full
 def test_measuring_a_given_mass_matrix_leaves_it_usable():
     def run(cls):
         given = {("beta",): jax.numpy.array([1.0, 2.0])}
@@ -161,6 +166,7 @@ def advances(monkeypatch):
     return seen
 
 
+@pytest.mark.full
 @pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="JAX then passes all arrays in itself")
 def test_small_constants_are_compiled_in(advances):
     LowMemMCMC(HMC(linear, trajectory_length=0.1), num_warmup=0, num_samples=1).run(KEY)
@@ -168,6 +174,7 @@ def test_small_constants_are_compiled_in(advances):
     assert "300x2xf32" in held and not passed
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("chain_method", ["sequential", "vectorized", "parallel"])
 def test_large_constants_are_passed_in_once_and_the_model_still_sees_arrays(
     chain_method, advances, monkeypatch
@@ -188,6 +195,7 @@ def test_large_constants_are_passed_in_once_and_the_model_still_sees_arrays(
     np.testing.assert_allclose(ours.get_samples()["mean"], stock.get_samples()["mean"], atol=1e-3)
 
 
+@pytest.mark.full
 def test_large_data_is_on_the_device_only_between_compiling_and_the_end(monkeypatch):
     def copies():
         return sum(array.shape == DATA.shape for array in jax.live_arrays())
@@ -211,6 +219,7 @@ def test_large_data_is_on_the_device_only_between_compiling_and_the_end(monkeypa
     assert [count - before for count in (*seen, copies())] == [0, 1, 0]
 
 
+@pytest.mark.full
 def test_init_does_not_run_ahead_of_the_device():
     """Each operation that is queued holds a copy of its NumPy operands."""
     matrix, ready = np.eye(1000, dtype=np.float32), []
@@ -228,6 +237,7 @@ def test_init_does_not_run_ahead_of_the_device():
     assert len(ready) >= 2 and all(ready)
 
 
+@pytest.mark.full
 def test_a_run_resumes_with_the_choice_that_it_began_with(store, advances, monkeypatch):
     def sampler(**settings):
         mcmc = LowMemMCMC(

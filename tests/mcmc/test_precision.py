@@ -60,7 +60,8 @@ def is_float64(mcmc):
     return {x.dtype.name for x in jax.tree.leaves(mcmc.last_state.z)} >= {"float64"}
 
 
-@pytest.mark.parametrize("kernel", [NUTS, pytest.param(LowRankNUTS, marks=pytest.mark.full)])
+@pytest.mark.full_but("NUTS")
+@pytest.mark.parametrize("kernel", [NUTS, LowRankNUTS])
 def test_large_counts_are_sampled_right_with_one_line_and_the_usual_dtypes(kernel, capsys):
     seen = []
     mcmc = LowMemMCMC(
@@ -223,12 +224,13 @@ def jumps():
     numpyro.factor("steps", jnp.floor(40 * x) % 2)
 
 
+@pytest.mark.full_but("far_start")
 @pytest.mark.parametrize(
     "model",
     [
         far_start,
-        pytest.param(jumps, marks=pytest.mark.full),
-        pytest.param(offset(normal, -1e6), marks=pytest.mark.full),
+        jumps,
+        offset(normal, -1e6),
     ],
 )
 def test_a_huge_first_energy_a_rough_model_or_mild_noise_keeps_stocks_bits(model, capsys):
@@ -263,13 +265,14 @@ def narrow_and_far():
     numpyro.sample("y", dist.Normal(x, 0.01), obs=1e6)
 
 
+@pytest.mark.full_but("only_in_float32-fails in float64")
 @pytest.mark.parametrize(
     "model, text",
     [
         (offset(normal, -1e17), "Even with float64.*huge constant"),
-        pytest.param(cast_inside, "Even with float64.*casts", marks=pytest.mark.full),
-        pytest.param(only_in_float32, "fails in float64", marks=pytest.mark.full),
-        pytest.param(narrow_and_far, "'x' is narrower than float32's", marks=pytest.mark.full),
+        (cast_inside, "Even with float64.*casts"),
+        (only_in_float32, "fails in float64"),
+        (narrow_and_far, "'x' is narrower than float32's"),
     ],
 )
 def test_what_float64_cannot_help_is_refused(model, text):
@@ -299,6 +302,7 @@ class Settling(MCMCKernel):
         return state._replace(potential_energy=energy)
 
 
+@pytest.mark.full
 def test_a_users_kernel_is_judged_by_its_energy_where_it_has_settled():
     assert not is_float64(run(Settling(1e6)))
     steps = []
@@ -320,6 +324,7 @@ def test_the_measured_noise_is_that_of_the_rounding(seed):
     assert 0.4 < noise / (step / 12**0.5) < 1.7
 
 
+@pytest.mark.full
 def test_a_gaussian_model_is_called_as_often_as_under_stock():
     calls = []
 
@@ -330,6 +335,7 @@ def test_a_gaussian_model_is_called_as_often_as_under_stock():
     assert counts[1] == 2 * counts[0]
 
 
+@pytest.mark.full_but("None-highest")
 @pytest.mark.parametrize("users, seen", [(None, "highest"), ("tensorfloat32", "tensorfloat32")])
 def test_products_are_full_unless_the_user_has_set_a_precision(users, seen):
     found = set()

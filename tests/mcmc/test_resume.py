@@ -33,6 +33,7 @@ def resumable(store, **settings):
     return walk(**{"store": store, "if_exists": "resume", "block_size": 8, **settings})
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("calls", [1, 2, 4])
 def test_a_stopped_run_resumes_under_another_block_size_and_path(calls, store, tmp_path):
     settings = {"thinning": 3, "num_samples": 100, "collect_fields": {"z.b": "moments"}}
@@ -65,6 +66,7 @@ def test_more_samples_extend_a_finished_run(store):
     assert open_run(store).num_draws == (30, 30)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("crash_at", [1, 3, 9, 14])
 def test_each_call_of_a_script_resumes_from_its_own_segment(crash_at, store):
     def script(**settings):
@@ -109,6 +111,7 @@ def nudged(values):
     return changed
 
 
+@pytest.mark.full_but("change10-kernel was BarkerMH and is HMC")
 @pytest.mark.parametrize(
     "change, text",
     [
@@ -137,6 +140,7 @@ def test_another_run_is_refused_with_what_differs(change, text, half_done):
     assert snapshot(half_done) == before
 
 
+@pytest.mark.full
 def test_another_precision_is_refused(half_done):
     with jax.enable_x64(), pytest.raises(ResumeError, match="x64 was False and is True"):
         fit(half_done)
@@ -148,6 +152,7 @@ def test_a_changed_setting_of_a_users_kernel_is_refused(store):
         resumable(store, kernel=Walk(2.0))
 
 
+@pytest.mark.full
 def test_another_version_resumes_with_a_warning_but_still_checks_the_data(
     half_done, store, tmp_path, monkeypatch
 ):
@@ -176,6 +181,7 @@ mcmc.run(jax.random.key(0), tags)
 """
 
 
+@pytest.mark.full
 def test_names_comments_and_hash_seeds_are_no_mismatch(store, tmp_path, monkeypatch):
     first, second = tmp_path / "first.py", tmp_path / "second.py"
     first.write_text(SCRIPT.format(name="first", draws=5))
@@ -197,6 +203,7 @@ def test_a_store_of_a_newer_format_is_refused_by_every_door(store):
             attempt(store)
 
 
+@pytest.mark.full
 def test_a_run_whose_site_overflowed_resumes(store):
     settings = {"collect_fields": {"z.a": "float16"}, "kernel": Walk(1e6)}
     with pytest.warns(LowMemWarning, match="overflows float16"):
@@ -204,6 +211,7 @@ def test_a_run_whose_site_overflowed_resumes(store):
     assert_same_run(resumable(store, **settings), walk(kernel=Walk(1e6)))
 
 
+@pytest.mark.full
 def test_a_state_of_bfloat16_and_legacy_keys_round_trips(store):
     class Half(Walk):
         def sample(self, state, model_args, model_kwargs):

@@ -46,6 +46,7 @@ def test_every_stock_parameter_is_taken(method):
         assert (ours[name].kind, ours[name].default) == (parameter.kind, parameter.default)
 
 
+@pytest.mark.full_but("2")
 @pytest.mark.parametrize("seed", range(8))
 def test_any_schedule_block_size_and_store_give_stocks_draws(seed, store):
     rng = np.random.default_rng(seed)
@@ -61,6 +62,7 @@ def test_any_schedule_block_size_and_store_give_stocks_draws(seed, store):
     assert_same_run(ours, walk(MCMC, **settings))
 
 
+@pytest.mark.full
 def test_a_chain_method_may_be_a_plain_python_loop():
     def looped(function):
         def over_chains(batch):
@@ -72,6 +74,7 @@ def test_a_chain_method_may_be_a_plain_python_loop():
     assert_same_run(walk(chain_method=looped), walk(MCMC, chain_method=looped))
 
 
+@pytest.mark.full
 def test_nuts_draws_do_not_depend_on_the_block_size_or_the_store(store):
     stock = MCMC(NUTS(regression), **SHORT)
     stock.run(KEY)
@@ -81,6 +84,7 @@ def test_nuts_draws_do_not_depend_on_the_block_size_or_the_store(store):
         assert_same_run(ours, stock)
 
 
+@pytest.mark.full
 def test_warmup_collect_warmup_and_batches_match_stock_and_compile_once(store, compilations):
     ours = LowMemMCMC(kernel(), store=store, num_chains=2, chain_method="sequential", **SHORT)
     stock = MCMC(kernel(), num_chains=2, chain_method="sequential", **SHORT)
@@ -109,6 +113,7 @@ def test_warmup_alone_keeps_no_draws_and_is_not_a_complete_run(store):
     assert not open_run(store).complete
 
 
+@pytest.mark.full
 def test_jit_model_args_compiles_once_and_keeps_no_old_data(compilations):
     ours, stock = both(jit_model_args=True)
     for shift in range(3):
@@ -123,6 +128,7 @@ def test_jit_model_args_compiles_once_and_keeps_no_old_data(compilations):
     assert earlier() is None
 
 
+@pytest.mark.full_but("float64")
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
 def test_data_that_was_changed_in_place_is_other_data(dtype):
     ours, stock = both()
@@ -134,6 +140,7 @@ def test_data_that_was_changed_in_place_is_other_data(dtype):
     assert_same_run(ours, stock)
 
 
+@pytest.mark.full
 def test_a_kept_program_does_not_follow_a_buffer_that_has_been_refilled():
     x, y = np.tile(X, 400), np.tile(Y, 400)  # JAX copies a small array
     mcmc, buffer = LowMemMCMC(kernel(), **SHORT), aligned(y)
@@ -147,6 +154,7 @@ def test_a_kept_program_does_not_follow_a_buffer_that_has_been_refilled():
 SHIFT = 0.0
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("jit_model_args", [False, True])
 def test_a_second_run_sees_a_changed_global_even_where_stock_does_not(jit_model_args, monkeypatch):
     def model(x):
@@ -177,6 +185,7 @@ def test_a_second_run_frees_the_first_runs_draws():
 Pair = namedtuple("Pair", ["left", "right"])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "start",
     [jnp.ones(2), [jnp.ones(2), {"k": Pair(1.0, (jnp.ones((1, 2)),))}]],
@@ -196,6 +205,7 @@ def test_a_potential_may_take_any_pytree(start, store):
     assert_identical(*(jax.tree.leaves(r.get_samples()) for r in (open_run(store), stock)))
 
 
+@pytest.mark.full
 def test_postprocess_fn_init_params_and_removed_sites_match_stock():
     ours, stock = both(postprocess_fn=lambda z: {**z, "twice": 2 * z["sigma"]})
     for mcmc in (ours, stock):
@@ -205,6 +215,7 @@ def test_postprocess_fn_init_params_and_removed_sites_match_stock():
     assert_same_run(ours, stock)
 
 
+@pytest.mark.full
 def test_extra_fields_reach_sites_named_like_methods_or_with_dots():
     mcmc = walk(num_chains=1, run=False)
     start = {"values": jnp.zeros(2), "a.b": jnp.zeros(())}
@@ -214,6 +225,7 @@ def test_extra_fields_reach_sites_named_like_methods_or_with_dots():
     assert extra["rng_key"][-1] == mcmc.last_state.rng_key
 
 
+@pytest.mark.full
 def test_x64_draws_match_stock_and_are_never_narrowed_on_reading(store):
     with jax.enable_x64():
         ours = LowMemMCMC(kernel(), store=store, num_chains=3, **SHORT)
@@ -226,6 +238,7 @@ def test_x64_draws_match_stock_and_are_never_narrowed_on_reading(store):
     assert_identical(open_run(store).get_samples()["sigma"], expected)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("jit_model_args", [False, True])
 def test_sharded_data_matches_stock(jit_model_args):
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("rows",))
@@ -236,6 +249,7 @@ def test_sharded_data_matches_stock(jit_model_args):
     assert_same_run(ours, stock)
 
 
+@pytest.mark.full_but("pmap")
 @pytest.mark.parametrize("transform", [lambda f: jax.jit(jax.vmap(f)), jax.vmap, jax.pmap])
 def test_run_under_a_transformation_is_stocks(transform):
     def draws(cls):
@@ -255,6 +269,7 @@ def test_a_store_is_refused_under_jit_and_not_ignored(store):
         jax.jit(lambda key: mcmc.run(key, init_params=walk_start()))(KEY)
 
 
+@pytest.mark.full
 def test_it_runs_with_compilation_turned_off():
     with numpyro.util.control_flow_prims_disabled():
         eager = walk(num_samples=6, block_size=4)
@@ -264,6 +279,7 @@ def test_it_runs_with_compilation_turned_off():
     )
 
 
+@pytest.mark.full_but("memory")
 @pytest.mark.parametrize("where", ["memory", "store"])
 def test_a_pickled_run_reads_and_goes_on(where, store):
     ours = LowMemMCMC(kernel(), store=store if where == "store" else None, **SHORT)
@@ -292,6 +308,7 @@ def test_transfer_states_to_host_gives_numpy_arrays():
     assert type(mcmc.get_samples()["a"]) is np.ndarray
 
 
+@pytest.mark.full
 def test_a_model_without_latents_gives_its_deterministic_sites():
     def model():
         numpyro.deterministic("one", jnp.ones(2))

@@ -48,6 +48,7 @@ def resume_briefly(store):
     return walk(store=store, block_size=1, callback=lambda progress: True, **ENDLESS)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_commits_says_how_to_resume_and_then_acts(number, live, store):
     before = open_run(store).num_draws
@@ -61,6 +62,7 @@ def test_a_signal_commits_says_how_to_resume_and_then_acts(number, live, store):
     assert_same_run(run, whole)
 
 
+@pytest.mark.full
 def test_a_second_writer_is_refused_until_the_first_is_dead(live, store, capsys, request):
     with pytest.raises(StoreError, match=f"being written by process {live.pid}"):
         resume_briefly(store)
@@ -79,6 +81,7 @@ def test_a_second_writer_is_refused_until_the_first_is_dead(live, store, capsys,
     assert all(np.greater_equal(open_run(resume_briefly(store).path).num_draws, before))
 
 
+@pytest.mark.full
 def test_a_writer_on_another_machine_is_refused_and_once_replaced_cannot_commit(
     live, store, monkeypatch
 ):
@@ -144,6 +147,7 @@ def test_after_ctrl_c_the_draws_so_far_are_in_memory(handle):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@pytest.mark.full
 def test_the_moments_of_chains_of_unequal_length_survive_pickling(handle):
     handle(signal.SIGINT, signal.default_int_handler)
     settings = {"num_samples": 400, "block_size": 8, "collect_fields": {"z.a": "moments"}}
@@ -156,6 +160,7 @@ def test_the_moments_of_chains_of_unequal_length_survive_pickling(handle):
     assert_identical(vars(after), vars(before))
 
 
+@pytest.mark.full
 @pytest.mark.skipif(usable_cores() < 2, reason="on one core, chains always take turns")
 def test_chains_that_must_run_one_at_a_time_say_why(capsys):
     settings = {"num_chains": 3, "chain_method": "parallel"}  # there are two devices
@@ -166,6 +171,7 @@ def test_chains_that_must_run_one_at_a_time_say_why(capsys):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.full
 @pytest.mark.skipif(usable_cores() < 2, reason="on one core, chains always take turns")
 @pytest.mark.parametrize("batch", [1, 8])
 def test_chains_take_turns_where_batched_factorisations_could_deadlock(batch):
@@ -178,6 +184,7 @@ def test_chains_take_turns_where_batched_factorisations_could_deadlock(batch):
     assert (mcmc.timing.workers == 1) == (batch > 1 and jax.__version_info__ < (0, 12))
 
 
+@pytest.mark.full
 def test_a_handler_of_the_users_is_called_after_the_commit_and_the_run_goes_on(handle, store):
     seen = []
     handle(signal.SIGTERM, lambda *_: seen.append(max(open_run(store).num_draws)))
@@ -186,6 +193,7 @@ def test_a_handler_of_the_users_is_called_after_the_commit_and_the_run_goes_on(h
     assert_same_run(mcmc, walk())
 
 
+@pytest.mark.full
 def test_an_exception_in_the_model_loses_nothing_that_was_committed(store):
     broken = [True]
 
@@ -201,6 +209,7 @@ def test_an_exception_in_the_model_loses_nothing_that_was_committed(store):
     assert_same_run(walk(kernel=Hooked(hook), **settings), walk())
 
 
+@pytest.mark.full
 def test_a_slow_chain_commits_by_the_clock_in_warmup_and_within_a_block(store, monkeypatch, capsys):
     monkeypatch.setattr(pacing, "COMMIT_SECONDS", 0.1)
     monkeypatch.setattr(pacing, "CALL_SECONDS", 0.02)
@@ -241,6 +250,7 @@ def test_a_warmup_that_was_stopped_is_not_taken_for_finished(capsys):
     assert mcmc.post_warmup_state is None
 
 
+@pytest.mark.full
 def test_until_converged_stops_at_the_target_and_a_requeued_job_samples_no_more(store):
     settings = {"num_samples": 20_000, "block_size": 100, "store": store, "if_exists": "resume"}
     draws = walk(callback=until_converged(ess=500), **settings).get_samples(True)
@@ -258,6 +268,7 @@ def test_until_converged_stops_at_the_target_and_a_requeued_job_samples_no_more(
 CONVERGING = {"num_samples": 5000, "block_size": 100, "collect_fields": {"z.a": "moments"}}
 
 
+@pytest.mark.full_but("True")
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_a_run_that_converged_is_complete_for_every_reader(is_wrapped, store, tmp_path, capsys):
     check = until_converged(1.2, 10)
@@ -276,6 +287,7 @@ def test_a_run_that_converged_is_complete_for_every_reader(is_wrapped, store, tm
     assert "nfinished" not in printed.out + printed.err
 
 
+@pytest.mark.full
 def test_a_converged_run_goes_on_only_if_the_call_asks_for_more(store):
     def resumed(callback):
         mcmc = walk(store=store, if_exists="resume", callback=callback, **CONVERGING)

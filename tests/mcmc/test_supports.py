@@ -66,6 +66,7 @@ def assert_right(mcmc, constrain):
     np.testing.assert_allclose(draws["b"], jax.vmap(constrain)(draws["a"], free), 1e-5, 1e-6)
 
 
+@pytest.mark.full_but("improper interval")
 @pytest.mark.parametrize("form", FORMS)
 def test_each_draw_is_constrained_by_its_own_bounds(form):
     prior, constrain = FORMS[form]
@@ -74,6 +75,7 @@ def test_each_draw_is_constrained_by_its_own_bounds(form):
     assert_right(ours, constrain)
 
 
+@pytest.mark.full
 def test_the_chain_is_stocks_and_only_the_wrong_site_differs():
     model = model_of(FORMS["to_event"][0])
     ours, stock = (cls(hmc(model), **SETTINGS) for cls in (LowMemMCMC, infer.MCMC))
@@ -83,6 +85,7 @@ def test_the_chain_is_stocks_and_only_the_wrong_site_differs():
     assert not np.allclose(ours.get_samples()["b"], stock.get_samples()["b"])
 
 
+@pytest.mark.full
 def test_a_form_that_stock_gets_right_keeps_its_bits():
     model = model_of(lambda a: dist.Uniform(0, a))
     ours, stock = (cls(hmc(model), **SETTINGS) for cls in (LowMemMCMC, infer.MCMC))
@@ -90,6 +93,7 @@ def test_a_form_that_stock_gets_right_keeps_its_bits():
     assert_same_run(ours, stock)
 
 
+@pytest.mark.full
 def test_vectorized_chains_and_recomputed_sites_are_right_too(store):
     prior, constrain = FORMS["improper interval"]
     model, kept = model_of(prior, deterministic=True), {"z.twice": "recompute"}

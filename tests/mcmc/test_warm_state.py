@@ -78,7 +78,6 @@ KERNELS = {
     "MixedHMC": lambda: infer.MixedHMC(infer.HMC(with_coin, trajectory_length=1.5)),
     "AIES": lambda: infer.AIES(mean),
 }
-CASES = [*list(KERNELS)[:2], *(pytest.param(n, marks=pytest.mark.full) for n in list(KERNELS)[2:])]
 
 
 def sampler(kernel, cls=LowMemMCMC, **settings):
@@ -93,7 +92,8 @@ def assert_posterior_of(y, mu):
     assert abs(standard.mean()) < 0.5 and 0.75 < standard.std() < 1.3 and abs(standard).max() < 5
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.full_but("NUTS")
+@pytest.mark.parametrize("name", KERNELS)
 def test_the_same_data_goes_on_and_other_data_warms_up_again(name, capsys):
     mcmc = sampler(KERNELS[name]())
     mcmc.warmup(KEY, OLD)

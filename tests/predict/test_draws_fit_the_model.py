@@ -107,6 +107,7 @@ def test_a_site_after_an_enumerated_one_is_checked():
         loo(model, effects(2, 4, 3), model_args=(Y,))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", [AutoNormal, AutoDiagonalNormal])
 def test_a_guide_that_was_fitted_to_fewer_groups_is_refused(kind):
     guide = kind(shops)
@@ -161,6 +162,7 @@ def test_a_subsampled_plate_needs_only_its_subsample():
         BatchedPredictive(model, effects(4, 2))(KEY)
 
 
+@pytest.mark.full_but("shape1-<lambda>")
 @pytest.mark.parametrize(
     "shape, use",
     [
@@ -179,6 +181,7 @@ def test_a_size_of_one_that_broadcasts_works(shape, use):
     assert_identical(ours, stock)
 
 
+@pytest.mark.full
 def test_a_size_of_one_broadcasts_over_the_rows_of_a_chunked_model():
     def model(x, y):
         with numpyro.plate("rows", len(x)):
@@ -215,6 +218,7 @@ def series(steps, count, y=None):
     scan(step, jnp.zeros(count), y, length=steps)
 
 
+@pytest.mark.full_but("6")
 @pytest.mark.parametrize("fitted", [1, 6])
 def test_a_scan_forecasts_further_but_not_for_more_groups_nor_without_a_key(fitted):
     draws = effects(4, fitted, 3, name="level")

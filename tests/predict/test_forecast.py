@@ -26,6 +26,7 @@ def test_a_forecast_gives_the_bytes_that_the_call_then_stores(store):
     assert (predictive.timing.steps, predictive.timing.device) == (100, "cpu:0")
 
 
+@pytest.mark.full
 def test_too_many_predictions_are_offered_as_moments(store):
     found = BatchedPredictive(model, num_samples=10**7, store=store).forecast(10**6)
     assert not found.fits and found.collect_fields == {"y": "moments"}
@@ -43,6 +44,7 @@ def test_a_draw_that_cannot_fit_is_refused(monkeypatch):
         BatchedPredictive(model, num_samples=5)(KEY, 100_000)
 
 
+@pytest.mark.full
 def test_batches_that_run_at_the_same_time_come_back_in_order(monkeypatch):
     monkeypatch.setattr(mapper, "usable_cores", lambda: 3)
     predictive = BatchedPredictive(model, num_samples=101, batch_size=2)

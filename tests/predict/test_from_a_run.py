@@ -26,6 +26,7 @@ def fit(extra_fields=(), **settings):
     return mcmc
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("rule, why", [(False, "dropped"), ("moments", "kept only as moments")])
 def test_a_latent_without_draws_is_refused_unless_its_prior_is_asked_for(rule, why, store):
     mcmc = fit(collect_fields={"z.sigma": rule}, store=store)
@@ -63,6 +64,7 @@ def test_a_latent_dropped_the_stock_way_is_refused_wherever_it_is_needed():
             attempt()
 
 
+@pytest.mark.full
 def test_a_latent_of_a_scan_that_was_left_out_is_refused(store):
     def series(y=None):
         def step(level, y):
@@ -80,11 +82,13 @@ def test_a_latent_of_a_scan_that_was_left_out_is_refused(store):
         log_likelihood(series, run, X)
 
 
+@pytest.mark.full
 def test_a_run_without_any_draws_is_not_taken_for_the_prior():
     with pytest.raises(ValueError, match="no draws of any site"):
         BatchedPredictive(model, fit(collect_fields={"z.*": "moments"}), num_samples=3)
 
 
+@pytest.mark.full
 def test_a_stored_deterministic_site_does_not_hide_new_data_from_the_log_likelihood():
     draws = fit().get_samples()
     latents = {name: draws[name] for name in ("beta", "sigma")}
@@ -95,6 +99,7 @@ def test_a_stored_deterministic_site_does_not_hide_new_data_from_the_log_likelih
         np.testing.assert_allclose(log_likelihood(model, given, x, x)["y"], expected, 1e-5)
 
 
+@pytest.mark.full
 def test_a_fit_of_one_group_may_broadcast_and_cannot_be_indexed_for_others():
     def shops(count, shop=None):
         with numpyro.plate("shops", count):
@@ -109,6 +114,7 @@ def test_a_fit_of_one_group_may_broadcast_and_cannot_be_indexed_for_others():
         BatchedPredictive(shops, mcmc)(KEY, 5, np.array([0, 3]))
 
 
+@pytest.mark.full
 def test_new_latents_and_dropped_deterministic_sites_work_as_in_stock():
     draws = fit(collect_fields=["~z.mu"]).get_samples()
     assert_identical(

@@ -40,6 +40,7 @@ def arviz_loo(mcmc, reff):
     return az.loo(az.from_datatree(tree) if OLD_ARVIZ else tree, pointwise=True, reff=reff)
 
 
+@pytest.mark.full_but("light")
 @pytest.mark.filterwarnings("ignore:.*Pareto")
 def test_loo_is_arvizs_and_warns_when_it_does(fit):
     model, y, mcmc = fit
@@ -61,6 +62,7 @@ def test_loo_is_arvizs_and_warns_when_it_does(fit):
     assert table["elpd_diff"].abs().max() < 0.01
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:.*Pareto")
 def test_a_small_budget_tiles_the_observations_and_changes_nothing(fit, monkeypatch):
     model, y, mcmc = fit
@@ -150,6 +152,7 @@ def test_draws_that_do_not_say_which_params_they_had_need_them():
     np.testing.assert_allclose(shifted_elpd(narrow, w=3.0), norm.logpdf(Y, 3), 1e-3)
 
 
+@pytest.mark.full_but("3.0")
 @pytest.mark.filterwarnings("ignore:.*Pareto")
 @pytest.mark.parametrize("w", [0.0, 3.0])
 def test_the_params_are_those_that_the_run_had(w, store):
@@ -171,6 +174,7 @@ def test_the_params_are_those_that_the_run_had(w, store):
         shifted_elpd(mcmc, handlers.substitute(shifted, {"w": 1.0}))
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:.*Pareto")
 def test_stocks_mcmc_tells_its_params_too():
     mcmc = MCMC(BarkerMH(shifted), num_warmup=20, num_samples=50, progress_bar=False)
@@ -180,6 +184,7 @@ def test_stocks_mcmc_tells_its_params_too():
         shifted_elpd(mcmc, w=1.0)
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:.*Pareto")
 def test_a_run_of_a_reparameterised_form_serves_the_plain_model():
     form = handlers.reparam(observing("y"), {"m": LocScaleReparam(0)})

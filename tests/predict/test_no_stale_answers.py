@@ -37,6 +37,7 @@ DRAWS = {"log_scale": np.zeros(5, "f4"), "scale": np.full(5, 9, "f4")}
 DRAWS |= {"u": np.ones((5, 3), "f4"), "effect": np.ones((5, 3), "f4")}
 
 
+@pytest.mark.full_but("False")
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("excludes", [True, False])
 def test_a_redrawn_latent_and_the_sites_below_it_are_fresh(excludes):

@@ -84,6 +84,7 @@ MODES = {
 }
 
 
+@pytest.mark.full_but("one draw")
 @pytest.mark.parametrize("mode", MODES)
 def test_each_mode_is_bit_identical_at_any_batch_size(mode, store):
     settings = {"model": regression, **MODES[mode]()}
@@ -101,6 +102,7 @@ def test_a_hand_written_guide_and_a_legacy_key_match():
     assert_identical(ours, Predictive(coins.model, **settings)(key, 30))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("mode", ["prior", "posterior", "AutoMVN"])
 def test_parallel_is_equal_up_to_rounding(mode):
     settings = {"model": regression, "parallel": True, **MODES[mode]()}
@@ -109,6 +111,7 @@ def test_parallel_is_equal_up_to_rounding(mode):
         np.testing.assert_allclose(ours[name], expected, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.full_but("regression-shape4")
 @pytest.mark.parametrize("shape", [(11,), (2, 7), (2, 3, 2), (), (1,)])
 @pytest.mark.parametrize("model", [regression, logged])
 def test_log_likelihood_is_bit_identical(model, shape):
@@ -119,6 +122,7 @@ def test_log_likelihood_is_bit_identical(model, shape):
         assert_identical(ours, expected)
 
 
+@pytest.mark.full
 def test_it_compiles_once_and_still_sees_what_has_changed(compilations):
     scale = {"of y": 1.0}
 
@@ -185,6 +189,7 @@ def test_a_device_that_runs_out_gets_half_the_batch(monkeypatch):
     assert_identical(ours, Predictive(regression, draws(30))(KEY, X, None))
 
 
+@pytest.mark.full
 def test_temporaries_shrink_a_parallel_batch(monkeypatch):
     def model():
         big = numpyro.sample("big", dist.Normal().expand([50_000]))
@@ -246,6 +251,7 @@ def test_explicit_arguments_beat_the_options():
     assert (predictive.timing.device, predictive.path) == ("cpu:1", None)
 
 
+@pytest.mark.full
 def test_the_bar_of_a_slow_prediction_moves_within_a_block(monkeypatch, capsys):
     def model():
         jax.debug.callback(lambda _: time.sleep(0.04), numpyro.sample("x", dist.Normal()))
@@ -258,6 +264,7 @@ def test_the_bar_of_a_slow_prediction_moves_within_a_block(monkeypatch, capsys):
     assert len(set(re.findall(r"(\d+)/20", capsys.readouterr().err))) > 3
 
 
+@pytest.mark.full
 def test_each_call_to_a_store_is_a_segment(store):
     ours = BatchedPredictive(regression, draws(5), store=store)
     results = [ours(jax.random.key(seed), X, None) for seed in range(2)]

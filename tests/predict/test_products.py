@@ -40,6 +40,7 @@ def found(monkeypatch):
     return found
 
 
+@pytest.mark.full_but("False-bfloat16")
 @pytest.mark.filterwarnings("ignore:.*Pareto")
 @pytest.mark.parametrize("users", [None, "bfloat16"])
 @pytest.mark.parametrize("is_chunked", [False, True])
@@ -61,6 +62,7 @@ def test_it_asks_under_jit_and_the_cpus_bits_stay_stocks():
     assert_identical(of(DRAWS), of(DRAWS, infer.log_likelihood))
 
 
+@pytest.mark.full
 def test_a_runs_recomputed_sites_and_log_likelihood_ask(found):
     rules = {"z.mean": "recompute"}
     mcmc = LowMemMCMC(infer.BarkerMH(linear), num_warmup=2, num_samples=4, collect_fields=rules)

@@ -38,6 +38,7 @@ def test_each_is_written_before_the_next_is_read(store, monkeypatch):
     assert_identical(np.asarray(found["y"]), np.asarray(Predictive(model, draws)(KEY)["y"]))
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:.*Pareto")
 def test_loo_is_that_of_a_roomy_budget():
     draws, y = {"u": jax.random.normal(KEY, (1, 25, WIDTH))}, np.ones(WIDTH, "f4")

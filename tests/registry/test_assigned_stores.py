@@ -31,6 +31,7 @@ print("result", Predictive(regression, {"beta": draws["a"]})(KEY, X, None)["y"][
 """
 
 
+@pytest.mark.full
 def test_an_unedited_script_that_is_killed_prints_what_stock_prints(tmp_path, capsys):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     line = ["run", "--store", str(runs := tmp_path / "runs"), "--if-exists", "resume", str(script)]
@@ -76,6 +77,7 @@ def test_calls_take_stores_in_order_and_a_scripts_own_keep_their_rules(tmp_path)
         walk()
 
 
+@pytest.mark.full
 def test_a_run_of_svi_is_known_by_the_state_that_it_starts_from(tmp_path):
     parts = (regression, AutoNormal(regression), numpyro.optim.Adam(0.05), Trace_ELBO())
     stock = SVI(*parts)

@@ -30,6 +30,7 @@ def stock():
     return jax.device_get(sampled(MCMC).get_samples(True))
 
 
+@pytest.mark.full_but("left in the store")
 @pytest.mark.parametrize("where", ["memory", "store", "left in the store"])
 def test_the_draws_are_stocks_and_their_memory_is_reused(stock, store, where):
     with install():
@@ -53,6 +54,7 @@ def test_the_draws_are_stocks_and_their_memory_is_reused(stock, store, where):
             assert_identical(holder.to_numpy(True), stock)
 
 
+@pytest.mark.full
 def test_donating_never_changes_draws_that_are_held_elsewhere(stock):
     with install():
         mcmc = sampled(LowMemMCMC)

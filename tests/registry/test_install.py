@@ -105,6 +105,7 @@ def test_a_module_of_the_users_is_swapped_only_if_it_is_named(library):
         assert own.MCMC is MCMC
 
 
+@pytest.mark.full
 def test_stock_classes_and_their_subclasses_still_work():
     def losses(guide):
         svi = infer.SVI(regression, guide(regression), numpyro.optim.Adam(0.1), infer.Trace_ELBO())
@@ -116,6 +117,7 @@ def test_stock_classes_and_their_subclasses_still_work():
             assert losses(guide) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.full_but("True")
 @pytest.mark.parametrize("dump_installed", [False, True])
 def test_stocks_objects_are_pickled_and_loaded_under_install(dump_installed, capsys):
     guide = LOW_RANK(regression)

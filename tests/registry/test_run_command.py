@@ -17,6 +17,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.full_but("import numpyro_lowmem._mcmc.mcmc")
 @pytest.mark.parametrize("first", ["", "import numpyro_lowmem._mcmc.mcmc"])
 def test_a_script_gets_the_drop_ins_its_arguments_and_its_own_jax_settings(run, first):
     source = f"""

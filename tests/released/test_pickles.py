@@ -24,6 +24,7 @@ def assert_released_draws(draws, release, sites=("mean", "noise", "slope")):
         np.testing.assert_allclose(draws[site], release.json("expected")["draws"][site], 1e-5, 1e-6)
 
 
+@pytest.mark.full_but("0.2.0")
 def test_a_run_in_memory_reads_and_samples_on(release):
     mcmc = release.load("mcmc-in-memory")
     assert_released_draws(mcmc.get_samples(), release, ("noise", "slope"))
@@ -34,6 +35,7 @@ def test_a_run_in_memory_reads_and_samples_on(release):
     assert mcmc.last_state.i.tolist() == [44, 44]
 
 
+@pytest.mark.full
 def test_a_stored_run_reads_and_samples_on_into_its_store(release):
     mcmc = release.load("mcmc-stored")
     assert_released_draws(mcmc.get_samples(), release)
@@ -60,6 +62,7 @@ def test_lazy_draws_read_and_reduce(where, release):
     np.testing.assert_allclose(summary(draws, 0.9, False)["mean"]["mean"], expected, atol=1e-6)
 
 
+@pytest.mark.full_but("0.2.0")
 def test_a_fitter_takes_its_next_step(release):
     svi, state = release.load("svi")
     state, loss = svi.update(state, X, Y)
@@ -67,6 +70,7 @@ def test_a_fitter_takes_its_next_step(release):
     assert set(svi.guide.median(svi.get_params(state))) == {"mean", "noise", "slope"}
 
 
+@pytest.mark.full_but("0.2.0")
 @pytest.mark.filterwarnings("ignore::numpyro_lowmem.LowMemWarning")
 def test_every_other_public_object_works(release):
     found = release.load("others")
@@ -120,6 +124,7 @@ def test_a_low_rank_kernel_starts_a_chain(later_release):
     assert_identical(*states)
 
 
+@pytest.mark.full
 def test_a_run_of_the_low_rank_kernel_samples_on(later_release):
     mcmc = later_release.load("low-rank-mcmc")
     before = mcmc.get_samples()["weights"]

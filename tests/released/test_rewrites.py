@@ -122,6 +122,7 @@ def assert_right(name, store):
         assert 0.4 < np.sqrt(np.mean(errors**2 / np.diag(covariance))) < 2
 
 
+@pytest.mark.full_but("0.2.0-map")
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("origin", [*RELEASES[1:], TODAY])
 def test_after_a_rewrite_an_edit_is_refused_and_the_same_call_resumes(
@@ -144,6 +145,7 @@ def test_after_a_rewrite_an_edit_is_refused_and_the_same_call_resumes(
     assert_right(name, store)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["low-rank-in-sampling", "chunked-run", "low-rank-fit"])
 def test_a_new_release_excuses_no_edit(name, stopped, monkeypatch):
     store = stopped(TODAY, name)
@@ -151,6 +153,7 @@ def test_a_new_release_excuses_no_edit(name, stopped, monkeypatch):
     assert_refused(name, store, "the traced program differs .*'y'", noise=HAIR)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", CHUNKED)
 def test_the_rows_of_the_second_release_are_exact_while_its_loop_is_ours(name, stopped):
     store = stopped("0.2.0", name)
@@ -159,6 +162,7 @@ def test_the_rows_of_the_second_release_are_exact_while_its_loop_is_ours(name, s
     assert_refused(name, store, "the traced program differs .*'y'", noise=HAIR)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("origin", ["0.2.0", TODAY])
 @pytest.mark.parametrize(
     "model", [chunked(calls.plane, ("x", "y"), 4), calls.plane], ids=["another size", "whole"]

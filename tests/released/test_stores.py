@@ -29,6 +29,7 @@ def stock_draws():
     return stock.get_samples(True)
 
 
+@pytest.mark.full_but("0.2.0-in-sampling-8")
 @pytest.mark.parametrize("name, done", [("in-warmup", 0), ("in-sampling", 8)])
 def test_a_stopped_run_goes_on_from_its_checkpoint(name, done, release):
     store = release.folder / f"{name}.zarr"
@@ -41,6 +42,7 @@ def test_a_stopped_run_goes_on_from_its_checkpoint(name, done, release):
     assert_identical({site: x[:, :done] for site, x in mcmc.get_samples(True).items()}, before)
 
 
+@pytest.mark.full_but("0.2.0")
 def test_a_stopped_prediction_goes_on(release):
     store = release.folder / "prediction.zarr"
     predictive = calls.predictive(store=store, if_exists="resume")
@@ -49,6 +51,7 @@ def test_a_stopped_prediction_goes_on(release):
     assert_close(ours, stock(calls.KEY, calls.X))
 
 
+@pytest.mark.full_but("0.2.0")
 def test_a_stopped_fit_goes_on(release):
     store = release.folder / "fit.zarr"
     before = open_run(store).get_samples()["loss"]
@@ -57,6 +60,7 @@ def test_a_stopped_fit_goes_on(release):
     assert_close((resumed.params, resumed.losses), (whole.params, whole.losses))
 
 
+@pytest.mark.full
 def test_another_run_is_still_refused(release):
     def resuming(name):
         return {"store": release.folder / f"{name}.zarr", "if_exists": "resume"}
@@ -90,6 +94,7 @@ def assert_not_resumed(store):
     assert snapshot(store) == before
 
 
+@pytest.mark.full
 def test_draws_that_the_first_release_got_wrong_open_and_are_not_resumed(first_release):
     store = first_release.folder / "triangle.zarr"
     assert_not_resumed(store)
@@ -105,6 +110,7 @@ def test_wrong_draws_that_the_second_release_marked_say_so_and_are_not_resumed(t
         assert open_run(store).num_draws == (12, 12)
 
 
+@pytest.mark.full
 def test_the_same_model_resumes_from_a_later_release(later_release):
     store = later_release.folder / "triangle.zarr"
     draws = calls.sample(calls.triangle, (), store=store, if_exists="resume").get_samples()

@@ -78,6 +78,7 @@ def test_the_command_writes_one_page_that_needs_nothing_else(fitted, tmp_path, c
     ]
 
 
+@pytest.mark.full
 def test_the_command_takes_the_latest_segment_and_can_hide_the_data(copy, tmp_path, capsys):
     output, store = tmp_path / "report.html", tmp_path / "two.zarr"
     assert main(["report", str(copy), "-o", str(output), "--no-observed", "--sites", "sigma"]) == 0
@@ -107,6 +108,7 @@ def test_names_and_labels_stay_text_in_the_page_a_notebook_and_a_terminal(tmp_pa
     assert f"<i> = {HOSTILE[1]} (index 1)" in Page(report).text
 
 
+@pytest.mark.full
 def test_a_run_and_a_forecast_show_as_tables_in_a_notebook(fitted):
     page = Page(open_run(fitted)._repr_html_())
     assert "complete, 2 chains of 2,000 draws" in page.text
@@ -121,6 +123,7 @@ def test_a_run_and_a_forecast_show_as_tables_in_a_notebook(fitted):
     assert "It fits." in page.text and "script" not in page.tags
 
 
+@pytest.mark.full
 def test_many_sites_and_chains_make_a_small_page_that_says_what_it_leaves_out(tmp_path):
     x = independent(40, chains=10, draws=120)
     x[9, :, 33] += 4
@@ -134,6 +137,7 @@ def test_many_sites_and_chains_make_a_small_page_that_says_what_it_leaves_out(tm
     assert report.path.stat().st_size < 2e6
 
 
+@pytest.mark.full
 def test_loo_is_kept_in_the_store_for_the_report_and_survives_a_copy(copy, tmp_path):
     run = open_run(copy)
     loo(regression, run, model_args=(X, Y), reff=0.1, store=copy)
@@ -161,6 +165,7 @@ def test_loo_is_kept_only_with_its_own_run_and_data(fitted, copy):
     assert snapshot(copy) == before
 
 
+@pytest.mark.full
 def test_an_outlier_is_named_and_results_from_before_a_run_grew_are_marked(store, tmp_path):
     y = Y.astype(float) + 0.1
     y[4] = 40
@@ -183,6 +188,7 @@ def test_an_outlier_is_named_and_results_from_before_a_run_grew_are_marked(store
     assert "are the observations themselves" in text and "more draws since these" in text
 
 
+@pytest.mark.full
 def test_predictions_for_other_data_are_not_passed_off_as_a_check(copy, tmp_path):
     for group, x in {"moved_predictive": X + 5, "fewer_predictive": X[:5]}.items():
         BatchedPredictive(regression, open_run(copy), store=copy, group=group)(KEY, x, None)
@@ -196,6 +202,7 @@ def test_predictions_for_other_data_are_not_passed_off_as_a_check(copy, tmp_path
     assert (report.converged, report.headline) == (None, "No verdict")
 
 
+@pytest.mark.full
 def test_a_check_from_a_few_draws_is_stored_under_a_name_of_its_own(copy, fitted, tmp_path):
     few = open_run(copy).select(draws=slice(None, None, 400))
     with pytest.raises(ValueError, match='a selection.*group="check"'):
@@ -208,6 +215,7 @@ def test_a_check_from_a_few_draws_is_stored_under_a_name_of_its_own(copy, fitted
     assert "y in check" in text and "10 predictions of them all" in text
 
 
+@pytest.mark.full
 def test_a_recomputed_site_is_checked_only_when_it_is_asked_for(tmp_path):
     size = {"num_warmup": 100, "num_samples": 100, "collect_fields": {"z.mu": "recompute"}}
     mcmc = LowMemMCMC(NUTS(regression), **size)
@@ -217,6 +225,7 @@ def test_a_recomputed_site_is_checked_only_when_it_is_asked_for(tmp_path):
     assert Page(mcmc.to_run().report(report.path, sites="mu")).row("mu")[1] == "12 rows"
 
 
+@pytest.mark.full
 def test_a_fit_shows_its_loss(store, tmp_path):
     svi = LowMemSVI(regression, AutoNormal(regression), numpyro.optim.Adam(0.003), Trace_ELBO(8))
     for steps, verdict in ((300, ("Not settled", False, False)), (8000, ("Settled", True, None))):
@@ -238,6 +247,7 @@ def sample_for_ever(store):
     walk(store=store, num_samples=10**7, block_size=200)
 
 
+@pytest.mark.full
 def test_a_live_and_then_a_killed_store_are_reported_as_far_as_they_go(store, tmp_path):
     with Child(sample_for_ever, store) as child:
         child.wait_until(lambda: min(open_run(store).num_draws) >= 200)
@@ -253,6 +263,7 @@ def test_a_live_and_then_a_killed_store_are_reported_as_far_as_they_go(store, tm
     )
 
 
+@pytest.mark.full
 def test_runs_in_memory_selected_joined_and_mapped_have_reports(tmp_path):
     run = walk(num_samples=120).to_run()
     joined = concat([run.select(chains=1), run.select(chains=0)])
@@ -299,6 +310,7 @@ def test_a_missing_extra_is_named_with_its_command(fitted, tmp_path, monkeypatch
     assert '-m pip install "numpyro-lowmem[report]"' in capsys.readouterr().err
 
 
+@pytest.mark.full
 def test_nested_sites_are_named_as_summary_names_them(tmp_path):
     mcmc = walk(run=False, num_chains=1)
     mcmc.run(jax.random.key(0), init_params={"outer": {"inner": np.zeros(2)}})

@@ -48,6 +48,7 @@ def healths(sites, budget="1GB"):
     return list(examine(find_sites(sites), Budget.of(budget)))
 
 
+@pytest.mark.full
 def test_one_bad_element_in_100_000_is_named_and_without_it_there_is_no_alarm(verdict):
     x = independent(100_000, draws=150)
     x[..., ::50] = 3
@@ -232,6 +233,7 @@ def sampled(kernel, **settings):
     return mcmc
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kept", [None, {"diverging": False}])
 def test_divergences_are_counted_as_stock_does_even_if_they_are_not_kept(kept, store, verdict):
     kernel = NUTS(funnel, target_accept_prob=0.5)
@@ -244,6 +246,7 @@ def test_divergences_are_counted_as_stock_does_even_if_they_are_not_kept(kept, s
     assert report.converged is False
 
 
+@pytest.mark.full
 def test_divergences_follow_the_draws_through_map_select_concat_and_save(store, verdict, tmp_path):
     kernel = NUTS(funnel, target_accept_prob=0.5)
     whole = sampled(kernel).to_run()
@@ -258,13 +261,15 @@ def test_divergences_follow_the_draws_through_map_select_concat_and_save(store, 
         assert f"come from had {total} divergences" in found(verdict(run), "Divergences").text
 
 
+@pytest.mark.full
 def test_a_latent_that_never_moves_is_named(verdict):
     def model():
-        numpyro.sample("far", dist.Normal(1e9, 10))
+        numpyro.sample("far", dist.Normal(1, 10))
         numpyro.sample("fine", dist.Normal())
         numpyro.deterministic("fixed", jnp.ones(2))
 
-    kernel = NUTS(model, init_strategy=numpyro.infer.init_to_value(values={"far": 1e9}))
+    start = numpyro.infer.init_to_value(values={"far": 1.0, "fine": 0.0})
+    kernel = NUTS(model, step_size=1e-10, max_tree_depth=2, init_strategy=start)
     report = verdict(sampled(kernel, num_warmup=0).to_run())
     assert found(report, "A latent never moved").text.startswith("Every draw of far is")
 
@@ -321,6 +326,7 @@ def test_advice_names_only_what_the_kernel_has(kernel, named, store, verdict):
     assert {word for word in words if word in str(report.findings)} == named
 
 
+@pytest.mark.full
 def test_advice_follows_a_stored_run_and_how_it_was_stopped(store, verdict):
     settings = {"num_samples": 5000, "block_size": 50, "callback": until_converged(100, 1)}
     sampled(LowRankNUTS(funnel, max_tree_depth=2), num_warmup=20, store=store, **settings)
@@ -331,6 +337,7 @@ def test_advice_follows_a_stored_run_and_how_it_was_stopped(store, verdict):
     assert "until_converged stricter limits" in found(verdict(run), "Too few draws").remedy
 
 
+@pytest.mark.full
 def test_the_draws_of_a_warmup_are_not_judged(store, verdict):
     mcmc = LowMemMCMC(NUTS(funnel), num_warmup=200, num_samples=10, store=store)
     mcmc.warmup(KEY, collect_warmup=True)
@@ -343,6 +350,7 @@ def test_the_draws_of_a_warmup_are_not_judged(store, verdict):
         )
 
 
+@pytest.mark.full
 def test_full_trees_are_named_and_what_was_not_recorded_is_said(store, verdict):
     kernel = NUTS(ridge, max_tree_depth=3)
     run = sampled(kernel, store=store).to_run()
@@ -351,6 +359,7 @@ def test_full_trees_are_named_and_what_was_not_recorded_is_said(store, verdict):
     assert "tree depth and energy" in found(verdict(sampled(kernel).to_run()), "Not recorded").text
 
 
+@pytest.mark.full
 def test_latents_without_draws_are_said_to_be_unchecked(store, verdict):
     def model():
         x = numpyro.sample("x", dist.Normal().expand([3]))

@@ -24,6 +24,7 @@ def sampled(cls=LowMemMCMC, extra_fields=(), **settings):
     return mcmc
 
 
+@pytest.mark.full
 def test_it_has_the_statistics_the_plates_the_timing_and_if_asked_the_data(store):
     stopped = sampled(store=store, block_size=5, callback=stop_after(5))
     tree = open_run(store).to_datatree()
@@ -53,6 +54,7 @@ def test_keeping_the_data_needs_a_store_and_a_model(store):
         walk(keep_observed=True, store=store)
 
 
+@pytest.mark.full_but("True")
 @pytest.mark.parametrize("keep_best", [False, True])
 def test_a_fits_params_are_read_without_the_model(keep_best, store):
     svi = LowMemSVI(regression, AutoNormal(regression), numpyro.optim.Adam(0.05), Trace_ELBO())

@@ -59,6 +59,7 @@ def test_a_run_needs_no_model_and_reads_only_what_is_selected(mcmc, monkeypatch)
     assert sizes == [12]
 
 
+@pytest.mark.full
 def test_groups_can_be_given_with_or_without_a_chain_axis(mcmc):
     likelihood = log_likelihood(regression, mcmc.get_samples(), X, Y)
     prior = BatchedPredictive(regression, num_samples=7)(KEY, X[:5], None)

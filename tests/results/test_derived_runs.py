@@ -137,6 +137,7 @@ def test_segments_join_by_draw_and_a_store_opens_at_the_latest(store, capsys):
         walk(store=store, num_chains=3, if_exists="resume")
 
 
+@pytest.mark.full
 def test_a_run_follows_its_store_unless_a_segment_was_chosen(store, capsys):
     prior = BatchedPredictive(regression, num_samples=4, store=store)(KEY, X, None)
     mcmc = walk(store=store, block_size=10, callback=stop_after(2))
@@ -161,6 +162,7 @@ def test_a_run_follows_its_store_unless_a_segment_was_chosen(store, capsys):
         run.save(store.with_name("copy.zarr"))
 
 
+@pytest.mark.full
 def test_parts_of_a_chain_join_unless_they_overlap(tmp_path):
     rng = np.random.default_rng(0)
     run = collected(tmp_path / "run.zarr", {"x": rng.normal(size=(1, 140)).astype("f4")})
@@ -191,6 +193,7 @@ def test_moments_follow_chains_joins_and_copies_and_never_a_part_of_the_draws(tm
         runs[0].select("beta_1", draws=slice(10))
 
 
+@pytest.mark.full
 def test_a_selection_predicts_and_knows_what_it_lacks(fitted):
     run = fitted.to_run()
     few = run.select(draws=slice(None, None, 3))
@@ -224,6 +227,7 @@ def test_a_copy_knows_its_model_and_is_never_resumed(fitted, tmp_path):
     assert main(["info", "--verify", str(copy)]) == 0
 
 
+@pytest.mark.full
 def test_a_copy_of_draws_in_memory_knows_its_data(fitted, store):
     other = LowMemMCMC(BarkerMH(regression), num_warmup=5, num_samples=6)
     other.run(jax.random.key(1), X, -Y)
@@ -281,6 +285,7 @@ def test_a_map_narrows_no_draw(store):
     assert_identical(mapped.to_numpy(True), wide)
 
 
+@pytest.mark.full
 def test_a_run_keeps_its_temporary_store():
     run = walk(size=2000, memory_budget="200kB").to_run().select(chains=1)
     gc.collect()
@@ -350,6 +355,7 @@ def test_each_row_of_a_large_frame_has_its_own_label(store):
     assert list(found.items()) == [("a", 1), *expected]
 
 
+@pytest.mark.full
 def test_a_prior_check_a_fit_and_a_posterior_check_share_a_store(store):
     for if_exists in ("error", "resume"):
         where = {"store": store, "if_exists": if_exists}

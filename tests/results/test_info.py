@@ -25,6 +25,7 @@ def test_info_shows_progress_sites_and_divergences(store, capsys):
         assert part in text
 
 
+@pytest.mark.full
 def test_json_is_for_scripts(store):
     walk(store=store)
     command = [sys.executable, "-m", "numpyro_lowmem", "info", "--json", store]

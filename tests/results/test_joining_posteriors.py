@@ -59,6 +59,7 @@ def firsts(sampled):
     return [sampled(where, line, X, Y) for where in places]
 
 
+@pytest.mark.full_but("another model-memory")
 @pytest.mark.parametrize("where", ["memory", "store"])
 @pytest.mark.parametrize(
     "call",
@@ -76,6 +77,7 @@ def test_another_posterior_is_refused_unless_it_is_asked_for(call, where, firsts
         concat([mixed, firsts[0]])
 
 
+@pytest.mark.full
 def test_runs_of_one_posterior_join_wherever_they_are_and_however_it_is_spelled(firsts, sampled):
     for runs in itertools.permutations(firsts, 2):
         assert concat(runs).num_chains == 2
@@ -94,6 +96,7 @@ def test_mapped_runs_are_of_the_posteriors_that_they_were_mapped_from(firsts, sa
         concat([one, other])
 
 
+@pytest.mark.full
 def test_what_a_model_reads_from_outside_counts_as_it_was_in_the_run(sampled, monkeypatch):
     before = [sampled("memory", closing_over(y)) for y in (Y, Y.copy(), -Y)]
     monkeypatch.setitem(globals(), "SCALE", 3.0)

@@ -54,6 +54,7 @@ def test_it_is_not_stored_and_reads_as_if_it_were(mcmc, stock):
             np.testing.assert_allclose(ours["mu"], expected["mu"], atol=1e-6)
 
 
+@pytest.mark.full
 def test_a_large_one_is_lazy_and_is_computed_once_for_a_summary(mcmc, stock, monkeypatch):
     monkeypatch.setattr(reading, "LOADED_SITE_BYTES", 0)
     run = open_run(mcmc.path, model=regression, model_args=(X, Y), memory_budget="4kB")
@@ -65,6 +66,7 @@ def test_a_large_one_is_lazy_and_is_computed_once_for_a_summary(mcmc, stock, mon
     np.testing.assert_allclose(summary(run)["mu"]["mean"], expected.mean((0, 1)), atol=1e-5)
 
 
+@pytest.mark.full
 def test_without_the_model_it_says_what_it_needs_and_the_rest_works(mcmc, stock, capsys):
     run = open_run(mcmc.path)
     with pytest.raises(ValueError, match=r"open_run\(path, model=model"):
@@ -89,6 +91,7 @@ def test_another_model_or_other_data_is_refused(mcmc, model, args):
         open_run(mcmc.path, model=model, model_args=args)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "rules, text",
     [
@@ -121,11 +124,13 @@ def test_it_is_refused_for_a_random_site_that_happens_to_agree_at_the_start():
         fit({"z.mu": "recompute"}, model)
 
 
+@pytest.mark.full
 def test_it_warns_of_a_narrowed_latent():
     with pytest.warns(LowMemWarning, match="rounded draws of 'beta'"):
         fit({"z.mu": "recompute", "z.beta": "float16"})
 
 
+@pytest.mark.full
 def test_changing_the_data_after_the_run_does_not_change_its_sites():
     data = {"x": X.copy(), "y": Y.copy()}
     mcmc = LowMemMCMC(

@@ -68,6 +68,7 @@ def derived(run):
     )
 
 
+@pytest.mark.full_but("copy.zarr")
 @FORMATS
 def test_a_run_that_has_its_model_shares_them_only_when_asked(name, private, tmp_path):
     path, whole = tmp_path / name, private.to_run()
@@ -80,6 +81,7 @@ def test_a_run_that_has_its_model_shares_them_only_when_asked(name, private, tmp
         assert tree_at(path).observed_data["salary"].sel(person=1) == SALARIES[1]
 
 
+@pytest.mark.full
 @FORMATS
 def test_a_store_that_keeps_them_shares_them_and_its_parts_only_when_asked(name, kept, tmp_path):
     path, whole = tmp_path / name, open_run(kept.path)
@@ -106,6 +108,7 @@ def test_predictions_that_repeat_them_and_pointwise_loo_count_as_them(private, t
         run.groups["given"].select(chains=0).save(tmp_path / "given")
 
 
+@pytest.mark.full
 @FORMATS
 def test_a_partly_observed_site_counts_as_them(name, masked, tmp_path):
     masked.save(path := tmp_path / name)
@@ -119,6 +122,7 @@ def masked():
     return sampled(np.array([True, True, False])).to_run()
 
 
+@pytest.mark.full
 def test_a_prediction_under_a_mask_is_left_out_only_if_it_was_given_them(masked, tmp_path):
     for name, salaries in {"given": SALARIES, "drawn": None}.items():
         predictive = BatchedPredictive(

@@ -133,6 +133,7 @@ CALLS = {
 }
 
 
+@pytest.mark.full_but("a collector")
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_a_wrong_refusal_names_the_option_that_turns_it_off(call, machine):
     expected = call()
@@ -143,6 +144,7 @@ def test_a_wrong_refusal_names_the_option_that_turns_it_off(call, machine):
         assert_identical(call(), expected)
 
 
+@pytest.mark.full
 def test_loading_is_checked_unless_that_is_off_for_the_block_or_the_process(
     machine, store, monkeypatch
 ):
@@ -158,6 +160,7 @@ def test_loading_is_checked_unless_that_is_off_for_the_block_or_the_process(
                 draws[:]
 
 
+@pytest.mark.full
 def test_an_object_remembers_it_and_a_forecast_still_tells(machine, monkeypatch):
     monkeypatch.setattr(reading, "LOADED_SITE_BYTES", MiB)
     with options(check_memory=False):

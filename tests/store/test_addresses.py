@@ -38,6 +38,7 @@ def test_a_spec_for_files_is_a_path(store):
 SETTINGS = {"file_io_locking": {"mode": "none"}, "file_io_sync": False}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "form",
     [
@@ -64,6 +65,7 @@ def test_a_file_specs_settings_reach_its_files_and_arrays_in_a_pickle_too(form, 
     assert "'file_io_sync': False" in table.location.as_argument
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("path", ["./run.zarr", "a/../run.zarr", Path("run.zarr"), "run.zarr//"])
 def test_a_file_spec_takes_any_path(path, store, monkeypatch):
     monkeypatch.chdir(store.parent)

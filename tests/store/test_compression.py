@@ -52,6 +52,7 @@ def test_zeros_and_ones_take_about_a_bit_each(store):
     assert store_report(store)["format_version"] == 3
 
 
+@pytest.mark.full
 def test_a_store_with_nothing_worth_compressing_stays_at_the_first_format(store):
     walk(store=store, num_samples=40_000, size=2)
     assert store_report(store)["format_version"] == 1

@@ -59,6 +59,7 @@ def random_index(rng, shape):
     return tuple(items)
 
 
+@pytest.mark.full_but("flat")
 def test_indexing_is_numpys(pair):
     array, values = pair
     rng = np.random.default_rng(0)

@@ -75,6 +75,7 @@ def test_a_users_folder_is_never_taken_for_a_group(if_exists, store):
     assert snapshot(store) == before
 
 
+@pytest.mark.full
 def test_overwriting_predictions_leaves_the_run_and_a_users_file(store):
     collect(store), predict(store)
     mine = leave(store / "predictions/y/checked.txt")
@@ -136,6 +137,7 @@ with lowmem.options(store_dir=sys.argv[1], memory_budget="20kB"):
 """
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("ending, stays", [("", False), ("1 / 0", True)], ids=["well", "badly"])
 def test_a_temporary_store_outlives_only_a_script_that_fails(ending, stays, tmp_path):
     command = [sys.executable, "-c", SCRIPT + ending, tmp_path]

@@ -109,6 +109,7 @@ def test_chains_of_unequal_length_are_reported_and_not_padded(store):
     assert open_tree(store).posterior["x"].shape == (2, 4)
 
 
+@pytest.mark.full
 def test_the_planned_size_is_the_size_on_disk(store):
     walk(store=store, size=20_011, block_size=7)
     planned = read_manifest(Location(store), "draws").disk_bytes

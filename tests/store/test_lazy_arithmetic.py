@@ -89,6 +89,7 @@ def random_operation(rng, x, front):
     return choices[rng.integers(len(choices))]
 
 
+@pytest.mark.full_but("3")
 @pytest.mark.parametrize("seed", range(4))
 def test_a_random_expression_loads_nothing_and_has_numpys_values(seed, run, reads, monkeypatch):
     monkeypatch.setattr(expressions, "_TILE_BYTES", 400)
@@ -171,6 +172,7 @@ def test_only_lazy_makes_expressions_and_an_argument_beats_the_option(large, cap
     assert isinstance(under_option + 1, DrawArray)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "analysis",
     [

@@ -101,6 +101,7 @@ def by_factor(y):
     numpyro.factor("likelihood", dist.Normal(mean).log_prob(y).sum())
 
 
+@pytest.mark.full_but("weighted-settings5")
 @pytest.mark.parametrize(
     "model, settings",
     [
@@ -130,6 +131,7 @@ def local(y):
         numpyro.sample("y", dist.Normal(numpyro.sample("z", dist.Normal())), obs=y)
 
 
+@pytest.mark.full
 def test_an_amortised_guide_may_have_a_latent_per_row_and_is_scaled_with_the_model():
     def guide(y):
         with numpyro.plate("rows", len(y)):
@@ -141,6 +143,7 @@ def test_an_amortised_guide_may_have_a_latent_per_row_and_is_scaled_with_the_mod
     assert result.losses[-500:].mean() == pytest.approx(-float(evidence), rel=0.01)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "model, settings, text",
     [
@@ -194,6 +197,7 @@ def test_a_list_is_counted_and_may_have_its_last_batch_dropped_or_padded(num_row
     assert make_feed(np.split(Y, 10), None, num_rows, np.zeros(2)).num_rows == expected
 
 
+@pytest.mark.full
 def test_a_generator_that_runs_out_ends_the_fit_with_a_warning():
     with pytest.warns(LowMemWarning, match="ran out after 10 of 50"):
         result = make().fit(KEY, 50, batches=iter(np.split(Y, 10)), num_rows=ROWS)
@@ -238,6 +242,7 @@ def fit_slowly(store):
     resumable(store, callback=lambda _: time.sleep(0.1), callback_every=7)
 
 
+@pytest.mark.full
 def test_a_killed_fit_resumes_to_the_same_bits(store):
     code = f"from tests.svi.test_fit import fit_slowly; fit_slowly({str(store)!r})"
     # A new interpreter has another hash seed, and so another order of NumPyro's sums.
@@ -251,6 +256,7 @@ def test_a_killed_fit_resumes_to_the_same_bits(store):
     assert_identical(resumable(store, 500), resumable(steps=500))
 
 
+@pytest.mark.full
 def test_a_modules_mutable_state_is_trained_with_minibatches():
     class Net(linen.Module):
         @linen.compact
@@ -286,6 +292,7 @@ def test_a_fit_from_a_generator_resumes(store):
     assert_identical(fit(store=store), fit())
 
 
+@pytest.mark.full
 def test_another_fit_is_refused(store):
     resumable(store, callback=lambda progress: True)
     before = snapshot(store)
@@ -300,6 +307,7 @@ def test_another_fit_is_refused(store):
     assert snapshot(store) == before
 
 
+@pytest.mark.full
 def test_an_edit_of_any_row_of_a_large_column_is_noticed(store, tmp_path, monkeypatch):
     monkeypatch.setattr(feeds, "_SAMPLED_ABOVE_BYTES", 100)
     monkeypatch.setattr(feeds, "_BYTES_PER_READ", 4096)

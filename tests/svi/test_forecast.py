@@ -36,6 +36,7 @@ def test_a_forecast_leaves_even_a_wrapped_guide_as_it_was(monkeypatch):
     assert_identical(fit(True), fit(False))
 
 
+@pytest.mark.full
 def test_a_rank_that_cannot_fit_is_forecast_without_its_factor_and_the_one_offered_fits():
     with options(memory_budget="100MB"):
         found = fitter(wide, AutoLowRank(wide, rank=50_000)).forecast(100_000)
@@ -48,6 +49,7 @@ def test_a_rank_that_cannot_fit_is_forecast_without_its_factor_and_the_one_offer
             fitter(wide, AutoLowRank(wide, rank=found.rank + 1)).init(KEY, 100_000)
 
 
+@pytest.mark.full
 def test_the_rank_that_a_refusal_offers_fits_its_forecast(monkeypatch):
     monkeypatch.setattr(forecast, "available_memory", lambda: 20 * 2**30)
     monkeypatch.setattr(hardware, "available_memory", lambda: 20 * 2**30)

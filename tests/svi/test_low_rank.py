@@ -50,6 +50,7 @@ GRADIENTS = [
 ]
 
 
+@pytest.mark.full_but("(7, 3, 0, 1)")
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_density_its_gradients_and_the_moments_are_the_dense_gaussians(case):
     for seed in range(5):
@@ -78,6 +79,7 @@ def test_the_density_its_gradients_and_the_moments_are_the_dense_gaussians(case)
             np.testing.assert_allclose(pushed.log_prob(x), mine[0], rtol=1e-8)
 
 
+@pytest.mark.full
 def test_second_derivatives_are_right_too():
     with jax.enable_x64():
         loc, factor, scale = random_gaussian(0, 4, 2, 1, 1)
@@ -88,6 +90,7 @@ def test_second_derivatives_are_right_too():
         np.testing.assert_allclose(ours, dense, atol=1e-9)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("parallel", [False, True])
 def test_float32_holds_at_two_million_latents(parallel):
     rng, dim = np.random.default_rng(0), 2_000_000
@@ -115,6 +118,7 @@ def assert_close(ours, theirs, rtol=2e-4):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol, rtol), ours, theirs)
 
 
+@pytest.mark.full_but("TraceEnum_ELBO")
 @pytest.mark.parametrize(
     "elbo",
     [
@@ -138,6 +142,7 @@ def test_with_stock_svi_and_each_elbo_it_fits_as_the_stock_guide_does(elbo):
     assert_close((ours.losses, ours.params), (stock.losses, stock.params), 1e-3)
 
 
+@pytest.mark.full
 def test_params_move_both_ways_and_mean_the_same():
     (ours, _), (stock, result) = (
         fitted(cls) for cls in (AutoLowRank, AutoLowRankMultivariateNormal)
@@ -151,6 +156,7 @@ def test_params_move_both_ways_and_mean_the_same():
         assert_close(use(pickle.loads(pickle.dumps(ours))), use(stock))
 
 
+@pytest.mark.full
 def test_nothing_is_larger_than_the_factor_and_nothing_scales_it():
     dim, rank = 500, 3
 
@@ -177,6 +183,7 @@ def test_nothing_is_larger_than_the_factor_and_nothing_scales_it():
     ]
 
 
+@pytest.mark.full
 def test_neutra_samples_the_right_posterior():
     covariance = np.array([[2, 1.3, 0], [1.3, 1, 0], [0, 0, 0.01]])
 
@@ -199,6 +206,7 @@ def test_the_default_rank_is_stocks_up_to_256_mib():
         assert default_rank(2_198_596, 4) == 30
 
 
+@pytest.mark.full
 def test_a_rank_that_cannot_fit_is_refused_with_one_that_can():
     """The latents are many, so that the arrays of rank × rank are a small share."""
 

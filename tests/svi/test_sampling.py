@@ -31,6 +31,7 @@ def started(cls):
     return guide, svi.get_params(svi.init(KEY))
 
 
+@pytest.mark.full_but("AutoDelta")
 @pytest.mark.filterwarnings("ignore:Hessian")
 @pytest.mark.parametrize("name", GUIDES)
 def test_batches_have_stocks_draws(name):
@@ -55,6 +56,7 @@ def test_every_guide_that_samples_for_itself_is_swapped_and_pickles():
         assert pickle.loads(pickle.dumps(ours)) is ours
 
 
+@pytest.mark.full
 def test_a_stream_that_cannot_be_sliced_gives_each_draw_a_key():
     class Heavy(autoguide.AutoDiagonalNormal):
         def _get_posterior(self):
@@ -65,6 +67,7 @@ def test_a_stream_that_cannot_be_sliced_gives_each_draw_a_key():
     np.testing.assert_allclose([draws.mean(), draws.std(0).min()], [1, 1 / 3], 0.05)
 
 
+@pytest.mark.full
 def test_positions_beyond_32_bits_carry():
     a, b = np.random.default_rng(0).integers(2**32, size=(2, 50), dtype=np.uint64)
     high, low = jax.jit(stream._wide_product)(a.astype("u4"), b.astype("u4"))

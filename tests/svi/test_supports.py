@@ -50,6 +50,7 @@ class Inheriting(stock.AutoNormal):
         return super().__call__(*args, **kwargs)
 
 
+@pytest.mark.full_but("in_parts-LowMemSVI")
 @pytest.mark.parametrize(
     "family, cls",
     [
@@ -74,6 +75,7 @@ def test_the_fit_and_everything_drawn_from_it_are_right(family, cls):
         np.testing.assert_allclose(drawn["rest"], drawn["top"] - drawn["part"], atol=1e-5)
 
 
+@pytest.mark.full
 def test_a_point_estimate_is_the_mode_and_a_mended_stock_guide_can_be_pickled():
     guide = stock.AutoDelta(nested)
     params = make(nested, guide).run(KEY, 3000).params
@@ -104,6 +106,7 @@ def scanned(reverse=False):
     scan(step, 0.0, None, length=3, reverse=reverse)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "model, family",
     [
@@ -135,6 +138,7 @@ def test_the_guides_density_is_that_of_a_gaussian_in_the_coordinates_of_mcmc(mod
     np.testing.assert_allclose(log_p - log_q, expected, 1e-4)
 
 
+@pytest.mark.full
 def test_laplaces_precision_is_the_hessian_of_the_potential():
     guide = stock.AutoLaplaceApproximation(upper_bound)
     make(upper_bound, guide).init(KEY)
@@ -158,6 +162,7 @@ def test_neutra_constrains_its_draws_as_its_potential_does():
     np.testing.assert_allclose(outside["part"][0], inside["part"], 1e-5)
 
 
+@pytest.mark.full
 def test_a_support_follows_a_param():
     def model():
         low = numpyro.param("low", 1.0, constraint=dist.constraints.positive)
@@ -171,6 +176,7 @@ def test_a_support_follows_a_param():
     assert 7 < params["low"] < 8
 
 
+@pytest.mark.full
 def test_a_subsampled_latent_has_the_bounds_of_its_own_rows():
     limits = jnp.array([1.0, 10.0, 100.0, 1000.0])
 
@@ -191,6 +197,7 @@ def by_data(y, scale=None):
         numpyro.sample("y", dist.Normal(part, 0.5), obs=y)
 
 
+@pytest.mark.full
 def test_bounds_that_stay_as_they_are_keep_stocks_bits():
     guides, y = [stock.AutoNormal(by_data), ours.AutoNormal(by_data)], jnp.asarray(Y)
     results = [make(by_data, g, SVI).run(KEY, 5, y, progress_bar=False).params for g in guides]
@@ -201,6 +208,7 @@ def test_bounds_that_stay_as_they_are_keep_stocks_bits():
     assert np.isfinite(loss) and type(guides[0]) is stock.AutoNormal
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("scale", [None, True])
 def test_bounds_that_change_with_the_data_are_refused(scale):
     guide = ours.AutoNormal(by_data)
@@ -218,6 +226,7 @@ def test_bounds_that_change_with_the_data_are_refused(scale):
     assert seeded(Y, scale=scale)["part"] == seeded(Y + 1, scale=scale)["part"]
 
 
+@pytest.mark.full
 def test_bounds_that_change_under_the_users_jit_are_refused():
     svi = make(by_data, stock.AutoNormal(by_data))
     state, update = svi.init(KEY, Y), jax.jit(svi.update)
@@ -246,6 +255,7 @@ def test_a_guide_that_cannot_follow_is_refused(family):
         make(nested, family(nested)).init(KEY)
 
 
+@pytest.mark.full
 def test_a_prediction_refuses_a_guide_that_is_not_mended():
     svi = make(nested, ours.AutoNormal(nested))
     params = svi.get_params(svi.init(KEY))
@@ -268,6 +278,7 @@ def test_a_part_of_a_list_gives_no_unconstrained_values():
         guide[0].median(params)
 
 
+@pytest.mark.full
 def test_a_mended_fit_resumes_and_one_with_fixed_supports_does_not(store, tmp_path, monkeypatch):
     def fit(steps, store):
         svi = make(nested, stock.AutoNormal(nested))

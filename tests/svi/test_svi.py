@@ -30,6 +30,7 @@ def with_mutable(x, y):
     regression(x + 0.1 * seen["count"], y)
 
 
+@pytest.mark.full_but("forward mode")
 @pytest.mark.parametrize(
     "settings, keywords",
     [
@@ -50,6 +51,7 @@ def test_run_gives_stocks_losses_and_params(settings, keywords):
     assert_identical(ours.state.rng_key, stock.state.rng_key)
 
 
+@pytest.mark.full
 def test_what_the_user_holds_stays_valid():
     svi, start = make(), {"beta_auto_loc": jnp.ones(2)}
     first = svi.run(KEY, 5, init_params=start)
@@ -77,6 +79,7 @@ def test_a_plain_loop_compiles_once_with_a_changing_float_and_matches_stock(comp
     assert sum("svi_step" in name for name in compilations) == 2  # update and evaluate
 
 
+@pytest.mark.full
 def test_it_works_inside_jit_and_fori_loop():
     svi = make()
     state = svi.init(KEY)
@@ -94,6 +97,7 @@ def test_an_error_of_the_models_is_raised_as_it_is_and_compiling_stays_on(compil
     assert any("svi_step" in name for name in compilations)
 
 
+@pytest.mark.full
 def test_shapes_that_keep_changing_get_one_warning():
     svi = make()
     state = svi.init(KEY, X, Y)
@@ -112,6 +116,7 @@ def falling():
     return LowMemSVI(cliff, lambda: None, numpyro.optim.SGD(1.0), Trace_ELBO())
 
 
+@pytest.mark.full
 def test_a_loss_that_is_not_finite_is_reported_with_its_step_and_the_state_survives():
     svi = falling()
     with pytest.warns(LowMemWarning, match=r"nan at step 4 \(losses\[3\]\)"):
@@ -131,6 +136,7 @@ def test_a_loss_that_is_not_finite_is_reported_with_its_step_and_the_state_survi
         assert svi.run(KEY, 6, stable_update=True).params["x"] == -0.5
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_computation_follows_the_data_and_results_can_come_back(platform):
     if platform == "gpu" and jax.default_backend() != "gpu":
@@ -187,6 +193,7 @@ def test_where_warnings_are_errors_a_loss_that_is_not_finite_is_printed_and_run_
     assert "The loss is nan at step 1" in capsys.readouterr().err
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:.*mutable state")
 @pytest.mark.parametrize("steps", [1, 4])
 def test_run_is_stocks_where_the_first_step_drops_the_mutable_state(steps):

@@ -86,6 +86,7 @@ def test_every_table_gives_the_batches_of_a_dict_of_arrays(model, path):
     assert taken(TABLE.to_reader(7), model, ROWS)[0]["y"] == ARRAYS["y"][:56].tolist()
 
 
+@pytest.mark.full
 def test_a_fit_begun_on_a_frame_resumes_on_parquet_and_other_rows_are_refused(path):
     store = {"store": path.with_name("fit.zarr"), "if_exists": "resume"}
     fit(model, FRAME, 4, **store)

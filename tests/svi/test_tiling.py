@@ -39,6 +39,7 @@ def assert_same_fit(ours, stock):
         assert np.isclose(ours[0][name], expected, rtol=1e-3, atol=1e-5).mean() > 0.999, name
 
 
+@pytest.mark.full_but("factored")
 @pytest.mark.parametrize(
     "optimiser, particles",
     [
@@ -61,6 +62,7 @@ def test_run_matches_stock_with_no_temporary_as_large_as_the_factor(
     assert loops[0]._compiled.memory_analysis().temp_size_in_bytes < 4 * DIM * RANK
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("method", ["update", "stable_update"])
 def test_single_steps_match_stock_and_leave_the_old_state_alone(method):
     results = []
@@ -74,6 +76,7 @@ def test_single_steps_match_stock_and_leave_the_old_state_alone(method):
     assert_same_fit(*results)
 
 
+@pytest.mark.full
 def test_the_best_params_are_kept_exactly():
     svi = make(LowMemSVI, numpyro.optim.Adam(0.3))
     result = svi.fit(KEY, 12, keep_best=True, smoothing=1)

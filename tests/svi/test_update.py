@@ -93,6 +93,7 @@ def losses(cls, make, mean, change, optimiser=None):
     return np.array([*seen, svi.evaluate(state, data), *svi.get_params(state).values()])
 
 
+@pytest.mark.full_but("a data frame")
 @pytest.mark.parametrize("kind", CHANGES)
 def test_a_change_counts_at_the_very_next_call(kind):
     make, mean, change = CHANGES[kind]
@@ -101,12 +102,14 @@ def test_a_change_counts_at_the_very_next_call(kind):
     assert not np.allclose(losses(SVI, make, mean, lambda *_: None), stock, 1e-4)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["a global", "an attribute", "a float in a scan"])
 def test_new_floats_and_new_arrays_need_no_new_program(kind, compilations):
     losses(LowMemSVI, *CHANGES[kind])
     assert sum("svi_step" in name for name in compilations) == 2  # update and evaluate
 
 
+@pytest.mark.full
 def test_a_step_size_that_the_user_changes_counts_too():
     def run(cls):
         optimiser = numpyro.optim.SGD(lambda _: 0.01 * SHIFT)
@@ -138,6 +141,7 @@ OPTIMISER_CHANGES = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", OPTIMISER_CHANGES)
 def test_a_changed_optimiser_counts_at_the_very_next_call(kind):
     make, change = OPTIMISER_CHANGES[kind]
@@ -168,6 +172,7 @@ def test_an_optimiser_of_library_parts_is_traced_once_for_each_shape(make):
     assert first is again and longer.shapes["w"].shape == (3,)
 
 
+@pytest.mark.full
 def test_a_model_that_cannot_be_traced_goes_on_eagerly_with_one_warning():
     case = X.copy, lambda d, b: b * d if b > 0 else jnp.sin(b * d), lambda d, v: d.fill(v)
     with pytest.warns(LowMemWarning, match="cannot be compiled") as caught:
@@ -178,6 +183,7 @@ def test_a_model_that_cannot_be_traced_goes_on_eagerly_with_one_warning():
         assert_identical(losses(LowMemSVI, *case), ours)
 
 
+@pytest.mark.full
 def test_a_second_run_sees_a_changed_global_and_a_refilled_buffer():
     def model(x):
         numpyro.sample("y", dist.Normal(numpyro.param("slope", 0.0) * x + SHIFT), obs=Y)
