@@ -9,7 +9,7 @@ from numpyro.primitives import Messenger
 
 from .._runtime.messages import listing
 from .._runtime.types import Arguments, Model
-from .following import adopt, is_mended, supports_of
+from .following import adopt, is_mended, mend_draws, supports_of
 from .replay import Site
 from .supports import Supports, parents_of
 from .untouched import calling_guides
@@ -62,6 +62,8 @@ def with_guides_mended(
         found = [supports_of(guide) for guide in guides]
     for supports, followed in found:
         supports.require_followed(model, call, followed)
+    for guide in guides:
+        mend_draws(guide)
     kept = [supports for supports, _ in found if supports.bounds and supports.is_concrete]
     for supports in kept:
         supports.require_same(model, call)

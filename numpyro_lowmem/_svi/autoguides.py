@@ -10,8 +10,28 @@ from numpyro.infer import autoguide
 
 from .. import _upstream
 from .._pickles import stable
+from .._runtime.types import Arguments, PRNGKey
 from .following import FollowsSupports
 from .sampling import BatchedSampling, Sampler
+
+
+@stable
+class AutoGuideList(BatchedSampling, FollowsSupports, autoguide.AutoGuideList):
+    __doc__ = autoguide.AutoGuideList.__doc__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        is_first = self.prototype_trace is None
+        drawn = super().__call__(*args, **kwargs)
+        # Stock checks this only if its own `__call__` has set the list up.
+        for number, part in enumerate(self if is_first else ()):
+            for name, site in (getattr(part, "prototype_trace", None) or {}).items():
+                if site["type"] == "deterministic":
+                    raise ValueError(
+                        f"Part {number} of this list would compute the deterministic site {name!r} "
+                        "without the other parts' latents, so that site should not be exposed to "
+                        "it. Hide it with handlers.block."
+                    )
+        return drawn
 
 
 @stable
@@ -83,9 +103,12 @@ class AutoLaplaceApproximation(
 
     def _sampler(self, params: Mapping[str, Any], args: Any, kwargs: Any) -> Sampler:
         posterior = self.get_posterior(params)  # the Hessian is computed once, not in each batch
-        return lambda key, shape: _upstream.constrain_latent(
-            self, posterior.sample(key, shape), params
-        )
+
+        def sample(key: PRNGKey, shape: tuple[int, ...]) -> dict[str, Any]:
+            draws = _upstream.constrain_latent(self, posterior.sample(key, shape), params)
+            return self._for_arguments(draws, params, Arguments(args, kwargs), key)
+
+        return sample
 
 
 DROP_INS = {

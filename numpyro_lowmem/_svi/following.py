@@ -3,7 +3,10 @@
 NumPyro's guide is told that such a *dependent* latent is real, so it fits the unconstrained value.
 Each draw is then mapped into its support by running the model, with the arguments that the guide
 was set up with. These are the coordinates of MCMC and of `NeuTraReparam`. A guide without a
-dependent latent is stock's in every operation.
+dependent latent is fitted exactly as stock's is.
+
+Their draws are mended too: deterministic sites are computed with the model's fitted params, and
+the parts of a list are independent.
 """
 
 import contextlib
@@ -28,21 +31,33 @@ from numpyro.infer.autoguide import (
     AutoLaplaceApproximation,
     AutoNormal,
 )
-from numpyro.infer.util import transform_fn
+from numpyro.infer.util import constrain_fn, transform_fn
 from numpyro.primitives import Messenger
 
 from .. import _upstream
+from .._map.sizes import SizeCheck, shapes_of
 from .._pickles import stable
 from .._runtime.messages import listing
 from .._runtime.types import Arguments, Model, PRNGKey
+from .._tracing.digests import describe
 from .replay import Constrain, Site, Values, WholePlates, is_latent, trace_until
 from .sampling import draw_in_batches
-from .supports import Parents, Supports, auxiliary_name, cannot_follow, first_call, fitted_by
+from .supports import (
+    Parents,
+    Supports,
+    auxiliary_name,
+    cannot_follow,
+    first_call,
+    fitted_by,
+    has_dependent_latent,
+)
 
 Params = Mapping[str, Any]
 
 # The standard error of a median is then 0.01 deviations, and that of a 2.5% quantile 0.03.
 _QUANTILE_DRAWS = 10_000
+# Far beyond the keys that a guide splits off for its sites or its draws.
+_MODELS_STREAM, _KEY = 2**31 - 1, "the model's key"
 
 _unconstrained: ContextVar[bool] = ContextVar("numpyro_lowmem_unconstrained", default=False)
 
@@ -113,14 +128,14 @@ class FollowsSupports(_upstream.SetUpHooks):
         :param kwargs: the model's keywords.
         :return: the draws, by site.
         """
-        if not self._follows():
-            stock = super().sample_posterior
-            return stock(rng_key, params, *args, sample_shape=sample_shape, **kwargs)
-        call = Arguments(args, kwargs)
-        draws = self._unconstrained_draws(rng_key, params, call, tuple(sample_shape))
-        # Of stock's guides, only `AutoDelta` computes deterministic sites from these arguments.
-        is_given = isinstance(self, AutoDelta) and bool(args or kwargs)
-        return self._finished(draws, params, call if is_given else None)
+        call, shape = Arguments(args, kwargs), tuple(sample_shape)
+        if self._follows():
+            draws = self._unconstrained_draws(rng_key, params, call, shape)
+            return self._for_arguments(self._finished(draws, params), params, call, rng_key)
+        with self._with_fitted(params):
+            draws = self._stocks_draws(rng_key, params, call, shape)
+        checked = self._for_arguments(draws, params, call, rng_key)
+        return draws if isinstance(self, AutoDelta) else checked  # stock's has used the arguments
 
     def median(self, params: Params) -> Values:
         """The marginal median of each latent.
@@ -130,7 +145,8 @@ class FollowsSupports(_upstream.SetUpHooks):
         """
         stock = super().median
         if not self._follows():
-            return stock(params)
+            with self._with_fitted(params):
+                return stock(params)
         with _leaving_unconstrained():
             values = stock(self._as_stocks(params))
         if _unconstrained.get():
@@ -149,7 +165,8 @@ class FollowsSupports(_upstream.SetUpHooks):
 
     def _quantiles_by(self, stock: Callable[..., Values], params: Params, quantiles: Any) -> Values:
         if not self._follows() or _unconstrained.get():
-            return stock(params, quantiles)
+            with self._with_fitted(params):
+                return stock(params, quantiles)
         with _leaving_unconstrained():
             values = stock(params, quantiles)
         latents = self._latents(values, params)
@@ -168,9 +185,15 @@ class FollowsSupports(_upstream.SetUpHooks):
         """Whether it has dependent latents. After it is set up, the first to ask mends it."""
         if not self._is_examined:
             if isinstance(self, AutoGuideList):
+                # Left to set themselves up as they are called, its parts get stock's keys.
+                if not all(map(_is_ready, _leaves(self))) and not has_dependent_latent(self):
+                    return False
                 _set_up_parts(self, first_call(self))
             supports = Supports.of(self)
             _require_followable(self, supports.parents)
+            if _constrains_params_twice(self):
+                once = functools.partial(_constrain_latents, self.model, *first_call(self))
+                _upstream.constrain_draws_by(self, functools.partial(once, _sites(self, "param")))
             _unconstrain(self, supports.parents, is_part=False)
             self._supports, self._is_examined = supports, True
         return bool(self._dependent)
@@ -197,24 +220,57 @@ class FollowsSupports(_upstream.SetUpHooks):
     def _unconstrained_draws(
         self, key: PRNGKey, params: Params, call: Arguments, shape: tuple[int, ...]
     ) -> Values:
-        def drawn(sample: Callable[..., Values], key: PRNGKey) -> Values:
-            return sample(key, params, *call.args, sample_shape=shape, **call.kwargs)
-
         with _leaving_unconstrained():
             if isinstance(self, AutoDelta):
                 point = FollowsSupports.median(self, params)
                 return {n: jnp.broadcast_to(x, shape + jnp.shape(x)) for n, x in point.items()}
-            if not isinstance(self, AutoGuideList):
-                return drawn(super().sample_posterior, key)
-            # Stock gives every part the same key, and so correlates what the fit did not.
-            pairs = zip(self, jax.random.split(key, len(self)), strict=True)
-            parts = [drawn(part.sample_posterior, own) for part, own in pairs]
-            return {name: value for part in parts for name, value in part.items()}
+            return self._stocks_draws(key, params, call, shape)
 
-    def _finished(self, values: Values, params: Params, call: Arguments | None = None) -> Values:
+    def _stocks_draws(
+        self, key: PRNGKey, params: Params, call: Arguments, shape: tuple[int, ...]
+    ) -> Values:
+        def drawn(sample: Callable[..., Values], key: PRNGKey) -> Values:
+            return sample(key, params, *call.args, sample_shape=shape, **call.kwargs)
+
+        if not _correlates_parts(self):
+            return drawn(super().sample_posterior, key)
+        pairs = zip(self, jax.random.split(key, len(self)), strict=True)
+        parts = [drawn(_sampler_of(part), own) for part, own in pairs]
+        return {name: value for part in parts for name, value in part.items()}
+
+    def _with_fitted(self, params: Params) -> Messenger:
+        """Inside the block, a model that stock's code runs has its fitted params."""
+        return handlers.substitute(data=self._of_model(params))
+
+    def _of_model(self, params: Params) -> Values:
+        return {name: params[name] for name in _sites(self, "param") if name in params}
+
+    def _for_arguments(
+        self, draws: Values, params: Params, call: Arguments, key: PRNGKey
+    ) -> Values:
+        """Stock computes deterministic sites from the first arguments, whichever it is given."""
+        if not (call.args or call.kwargs) or not draws.keys() & _sites(self, "deterministic"):
+            return draws
+        if not _upstream.is_tracing() and describe(call, "") == describe(first_call(self), ""):
+            return draws
+        latents = {name: x for name, x in draws.items() if name in _sites(self, "sample")}
+        # An observation that the arguments leave out is drawn, with a key for each draw.
+        keys = jax.random.split(jax.random.fold_in(key, _MODELS_STREAM), self._batch_shape(latents))
+        model, names = self._fitted_model(params), _sites(self, "deterministic")
+
+        def compute(row: Values) -> Values:
+            draw = {name: row[name] for name in latents}
+            checked = SizeCheck(model, shapes_of(draw), fitted=draw)
+            given = handlers.substitute(handlers.seed(checked, row[_KEY]), draw)
+            trace = trace_until(given, call, None)
+            return {name: trace[name]["value"] for name in names if name in trace}
+
+        return latents | self._each_draw(compute, latents | {_KEY: keys})
+
+    def _finished(self, values: Values, params: Params) -> Values:
         if _unconstrained.get():
             return values
-        return self._completed(self._latents(values, params), params, call)
+        return self._completed(self._latents(values, params), params)
 
     def _constrained(
         self,
@@ -241,15 +297,15 @@ class FollowsSupports(_upstream.SetUpHooks):
 
         return values | self._each_draw(constrain, values)
 
-    def _completed(self, latents: Values, params: Params, call: Arguments | None = None) -> Values:
+    def _completed(self, latents: Values, params: Params) -> Values:
         """Draws, with the deterministic sites that stock would return."""
-        names = [n for n, site in self.prototype_trace.items() if site["type"] == "deterministic"]
+        names = _sites(self, "deterministic")
         if not names or isinstance(self, AutoGuideList):
             return latents
-        model, used = self._fitted_model(params), call or first_call(self)
+        model = self._fitted_model(params)
 
         def compute(draw: Values) -> Values:
-            trace = trace_until(handlers.substitute(model, draw), used, None)
+            trace = trace_until(handlers.substitute(model, draw), first_call(self), None)
             return {name: trace[name]["value"] for name in names if name in trace}
 
         return latents | self._each_draw(compute, latents)
@@ -257,14 +313,16 @@ class FollowsSupports(_upstream.SetUpHooks):
     def _fitted_model(self, params: Params) -> Model:
         """The model with its fitted params, and with every element of its latents."""
         sites = self.prototype_trace
-        own = {n: x for n, x in params.items() if n in sites and sites[n]["type"] == "param"}
         plates = {f.name for s in sites.values() if is_latent(s) for f in s["cond_indep_stack"]}
-        return WholePlates(handlers.substitute(self.model, own), plates)
+        return WholePlates(handlers.substitute(self.model, self._of_model(params)), plates)
+
+    def _batch_shape(self, draws: Values) -> tuple[int, ...]:
+        name = next(iter(self._dependent or draws))
+        axes = jnp.ndim(draws[name]) - jnp.ndim(self.prototype_trace[name]["value"])
+        return jnp.shape(draws[name])[:axes]
 
     def _each_draw(self, function: Callable[[Values], Values], draws: Values) -> Values:
-        name = self._dependent[0]
-        axes = jnp.ndim(draws[name]) - jnp.ndim(self.prototype_trace[name]["value"])
-        if not (shape := jnp.shape(draws[name])[:axes]):
+        if not (axes := len(shape := self._batch_shape(draws))):
             return function(draws)
         flat = {n: jnp.reshape(x, (math.prod(shape), *x.shape[axes:])) for n, x in draws.items()}
         return {n: x.reshape(shape + x.shape[1:]) for n, x in jax.lax.map(function, flat).items()}
@@ -312,6 +370,50 @@ def adopt(guide: AutoGuide) -> None:
         guide._is_examined = False
 
 
+def mend_draws(guide: AutoGuide) -> None:
+    """Adopt a guide that is set up, if stock's `sample_posterior` would give it wrong draws."""
+    if isinstance(guide, FollowsSupports) or not _upstream.is_guide_set_up(guide):
+        return
+    has_both = _sites(guide, "param") and _sites(guide, "deterministic")
+    ignores_params = has_both and isinstance(guide, AutoNormal | AutoDelta)
+    if ignores_params or _constrains_params_twice(guide) or _correlates_parts(guide):
+        adopt(guide)
+        guide._follows()
+
+
+def _sites(guide: AutoGuide, kind: str) -> list[str]:
+    return [name for name, site in (guide.prototype_trace or {}).items() if site["type"] == kind]
+
+
+def _correlates_parts(guide: AutoGuide) -> bool:
+    """Stock's list gives every part the same key."""
+    return sum(not isinstance(leaf, AutoDelta) for leaf in _leaves(guide)) > 1
+
+
+def _sampler_of(part: AutoGuide) -> Callable[..., Values]:
+    if isinstance(part, AutoGuideList):
+        mend_draws(part)
+    return part.sample_posterior
+
+
+def _constrains_params_twice(guide: AutoGuide) -> bool:
+    """For its deterministic sites, stock takes the fitted params for unconstrained ones."""
+    if not isinstance(guide, AutoContinuous) or not _sites(guide, "deterministic"):
+        return False
+    settings = (guide.prototype_trace[name]["kwargs"] for name in _sites(guide, "param"))
+    return any(own.get("constraint", constraints.real) is not constraints.real for own in settings)
+
+
+@stable
+def _constrain_latents(
+    model: Model, args: tuple[Any, ...], kwargs: Values, params: Collection[str], values: Values
+) -> Values:
+    """One draw and its deterministic sites, from `values` that have fitted params among them."""
+    fitted = handlers.substitute(model, {n: x for n, x in values.items() if n in params})
+    latents = {name: x for name, x in values.items() if name not in params}
+    return constrain_fn(handlers.seed(fitted, 0), args, kwargs, latents, return_deterministic=True)
+
+
 @functools.cache
 def _following(cls: type) -> type:
     """A subclass of the same name. A user's own methods stay in front, and get mended results."""
@@ -336,6 +438,10 @@ def _set_up_parts(guide: AutoGuideList, call: Arguments) -> None:
             _upstream.set_up_guide(part, *call)
         if isinstance(part, AutoGuideList):
             _set_up_parts(part, call)
+
+
+def _is_ready(part: object) -> bool:
+    return not isinstance(part, AutoGuide) or part.prototype_trace is not None
 
 
 def _leaves(guide: object) -> list[object]:

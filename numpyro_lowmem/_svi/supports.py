@@ -124,8 +124,14 @@ def parents_of(guide: AutoGuide) -> Parents:
     return _parents(guide.model, first_call(guide), bounds) if bounds else {}
 
 
-def _first_bounds(guide: AutoGuide) -> Bounds:
-    found = _bounds(guide.prototype_trace, names) if (names := fitted_by(guide)) else {}
+def has_dependent_latent(guide: AutoGuide) -> bool:
+    """Whether the guide's model has one, whichever guide fits it."""
+    bounds = _first_bounds(guide, list(guide.prototype_trace))
+    return bool(_parents(guide.model, first_call(guide), bounds))
+
+
+def _first_bounds(guide: AutoGuide, names: Collection[str] = ()) -> Bounds:
+    found = _bounds(guide.prototype_trace, names) if (names := names or fitted_by(guide)) else {}
     return {name: bounds for name, bounds in found.items() if bounds}
 
 

@@ -48,7 +48,7 @@ def test_batches_have_stocks_draws(name):
 
 
 def test_every_guide_that_samples_for_itself_is_swapped_and_pickles():
-    bases = {"AutoGuide", "AutoContinuous", "AutoGuideList", "AutoBatchedMixin"}
+    bases = {"AutoGuide", "AutoContinuous", "AutoBatchedMixin"}
     bases |= {"AutoregressiveNN"}
     for name in {name for name in vars(stock) if name.startswith("Auto")} - bases:
         ours = getattr(autoguide, name)
