@@ -75,7 +75,7 @@ class RunFacts:
     model_digest: str | None = None
     """A hash of the model's code and data when it was sampled."""
     converged_at: int | None = None
-    """The draws of each chain with which `until_converged` ended the run."""
+    """The draws of each chain with which `until_converged` ended the run, or `patience` a fit."""
     observed: Sequence[str] = ()
     """The sites that the model observed, wholly or in part, where its fingerprint says so."""
 

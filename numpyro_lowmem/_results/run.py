@@ -120,7 +120,7 @@ class Run:
     def complete(self) -> bool:
         """Whether every chain has all its draws, or `until_converged` has stopped the run.
 
-        A warmup alone is not a complete run.
+        So is a fit that `patience` has stopped. A warmup alone is not a complete run.
         """
         table = self._table
         if isinstance(table, ViewTable):

@@ -15,6 +15,7 @@ from .._runtime.columns import Unusable, is_arrow_table, is_instance
 from .._runtime.devices import aligned_empty
 from .._runtime.sizes import GiB, MiB, format_bytes, whole_number
 from .._runtime.stored_arrays import is_stored, read
+from .._runtime.types import PyTree
 from .._tracing.digests import array_digest
 from .batches import Converter, name_of, rows_in, too_wide
 from .keywords import Keywords
@@ -63,6 +64,9 @@ class Feed(Protocol):
 
     def catch_up(self, step: int, checksum: int | None) -> bool:
         """Pass over what a resumed fit has had, and say whether that has its commit's checksum."""
+
+    def require_whole_epochs(self) -> None:
+        """Once the batches have run out, raise if they have belied `num_rows`."""
 
 
 def make_feed(
@@ -157,6 +161,9 @@ class ArrayFeed:
     def catch_up(self, step: int, checksum: int | None) -> bool:
         return True
 
+    def require_whole_epochs(self) -> None:
+        pass
+
     def _sampled_rows(self) -> np.ndarray:
         return np.unique(np.linspace(0, self._rows - 1, _SAMPLED_ROWS).astype(np.int64))
 
@@ -196,7 +203,9 @@ class IteratorFeed:
             raise ValueError("batches is empty. If it is a generator, it may have been used up.")
         self._first, self.first_rows = first
         self._held = [first]
-        self._step = 0
+        self._step, self._rows_seen = 0, self.first_rows
+        self._has_repeated = False
+        """Whether the first row has come again, as it does in a stream of several epochs."""
         # The reader runs ahead of the commits, so the recent steps' are kept.
         self._checksums = {0: 0}
         self.batch_size, self.num_rows = batch_size or self.first_rows, num_rows
@@ -231,6 +240,16 @@ class IteratorFeed:
         # Release 0.1.0 stored no checksum.
         return self._step == step and checksum in (None, self._checksums[step])
 
+    def require_whole_epochs(self) -> None:
+        found, rows = self._rows_seen, self.num_rows
+        epochs = max(round(found / rows), 1) if rows and self._has_repeated else 1
+        if rows and not _agrees(rows, found // epochs, self.first_rows):
+            raise ValueError(
+                f"num_rows is {rows:,}, but batches ran out after {found:,} rows, so the "
+                f"posterior's spread would be wrong. Pass num_rows={found}. If num_rows is right "
+                f"and the batches are only a sample of the data, pass num_steps={self._step}."
+            )
+
     def _fill(self, rows: int) -> int:
         held = sum(count for _, count in self._held)
         while held < rows and (item := next(self._source, None)):
@@ -240,7 +259,8 @@ class IteratorFeed:
                     f"{_row_kinds(self._first)}. Only the number of rows may change; pad the rest."
                 )
             self._held.append(item)
-            held += item[1]
+            held, self._rows_seen = held + item[1], self._rows_seen + item[1]
+            self._has_repeated = self._has_repeated or _has_first_row(item[0], self._first)
         return held
 
     def _peek(self, rows: int) -> Any:
@@ -354,6 +374,12 @@ def _epochs(batches: Any, num_rows: int | None, converter: Converter) -> Iterato
                 yield jax.tree.map(_native_copy, columns), rows
         if not (earlier := seen):
             return
+
+
+def _has_first_row(batch: PyTree, first: PyTree) -> bool:
+    pairs = zip(jax.tree.leaves(batch), jax.tree.leaves(first), strict=True)
+    alike = [((x == own[0]) | (x != x)).reshape(len(x), -1).all(axis=1) for x, own in pairs]
+    return bool(np.all(alike, axis=0).any())
 
 
 def _take(column: Any, rows: np.ndarray) -> np.ndarray:

@@ -99,6 +99,7 @@ class Fitting:
         """The losses, and why the fit ended early if it did."""
         if 0 < self.loop.step < self.num_steps:  # whatever stopped it is asked again
             self._stopped = self._pause()
+            self._note_patience()
         if not self._is_over:
             with self.stacks.reading(self.loop.step, self.num_steps):
                 self.job.run(self._work, self._progress)
@@ -132,7 +133,15 @@ class Fitting:
                 elif not job.is_stopping():
                     self._stopped = self._run_out()
         self._commit()
+        self._note_patience()
         return self._is_over
+
+    def _note_patience(self) -> None:
+        """Tell readers of the store that a fit which `patience` has stopped is finished."""
+        writer = self.job.sink.writer if self._has_store else None
+        if writer is not None and self._stopped == "patience":
+            info = writer.table.manifest.info
+            writer.amend(info | {"facts": info.get("facts", {}) | {"converged_at": self.loop.step}})
 
     def _advance(self, stack: Stack, bar: Any) -> str | None:
         start, end = self.loop.step, stack.end
@@ -157,6 +166,8 @@ class Fitting:
         return None
 
     def _run_out(self) -> str:
+        self._commit()
+        self.stacks.require_whole_epochs()
         warn(
             f"The batches ran out after {self.loop.step:,} of {self.num_steps:,} steps. Pass what "
             "can be iterated over again, such as a list, or a function that starts the batches "

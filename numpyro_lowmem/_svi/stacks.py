@@ -76,6 +76,10 @@ class Stacks:
     def checksum(self, step: int) -> int | None:
         return None if self._feed is None else self._feed.checksum(step)
 
+    def require_whole_epochs(self) -> None:
+        if self._feed is not None:
+            self._feed.require_whole_epochs()
+
     def _read_next(self) -> Future[tuple[PyTree, int]] | None:
         feed, step, size = self._feed, self._current.end, self._size
         if feed is None or step >= self._num_steps:

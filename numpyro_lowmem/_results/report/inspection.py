@@ -170,7 +170,8 @@ class Inspection:
 
     @functools.cached_property
     def _loss_findings(self) -> list[Finding]:
-        return [] if self.losses is None else list(loss_findings(self.losses))
+        is_stopped = self.posterior.total_draws < self.posterior.draws.table.layout.num_draws
+        return [] if self.losses is None else list(loss_findings(self.losses, is_stopped))
 
     @property
     def _has_draws(self) -> bool:

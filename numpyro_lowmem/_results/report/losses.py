@@ -19,7 +19,10 @@ _SHARE_OF_FALL, _FIRST = 0.05, 9
 UNCLEAR = "The loss is too noisy to judge"
 
 
-def loss_findings(losses: np.ndarray) -> Iterator[Finding]:
+def loss_findings(losses: np.ndarray, is_out_of_patience: bool = False) -> Iterator[Finding]:
+    longer = 'Fit for longer: raise num_steps and pass if_exists="resume".'
+    if is_out_of_patience:
+        longer = "Fit again with more patience or more smoothing."
     if (bad := np.flatnonzero(~np.isfinite(losses))).size:
         is_at_end = bad[-1] == len(losses) - 1
         yield Finding(
@@ -33,7 +36,7 @@ def loss_findings(losses: np.ndarray) -> Iterator[Finding]:
     losses = losses[np.isfinite(losses)]
     if len(losses) < LEAST_STEPS:
         text = f"It takes {LEAST_STEPS} losses to see a trend, and there are {len(losses)}."
-        yield Finding("fault", "Too few steps", text, "Fit for longer.")
+        yield Finding("fault", "Too few steps", text, longer)
         return
     length = len(losses) // (5 * _STRETCHES)
     stretches = losses[-2 * _STRETCHES * length :].astype(float).reshape(2, _STRETCHES, length)
@@ -47,8 +50,7 @@ def loss_findings(losses: np.ndarray) -> Iterator[Finding]:
             "fault",
             "The loss is still falling",
             f"{moved} lower than over those before.",
-            'Fit for longer: raise num_steps and pass if_exists="resume". Or raise the learning '
-            "rate.",
+            f"{longer} Or raise the learning rate.",
         )
     elif last - before > least:
         text = f"{moved} higher than over those before."
