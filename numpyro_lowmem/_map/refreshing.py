@@ -1,5 +1,6 @@
 """Keeping a deterministic site that was stored for other data out of a log-likelihood."""
 
+from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
@@ -23,8 +24,12 @@ class Refreshing(Messenger):
     is not known to be a run's may be meant to override the model's, and stays if its shape fits.
     """
 
-    def __init__(self, fn: Model, samples: Samples, call: Arguments) -> None:
+    def __init__(
+        self, fn: Model, samples: Samples, call: Arguments, stale: Collection[str]
+    ) -> None:
+        """`stale` are sites without an origin that are known to be a run's all the same."""
         super().__init__(fn)
+        self._stale = stale
         self._samples, self._call, self._is_traced = samples, call, _upstream.is_tracing()
         self._own: dict[str, Any] = {}
         self._has_unfitted = False
@@ -40,7 +45,11 @@ class Refreshing(Messenger):
             return
         if not hasattr(own, "shape") or (stored := msg["value"]) is own:
             return
-        if msg["name"] not in self._samples.sampled:
+        if msg["name"] in self._stale:
+            msg["value"] = (
+                _stored_where_close(stored, own) if np.shape(stored) == own.shape else own
+            )
+        elif msg["name"] not in self._samples.sampled:
             sizes = zip(np.shape(stored)[::-1], own.shape[::-1], strict=False)
             msg["value"] = stored if all(a in (1, b) or b == 1 for a, b in sizes) else own
         elif np.shape(stored) != own.shape:

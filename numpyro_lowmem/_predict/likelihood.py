@@ -14,10 +14,12 @@ from .._map.mapping import map_draws
 from .._map.refreshing import Refreshing
 from .._map.samples import Samples, as_dict
 from .._pickles import stable
+from .._results.model_call import ModelCall
 from .._runtime.devices import move_to
 from .._runtime.options import Options
 from .._runtime.precision import full_products
 from .._runtime.types import Arguments, Model
+from .._tracing.digests import describe
 from .._tracing.models import plate_dims
 from .forecast import refuse_before_tracing
 
@@ -50,9 +52,11 @@ def log_likelihood(
     arrays = as_dict(posterior_samples, group_by_chain=batch_ndims == 2)
     samples = Samples.of(arrays, batch_ndims)
     call = Arguments(args, kwargs)
+    stale = _copied_from_a_run(model, samples, call)
 
     def guarded() -> Guard:
-        return Guard(Refreshing(model, samples, Arguments(args, kwargs)), samples, redraw=None)
+        fresh = Refreshing(model, samples, Arguments(args, kwargs), stale)
+        return Guard(fresh, samples, redraw=None)
 
     def as_stock(guard: Guard, call: Arguments) -> dict[str, Any]:
         settings = {"parallel": parallel, "batch_ndims": batch_ndims}
@@ -87,3 +91,15 @@ def log_likelihood(
     layout = mapped.draws.table.layout
     origin = Origin(layout.num_chains, layout.num_draws, plate_dims(guard.sites))
     return remember(mapped.tree(), origin)
+
+
+def _copied_from_a_run(model: Model, samples: Samples, call: Arguments) -> set[str]:
+    """The deterministic sites that were sliced or copied from a run with other arguments."""
+    unknown = samples.arrays.keys() - samples.sampled
+    runs = ModelCall.of_model(model) if unknown and not _upstream.is_tracing() else []
+    now = describe(call, "") if runs else {}
+    if not (others := [run for run in runs if describe(run.arguments, "") != now]):
+        return set()
+    at = (0,) * len(samples.batch_shape)
+    first = {name: x[at] if at else x for name, x in samples.arrays.items()}
+    return {name for run in others for name in run.has_computed(first) if name in unknown}

@@ -15,7 +15,6 @@ from .._results.model_call import ModelCall
 from .._results.run import Run
 from .._runtime.messages import listing, plain
 from .._runtime.types import Arguments, Model, PRNGKey, PyTree
-from .._store.disk import DiskTable
 from .._tracing.models import trace_given
 from .._tracing.traced import Traced
 
@@ -64,10 +63,10 @@ def _params_of_run(source: object, draws: Samples, call: Arguments) -> dict[str,
 
 def _is_stored_model(source: object, model: Model, call: Arguments, names: list[str]) -> bool:
     """Whether a store's fingerprint confirms the model. It raises if that tells of another."""
-    if not isinstance(source, Run) or not isinstance(table := source._table, DiskTable):
+    if not isinstance(source, Run) or (segment := source._posterior.segment) is None:
         return False
     try:
-        faults = recognise_model(table.location, table.manifest.info, model, call).faults
+        faults = recognise_model(segment, source._posterior.info, model, call).faults
     except ValueError:  # it has no record of a model that can be compared
         return False
     if faults:

@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from .._arrays.origin import Origin
 from .._job.surroundings import in_force
 from .._map.function import DrawFunction
@@ -20,6 +22,7 @@ from .._runtime.types import Arguments, Device, Model
 from .._tracing import digests
 from .._tracing.census import Census
 from .._tracing.models import deterministic_values
+from .._tracing.traced import Traced
 
 # By the identity of `data`: a run's `Origin` holds that very list, and nothing else of the call.
 _alive: "weakref.WeakValueDictionary[int, ModelCall]" = weakref.WeakValueDictionary()
@@ -50,6 +53,26 @@ class ModelCall:
     def behind(origin: Origin | None) -> "ModelCall | None":
         """Return the call that made some draws, if their `MCMC` or `Run` still holds it."""
         return None if origin is None else _alive.get(id(origin.data))
+
+    @staticmethod
+    def of_model(model: Model) -> "list[ModelCall]":
+        """Return the calls of this model that an `MCMC` or a `Run` still holds."""
+        return [call for call in list(_alive.values()) if call.model == model]
+
+    def has_computed(self, draw: Mapping[str, Any]) -> list[str]:
+        """Return the deterministic sites of a draw that are what this call makes of its latents."""
+
+        def compute(draw: Mapping[str, Any]) -> dict[str, Any]:
+            sites = deterministic_values(self.model, draw, self.arguments).items()
+            return {n: x for n, x in sites if n in draw and np.shape(x) == np.shape(draw[n])}
+
+        try:
+            with full_products():
+                traced = Traced.of(compute, draw)
+        except (TypeError, ValueError, IndexError):  # the draw has other sizes than this call
+            return []
+        own = traced(draw)
+        return [name for name, x in own.items() if _is_close(np.asarray(draw[name]), np.asarray(x))]
 
     @property
     def arguments(self) -> Arguments:
@@ -100,3 +123,9 @@ class ModelCall:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         _alive[id(self.data)] = self
+
+
+def _is_close(stored: np.ndarray, own: np.ndarray) -> bool:
+    """Up to rounding, which in a sum is that of its largest term."""
+    largest = float(np.abs(own).max(initial=0, where=np.isfinite(own)))
+    return bool(np.allclose(stored, own, 0, 1e-5 * largest, equal_nan=True))
