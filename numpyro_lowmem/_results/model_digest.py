@@ -10,10 +10,11 @@ import inspect
 import itertools
 import numbers
 from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 
 from .._runtime.types import Arguments, Model
 from .._tracing.digests import _global_names, _references, closed_over, describe, is_array
+from .._tracing.source import code_hash
 
 _DEEPEST, _MOST_ITEMS = 12, 1000
 # Where a wrapper keeps the function that it calls.
@@ -58,8 +59,6 @@ class _CodeWalker:
             yield from (value[key] for key in sorted(value, key=str))
         elif isinstance(value, list | tuple):
             yield from value
-        elif isinstance(value, CodeType):
-            yield from (value.co_code.hex(), value.co_names, value.co_consts)
         elif isinstance(value, MethodType):
             yield from (value.__func__, value.__self__)
         elif isinstance(value, functools.partial):
@@ -69,7 +68,7 @@ class _CodeWalker:
                 yield from (value.__qualname__, vars(value).get("__wrapped__"))
                 return
             self._names.update(_global_names(value.__code__))
-            yield value.__code__
+            yield code_hash(value.__code__)
             yield from (inner for _, inner in _references(value))
         elif not isinstance(value, Mapping):  # reading a lazy mapping's values would load them
             yield type(value)

@@ -45,7 +45,7 @@ class UserCode:
             elif id(value) not in seen and depth < _DEEPEST:
                 seen[id(value)] = value
                 if isinstance(value, types.FunctionType) and _is_users_own(value):
-                    source.functions[_hashed(value.__code__)] = value.__qualname__
+                    source.functions[code_hash(value.__code__)] = value.__qualname__
                 with contextlib.suppress(Exception):  # an object may refuse to be looked into
                     for name, part in _parts(value):
                         visit(part, f"{path}.{name}", depth + 1)
@@ -97,10 +97,12 @@ def _parts(value: object) -> Iterator[tuple[object, object]]:
         yield from _references(value)
 
 
-def _hashed(code: types.CodeType) -> str:
+def code_hash(code: types.CodeType) -> str:
+    """Hash a function's instructions, and not its docstring, its layout or its local names."""
+
     def operand(instruction: dis.Instruction) -> object:
         if isinstance(instruction.argval, types.CodeType):
-            return _hashed(instruction.argval)
+            return code_hash(instruction.argval)
         if instruction.opcode in dis.hasconst:
             return _steady_repr(code.co_consts[instruction.arg or 0])
         if instruction.opcode in dis.hasname:
