@@ -60,16 +60,24 @@ def jax_has_started() -> bool:
     return bool(private("jax._src.xla_bridge", "backends_are_initialized")())
 
 
-@contextlib.contextmanager
-def wrapping_conversion(wrap: Callable[[Any], Any]) -> Iterator[None]:
+def wrapping_conversion(wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
     """Wrap the function by which JAX makes an operand of a NumPy array, in all threads."""
-    dtypes: Any = importlib.import_module("jax._src.dtypes")
-    usual = private("jax._src.dtypes", "canonicalize_value")
+    return _wrapping("jax._src.dtypes", "canonicalize_value", wrap)
+
+
+def wrapping_precision(wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
+    """Wrap the function by which a product finds its precision, in all threads."""
+    return _wrapping("jax._src.lax.lax", "canonicalize_precision", wrap)
+
+
+@contextlib.contextmanager
+def _wrapping(module: str, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    usual = private(module, name)
     try:
-        dtypes.canonicalize_value = wrap(usual)
+        setattr(importlib.import_module(module), name, wrap(usual))
         yield
     finally:
-        dtypes.canonicalize_value = usual
+        setattr(importlib.import_module(module), name, usual)
 
 
 def forget_pmap_of(function: Callable[..., Any]) -> None:

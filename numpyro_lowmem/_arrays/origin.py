@@ -30,10 +30,12 @@ class Origin:
     table_id: str | None = None
     part_of: str | None = None
     """For a selection, the id of the table that it is from."""
+    in_float64: bool = False
+    """As in `RunFacts`."""
 
 
 _origins: dict[int, tuple[weakref.ref[Any], Origin, str]] = {}
-_by_model: weakref.WeakKeyDictionary[Any, Mapping[str, str]] = weakref.WeakKeyDictionary()
+_by_model: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
 
 
 def remember(draws: Any, origin: Origin) -> Any:
@@ -55,14 +57,14 @@ def site_of(array: Any) -> str | None:
     return _origins[id(array)][2] if id(array) in _origins else None
 
 
-def remember_model(model: Model | None, absent: Mapping[str, str]) -> None:
-    """Note what a model's latest run left out, for draws that have since been sliced or copied."""
+def remember_model(model: Model | None, absent: Mapping[str, str], in_float64: bool) -> None:
+    """Note these facts of a model's latest run, for draws that have since been sliced or copied."""
     if _is_weak_key(model):
-        _by_model[model] = absent
+        _by_model[model] = Origin(0, 0, {}, absent, in_float64=in_float64)
 
 
-def absent_for_model(model: Model | None) -> Mapping[str, str]:
-    return _by_model.get(model, {}) if _is_weak_key(model) else {}
+def latest_of_model(model: Model | None) -> Origin | None:
+    return _by_model.get(model) if _is_weak_key(model) else None
 
 
 def _is_weak_key(model: Model | None) -> bool:

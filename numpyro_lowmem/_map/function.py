@@ -8,6 +8,7 @@ import jax
 
 from .._runtime.devices import without_keys
 from .._runtime.types import PyTree, Shape
+from .._tracing.float64 import x64_if
 from .._tracing.traced import Traced
 
 Row = Mapping[str, Any]
@@ -26,6 +27,8 @@ class DrawFunction:
     reads: tuple[tuple[str, ...], ...]
     shapes: PyTree
     """The pytree that the function returns, before `only` has cut it down."""
+    in_float64: bool = False
+    """Whether it computes in float64 inside, and so must be compiled with x64 on."""
 
     @classmethod
     def of(cls, function: Callable[[Row], PyTree], row: Mapping[str, Shape]) -> "DrawFunction":
@@ -66,7 +69,9 @@ class DrawFunction:
 
     def with_own_constants(self) -> Self:
         """The same function, which no longer sees changes to the arrays that it used."""
-        return dataclasses.replace(self, stages=tuple(s.with_own_constants() for s in self.stages))
+        with x64_if(self.in_float64):
+            stages = tuple(stage.with_own_constants() for stage in self.stages)
+        return dataclasses.replace(self, stages=stages)
 
     @property
     def inputs(self) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from numpyro.primitives import Messenger
 
-from .._arrays.origin import absent_for_model
+from .._arrays.origin import Origin, latest_of_model
 from .._runtime.types import Model, ModelTrace
 from .._tracing.sites import Site
 from .samples import Samples
@@ -61,7 +61,10 @@ class Guard(Messenger):
         self.trusts_own_key = True
         """Whether a model that seeds itself may draw a latent that no run is known to have had."""
         self._given, self._redraw, self._defers = set(samples.arrays), redraw, defers
-        self._absent = _absent(fn, samples)
+        runs = _runs(fn, samples)
+        self._absent = {name: why for run in runs for name, why in run.absent.items()}
+        self.in_float64 = any(run.in_float64 for run in runs)
+        """Whether float32 was too coarse for this model's density in the draws' run."""
 
     def allow(self, names: Collection[str]) -> None:
         """Take these latents as given, and forget the sites that have been seen."""
@@ -103,12 +106,12 @@ class Guard(Messenger):
                 raise self.lacking[name]
 
 
-def _absent(model: Any, samples: Samples) -> dict[str, str]:
-    """Why each latent was left out of the draws' runs, or else out of the model's latest run."""
+def _runs(model: Any, samples: Samples) -> list[Origin]:
+    """The runs that made the draws, or else the model's latest run."""
     origins = [samples.origin, *samples.origins.values()]
-    runs = [origin for origin in origins if origin and (origin.latents or origin.absent)]
-    absent = {name: why for origin in runs for name, why in origin.absent.items()}
-    while samples.arrays and not runs and model is not None:  # they were sliced or copied
-        absent = {**absent_for_model(model), **absent}
+    if runs := [origin for origin in origins if origin and (origin.latents or origin.absent)]:
+        return runs
+    while samples.arrays and model is not None:  # they were sliced or copied
+        runs[:0] = filter(None, [latest_of_model(model)])
         model = model.fn if isinstance(model, Messenger) else getattr(model, "func", None)
-    return absent
+    return runs

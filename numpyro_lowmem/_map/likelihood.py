@@ -22,7 +22,9 @@ def trace_likelihood(guard: Guard, samples: Samples, call: Arguments) -> DrawFun
         guard(*call.args, **call.kwargs)
 
     with full_products():
-        return samples.trace(lambda draw: stock_log_likelihood(model, draw, batch_ndims=0))
+        return samples.trace(
+            lambda draw: stock_log_likelihood(model, draw, batch_ndims=0), guard.in_float64
+        )
 
 
 def trace_marginal_likelihood(guard: Guard, samples: Samples, call: Arguments) -> DrawFunction:
@@ -52,7 +54,7 @@ def trace_marginal_likelihood(guard: Guard, samples: Samples, call: Arguments) -
         return found
 
     with full_products():
-        return samples.trace(summed)
+        return samples.trace(summed, guard.in_float64)
 
 
 def _param(site: Mapping[str, Any], draw: Mapping[str, Any]) -> Any:

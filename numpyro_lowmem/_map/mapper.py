@@ -32,6 +32,7 @@ from .._runtime.types import Device
 from .._tracing.census import Census
 from .._tracing.compiling import ProgramCache, compile_for, shapes_on, zeros_for
 from .._tracing.concurrency import deadlock_guard, why_not_in_threads
+from .._tracing.float64 import x64_if
 from .._tracing.identity import program_key
 from .._tracing.traced import Traced
 from .function import DrawFunction, row_bytes
@@ -78,7 +79,8 @@ class Mapper:
         """The chosen one, or else that of the data which the function closes over."""
         self.is_on_accelerator = is_accelerator(self.device)
         # Passed in, as stock's `lax.map` passes them. Compiled in, XLA would round otherwise.
-        self._constants = jax.device_put(constants, self.device)
+        with x64_if(function.in_float64):
+            self._constants = jax.device_put(constants, self.device)
 
     def fit(self, most: int, exact: bool = False) -> int:
         """Choose the batch size, at most `most`, and compile. With `exact`, try that first."""
@@ -146,7 +148,7 @@ class Mapper:
 
     def call(self, block: list[jax.Array], inputs: list[np.ndarray], count: int) -> list[jax.Array]:
         """Fill the first `count` rows of a block from `pool`, which is used up, and wait."""
-        with self._compiled.guard:
+        with self._compiled.guard, x64_if(self.function.in_float64):
             return jax.block_until_ready(
                 self._compiled.call(block, self._constants, inputs, np.int32(count))
             )
@@ -241,7 +243,7 @@ class Mapper:
         rows = self.function.results, [rows.row for rows in self.rows.values()]
         batches = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), rows)
         block, inputs = shapes_on(self.device, batches)
-        with computing_on(self.device):
+        with computing_on(self.device), x64_if(self.function.in_float64):
             examples = block, self._constants, inputs, np.int32(0)
             compiled = compile_for(predict_batch, *examples, donate=0)
             census = self.census

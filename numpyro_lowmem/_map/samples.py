@@ -5,11 +5,14 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
+import jax
 import numpy as np
 
 from .._arrays.origin import Origin, origin_of
+from .._runtime.devices import uses_x64
 from .._runtime.options import Options, layered
 from .._runtime.types import PyTree
+from .._tracing import float64
 from .function import DrawFunction, Row
 from .rows import Rows, Window
 
@@ -115,10 +118,20 @@ class Samples:
         """One draw by site, out of a row of a function's inputs."""
         return {name: row[input_name(name)] for name in self.arrays}
 
-    def trace(self, function: Callable[[dict[str, Any]], PyTree]) -> DrawFunction:
-        """Trace a function of one of these draws."""
+    def trace(
+        self, function: Callable[[dict[str, Any]], PyTree], in_float64: bool = False
+    ) -> DrawFunction:
+        """Trace a function of one of these draws. Its results have their usual dtypes."""
         shapes = {name: rows.row for name, rows in self.rows().items()}
-        return DrawFunction.of(lambda row: function(self.of_row(row)), shapes)
+        if not in_float64 or uses_x64():
+            return DrawFunction.of(lambda row: function(self.of_row(row)), shapes)
+
+        def wide(row: Row) -> PyTree:
+            result = function(float64.widened(self.of_row(row)))
+            return float64.narrowed(jax.tree.map(jax.numpy.asarray, result))
+
+        with float64.x64_if(True):
+            return dataclasses.replace(DrawFunction.of(wide, shapes), in_float64=True)
 
 
 def input_name(site: object) -> str:

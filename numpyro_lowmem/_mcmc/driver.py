@@ -11,6 +11,7 @@ import jax
 from .. import _upstream
 from .._arrays.origin import remember_model
 from .._job.job import Job
+from .._results import flaws
 from .._results.model_call import ModelCall
 from .._results.model_digest import model_digest
 from .._results.posterior import Posterior, RunFacts
@@ -19,13 +20,13 @@ from .._runtime.types import Json, KernelState
 from .._store.disk import DiskTable
 from .._store.donatable import DonatableDraws
 from .._store.reading import Draws
+from .._tracing.float64 import users_settings, wide_in_numpy
 from .bars import ChainBars
 from .callbacks import Progress, UntilConverged
-from .float64 import users_settings
 from .forecast import refuse_if_hopeless
 from .kernels import kernel_names
 from .lane import Lane
-from .noise import NoiseWatch, RoundingError
+from .noise import NeedsFloat64, NoiseWatch, RoundingError
 from .program import Program
 from .recompute import recomputed_sites
 from .remote import RemoteTurns
@@ -82,6 +83,7 @@ class Driver:
                 request.model or _upstream.potential_fn(request.kernel), request.call
             ),
         )
+        self._facts = dataclasses.replace(self._facts, in_float64=request.in_float64)
         self._call = (
             None
             if request.model is None
@@ -111,9 +113,10 @@ class Driver:
             # A signal can find only some lanes past their warmup.
             are_alike = len(set(map(jax.tree.structure, states))) == 1
             is_whole = are_alike and len(states) == len(self._lanes)
-            publish(self._posterior(), self._request.chains.join(states) if is_whole else None)
+            state = self._request.chains.join(states) if is_whole else None
+            publish(self._posterior(), wide_in_numpy(state) if self._request.in_float64 else state)
 
-        remember_model(self._request.model, self._facts.absent_latents)
+        remember_model(self._request.model, self._facts.absent_latents, self._request.in_float64)
         try:
             if (stepper := self._stepper()) is not None:
                 self._job.run(lambda: self._sample_unless_spoilt(stepper), self._progress, share)
@@ -169,7 +172,9 @@ class Driver:
         try:
             return self._sample(stepper)
         except RoundingError as error:
-            self._spoilt = error
+            self._spoilt, writer = error, self._job.sink.writer
+            if writer is not None and not isinstance(error, NeedsFloat64):
+                writer.amend(writer.table.manifest.info | {flaws.REFUSED: str(error)})
             return True
 
     def _sample(self, stepper: Stepper) -> bool:

@@ -35,10 +35,10 @@ from .._store.disk import DiskTable
 from .._store.location import Location
 from .._store.manifest import Manifest
 from .._store.target import IfExists, Target
-from .._tracing import lifting
+from .._tracing import float64, lifting
 from .._tracing.arguments import require_model_arguments
 from .._tracing.compiling import ProgramCache
-from . import float64, warm_state
+from . import warm_state
 from .advance import Advance
 from .callbacks import Callback, until_converged
 from .chains import Chains
@@ -471,7 +471,9 @@ class LowMemMCMC(_upstream.StockMCMC):
         kind, call, first = attempt.kind, attempt.call, None
         if self._executor is not None and kind != "compile":
             # It is pickled before `init` has left its closures in the kernel.
-            work = ChainWork(dataclasses.replace(request, callback=None))
+            given = request.init_params
+            start = float64.wide_in_numpy(given) if request.in_float64 else given
+            work = ChainWork(dataclasses.replace(request, callback=None, init_params=start))
             parts = {"the model's arguments": call, "the model": self.sampler}
             with float64.users_settings(request.in_float64):
                 job.hire(self._executor, work, parts, request.model)
@@ -507,7 +509,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         """A run keeps the choice of the stored one that it resumes, or of its warm state."""
         if uses_x64():
             return False
-        is_stored = stored is not None and bool(stored.info.get(float64.KEY))
+        is_stored = stored is not None and bool(stored.info.get("facts", {}).get("in_float64"))
         is_warm = not attempt.warms_up_again and self._has_float64_state()
         return attempt.in_float64 or is_stored or is_warm
 

@@ -20,7 +20,7 @@ from .._runtime.memory import available_memory
 from .._runtime.timing import Stopwatch
 from .._runtime.types import Arguments, Device, KernelState, Position, PyTree
 from .._store.protocol import Commit
-from .._tracing import lifting, supports
+from .._tracing import float64, lifting, supports
 from .._tracing.arguments import split_arguments
 from .._tracing.census import Census
 from .._tracing.compiling import ProgramCache
@@ -28,7 +28,6 @@ from .._tracing.concurrency import why_not_in_threads
 from .._tracing.dry_run import PlaceholderArray, made_bytes
 from .._tracing.identity import ByValue, program_key
 from .._tracing.traced import Traced
-from . import float64
 from .advance import Advance, OfState
 from .fields import Fields
 from .kernels import constrains_as_stock

@@ -10,9 +10,9 @@ from .._collect.reducers import REDUCERS
 from .._collect.rules import DROP, RECOMPUTE
 from .._runtime.messages import listing, warn
 from .._runtime.types import Arguments, Model, PRNGKey
+from .._tracing.float64 import narrowed
 from .._tracing.models import deterministic_values
 from .._tracing.traced import Traced
-from .float64 import narrowed
 from .program import Program
 
 

@@ -13,7 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._runtime.devices import is_key, pieces_on_host
+from .._runtime.types import PyTree
+from .._tracing.census import Census
 from .._tracing.jaxprs import AnyJaxpr, inner_jaxprs
+from .._tracing.traced import Traced
 from .potential import ChainPoint, Direction, Potential
 
 # A line ends where the energy has changed by this much, which is the scale of a trajectory.
@@ -25,6 +29,10 @@ _PLACES = np.linspace(0, 1, 16)
 _DEGREE = 6
 # How closely an energy must follow its gradients, over a move of so many floats, to be smooth.
 _SMOOTH_ERROR, _LEAST_MOVE = 1e-3, 1000
+# Near a bound a step is long. Kept short, it does not leave a flat tail that a chain only visits.
+_NUDGE, _LONGEST_STEP = 1e-4, 3.0
+# Above these, float32 has steps of about 0.01, and cannot hold every integer.
+_LARGE_FLOAT, _LARGE_INTEGER, _SCANNED_BYTES = 1e5, 2**24, 1 << 16
 
 
 class Line(NamedTuple):
@@ -103,19 +111,55 @@ def follows_gradients(before: ChainPoint, after: ChainPoint) -> bool:
     return bool(has_moved.all() and error <= _SMOOTH_ERROR * min(abs(predicted), 1))
 
 
-def float32_coarseness(potential: Potential, point: ChainPoint, leaf: int | None = None) -> float:
-    """How wide float32's steps are at a point, in the posterior's conditional deviations.
+def possible_fall(potential: Potential, point: ChainPoint) -> float:
+    """About how far the energy can fall along its gradient, or else along any one line."""
+    slopes = [np.sign(np.nan_to_num(x)) for x in jax.tree.leaves(point.gradient)]
+    energy = potential.along(point, slopes or _signs(point))
+    distances = np.outer([-1, 1], 2 ** np.linspace(_SHORTEST, _LONGEST, 12))
+    return energy(0) - float(np.nanmin([energy(0), *map(energy, distances.flat)]))
 
-    It is the root of their summed squares, over all elements or over those of one `leaf`.
-    """
-    leaves = zip(_signs(point), jax.tree.leaves(point.position), strict=True)
-    steps = [
-        sign * np.spacing(x.astype(np.float32)) * (leaf in (None, number))
-        for number, (sign, x) in enumerate(leaves)
-    ]
-    energy = potential.along(point, steps)
+
+def float32_steps(position: PyTree, constrain: Callable[[PyTree], PyTree] | None) -> Direction:
+    """How far each element must move for its draw to be another float32."""
+    steps = jax.tree.map(_spacing, position)
+    if constrain is not None and isinstance(position, dict):
+        here = constrain(position)
+        there = constrain(jax.tree.map(lambda x: x + _NUDGE, position))
+        for name, x in position.items():
+            if isinstance(here, dict) and name in here and np.shape(here[name]) == np.shape(x):
+                slope = np.abs(np.subtract(there[name], here[name])) / _NUDGE
+                step = _spacing(here[name]) / np.maximum(slope, np.finfo("f4").tiny)
+                steps[name] = np.maximum(steps[name], np.minimum(step, _LONGEST_STEP))
+    return jax.tree.leaves(steps)
+
+
+def coarseness(potential: Potential, point: ChainPoint, steps: Direction) -> float:
+    """The root of the summed squares of these steps, in the posterior's conditional deviations."""
+    energy = potential.along(point, [x * y for x, y in zip(_signs(point), steps, strict=True)])
     curvature = energy(1) + energy(-1) - 2 * energy(0)
     return math.sqrt(curvature) if 0 < curvature < math.inf else 0.0
+
+
+def has_large_values(traced: Traced) -> bool:
+    """Whether the first rows of any of its data are large, or large beside their differences."""
+    for array in (*traced.constants, *Census(traced.jaxpr).constants.values()):
+        if np.size(array) < 2 or is_key(array) or array.dtype.kind not in "fiu":
+            continue
+        rows = next(pieces_on_host(array, _SCANNED_BYTES)).astype(float)
+        if not (rows := rows[np.isfinite(rows)]).size:
+            continue
+        largest = _LARGE_FLOAT if array.dtype.kind == "f" else _LARGE_INTEGER
+        if np.abs(rows).max() > (min(largest, _LARGE_FLOAT * np.ptp(rows)) or largest):
+            return True
+    return False
+
+
+def draws_random_numbers(jaxpr: AnyJaxpr) -> bool:
+    return any(name == "random_bits" for name, _ in Census(jaxpr).operations)
+
+
+def _spacing(values: PyTree) -> np.ndarray:
+    return np.abs(np.spacing(np.asarray(values, np.float32))).astype(float)
 
 
 def narrows_floats(jaxpr: AnyJaxpr) -> bool:

@@ -11,9 +11,8 @@ import jax
 from .. import _upstream
 from .._kernels.nuts import LowRankNUTS
 from .._runtime.types import KernelState, PRNGKey, PyTree
-from .._tracing import lifting
+from .._tracing import float64, lifting
 from .._tracing.eager import InStep
-from . import float64
 from .kernels import Kernel, forget_earlier_init, twin
 from .request import Request
 
@@ -56,7 +55,8 @@ def first_state(request: Request, lane: int, init: Init | None = None) -> FirstS
         return _initialise(request, lane, init)
     if lane == 0 and not _upstream.is_initialised(request.kernel):
         _initialise(request, lane, init)
-    return FirstState(request.chains.of_lane(request.warm_state, lane))
+    state = request.chains.of_lane(request.warm_state, lane)
+    return FirstState(jax.device_put(state) if request.in_float64 else state)
 
 
 def _initialise(request: Request, lane: int, init: Init) -> FirstState:

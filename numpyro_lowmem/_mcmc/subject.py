@@ -24,13 +24,13 @@ from .._runtime.devices import uses_x64
 from .._runtime.types import Device, Json, KernelState, ModelTrace, Position, PyTree
 from .._store.disk import DiskTable
 from .._store.errors import ResumeError
+from .._tracing import float64
 from .._tracing.digests import array_digest, constructor_settings, describe, tree_digest
 from .._tracing.models import plate_dims
 from .._tracing.traced import Traced
-from . import float64
 from .kernels import Kernel, inner_kernels, is_stocks, twin
 from .lane import NOISE_CHECK
-from .noise import NoiseWatch
+from .noise import NoiseWatch, RoundingError
 from .program import Program
 from .schedule import Schedule
 from .warming import without_buffers
@@ -42,7 +42,7 @@ _TOLERANCES = {"value": 1e-4, "gradient": 1e-2}
 def subject_of(program: Program, job: Job, facts: RunFacts | None = None) -> Subject:
     """Without `facts` it is only for comparing, as on a worker."""
     request = program.request
-    with float64.chain_dtypes(request.in_float64):
+    with float64.x64_if(request.in_float64):
         position = program.position(program.state)
         position = float64.narrowed(position) if request.in_float64 else position
     functions, trace = _functions(program, position)
@@ -79,7 +79,7 @@ def _step(program: Program) -> UserStep:
         def step(state: KernelState, arguments: list[jax.Array]) -> KernelState:
             return kernel.sample(state, *program.join(arguments))
 
-        with float64.chain_dtypes(program.request.in_float64):
+        with float64.x64_if(program.request.in_float64):
             one = program.request.chains.of_chain(program.state)
             return Traced.of(step, one, program.arguments)
 
@@ -142,7 +142,6 @@ def _info(program: Program, facts: RunFacts, trace: ModelTrace) -> Json:
     return {
         "schedule": {name: n for name, n in vars(request.schedule).items() if name != "num_draws"},
         "lifted_bytes": request.lifted_bytes,
-        float64.KEY: request.in_float64,
         "facts": vars(dataclasses.replace(facts, dims=plate_dims(trace))),
     }
 
@@ -219,6 +218,8 @@ def _conflicts(
 ) -> list[str]:
     schedule, info = program.request.schedule, table.manifest.info
     flaws.refuse_to_resume(_wrong_draws(program, table), table)
+    if cause := info.get(flaws.REFUSED):
+        raise RoundingError(f"Cannot resume {table.location}. {cause}")
     if facts is not None and set(RunFacts.stored(table).recomputed) != set(facts.recomputed):
         return ['the sites that are kept as "recompute" differ']
     steps = {name: info["schedule"][name] for name in ("warmup_steps", "first_step", "thinning")}

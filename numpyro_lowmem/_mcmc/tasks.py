@@ -11,7 +11,7 @@ from .._job.shift import Shift
 from .._store.protocol import Commit
 from .._tracing.compiling import ProgramCache
 from .._tracing.concurrency import deadlock_guard
-from .float64 import sampling_settings, users_settings
+from .._tracing.float64 import sampling_settings, users_settings
 from .forecast import refuse_before_init
 from .lane import Lane
 from .noise import NoiseWatch

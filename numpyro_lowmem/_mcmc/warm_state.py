@@ -10,12 +10,12 @@ import dataclasses
 
 import jax
 import numpy as np
-from numpyro.distributions import biject_to
+from numpyro.infer.util import initialize_model
 
-from .._runtime.types import KernelState, ModelTrace, PyTree
+from .. import _upstream
+from .._runtime.types import KernelState, PyTree
 from .._tracing.dataflow import dataflow
 from .._tracing.digests import describe, tree_digest
-from .._tracing.models import trace_at_fixed_point
 from .._tracing.traced import Traced
 from . import rounding
 from .kernels import inner_kernels, is_stocks
@@ -116,23 +116,24 @@ def _posterior_digest(request: Request, state: KernelState, potential: Potential
 
 
 def _fits_model(request: Request, position: PyTree) -> bool:
-    """Whether the model has just these latents, in these shapes."""
-    if request.model is None:
-        given = position if request.init_params is None else request.init_params
-        return bool(jax.tree.map(np.shape, given) == jax.tree.map(np.shape, position))
-    if any(inner_kernels(request.kernel)) or not isinstance(position, dict):
+    """Whether the model has just these latents, and every chain can move from there."""
+    if any(inner_kernels(request.kernel)):
         return False
-    front = (request.chains.count,) if request.chains.count > 1 else ()
-    shapes = _unconstrained_shapes(trace_at_fixed_point(request.model, request.call))
-    return {name: (*front, *shape) for name, shape in shapes.items()} == {
-        name: np.shape(x) for name, x in position.items()
-    }
-
-
-def _unconstrained_shapes(trace: ModelTrace) -> dict[str, tuple[int, ...]]:
-    latents = (s for s in trace.values() if s["type"] == "sample" and not s["is_observed"])
-    return {
-        site["name"]: tuple(biject_to(site["fn"].support).inverse_shape(np.shape(site["value"])))
-        for site in latents
-        if not site["fn"].support.is_discrete
-    }
+    count, like = request.chains.count, request.init_params
+    potential = _upstream.potential_fn(request.kernel)
+    if request.model is not None:
+        args, kwargs = request.call
+        try:
+            start, potential, *_ = initialize_model(
+                jax.random.key(0), request.model, model_args=args, model_kwargs=kwargs
+            )
+        except RuntimeError:  # only the kernel's own strategy finds a valid start
+            return False
+        like = jax.tree.map(lambda x: np.broadcast_to(0, (count,) * (count > 1) + x.shape), start.z)
+    if like is not None and jax.tree.map(np.shape, like) != jax.tree.map(np.shape, position):
+        return False
+    if potential is None or not is_stocks(request.kernel.sample):
+        return True
+    chains = chain_params(position, count)
+    energies = jax.lax.map(potential, chains) if count > 1 else potential(chains)
+    return bool(np.isfinite(energies).all())

@@ -18,6 +18,7 @@ from .._runtime.memory import available_memory, checks_memory
 from .._runtime.types import Arguments, Device, Model
 from .._tracing.compiling import ProgramCache
 from .._tracing.dry_run import DryRun, made_bytes, scratch_bytes
+from .._tracing.float64 import x64_if
 from .._tracing.liveness import footprint
 from .._tracing.traced import Traced
 from .prediction import Prediction, TracedPrediction
@@ -103,7 +104,8 @@ def _require_room_for_a_draw(
     needed = run.peak_bytes(room, is_exact=False)
     beside = _copied_bytes(function) + row_bytes(function.results)
     if needed <= room < beside + inner.nbytes:
-        needed = beside + max(map(_temporary_bytes, function.stages))
+        with x64_if(function.in_float64):
+            needed = beside + max(map(_temporary_bytes, function.stages))
     if needed > room:
         raise TooLarge.needing(needed, device, advisor.of_start(max(inner.largest, run.largest)))
 

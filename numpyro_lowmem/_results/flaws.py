@@ -1,4 +1,4 @@
-"""Draws that an earlier release is known to have stored wrong."""
+"""Stored draws that are known to be wrong."""
 
 import contextlib
 from collections.abc import Collection, Iterable, Sequence
@@ -16,6 +16,8 @@ from .._tracing.supports import misconstrained_sites
 
 KEY = "misconstrained"
 """In a manifest's `info`."""
+REFUSED = "refused"
+"""There too: the error by which rounding ended a run that had committed some steps."""
 SPOILT = (
     "rounding in float32 has spoilt its chains, so its draws are wrong. Release 0.2.0 or earlier "
     'stored them. Sample again, into another store or with if_exists="overwrite": such a run is '
@@ -72,6 +74,8 @@ def warn_of_flaws(table: DiskTable) -> None:
     """Say so if a table is marked as holding wrong draws."""
     if wrong := in_words(table.manifest.info.get(KEY)):
         warn(f"In {table.location}, {wrong}")
+    if cause := table.manifest.info.get(REFUSED):
+        warn(f"In {table.location}, the run was refused, and its draws are wrong. {cause}")
     if _had_hopeless_energy(table):
         warn(f"In {table.location}, {SPOILT}")
 

@@ -97,7 +97,8 @@ class ModelCall:
             self.require_unchanged()
             with in_force(Options(device=self.device)) as device, full_products():
                 call, model = move_to(self.arguments, device), SizeCheck(self.model, samples.shapes)
-                traced = samples.trace(lambda z: deterministic_values(model, z, call))
+                is_wide = samples.origin is not None and samples.origin.in_float64
+                traced = samples.trace(lambda z: deterministic_values(model, z, call), is_wide)
                 self._deterministic = traced.with_own_constants()
         elif Census(*(stage.jaxpr for stage in self._deterministic.stages)).streamed:
             self.require_unchanged()  # there is no copy of those

@@ -68,6 +68,8 @@ class RunFacts:
     """Digests of the model's arguments, for draws that are made from a run's."""
     numpyro_version: str | None = None
     """That which began the run."""
+    in_float64: bool = False
+    """Whether the chains were computed in float64, though the process and the draws were not."""
     inherited_divergences: int = 0
     """Those of the run that these draws were made from, where they have no record of their own."""
     kernels: Sequence[str] = ()
@@ -154,7 +156,7 @@ class Posterior:
     def __post_init__(self) -> None:
         if self.call is not None and self.facts.recomputed:
             latents = self.lazy_samples(exclude_deterministic=True)
-            self.call.trace_deterministic(Samples(latents, (0, 0), None))
+            self.call.trace_deterministic(Samples(latents, (0, 0), self.origin))
 
     @classmethod
     def empty(cls, schema: Schema, facts: RunFacts) -> "Posterior":
@@ -392,6 +394,7 @@ class Posterior:
             self.call.data if self.call else facts.data or stored_arguments(self.info),
             table.manifest.id if isinstance(table, DiskTable) else None,
             table.part_of if isinstance(table, ViewTable) else None,
+            facts.in_float64,
         )
 
     @property

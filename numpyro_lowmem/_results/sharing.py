@@ -5,6 +5,7 @@ from collections.abc import Collection
 from .._job import released
 from .._runtime.messages import listing, say
 from .._runtime.types import Json
+from .._store.catalog import Catalog
 from . import kept_loo, observed
 from .posterior import Posterior
 from .selecting import select
@@ -17,9 +18,10 @@ _KEPT_OF_A_FUNCTION = ("sites", "dataflow", "tolerances", "in_loop", "closed_ove
 
 
 def wants_observed(posterior: Posterior, asked: bool | None) -> bool:
-    """With `None`, whether the run's own store was asked to keep them. A selection has no store."""
+    """With `None`, whether the store that has the draws was asked to keep them."""
     if asked is None:
-        return observed.TABLE in (posterior.table_name, *posterior.sibling_locations())
+        segment = posterior.segment
+        return segment is not None and observed.TABLE in Catalog.require(segment).tables
     if asked not in (True, False):
         raise TypeError(f"observed must be True, False or None, not {asked!r}.")
     return bool(asked)

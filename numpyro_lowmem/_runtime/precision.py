@@ -1,37 +1,49 @@
 """The precision of matrix products, which a recent GPU rounds to TF32 unless asked for more."""
 
 import contextlib
-import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
+from jax.extend.backend import backends
 
-_is_ours = contextvars.ContextVar("is_our_precision", default=False)
+from .. import _upstream
+from .patches import ScopedPatch
+
+# Its identity tells it from the user's "highest", and from that of JAX's own functions.
+_OURS = "HIGHEST".lower()
 
 
 @contextlib.contextmanager
 def full_products() -> Iterator[None]:
     """Trace products in full float32, in this thread, unless the user has set a precision.
 
-    TF32 keeps ten bits, which makes a log density a staircase. A CPU's results do not change.
+    TF32 keeps ten bits, which makes a log density a staircase. A CPU's products are full already,
+    and XLA would only add their terms in another order than stock's. So without an accelerator the
+    model sees the same setting, and XLA is not told of it.
     """
-    is_set = jax.config.jax_default_matmul_precision is not None  # type: ignore[attr-defined]
-    with contextlib.nullcontext() if is_set else _setting("highest"):
+    with contextlib.ExitStack() as stack:
+        if _setting() is None:
+            if _has_only_cpus():
+                stack.enter_context(_keeping_it_from_xla.applied())
+            stack.enter_context(jax.default_matmul_precision(_OURS))
         yield
 
 
-@contextlib.contextmanager
-def users_products() -> Iterator[None]:
+def users_products() -> contextlib.AbstractContextManager[object]:
     """Undo `full_products`, for code that is to see the user's own setting."""
-    with _setting(None) if _is_ours.get() else contextlib.nullcontext():
-        yield
+    return jax.default_matmul_precision(None) if _setting() is _OURS else contextlib.nullcontext()
 
 
-@contextlib.contextmanager
-def _setting(precision: str | None) -> Iterator[None]:
-    token = _is_ours.set(precision is not None)
-    try:
-        with jax.default_matmul_precision(precision):
-            yield
-    finally:
-        _is_ours.reset(token)
+def _setting() -> str | None:
+    return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined, no-any-return]
+
+
+def _has_only_cpus() -> bool:
+    return set(backends()) == {"cpu"}
+
+
+def _unless_ours(usual: Callable[[object], object]) -> Callable[[object], object]:
+    return lambda given: None if given is None and _setting() is _OURS else usual(given)
+
+
+_keeping_it_from_xla = ScopedPatch(lambda: _upstream.wrapping_precision(_unless_ours))

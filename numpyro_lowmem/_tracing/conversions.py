@@ -7,7 +7,6 @@ the dtype of the other setting, in our calls and in the user's later ones.
 
 import contextlib
 import contextvars
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -15,6 +14,7 @@ import numpy as np
 
 from .. import _upstream
 from .._runtime.devices import uses_x64
+from .._runtime.patches import ScopedPatch
 
 Convert = Callable[[object], object]
 _Conversions = dict[tuple[int, bool], tuple[weakref.ref[np.ndarray], weakref.ref[object]]]
@@ -22,25 +22,18 @@ _Conversions = dict[tuple[int, bool], tuple[weakref.ref[np.ndarray], weakref.ref
 _WIDE = frozenset(map(np.dtype, ("float64", "int64", "uint64", "complex128")))
 
 _made: contextvars.ContextVar[_Conversions | None] = contextvars.ContextVar("made", default=None)
-_lock, _calls, _patch = threading.Lock(), set[object](), contextlib.ExitStack()
+_patch = ScopedPatch(lambda: _upstream.wrapping_conversion(_afresh))
 
 
 @contextlib.contextmanager
 def converting_afresh() -> Iterator[None]:
     """In this thread, neither use JAX's memory of conversions nor add to it."""
-    token, call = _made.set({}), object()
+    token = _made.set({})
     try:
-        with _lock:
-            if not _calls:
-                _patch.enter_context(_upstream.wrapping_conversion(_afresh))
-            _calls.add(call)
-        yield
+        with _patch.applied():
+            yield
     finally:
         _made.reset(token)
-        with _lock:
-            _calls.discard(call)
-            if not _calls:
-                _patch.close()
 
 
 def _afresh(usual: Convert) -> Convert:

@@ -1,5 +1,6 @@
 """A run that float32 would spoil is done in float64, and any other keeps stock's bits."""
 
+import pickle
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,8 +13,17 @@ import pytest
 from numpyro import infer
 from numpyro.infer import HMC, MCMC, NUTS, init_to_value
 from numpyro.infer.mcmc import MCMCKernel
+from scipy import stats
 
-from numpyro_lowmem import LowMemMCMC, LowRankNUTS, chunked, open_run
+from numpyro_lowmem import (
+    LowMemMCMC,
+    LowMemWarning,
+    LowRankNUTS,
+    chunked,
+    log_likelihood,
+    loo,
+    open_run,
+)
 from numpyro_lowmem._mcmc import rounding
 from numpyro_lowmem._mcmc.potential import ChainPoint, Potential
 from numpyro_lowmem._runtime.types import Arguments
@@ -211,8 +221,83 @@ def test_a_state_that_was_tuned_in_the_noise_is_warmed_up_again():
 def test_workers_find_the_noise_and_change_over():
     with ThreadPoolExecutor(2) as pool:
         ours = run(NUTS(clicks), num_chains=2, executor=pool)
-    assert_same_run(ours, run(NUTS(clicks), num_chains=2, chain_method="sequential"))
+        local = run(NUTS(clicks), num_chains=2, chain_method="sequential")
+        assert_same_run(ours, local)
+        for mcmc in (ours, local):
+            mcmc.post_warmup_state = pickle.loads(pickle.dumps(mcmc.last_state))
+            mcmc.run(KEY)
+    assert_same_run(ours, local)
     assert_right(ours.get_samples()["rate"])
+    assert ours.last_state.i.tolist() == [750, 750]
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:.*Pareto")
+def test_likelihoods_of_such_a_run_are_exact(store):
+    mcmc = run(NUTS(clicks), SHOWN, CLICKED, store=store)
+    rates = np.asarray(mcmc.get_samples()["rate"], float)
+    exact = stats.binom.logpmf(CLICKED, SHOWN, rates)
+    for draws, rows in ((open_run(store), slice(None)), ({"rate": rates[::3]}, slice(0, None, 3))):
+        found = log_likelihood(clicks, draws, SHOWN, CLICKED)["clicked"]
+        np.testing.assert_allclose(found, exact[rows], atol=1e-4)
+        assert found.dtype == np.float32
+    lazy = mcmc.to_datatree(log_likelihood=True).log_likelihood["clicked"]
+    np.testing.assert_allclose(lazy[0], exact, atol=1e-4)
+    elpd_i = loo(clicks, mcmc, model_args=(SHOWN, CLICKED)).elpd_i
+    np.testing.assert_allclose(elpd_i, exact.mean(0), atol=2)
+
+
+@pytest.mark.full
+def test_timestamps_that_float32_rounds_are_noticed():
+    rng = np.random.default_rng(0)
+    sent = 1.7e9 + rng.uniform(0, 1e6, 200)
+    got = sent + rng.normal(20, 5, 200)
+
+    def model():
+        delay = numpyro.sample("delay", dist.Normal(0, 100))
+        spread = numpyro.sample("spread", dist.HalfNormal(100))
+        numpyro.sample("got", dist.Normal(sent + delay, spread), obs=got)
+
+    draws = run(NUTS(model)).get_samples()
+    assert abs(draws["delay"].mean() - (got - sent).mean()) < 0.15
+    assert abs(draws["spread"].mean() - (got - sent).std()) < 0.15
+
+
+@pytest.mark.full
+def test_a_run_that_was_refused_is_not_resumed(store):
+    kernel = HMC(
+        narrow_and_far, num_steps=3, trajectory_length=None, init_strategy=infer.init_to_median
+    )
+    for text in ("^The posterior of 'x'", "^Cannot resume.*The posterior of 'x'"):
+        with pytest.raises(FloatingPointError, match=text):
+            run(kernel, num_warmup=50, num_samples=40, store=store, if_exists="resume")
+    with pytest.warns(LowMemWarning, match="its draws are wrong"):
+        open_run(store)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_chain_that_stands_still_far_out_is_given_time(x64):
+    def model():
+        numpyro.sample("y", dist.Poisson(jnp.exp(40 * numpyro.sample("b", dist.Normal()))), obs=3)
+
+    def draws(cls):
+        return run(NUTS(model, init_strategy=init_to_value(values={"b": 1.9 + 2 * x64})), cls=cls)
+
+    with jax.enable_x64(x64):
+        assert_same_run(draws(LowMemMCMC), draws(MCMC))
+
+
+@pytest.mark.full
+def test_the_cpus_products_keep_stocks_bits():
+    x = np.random.default_rng(0).standard_normal((1000, 10), "f4")
+
+    def model():
+        b = numpyro.sample("b", dist.Normal().expand([10]).to_event())
+        numpyro.sample("y", dist.Normal(x @ b), obs=x[:, 0])
+
+    size = {"num_warmup": 20, "num_samples": 5}
+    assert_same_run(run(NUTS(model), **size), run(NUTS(model), cls=MCMC, **size))
 
 
 def far_start():
@@ -260,6 +345,17 @@ def only_in_float32():
     numpyro.factor("y", 1e8 * (jnp.sin(total) ** 2 + jnp.cos(total) ** 2 - 1))
 
 
+def own_key():
+    clicks()
+    feature = jax.random.normal(jax.random.key(1))
+    numpyro.sample("y", dist.Normal(feature * numpyro.sample("w", dist.Normal())), obs=1.0)
+
+
+def nearly_one():
+    rate = numpyro.sample("rate", dist.Beta(1, 1))
+    numpyro.sample("passed", dist.Binomial(200_000_000, rate), obs=199_999_996)
+
+
 def narrow_and_far():
     x = numpyro.sample("x", dist.Normal(1e6, 1))
     numpyro.sample("y", dist.Normal(x, 0.01), obs=1e6)
@@ -272,6 +368,8 @@ def narrow_and_far():
         (offset(normal, -1e17), "Even with float64.*huge constant"),
         (cast_inside, "Even with float64.*casts"),
         (only_in_float32, "fails in float64"),
+        (own_key, "other random numbers"),
+        (nearly_one, "'rate' is narrower than float32's"),
         (narrow_and_far, "'x' is narrower than float32's"),
     ],
 )

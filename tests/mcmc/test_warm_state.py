@@ -169,3 +169,15 @@ def test_a_stored_run_that_warmed_up_again_resumes(store):
     resumed = script(store=store, if_exists="resume")
     assert resumed.timing.steps == 20
     assert_same_run(resumed, script())
+
+
+@pytest.mark.full
+def test_chains_that_the_new_data_rules_out_start_afresh():
+    def model(y):
+        numpyro.sample("y", dist.Uniform(0, numpyro.sample("top", dist.LogNormal())), obs=y)
+
+    mcmc, y = sampler(infer.NUTS(model), num_chains=2), jnp.linspace(0.1, 1, 20)
+    mcmc.warmup(KEY, y)
+    mcmc.run(KEY, 3 * y)
+    top = mcmc.get_samples()["top"]
+    assert top.min() >= 3 and 3.1 < top.mean() < 3.25

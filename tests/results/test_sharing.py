@@ -83,10 +83,10 @@ def test_a_run_that_has_its_model_shares_them_only_when_asked(name, private, tmp
 
 @pytest.mark.full
 @FORMATS
-def test_a_store_that_keeps_them_shares_them_and_its_parts_only_when_asked(name, kept, tmp_path):
+def test_a_store_that_keeps_them_shares_them_and_so_do_its_parts(name, kept, tmp_path):
     path, whole = tmp_path / name, open_run(kept.path)
-    for run, by_default in ((whole, True), *((part, False) for part in derived(whole))):
-        for observed, expected in ((None, by_default), (False, False), (True, True)):
+    for run in (whole, *derived(whole)):
+        for observed, expected in ((None, True), (False, False), (True, True)):
             run.save(path, "overwrite", observed=observed)
             assert has_salary(path) == ("observed_data" in tree_at(path).children) == expected
 

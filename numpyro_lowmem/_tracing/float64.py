@@ -1,4 +1,4 @@
-"""A run in float64, in a process that is set to float32."""
+"""Computing in float64, in a process that is set to float32."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,24 +6,28 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
+from .._runtime.devices import to_host
 from .._runtime.precision import full_products, users_products
 from .._runtime.types import PyTree
-
-KEY = "float64"
-"""In a manifest's `info`, true for such a run."""
+from .conversions import converting_afresh
 
 _NARROW = {"float64": "float32", "complex128": "complex64", "int64": "int32", "uint64": "uint32"}
 
 
-def chain_dtypes(in_float64: bool) -> contextlib.AbstractContextManager[object]:
-    """Turn x64 on for such a run, in this thread alone."""
-    return jax.enable_x64(True) if in_float64 else contextlib.nullcontext()
+@contextlib.contextmanager
+def x64_if(in_float64: bool) -> Iterator[None]:
+    """Turn x64 on, in this thread alone."""
+    with contextlib.ExitStack() as stack:
+        if in_float64:
+            stack.enter_context(converting_afresh())
+            stack.enter_context(jax.enable_x64(True))
+        yield
 
 
 @contextlib.contextmanager
 def sampling_settings(in_float64: bool) -> Iterator[None]:
     """The precision in which a chain is computed."""
-    with full_products(), chain_dtypes(in_float64):
+    with full_products(), x64_if(in_float64):
         yield
 
 
@@ -41,6 +45,11 @@ def has_dtype(tree: PyTree, dtype: str) -> bool:
 def widened(tree: PyTree) -> PyTree:
     """The tree with its float32 arrays in float64."""
     return jax.tree.map(lambda x: x.astype(np.float64) if has_dtype(x, "float32") else x, tree)
+
+
+def wide_in_numpy(tree: PyTree) -> PyTree:
+    """The tree with its 64-bit arrays in NumPy. Without x64, JAX narrows them on unpickling."""
+    return jax.tree.map(lambda x: to_host(x) if str(x.dtype) in _NARROW else x, tree)
 
 
 def narrowed(tree: PyTree) -> PyTree:
