@@ -15,10 +15,10 @@ import numpyro.distributions as dist
 from .. import _upstream
 from .._chunked.model import chunked
 from .._chunked.sizing import keeping
+from .._runtime.precision import highest_products
 from .._runtime.types import Arguments, PyTree
 from .._tracing.dataflow import dataflow
 from .._tracing.traced import Traced
-from . import probing
 from .sites import model_function
 
 # What `loop_digest` gives for release 0.2.0, under JAX 0.10 and 0.12.
@@ -34,7 +34,7 @@ def loop_digest() -> str:
     """The dataflow of a small model's values, draws and gradient, on held and on streamed rows."""
     held = np.arange(_ROWS, dtype=np.float32)
     streamed = np.ndarray(held.shape, held.dtype, mmap.mmap(-1, held.nbytes))
-    with jax.enable_x64(False), probing.exactly(), keeping(dict), _upstream.only_handlers([]):
+    with jax.enable_x64(False), highest_products(), keeping(dict), _upstream.only_handlers([]):
         digests = [_digests(x) for x in (held, streamed)]
     return hashlib.sha256(repr(digests).encode()).hexdigest()[:16]
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from .. import _upstream
-from .._runtime.precision import users_products
+from .._runtime.precision import highest_products, users_products
 from .._runtime.types import Json, PyTree
 from .._tracing.census import Census
 from .._tracing.dataflow import COPIES, Flow, Trait, dataflow
@@ -117,7 +117,7 @@ class Examination:
             source=UserCode.of(function.source),
         )
         # A model that only runs eagerly, or not at our points, is not at fault.
-        with contextlib.suppress(Exception), probing.exactly():
+        with contextlib.suppress(Exception), highest_products():
             self._example = function.point(0)
             self._traced = self._trace()
         if self._traced is not None:
@@ -128,7 +128,7 @@ class Examination:
             self._follow(self._compared)
 
     def _trace(self) -> Traced:
-        with probing.exactly():
+        with highest_products():
             return Traced.of(self._function.compute, self._example, self._function.held)
 
     def _follow(self, traced: Traced) -> None:
@@ -159,14 +159,14 @@ class Examination:
             floats = {name: tree for name, tree in point.items() if _is_of_floats(tree)}
             return jax.grad(lambda floats: traced({**point, **floats}, held).objective)(floats)
 
-        with contextlib.suppress(Exception), probing.exactly():  # not everything has a gradient
+        with contextlib.suppress(Exception), highest_products():  # not everything has a gradient
             differentiated = Traced.of(gradient, self._example, function.held)
             return _whole_part(differentiated, self._constants, enumerates=False)
         return None
 
     def take_numbers(self) -> None:
         function = self._function
-        with probing.exactly():
+        with highest_products():
             numbers = probing.readings(self._evaluator(), function.point)
         own = set(numbers) if self._traced is None else set(self._numbered.values)
         self.part.numbers = numbers

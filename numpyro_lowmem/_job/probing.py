@@ -16,6 +16,7 @@ import numpy as np
 
 from .._runtime.budget import release_freed_memory
 from .._runtime.devices import aligned_empty, to_host
+from .._runtime.precision import highest_products
 from .._runtime.types import PyTree, Shape
 from .._tracing.compiling import compile_for
 from .._tracing.jaxprs import AnyJaxpr, inner_jaxprs
@@ -211,10 +212,5 @@ def read_gradient(function: Callable[[PyTree], Any], point: PyTree) -> dict[str,
         value, gradient = jax.value_and_grad(function)(point)
         return {"value": value, "gradient": gradient}
 
-    with exactly():
+    with highest_products():
         return read_at(compiled(Traced.of(both, point, None), point, None), point)
-
-
-def exactly() -> contextlib.AbstractContextManager[object]:
-    """Recent GPUs multiply matrices in reduced precision unless they are told not to."""
-    return jax.default_matmul_precision("highest")

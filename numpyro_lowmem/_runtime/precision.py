@@ -11,6 +11,8 @@ from .patches import ScopedPatch
 
 # Its identity tells it from the user's "highest", and from that of JAX's own functions.
 _OURS = "HIGHEST".lower()
+# JAX's caches go by equality, and would give a trace that XLA is not told of to any "highest".
+_is_untold = jax.make_user_context(False)
 
 
 @contextlib.contextmanager
@@ -25,13 +27,25 @@ def full_products() -> Iterator[None]:
         if _setting() is None:
             if _has_only_cpus():
                 stack.enter_context(_keeping_it_from_xla.applied())
+                stack.enter_context(_is_untold(True))
             stack.enter_context(jax.default_matmul_precision(_OURS))
         yield
 
 
 def users_products() -> contextlib.AbstractContextManager[object]:
     """Undo `full_products`, for code that is to see the user's own setting."""
-    return jax.default_matmul_precision(None) if _setting() is _OURS else contextlib.nullcontext()
+    return _plainly(None) if _setting() is _OURS else contextlib.nullcontext()
+
+
+def highest_products() -> contextlib.AbstractContextManager[object]:
+    """Full products whatever the setting, which are traced alike on every device."""
+    return _plainly("highest")
+
+
+@contextlib.contextmanager
+def _plainly(precision: str | None) -> Iterator[None]:
+    with _is_untold(False), jax.default_matmul_precision(precision):
+        yield
 
 
 def _setting() -> str | None:

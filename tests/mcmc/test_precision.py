@@ -288,16 +288,25 @@ def test_a_chain_that_stands_still_far_out_is_given_time(x64):
         assert_same_run(draws(LowMemMCMC), draws(MCMC))
 
 
+def product(x):
+    b = numpyro.sample("b", dist.Normal().expand([x.shape[1]]).to_event())
+    numpyro.sample("y", dist.Normal(x @ b), obs=x[:, 0])
+
+
 @pytest.mark.full
-def test_the_cpus_products_keep_stocks_bits():
+def test_the_cpus_products_keep_stocks_bits_after_a_trace_in_the_highest_precision():
     x = np.random.default_rng(0).standard_normal((1000, 10), "f4")
-
-    def model():
-        b = numpyro.sample("b", dist.Normal().expand([10]).to_event())
-        numpyro.sample("y", dist.Normal(x @ b), obs=x[:, 0])
-
+    with jax.default_matmul_precision("highest"):
+        jax.eval_shape(jnp.matmul, x, x[0])
     size = {"num_warmup": 20, "num_samples": 5}
-    assert_same_run(run(NUTS(model), **size), run(NUTS(model), cls=MCMC, **size))
+    assert_same_run(run(NUTS(product), x, **size), run(NUTS(product), x, cls=MCMC, **size))
+
+
+def test_a_run_leaves_no_trace_of_a_product_to_a_later_setting():
+    x = np.random.default_rng(0).standard_normal((13, 7), "f4")
+    run(NUTS(product), x, num_warmup=2, num_samples=2)
+    with jax.default_matmul_precision("highest"):
+        assert "HIGHEST" in str(jax.make_jaxpr(jnp.matmul)(x, x[0]))
 
 
 def far_start():
