@@ -394,9 +394,14 @@ def first_guide_call(guide: Any) -> tuple[Any, Any]:
     return attribute(attribute(guide, "_potential_fn"), "args")[-2:]
 
 
+def draw_constrainer(guide: Any) -> Any:
+    """The function with which `sample_posterior` and its kin constrain one draw."""
+    return attribute(guide, "_postprocess_fn")
+
+
 def constrain_draws_by(guide: Any, function: Callable[..., Any]) -> None:
-    """Replace the function with which `sample_posterior` and its kin constrain one draw."""
-    attribute(guide, "_postprocess_fn")
+    """Replace a guide's `draw_constrainer`."""
+    draw_constrainer(guide)
     guide._postprocess_fn = function
 
 

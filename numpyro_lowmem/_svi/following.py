@@ -31,7 +31,7 @@ from numpyro.infer.autoguide import (
     AutoLaplaceApproximation,
     AutoNormal,
 )
-from numpyro.infer.util import constrain_fn, transform_fn
+from numpyro.infer.util import transform_fn
 from numpyro.primitives import Messenger
 
 from .. import _upstream
@@ -192,8 +192,10 @@ class FollowsSupports(_upstream.SetUpHooks):
             supports = Supports.of(self)
             _require_followable(self, supports.parents)
             if _constrains_params_twice(self):
-                once = functools.partial(_constrain_latents, self.model, *first_call(self))
-                _upstream.constrain_draws_by(self, functools.partial(once, _sites(self, "param")))
+                stock, names = _upstream.draw_constrainer(self), _sites(self, "param")
+                _upstream.constrain_draws_by(
+                    self, functools.partial(_constrain_latents, stock, names)
+                )
             _unconstrain(self, supports.parents, is_part=False)
             self._supports, self._is_examined = supports, True
         return bool(self._dependent)
@@ -374,7 +376,7 @@ def mend_draws(guide: AutoGuide) -> None:
     """Adopt a guide that is set up, if stock's `sample_posterior` would give it wrong draws."""
     if isinstance(guide, FollowsSupports) or not _upstream.is_guide_set_up(guide):
         return
-    has_both = _sites(guide, "param") and _sites(guide, "deterministic")
+    has_both = _has_params_and_deterministics(guide)
     ignores_params = has_both and isinstance(guide, AutoNormal | AutoDelta)
     if ignores_params or _constrains_params_twice(guide) or _correlates_parts(guide):
         adopt(guide)
@@ -398,20 +400,21 @@ def _sampler_of(part: AutoGuide) -> Callable[..., Values]:
 
 def _constrains_params_twice(guide: AutoGuide) -> bool:
     """For its deterministic sites, stock takes the fitted params for unconstrained ones."""
-    if not isinstance(guide, AutoContinuous) or not _sites(guide, "deterministic"):
-        return False
-    settings = (guide.prototype_trace[name]["kwargs"] for name in _sites(guide, "param"))
-    return any(own.get("constraint", constraints.real) is not constraints.real for own in settings)
+    return isinstance(guide, AutoContinuous) and _has_params_and_deterministics(guide)
+
+
+def _has_params_and_deterministics(guide: AutoGuide) -> bool:
+    """The params' constraints cannot be asked: NumPyro 0.21 takes them out of the trace."""
+    return bool(_sites(guide, "param") and _sites(guide, "deterministic"))
 
 
 @stable
 def _constrain_latents(
-    model: Model, args: tuple[Any, ...], kwargs: Values, params: Collection[str], values: Values
+    stock: Callable[[Values], Values], params: Collection[str], values: Values
 ) -> Values:
     """One draw and its deterministic sites, from `values` that have fitted params among them."""
-    fitted = handlers.substitute(model, {n: x for n, x in values.items() if n in params})
-    latents = {name: x for name, x in values.items() if name not in params}
-    return constrain_fn(handlers.seed(fitted, 0), args, kwargs, latents, return_deterministic=True)
+    with handlers.substitute(data={name: x for name, x in values.items() if name in params}):
+        return stock({name: x for name, x in values.items() if name not in params})
 
 
 @functools.cache

@@ -172,9 +172,11 @@ def test_a_stored_run_that_warmed_up_again_resumes(store):
 
 
 @pytest.mark.full
+@pytest.mark.filterwarnings("ignore:Out-of-support values")
 def test_chains_that_the_new_data_rules_out_start_afresh():
     def model(y):
-        numpyro.sample("y", dist.Uniform(0, numpyro.sample("top", dist.LogNormal())), obs=y)
+        top = numpyro.sample("top", dist.LogNormal())
+        numpyro.sample("y", dist.Uniform(0, top, validate_args=True), obs=y)
 
     mcmc, y = sampler(infer.NUTS(model), num_chains=2), jnp.linspace(0.1, 1, 20)
     mcmc.warmup(KEY, y)
