@@ -191,7 +191,8 @@ class FollowsSupports(_upstream.SetUpHooks):
                 _set_up_parts(self, first_call(self))
             supports = Supports.of(self)
             _require_followable(self, supports.parents)
-            if _constrains_params_twice(self):
+            # For its deterministic sites, stock takes the fitted params for unconstrained ones.
+            if isinstance(self, AutoContinuous) and _has_params_and_deterministics(self):
                 stock, names = _upstream.draw_constrainer(self), _sites(self, "param")
                 _upstream.constrain_draws_by(
                     self, functools.partial(_constrain_latents, stock, names)
@@ -376,9 +377,8 @@ def mend_draws(guide: AutoGuide) -> None:
     """Adopt a guide that is set up, if stock's `sample_posterior` would give it wrong draws."""
     if isinstance(guide, FollowsSupports) or not _upstream.is_guide_set_up(guide):
         return
-    has_both = _has_params_and_deterministics(guide)
-    ignores_params = has_both and isinstance(guide, AutoNormal | AutoDelta)
-    if ignores_params or _constrains_params_twice(guide) or _correlates_parts(guide):
+    is_known = isinstance(guide, AutoNormal | AutoDelta | AutoContinuous)
+    if (is_known and _has_params_and_deterministics(guide)) or _correlates_parts(guide):
         adopt(guide)
         guide._follows()
 
@@ -396,11 +396,6 @@ def _sampler_of(part: AutoGuide) -> Callable[..., Values]:
     if isinstance(part, AutoGuideList):
         mend_draws(part)
     return part.sample_posterior
-
-
-def _constrains_params_twice(guide: AutoGuide) -> bool:
-    """For its deterministic sites, stock takes the fitted params for unconstrained ones."""
-    return isinstance(guide, AutoContinuous) and _has_params_and_deterministics(guide)
 
 
 def _has_params_and_deterministics(guide: AutoGuide) -> bool:
