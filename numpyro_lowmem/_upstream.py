@@ -433,6 +433,19 @@ def bind(equation: Any, operands: list[Any], **changes: Any) -> list[Any]:
     return list(results) if equation.primitive.multiple_results else [results]
 
 
+def linear_solver(equation: Any, operands: list[Any]) -> tuple[Any, list[Any]]:
+    """The jaxpr that computes a `custom_linear_solve`, and which of the operands it takes."""
+    counts = equation.params["const_lengths"]
+    first = counts.matvec + counts.vecmat
+    taken = operands[first : first + counts.solve] + operands[sum(counts) :]
+    return equation.params["jaxprs"].solve, taken
+
+
+def generator_of(key: Any) -> Any:
+    """The functions that split a key and make its bits, with their `name`."""
+    return attribute(key.dtype, "_impl")
+
+
 def validates(distribution: Any = numpyro.distributions.Distribution) -> bool:
     """Whether distributions, or this one, check their arguments and mask values out of support."""
     return bool(attribute(distribution, "_validate_args"))

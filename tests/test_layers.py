@@ -14,8 +14,8 @@ LAYERS = [
     *("_mcmc", "_predict", "_svi"),
     *("_results", "_diagnostics"),
     *("_map", "_job", "_cluster", "_collect", "_store", "_arrays"),
-    *("_kernels", "_chunked", "_lowrank"),
-    *("_tracing", "_runtime", "_upstream", "_pickles", "_version"),
+    *("_kernels", "_chunked", "_rows", "_lowrank"),
+    *("_tiling", "_tracing", "_runtime", "_upstream", "_pickles", "_version"),
 ]
 PACKAGE = Path(numpyro_lowmem.__file__).parent
 

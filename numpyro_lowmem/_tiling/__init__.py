@@ -1,0 +1,1 @@
+"""Cutting a JAX program into loops over chunks of rows. It knows nothing of NumPyro."""
