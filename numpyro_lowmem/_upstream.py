@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import jax
@@ -299,6 +300,69 @@ def spelled_out(jaxpr: Any) -> Any:
 
 def evaluate_jaxpr(jaxpr: Any, *arguments: Any) -> list[Any]:
     return private("jax.core", "eval_jaxpr")(jaxpr, [], *arguments)
+
+
+def is_of_current_trace(tracer: Any) -> bool:
+    """Whether a tracer belongs to the innermost transformation that is running."""
+    return attribute(tracer, "_trace") is private("jax._src.core", "trace_ctx").trace
+
+
+def cached_results(cache: Any) -> list[tuple[Any, Any]]:
+    """The keys and the results in a `functools.lru_cache`, the oldest first."""
+    if cache.cache_parameters()["maxsize"] is None:
+        return list(_cache_table(cache).items())
+    # After its own type come the key, the result and the type of each link.
+    links = gc.get_referents(cache)[1 : 1 + 3 * cache.cache_info().currsize]
+    return list(zip(links[::3], links[1::3], strict=True))
+
+
+def replace_cached_result(cache: Any, key: Any, result: Any) -> None:
+    """Have a `functools.lru_cache` give another result for one of its keys."""
+    if cache.cache_parameters()["maxsize"] is None:
+        _cache_table(cache)[key] = result
+        return
+    # A bounded cache cannot be written to, so it is filled again by calls. Its function may be
+    # slow or random, and is made to return each known result for the moment.
+    entries, function = cached_results(cache), cache.__wrapped__
+    cache.cache_clear()
+    for own, known in entries:
+        args, kwargs = _cached_call(own, cache.cache_parameters()["typed"])
+        with _returning(function, result if own == key else known):
+            cache(*args, **kwargs)
+
+
+def _cache_table(cache: Any) -> dict[Any, Any]:
+    return next(x for x in gc.get_referents(cache) if type(x) is dict and x is not vars(cache))
+
+
+def _cached_call(key: Any, is_typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A key is a lone argument, or the arguments, a mark, the keywords and perhaps their types."""
+    if type(key) is not tuple:
+        return (key,), {}
+    mark = next((i for i, part in enumerate(key) if type(part) is object), None)
+    if mark is None:
+        return key[: len(key) // (1 + is_typed)], {}
+    count = (len(key) - mark - 1 - mark * is_typed) // (2 + is_typed)
+    pairs = key[mark + 1 : mark + 1 + 2 * count]
+    return key[:mark], dict(zip(pairs[::2], pairs[1::2], strict=True))
+
+
+@contextlib.contextmanager
+def _returning(function: Any, result: Any) -> Iterator[None]:
+    if not isinstance(function, FunctionType):  # it computes its result again
+        yield
+        return
+
+    def recall(*args: Any, _known_result: Any, **kwargs: Any) -> Any:
+        return _known_result
+
+    code, defaults = function.__code__, function.__kwdefaults__
+    function.__code__ = recall.__code__.replace(co_freevars=code.co_freevars)
+    function.__kwdefaults__ = {"_known_result": result}
+    try:
+        yield
+    finally:
+        function.__code__, function.__kwdefaults__ = code, defaults
 
 
 Trace: Any = private("jax._src.core", "Trace")

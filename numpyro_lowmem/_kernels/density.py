@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,7 @@ from numpyro.util import while_loop
 from .. import _upstream
 from .._runtime.messages import listing
 from .._runtime.types import Arguments, Model, ModelTrace, PRNGKey, PyTree
+from .._tracing.leaks import call_compiled
 from .state import TreePotential
 
 # As in NumPyro.
@@ -88,6 +88,7 @@ def with_params(model: Model, call: Arguments, strategy: Any) -> Model:
     """The model with fixed values for the params that it computes, the same for all chains.
 
     Otherwise the potential would hold values that exist only inside the trace of the start.
+    This is the model's first call, so the arrays that it memoises are computed too.
     """
 
     def computed() -> dict[str, PyTree]:
@@ -100,9 +101,8 @@ def with_params(model: Model, call: Arguments, strategy: Any) -> Model:
             and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(site["value"]))
         }
 
-    if not eqx.filter_eval_shape(computed):
-        return model
-    return handlers.substitute(model, data=eqx.filter_jit(computed)())
+    params = call_compiled(computed, model, call)
+    return handlers.substitute(model, data=params) if params else model
 
 
 def impossible_sites(model: Model, call: Arguments, values: dict[str, Any]) -> list[str]:

@@ -1,9 +1,8 @@
 """`LowRankNUTS`: the parts, as one of NumPyro's kernels."""
 
-import contextlib
 import functools
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,18 +23,6 @@ from .state import LowRankState, TreePotential, next_state
 
 # The steps of a deeper tree could not be counted in 32 bits.
 _DEEPEST = 29
-
-
-@contextlib.contextmanager
-def _naming_leaks() -> Iterator[None]:
-    try:
-        yield
-    except jax.errors.UnexpectedTracerError as error:
-        error.add_note(
-            "LowRankNUTS traces the model's first call too, so a JAX array that the model caches "
-            "is of no use later. Compute it outside the model, or with NumPy."
-        )
-        raise
 
 
 @stable
@@ -149,7 +136,6 @@ class LowRankNUTS(_upstream.StockKernel):
             programs=self._programs,
         )
 
-        @_naming_leaks()
         @full_products()
         def init(key: PRNGKey, given: PyTree) -> LowRankState:
             state = starter.start(key, given.z if isinstance(given, ParamInfo) else given)

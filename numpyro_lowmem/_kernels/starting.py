@@ -15,6 +15,7 @@ from .._runtime.types import Arguments, Model, PRNGKey, PyTree
 from .._tracing.compiling import ProgramCache
 from .._tracing.dry_run import PlaceholderArray
 from .._tracing.identity import program_key
+from .._tracing.leaks import call_compiled
 from .._tracing.traced import Traced
 from .density import (
     Found,
@@ -79,9 +80,9 @@ class Starter:
 
     def _compiled(self, key: PRNGKey, given: PyTree) -> Callable[..., Started]:
         if self._model is not None:
-            # This also fills any cache of the model's with a tracer. The start then trips over it
-            # here, where the cause can be named.
             self._model = with_params(self._model, self._call, self._strategy)
+        else:
+            call_compiled(lambda: self._call_potential(key, given), self._potential)
         traced = Traced.of(lambda *seeds: self._all(*seeds), key, given)
         bare = traced.without_constants()
 
@@ -90,6 +91,12 @@ class Starter:
 
         program = self._programs.get(program_key(traced), lambda: jax.jit(start))
         return lambda *seeds: program(traced.constants, *seeds)
+
+    def _call_potential(self, key: PRNGKey, given: PyTree) -> None:
+        """A first call outside any loop, from which the arrays that it memoises can be computed."""
+        if not is_prng_key(key):
+            key, given = jax.tree.map(lambda x: x[0], (key, given))
+        self._find(key, given)
 
     def _all(self, key: PRNGKey, given: PyTree) -> Started:
         if is_prng_key(key):

@@ -13,7 +13,12 @@ _LARGE_AXIS = 5000
 _LARGE_PRODUCT = _LARGE_AXIS**2
 _MOST_OBJECTS = 5000
 # The code of these holds no data of the user's, though its closures and its objects may.
-_LIBRARIES = {"jax", "jaxlib", "numpy", "numpyro", "numpyro_lowmem", "scipy", "optax"}
+_LIBRARIES = {
+    *("jax", "jaxlib", "numpy", "numpyro", "numpyro_lowmem", "scipy", "optax", "funsor"),
+    *("equinox", "flax", "haiku", "tensorflow_probability", "pymc", "pytensor", "torch"),
+    *("pandas", "polars", "pyarrow", "xarray", "dask", "tensorstore", "zarr", "h5py"),
+    *("arviz", "matplotlib", "sklearn", "pytest", "_pytest", "IPython"),
+}
 
 
 def reachable(*roots: object) -> list[object]:
@@ -38,9 +43,9 @@ def may_be_large(*roots: object) -> bool:
     return is_long or math.prod(sizes[-3:]) >= _LARGE_PRODUCT
 
 
-def global_names(function: types.FunctionType) -> set[str]:
-    """Those that a function of the user's may look up or assign, and none for a library's."""
-    return set(_names(function.__code__)) if _is_users(_home(function)) else set()
+def names_used_by(function: types.FunctionType) -> set[str]:
+    """Return the globals and attributes that a user's function names, and none for a library's."""
+    return set(_names(function.__code__)) if is_users_module(_home(function)) else set()
 
 
 def _size(value: object) -> int:
@@ -76,7 +81,7 @@ def _parts(value: object) -> Iterator[object]:
     elif isinstance(value, types.CodeType):
         yield from value.co_consts
     elif isinstance(value, type):
-        if _is_users(value.__module__):
+        if is_users_module(value.__module__):
             yield from (part for name, part in vars(value).items() if name != "__firstlineno__")
             yield from value.__bases__
     elif _shape(value) is None and not _is_machinery(value):
@@ -96,14 +101,14 @@ def _used_by(function: types.FunctionType) -> Iterator[object]:
             yield cell.cell_contents
         except ValueError:  # not assigned yet
             continue
-    if not _is_users(_home(function)):
+    if not is_users_module(_home(function)):
         return
     yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
-    names = sorted(global_names(function))
+    names = sorted(names_used_by(function))
     for value in map(function.__globals__.get, names):
         yield value
-        if isinstance(value, types.ModuleType) and _is_users(value.__name__):  # as in `data.X`
-            yield from map(vars(value).get, names)
+        if isinstance(value, types.ModuleType) and is_users_module(value.__name__):
+            yield from map(vars(value).get, names)  # as in `data.X`
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
@@ -111,6 +116,8 @@ def _names(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names(constant)
+        elif isinstance(constant, str) and constant.isidentifier():  # as in `globals()["cache"]`
+            yield constant
 
 
 def _home(function: types.FunctionType) -> object:
@@ -118,6 +125,7 @@ def _home(function: types.FunctionType) -> object:
     return function.__globals__.get("__name__")
 
 
-def _is_users(module: object) -> bool:
+def is_users_module(module: object) -> bool:
+    """Whether the module of this name is neither Python's own nor of a well-known library."""
     package = str(module).partition(".")[0]
     return package not in _LIBRARIES and package not in sys.stdlib_module_names

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from .reach import global_names, reachable
+from .reach import names_used_by, reachable
 
 Undo = Callable[[], Any]
 _Cached: Any = type(functools.cache(len))
@@ -38,7 +38,7 @@ def _undos(value: Any) -> Iterator[Undo]:
         yield functools.partial(_restore_list, value, list(value))
     elif isinstance(value, types.FunctionType):
         space = value.__globals__
-        for name in global_names(value) & space.keys():
+        for name in names_used_by(value) & space.keys():
             yield functools.partial(space.__setitem__, name, space[name])
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # not assigned yet

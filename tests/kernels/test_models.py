@@ -185,10 +185,18 @@ def test_a_start_that_cannot_work_is_explained(model, init_params, error, words,
     assert not store.exists()
 
 
-def test_an_array_that_the_model_caches_is_named_as_the_cause():
-    grid = functools.cache(lambda: jnp.cos(jnp.arange(3.0)))
-    with pytest.raises(jax.errors.UnexpectedTracerError, match="Compute it outside the model"):
-        sampled(LowRankNUTS(lambda: numpyro.sample("x", dist.Normal(grid()))))
+@pytest.mark.full_but("model")
+@pytest.mark.parametrize("given", ["model", "potential_fn"])
+def test_an_array_that_is_memoised_is_computed(given):
+    grid = functools.cache(lambda: 100 * jnp.arange(3.0))
+    if given == "model":
+        kernel, start = LowRankNUTS(lambda: numpyro.sample("x", dist.Normal(grid()))), None
+    else:
+        kernel, start = LowRankNUTS(None, lambda z: jnp.sum(z["x"] * grid())), {"x": jnp.ones(3)}
+    state = kernel.init(KEY, 0, start)
+    np.testing.assert_array_equal(grid(), [0, 100, 200])
+    expected = state.z["x"] - grid() if given == "model" else grid()
+    np.testing.assert_allclose(state.z_grad["x"], expected, rtol=1e-6)
 
 
 def test_a_strategy_must_be_a_function():

@@ -1,0 +1,196 @@
+"""Finding the tracers that a traced call left in Python objects, and putting values in their place.
+
+A model may memoise an array, and a guide or a kernel sets itself up on its first call. When that
+call is traced, what they keep is returned from the trace, computed and filled in. They are then as
+an eager first call would have left them, and nothing has to be rolled back.
+"""
+
+import collections
+import contextlib
+import functools
+import logging
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.core import Tracer
+
+from .. import _upstream
+from .._runtime.types import PyTree
+from .reach import is_users_module, names_used_by
+from .traced import Traced
+
+Setter = Callable[[Any], object]
+Reference = tuple[object, Setter | None]
+"""An object that another holds, and the function that replaces it there, if it can be replaced."""
+
+_Cached: type = type(functools.cache(len))
+_PLAIN = (type(None), int, float, complex, str, bytes, np.generic, np.ndarray, np.dtype)
+_OPAQUE = (*_PLAIN, Tracer, types.ModuleType, logging.Logger)
+
+
+def call_compiled(function: Callable[[], PyTree], *roots: object) -> PyTree:
+    """Call a function as one compiled program, and fill in the arrays that the roots keep of it."""
+    tracers: list[Tracer] = []
+    others: list[PyTree] = []
+
+    def with_kept() -> PyTree:
+        arrays, rest = eqx.partition(function(), lambda leaf: isinstance(leaf, Tracer))
+        others.append(rest)
+        tracers.extend(kept_tracers(*roots))
+        return arrays, tracers
+
+    arrays, values = computed(Traced.of(with_kept))
+    fill_in(roots, tracers, values)
+    return eqx.combine(arrays, *others)
+
+
+def computed(traced: Traced) -> PyTree:
+    """Run a traced function of no arguments. Its constants are passed in, and not compiled in."""
+    if not traced.leaf_shapes:
+        return traced.shapes
+    bare = traced.without_constants()
+    return jax.jit(lambda constants: bare.with_constants(constants)())(traced.constants)
+
+
+def kept_tracers(*roots: object) -> list[Tracer]:
+    """Return the tracers of the current trace that these objects hold, each once.
+
+    Call it at the end of a function that is being traced, and return them from that function.
+    """
+    found = {
+        id(part): part
+        for part in _held(roots)
+        if issubclass(type(part), Tracer) and _upstream.is_of_current_trace(part)
+    }
+    return list(found.values())
+
+
+def fill_in(roots: Iterable[object], tracers: Sequence[Tracer], values: Sequence[object]) -> None:
+    """Put each value wherever the roots hold its tracer. A tuple that holds one is rebuilt."""
+    if not tracers:
+        return
+    # The old objects stay alive in it, so that no other takes the id of one.
+    new: dict[int, tuple[object, object]] = {
+        id(old): (old, value) for old, value in zip(tracers, values, strict=True)
+    }
+
+    def rebuilt(old: Any) -> object:
+        if id(old) not in new and issubclass(type(old), tuple):
+            parts = list(map(rebuilt, old))
+            is_same = all(a is b for a, b in zip(parts, old, strict=True))
+            new[id(old)] = old, old if is_same else tuple.__new__(type(old), parts)
+        elif id(old) not in new and type(old) is types.MethodType:
+            owner = rebuilt(old.__self__)
+            new[id(old)] = old, old if owner is old.__self__ else type(old)(old.__func__, owner)
+        return new.get(id(old), (old, old))[1]
+
+    for holder in _held(roots):
+        for part, put in list(_references(holder)):
+            if put is not None and (value := rebuilt(part)) is not part:
+                put(value)
+
+
+def _held(roots: Iterable[object]) -> list[Any]:
+    """Return the roots and every object that they lead to."""
+    found = {id(root): root for root in roots}
+    waiting = list(found.values())
+    while waiting:
+        for part, _ in _references(waiting.pop()):
+            if id(part) not in found:
+                found[id(part)] = part
+                waiting.append(part)
+    return list(found.values())
+
+
+def _references(value: Any) -> Iterator[Reference]:
+    # `isinstance` would ask a proxy for its `__class__`, which runs the user's code.
+    kind = type(value)
+    if issubclass(kind, _OPAQUE):
+        return
+    if issubclass(kind, type):
+        yield from _of_class(value)
+        return
+    if issubclass(kind, dict):
+        yield from _of_entries(dict, value, dict.keys(value), dict.values(value))
+    elif issubclass(kind, list | collections.deque):
+        base = list if issubclass(kind, list) else collections.deque
+        yield from _of_entries(base, value, range(len(value)), value)
+    elif issubclass(kind, tuple | set | frozenset):
+        yield from ((part, None) for part in value if not issubclass(type(part), _PLAIN))
+    elif kind is types.FunctionType:
+        yield from _of_function(value)
+    elif kind is types.MethodType:
+        yield from ((value.__self__, None), (value.__func__, None))
+    elif issubclass(kind, functools.partial):
+        yield from ((value.func, None), (value.keywords, None))
+        yield value.args, functools.partial(_set_arguments, value)
+    elif kind is property:
+        yield value.fget, None
+    elif kind is _Cached and is_users_module(getattr(value, "__module__", None)):
+        for key, result in _upstream.cached_results(value):
+            yield result, functools.partial(_upstream.replace_cached_result, value, key)
+    elif str(kind.__module__).partition(".")[0] in ("jax", "jaxlib") and not callable(value):
+        return  # an array, a jaxpr or a device
+    yield from _of_attributes(value)
+
+
+def _of_entries(
+    base: Any, container: object, keys: Iterable[object], parts: Iterable[object]
+) -> Iterator[Reference]:
+    # Data may be a list of a million numbers.
+    if not all(issubclass(kind, _PLAIN) for kind in set(map(type, parts))):
+        for key, part in list(zip(keys, parts, strict=False)):
+            yield part, functools.partial(base.__setitem__, container, key)
+
+
+def _of_attributes(value: object) -> Iterator[Reference]:
+    kind = type(value)
+    yield kind, None
+    with contextlib.suppress(AttributeError, TypeError):
+        yield object.__getattribute__(value, "__dict__"), None
+    for base in kind.__mro__:
+        if "__slots__" in vars(base):
+            for slot in vars(base).values():
+                if type(slot) is types.MemberDescriptorType:
+                    with contextlib.suppress(AttributeError):  # not assigned yet
+                        yield slot.__get__(value), functools.partial(slot.__set__, value)
+
+
+def _of_class(kind: type) -> Iterator[Reference]:
+    if is_users_module(kind.__module__):
+        yield from ((base, None) for base in kind.__bases__)
+        for name, part in list(vars(kind).items()):
+            yield part, functools.partial(type.__setattr__, kind, name)
+
+
+def _of_function(function: types.FunctionType) -> Iterator[Reference]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            yield cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
+    yield function.__defaults__, functools.partial(setattr, function, "__defaults__")
+    yield function.__kwdefaults__, None
+    names = names_used_by(function)
+    # A module is searched only for these names, as in `data.cache`. It may be imported inside.
+    spaces, seen = [function.__globals__], set()
+    modules: list[object] = [sys.modules.get(name) for name in names]
+    while spaces:
+        space = spaces.pop()
+        for name in names & space.keys():
+            modules.append(space[name])
+            yield space[name], functools.partial(space.__setitem__, name)
+        while modules:
+            module = modules.pop()
+            if type(module) is types.ModuleType and id(module) not in seen:
+                seen.add(id(module))
+                spaces += [vars(module)] if is_users_module(module.__name__) else []
+
+
+def _set_arguments(partial: Any, args: tuple[object, ...]) -> None:
+    """Change a partial in place, since it may be a root, or a key of some cache."""
+    state = partial.func, args, partial.keywords, vars(partial)
+    functools.partial.__setstate__(partial, state)  # type: ignore[attr-defined]
