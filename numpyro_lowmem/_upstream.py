@@ -365,42 +365,6 @@ def _returning(function: Any, result: Any) -> Iterator[None]:
         function.__code__, function.__kwdefaults__ = code, defaults
 
 
-Trace: Any = private("jax._src.core", "Trace")
-Tracer: Any = private("jax._src.core", "Tracer")
-
-
-def tracing_with(trace: Any) -> contextlib.AbstractContextManager[Any]:
-    """Hand this thread's operations to a `Trace`."""
-    return private("jax._src.core", "set_current_trace")(trace)
-
-
-def trace_of(tracer: Any) -> Any:
-    return attribute(tracer, "_trace")
-
-
-def compute(primitive: Any, operands: Any, params: dict[str, Any]) -> Any:
-    """Run an operation that a `Trace` was handed, as JAX does outside any transformation."""
-    eager = private("jax._src.core", "eval_trace")
-    with tracing_with(eager):
-        return eager.process_primitive(primitive, operands, params)
-
-
-def applying(primitive: Any, params: dict[str, Any]) -> Callable[..., Any]:
-    """An operation that a `Trace` was handed, as a function of its operands."""
-    return lambda *operands: primitive.bind(*operands, **params)
-
-
-def stage(trace: Any, value: Any) -> Any:
-    """Have a `Trace` make a JAX array of a number or of a NumPy array."""
-    return trace.process_primitive(private("jax._src.core", "stage_p"), [value], {})
-
-
-def call_under(trace: Any, function: Any, operands: Any) -> Any:
-    """Call the function of an operation such as `custom_jvp`, which a `Trace` was handed."""
-    with tracing_with(trace):
-        return attribute(function, "call_wrapped")(*operands)
-
-
 class GuideHooks:
     """The two private methods through which a subclass of `AutoContinuous` gives its family."""
 

@@ -18,7 +18,6 @@ from numpyro.infer.util import initialize_model
 
 from numpyro_lowmem import AutoLowRank, LowMemMCMC, _upstream
 from numpyro_lowmem._tracing.dataflow import dataflow
-from numpyro_lowmem._tracing.dry_run import DryRun
 from numpyro_lowmem._tracing.traced import Traced
 from tests.support import KEY, Walk, assert_identical, regression, walk, walk_start
 
@@ -229,17 +228,6 @@ def test_the_file_of_a_rule_for_derivatives_is_known():
     same.defjvps(lambda tangent, *_: tangent)
     (equation,) = jax.make_jaxpr(same)(1.0).eqns
     assert _upstream.source_of(equation.params["call_jaxpr"]) == __file__
-
-
-def test_a_trace_of_our_own_is_handed_the_operations():
-    """`DryRun` uses `Trace`, `Tracer`, `tracing_with`, `compute`, `stage` and `call_under`."""
-    run = DryRun(allowance=2**20)
-    with run.running():
-        small = jax.nn.relu(jax.numpy.asarray(np.float32([-1, 2])))
-        large = jax.nn.relu(jax.numpy.zeros((2**20, 2**20)))
-        assert _upstream.trace_of(large) is run
-    assert small.tolist() == [0, 2] and run.least_bytes >= 2**42
-    assert _upstream.applying(jax.lax.integer_pow_p, {"y": 2})(small).tolist() == [0, 4]
 
 
 def test_an_equation_tells_its_line_and_its_callback():

@@ -13,7 +13,6 @@ from .. import _upstream
 from .._runtime.messages import listing
 from .._runtime.types import Arguments, Model, PRNGKey, PyTree
 from .._tracing.compiling import ProgramCache
-from .._tracing.dry_run import PlaceholderArray
 from .._tracing.identity import program_key
 from .._tracing.leaks import call_compiled
 from .._tracing.traced import Traced
@@ -65,8 +64,6 @@ class Starter:
         """The state of a chain, or of one for each key. It raises if one cannot move."""
         self._run = self._run or self._compiled(key, given)
         state, is_finite, is_valid = self._run(key, given)
-        if isinstance(is_finite, PlaceholderArray):
-            return state
         if isinstance(is_finite, jax.core.Tracer):  # as under stock's `pmap`
             for error, holds in {**is_valid, f"{_NOT_FINITE}.": is_finite}.items():
                 state = state._replace(z=eqx.error_if(state.z, ~holds, error))

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
 
+from .._runtime.forecast import DoesNotFit
 from .._runtime.hardware import free_bytes, is_accelerator
-from .._runtime.memory import UNLESS_WRONG, checks_memory
+from .._runtime.memory import checks_memory
 from .._runtime.messages import warn
 from .._runtime.options import current_options
 from .._runtime.sizes import MiB, format_bytes
@@ -94,8 +95,10 @@ def require_room(dim: int, rank: int, itemsize: int) -> None:
     if needed > max(room.nbytes, MiB):
         most = largest_rank(dim, room.advised_bytes, itemsize, factors)
         remedy = f"The largest rank that would fit is {most}" if most else "No rank would fit"
-        raise MemoryError(
+        raise DoesNotFit.saying(
+            needed,
+            None,
             f"Fitting rank {rank} over {dim:,} latents needs {format_bytes(needed)}, with "
             f"{factors:g} arrays of {format_bytes(dim * rank * itemsize)}, and {room.words}. "
-            f"{remedy}. LowMemSVI with factored_adam needs the least. {UNLESS_WRONG}"
+            f"{remedy}. LowMemSVI with factored_adam needs the least.",
         )

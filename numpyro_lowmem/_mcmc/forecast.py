@@ -1,4 +1,4 @@
-"""What a run will need, from a dry run of its `init` and from its compiled step."""
+"""What a run will need, from an abstract trace of its `init` and from its compiled step."""
 
 import dataclasses
 
@@ -8,19 +8,18 @@ from numpyro.infer import SA
 from .._collect.output import Output
 from .._job.advice import Advisor, Batch
 from .._job.job import Job
-from .._job.rehearsal import TooLarge, compiling_step, foresee, is_in_doubt, refusal, require_room
+from .._job.sizing import Sizer, compiling_step, is_in_doubt
 from .._kernels.state import LowRankState
-from .._runtime.forecast import Forecast, compile_bytes, memory_problems, tree_bytes
+from .._runtime.forecast import DoesNotFit, Forecast, compile_bytes, memory_problems, tree_bytes
 from .._runtime.hardware import free_bytes, is_accelerator
 from .._runtime.memory import available_memory, checks_memory
 from .._runtime.types import Arguments, Device, KernelState
 from .._tracing.compiling import ProgramCache
-from .._tracing.dry_run import DryRun
 from .._tracing.liveness import Value, footprint
 from .kernels import Kernel, has_dense_mass, twin
 from .program import Program
 from .request import Request
-from .starting import FirstState, first_state, needs_init, with_data_placed
+from .starting import first_state, needs_init, with_data_placed
 
 _REMEDY = (
     "One step of the model takes most of that, and no budget shrinks it: use fewer chains, a "
@@ -43,10 +42,8 @@ _FOR_SA = (
 
 @dataclasses.dataclass(frozen=True)
 class _Start:
-    """A twin of the kernel, initialised in a dry run."""
+    """What `init` takes."""
 
-    request: Request
-    first: FirstState
     device: Device | None
     peak_bytes: int
     largest: Value
@@ -54,31 +51,34 @@ class _Start:
 
 def forecast(request: Request, job: Job, by_workers: bool) -> Forecast:
     """A twin of the kernel is initialised, so the user's is left as it was."""
+    sizer = _sizer(request, job.device)
 
-    def size(run: DryRun, call: Arguments) -> Forecast:
-        return _of_start(_start(request, run, call, job.device, is_exact=True), job, by_workers)
+    def size() -> Forecast:
+        return _of_start(request, sizer, _start(request, sizer, is_exact=True), job, by_workers)
 
-    if found := foresee(size, _advisor(request), job.device, request.kernel):
+    if needs_init(request) and (found := sizer.forecast(size)):
         return found
     request = dataclasses.replace(request, kernel=twin(request.kernel))
     program = Program(request, device=job.device, cache=ProgramCache())
-    return _of_program(program, program.output(job, by_workers))
+    try:
+        return _of_program(program, program.output(job, by_workers))
+    except DoesNotFit as error:
+        return error.forecast
 
 
 def refuse_before_init(request: Request, job: Job | None) -> None:
     """Raise if `init` cannot fit, or with a `job` that is to start here, the step after it."""
-    chains, device = request.chains, None if job is None else job.device
+    sizer = _sizer(request, None if job is None else job.device)
 
-    def check(run: DryRun, call: Arguments) -> None:
-        start = _start(request, run, call, device, is_exact=False)
+    def check() -> None:
+        start = _start(request, sizer, is_exact=False)
         if job is None or job.stored is not None or job.workers is not None:
             return
-        if is_in_doubt(start.peak_bytes * chains.width, free_bytes(start.device)):
-            _refuse_unless_room(_of_start(start, job, False), free_bytes(start.device))
+        if is_in_doubt(start.peak_bytes * request.chains.width, room := free_bytes(start.device)):
+            _refuse_unless_room(_of_start(request, sizer, start, job, False), room)
 
     if needs_init(request):
-        uses = request.kernel, request.init_params, chains.count
-        require_room(check, _advisor(request), device, uses, always=has_dense_mass(request.kernel))
+        sizer.require_room(check, has_dense_mass(request.kernel))
 
 
 def refuse_if_hopeless(program: Program, output: Output) -> None:
@@ -94,26 +94,36 @@ def refuse_if_hopeless(program: Program, output: Output) -> None:
 def _refuse_unless_room(found: Forecast, room: int) -> None:
     # Compilation has been paid for by now.
     if found.step_bytes + found.held_bytes > available_memory() or found.device_bytes > room:
-        raise refusal(found)
+        raise DoesNotFit(found)
 
 
-def _start(
-    request: Request, run: DryRun, call: Arguments, device: Device | None, is_exact: bool
-) -> _Start:
-    """It raises `TooLarge` if `init`, or the states that it makes, cannot fit."""
-    chains, is_counted = request.chains, needs_init(request)
-    copied = dataclasses.replace(request, kernel=twin(request.kernel), call=call)
-    first = first_state(with_data_placed(copied), 0)
-    device = device or run.device
+def _sizer(request: Request, device: Device | None) -> Sizer:
+    uses = request.kernel, request.init_params, request.chains.count
+    return Sizer(_advisor(request), device, uses=uses)
+
+
+def _on_twin(request: Request, call: Arguments) -> Request:
+    return dataclasses.replace(request, kernel=twin(request.kernel), call=call)
+
+
+def _start(request: Request, sizer: Sizer, is_exact: bool) -> _Start:
+    """It raises `DoesNotFit` if `init`, or the states that it makes, cannot fit."""
+
+    def init(call: Arguments) -> KernelState:
+        state = first_state(with_data_placed(_on_twin(request, call)), 0).state
+        shapes.append(jax.eval_shape(lambda: state))
+        return state
+
+    shapes: list[KernelState] = []
+    _, memory, device = sizer.trace(init)
+    chains, state = request.chains, tree_bytes(shapes)
     room, share = free_bytes(device), chains.sharing(device)
-    state = tree_bytes(first.state)
     # The last lane is initialised beside the states of the others.
-    peak = run.peak_bytes(room * share, is_exact) + (chains.num_lanes - 1) * state
-    peak = peak // share if is_counted else 0
-    if is_counted and (needed := max(peak, (chains.num_lanes + 1) * state // share)) > room:
-        remedy = _of_large_start(_advisor(request, first.state), run.largest, needed, room, state)
-        raise TooLarge.needing(needed, device, remedy)
-    return _Start(copied, first, device, peak, run.largest)
+    peak = (memory.peak_bytes(room * share, is_exact) + (chains.num_lanes - 1) * state) // share
+    if (needed := max(peak, (chains.num_lanes + 1) * state // share)) > room:
+        remedy = _of_large_start(_advisor(request, *shapes), memory.largest, needed, room, state)
+        raise DoesNotFit.needing(needed, device, remedy)
+    return _Start(device, peak, memory.largest)
 
 
 def _of_large_start(advisor: Advisor, largest: Value, needed: int, room: int, state: int) -> str:
@@ -122,9 +132,16 @@ def _of_large_start(advisor: Advisor, largest: Value, needed: int, room: int, st
     return advisor.of_start(largest, state)  # `init` takes these chains one by one
 
 
-def _of_start(start: _Start, job: Job, by_workers: bool) -> Forecast:
-    program = Program(start.request, device=start.device, cache=ProgramCache(), first=start.first)
-    return _of_program(program, program.output(job, by_workers), start)
+def _of_start(
+    request: Request, sizer: Sizer, start: _Start, job: Job, by_workers: bool
+) -> Forecast:
+    """The program is made inside a trace, so its first state is never computed."""
+
+    def size(call: Arguments) -> Forecast:
+        program = Program(_on_twin(request, call), device=start.device, cache=ProgramCache())
+        return _of_program(program, program.output(job, by_workers), start)
+
+    return sizer.trace(size).result
 
 
 def _advisor(request: Request, state: KernelState | None = None) -> Advisor:
@@ -139,7 +156,7 @@ def _advisor(request: Request, state: KernelState | None = None) -> Advisor:
 
 
 def _remedy(kernel: Kernel, state: KernelState | None) -> str:
-    """Without a state, the dry run has broken off."""
+    """Without a state, the trace of `init` has broken off."""
     if isinstance(kernel, SA):
         return _FOR_SA
     if isinstance(state, LowRankState) and state.adapt_state.metric.stretch.size:

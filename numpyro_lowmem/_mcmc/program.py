@@ -25,8 +25,8 @@ from .._tracing.arguments import split_arguments
 from .._tracing.census import Census
 from .._tracing.compiling import ProgramCache
 from .._tracing.concurrency import why_not_in_threads
-from .._tracing.dry_run import PlaceholderArray, made_bytes
 from .._tracing.identity import ByValue, program_key
+from .._tracing.peaks import made_bytes
 from .._tracing.traced import Traced
 from .advance import Advance, OfState
 from .fields import Fields
@@ -97,8 +97,8 @@ class Program:
         least = None if _upstream.runs_eagerly() else request.lifted_bytes
         self.large_constants = large = lifting.large_constants([self.step, self.draw], least)
         for value in (*self.step.constants, *self.draw.constants):
-            # In a dry run some have no values to compile in.
-            if isinstance(value, PlaceholderArray) and lifting.place_among(large, value) is None:
+            # A forecast traces `init`, so what that computed has no values to compile in.
+            if isinstance(value, jax.core.Tracer) and lifting.place_among(large, value) is None:
                 large.append(value)
 
     def step_function(self) -> OfState:
@@ -254,7 +254,7 @@ class Program:
         """How many lanes run at once, and why if that is one where the cores would allow more."""
         most = min(self.request.chains.num_lanes, usable_cores())
         arrays = jax.tree.leaves((self.state, self.arguments))
-        is_spread = any(len(x.devices()) > 1 for x in arrays if not isinstance(x, PlaceholderArray))
+        is_spread = any(len(x.devices()) > 1 for x in arrays if not isinstance(x, jax.core.Tracer))
         if self.request.method != "parallel" or most == 1:
             return 1, None
         # Threads share the cores of one CPU device.

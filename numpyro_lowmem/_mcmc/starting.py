@@ -92,8 +92,9 @@ def _from_seeds(
             common[:] = [i for i, leaf in leaves if not isinstance(leaf, jax.core.Tracer)]
         return state
 
-    states = chains.map(init_chain, seeds)
+    # The eager one comes first, as a model that memoises an array would keep a tracer too.
     init(*chains.of_chain(seeds))
+    states = chains.map(init_chain, seeds)
     return FirstState(states, tuple(common))
 
 

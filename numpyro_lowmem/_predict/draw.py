@@ -68,10 +68,11 @@ class OneDraw:
                 key = jax.random.split(key)[0]
             return {**keys, "model": per_draw(key)}
 
-        if not self.many_params:
-            return jax.device_get(split(rng_key))
-        sets = len(jax.tree.leaves(self.params)[0])
-        return jax.device_get(jax.vmap(split, out_axes=1)(jax.random.split(rng_key, sets)))
+        with jax.ensure_compile_time_eval():  # a call is sized inside a trace
+            if not self.many_params:
+                return jax.device_get(split(rng_key))
+            sets = len(jax.tree.leaves(self.params)[0])
+            return jax.device_get(jax.vmap(split, out_axes=1)(jax.random.split(rng_key, sets)))
 
     def from_guide(self, key: PRNGKey) -> dict[str, Any]:
         def one(key: PRNGKey, params: PyTree) -> dict[str, Any]:

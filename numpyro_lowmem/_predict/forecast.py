@@ -1,25 +1,28 @@
-"""What a prediction will need, from a dry run of its trace and from its compiled batch."""
+"""What a prediction will need, from its abstract trace and from its compiled batch."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
+from numpyro import handlers
 
 from .. import _upstream
 from .._collect.output import Output
 from .._job.advice import Advisor, Batch
 from .._job.job import Job
-from .._job.rehearsal import TooLarge, foresee, refusal, require_room
+from .._job.sizing import Sized, Sizer, call_once
 from .._map.function import DrawFunction, row_bytes
 from .._map.mapper import CompiledBatch, Mapper
-from .._runtime.forecast import Forecast, compile_bytes, memory_problems
+from .._runtime.forecast import DoesNotFit, Forecast, compile_bytes, memory_problems
 from .._runtime.hardware import free_bytes
 from .._runtime.memory import available_memory, checks_memory
-from .._runtime.types import Arguments, Device, Model
+from .._runtime.types import Arguments, Device, Model, PyTree
 from .._tracing.compiling import ProgramCache
-from .._tracing.dry_run import DryRun, made_bytes, scratch_bytes
 from .._tracing.float64 import x64_if
 from .._tracing.liveness import footprint
+from .._tracing.peaks import made_bytes, scratch_bytes
 from .._tracing.traced import Traced
 from .prediction import Prediction, TracedPrediction
 
@@ -34,29 +37,32 @@ def forecast(
     exact: bool,
 ) -> Forecast:
     """The data is not copied, and a lone draw, which stock runs eagerly, is not computed."""
-    draw = prediction.draw
-    advisor = _advisor(draw.model, draw.call)
+    draw, count = prediction.draw, prediction.samples.count
+    sizer = _sizer(draw.model, draw.call, job.device, draw.guide, draw.params)
 
-    def size(run: DryRun | None, call: Arguments) -> Forecast:
+    def of_call(call: Arguments, tracing_bytes: int = 0) -> Forecast:
         traced = _with_call(prediction, call).trace()
-        if run is None:
-            return _of_mapper(traced.mapper(job, cache), output_of(traced), exact, advisor)
-        peak = run.peak_bytes(room := free_bytes(job.device or run.device), is_exact=True)
-        if peak > room:
-            raise TooLarge.needing(peak, job.device or run.device, advisor.of_start(run.largest))
-        return _of_mapper(traced.mapper(job, cache), output_of(traced), exact, advisor, peak)
+        mapper = traced.mapper(job, cache)
+        return _of_mapper(mapper, output_of(traced), exact, sizer.advisor, tracing_bytes)
 
-    return foresee(size, advisor, job.device, (draw.guide, draw.params)) or size(None, draw.call)
+    def size() -> Forecast:
+        peak = 0
+        if count > 1:
+            _memoise(sizer, draw.guide, draw.params)
+        else:
+            _, memory, device = sizer.trace(lambda call: _function(prediction, call))
+            if (peak := memory.peak_bytes(free_bytes(device), is_exact=True)) > free_bytes(device):
+                raise DoesNotFit.needing(peak, device, sizer.advisor.of_start(memory.largest))
+        return sizer.trace(lambda call: of_call(call, peak)).result
+
+    return sizer.forecast(size) or of_call(draw.call)
 
 
 def refuse_before_prediction(prediction: Prediction, device: Device | None) -> None:
     """Raise if a single draw cannot fit."""
-    draw = prediction.draw
-
-    def trace(call: Arguments) -> DrawFunction:
-        return _with_call(prediction, call).trace().function
-
-    refuse_before_tracing(trace, draw.model, draw.call, device, (draw.guide, draw.params))
+    draw, count = prediction.draw, prediction.samples.count
+    trace = functools.partial(_function, prediction)
+    refuse_before_tracing(trace, draw.model, draw.call, device, count, draw.guide, draw.params)
 
 
 def refuse_before_tracing(
@@ -64,15 +70,19 @@ def refuse_before_tracing(
     model: Model,
     call: Arguments,
     device: Device | None,
-    uses: object = None,
+    count: int,
+    guide: Model | None = None,
+    params: PyTree = None,
 ) -> None:
-    """Raise if `trace`, or one draw of the function that it returns, cannot fit."""
-    advisor = _advisor(model, call)
+    """Raise if `trace`, or one of the `count` draws of the function that it returns, cannot fit."""
+    sizer = _sizer(model, call, device, guide, params)
 
-    def check(run: DryRun, call: Arguments) -> None:
-        _require_room_for_a_draw(trace(call), run, advisor, device)
+    def check() -> None:
+        if count > 1:
+            _memoise(sizer, guide, params)
+        _require_room_for_a_draw(sizer.trace(trace), sizer.advisor)
 
-    require_room(check, advisor, device, uses)
+    sizer.require_room(check)
 
 
 def refuse_if_hopeless(prediction: Prediction, mapper: Mapper, output: Output, exact: bool) -> None:
@@ -84,7 +94,7 @@ def refuse_if_hopeless(prediction: Prediction, mapper: Mapper, output: Output, e
         return
     found = _of_mapper(mapper, output, exact, _advisor(prediction.draw.model, prediction.draw.call))
     if found.step_bytes + found.held_bytes > available_memory():
-        raise refusal(found)
+        raise DoesNotFit(found)
 
 
 def _with_call(prediction: Prediction, call: Arguments) -> Prediction:
@@ -95,19 +105,40 @@ def _advisor(model: Model, call: Arguments) -> Advisor:
     return Advisor(model=model, call=call, otherwise=_REMEDY)
 
 
-def _require_room_for_a_draw(
-    function: DrawFunction, run: DryRun, advisor: Advisor, device: Device | None
-) -> None:
+def _function(prediction: Prediction, call: Arguments) -> DrawFunction:
+    return _with_call(prediction, call).trace().function
+
+
+def _sizer(
+    model: Model, call: Arguments, device: Device | None, guide: Model | None, params: PyTree
+) -> Sizer:
+    return Sizer(_advisor(model, call), device, guide=guide, uses=params)
+
+
+def _memoise(sizer: Sizer, guide: Model | None, params: PyTree) -> None:
+    """Trace a first call outside the function of a draw, from which no array could be computed."""
+
+    def first_calls(call: Arguments) -> None:
+        for function in filter(None, (guide, sizer.advisor.model)):
+            # It may need a draw's own values. Any other error comes again in the draw's trace.
+            with contextlib.suppress(Exception):
+                call_once(handlers.substitute(function, params or {}), call)
+
+    sizer.trace(first_calls)
+
+
+def _require_room_for_a_draw(sized: Sized[DrawFunction], advisor: Advisor) -> None:
     """It compiles only where a rough bound leaves a doubt."""
-    device = device or run.device
+    function, memory, device = sized
     room, inner = free_bytes(device), footprint(stage.jaxpr for stage in function.stages)
-    needed = run.peak_bytes(room, is_exact=False)
+    needed = memory.peak_bytes(room, is_exact=False)
     beside = _copied_bytes(function) + row_bytes(function.results)
     if needed <= room < beside + inner.nbytes:
         with x64_if(function.in_float64):
             needed = beside + max(map(_temporary_bytes, function.stages))
     if needed > room:
-        raise TooLarge.needing(needed, device, advisor.of_start(max(inner.largest, run.largest)))
+        largest = max(inner.largest, memory.largest)
+        raise DoesNotFit.needing(needed, device, advisor.of_start(largest))
 
 
 def _copied_bytes(function: DrawFunction) -> int:
@@ -129,7 +160,7 @@ def _of_mapper(
     try:
         size = mapper.fit(output.placement.block_size, exact)
     except MemoryError as error:
-        found = TooLarge.needing(mapper.least_bytes, mapper.device, _REMEDY).forecast
+        found = DoesNotFit.needing(mapper.least_bytes, mapper.device, _REMEDY).forecast
         return found.with_problems((str(error),))
     count, threads = output.num_chains * output.num_draws, mapper.most_threads
     batches = -(-count // size)

@@ -74,11 +74,11 @@ def log_likelihood(
     if _upstream.is_tracing() or _upstream.runs_eagerly():
         return as_stock(guard, call)
     if samples.count == 1:  # stock runs a lone draw eagerly
-        refuse_before_tracing(trace, model, call, None)
+        refuse_before_tracing(trace, model, call, None, 1)
         return as_stock(guard, call)
     with in_force(Options(), data=(args, kwargs)) as device:
         call = move_to(call, device)
-        refuse_before_tracing(trace, model, call, device)
+        refuse_before_tracing(trace, model, call, device, samples.count)
         function = trace_likelihood(guard, samples, call)
         mapped = map_draws(
             function,

@@ -9,6 +9,7 @@ from numpyro import handlers
 
 from .._arrays.draw_array import budget_for
 from .._arrays.origin import Origin, origin_of
+from .._chunked.model import Chunked
 from .._diagnostics.efficiency import relative_efficiency
 from .._job.surroundings import in_force
 from .._map.function import DrawFunction
@@ -23,7 +24,7 @@ from .._runtime.devices import move_to
 from .._runtime.messages import listing, suggest
 from .._runtime.options import Options
 from .._runtime.sizes import Bytes
-from .._runtime.types import Arguments, DeviceName, Model
+from .._runtime.types import Arguments, Device, DeviceName, Model
 from .._store.addresses import StorePath
 from .._store.location import Location
 from .._store.target import Target
@@ -32,6 +33,7 @@ from .._tracing.compiling import cache_of
 from .._tracing.digests import data_digests
 from .._tracing.models import plate_dims
 from .destination import segment_of_run
+from .forecast import refuse_before_tracing
 from .loo_params import missing_params
 from .loo_result import Loo
 from .row_tiles import RowTiles
@@ -75,6 +77,7 @@ def loo(
     :return: a `Loo`. A Pareto k that is too high gives a warning.
     :raises ValueError: if the draws are not grouped by chain or do not fit the model, the site is
         not clear, or the model, its params, the data or `store` is not the run's.
+    :raises MemoryError: if one draw cannot fit. It names the cause and the remedy.
     :raises StoreError: if `store` cannot be written, as while it is being sampled into.
     """
     arrays = as_dict(samples, group_by_chain=True)
@@ -92,6 +95,8 @@ def loo(
     with in_force(Options(), Options(device=device), (call, params)) as device:
         call, params = move_to((call, dict(params or {})), device)
         _require_fitted_data(origin, call)
+        if not isinstance(model, Chunked):  # it is taken in tiles of rows
+            _refuse_unless_room(model, params, draws, call, site, device)
         guard, traced = _trace(model, params, draws, call)
         site = _choose_site(site, list(traced.shapes), guard)
         _require_fitted_latents(origin, guard, draws)
@@ -141,6 +146,21 @@ def _trace(
 ) -> tuple[Guard, DrawFunction]:
     guard = Guard(_with_params(model, params), draws, None, params=params, deterministic=True)
     return guard, trace_marginal_likelihood(guard, draws, call)
+
+
+def _refuse_unless_room(
+    model: Model,
+    params: dict[str, Any],
+    draws: Samples,
+    call: Arguments,
+    site: str | None,
+    device: Device | None,
+) -> None:
+    def trace(call: Arguments) -> DrawFunction:
+        _, traced = _trace(model, params, draws, call)
+        return traced.only_site(site) if site is not None and site in traced.shapes else traced
+
+    refuse_before_tracing(trace, model, call, device, draws.count, params=params)
 
 
 def _require_fitted_data(origin: Origin | None, call: Arguments) -> None:

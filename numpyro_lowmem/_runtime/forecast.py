@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import jax
 
@@ -10,7 +10,7 @@ from .._pickles import stable
 from .devices import without_keys
 from .hardware import free_bytes, is_accelerator
 from .markup import for_notebook, table, tag
-from .memory import available_memory
+from .memory import UNLESS_WRONG, available_memory
 from .messages import plain
 from .sizes import MiB, format_bytes
 from .types import Device, PyTree
@@ -130,6 +130,51 @@ class Forecast:
         for row in rows:
             cells = (*map(str.ljust, row[:3], widths), *map(str.rjust, row[3:], widths[3:]))
             yield "  ".join(cells)
+
+
+class DoesNotFit(MemoryError):
+    """Refuses a call for want of memory, before it has stored anything."""
+
+    def __init__(self, forecast: Forecast, message: str | None = None) -> None:
+        """`message` takes the place of the forecast's table."""
+        super().__init__(forecast, message)
+        self.forecast, self._message = forecast, message
+
+    def __str__(self) -> str:
+        if self._message is not None:
+            return f"{self._message} {UNLESS_WRONG}"
+        return f"This call cannot finish, so it was not started.\n\n{self.forecast}\n{UNLESS_WRONG}"
+
+    @classmethod
+    def needing(cls, nbytes: int, device: Device | None, remedy: str) -> Self:
+        """For a call of which nothing but these bytes on the device could be sized."""
+        found = _of_bytes(0 if is_accelerator(device) else nbytes, nbytes)
+        return cls(found.with_problems(memory_problems(found, device, remedy)))
+
+    @classmethod
+    def on_host(cls, nbytes: int, remedy: str) -> Self:
+        """The same, for bytes that NumPy takes."""
+        found = _of_bytes(nbytes, 0)
+        return cls(found.with_problems(memory_problems(found, None, remedy)))
+
+    @classmethod
+    def saying(cls, nbytes: int, device: Device | None, problem: str) -> Self:
+        """The same, for a refusal that has its own words."""
+        found = _of_bytes(0 if is_accelerator(device) else nbytes, nbytes)
+        return cls(found.with_problems((problem,)), problem)
+
+
+def _of_bytes(on_host: int, on_device: int) -> Forecast:
+    return Forecast(
+        {},
+        held_bytes=0,
+        step_bytes=on_host,
+        compile_bytes=compile_bytes(0),
+        device_bytes=on_device,
+        disk_bytes=0,
+        stock_peak_bytes=max(on_host, on_device) + compile_bytes(0),
+        where="not counted, as the model itself does not fit",
+    )
 
 
 def tree_bytes(tree: PyTree) -> int:

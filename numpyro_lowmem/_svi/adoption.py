@@ -1,7 +1,8 @@
 """Mending the automatic guides that NumPyro's own classes have made, wherever they are called."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import TypeVar
 
 from numpyro.infer.autoguide import AutoGuide, AutoGuideList
@@ -12,9 +13,18 @@ from .._runtime.types import Arguments, Model
 from .following import adopt, is_mended, mend_draws, supports_of
 from .replay import Site
 from .supports import Supports, parents_of
-from .untouched import calling_guides
 
 Result = TypeVar("Result")
+
+
+def _calling_guides(outermost: FrameType) -> Iterator[AutoGuide]:
+    """Yield the automatic guides whose methods are running below a frame, the innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not outermost:
+        is_method = frame.f_code.co_varnames[:1] == ("self",)
+        if is_method and isinstance(owner := frame.f_locals.get("self"), AutoGuide):
+            yield owner
+        frame = frame.f_back
 
 
 class _GuidesSeen(Messenger):
@@ -29,7 +39,7 @@ class _GuidesSeen(Messenger):
     def process_message(self, msg: Site) -> None:
         if msg["type"] != "sample":
             return
-        for guide in reversed(list(calling_guides(self._outermost))):
+        for guide in reversed(list(_calling_guides(self._outermost))):
             if not any(guide is known for known in self._guides):
                 self._guides.append(guide)
             if isinstance(guide, AutoGuideList):

@@ -1,9 +1,9 @@
-"""What `LowMemSVI.run` will need, from a dry run of `init` and a loop compiled with no state."""
+"""What `LowMemSVI.run` will need, from a trace of `init` and a loop compiled with no state."""
 
 import copy
 import dataclasses
-import warnings
-from typing import Any, NamedTuple
+import functools
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 from numpyro.infer import SVI
@@ -11,9 +11,10 @@ from numpyro.infer.autoguide import AutoDiagonalNormal, AutoGuideList, AutoMulti
 from numpyro.infer.svi import SVIState
 
 from .._job.advice import Advisor, Batch, is_of_state
-from .._job.rehearsal import TooLarge, foresee, is_in_doubt, require_room
+from .._job.sizing import Sizer, is_in_doubt
 from .._lowrank import rank as ranks
 from .._runtime.forecast import (
+    DoesNotFit,
     Forecast,
     SiteForecast,
     compile_bytes,
@@ -23,18 +24,22 @@ from .._runtime.forecast import (
 )
 from .._runtime.hardware import free_bytes, is_accelerator
 from .._runtime.memory import available_memory
-from .._runtime.messages import LowMemWarning
+from .._runtime.options import options
 from .._runtime.sizes import format_bytes
 from .._runtime.timing import Stopwatch
-from .._runtime.types import Arguments, Device, Model, PyTree
+from .._runtime.types import Arguments, Device, Model, PRNGKey, PyTree, Shape
+from .._tracing.abstract import as_copies, guides_in, unheard
 from .._tracing.compiling import ProgramCache
-from .._tracing.dry_run import DryRun, made_bytes
+from .._tracing.leaks import kept_tracers
 from .._tracing.liveness import Value
+from .._tracing.peaks import made_bytes
 from .factor import factor_shape
 from .guide import AutoLowRank
 from .loop import Loop, Rules
-from .state import PendingState, factors_held
-from .untouched import GuidesLeftAsFound
+from .state import PendingState, factors_held, first_state
+
+if TYPE_CHECKING:
+    from .svi import LowMemSVI
 
 _KEPT_AS = "with its optimiser state"
 _FOR_PARAMS = (
@@ -50,9 +55,10 @@ _DENSE_TRACING_BYTES = 12
 _DENSE_TEMPORARY_SQUARES = 7
 
 
-class _DryInit(NamedTuple):
-    """What `init` took in a dry run."""
+class _Start(NamedTuple):
+    """What `init` takes."""
 
+    device: Device | None
     peak_bytes: int = 0
     kept_bytes: int = 0
     """An automatic guide keeps the model's first trace, and its own initial values."""
@@ -60,44 +66,64 @@ class _DryInit(NamedTuple):
     state_bytes: int = 0
 
 
-def forecast(svi: SVI, call: Arguments, device: Device | None) -> Forecast:
+class _Init(NamedTuple):
+    """The arguments of `init`, beside the model's."""
+
+    svi: "LowMemSVI"
+    rng_key: PRNGKey
+    init_params: PyTree = None
+
+    def on_twin(self, call: Arguments) -> tuple["LowMemSVI", PendingState]:
+        """Initialise a twin. `call` is an advisor's, and so has the static keywords."""
+        twin = copy.copy(self.svi)
+        twin.static_kwargs = {}
+        return twin, first_state(twin, self.rng_key, self.init_params, call)
+
+
+def forecast(svi: "LowMemSVI", call: Arguments, device: Device | None) -> Forecast:
     """Neither a param nor the optimiser's state is allocated."""
+    init, sizer = _Init(svi, jax.random.key(0)), _sizer(svi, None, call, device)
 
-    def size(run: DryRun, call: Arguments) -> Forecast:
-        if dense := _of_dense_guide(bare, call, device):
+    def size() -> Forecast:
+        if dense := _of_dense_guide(init, sizer):
             return dense
-        with ranks.holding_factors(None):
-            start = _start(bare, None, run, call, device, is_exact=True)
+        with options(check_memory=False):  # a rank that is too large is in the table
+            start = _start(init, sizer, is_exact=True)
         if not is_of_state(start.largest, start.state_bytes):  # or the table has the cause
-            _require_room_for(start, advisor, device or run.device)
-        return _of_step(bare, call, device, start)
+            _require_room_for(start, sizer.advisor)
+        return sizer.trace(lambda call: _of_step(init, call, start)).result
 
-    bare, advisor = _without_static_kwargs(svi), advisor_of(svi, call)
-    found = foresee(size, advisor, device, (svi.guide, svi.loss))
-    return found or _of_dense_guide(svi, call, device) or _of_step(svi, call, device, _DryInit())
+    if found := sizer.forecast(size):
+        return found
+    # The model needs values in its first call, so a copy of the guide is set up for real.
+    with unheard(), as_copies(guides_in(svi.guide, [svi.guide, svi.model])):
+        return _of_step(init, sizer.advisor.call, _Start(device))
 
 
 def refuse_before_init(
-    svi: SVI, init_params: PyTree, call: Arguments, device: Device | None, takes_steps: bool
+    svi: "LowMemSVI",
+    rng_key: PRNGKey,
+    init_params: PyTree,
+    call: Arguments,
+    device: Device | None,
+    takes_steps: bool,
 ) -> None:
     """Raise if `init` cannot fit, or, for a call that `takes_steps`, the step after it."""
+    init, sizer = _Init(svi, rng_key, init_params), _sizer(svi, init_params, call, device)
 
-    def check(run: DryRun, call: Arguments) -> None:
-        if (found := _of_dense_guide(bare, call, device)) is None:
-            with ranks.holding_factors(factors_held(svi)):  # a low-rank guide refuses for itself
-                start = _start(bare, init_params, run, call, device, is_exact=False)
-            _require_room_for(start, advisor, device or run.device)
-            room = free_bytes(device or run.device)
+    def check() -> None:
+        if (found := _of_dense_guide(init, sizer)) is None:
+            start = _start(init, sizer, is_exact=False)  # a low-rank guide refuses for itself
+            _require_room_for(start, sizer.advisor)
+            room = free_bytes(start.device)
             if not (takes_steps and is_in_doubt(start.peak_bytes * _particles(svi), room)):
                 return
             # A bound was enough so far, and the start is known to fit.
-            found = _of_step(bare, call, device, start._replace(peak_bytes=0))
+            found = sizer.trace(lambda c: _of_step(init, c, start._replace(peak_bytes=0))).result
         if found.step_bytes > available_memory() or found.device_bytes > free_bytes(device):
-            raise TooLarge(found)
+            raise DoesNotFit(found)
 
-    bare, advisor = _without_static_kwargs(svi), advisor_of(svi, call)
-    is_dense = bool(_dense_parts(svi.guide))
-    require_room(check, advisor, device, (svi.guide, svi.loss, init_params), always=is_dense)
+    sizer.require_room(check, is_dense=bool(_dense_parts(svi.guide)))
 
 
 def advisor_of(svi: SVI, call: Arguments) -> Advisor:
@@ -122,55 +148,39 @@ def _particles(svi: SVI) -> int:
     return int(getattr(svi.loss, "num_particles", 1)) if is_mapped else 1
 
 
-def _without_static_kwargs(svi: SVI) -> SVI:
-    """A twin for an advisor's call."""
-    twin = copy.copy(svi)
-    twin.static_kwargs = {}
-    return twin
+def _sizer(svi: SVI, init_params: PyTree, call: Arguments, device: Device | None) -> Sizer:
+    return Sizer(advisor_of(svi, call), device, guide=svi.guide, uses=(svi.loss, init_params))
 
 
-def _start(
-    svi: SVI,
-    init_params: PyTree,
-    run: DryRun,
-    call: Arguments,
-    device: Device | None,
-    is_exact: bool,
-) -> _DryInit:
-    with GuidesLeftAsFound():
-        key = jax.random.key(0)
-        state = SVI.init(copy.copy(svi), key, *call.args, init_params=init_params, **call.kwargs)
-        state_bytes = tree_bytes(state)
-        del state
-        kept = run.alive_bytes
-    peak = run.peak_bytes(free_bytes(device or run.device), is_exact)
-    return _DryInit(peak, kept, run.largest, state_bytes)
+def _start(init: _Init, sizer: Sizer, is_exact: bool) -> _Start:
+    def first(call: Arguments) -> tuple[SVIState, int, int]:
+        _, pending = init.on_twin(call)
+        return pending.make(), made_bytes(kept_tracers(init.svi.guide)), tree_bytes(pending.shapes)
+
+    (_, kept, state), memory, device = sizer.trace(first)
+    peak = memory.peak_bytes(free_bytes(device), is_exact)
+    return _Start(device, peak, kept, memory.largest, state)
 
 
-def _require_room_for(start: _DryInit, advisor: Advisor, device: Device | None) -> None:
-    if start.peak_bytes > free_bytes(device):
+def _require_room_for(start: _Start, advisor: Advisor) -> None:
+    if start.peak_bytes > free_bytes(start.device):
         remedy = advisor.of_start(start.largest, start.state_bytes)
-        raise TooLarge.needing(start.peak_bytes, device, remedy)
+        raise DoesNotFit.needing(start.peak_bytes, start.device, remedy)
 
 
-def _first_state(twin: SVI, call: Arguments) -> Any:
-    with ranks.holding_factors(None):
-        return SVI.init(twin, jax.random.key(0), *call.args, **call.kwargs)
-
-
-def _of_dense_guide(svi: SVI, call: Arguments, device: Device | None) -> Forecast | None:
+def _of_dense_guide(init: _Init, sizer: Sizer) -> Forecast | None:
     """The forecast for a dense guide that is too large to trace, and `None` for any other."""
 
-    def mean_of(part: AutoMultivariateNormal) -> Any:
-        twin = copy.copy(svi)
-        twin.guide = AutoDiagonalNormal(part.model)
-        with GuidesLeftAsFound():
-            state = jax.eval_shape(lambda: _first_state(twin, call).optim_state)
-        return jax.eval_shape(svi.optim.get_params, state)["auto_loc"]
+    def mean_of(part: AutoMultivariateNormal, call: Arguments) -> Shape:
+        diagonal = copy.copy(init.svi)
+        diagonal.guide = AutoDiagonalNormal(part.model)
+        loc = _Init(diagonal, init.rng_key).on_twin(call)[1].params["auto_loc"]
+        return jax.ShapeDtypeStruct(loc.shape, loc.dtype)
 
-    for part in _dense_parts(svi.guide):
-        if (loc := mean_of(part)).size > _MOST_DENSE_LATENTS:
-            return _dense_estimate(svi, part.prefix, loc, device)
+    for part in _dense_parts(init.svi.guide):
+        loc, _, device = sizer.trace(functools.partial(mean_of, part))
+        if loc.size > _MOST_DENSE_LATENTS:
+            return _dense_estimate(init.svi, part.prefix, loc, device)
     return None
 
 
@@ -179,34 +189,21 @@ def _dense_parts(guide: Model) -> list[AutoMultivariateNormal]:
     return [part for part in parts if isinstance(part, AutoMultivariateNormal)]
 
 
-def _of_step(svi: SVI, call: Arguments, device: Device | None, start: _DryInit) -> Forecast:
-    args, kwargs = call
-
-    def update(state: SVIState, _: None) -> tuple[SVIState, jax.Array]:
-        # `init` readies the guide and `constrain_fn` inside this trace, and is then pruned away.
-        with GuidesLeftAsFound():
-            _first_state(twin := copy.copy(svi), call)
-            return SVI.update(twin, state, *args, **kwargs)
-
-    def params_of(state: SVIState) -> PyTree:
-        return svi.optim.get_params(state.optim_state)
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", LowMemWarning)  # the default rank is in the table
-        with GuidesLeftAsFound():
-            shapes = jax.eval_shape(lambda: _first_state(copy.copy(svi), call))
-        params = jax.eval_shape(params_of, shapes)
-        loop = Loop(
-            update=update,
-            params_of=params_of,
-            first=PendingState(params, None, shapes, lambda: None),
-            rules=Rules(),
-            factor_shape=factor_shape(svi.guide, params),
-            device=device,
-            watch=Stopwatch(),
-            cache=ProgramCache(),
-            advisor=advisor_of(svi, call),
-        )
+def _of_step(init: _Init, call: Arguments, start: _Start) -> Forecast:
+    with options(check_memory=False):
+        svi, first = init.on_twin(call)
+    params, shapes = jax.eval_shape(lambda: first.params), first.shapes
+    loop = Loop(
+        update=svi._update(call, stable=False, forward=False),
+        params_of=lambda state: svi.optim.get_params(state.optim_state),
+        first=first,
+        rules=Rules(),
+        factor_shape=factor_shape(svi.guide, params),
+        device=start.device,
+        watch=Stopwatch(),
+        cache=ProgramCache(),
+        advisor=advisor_of(svi, call),
+    )
     temporary, device = temporary_bytes(loop.compile()), loop.device
     copied, compiling = made_bytes(loop.step_traced.constants), compile_bytes(loop.size)
 

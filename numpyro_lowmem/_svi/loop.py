@@ -13,13 +13,14 @@ from jax.stages import Compiled
 from numpyro.infer.svi import SVIState
 
 from .._job.advice import Advisor
-from .._job.rehearsal import compiling_step
+from .._job.sizing import compiling_step
 from .._runtime.budget import release_freed_memory
 from .._runtime.devices import device_of, move_to, placed_as
-from .._runtime.forecast import temporary_bytes, tree_bytes
+from .._runtime.forecast import DoesNotFit, temporary_bytes, tree_bytes
 from .._runtime.hardware import is_accelerator
-from .._runtime.memory import available_memory, require_memory
+from .._runtime.memory import available_memory, checks_memory
 from .._runtime.pacing import Pace
+from .._runtime.sizes import MiB
 from .._runtime.timing import Stopwatch
 from .._runtime.types import Device, PyTree, Shape
 from .._tracing.census import Census
@@ -187,13 +188,30 @@ class Loop:
         self.watch.end_setup(())
         with self.watch.measuring("compiling"):
             self._compiled = self.compile()
-        if not is_accelerator(self.device):  # an accelerator raises for itself
-            unmade = 0 if self._carry is not None else self._unmade_bytes
-            needed = unmade + temporary_bytes(self._compiled) + self.step_traced.host_bytes
-            require_memory(needed, "A step of this fit", self.remedy(needed, available_memory()))
+        self._require_room(temporary_bytes(self._compiled))
         self.watch.end_setup(jax.block_until_ready(self.carry))
         with self.watch.measuring("compiling"):
             self.pace.measure_overhead(lambda: self._call(0, stack, 0, False))
+
+    def refuse_if_hopeless(self) -> None:
+        """Raise if a step cannot fit. It compiles early only where a rough bound leaves a doubt."""
+        if self._needed_bytes(Census(self.step_traced.jaxpr).intermediate_bytes):
+            with self.watch.measuring("compiling"):
+                compiled = self.compile()
+            self._require_room(temporary_bytes(compiled))
+
+    def _require_room(self, temporary: int) -> None:
+        if needed := self._needed_bytes(temporary):
+            remedy = self.remedy(needed, available_memory())
+            raise DoesNotFit.needing(needed, self.device, remedy)
+
+    def _needed_bytes(self, temporary: int) -> int:
+        """Return what the first step adds if the host lacks that much, and else 0."""
+        if is_accelerator(self.device) or not checks_memory():  # an accelerator raises for itself
+            return 0
+        unmade = 0 if self._carry is not None else self._unmade_bytes
+        needed = unmade + temporary + self.step_traced.host_bytes
+        return needed if needed > max(available_memory(), MiB) else 0
 
     def remedy(self, needed: int, room: int) -> str:
         """What would shrink a step that has `needed` bytes in `room`."""

@@ -26,7 +26,6 @@ from .._runtime.types import Arguments, Model, ModelTrace, PyTree
 from .._tracing.identity import program_key
 from .._tracing.models import at_fixed_point
 from .._tracing.traced import Traced
-from .._tracing.undoing import left_as_found
 from .replay import Site, Values, is_latent, trace_until
 
 Bounds = dict[str, list[ArrayLike]]
@@ -61,8 +60,7 @@ class Supports:
         trace, call = guide.prototype_trace, first_call(guide)
         point, parents = _inputs(trace), _parents(guide.model, call, bounds)
         if parents:  # as they will be computed again: a reversed `scan` reads `point` backwards
-            with left_as_found(guide.model):
-                bounds |= _bounds_function(guide.model, call, parents)(point)
+            bounds |= _bounds_function(guide.model, call, parents)(point)
         return cls(guide.model, tuple(call), point, bounds, parents)
 
     @property
@@ -173,18 +171,15 @@ def _parents(model: Model, call: Arguments, bounds: Bounds) -> Parents:
 
     if not bounds:
         return {}
-    with left_as_found(model):
-        try:
-            point = jax.eval_shape(first)
-        except TypeError:  # it branches on a latent. Following a fixed support does no harm.
-            trace = trace_until(at_fixed_point(model), call, bounds)
-            free = (n for n, site in trace.items() if is_latent(site) or site["type"] == "param")
-            names = list(free)
-            computed = [
-                n for n in names if any(isinstance(x, jax.Array) for x in bounds.get(n, ()))
-            ]
-            return {n: frozenset(names[: names.index(n)]) for n in computed if n != names[0]}
-        traced = Traced.of(_bounds_function(model, call, bounds), point)
+    try:
+        point = jax.eval_shape(first)
+    except TypeError:  # it branches on a latent. Following a fixed support does no harm.
+        trace = trace_until(at_fixed_point(model), call, bounds)
+        free = (n for n, site in trace.items() if is_latent(site) or site["type"] == "param")
+        names = list(free)
+        computed = [n for n in names if any(isinstance(x, jax.Array) for x in bounds.get(n, ()))]
+        return {n: frozenset(names[: names.index(n)]) for n in computed if n != names[0]}
+    traced = Traced.of(_bounds_function(model, call, bounds), point)
     owners = [path[0].key for path, _ in jax.tree.leaves_with_path(point)]
     used = {name: zip(owners, _only(traced, name).used, strict=True) for name in traced.shapes}
     parents = {name: frozenset(n for n, is_used in x if is_used) for name, x in used.items()}
@@ -205,11 +200,10 @@ def _traced_bounds(
     model: Model, call: Arguments, point: Values, names: Collection[str]
 ) -> Traced | None:
     """`None` for a model that cannot be traced."""
-    with left_as_found(model):
-        try:
-            return Traced.of(_bounds_function(model, call, names), point)
-        except TypeError:
-            return None
+    try:
+        return Traced.of(_bounds_function(model, call, names), point)
+    except TypeError:
+        return None
 
 
 def _only(traced: Traced, name: str) -> Traced:

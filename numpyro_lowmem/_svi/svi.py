@@ -103,7 +103,7 @@ class LowMemSVI(SVI):
         if _upstream.is_tracing():
             return stock_init(self, rng_key, init_params, call)
         with in_force(self._options, data=(call, self.static_kwargs)) as device:
-            refuse_before_init(self, init_params, call, device, takes_steps=False)
+            refuse_before_init(self, rng_key, init_params, call, device, takes_steps=False)
             return move_to(self._first(rng_key, init_params, call, device).make(), device)
 
     def update(
@@ -482,7 +482,7 @@ class LowMemSVI(SVI):
     ) -> PendingState:
         """The state that was given, or else that of our `init` or of a subclass's."""
         if init_state is None and type(self).init is LowMemSVI.init:
-            refuse_before_init(self, init_params, call, device, takes_steps=True)
+            refuse_before_init(self, rng_key, init_params, call, device, takes_steps=True)
             return self._first(rng_key, init_params, call, device)
         if init_state is None:
             init_state = self.init(rng_key, *call.args, init_params=init_params, **call.kwargs)
@@ -498,7 +498,7 @@ class LowMemSVI(SVI):
         call: Arguments,
     ) -> Loop:
         """`call` names the data, should the step be too large."""
-        return Loop(
+        loop = Loop(
             update=update,
             params_of=lambda state: self.optim.get_params(state.optim_state),
             first=first,
@@ -510,6 +510,9 @@ class LowMemSVI(SVI):
             cache=self._loops,
             advisor=advisor_of(self, call),
         )
+        if job.stored is None:
+            loop.refuse_if_hopeless()
+        return loop
 
     def _scaled(
         self, call: Arguments, feed: Feed, first: PendingState, rescale: bool

@@ -79,7 +79,8 @@ def zeros_for(compiled: Compiled, position: int, shapes: list[Shape]) -> Callabl
 
 def shapes_on(device: Device | None, tree: PyTree) -> PyTree:
     """The shapes of a pytree's arrays, for compiling a function that runs on `device`."""
-    sharding = device and jax.device_put(0, device).sharding
+    with jax.ensure_compile_time_eval():  # a forecast compiles inside a trace
+        sharding = device and jax.device_put(0, device).sharding
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
 

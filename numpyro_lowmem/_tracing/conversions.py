@@ -8,7 +8,7 @@ the dtype of the other setting, in our calls and in the user's later ones.
 import contextlib
 import contextvars
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -22,18 +22,25 @@ _Conversions = dict[tuple[int, bool], tuple[weakref.ref[np.ndarray], weakref.ref
 _WIDE = frozenset(map(np.dtype, ("float64", "int64", "uint64", "complex128")))
 
 _made: contextvars.ContextVar[_Conversions | None] = contextvars.ContextVar("made", default=None)
+_stand_ins: contextvars.ContextVar[Mapping[int, object] | None] = contextvars.ContextVar(
+    "stand_ins", default=None
+)
 _patch = ScopedPatch(lambda: _upstream.wrapping_conversion(_afresh))
 
 
 @contextlib.contextmanager
-def converting_afresh() -> Iterator[None]:
-    """In this thread, neither use JAX's memory of conversions nor add to it."""
-    token = _made.set({})
+def converting_afresh(stand_ins: Mapping[int, object] | None = None) -> Iterator[None]:
+    """In this thread, neither use JAX's memory of conversions nor add to it.
+
+    :param stand_ins: tracers to take the place of some arrays, by the `id` of each array.
+    """
+    token, given = _made.set({}), _stand_ins.set(stand_ins)
     try:
         with _patch.applied():
             yield
     finally:
         _made.reset(token)
+        _stand_ins.reset(given)
 
 
 def _afresh(usual: Convert) -> Convert:
@@ -43,6 +50,8 @@ def _afresh(usual: Convert) -> Convert:
         if not is_wide or hasattr(value, "aval") or (made := _made.get()) is None:
             return usual(value)
         assert isinstance(value, np.ndarray)
+        if id(value) in (stand_ins := _stand_ins.get() or {}):
+            return stand_ins[id(value)]
         key = id(value), uses_x64()
         if key in made and made[key][0]() is value and (known := made[key][1]()) is not None:
             return known  # or each use of an array would be a copy of it

@@ -12,7 +12,7 @@ import logging
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -24,13 +24,14 @@ from .._runtime.types import PyTree
 from .reach import is_users_module, names_used_by
 from .traced import Traced
 
+Kind = TypeVar("Kind")
 Setter = Callable[[Any], object]
 Reference = tuple[object, Setter | None]
 """An object that another holds, and the function that replaces it there, if it can be replaced."""
 
 _Cached: type = type(functools.cache(len))
-_PLAIN = (type(None), int, float, complex, str, bytes, np.generic, np.ndarray, np.dtype)
-_OPAQUE = (*_PLAIN, Tracer, types.ModuleType, logging.Logger)
+_PLAIN = (type(None), int, float, complex, str, bytes, np.generic, np.dtype)
+_OPAQUE = (*_PLAIN, np.ndarray, Tracer, types.ModuleType, logging.Logger)
 
 
 def call_compiled(function: Callable[[], PyTree], *roots: object) -> PyTree:
@@ -62,15 +63,22 @@ def kept_tracers(*roots: object) -> list[Tracer]:
 
     Call it at the end of a function that is being traced, and return them from that function.
     """
-    found = {
-        id(part): part
-        for part in _held(roots)
-        if issubclass(type(part), Tracer) and _upstream.is_of_current_trace(part)
-    }
-    return list(found.values())
+    return list(filter(_upstream.is_of_current_trace, held(Tracer, *roots)))
 
 
-def fill_in(roots: Iterable[object], tracers: Sequence[Tracer], values: Sequence[object]) -> None:
+def held(kind: type[Kind], *roots: object) -> list[Kind]:
+    """Return the objects of a class that the roots lead to, each once."""
+    return [part for part in _held(roots) if issubclass(type(part), kind)]
+
+
+def keys_held(*roots: object) -> set[int]:
+    """Return the whole numbers that are keys in the roots' dicts and sets, or parts of keys."""
+    tables: list[Iterable[object]] = [*map(dict.keys, held(dict, *roots)), *held(set, *roots)]
+    parts = (x for table in tables for key in table for x in (key if type(key) is tuple else [key]))
+    return {part for part in parts if type(part) is int}
+
+
+def fill_in(roots: Iterable[object], tracers: Sequence[object], values: Sequence[object]) -> None:
     """Put each value wherever the roots hold its tracer. A tuple that holds one is rebuilt."""
     if not tracers:
         return

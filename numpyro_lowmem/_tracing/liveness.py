@@ -1,8 +1,10 @@
 """What a traced function holds at once, read from the lifetimes of its values."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
+
+from jax.extend.core import JaxprEqn
 
 from .jaxprs import AnyJaxpr, inner_jaxprs, is_literal, variables
 
@@ -27,8 +29,6 @@ class Footprint(NamedTuple):
     nbytes: int = 0
     """The most that is alive at once beside the inputs, if XLA fused nothing."""
     largest: Value = Value()
-    is_simple: bool = True
-    """Whether it has no loop and no callback, so that running it is quick and harmless."""
 
 
 def footprint(jaxprs: Iterable[AnyJaxpr], known: dict[int, Footprint] | None = None) -> Footprint:
@@ -39,43 +39,44 @@ def footprint(jaxprs: Iterable[AnyJaxpr], known: dict[int, Footprint] | None = N
         if id(jaxpr) not in known:
             known[id(jaxpr)] = _footprint(jaxpr, known)
         own = known[id(jaxpr)]
-        found = Footprint(
-            max(found.nbytes, own.nbytes),
-            max(found.largest, own.largest),
-            found.is_simple and own.is_simple,
-        )
+        found = Footprint(max(found.nbytes, own.nbytes), max(found.largest, own.largest))
     return found
 
 
-def is_simple(primitive: Any) -> bool:
-    """Whether a primitive is neither a loop nor a call back into Python."""
-    return primitive.name not in ("scan", "while") and "callback" not in primitive.name
-
-
-def _footprint(jaxpr: AnyJaxpr, known: dict[int, Footprint]) -> Footprint:
-    _, inputs, outputs = variables(jaxpr)
+def alive_at(jaxpr: AnyJaxpr) -> Iterator[tuple[JaxprEqn, int, int]]:
+    """Yield each equation, the bytes of the earlier results that are alive, and its own."""
     last_use = {
         var: number
         for number, equation in enumerate(jaxpr.eqns)
         for var in (*equation.outvars, *equation.invars)
         if not is_literal(var)
     }
-    last_use |= {var: len(jaxpr.eqns) for var in outputs if not is_literal(var)}
-    largest = max((Value.of(var.aval) for var in inputs), default=Value())
-    freed = [0] * (len(jaxpr.eqns) + 1)
-    alive, peak, simple = 0, 0, True
+    last_use |= {var: len(jaxpr.eqns) for var in variables(jaxpr)[2] if not is_literal(var)}
+    alive, freed = 0, [0] * (len(jaxpr.eqns) + 1)
     for number, equation in enumerate(jaxpr.eqns):
+        made = [Value.of(var.aval).nbytes for var in equation.outvars]
+        for var, nbytes in zip(equation.outvars, made, strict=True):
+            freed[last_use[var]] += nbytes
+        yield equation, alive, sum(made)
+        alive += sum(made) - freed[number]
+
+
+def is_call(equation: JaxprEqn) -> bool:
+    """Whether its results are values of its body. A loop holds them beside those of a turn."""
+    return equation.primitive.name not in ("scan", "while")
+
+
+def copies_of_body(equation: JaxprEqn) -> int:
+    """Return how many run at once: for a `shard_map`, one for each device."""
+    return getattr(equation.params.get("mesh"), "size", 1)
+
+
+def _footprint(jaxpr: AnyJaxpr, known: dict[int, Footprint]) -> Footprint:
+    peak, largest = 0, max((Value.of(var.aval) for var in variables(jaxpr)[1]), default=Value())
+    for equation, alive, results in alive_at(jaxpr):
         inner = footprint(inner_jaxprs(equation), known)
-        # The body of a `shard_map` runs once for each device.
-        scratch = inner.nbytes * getattr(equation.params.get("mesh"), "size", 1)
-        made = [Value.of(var.aval) for var in equation.outvars]
-        for var, value in zip(equation.outvars, made, strict=True):
-            freed[last_use[var]] += value.nbytes
-        results = sum(value.nbytes for value in made)
-        # A call's results are values of its body. A loop holds them beside those of a turn.
-        is_call = is_simple(equation.primitive)
-        peak = max(peak, alive + (max(results, scratch) if is_call else results + scratch))
-        alive += results - freed[number]
-        largest = max(largest, inner.largest, *made)
-        simple = simple and is_call and inner.is_simple
-    return Footprint(peak, largest, simple)
+        scratch = inner.nbytes * copies_of_body(equation)
+        own = max(results, scratch) if is_call(equation) else results + scratch
+        peak = max(peak, alive + own)
+        largest = max(largest, inner.largest, *(Value.of(var.aval) for var in equation.outvars))
+    return Footprint(peak, largest)

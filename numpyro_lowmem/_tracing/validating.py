@@ -1,4 +1,4 @@
-"""Checking a large constant matrix once in a call, and not in each trace of the model."""
+"""Sparing NumPyro's checks of large arguments, which it makes eagerly even inside a trace."""
 
 import contextlib
 import copy
@@ -11,7 +11,9 @@ import jax
 import numpy as np
 from numpyro.distributions import Distribution, constraints
 
+from .._runtime.sizes import MiB
 from .digests import array_digest
+from .liveness import Value
 
 # Each of these takes an eigendecomposition, which for a smaller matrix is quicker than tracing.
 _COSTLY = tuple(
@@ -25,6 +27,7 @@ _COSTLY = tuple(
 _LEAST_VALUES = 256**2
 
 _passed: ContextVar[set[Hashable] | None] = ContextVar("numpyro_lowmem_passed", default=None)
+_skips_large: ContextVar[bool] = ContextVar("numpyro_lowmem_skips_large", default=False)
 
 
 @contextlib.contextmanager
@@ -42,13 +45,29 @@ def validating_matrices_once() -> Iterator[None]:
         _passed.reset(token)
 
 
+@contextlib.contextmanager
+def skipping_large_arguments() -> Iterator[None]:
+    """Inside the block, a distribution with a large argument is not validated.
+
+    A check computes its constants for real: for a Cholesky factor, several of the factor's size.
+    """
+    _take_over_validation()
+    token = _skips_large.set(True)
+    try:
+        yield
+    finally:
+        _skips_large.reset(token)
+
+
 @functools.cache
 def _take_over_validation() -> None:
-    """Outside `validating_matrices_once`, this changes nothing."""
+    """Outside the two blocks above, this changes nothing."""
     usual: Callable[..., None] = Distribution.validate_args
 
     @functools.wraps(usual)
     def validate_args(self: Distribution, strict: bool = True) -> None:
+        if _skips_large.get() and any(Value.of(x).nbytes >= MiB for x in self.get_args().values()):
+            return
         passed = _passed.get()
         usual(self if passed is None else _without_valid_matrices(self, passed), strict)
 

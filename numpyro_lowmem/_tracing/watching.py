@@ -1,96 +1,183 @@
-"""Keeping NumPy's arithmetic on a model's data from making large arrays in a dry run."""
+"""Keeping NumPy's work on a model's arguments from exhausting the memory while a call is sized.
+
+A trace makes no JAX array, but NumPy computes for real, and the system may end a process sooner
+than refuse it memory. Values are never faked, since the model may keep them.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import operator
+import types
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from .._runtime.memory import available_memory
+from .._runtime.sizes import MiB
 from .._runtime.types import Arguments
-from .dry_run import DryRun, ufunc_result
+from .leaks import fill_in, held, keys_held
 from .liveness import Value
 
 # Smaller arrays make nothing large of themselves, and longer lists hold numbers and not arrays.
 _LEAST_ELEMENTS = 1000
+# JAX narrows a copy of 64-bit data as it traces. From this size on, it is given a tracer instead.
+_WIDE_BYTES = 32 * MiB
+_SMALL_BYTES = 16 * MiB
 # NumPy's functions, other than ufuncs, whose result can be far larger than their operands.
 _GROWING = (np.outer, np.dot, np.einsum, np.where, np.kron)
 
-_watch: ContextVar[tuple[DryRun, int] | None] = ContextVar("watched_by", default=None)
-"""The dry run, and the bytes of the largest result that NumPy may compute in it."""
+_is_guarding: ContextVar[bool] = ContextVar("numpyro_lowmem_guarding", default=False)
+_known_by_id: list["Watched"] = []
+"""Views under whose `id` a model has memoised something. No other array may get that `id`."""
+
+
+class ArrayTooLarge(MemoryError):
+    """Like NumPy's own `MemoryError`, it has the shape and the dtype that were asked for."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
+        super().__init__(shape, dtype)
+        self.shape, self.dtype = shape, dtype
 
 
 class Watched(np.ndarray):
-    """A view of data. During a dry run, a result that is too large is a placeholder."""
+    """A view of data, on which an operation raises if its result cannot fit."""
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if any(isinstance(x, jax.core.Tracer) for x in inputs):
-            return NotImplemented
         inputs, kwargs = _plain((inputs, kwargs))
-        result = None if kwargs else ufunc_result(ufunc, method, inputs)
-        return _unless_large(result, lambda: getattr(ufunc, method)(*inputs, **kwargs))
+        if not kwargs and not any(isinstance(x, jax.Array) for x in inputs):
+            _require_room(_ufunc_result(ufunc, method, inputs))
+        return _watched(getattr(ufunc, method)(*inputs, **kwargs))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function not in _GROWING or kwargs or len(args) == 1:
             return super().__array_function__(function, types, args, kwargs)
         args = _plain(args)
-        result = jax.eval_shape(lambda: getattr(jax.numpy, function.__name__)(*args))
-        return _unless_large(result, lambda: function(*args))
+        _require_room(_function_result(function, args))
+        return _watched(function(*args))
 
 
-@contextlib.contextmanager
-def watching(run: DryRun, most_bytes: int) -> Iterator[None]:
-    """Have a result of NumPy's that is larger than `most_bytes` be a placeholder of `run`."""
-    token = _watch.set((run, most_bytes))
-    try:
-        yield
-    finally:
-        _watch.reset(token)
+class WatchedCall:
+    """A model's arguments, with a `Watched` view of each NumPy array. None is read or copied."""
 
+    def __init__(self, call: Arguments) -> None:
+        self._views: dict[int, Watched] = {}
+        self._originals: dict[int, np.ndarray] = {}
+        self._copies: list[tuple[Any, Any, list[object]]] = []
+        self.call = Arguments(*_map_arrays(self._view, tuple(call), self._note_copy))
+        self.wide = [view for view in self._views.values() if _is_large_and_wide(view)]
+        """The views of which JAX would make a large copy."""
 
-def watched(call: Arguments) -> Arguments:
-    """The call, with a `Watched` view of each of its NumPy arrays. None is read or copied."""
-    if (watch := _watch.get()) is None:
-        return call
-    run, most_bytes = watch
+    def originals(self, views: Sequence[Watched]) -> list[np.ndarray]:
+        return [self._originals.get(id(view), np.asarray(view)) for view in views]
 
-    def view(array: np.ndarray) -> Any:
+    def write_back(self) -> None:
+        """Pass on what the model wrote into a dict or a list, which was copied to hold views."""
+        for original, copied, before in self._copies:
+            if not _are_same(_parts(copied), before):
+                original.clear()
+                (original.update if type(original) is dict else original.extend)(copied)
+
+    @contextlib.contextmanager
+    def guarding(self, roots: Sequence[object]) -> Iterator[None]:
+        """Check results in the block. Afterwards, views that the roots keep become plain arrays."""
+        token = _is_guarding.set(True)
+        try:
+            yield
+        finally:
+            _is_guarding.reset(token)
+            if self._views:
+                kept, keys = held(Watched, *roots), keys_held(*roots)
+                fill_in(roots, kept, self.originals(kept))
+                _known_by_id.extend(view for view in self._views.values() if id(view) in keys)
+
+    def _note_copy(self, original: Any, copied: Any) -> None:
+        self._copies.append((original, copied, _parts(copied)))
+
+    def _view(self, array: np.ndarray) -> np.ndarray:
         is_data = type(array) in (np.ndarray, np.memmap) and array.dtype.kind in "biufc"
         if not is_data or array.size < _LEAST_ELEMENTS:
             return array
-        # JAX would narrow a copy of it before the dry run could step in.
-        is_narrowed = jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
-        if is_narrowed and array.nbytes > most_bytes:
-            return run.on_host(array, is_new=False)
-        return array.view(Watched)
-
-    return Arguments(*_map_arrays(view, tuple(call)))
+        view = self._views.setdefault(id(array), array.view(Watched))
+        self._originals[id(view)] = array
+        return view
 
 
-def _unless_large(result: Any, compute: Callable[[], Any]) -> Any:
-    watch = _watch.get()
-    if watch is None:  # the model has kept this view for later
-        return compute()
-    run, most_bytes = watch
-    if Value.of(result).nbytes > most_bytes and result.dtype.kind in "biufc":
-        return run.on_host(result)
-    value = compute()
-    return value.view(Watched) if type(value) is np.ndarray else value
+def _is_large_and_wide(array: np.ndarray) -> bool:
+    return array.nbytes >= _WIDE_BYTES and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
+
+
+def _require_room(result: Any) -> None:
+    nbytes = Value.of(result).nbytes
+    # It must leave room for JAX's copy of it.
+    if _is_guarding.get() and nbytes > _SMALL_BYTES and 2 * nbytes > available_memory():
+        raise ArrayTooLarge(result.shape, result.dtype)
+
+
+def _ufunc_result(ufunc: np.ufunc, method: str, inputs: Sequence[Any]) -> Any:
+    """Return the shape and the dtype of a result that can be larger than the operands."""
+    if ufunc is np.matmul and method == "__call__":
+        return _function_result(ufunc, inputs)
+    if ufunc.signature is not None or ufunc.nout != 1 or method not in ("__call__", "outer"):
+        return None
+    shapes = list(map(np.shape, inputs))
+    shape = sum(shapes, ()) if method == "outer" else np.broadcast_shapes(*shapes)
+    empty = (np.empty(0, np.asarray(x).dtype) if np.ndim(x) else x for x in inputs)
+    return types.SimpleNamespace(shape=shape, dtype=np.asarray(ufunc(*empty)).dtype)
+
+
+def _function_result(function: Any, args: Sequence[Any]) -> Any:
+    """Return the same by JAX's function of that name, or `None` if it takes other arguments."""
+    arrays = {n: x for n, x in enumerate(args) if isinstance(x, np.ndarray)}
+
+    def in_jax(given: dict[int, jax.Array]) -> jax.Array:
+        return getattr(jnp, function.__name__)(*(given.get(n, x) for n, x in enumerate(args)))
+
+    shapes = {n: jax.ShapeDtypeStruct(x.shape, "float32") for n, x in arrays.items()}
+    try:
+        shape = jax.eval_shape(in_jax, shapes).shape
+        return types.SimpleNamespace(shape=shape, dtype=np.result_type(*arrays.values()))
+    except (TypeError, ValueError):
+        return None
+
+
+def _watched(value: Any) -> Any:
+    return value.view(Watched) if type(value) is np.ndarray and _is_guarding.get() else value
 
 
 def _plain(tree: Any) -> Any:
     return _map_arrays(lambda x: x.view(np.ndarray) if isinstance(x, Watched) else x, tree)
 
 
-def _map_arrays(function: Callable[[np.ndarray], Any], value: Any) -> Any:
-    """JAX's own map would sort the keys of a dict, whose order a model may follow."""
+def _map_arrays(
+    function: Callable[[np.ndarray], Any],
+    value: Any,
+    on_copy: Callable[[Any, Any], None] = lambda original, copied: None,
+) -> Any:
+    """Map the arrays in plain containers. One in which nothing changes stays the same object.
+
+    JAX's own map would sort the keys of a dict, whose order a model may follow.
+    """
     if isinstance(value, np.ndarray):
         return function(value)
-    if type(value) is dict:
-        return {key: _map_arrays(function, part) for key, part in value.items()}
-    if type(value) in (list, tuple) and len(value) < _LEAST_ELEMENTS:
-        return type(value)(_map_arrays(function, part) for part in value)
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(_map_arrays(function, part) for part in value)
-    return value
+    is_named = isinstance(value, tuple) and hasattr(value, "_make")
+    if not (type(value) in (dict, list, tuple) or is_named) or len(value) >= _LEAST_ELEMENTS:
+        return value
+    parts = [_map_arrays(function, part, on_copy) for part in _parts(value)]
+    if _are_same(parts, _parts(value)):
+        return value
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), parts)
+    copied = dict(zip(value, parts, strict=True)) if type(value) is dict else parts
+    on_copy(value, copied)
+    return copied
+
+
+def _parts(container: Any) -> list[object]:
+    return list(container.values() if type(container) is dict else container)
+
+
+def _are_same(one: list[object], other: list[object]) -> bool:
+    return len(one) == len(other) and all(map(operator.is_, one, other))

@@ -1,8 +1,5 @@
 """A step is sized before anything of it is allocated. What is too large here takes terabytes."""
 
-import contextlib
-import functools
-import types
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +7,15 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from numpyro.infer import HMC, MCMC, NUTS, SVI, DiscreteHMCGibbs, Trace_ELBO
+from numpyro.infer import NUTS, DiscreteHMCGibbs, Trace_ELBO
 from numpyro.infer.autoguide import AutoDelta, AutoGuideList, AutoMultivariateNormal
 
 from numpyro_lowmem import BatchedPredictive, LowMemMCMC, LowMemSVI, chunked, log_likelihood
-from numpyro_lowmem._job import rehearsal
 from numpyro_lowmem._runtime import forecast, hardware
+from numpyro_lowmem._runtime.forecast import DoesNotFit
 from numpyro_lowmem._runtime.sizes import GiB, MiB
-from numpyro_lowmem._tracing.dry_run import DryRun
-from tests.support import KEY, assert_identical, assert_same_run
+from numpyro_lowmem._tracing.peaks import EagerMemory
+from tests.support import KEY
 
 ROWS, CLASSES = 500_000, 1_000_000
 X, Y = np.ones(ROWS, np.float32), np.zeros(ROWS, np.float32)
@@ -51,9 +48,9 @@ def advice(subject, *data):
     (problem,) = subject.forecast(*data).problems
     remedy = problem.partition("is free. ")[2]
     steps = [1] if isinstance(subject, LowMemSVI) else []
-    with pytest.raises(MemoryError, match="not started") as refusal:
+    with pytest.raises(DoesNotFit, match="not started") as refusal:
         getattr(subject, "run", subject)(KEY, *steps, *data)
-    assert remedy in str(refusal.value)
+    assert remedy in str(refusal.value) and remedy in refusal.value.forecast.problems[0]
     return remedy
 
 
@@ -76,15 +73,15 @@ def test_too_many_rows_are_refused_with_the_arguments_to_chunk(subject):
 def test_so_are_a_prediction_and_a_log_likelihood(draws):
     samples = {"w": np.ones(draws, np.float32)}
     assert 'rows=("x",)' in advice(BatchedPredictive(crowded, samples), X)
-    with pytest.raises(MemoryError, match=r'rows=\("x", "y"\)'):
+    with pytest.raises(DoesNotFit, match=r'rows=\("x", "y"\)'):
         log_likelihood(crowded, samples, X, y=Y)
 
 
 @pytest.mark.full
 def test_so_are_init_and_a_fit_on_batches():
-    with pytest.raises(MemoryError, match="all 500,000 rows"):
+    with pytest.raises(DoesNotFit, match="all 500,000 rows"):
         fitter(crowded).init(KEY, X, Y)
-    with pytest.raises(MemoryError, match="all 250,000 rows.*batch_size"):
+    with pytest.raises(DoesNotFit, match="all 250,000 rows.*batch_size"):
         fitter(crowded).fit(KEY, 1, batches={"x": X, "y": Y}, batch_size=ROWS // 2)
 
 
@@ -96,14 +93,13 @@ def test_a_broadcast_is_named_though_numpy_would_compute_it():
     assert "rows x rows. A column in column" in remedy and "a flat array in flat" in remedy
 
 
-def test_a_covariance_of_the_rows_is_never_made(monkeypatch):
+def test_a_covariance_of_the_rows_is_never_made():
     def model(x):
         factor = numpyro.param("scale", 1.0) * jnp.eye(len(x))
         numpyro.sample("y", dist.MultivariateNormal(scale_tril=factor), obs=x)
         reached.append(True)
 
     reached = []
-    monkeypatch.setattr(rehearsal, "left_as_found", lambda *_: contextlib.nullcontext())
     assert "rows x rows" in advice(fitter(model, lambda x: None), X)
     assert reached  # NumPyro's check of the factor did not run out of memory
 
@@ -145,63 +141,23 @@ def test_rows_that_are_streamed_are_not_counted(tmp_path, monkeypatch):
     assert found.fits and found.step_bytes < 100 * MiB
 
 
-def test_a_dry_run_counts_what_is_alive_at_once_and_computes_only_what_is_small():
+def test_an_eager_peak_is_what_is_alive_at_once():
     @jax.custom_jvp
     def double(x):
         return x + x
 
-    double.defjvps(lambda tangent, *_: 2 * tangent)
-    run, terabyte = DryRun(allowance=MiB), 4 * 500_000**2
-    with run.running():
-        assert float(jnp.ones(3).sum()) == 3
+    def doubled():
         large = jnp.ones((500_000, 500_000))
         for _ in range(20):
             large = double(large)
-    assert run.largest.shape == (500_000, 500_000)
-    assert run.least_bytes == pytest.approx(2 * terabyte, rel=1e-6)
+
+    double.defjvps(lambda tangent, *_: 2 * tangent)
+    memory, terabyte = EagerMemory(jax.make_jaxpr(doubled)()), 4 * 500_000**2
+    assert memory.largest.shape == (500_000, 500_000)
+    assert memory.peak_bytes(GiB, is_exact=True) == pytest.approx(2 * terabyte, rel=1e-6)
 
 
-def stateful_model():
-    """It keeps arrays that it makes in its first call, and draws from NumPy in each."""
-    rng, kept = np.random.default_rng(0), types.SimpleNamespace()
-    weights = functools.cache(lambda: jnp.full(300_000, 1e-6))
-    calls = 0
-
-    def model():
-        nonlocal calls
-        calls += 1
-        if not hasattr(kept, "x"):
-            kept.x = jnp.ones(300_000)
-        mean = weights() @ kept.x + rng.normal() + calls
-        numpyro.sample("w", dist.Normal(mean))
-
-    return model
-
-
-@pytest.fixture
-def few_values(monkeypatch):
-    """The dry run of a call gives placeholders for the arrays of `stateful_model`."""
-    monkeypatch.setattr(rehearsal, "_CHECK_ALLOWANCE", MiB)
-
-
-@pytest.mark.full
-def test_a_rehearsed_run_finds_the_model_as_stock_does(few_values):
-    ours, stock = (
-        sampler(HMC(stateful_model(), num_steps=1, trajectory_length=None), cls)
-        for cls in (LowMemMCMC, MCMC)
-    )
-    ours.run(KEY), stock.run(KEY)
-    assert_same_run(ours, stock)
-
-
-def test_a_rehearsed_init_finds_a_guide_of_the_users_as_stock_does(few_values):
-    class Guide:
-        start = None
-
-        def __call__(self):
-            if self.start is None:
-                self.start = jax.random.uniform(numpyro.prng_key())
-            numpyro.sample("w", dist.Delta(numpyro.param("at", self.start)))
-
-    ours, stock = (fitter(stateful_model(), Guide(), cls) for cls in (LowMemSVI, SVI))
-    assert_identical(ours.init(KEY), stock.init(KEY))
+def test_what_a_compiled_function_fuses_is_not_counted():
+    fused = jax.jit(lambda x: jnp.sin(x) * jnp.cos(x) + jnp.exp(x))
+    memory = EagerMemory(jax.make_jaxpr(lambda: fused(jnp.ones(GiB // 4)))())
+    assert memory.peak_bytes(3 * GiB, is_exact=False) == pytest.approx(2 * GiB, rel=0.01)
