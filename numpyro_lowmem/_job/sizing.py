@@ -1,6 +1,7 @@
 """Sizing a call from abstract traces, so as to refuse it before it takes any memory."""
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -103,8 +104,9 @@ class Sizer:
         except Exception as error:  # it needs the values of an array, or someone is at fault
             if isinstance(error, jax.errors.UnexpectedTracerError):
                 self._refuse_what_is_kept()
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-            say(f"this call could not be sized before its start, as tracing it raised {cause}")
+            if not _is_our_refusal(error):
+                line = str(error).strip().partition("\n")[0][:200]
+                say(f"this call could not be sized beforehand. {type(error).__name__}: {line}")
             raise _Untraceable from error
         return Sized(result, memory, self.device or device_of(memory.constants))
 
@@ -115,6 +117,13 @@ class Sizer:
             remedy = f"The model keeps an array of shape {largest.shape}, "
             remedy += f"{format_bytes(largest.nbytes)}, for its next call."
             raise DoesNotFit.needing(largest.nbytes, self.device, remedy) from None
+
+
+def _is_our_refusal(error: Exception) -> bool:
+    """Whether this package has objected to the call's input, as it will again in the real call."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_ours = str(frame.f_globals.get("__name__")).startswith("numpyro_lowmem.")
+    return is_ours and isinstance(error, ValueError)
 
 
 def call_once(model: Model, call: Arguments) -> None:

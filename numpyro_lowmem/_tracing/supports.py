@@ -93,7 +93,8 @@ def _replayed(given: Sites, model: Model, call: Arguments, position: Sites) -> S
 
 def _constant_name(constant: Any) -> str:
     """Data is not worth hashing here: within one trace, an array is the same object."""
-    return repr(to_host(constant).tolist()) if constant.shape == () else str(id(constant))
+    is_number = constant.shape == () and not isinstance(constant, jax.core.Tracer)
+    return repr(to_host(constant).tolist()) if is_number else str(id(constant))
 
 
 def _are_close(one: list[Any], other: list[Any]) -> bool:

@@ -1,6 +1,5 @@
 """A step is sized before anything of it is allocated. What is too large here takes terabytes."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np
