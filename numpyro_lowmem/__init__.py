@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from ._registry.table import registry as registry
     from ._results.report.findings import Finding as Finding, Report as Report
     from ._results.run import Run as Run, concat as concat, open_run as open_run
+    from ._rows.parquet import open_rows as open_rows
     from ._runtime.forecast import Forecast as Forecast
     from ._runtime.messages import LowMemWarning as LowMemWarning
     from ._runtime.options import options as options
@@ -70,6 +71,7 @@ _HOMES = {
     "Run": "_results.run",
     "concat": "_results.run",
     "open_run": "_results.run",
+    "open_rows": "_rows.parquet",
     "WorkerError": "_cluster.executors",
     "Forecast": "_runtime.forecast",
     "Timing": "_runtime.timing",

@@ -1,25 +1,33 @@
 """The columns of data frames, Arrow tables and structured arrays, as NumPy arrays.
 
-Rows are taken by position, so a frame's index means nothing. Neither pandas nor pyarrow is imported
-here: a value can be one of theirs only if its owner has imported them.
+Rows are taken by position, so a frame's index means nothing. Neither pandas, Polars nor pyarrow is
+imported here: a value can be one of theirs only if its owner has imported them.
 """
 
+import importlib.util
 import sys
 from numbers import Number
 from typing import Any, NoReturn
 
+import jax
 import numpy as np
 
+from .stored_arrays import is_stored, native_dtype, numpy_dtype, read
+
 _TEXT = (
-    "holds text. Make it categorical, as with astype('category') or dictionary_encode(), and the "
-    "model gets its codes"
+    "holds text, which cannot be coded one batch at a time. Make it categorical, with the same "
+    "categories in every batch, or pass the whole table"
+)
+_SPARSE = (
+    "is a sparse matrix, whose rows JAX cannot take. Make it dense with toarray(), a batch at a "
+    "time if it is large, or pass each row's indices and values as columns"
 )
 _TIMES = "holds dates or times. Turn them into numbers, such as the days since the first"
 _GAPS = (
     "has missing values, and only floats can hold NaN. Fill them in, drop those rows, or cast it "
     "to floats and mask the NaNs in the model"
 )
-_NO_CATEGORY = "has missing values. Give them a category of their own, or drop those rows"
+NO_CATEGORY = "has missing values. Give them a category of their own, or drop those rows"
 _RAGGED = "holds lists that are missing or differ in length. Pad them to one length"
 _MASKED = (
     "is masked, and JAX would use the hidden values. Pass its mask as another column, for "
@@ -87,12 +95,27 @@ def is_table(value: Any) -> bool:
 
 
 def is_column(value: object) -> bool:
-    """Whether it is one of pandas' or Arrow's arrays."""
-    return _is_pandas(value) or _is_arrow(value)
+    """Whether it is one of pandas', Polars' or Arrow's arrays."""
+    return _is_pandas(value) or is_arrow(value) or is_instance(value, "polars", "Series")
 
 
-def columns_of(table: Any) -> dict[str, np.ndarray | Unusable]:
-    return {name: column(values, name) for name, values in raw_columns(table).items()}
+def as_arrow(value: Any) -> Any:
+    """A Polars series as an Arrow array, if pyarrow is installed, and anything else as it is."""
+    is_polars = is_instance(value, "polars", "Series") and importlib.util.find_spec("pyarrow")
+    return value.to_arrow() if is_polars else value
+
+
+def holds_text(value: Any) -> bool:
+    """Whether an array or a column holds plain text. Of a stored one it reads at most one row."""
+    value = as_arrow(_pandas_values(value) if _is_pandas(value) else value)
+    if is_arrow(value):
+        return str(value.type) in ("string", "large_string", "string_view")
+    dtype = numpy_dtype(value) if hasattr(value, "dtype") else None
+    if is_instance(dtype, "pandas", "StringDtype"):
+        return True
+    if isinstance(dtype, np.dtype) and dtype.kind == "O" and value.shape:
+        return any(isinstance(item, str | bytes) for item in read(value, 0, 1).flat)
+    return isinstance(dtype, np.dtype) and dtype.kind in "SUT"
 
 
 def raw_columns(table: Any) -> dict[str, Any]:
@@ -104,7 +127,7 @@ def raw_columns(table: Any) -> dict[str, Any]:
     elif is_instance(table, "pandas", "DataFrame"):
         pairs = list(table.items())
     else:
-        pairs = [(name, table[name]) for name in table.columns]
+        pairs = [(name, as_arrow(table[name])) for name in table.columns]
     found: dict[str, Any] = {}
     for label, values in pairs:
         name = str(label)
@@ -121,11 +144,32 @@ def column(value: Any, name: str) -> np.ndarray | Unusable:
     """
     if isinstance(value, Unusable):
         return value
-    convert = _from_pandas if _is_pandas(value) else _from_arrow if _is_arrow(value) else _checked
+    if hasattr(value, "todense"):
+        return Unusable(name, _SPARSE, value.shape[0])
     try:
-        return convert(value)
-    except _NotNumbers as error:
+        return numbers_of(value)
+    except NotNumbers as error:
         return Unusable(name, str(error), len(value))
+
+
+def numbers_of(value: Any) -> np.ndarray:
+    """`column`, but it raises `NotNumbers`."""
+    value = as_arrow(value)
+    convert = _from_pandas if _is_pandas(value) else _from_arrow if is_arrow(value) else _checked
+    return convert(value)
+
+
+def too_wide(values: np.ndarray) -> str | None:
+    """The fault, if these are integers that JAX would wrap around."""
+    if values.dtype.kind not in "iu" or not values.size:
+        return None
+    narrow = np.iinfo(jax.dtypes.canonicalize_dtype(native_dtype(values)))
+    if narrow.min <= int(values.min()) and int(values.max()) <= narrow.max:
+        return None
+    return (
+        f"holds integers that do not fit {narrow.dtype}. Number them from 0, or call "
+        "numpyro.enable_x64()"
+    )
 
 
 def gaps_as_nan(value: Any, found: Any) -> np.ndarray | None:
@@ -144,18 +188,19 @@ def as_categorical(value: Any) -> Any:
 
 def labels_of(value: Any) -> list[Any] | None:
     """What the codes stand for, or `None` if `column` gives values. It must be usable."""
-    if _is_pandas(value):
-        value = _pandas_values(value)
+    value = _pandas_values(value) if _is_pandas(value) else as_arrow(value)
+    if is_stored(value) and not is_column(value):
+        return getattr(value, "categories", None)
     if is_instance(value, "pandas", "Categorical"):
         return None if _are_numbers(value.categories) else value.categories.tolist()
-    if _is_arrow(value) and is_instance(value.type, "pyarrow", "DictionaryType"):
+    if is_arrow(value) and is_instance(value.type, "pyarrow", "DictionaryType"):
         dictionary = _in_one_piece(value).dictionary
         return None if _are_numbers(dictionary) else dictionary.to_pylist()
     return None
 
 
-class _NotNumbers(Exception):
-    """Its message is the reason of an `Unusable`."""
+class NotNumbers(ValueError):
+    """A column cannot be an array of numbers. Its message is the reason of an `Unusable`."""
 
 
 def _is_pandas(value: object) -> bool:
@@ -164,22 +209,22 @@ def _is_pandas(value: object) -> bool:
     )
 
 
-def _is_arrow(value: object) -> bool:
+def is_arrow(value: object) -> bool:
     return is_instance(value, "pyarrow", "Array", "ChunkedArray")
 
 
-def _other(kind: object) -> _NotNumbers:
-    return _NotNumbers(f"holds {kind}, which JAX cannot take. Cast it to floats or integers")
+def _other(kind: object) -> NotNumbers:
+    return NotNumbers(f"holds {kind}, which JAX cannot take. Cast it to floats or integers")
 
 
 def _checked(value: Any) -> np.ndarray:
     if np.ma.is_masked(value):
-        raise _NotNumbers(_MASKED)
+        raise NotNumbers(_MASKED)
     array = np.asarray(value)
     if array.dtype.kind in "SUT":
-        raise _NotNumbers(_TEXT)
+        raise NotNumbers(_TEXT)
     if array.dtype.kind in "mM":
-        raise _NotNumbers(_TIMES)
+        raise NotNumbers(_TIMES)
     if array.dtype.kind == "O":
         return _from_objects(array)
     if issubclass(array.dtype.type, np.void):
@@ -190,15 +235,15 @@ def _checked(value: Any) -> np.ndarray:
 def _from_objects(array: np.ndarray) -> np.ndarray:
     first = next((item for item in array.flat if item is not None), None)
     if isinstance(first, str | bytes):
-        raise _NotNumbers(_TEXT)
+        raise NotNumbers(_TEXT)
     try:
         values = np.array(array.tolist())
     except ValueError:
-        raise _NotNumbers(_RAGGED) from None
+        raise NotNumbers(_RAGGED) from None
     if values.dtype.kind != "O":
         return _checked(values)
     if hasattr(first, "isoformat"):
-        raise _NotNumbers(_TIMES)
+        raise NotNumbers(_TIMES)
     raise _other("Python objects, or missing values among them")
 
 
@@ -207,7 +252,7 @@ def _are_numbers(categories: Any) -> bool:
 
 
 def _listed(categories: Any) -> list[Any]:
-    return categories.to_pylist() if _is_arrow(categories) else categories.tolist()
+    return categories.to_pylist() if is_arrow(categories) else categories.tolist()
 
 
 def _pandas_values(value: Any) -> Any:
@@ -222,7 +267,7 @@ def _pandas_values(value: Any) -> Any:
 
 def _from_pandas(value: Any) -> np.ndarray:
     values = _pandas_values(value)
-    if _is_arrow(values):
+    if is_arrow(values):
         return _from_arrow(values)
     if isinstance(values, np.ndarray):
         return _checked(values)
@@ -230,15 +275,15 @@ def _from_pandas(value: Any) -> np.ndarray:
     if is_instance(dtype, "pandas", "CategoricalDtype"):
         return _decoded(values.codes, dtype.categories)
     if is_instance(dtype, "pandas", "StringDtype"):
-        raise _NotNumbers(_TEXT)
+        raise NotNumbers(_TEXT)
     if dtype.kind in "mM" or is_instance(dtype, "pandas", "PeriodDtype"):
-        raise _NotNumbers(_TIMES)
+        raise NotNumbers(_TIMES)
     if dtype.kind not in "biuf" or not hasattr(dtype, "numpy_dtype"):
         return _checked(values)
     if dtype.kind == "f":
         return values.to_numpy(dtype.numpy_dtype, na_value=np.nan)
     if values.isna().any():
-        raise _NotNumbers(_GAPS)
+        raise NotNumbers(_GAPS)
     return values.to_numpy(dtype.numpy_dtype)
 
 
@@ -247,14 +292,14 @@ def _decoded(codes: np.ndarray, categories: Any) -> np.ndarray:
     numbers, missing = column(categories, ""), codes < 0
     if isinstance(numbers, Unusable):
         if any(isinstance(label, Number) for label in _listed(categories[:1])):
-            raise _NotNumbers(numbers.reason)  # the codes of decimals would pass for their values
+            raise NotNumbers(numbers.reason)  # the codes of decimals would pass for their values
         if missing.any():
-            raise _NotNumbers(_NO_CATEGORY)
+            raise NotNumbers(NO_CATEGORY)
         return codes.astype(np.int32, copy=False)  # arithmetic on pandas' int8 would overflow
     if not missing.any():
         return numbers[codes]
     if numbers.dtype.kind != "f":
-        raise _NotNumbers(_GAPS)
+        raise NotNumbers(_GAPS)
     return np.append(numbers, numbers.dtype.type("nan"))[codes]
 
 
@@ -265,7 +310,7 @@ def _in_one_piece(array: Any) -> Any:
     if getattr(array.type, "ordered", False) and not all(
         chunk.dictionary.equals(array.chunk(0).dictionary) for chunk in array.chunks
     ):
-        raise _NotNumbers(OTHER_ORDERS)
+        raise NotNumbers(OTHER_ORDERS)
     return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
 
 
@@ -274,7 +319,7 @@ def _from_arrow(array: Any) -> np.ndarray:
     types = pa.types
     if types.is_floating(kind) or types.is_integer(kind) or types.is_boolean(kind):
         if array.null_count and not types.is_floating(kind):
-            raise _NotNumbers(_GAPS)
+            raise NotNumbers(_GAPS)
         return _in_one_piece(array).to_numpy(zero_copy_only=False)
     if types.is_dictionary(kind):
         return _from_dictionary(array)
@@ -286,24 +331,24 @@ def _from_arrow(array: Any) -> np.ndarray:
         if kind.permutation is None or kind.permutation == sorted(kind.permutation):
             return flat.reshape(len(flat), *kind.shape)
     if types.is_temporal(kind):
-        raise _NotNumbers(_TIMES)
-    raise _NotNumbers(_TEXT) if "string" in str(kind).partition("<")[0] else _other(kind)
+        raise NotNumbers(_TIMES)
+    raise NotNumbers(_TEXT) if "string" in str(kind).partition("<")[0] else _other(kind)
 
 
 def _from_dictionary(array: Any) -> np.ndarray:
     chunks = getattr(array, "chunks", [array])
     if any(chunk.dictionary.null_count for chunk in chunks):
-        raise _NotNumbers("has a null among its categories. Give it a name, or drop those rows")
+        raise NotNumbers("has a null among its categories. Give it a name, or drop those rows")
     array = _in_one_piece(array)
     return _decoded(array.indices.cast("int32").fill_null(-1).to_numpy(), array.dictionary)
 
 
 def _from_lists(array: Any) -> np.ndarray:
     if array.null_count:
-        raise _NotNumbers(_RAGGED)
+        raise NotNumbers(_RAGGED)
     lengths = array.value_lengths().unique().to_pylist()
     if len(lengths) > 1:
-        raise _NotNumbers(_RAGGED)
+        raise NotNumbers(_RAGGED)
     if is_instance(array.type.value_type, "pyarrow", "DictionaryType"):
         raise _other(array.type)
     values = _from_arrow(array.flatten())

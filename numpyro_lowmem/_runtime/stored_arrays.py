@@ -1,4 +1,4 @@
-"""A user's arrays whose values are in a file or a store: memory maps, TensorStore, Zarr, HDF5."""
+"""Arrays in a file or a store: memory maps, TensorStore, Zarr, HDF5, and Parquet's columns."""
 
 import mmap
 import os
@@ -21,19 +21,42 @@ def numpy_dtype(array: Any) -> Any:
     return getattr(array.dtype, "numpy_dtype", array.dtype)  # TensorStore has its own
 
 
+def native_dtype(array: Any) -> np.dtype[Any]:
+    """The dtype of what `read` returns."""
+    dtype = np.dtype(numpy_dtype(array))
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
 def read(array: Any, start: int, stop: int) -> Any:
-    """Some rows of any array, counted from its first."""
+    """Some rows of any array, counted from its first, in the byte order that JAX needs."""
     if isinstance(array, jax.Array):
         return array[start:stop]
-    if hasattr(array, "translate_to"):  # a slice of a TensorStore keeps the indices that it had
-        array = array.translate_to[0]
-    return np.asarray(array[start : min(stop, array.shape[0])])
+    rows = _as_stored(array, start, stop)
+    return rows.astype(native_dtype(rows), copy=False)
+
+
+def take(array: Any, rows: np.ndarray) -> np.ndarray:
+    """`read`, for rows in any order."""
+    if isinstance(array, np.ndarray):
+        return np.asarray(array[rows], native_dtype(array))
+    distinct, inverse = np.unique(rows, return_inverse=True)
+    taken = np.asarray(_from_zero(array)[distinct])
+    return np.asarray(taken[inverse], native_dtype(taken))
+
+
+def _as_stored(array: Any, start: int, stop: int) -> np.ndarray:
+    return np.asarray(_from_zero(array)[start : min(stop, array.shape[0])])
+
+
+def _from_zero(array: Any) -> Any:
+    """A slice of a TensorStore keeps the indices that it had."""
+    return array.translate_to[0] if hasattr(array, "translate_to") else array
 
 
 def pieces(value: Any, most_bytes: int) -> Iterator[np.ndarray]:
-    """All its rows, some at a time."""
-    step = max(most_bytes // max(read(value, 0, 1).nbytes, 1), 1)
-    return (read(value, start, start + step) for start in range(0, value.shape[0], step))
+    """All its rows, some at a time, in their own byte order."""
+    step = max(most_bytes // max(_as_stored(value, 0, 1).nbytes, 1), 1)
+    return (_as_stored(value, start, start + step) for start in range(0, value.shape[0], step))
 
 
 def place_of(array: Any) -> tuple[Any, ...]:

@@ -7,14 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._rows.categories import TextColumn, storable
 from .._runtime.columns import (
+    NotNumbers,
     Unusable,
     column,
     gaps_as_nan,
+    holds_text,
     is_column,
     is_table,
     labels_of,
     raw_columns,
+    too_wide,
 )
 from .._runtime.devices import to_host
 from .._runtime.messages import listing, say
@@ -51,8 +55,17 @@ class Converter:
         self.floated: list[str] = []
         """The columns of integers that the model gets as floats, since some are missing."""
 
-    def convert(self, data: Any) -> tuple[PyTree, int]:
-        """A dict or a tuple of arrays, none of them loaded, and their number of rows."""
+    @property
+    def categories(self) -> dict[str, list[str]]:
+        """The labels of the coded columns that the model may use, as far as they have come."""
+        coded = {name: labels for name, labels in self._labels.copy().items() if labels is not None}
+        return {name: storable(labels) for name, labels in coded.items() if self._may_use(name)}
+
+    def convert(self, data: Any, is_whole: bool = False) -> tuple[PyTree, int]:
+        """A dict or a tuple of arrays, none of them loaded, and their number of rows.
+
+        Text gets codes only if the data `is_whole`, since they follow from all its labels.
+        """
         if is_table(data):
             given = raw_columns(data)
             if not len(data):  # its columns may be of any type
@@ -65,8 +78,9 @@ class Converter:
         else:
             parts = data if isinstance(data, tuple | list) else (data,)
             given = {f"{_BY_POSITION}{number}": x for number, x in enumerate(parts)}
-        convert = column if is_table(data) else _indexable
-        arrays = {name: self._with_gaps(name, x, convert(x, name)) for name, x in given.items()}
+        if is_whole:
+            given |= {name: _coded(x, name) for name, x in given.items() if self._may_use(name)}
+        arrays = {name: self._with_gaps(name, x, _indexable(x, name)) for name, x in given.items()}
         arrays = {name: _if_narrow(values, name) for name, values in arrays.items()}
         rows = _rows(arrays)
         if rows:
@@ -77,6 +91,9 @@ class Converter:
                 self._first = {name: _kind(values) for name, values in arrays.items()}
         is_named = is_table(data) or isinstance(data, Mapping)
         return arrays if is_named else tuple(arrays.values()), rows
+
+    def _may_use(self, name: str) -> bool:
+        return str(name).startswith(_BY_POSITION) or self._keywords.may_use(name)
 
     def _with_gaps(self, name: str, given: Any, values: Any) -> Any:
         if self._first is not None and name not in self.floated:
@@ -99,8 +116,7 @@ class Converter:
         is_unusable = isinstance(values, Unusable)
         if first is None:
             return Placeholder(name, values.reason) if is_unusable else values
-        is_spare = not str(name).startswith(_BY_POSITION) and not self._keywords.may_use(name)
-        if is_spare and (is_unusable or _kind(values) != first):
+        if not self._may_use(name) and (is_unusable or _kind(values) != first):
             return np.zeros((rows, *first[1]), first[0])  # nothing can read them
         if is_unusable:
             raise values.error()
@@ -136,9 +152,20 @@ def rows_in(batch: Any) -> int:
     return len(first) if isinstance(first, Sized) else 0
 
 
+def _coded(values: Any, name: str) -> Any:
+    if isinstance(values, list | tuple) and values and isinstance(values[0], str):
+        values = np.array(values, object)
+    try:
+        return TextColumn(values, name) if holds_text(values) and rows_in((values,)) else values
+    except NotNumbers as error:
+        return Unusable(name, str(error), rows_in((values,)))
+
+
 def _indexable(values: Any, name: str) -> Any:
     """An array that can be indexed by rows, or an `Unusable`. What is on disk stays there."""
-    if isinstance(values, jax.Array) or (hasattr(values, "iloc") and not is_column(values)):
+    if isinstance(values, Unusable) or hasattr(values, "todense"):
+        return column(values, name)
+    if isinstance(values, jax.Array) or (is_table(values) and not isinstance(values, np.ndarray)):
         values = to_host(values)  # a frame in the place of one column is a matrix
     is_lazy = hasattr(values, "shape") and not isinstance(values, np.ndarray)
     if is_lazy and not is_column(values):
@@ -155,19 +182,6 @@ def _if_narrow(array: Any, name: str) -> Any:
         if fault := too_wide(some):
             return Unusable(name, fault, len(array))
     return array
-
-
-def too_wide(values: np.ndarray) -> str | None:
-    """The fault, if these are integers that JAX would wrap around."""
-    if values.dtype.kind not in "iu" or not values.size:
-        return None
-    narrow = np.iinfo(jax.dtypes.canonicalize_dtype(values.dtype.newbyteorder("=")))
-    if narrow.min <= int(values.min()) and int(values.max()) <= narrow.max:
-        return None
-    return (
-        f"holds integers that do not fit {narrow.dtype}. Number them from 0, or call "
-        "numpyro.enable_x64()"
-    )
 
 
 def name_of(path: tuple[Any, ...]) -> str:

@@ -8,18 +8,18 @@ from typing import Any, Protocol
 
 import jax
 import numpy as np
-import tensorstore as ts
 
 from .._arrays.draw_array import is_lazy
-from .._runtime.columns import Unusable, is_arrow_table, is_instance
+from .._rows.parquet import ParquetColumn, ParquetRows, is_parquet
+from .._runtime.columns import Unusable, is_arrow_table, is_instance, too_wide
 from .._runtime.devices import aligned_empty
 from .._runtime.sizes import GiB, MiB, format_bytes, whole_number
-from .._runtime.stored_arrays import is_stored, read
+from .._runtime.stored_arrays import is_stored, native_dtype, read, take
 from .._runtime.types import PyTree
 from .._tracing.digests import array_digest
-from .batches import Converter, name_of, rows_in, too_wide
+from .batches import Converter, name_of, rows_in
 from .keywords import Keywords
-from .parquet import ParquetFiles, is_parquet
+from .scratch import unpacked
 
 MOST_BATCHES_PER_STACK = 256
 
@@ -83,15 +83,24 @@ def make_feed(
     keywords = keywords or Keywords()
     converter = Converter(keywords)
     if is_parquet(batches):
-        files = ParquetFiles(batches)
-        _check_sizes(size, rows, files.num_rows)  # before the files are read
-        batches = files.unpacked(keywords, store_dir)
+        batches = ParquetRows(batches, {})
+    if isinstance(batches, ParquetRows):
+        _check_sizes(size, rows, batches.num_rows)  # before the files are read
+        keywords.check(batches)
+        batches = {name: batches[name] for name in batches if keywords.may_use(name)}
     if isinstance(batches, tuple) and all(
         isinstance(batch, Mapping) or is_arrow_table(batch) for batch in batches
     ):
         batches = list(batches)
+    if isinstance(batches, ParquetColumn | tuple):
+        parts = batches if isinstance(batches, tuple) else (batches,)
+        batches = tuple(unpacked(dict(enumerate(parts)), store_dir).values())
+    elif isinstance(batches, Mapping):
+        batches = unpacked(batches, store_dir)
     if hasattr(batches, "shape") or isinstance(batches, Mapping | tuple):
-        return ArrayFeed(*converter.convert(batches), size, rows, seed, converter.floated)
+        return ArrayFeed(
+            *converter.convert(batches, is_whole=True), size, rows, seed, converter.floated
+        )
     if not isinstance(batches, Iterable) and not callable(batches):
         raise TypeError(
             "batches must be a dict of arrays, a table, a Parquet file, an iterable of batches or "
@@ -172,7 +181,7 @@ class ArrayFeed:
 
     def _digest(self, column: Any) -> str:
         if self._is_sampled(column):
-            pieces: Iterable[np.ndarray] = [_take(column, self._sampled_rows())]
+            pieces: Iterable[np.ndarray] = [take(column, self._sampled_rows())]
         else:
             step = max(_BYTES_PER_READ // _row_bytes(column), 1)
             starts = range(0, self._rows, step)
@@ -183,7 +192,7 @@ class ArrayFeed:
         return f"{self._rows} rows #{hashed.hexdigest()[:16]}"
 
     def _take(self, rows: np.ndarray) -> Any:
-        return jax.tree.map(lambda column: _take(column, rows), self._data, is_leaf=is_lazy)
+        return jax.tree.map(lambda column: take(column, rows), self._data, is_leaf=is_lazy)
 
 
 class IteratorFeed:
@@ -328,10 +337,8 @@ def _known_rows(batches: Any) -> int | None:
     """The rows of an epoch, where they can be counted without reading any."""
     if isinstance(batches, list):
         return sum(map(rows_in, batches)) or None
-    file = getattr(batches, "__self__", None)  # of `ParquetFile.iter_batches`
-    return (
-        ParquetFiles(file).num_rows if is_instance(file, "pyarrow.parquet", "ParquetFile") else None
-    )
+    file: Any = getattr(batches, "__self__", None)  # of `ParquetFile.iter_batches`
+    return file.metadata.num_rows if is_instance(file, "pyarrow.parquet", "ParquetFile") else None
 
 
 def _seems_to_differ(batches: Any, num_rows: int, batch_rows: int) -> bool:
@@ -382,26 +389,15 @@ def _has_first_row(batch: PyTree, first: PyTree) -> bool:
     return bool(np.all(alike, axis=0).any())
 
 
-def _take(column: Any, rows: np.ndarray) -> np.ndarray:
-    if isinstance(column, np.ndarray):
-        return np.asarray(column[rows], column.dtype.newbyteorder("="))
-    distinct, inverse = np.unique(rows, return_inverse=True)
-    if isinstance(column, ts.TensorStore):
-        column = column.translate_to[0]
-    return np.asarray(column[distinct])[inverse]
-
-
 def _take_span(column: Any, start: int, stop: int) -> np.ndarray:
-    """`_take` for consecutive rows, which needs no index where the column can be sliced."""
-    if isinstance(column, np.ndarray):
-        return np.asarray(column[start:stop], column.dtype.newbyteorder("="))
-    if is_stored(column):
+    """`take` for consecutive rows, which needs no index where the column can be sliced."""
+    if isinstance(column, np.ndarray) or is_stored(column):
         return read(column, start, stop)
-    return np.asarray(column[np.arange(start, stop)])
+    return take(column, np.arange(start, stop))
 
 
 def _row_bytes(column: Any) -> int:
-    return max(_take(column, np.zeros(1, np.int64)).nbytes, 1)
+    return max(take(column, np.zeros(1, np.int64)).nbytes, 1)
 
 
 def _stacked(rows: Any, count: int, size: int) -> Any:
@@ -418,7 +414,7 @@ def _stacked(rows: Any, count: int, size: int) -> Any:
 
 def _native_copy(column: Any) -> np.ndarray:
     array = np.array(column)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    return array.astype(native_dtype(array), copy=False)
 
 
 def _row_kinds(columns: Any) -> Any:

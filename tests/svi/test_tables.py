@@ -7,15 +7,17 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from numpyro.infer import Trace_ELBO, autoguide
 
 from numpyro_lowmem import LowMemSVI, LowMemWarning, ResumeError
-from numpyro_lowmem._runtime.columns import column, columns_of
+from numpyro_lowmem._rows import parquet
+from numpyro_lowmem._runtime.columns import column, raw_columns
 from numpyro_lowmem._runtime.types import Arguments
-from numpyro_lowmem._svi import parquet
+from numpyro_lowmem._svi import scratch
 from numpyro_lowmem._svi.feed import make_feed
 from numpyro_lowmem._svi.keywords import Keywords
 from tests.support import KEY
@@ -60,7 +62,8 @@ def taken(batches, model=model, num_rows=None, steps=16):
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "_PIECE_BYTES", 200)
+    monkeypatch.setattr(parquet, "_PIECE_BYTES", 80)
+    monkeypatch.setattr(scratch, "_PIECE_BYTES", 200)
     pq.write_table(TABLE, tmp_path / "rows.parquet", row_group_size=25)
     return tmp_path / "rows.parquet"
 
@@ -111,7 +114,8 @@ def test_columns_become_plain_numbers_or_say_why_not():
     )
     expected = {"count": np.int16([4, 5]), "flag": [True, False], "real": np.float32([np.nan, 2])}
     expected |= {"year": [2021, 2020], "vector": [[1.0, 2.0], [3.0, 4.0]]}
-    for columns in map(columns_of, [frame, pa.Table.from_pandas(frame)]):
+    for table in frame, pa.Table.from_pandas(frame), pl.from_pandas(frame):
+        columns = {name: column(values, name) for name, values in raw_columns(table).items()}
         for name, values in expected.items():
             np.testing.assert_array_equal(columns[name], values, strict=True)
         for name in "gap", "unknown", "ragged":
@@ -147,8 +151,8 @@ def test_a_later_fault_matters_only_in_a_column_that_may_be_read():
     "use", [lambda x: jnp.ones(3)[x], jnp.exp, len, lambda x: x == "a", lambda x: jnp.ones(8) * x]
 )
 def test_a_column_that_cannot_be_used_is_named_when_the_model_touches_it(use):
-    with pytest.raises(ValueError, match="'note' holds text. Make it categorical"):
-        fit(lambda note, **unused: use(note), FRAME)
+    with pytest.raises(ValueError, match="'day' holds dates or times. Turn them"):
+        fit(lambda day, **unused: use(day), FRAME)
 
 
 def test_a_null_anywhere_in_a_file_is_named_before_the_fit(path):

@@ -1,0 +1,327 @@
+"""`open_rows`: Parquet files as columns that are read when their rows are asked for."""
+
+import bisect
+import contextlib
+import dataclasses
+import itertools
+import os
+import urllib.parse
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._pickles import stable
+from .._runtime.columns import (
+    OTHER_ORDERS,
+    NotNumbers,
+    Unusable,
+    holds_text,
+    is_instance,
+    labels_of,
+    numbers_of,
+)
+from .._runtime.extras import require_extra
+from .._runtime.messages import listing, say, suggest
+from .._runtime.sizes import MiB
+from .categories import Categories, encoded, sorted_categories
+
+Path = str | os.PathLike[str]
+
+_PIECE_BYTES = MiB
+# Each chain that runs in a thread reads at a place of its own.
+_MOST_CURSORS = 8
+_CHANGES = "changes its type, or the length of its lists. Cast or pad it to one"
+_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+@stable
+def open_rows(
+    path: Path | Sequence[Path], *, categories: Categories | None = None
+) -> Mapping[str, Any]:
+    """Open Parquet files as a mapping of lazy columns, for `chunked`, `fit` and prediction.
+
+    A column has a `shape` and a `dtype`, and `column[start:stop]` reads some rows into NumPy. A
+    column of text gives codes, and its `categories` lists their labels, in sorted order.
+
+    :param path: a Parquet file, a folder of them, or a list of either. In a folder, subfolders such
+        as `year=2024` become columns.
+    :param categories: the labels of some columns, in the order of their codes. To predict, pass
+        the `categories` of the run or the fit.
+    :return: the columns, by name.
+    :raises FileNotFoundError: if a path does not exist.
+    :raises ValueError: if a file is not Parquet, or the files have different columns.
+    """
+    return ParquetRows(path, categories or {})
+
+
+def is_parquet(source: object) -> bool:
+    """Whether it is a path or a `ParquetFile`, or a list of them."""
+    paths = source if isinstance(source, list | tuple) and source else [source]
+    return all(isinstance(path, str | os.PathLike) or _is_open(path) for path in paths)
+
+
+def _is_open(path: object) -> bool:
+    return is_instance(path, "pyarrow.parquet", "ParquetFile")
+
+
+@stable
+class ParquetRows(Mapping[str, Any]):
+    """What `open_rows` returns. A column is examined when it is first asked for."""
+
+    def __init__(self, paths: Any, categories: Categories) -> None:
+        if not is_parquet(paths):
+            raise TypeError(f"open_rows takes a path or a list of paths, not {paths!r}.")
+        paths = paths if isinstance(paths, list | tuple) else [paths]
+        self._files = [file for path in paths for file in _files_at(path)]
+        self.num_rows = sum(file.metadata.num_rows for file in self._files)
+        if not self.num_rows:
+            raise ValueError(f"There are no rows of Parquet in {listing(map(str, paths))}.")
+        self._names, self._categories = self._files[0].names, categories
+        for file in self._files:
+            if odd := sorted(set(file.names) ^ set(self._names)):
+                raise ValueError(f"Only some of the Parquet files have {listing(odd)}.")
+        self.opened: dict[str, ParquetColumn | Unusable] = {}
+
+    def __getitem__(self, name: str) -> "ParquetColumn | Unusable":
+        if name not in self:
+            raise KeyError(f"There is no column {name!r}. {suggest(str(name), self)}")
+        if name not in self.opened:
+            try:
+                self.opened[name] = ParquetColumn(self._files, name, self._categories.get(name))
+            except NotNumbers as error:
+                self.opened[name] = Unusable(name, str(error), self.num_rows)
+        return self.opened[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys(self._names))
+
+    def __len__(self) -> int:
+        return len(set(self._names))
+
+    def __repr__(self) -> str:
+        return f"<{self.num_rows:,} rows of Parquet, with the columns {listing(self)}>"
+
+
+@stable
+class ParquetFile:
+    """One file, with the values that its folders give to the partition columns."""
+
+    def __init__(self, source: Any, filesystem: Any = None) -> None:
+        self._source, self._filesystem = source, filesystem
+        self._version = self._stat()
+        self.metadata: Any = None
+        self.partitions: dict[str, Any] = {}
+        with self._open() as file:
+            self.metadata, self.schema = file.metadata, file.schema_arrow
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.schema.names, *(x for x in self.partitions if x not in self.schema.names)]
+
+    def _stat(self) -> tuple[int, int] | None:
+        info = self._filesystem and self._filesystem.get_file_info(self._source)
+        return info and (info.size, info.mtime_ns)
+
+    def _open(self) -> contextlib.AbstractContextManager[Any]:
+        if self._filesystem is None:
+            return contextlib.nullcontext(self._source)
+        if self._stat() != self._version:
+            raise ValueError(f"{self._source} has changed since open_rows opened it. Open it anew.")
+        # With a buffer it reads page by page, and without one a row group at a time.
+        return require_extra("pyarrow.parquet", "arrow").ParquetFile(
+            self._source,
+            metadata=self.metadata,
+            filesystem=self._filesystem,
+            buffer_size=MiB // 4,
+            pre_buffer=False,
+        )
+
+    def pieces(self, name: str, first_group: int) -> Iterator[Any]:
+        """A column's rows from a row group on, as Arrow arrays."""
+        with self._open() as file:
+            for number in range(first_group, file.num_row_groups):
+                if not (group := file.metadata.row_group(number)).num_rows:
+                    continue
+                size = max(_PIECE_BYTES * group.num_rows // (8 * self._values(name, group)), 1)
+                if name in self.schema.names:
+                    batches = file.iter_batches(size, [number], [name], use_threads=False)
+                    yield from (batch.column(name) for batch in batches)
+                    continue
+                repeat = require_extra("pyarrow", "arrow").repeat
+                for start in range(0, group.num_rows, size):
+                    yield repeat(self.partitions[name], min(size, group.num_rows - start))
+
+    def _values(self, name: str, group: Any) -> int:
+        """How many numbers a column has in a row group: with lists, several in each row."""
+        kind = self.schema.field(name).type if name in self.schema.names else None
+        is_nested = kind is not None and getattr(kind, "storage_type", kind).num_fields
+        leaves = map(group.column, range(group.num_columns) if is_nested else ())
+        own = (leaf.num_values for leaf in leaves if leaf.path_in_schema.startswith(f"{name}."))
+        return max(sum(own), group.num_rows)
+
+
+def _files_at(path: Any) -> list[ParquetFile]:
+    if _is_open(path):
+        return [ParquetFile(path)]
+    pa, datasets = (require_extra(module, "arrow") for module in ("pyarrow", "pyarrow.dataset"))
+    root = os.fspath(path) if "://" in os.fspath(path) else os.path.abspath(path)
+    try:
+        dataset = datasets.dataset(root, format="parquet")
+        files = [ParquetFile(file, dataset.filesystem) for file in dataset.files]
+    except pa.ArrowInvalid as error:
+        raise ValueError(
+            f"{path} must be a Parquet file, or a folder of nothing else. Read other files into a "
+            "data frame, or map them with np.load(path, mmap_mode='r')."
+        ) from error
+    # Arrow's own partitions take 1.5 for text, and refuse a column that is in the files as well.
+    below = len(root.rpartition("://")[2].rstrip("/"))
+    folders = [[x.partition("=") for x in f[below:].split("/")[:-1]] for f in dataset.files]
+    keys = [{key: urllib.parse.unquote(x) for key, sign, x in own if sign} for own in folders]
+    for name in dict.fromkeys(key for own in keys for key in own):
+        text = [None if own.get(name) == _NO_PARTITION else own.get(name) for own in keys]
+        values = pa.array(text, "string")
+        for kind in "int64", "float64", "bool":
+            with contextlib.suppress(pa.ArrowInvalid):
+                values = values.cast(kind)
+                break
+        for file, value in zip(files, values, strict=True):
+            file.partitions[name] = value
+    return files
+
+
+@dataclasses.dataclass
+class _Cursor:
+    """The piece that a read has ended in, and those after it."""
+
+    start: int
+    piece: np.ndarray
+    rest: Iterator[Any]
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.piece)
+
+
+@stable
+class ParquetColumn:
+    """A column of Parquet files. A read that goes on from an earlier one decodes nothing twice."""
+
+    def __init__(self, files: list[ParquetFile], name: str, labels: Sequence[Any] | None) -> None:
+        if files[0].names.count(name) > 1:
+            raise NotNumbers("is in the file twice. Drop or rename one")
+        self._files, self.name = files, name
+        self._groups = [
+            (number, group, file.metadata.row_group(group).num_rows)
+            for number, file in enumerate(files)
+            for group in range(file.metadata.num_row_groups)
+        ]
+        self._starts = [0, *itertools.accumulate(rows for *_, rows in self._groups)]
+        self._cursors: dict[int, _Cursor] = {}
+        self.categories = self._labels(labels)
+        """The label of each code, or `None` for a column of numbers."""
+        self._codes = {label: code for code, label in enumerate(self.categories or ())}
+        kinds = {file.schema.field(name).type for file in files if name in file.schema.names}
+        # Any piece may have a missing value or a list of another length, but floats can hold NaN.
+        is_plain = len(kinds) == 1 and str(kinds.pop()) in ("float", "double")
+        pieces = itertools.islice(self._pieces(0), 1 if is_plain else None)
+        (self.dtype, row), *others = {(x.dtype, x.shape[1:]) for x in map(self._numbers, pieces)}
+        if others:
+            raise NotNumbers(_CHANGES)
+        self.shape = (self._starts[-1], *row)
+
+    def _labels(self, given: Sequence[Any] | None) -> list[Any] | None:
+        first = next(self._pieces(0))
+        if holds_text(first):
+            return sorted_categories(self._pieces(0), self.name) if given is None else list(given)
+        numbers_of(first)
+        if labels_of(first) is None:
+            return None
+        if given is not None:  # a manifest holds labels as text
+            own = {str(x): x for piece in self._pieces(0) for x in labels_of(piece) or ()}
+            return [own.get(str(label), label) for label in given]
+        # Each row group has a dictionary of its own.
+        known: dict[Any, int] = {}
+        is_renumbered = False
+        for piece in self._pieces(0):
+            codes = [known.setdefault(label, len(known)) for label in labels_of(piece) or ()]
+            is_renumbered |= codes != list(range(len(codes)))
+        if is_renumbered and first.type.ordered:
+            raise NotNumbers(OTHER_ORDERS)
+        if is_renumbered:
+            say(
+                f"the row groups have different categories for {self.name!r}, so its codes count "
+                f"them as they come: {listing(map(str, known))}."
+            )
+        return list(known)
+
+    def _pieces(self, group: int) -> Iterator[Any]:
+        first, within, _ = self._groups[group]
+        for number, file in enumerate(self._files[first:]):
+            yield from file.pieces(self.name, 0 if number else within)
+
+    def _numbers(self, piece: Any) -> np.ndarray:
+        if (holds_text(piece) or labels_of(piece) is not None) != (self.categories is not None):
+            raise NotNumbers(_CHANGES)
+        return numbers_of(piece) if self.categories is None else encoded(piece, self._codes)
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        """The rows of each row group."""
+        return tuple(rows for *_, rows in self._groups)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        if not isinstance(rows, slice) or rows.step not in (None, 1):
+            raise TypeError(
+                f"The Parquet column {self.name!r} is read by ranges, as in column[:100]. To index "
+                "it in other ways, load it with np.asarray(column)."
+            )
+        start, stop, _ = rows.indices(len(self))
+        taken = np.empty((max(stop - start, 0), *self.shape[1:]), self.dtype)
+        if not len(taken):
+            return taken
+        cursor = self._cursor_before(start)
+        while True:
+            if (low := max(start, cursor.start)) < (high := min(stop, cursor.end)):
+                own = slice(low - cursor.start, high - cursor.start)
+                taken[low - start : high - start] = cursor.piece[own]
+            if cursor.end >= stop:
+                break
+            cursor.start, cursor.piece = cursor.end, self._numbers(next(cursor.rest))
+        if stop < len(self):
+            self._cursors[id(cursor)] = cursor
+        for key in list(self._cursors)[:-_MOST_CURSORS]:
+            self._cursors.pop(key, None)
+        return taken
+
+    def _cursor_before(self, row: int) -> _Cursor:
+        """Take the nearest for this thread, or make one at the start of the row's group."""
+        group = bisect.bisect_right(self._starts, row) - 1
+
+        def is_near(cursor: _Cursor) -> bool:
+            return cursor.start <= row and self._starts[group] <= cursor.end
+
+        near = [(x.start, key) for key, x in self._cursors.copy().items() if is_near(x)]
+        cursor = self._cursors.pop(max(near)[1], None) if near else None
+        if cursor is not None and is_near(cursor):  # another thread may have moved it since
+            return cursor
+        return _Cursor(self._starts[group], np.empty(0), self._pieces(group))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cursors": {}}
+
+    def __repr__(self) -> str:
+        return f"<the Parquet column {self.name!r}, {self.dtype}{list(self.shape)}>"
