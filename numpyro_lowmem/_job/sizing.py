@@ -103,16 +103,17 @@ class Sizer:
             raise DoesNotFit.on_host(needed, advisor.of_start(wanted)) from None
         except Exception as error:  # it needs the values of an array, or someone is at fault
             if isinstance(error, jax.errors.UnexpectedTracerError):
-                self._refuse_what_is_kept()
+                self._refuse_what_is_kept(*self._roots)
             if not _is_our_refusal(error):
                 line = str(error).strip().partition("\n")[0][:200]
                 say(f"this call could not be sized beforehand. {type(error).__name__}: {line}")
             raise _Untraceable from error
+        self._refuse_what_is_kept(*memory.constants)
         return Sized(result, memory, self.device or device_of(memory.constants))
 
-    def _refuse_what_is_kept(self) -> None:
+    def _refuse_what_is_kept(self, *roots: object) -> None:
         """An array that a model memoised in an earlier trace stays a tracer if it cannot fit."""
-        kept: Sequence[object] = held(jax.core.Tracer, *self._roots)
+        kept: Sequence[object] = held(jax.core.Tracer, *roots)
         if (largest := max(map(Value.of, kept), default=Value())).nbytes > free_bytes(self.device):
             remedy = f"The model keeps an array of shape {largest.shape}, "
             remedy += f"{format_bytes(largest.nbytes)}, for its next call."

@@ -13,6 +13,7 @@ from .._kernels.nuts import LowRankNUTS
 from .._runtime.types import KernelState, PRNGKey, PyTree
 from .._tracing import float64, lifting
 from .._tracing.eager import InStep
+from .._tracing.leaks import call_compiled
 from .kernels import Kernel, forget_earlier_init, twin
 from .request import Request
 
@@ -81,7 +82,7 @@ def _from_seeds(
     if isinstance(kernel, LowRankNUTS):  # it starts a batch of chains itself
         return _with_counters_common(init(*seeds))
     # Only `init` under the transform gives stock's first states to the last bit, but it leaves
-    # tracers in the kernel. So a twin does that, and the kernel gets an eager one.
+    # tracers in the kernel. So a twin does that, and the kernel gets one of its own.
     mapped_kernel = twin(kernel)
     common: list[int] = []
 
@@ -92,8 +93,15 @@ def _from_seeds(
             common[:] = [i for i, leaf in leaves if not isinstance(leaf, jax.core.Tracer)]
         return state
 
-    # The eager one comes first, as a model that memoises an array would keep a tracer too.
-    init(*chains.of_chain(seeds))
+    def ready_kernel() -> None:
+        init(*chains.of_chain(seeds))
+
+    # The kernel's comes first, as a model that memoises an array would keep a tracer too.
+    if request.model is None and not _upstream.runs_eagerly():
+        # Run eagerly, the operations of a gradient take a second or more to compile.
+        call_compiled(ready_kernel, kernel, request.call)
+    else:
+        ready_kernel()  # NumPyro checks a model's start only where it has the values
     states = chains.map(init_chain, seeds)
     return FirstState(states, tuple(common))
 

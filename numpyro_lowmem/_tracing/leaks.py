@@ -8,10 +8,11 @@ an eager first call would have left them, and nothing has to be rolled back.
 import collections
 import contextlib
 import functools
+import itertools
 import logging
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -30,6 +31,7 @@ Reference = tuple[object, Setter | None]
 """An object that another holds, and the function that replaces it there, if it can be replaced."""
 
 _Cached: type = type(functools.cache(len))
+_MANY = 1000
 _PLAIN = (type(None), int, float, complex, str, bytes, np.generic, np.dtype)
 _OPAQUE = (*_PLAIN, np.ndarray, Tracer, types.ModuleType, logging.Logger)
 
@@ -69,13 +71,6 @@ def kept_tracers(*roots: object) -> list[Tracer]:
 def held(kind: type[Kind], *roots: object) -> list[Kind]:
     """Return the objects of a class that the roots lead to, each once."""
     return [part for part in _held(roots) if issubclass(type(part), kind)]
-
-
-def keys_held(*roots: object) -> set[int]:
-    """Return the whole numbers that are keys in the roots' dicts and sets, or parts of keys."""
-    tables: list[Iterable[object]] = [*map(dict.keys, held(dict, *roots)), *held(set, *roots)]
-    parts = (x for table in tables for key in table for x in (key if type(key) is tuple else [key]))
-    return {part for part in parts if type(part) is int}
 
 
 def fill_in(roots: Iterable[object], tracers: Sequence[object], values: Sequence[object]) -> None:
@@ -148,12 +143,20 @@ def _references(value: Any) -> Iterator[Reference]:
 
 
 def _of_entries(
-    base: Any, container: object, keys: Iterable[object], parts: Iterable[object]
+    base: Any, container: object, keys: Iterable[object], parts: Collection[object]
 ) -> Iterator[Reference]:
-    # Data may be a list of a million numbers.
-    if not all(issubclass(kind, _PLAIN) for kind in set(map(type, parts))):
+    if not _is_plain_data(parts):
         for key, part in list(zip(keys, parts, strict=False)):
             yield part, functools.partial(base.__setitem__, container, key)
+
+
+def _is_plain_data(parts: Collection[Any]) -> bool:
+    """Tell quickly that a container leads nowhere. It may have a million numbers, or records."""
+    kinds = set(map(type, parts))
+    if len(parts) >= _MANY and (kinds == {dict} or kinds <= {list, tuple}):
+        records = map(dict.values, parts) if kinds == {dict} else parts
+        kinds = set(map(type, itertools.chain.from_iterable(records)))
+    return all(issubclass(kind, _PLAIN) for kind in kinds)
 
 
 def _of_attributes(value: object) -> Iterator[Reference]:

@@ -4,6 +4,7 @@ A trace makes no JAX array, but NumPy computes for real, and the system may end 
 than refuse it memory. Values are never faked, since the model may keep them.
 """
 
+import collections
 import contextlib
 import operator
 import types
@@ -18,7 +19,7 @@ import numpy as np
 from .._runtime.memory import available_memory
 from .._runtime.sizes import MiB
 from .._runtime.types import Arguments
-from .leaks import fill_in, held, keys_held
+from .leaks import fill_in, held
 from .liveness import Value
 
 # Smaller arrays make nothing large of themselves, and longer lists hold numbers and not arrays.
@@ -28,6 +29,7 @@ _WIDE_BYTES = 32 * MiB
 _SMALL_BYTES = 16 * MiB
 # NumPy's functions, other than ufuncs, whose result can be far larger than their operands.
 _GROWING = (np.outer, np.dot, np.einsum, np.where, np.kron)
+_TABLES = (dict, set, collections.defaultdict, collections.OrderedDict)
 
 _is_guarding: ContextVar[bool] = ContextVar("numpyro_lowmem_guarding", default=False)
 _known_by_id: list["Watched"] = []
@@ -89,9 +91,16 @@ class WatchedCall:
         finally:
             _is_guarding.reset(token)
             if self._views:
-                kept, keys = held(Watched, *roots), keys_held(*roots)
-                fill_in(roots, kept, self.originals(kept))
-                _known_by_id.extend(view for view in self._views.values() if id(view) in keys)
+                self._take_back(roots)
+
+    def _take_back(self, roots: Sequence[object]) -> None:
+        objects = held(object, *roots)
+        kept = [x for x in objects if type(x) is Watched]
+        fill_in(roots, kept, self.originals(kept))
+        tables: Iterator[Any] = (x for x in objects if type(x) in _TABLES)
+        keys = (key if type(key) is tuple else [key] for table in tables for key in table)
+        numbers = {part for key in keys for part in key if type(part) is int}
+        _known_by_id.extend(view for view in self._views.values() if id(view) in numbers)
 
     def _note_copy(self, original: Any, copied: Any) -> None:
         self._copies.append((original, copied, _parts(copied)))

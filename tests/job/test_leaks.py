@@ -97,6 +97,9 @@ MEMOS = {
     "ordered dict": lambda: in_container(collections.OrderedDict({0: None})),
     "list": lambda: in_container([None]),
     "long list": lambda: in_container([None] * 100_000),
+    "records": lambda: in_container(
+        [None] + [{"a": 1}] * 2000, lambda x: {"a": x}, lambda x: x["a"]
+    ),
     "deque": lambda: in_container(collections.deque([None])),
     "tuples": lambda: in_container([None], lambda x: (Pair(x, x),), lambda x: x[0].second),
     "partial": lambda: in_container([None], lambda x: functools.partial(abs, x), lambda f: f()),

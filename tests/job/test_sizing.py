@@ -1,5 +1,8 @@
 """A step is sized before anything of it is allocated. What is too large here takes terabytes."""
 
+import pickle
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +12,21 @@ import pytest
 from numpyro.infer import NUTS, DiscreteHMCGibbs, Trace_ELBO
 from numpyro.infer.autoguide import AutoDelta, AutoGuideList, AutoMultivariateNormal
 
-from numpyro_lowmem import BatchedPredictive, LowMemMCMC, LowMemSVI, chunked, log_likelihood
+from numpyro_lowmem import (
+    BatchedPredictive,
+    LowMemMCMC,
+    LowMemSVI,
+    chunked,
+    install,
+    log_likelihood,
+    loo,
+)
+from numpyro_lowmem._job import sizing
 from numpyro_lowmem._runtime import forecast, hardware
 from numpyro_lowmem._runtime.forecast import DoesNotFit
 from numpyro_lowmem._runtime.sizes import GiB, MiB
+from numpyro_lowmem._svi import loop
+from numpyro_lowmem._tracing import watching
 from numpyro_lowmem._tracing.peaks import EagerMemory
 from tests.support import KEY
 
@@ -84,6 +98,64 @@ def test_so_are_init_and_a_fit_on_batches():
         fitter(crowded).fit(KEY, 1, batches={"x": X, "y": Y}, batch_size=ROWS // 2)
 
 
+@pytest.mark.full
+def test_so_is_loo():
+    with pytest.raises(DoesNotFit, match=r'rows=\("x", "y"\)'):
+        loo(crowded, {"w": np.ones((2, 50), np.float32)}, model_args=(X, Y))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("method", ["sequential", "vectorized", jax.vmap])
+def test_so_is_a_potential_under_install(method, store):
+    def potential(w):
+        return jax.nn.logsumexp((w * X)[:, None] * jnp.arange(CLASSES), 1).sum()
+
+    with install(store=store), pytest.raises(DoesNotFit, match="TiB"):
+        kernel = numpyro.infer.NUTS(potential_fn=potential)
+        mcmc = sampler(kernel, numpyro.infer.MCMC, num_chains=2, chain_method=method)
+        mcmc.run(KEY, init_params=jnp.ones(2))
+    assert kernel._sample_fn is None and not list(store.rglob("*.json"))
+
+
+def test_a_refusal_leaves_the_guide_unset_and_can_be_sent_by_a_worker():
+    with pytest.raises(DoesNotFit) as refusal:
+        (svi := fitter(crowded)).run(KEY, 1, X, Y)
+    sent = pickle.loads(pickle.dumps(refusal.value))
+    assert svi.guide.prototype_trace is None
+    assert (str(sent), sent.forecast) == (str(refusal.value), refusal.value.forecast)
+
+
+def test_a_step_that_is_refused_after_its_start_leaves_no_store(store, monkeypatch):
+    monkeypatch.setattr(loop, "available_memory", lambda: MiB)
+    with pytest.raises(DoesNotFit):
+        fitter(line, lambda x, y: None).fit(KEY, 1, model_args=(X, Y), store=store)
+    assert not store.exists()
+
+
+def test_numpy_is_stopped_before_an_array_that_the_system_might_grant(monkeypatch):
+    def model(x):
+        reached.append(np.subtract.outer(x, x))
+
+    reached = []
+    for module in (watching, sizing, forecast):
+        monkeypatch.setattr(module, "available_memory", lambda: 200 * MiB)
+    assert "(6000, 6000)" in advice(fitter(model, lambda x: None), X[:6000]) and not reached
+
+
+@pytest.mark.full
+def test_data_in_float64_is_not_copied_by_a_forecast():
+    def model(x):
+        numpyro.factor("y", jnp.sum(numpyro.param("w", jnp.ones(())) * x))
+
+    x, svi = np.zeros(50_000_000), fitter(model, lambda x: None)
+    tracemalloc.start()
+    try:
+        found, (_, peak) = svi.forecast(x), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < x.nbytes // 8 and found.step_bytes >= x.nbytes // 2
+
+
 def test_a_broadcast_is_named_though_numpy_would_compute_it():
     def model(column, flat):
         numpyro.sample("y", dist.Normal(numpyro.sample("w", dist.Normal())), obs=column - flat)
@@ -131,7 +203,7 @@ def test_a_chunk_that_is_too_large_is_named():
 
 @pytest.mark.full
 def test_rows_that_are_streamed_are_not_counted(tmp_path, monkeypatch):
-    for module in (forecast, hardware):
+    for module in (forecast, hardware, sizing, watching):
         monkeypatch.setattr(module, "available_memory", lambda: GiB)
     rows = np.memmap(tmp_path / "rows", np.float64, "w+", shape=200_000_000)  # a sparse file
     model = chunked(line, rows=("x", "y"))
