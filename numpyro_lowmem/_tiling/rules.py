@@ -402,7 +402,7 @@ def _counts_rows(value: Value, axis: int, entry: int | None = None) -> bool:
     ):
         return False
     if node is None:
-        if isinstance(value.array, jax.core.Tracer) or not value.is_data or value.is_streamed:
+        if not _is_known(value):
             return False
         array = np.asarray(value.array)[
             ..., slice(None) if entry is None else slice(entry, entry + 1)
@@ -424,8 +424,16 @@ def _counts_rows(value: Value, axis: int, entry: int | None = None) -> bool:
     return False
 
 
+def _is_known(value: Value) -> bool:
+    """Whether it is a constant that is at hand."""
+    is_held = value.node is None and value.is_data and not value.is_streamed
+    return is_held and not isinstance(value.array, jax.core.Tracer)
+
+
 def _asks_if_negative(test: Value, index: Value) -> bool:
     """JAX wraps negative indices around, which leaves positions as they are."""
+    if _is_known(test):  # of a NumPy index, it has asked already
+        return not np.asarray(test.array).any()
     if test.node is None or test.node.name != "lt" or test.node.operands[0] is not index:
         return False
     return is_zero(test.node.operands[1])
