@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from .._runtime.types import Model
 from .draw_array import is_lazy
@@ -32,10 +33,15 @@ class Origin:
     """For a selection, the id of the table that it is from."""
     in_float64: bool = False
     """As in `RunFacts`."""
+    categories: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    """As in `RunFacts`."""
 
 
 _origins: dict[int, tuple[weakref.ref[Any], Origin, str]] = {}
 _by_model: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
+_categories: weakref.WeakKeyDictionary[Any, Mapping[str, Sequence[str]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def remember(draws: Any, origin: Origin) -> Any:
@@ -65,6 +71,21 @@ def remember_model(model: Model | None, absent: Mapping[str, str], in_float64: b
 
 def latest_of_model(model: Model | None) -> Origin | None:
     return _by_model.get(model) if _is_weak_key(model) else None
+
+
+def remember_categories(
+    categories: Mapping[str, Sequence[str]], params: Any = None, model: Model | None = None
+) -> None:
+    """Note the categories of a fit with its params, and as its model's latest, for copies."""
+    if categories:
+        arrays = [leaf for leaf in jax.tree.leaves(params) if not np.isscalar(leaf)]
+        remember(arrays, Origin(0, 0, {}, categories=categories))
+    if _is_weak_key(model):
+        _categories[model] = categories
+
+
+def latest_categories(model: Model | None) -> Mapping[str, Sequence[str]]:
+    return _categories.get(model, {}) if _is_weak_key(model) else {}
 
 
 def _is_weak_key(model: Model | None) -> bool:

@@ -3,10 +3,12 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import jax
 from numpyro.primitives import Messenger
 
-from .._arrays.origin import Origin, latest_of_model
-from .._runtime.types import Model, ModelTrace
+from .._arrays.origin import Origin, latest_categories, latest_of_model, origin_of
+from .._rows.categories import require_same_categories
+from .._runtime.types import Arguments, Model, ModelTrace, PyTree
 from .._tracing.sites import Site
 from .samples import Samples
 from .sizes import SizeCheck, shapes_of, watch_body
@@ -104,6 +106,21 @@ class Guard(Messenger):
             )
             if not self._defers:
                 raise self.lacking[name]
+
+
+def require_fitted_categories(
+    model: Any, call: Arguments, samples: Samples, params: PyTree = None
+) -> None:
+    """Refuse a call whose codes stand for other labels than in the run or the fit."""
+    leaves = jax.tree.leaves(params)
+    origins = filter(None, [samples.origin, *samples.origins.values(), origin_of(leaves)])
+    fitted = [origin.categories for origin in origins if origin.categories or origin.latents]
+    while isinstance(model, Messenger):
+        model = model.fn
+    if not fitted and (samples.arrays or leaves):  # they were sliced or copied
+        fitted = [latest_categories(model)]
+    for categories in fitted:
+        require_same_categories(categories, model, call)
 
 
 def _runs(model: Any, samples: Samples) -> list[Origin]:

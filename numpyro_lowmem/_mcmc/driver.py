@@ -9,12 +9,13 @@ from typing import Protocol
 import jax
 
 from .. import _upstream
-from .._arrays.origin import remember_model
+from .._arrays.origin import remember_categories, remember_model
 from .._job.job import Job
 from .._results import flaws
 from .._results.model_call import ModelCall
 from .._results.model_digest import model_digest
 from .._results.posterior import Posterior, RunFacts
+from .._rows.categories import categories_in
 from .._runtime.messages import say
 from .._runtime.types import Json, KernelState
 from .._store.disk import DiskTable
@@ -83,7 +84,11 @@ class Driver:
                 request.model or _upstream.potential_fn(request.kernel), request.call
             ),
         )
-        self._facts = dataclasses.replace(self._facts, in_float64=request.in_float64)
+        categories = categories_in(request.model, request.call)
+        remember_categories(categories, model=request.model)
+        self._facts = dataclasses.replace(
+            self._facts, in_float64=request.in_float64, categories=categories
+        )
         self._call = (
             None
             if request.model is None

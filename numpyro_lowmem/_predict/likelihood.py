@@ -8,7 +8,7 @@ from .. import _upstream
 from .._arrays.origin import Origin, remember
 from .._job.surroundings import in_force
 from .._map.function import DrawFunction
-from .._map.guard import Guard
+from .._map.guard import Guard, require_fitted_categories
 from .._map.likelihood import trace_likelihood
 from .._map.mapping import map_draws
 from .._map.refreshing import Refreshing
@@ -52,6 +52,7 @@ def log_likelihood(
     arrays = as_dict(posterior_samples, group_by_chain=batch_ndims == 2)
     samples = Samples.of(arrays, batch_ndims)
     call = Arguments(args, kwargs)
+    require_fitted_categories(model, call, samples)
     stale = _copied_from_a_run(model, samples, call)
 
     def guarded() -> Guard:

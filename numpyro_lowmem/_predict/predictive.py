@@ -21,6 +21,7 @@ from .._collect.rules import CollectFields, parse_rules
 from .._job.assigning import assigned
 from .._job.job import Job
 from .._map.filling import fill
+from .._map.guard import require_fitted_categories
 from .._map.mapper import CompiledBatch, Mapper
 from .._map.mapping import Mapped
 from .._map.samples import HasSamples, Samples, as_dict
@@ -241,6 +242,7 @@ class BatchedPredictive(Predictive):
         self, samples: Samples, params: PyTree, call: Arguments
     ) -> tuple[OneDraw, Samples, tuple[str, ...]]:
         """One draw's computation, the draws less what is redrawn, and the sites that are."""
+        require_fitted_categories(self.model, call, samples, self.params)
         many_params = self.guide is not None and self.batch_ndims != 0 and self.params != {}
         if many_params and self.batch_ndims != 1:
             raise NotImplementedError("With a guide and params, batch_ndims must be 0 or 1.")

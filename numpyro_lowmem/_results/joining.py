@@ -34,6 +34,11 @@ def join(posteriors: Sequence[Posterior], dim: str, mix_posteriors: bool) -> Pos
     axis, first = AXES.index(dim), posteriors[0]
     views, facts = zip(*(posterior.as_view() for posterior in posteriors), strict=True)
     _require_same_sites(views, facts)
+    if any((its.categories or {}) != (facts[0].categories or {}) for its in facts):
+        raise ValueError(
+            "These runs have different categories, so a code means another label in each. Open "
+            "their rows with the same ones, as in open_rows(path, categories=run.categories)."
+        )
     _require_same_length(views, axis)
     difference = _first_difference(posteriors)
     if difference and not mix_posteriors:

@@ -80,6 +80,7 @@ def _facts(mapped: Posterior, results: Collection[str]) -> RunFacts:
     return RunFacts(
         absent={str(name): why for name, why in absent.items() if name not in results},
         data=mapped.origin.data,
+        categories=mapped.facts.categories,
         kernels=mapped.facts.kernels,
         model_digest=mapped.facts.model_digest,
         numpyro_version=mapped.facts.numpyro_version,

@@ -80,6 +80,8 @@ class RunFacts:
     """The draws of each chain with which `until_converged` ended the run, or `patience` a fit."""
     observed: Sequence[str] = ()
     """The sites that the model observed, wholly or in part, where its fingerprint says so."""
+    categories: dict[str, list[str]] | None = None
+    """For each argument that the model got as codes, their labels in order."""
 
     def total_draws(self, table: Readable) -> int:
         """The draws that each chain is to have. A run that has converged needs no more."""
@@ -395,6 +397,7 @@ class Posterior:
             table.manifest.id if isinstance(table, DiskTable) else None,
             table.part_of if isinstance(table, ViewTable) else None,
             facts.in_float64,
+            facts.categories or {},
         )
 
     @property

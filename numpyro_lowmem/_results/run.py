@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, cast
 
+from .._arrays.origin import remember_categories
 from .._collect.choosing import Sites
 from .._collect.moments import Moments
 from .._collect.rules import CollectFields
@@ -37,7 +38,7 @@ from .joining import join
 from .mapping import DrawMap, map_run
 from .model_call import ModelCall
 from .model_digest import model_digest
-from .posterior import Posterior
+from .posterior import Posterior, RunFacts
 from .report import write_report
 from .report.findings import Report
 from .saving import save_netcdf, save_store
@@ -153,6 +154,11 @@ class Run:
         places = self._posterior.sibling_locations()
         return {name: self._related(location, name) for name, location in places.items()}
 
+    @property
+    def categories(self) -> dict[str, list[str]]:
+        """For each column that the model got as codes, their labels in order."""
+        return {name: list(x) for name, x in (self._posterior.facts.categories or {}).items()}
+
     def select(
         self, sites: Sites = None, chains: Positions = None, draws: Positions = None
     ) -> "Run":
@@ -256,7 +262,9 @@ class Run:
         tables = [] if self._location is None else Catalog.require(self._location).tables
         if self._location is None or "fit" not in tables:
             raise ValueError(f"{self!r} has no params. A store of LowMemSVI.fit has them.")
-        return read_params(DiskTable(self._location, "fit"))
+        table = DiskTable(self._location, "fit")
+        remember_categories(RunFacts.stored(table).categories or {}, params := read_params(table))
+        return params
 
     def to_numpy(self, group_by_chain: bool = False) -> Any:
         """Load all the draws as NumPy arrays.

@@ -75,6 +75,8 @@ class Arithmetic:
             if name in read_columns and value in self.wide and value.aval.dtype.kind in "iu"
         ]
         """The columns that it reads, and that narrowing may wrap around."""
+        self.names = set().union(*(self.sources[x] for x in (*self.integers, *self.results)))
+        """The columns that must be read to judge those."""
 
     def _add(self, graph: Graph, handed: list[Value]) -> None:
         for node in graph.nodes:
@@ -124,8 +126,10 @@ class Arithmetic:
 
     def slab_rows(self, count: int) -> int:
         """How many of `count` rows to compute at once."""
-        widest = max(value.nbytes for value, (_, own) in self.axes.items() if own == count)
-        return max(_SLAB_BYTES * count // max(widest, 1), 1)
+        needed = (
+            x for x, (_, n) in self.axes.items() if n == count and self.sources[x] <= self.names
+        )
+        return max(_SLAB_BYTES * count // max([1, *(value.nbytes for value in needed)]), 1)
 
     def chunks(self, count: int) -> Iterator[Chunk]:
         size = self.slab_rows(count)

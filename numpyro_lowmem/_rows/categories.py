@@ -2,20 +2,32 @@
 
 import contextlib
 import inspect
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._runtime.columns import NO_CATEGORY, NotNumbers, as_arrow, is_arrow, is_column
+from .._runtime.columns import (
+    NO_CATEGORY,
+    NotNumbers,
+    Unusable,
+    as_arrow,
+    holds_text,
+    is_arrow,
+    is_column,
+)
 from .._runtime.messages import listing, say
-from .._runtime.stored_arrays import is_stored, read, take
+from .._runtime.stored_arrays import is_stored, place_of, read, take
 from .._runtime.types import Arguments, Model
 
 Categories = Mapping[str, Sequence[Any]]
 """For each column, the label that each of its codes stands for."""
 
 _PIECE_ROWS = 2**16
+_DEEPEST = 4
+
+_stored_labels: dict[tuple[Any, ...], list[str]] = {}
 
 
 def sorted_categories(pieces: Iterable[Any], name: str) -> list[str]:
@@ -59,11 +71,16 @@ class TextColumn:
     def __init__(self, text: Any, name: str) -> None:
         self._text = as_arrow(text)
         self.shape = (len(text),) if is_column(text) else tuple(np.shape(text))
-        self.categories = sorted_categories(self._pieces(), name)
+        known = _stored_labels.get(place := place_of(text))
+        self.categories = known or sorted_categories(self._pieces(), name)
         self._codes = {label: code for code, label in enumerate(self.categories)}
         self._held = None
         if not is_stored(text):
             self._held = np.concatenate([encoded(piece, self._codes) for piece in self._pieces()])
+        elif known is None:
+            with contextlib.suppress(TypeError):  # it takes no weak reference
+                weakref.finalize(text, _stored_labels.pop, place, None)
+                _stored_labels[place] = self.categories
 
     def _pieces(self) -> Iterator[Any]:
         for start in range(0, self.shape[0], _PIECE_ROWS):
@@ -80,6 +97,17 @@ class TextColumn:
         return encoded(take(self._text, rows), self._codes)
 
 
+def with_codes(column: Any, name: str) -> Any:
+    """A column as the model is to get it: codes for text, and otherwise itself.
+
+    The labels of a stored one are read only once, for as long as it lives.
+    """
+    try:
+        return TextColumn(column, name) if holds_text(column) else column
+    except NotNumbers as error:
+        return Unusable(name, str(error), len(column))
+
+
 def categories_in(model: Model | None, call: Arguments) -> dict[str, list[Any]]:
     """The categories of a call's coded columns, each under its argument's name or its key."""
     given = {f"#{number}": value for number, value in enumerate(call.args)} | dict(call.kwargs)
@@ -88,14 +116,16 @@ def categories_in(model: Model | None, call: Arguments) -> dict[str, list[Any]]:
     return dict(_coded(given))
 
 
-def _coded(given: Mapping[Any, Any]) -> Iterator[tuple[str, list[Any]]]:
-    for name, value in given.items():
-        if isinstance(value, dict) or hasattr(type(value), "opened"):
-            yield from _coded(getattr(value, "opened", value))
+def _coded(given: Mapping[Any, Any], depth: int = 0) -> Iterator[tuple[str, list[Any]]]:
+    for name, value in given.items() if depth < _DEEPEST else ():
+        if isinstance(value, Mapping):
+            yield from _coded(value, depth + 1)
         elif isinstance(value, list | tuple) and any(map(is_stored, value[:16])):
-            yield from _coded({f"{name}[{number}]": x for number, x in enumerate(value)})
-        elif is_stored(value) and (labels := getattr(value, "categories", None)) is not None:
-            yield str(name), storable(labels)
+            yield from _coded({f"{name}[{n}]": x for n, x in enumerate(value)}, depth + 1)
+        elif is_stored(value):
+            labels = getattr(with_codes(value, name), "categories", None)
+            if isinstance(labels, list):
+                yield str(name), storable(labels)
 
 
 def storable(labels: Iterable[Any]) -> list[Any]:

@@ -81,17 +81,17 @@ class ParquetRows(Mapping[str, Any]):
         for file in self._files:
             if odd := sorted(set(file.names) ^ set(self._names)):
                 raise ValueError(f"Only some of the Parquet files have {listing(odd)}.")
-        self.opened: dict[str, ParquetColumn | Unusable] = {}
+        self._opened: dict[str, ParquetColumn | Unusable] = {}
 
     def __getitem__(self, name: str) -> "ParquetColumn | Unusable":
         if name not in self:
             raise KeyError(f"There is no column {name!r}. {suggest(str(name), self)}")
-        if name not in self.opened:
+        if name not in self._opened:
             try:
-                self.opened[name] = ParquetColumn(self._files, name, self._categories.get(name))
+                self._opened[name] = ParquetColumn(self._files, name, self._categories.get(name))
             except NotNumbers as error:
-                self.opened[name] = Unusable(name, str(error), self.num_rows)
-        return self.opened[name]
+                self._opened[name] = Unusable(name, str(error), self.num_rows)
+        return self._opened[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._names

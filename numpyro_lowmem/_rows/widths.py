@@ -83,8 +83,7 @@ class BatchWidths:
     ) -> None:
         self._arithmetic = arithmetic = Arithmetic(function, batch)
         self._errors, self._size = _Errors(arithmetic), len(next(iter(batch.values())))
-        judged = [*arithmetic.integers, *arithmetic.results]
-        self.names = sorted(set().union(*(arithmetic.sources[value] for value in judged)))
+        self.names = sorted(arithmetic.names)
         """The columns that `add` needs."""
         self.slab_rows = max(arithmetic.slab_rows(self._size) // self._size, 1) * self._size
         """How many rows it computes at once."""

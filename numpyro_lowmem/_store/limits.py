@@ -122,6 +122,7 @@ def check_info(info: Any) -> None:
     for name in ("max_tree_depth", "inherited_divergences"):
         count(facts.get(name) or 0, name, 2**63)
     names += [name for axes in facts.get("dims", {}).values() for name in axes]
+    names += [label for labels in (facts.get("categories") or {}).values() for label in labels]
     if not all(isinstance(name, str | None) for name in (*names, facts.get("sample_field"))):
         raise ValueError("a name among its facts is not text")
     dict(**info.get("fingerprint", {}).get("environment", {}))

@@ -1,19 +1,17 @@
 """A batch or a data set, in whatever form it was given, as the arrays that the model is passed."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._rows.categories import TextColumn, storable
+from .._rows.categories import storable, with_codes
 from .._runtime.columns import (
-    NotNumbers,
     Unusable,
     column,
     gaps_as_nan,
-    holds_text,
     is_column,
     is_table,
     labels_of,
@@ -48,8 +46,9 @@ class Placeholder(Unusable):
 class Converter:
     """Converts the batches of one fit. The first decides what each column is."""
 
-    def __init__(self, keywords: Keywords) -> None:
-        self._keywords = keywords
+    def __init__(self, keywords: Keywords, may_code: Callable[[str], bool]) -> None:
+        """`may_code` says whether a column's labels may become codes."""
+        self._keywords, self._may_code = keywords, may_code
         self._first: dict[str, Any] | None = None
         self._labels: dict[str, list[Any] | None] = {}
         self.floated: list[str] = []
@@ -57,9 +56,14 @@ class Converter:
 
     @property
     def categories(self) -> dict[str, list[str]]:
-        """The labels of the coded columns that the model may use, as far as they have come."""
-        coded = {name: labels for name, labels in self._labels.copy().items() if labels is not None}
-        return {name: storable(labels) for name, labels in coded.items() if self._may_use(name)}
+        """The labels so far of each coded column that the model may use, by its argument."""
+        free = enumerate(self._keywords.unfilled)
+        arguments = {f"{_BY_POSITION}{number}": parameter.name for number, parameter in free}
+        return {
+            arguments.get(name, str(name)): storable(labels)
+            for name, labels in self._labels.copy().items()
+            if labels is not None and self._may_use(name) and self._may_code(name)
+        }
 
     def convert(self, data: Any, is_whole: bool = False) -> tuple[PyTree, int]:
         """A dict or a tuple of arrays, none of them loaded, and their number of rows.
@@ -110,6 +114,8 @@ class Converter:
     def _like_the_first(self, name: str, values: Any, given: Any, rows: int) -> Any:
         if not isinstance(values, Unusable) and (fault := self._recoded(name, labels_of(given))):
             values = Unusable(name, fault)
+        if self._labels.get(name) is not None and not self._may_code(name):
+            values = Unusable(name, "had no codes when the stored fit began. Start a new one")
         first = (self._first or {}).get(name)
         if isinstance(first, Placeholder):
             return first
@@ -155,10 +161,7 @@ def rows_in(batch: Any) -> int:
 def _coded(values: Any, name: str) -> Any:
     if isinstance(values, list | tuple) and values and isinstance(values[0], str):
         values = np.array(values, object)
-    try:
-        return TextColumn(values, name) if holds_text(values) and rows_in((values,)) else values
-    except NotNumbers as error:
-        return Unusable(name, str(error), rows_in((values,)))
+    return with_codes(values, name) if rows_in((values,)) else values
 
 
 def _indexable(values: Any, name: str) -> Any:
@@ -176,7 +179,7 @@ def _indexable(values: Any, name: str) -> Any:
 
 
 def _if_narrow(array: Any, name: str) -> Any:
-    """A large array may be on disk, so only some rows are seen here, and the rest when stacked."""
+    """Spare the batches a column such as serial numbers. One that is used is judged on all rows."""
     if isinstance(array, np.ndarray) and array.ndim:
         some = array[:: max(array.size // _SAMPLED_ROWS, 1)]
         if fault := too_wide(some):

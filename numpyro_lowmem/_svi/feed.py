@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Protocol
 
 import jax
@@ -11,7 +11,8 @@ import numpy as np
 
 from .._arrays.draw_array import is_lazy
 from .._rows.parquet import ParquetColumn, ParquetRows, is_parquet
-from .._runtime.columns import Unusable, is_arrow_table, is_instance, too_wide
+from .._rows.widths import BatchWidths, may_narrow
+from .._runtime.columns import Unusable, is_arrow_table, is_instance
 from .._runtime.devices import aligned_empty
 from .._runtime.sizes import GiB, MiB, format_bytes, whole_number
 from .._runtime.stored_arrays import is_stored, native_dtype, read, take
@@ -37,8 +38,8 @@ class Feed(Protocol):
 
     batch_size: int
     num_rows: int | None
-    floated: Sequence[str]
-    """The columns of integers that have become floats, since some are missing."""
+    converter: Converter
+    """It knows which columns have become floats or codes."""
 
     def stack(self, step: int, count: int, size: int) -> tuple[Any, int]:
         """The batches of up to `count` steps from `step`, stacked in room for `size`, and how many
@@ -46,6 +47,12 @@ class Feed(Protocol):
 
     def example(self) -> Any:
         """One batch, the same in every process."""
+
+    def require_narrowable(self, function: Callable[[PyTree], object]) -> None:
+        """Raise if a model that takes a batch would compute other values from it in 32 bits.
+
+        Arrays are judged at once, on all their rows, and an iterable's rows as they come.
+        """
 
     def describe(self) -> dict[str, Any]:
         """What tells this data from other data, as far as is known before the fit."""
@@ -76,12 +83,13 @@ def make_feed(
     seed: np.ndarray,
     keywords: Keywords | None = None,
     store_dir: str | None = None,
+    may_code: Callable[[str], bool] = lambda name: True,
 ) -> Feed:
     """Arrays, a table and Parquet files are shuffled and cut. Anything else is iterated over."""
     size = None if batch_size is None else whole_number(batch_size, "batch_size")
     rows = None if num_rows is None else whole_number(num_rows, "num_rows")
     keywords = keywords or Keywords()
-    converter = Converter(keywords)
+    converter = Converter(keywords, may_code)
     if is_parquet(batches):
         batches = ParquetRows(batches, {})
     if isinstance(batches, ParquetRows):
@@ -98,9 +106,7 @@ def make_feed(
     elif isinstance(batches, Mapping):
         batches = unpacked(batches, store_dir)
     if hasattr(batches, "shape") or isinstance(batches, Mapping | tuple):
-        return ArrayFeed(
-            *converter.convert(batches, is_whole=True), size, rows, seed, converter.floated
-        )
+        return ArrayFeed(*converter.convert(batches, is_whole=True), size, rows, seed, converter)
     if not isinstance(batches, Iterable) and not callable(batches):
         raise TypeError(
             "batches must be a dict of arrays, a table, a Parquet file, an iterable of batches or "
@@ -111,7 +117,7 @@ def make_feed(
         # What a list has dropped is never seen, so that must be a small share.
         is_long = isinstance(batches, list) and len(batches) >= 10
         _require_rows(rows, known, rows_in(batches[0]) if is_long else 0)
-    feed = IteratorFeed(_epochs(batches, rows, converter), size, rows, converter.floated)
+    feed = IteratorFeed(_epochs(batches, rows, converter), size, rows, converter)
     if known is None and rows and _seems_to_differ(batches, rows, feed.first_rows):
         _require_rows(rows, sum(map(rows_in, batches)), feed.first_rows)
     return feed
@@ -127,9 +133,9 @@ class ArrayFeed:
         batch_size: int | None,
         num_rows: int | None,
         seed: np.ndarray,
-        floated: Sequence[str] = (),
+        converter: Converter,
     ) -> None:
-        self.floated = floated
+        self.converter = converter
         self._data, batch_size = data, _check_sizes(batch_size, num_rows, rows)
         self.batch_size, self._rows, self._seed = batch_size, rows, seed.ravel().tolist()
         self.num_rows: int | None = rows
@@ -147,6 +153,16 @@ class ArrayFeed:
 
     def example(self) -> Any:
         return self._take(np.arange(self.batch_size))
+
+    def require_narrowable(self, function: Callable[[PyTree], object]) -> None:
+        if (widths := _widths(function, self.example())) is None:
+            return
+        columns = {name: _by_name(self._data)[name] for name in widths.names}
+        end = self._rows + -self._rows % self.batch_size  # the last batch runs on into the first
+        for start in range(0, end, widths.slab_rows):
+            rows = start, min(start + widths.slab_rows, end)
+            widths.add({name: _take_span(x, *rows) for name, x in columns.items()})
+        widths.require_narrowable()
 
     def describe(self) -> dict[str, Any]:
         return {"batches": jax.tree.map(self._digest, self._data, is_leaf=is_lazy)}
@@ -203,10 +219,10 @@ class IteratorFeed:
         source: Iterator[tuple[Any, int]],
         batch_size: int | None,
         num_rows: int | None,
-        floated: Sequence[str] = (),
+        converter: Converter,
     ) -> None:
         """`source` gives each batch with its number of rows."""
-        self._source, self.floated = source, floated
+        self._source, self.converter = source, converter
         first = next(self._source, None)
         if first is None:
             raise ValueError("batches is empty. If it is a generator, it may have been used up.")
@@ -218,16 +234,23 @@ class IteratorFeed:
         # The reader runs ahead of the commits, so the recent steps' are kept.
         self._checksums = {0: 0}
         self.batch_size, self.num_rows = batch_size or self.first_rows, num_rows
+        self._widths: BatchWidths | None = None
         self._fill(self.batch_size)
         self._example = self._peek(self.batch_size)
 
     def stack(self, step: int, count: int, size: int) -> tuple[Any, int]:
         assert step == self._step
         rows, count = self._pop(count)
+        if count and self._widths is not None:
+            self._widths.add(_by_name(rows))
+            self._widths.require_narrowable()
         return (_stacked(rows, count, size) if count else None), count
 
     def example(self) -> Any:
         return self._example
+
+    def require_narrowable(self, function: Callable[[PyTree], object]) -> None:
+        self._widths = _widths(function, self._example)
 
     def describe(self) -> dict[str, Any]:
         return {"the first batch": jax.tree.map(array_digest, self._example)}
@@ -391,9 +414,22 @@ def _has_first_row(batch: PyTree, first: PyTree) -> bool:
 
 def _take_span(column: Any, start: int, stop: int) -> np.ndarray:
     """`take` for consecutive rows, which needs no index where the column can be sliced."""
-    if isinstance(column, np.ndarray) or is_stored(column):
+    if stop <= column.shape[0] and (isinstance(column, np.ndarray) or is_stored(column)):
         return read(column, start, stop)
-    return take(column, np.arange(start, stop))
+    return take(column, np.arange(start, stop) % column.shape[0])
+
+
+def _by_name(batch: PyTree) -> dict[str, Any]:
+    return {name_of(path): x for path, x in jax.tree.leaves_with_path(batch, is_leaf=is_lazy)}
+
+
+def _widths(function: Callable[[PyTree], object], batch: PyTree) -> BatchWidths | None:
+    """`None` if there is nothing to judge."""
+    if not may_narrow(columns := _by_name(batch)):
+        return None
+    structure = jax.tree.structure(batch)
+    widths = BatchWidths(lambda arrays: function(jax.tree.unflatten(structure, arrays)), columns)
+    return widths if widths.names else None
 
 
 def _row_bytes(column: Any) -> int:
@@ -401,15 +437,13 @@ def _row_bytes(column: Any) -> int:
 
 
 def _stacked(rows: Any, count: int, size: int) -> Any:
-    def stack(path: tuple[Any, ...], column: np.ndarray) -> np.ndarray:
-        if fault := too_wide(column):
-            raise Unusable(name_of(path), fault).error()
+    def stack(column: np.ndarray) -> np.ndarray:
         dtype = jax.dtypes.canonicalize_dtype(column.dtype)
         out = aligned_empty((size, len(column) // count, *column.shape[1:]), dtype)
         out[:count], out[count:] = column.reshape(count, *out.shape[1:]), 0
         return out
 
-    return jax.tree.map_with_path(stack, rows)
+    return jax.tree.map(stack, rows)
 
 
 def _native_copy(column: Any) -> np.ndarray:

@@ -138,10 +138,14 @@ class Fitting:
 
     def _note_patience(self) -> None:
         """Tell readers of the store that a fit which `patience` has stopped is finished."""
-        writer = self.job.sink.writer if self._has_store else None
-        if writer is not None and self._stopped == "patience":
-            info = writer.table.manifest.info
-            writer.amend(info | {"facts": info.get("facts", {}) | {"converged_at": self.loop.step}})
+        if self._stopped == "patience":
+            self._note("converged_at", self.loop.step)
+
+    def _note(self, fact: str, value: object) -> None:
+        if (writer := self.job.sink.writer if self._has_store else None) is not None:
+            facts = writer.table.manifest.info.get("facts", {})
+            if facts.get(fact) != value:
+                writer.amend(writer.table.manifest.info | {"facts": facts | {fact: value}})
 
     def _advance(self, stack: Stack, bar: Any) -> str | None:
         start, end = self.loop.step, stack.end
@@ -208,6 +212,8 @@ class Fitting:
             return
         sink, step = self.job.sink, self.loop.step
         if new := step - sink.counts[0]:
+            if categories := self.stacks.categories:  # an iterable's may have grown
+                self._note("categories", categories)
             state = jax.tree.leaves(self.loop.carry)
             params, named = describe_params(self.result_params(), state)
             notes = {"batches": self.stacks.checksum(step), "params": params, "guard": self._guard}

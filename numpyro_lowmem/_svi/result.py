@@ -24,9 +24,17 @@ class FitResult:
     """How many steps had been taken when the smoothed loss was lowest."""
     stopped: str | None
     """Why the fit ended early: `"callback"`, `"patience"`, `"non-finite"` or `"batches"`."""
+    _categories: tuple[tuple[str, tuple[str, ...]], ...] = dataclasses.field(default=(), repr=False)
+
+    @property
+    def categories(self) -> dict[str, list[str]]:
+        """For each column that the model got as codes, their labels in order."""
+        return {name: list(labels) for name, labels in self._categories}
 
 
-jax.tree_util.register_dataclass(FitResult, ["params", "state", "losses"], ["best_step", "stopped"])
+jax.tree_util.register_dataclass(
+    FitResult, ["params", "state", "losses"], ["best_step", "stopped", "_categories"]
+)
 
 
 def on_host(leaf: Any) -> Any:

@@ -5,13 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 from numpyro.primitives import Messenger
 
-from .._runtime.devices import uses_x64
 from .._runtime.messages import listing
 from .._tracing.models import at_fixed_point
-from .survey import BatchUse, Invoke, log_densities, survey
+from .folds import degrees
+from .survey import BatchUse, Invoke, Survey, survey
 
 _CLOSE = 1e-3
 
@@ -40,25 +39,32 @@ def row_scales(
 ) -> tuple[dict[str, float], dict[str, float]]:
     """The factors for the model's sites and for the guide's, by name.
 
-    A site is *per row* if it is observed and depends on the batch, or if its shape follows the
-    batch's size. `invoke(function, batch)` calls a model or a guide.
+    A site is *per row* if it is observed and depends on the rows, or if it has an axis that runs
+    over them. `invoke(function, batch)` calls a model or a guide.
     """
     model = at_fixed_point(model)
-    sites = _survey_compilable(model, invoke, batch)
-    _require_narrowable(model, invoke, batch)
-    doubled = jax.tree.map(lambda rows: np.concatenate([rows, rows]), batch)
+    given = _survey_compilable(model, invoke, batch, batch_size)
+    sites = given.sites
     try:
-        other = survey(model, invoke, doubled)
-        grows = {name for name in sites if other[name].shape != sites[name].shape}
+        # A batch of one row is traced otherwise, as its axis is broadcast.
+        once = given if batch_size > 1 else survey(model, invoke, batch, 2)
+        twice = survey(model, invoke, batch, 2 * max(batch_size, 2))
+        grows = {name for name in sites if twice.sites[name].shape != sites[name].shape}
     except Exception:  # the model has the batch's size written into it
-        doubled = None
+        once, twice = given, None
         plates = {
             plate for s in sites.values() if s.is_observed and s.reads_batch for plate in s.plates
         }
-        grows = {name for name, s in sites.items() if s.plates & plates and batch_size in s.shape}
-    per_row = [n for n, s in sites.items() if n in grows or (s.is_observed and s.reads_batch)]
+        grows = {
+            name
+            for name, s in sites.items()
+            if s.has_rows or (s.plates & plates and batch_size in s.shape)
+        }
+    folded = {n: s.statistic for n, s in once.sites.items() if s.statistic is not None}
+    observed = {n for n, s in sites.items() if s.is_observed and (s.reads_batch or n in folded)}
+    per_row = [name for name in sites if name in grows or name in observed]
     local = [name for name in per_row if not sites[name].is_observed]
-    guided = survey(guide, invoke, batch) if local else {}
+    guided = survey(guide, invoke, batch, batch_size).sites if local else {}
     if unfit := [name for name in local if name in guided and not guided[name].reads_batch]:
         raise ValueError(
             f"The latent {listing(unfit)} has one element for each row of a minibatch, but the "
@@ -73,13 +79,25 @@ def row_scales(
             f"{listing(indexed)} uses the random indices of a subsampled plate, but `fit` has "
             "already chosen the rows. Use the batch as it is: write obs=y, not obs=y[indices]."
         )
+    steady = set()  # the sites that the model itself divides by the batch's size
+    if twice is not None:
+        found = zip(once.sites, degrees(once.graph, twice.graph), strict=False)
+        steady = {name for name, own in found if own == {0} and name in observed}
+    for name, statistic in folded.items() if batch_size != num_rows else ():
+        if statistic.feeds_rows or name not in per_row:
+            raise ValueError(
+                f"{name!r} depends on a {statistic.fold} over the rows, as in x / x.max(). `fit` "
+                "would take it over each minibatch, and so fit another model. Compute it from the "
+                "whole data set, and pass it in model_kwargs."
+            )
+        if statistic.is_curved and rescale and name not in steady:
+            raise ValueError(
+                f"The log density of {name!r} is a function of a {statistic.fold} over the rows, "
+                "so no scaling makes a minibatch's stand for the whole data set's. Give each row a "
+                "term of its own, fit without batches, or pass scale_likelihood=False."
+            )
     if not rescale:
         return {}, {}
-    # Taking each row twice doubles a log density, unless the model divides by the batch's size.
-    steady = set()
-    if doubled is not None and not local:
-        once, twice = (log_densities(model, invoke, rows) for rows in (batch, doubled))
-        steady = {n for n in per_row if once[n] and math.isclose(once[n], twice[n], rel_tol=_CLOSE)}
     in_model, in_guide = (
         {n: _factor(n, own[n], n in steady, batch_size, num_rows) for n in per_row if n in own}
         for own in (sites, guided)
@@ -90,7 +108,7 @@ def row_scales(
 def _factor(
     name: str, site: BatchUse, is_steady: bool, batch_size: int, num_rows: int | None
 ) -> float:
-    """What is left to do. Weights, and tempering by a number below 1, come on top."""
+    """Return the factor that scales a site to all rows. Weights and tempering come on top."""
     scale = site.plate_scale if site.plate_scale > 1 else max(site.own_scale or 1, 1)
     if scale == 1 and is_steady:  # inside its weights or its own arithmetic, by a number unseen
         return 1.0
@@ -121,29 +139,12 @@ def describe_scales(factors: Mapping[str, float]) -> str:
     )
 
 
-def _survey_compilable(
-    model: Callable[..., Any], invoke: Invoke, batch: Any
-) -> dict[str, BatchUse]:
+def _survey_compilable(model: Callable[..., Any], invoke: Invoke, batch: Any, rows: int) -> Survey:
     try:
-        return survey(model, invoke, batch)
+        return survey(model, invoke, batch, rows)
     except jax.errors.JAXTypeError as error:
         raise ValueError(
             "`fit` compiles the model for any batch, so the model cannot take Python or NumPy "
             "values from one, as in int(group.max()) or np.unique(group). Compute such values from "
             "the whole data set, and pass them in model_kwargs."
         ) from error
-
-
-def _require_narrowable(model: Callable[..., Any], invoke: Invoke, batch: Any) -> None:
-    """Batches reach the model in float32, where a model may rely on NumPy's float64."""
-    if uses_x64() or all(x.dtype != np.float64 for x in jax.tree.leaves(batch)):
-        return
-    wide, narrow = (log_densities(model, invoke, rows) for rows in (batch, jax.device_put(batch)))
-    finite = (name for name in wide if math.isfinite(wide[name]))
-    if moved := [
-        n for n in finite if not math.isclose(wide[n], narrow[n], rel_tol=_CLOSE, abs_tol=_CLOSE)
-    ]:
-        raise ValueError(
-            f"Rounding the batches from float64 to float32 changes {listing(moved)}, as it does "
-            "with timestamps. Centre and scale such columns first, or call numpyro.enable_x64()."
-        )

@@ -76,6 +76,10 @@ class Stacks:
     def checksum(self, step: int) -> int | None:
         return None if self._feed is None else self._feed.checksum(step)
 
+    @property
+    def categories(self) -> dict[str, list[str]]:
+        return {} if self._feed is None else self._feed.converter.categories
+
     def require_whole_epochs(self) -> None:
         if self._feed is not None:
             self._feed.require_whole_epochs()

@@ -113,6 +113,7 @@ def subject_of(fit: Fit, first: PendingState, device: Device | None) -> Subject:
             "the random key that each site gets",
         ],
         unseen=[] if feed is None else feed.unseen(),
+        info={"facts": {"categories": {} if feed is None else feed.converter.categories}},
         released=lambda: _released_fingerprint(fit, device),
         conflicts=lambda table, _: _conflicts(fit, table),
     )

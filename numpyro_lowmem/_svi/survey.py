@@ -4,7 +4,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,10 @@ import numpy as np
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from .._tracing.sites import log_prob_of
+from .._tiling.graph import Graph, Value
+from .._tracing.sites import arrays_in, log_prob_of
 from .._tracing.traced import Traced
+from .folds import RowAxes, Statistic
 
 Invoke = Callable[[Callable[..., Any], Any], Any]
 
@@ -32,6 +34,16 @@ class BatchUse:
     reads_batch: bool
     reads_subsample: bool
     """Whether it uses the random indices of a plate that subsamples the rows."""
+    has_rows: bool
+    """Whether an axis of its value or of its log density is known to run over the rows."""
+    statistic: Statistic | None
+    """How its log density depends on a fold over the rows, if it does."""
+
+
+class Survey(NamedTuple):
+    sites: dict[str, BatchUse]
+    graph: Graph
+    """Its first outputs are the sites' scaled log densities, in order."""
 
 
 class _MarkSubsamples(Messenger):
@@ -46,18 +58,34 @@ class _MarkSubsamples(Messenger):
             msg["value"] = jnp.arange(self._rows) + self._mark
 
 
-def survey(function: Callable[..., Any], invoke: Invoke, batch: Any) -> dict[str, BatchUse]:
-    """Trace a model or a guide, without computing anything, and describe its sample sites."""
+def survey(function: Callable[..., Any], invoke: Invoke, batch: Any, rows: int) -> Survey:
+    """Trace a model or a guide on a batch of that many rows, and describe its sample sites."""
     trace: dict[str, Any] = {}
 
     def marked(mark: Any, batch: Any) -> list[Any]:
-        trace.update(_trace(function, invoke, batch, mark))
-        return [_log_density(site) for site in trace.values() if site["type"] == "sample"]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # `init` gives the model's warnings
+            with handlers.trace() as own, handlers.seed(rng_seed=0), _MarkSubsamples(rows, mark):
+                invoke(function, batch)
+            trace.update(own)
+            samples = [site for site in own.values() if site["type"] == "sample"]
+            states = [site["value"] for site in own.values() if site["type"] == "mutable"]
+            values = [next(iter(arrays_in(site["value"])), 0) for site in samples]
+            return [*map(_log_density, samples), *values, *arrays_in(states)]
 
-    traced = Traced.of(marked, 0, batch)
+    shapes = jax.eval_shape(lambda columns: columns, batch)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), shapes)
+    traced = Traced.of(marked, 0, shapes)
+    inputs = [Value(var.aval) for var in traced.jaxpr.invars]
+    for value, constant in zip(inputs, traced.constants, strict=False):
+        value.array, value.is_data = constant, True
+    graph = Graph(traced.jaxpr, inputs)
+    axes = RowAxes(graph, inputs[len(traced.constants) + traced.used[0] :])
     names = [name for name, site in trace.items() if site["type"] == "sample"]
+    statistics = axes.statistics(state=graph.outputs[2 * len(names) :])
     sites = {}
     for number, name in enumerate(names):
+        density, value = graph.outputs[number], graph.outputs[len(names) + number]
         site, frames = trace[name], trace[name]["cond_indep_stack"]
         ratios = {
             f: trace[f.name]["args"][0] / f.size for f in frames if f.name in trace and f.size
@@ -69,34 +97,15 @@ def survey(function: Callable[..., Any], invoke: Invoke, batch: Any) -> dict[str
             jnp.shape(site["value"]),
             site["is_observed"],
             frozenset(frame.name for frame in frames),
-            math.prod(ratio for frame, ratio in ratios.items() if frame.size == _rows(batch)),
+            math.prod(ratio for frame, ratio in ratios.items() if frame.size == rows),
             float(scale) / math.prod(ratios.values()) if is_number else None,
             any(reads),
             reads_mark,
+            axes.has_rows(density) or axes.has_rows(value),
+            statistics.get(density),
         )
-    return sites
-
-
-def log_densities(function: Callable[..., Any], invoke: Invoke, batch: Any) -> dict[str, float]:
-    """Each site's scaled log density, computed eagerly."""
-    sites = _trace(function, invoke, batch, 0).items()
-    return {name: float(_log_density(site)) for name, site in sites if site["type"] == "sample"}
-
-
-def _trace(function: Callable[..., Any], invoke: Invoke, batch: Any, mark: Any) -> dict[str, Any]:
-    with warnings.catch_warnings(), handlers.trace() as trace, handlers.seed(rng_seed=0):
-        warnings.simplefilter("ignore")  # `init` gives the model's warnings
-        with _MarkSubsamples(_rows(batch), mark):
-            invoke(function, batch)
-    return trace
+    return Survey(sites, graph)
 
 
 def _log_density(site: dict[str, Any]) -> Any:
-    scale = 1.0 if site["scale"] is None else site["scale"]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return jnp.sum(scale * log_prob_of(site))
-
-
-def _rows(batch: Any) -> int:
-    return len(jax.tree.leaves(batch)[0])
+    return log_prob_of(site) * (1.0 if site["scale"] is None else site["scale"])

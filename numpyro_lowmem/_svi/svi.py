@@ -14,9 +14,11 @@ import numpy as np
 from jax.stages import Compiled
 from numpyro import handlers
 from numpyro.infer import SVI
+from numpyro.infer.autoguide import AutoGuide
 from numpyro.infer.svi import SVIRunResult, SVIState
 
 from .. import _upstream
+from .._arrays.origin import remember_categories
 from .._job.assigning import assigned
 from .._job.job import Job
 from .._job.surroundings import in_force
@@ -34,7 +36,7 @@ from .._store.target import IfExists, Target
 from .._tracing.arguments import checked_call, require_model_arguments
 from .._tracing.compiling import ProgramCache
 from .batches import naming_gaps
-from .earlier import began_with_samples, require_followed_from_the_start
+from .earlier import began_with_samples, coded_from_the_start, require_followed_from_the_start
 from .factor import factor_shape
 from .feed import Feed, make_feed
 from .fitting import FitProgress, Fitting
@@ -279,9 +281,9 @@ class LowMemSVI(SVI):
         :param model_kwargs: the model's keywords.
         :param batches: a dict of arrays, which are passed by keyword, or a tuple, passed after
             `model_args`. They may be memory maps or TensorStore arrays. Or a data frame, an Arrow
-            table, a structured array or Parquet files, whose columns fill the arguments of their
-            names. All these are shuffled from the key. Or an iterable of batches, or a function
-            that returns one, which is taken in its own order.
+            table, a structured array, Parquet files or what `open_rows` returns, whose columns fill
+            the arguments of their names. All these are shuffled from the key. Or an iterable of
+            batches, or a function that returns one, which is taken in its own order.
         :param batch_size: the rows in a batch. For an iterable, by default those of its first.
         :param num_rows: the rows of the whole data set, for an iterable that is not a list.
         :param scale_likelihood: scale each per-row site by `num_rows / batch_size`, unless the
@@ -324,24 +326,26 @@ class LowMemSVI(SVI):
             raise ValueError("batch_size and num_rows need the data in batches=.")
         target = Target(None if store is None else Location(store), if_exists, table="fit")
         target = assigned(target, self._options, "fit")
-        target.inspect()  # before the first batch is taken from a generator
+        stored = target.inspect()  # before the first batch is taken from a generator
         call, feed = checked_call(None, model_args, model_kwargs), None
         if batches is not None:
             keywords = Keywords.of(self, call)
             store_dir = current_options().over(self._options).store_dir
             rows = num_rows if scale_likelihood else None  # it serves nothing else
-            feed = make_feed(batches, batch_size, rows, to_host(rng_key), keywords, store_dir)
+            seed, may_code = to_host(rng_key), coded_from_the_start(stored)
+            feed = make_feed(batches, batch_size, rows, seed, keywords, store_dir, may_code)
 
         with self._job(call, target, device, batches) as job:
             call, stacks = move_to(call, job.device), Stacks(feed, job.budget, job.device)
             example = _joined(call, None if feed is None else jax.device_put(feed.example()))
-            with naming_gaps(*((None, ()) if feed is None else (feed.example(), feed.floated))):
+            floated = () if feed is None else feed.converter.floated
+            with naming_gaps(None if feed is None else feed.example(), floated):
                 first = self._first_of(rng_key, None, init_params, example, job.device)
             scaled = copy.copy(self)
             scaled.loss = reproducible(self.loss)
             if feed is not None:
-                scaled.model, scaled.guide = self._scaled(call, feed, first, scale_likelihood)
                 self._require_supports_apart_from(feed, call)
+                scaled.model, scaled.guide = self._scaled(call, feed, first, scale_likelihood)
             update = scaled._update(call, stable_update, False)
             loop = self._loop(job, update, first, stacks.shapes, rules, example)
             fitting = Fitting(
@@ -375,7 +379,9 @@ class LowMemSVI(SVI):
             last = loop.carry
             params = fitting.result_params()
             best_step = int(last.best_step if math.isfinite(last.lowest) else last.step)
-            return FitResult(params, last.state, jnp.asarray(losses), best_step, stopped)
+            remember_categories(categories := stacks.categories, params, self.model)
+            labels = tuple((name, tuple(own)) for name, own in categories.items())
+            return FitResult(params, last.state, jnp.asarray(losses), best_step, stopped, labels)
 
     def forecast(self, *args: Any, **kwargs: Any) -> Forecast:
         """What `run` will need with these arguments of the model. For `fit`, give one batch.
@@ -536,6 +542,8 @@ class LowMemSVI(SVI):
         in_model, in_guide = row_scales(
             model, guide, invoke, feed.example(), feed.batch_size, feed.num_rows, rescale
         )
+        own = [model] if isinstance(self.guide, AutoGuide) else [model, guide]
+        feed.require_narrowable(lambda batch: [invoke(function, batch) for function in own])
         if in_model:
             say(f"in batches of {feed.batch_size:,}, {describe_scales(in_model)}.")
         return ScaleSites(self.model, in_model), ScaleSites(self.guide, in_guide)

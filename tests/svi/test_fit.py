@@ -156,8 +156,8 @@ def test_an_amortised_guide_may_have_a_latent_per_row_and_is_scaled_with_the_mod
         (indexed, {"batches": Y, "batch_size": 100}, "already chosen the rows"),
         (
             lambda t: plain(t - 1.7e9),
-            {"batches": 1.7e9 + Y.astype(float), "batch_size": 9},
-            "Round",
+            {"batches": {"t": 1.7e9 + Y.astype(float)}, "batch_size": 9},
+            "Rounding.*column 't'",
         ),
         (lambda y: plain(y + int(y.max())), {"batches": Y, "batch_size": 9}, "in model_kwargs"),
         (plain, {"batches": np.ma.masked_less(Y, 3), "batch_size": 9}, "is masked"),

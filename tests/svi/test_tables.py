@@ -2,6 +2,7 @@
 
 import functools
 
+import h5py
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -11,9 +12,11 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import scipy.sparse
+import zarr
 from numpyro.infer import Trace_ELBO, autoguide
 
-from numpyro_lowmem import LowMemSVI, LowMemWarning, ResumeError
+from numpyro_lowmem import LowMemSVI, LowMemWarning, ResumeError, open_rows
 from numpyro_lowmem._rows import parquet
 from numpyro_lowmem._runtime.columns import column, raw_columns
 from numpyro_lowmem._runtime.types import Arguments
@@ -79,6 +82,8 @@ def test_every_table_gives_the_batches_of_a_dict_of_arrays(model, path):
     tables = [FRAME, TABLE, TABLE.to_batches()[0], pa.concat_tables([TABLE[:9], TABLE[9:]])]
     tables += [TABLE.to_pandas(types_mapper=pd.ArrowDtype), path, str(path), pq.ParquetFile(path)]
     tables += [halves, np.load(path.with_suffix(".npy"), mmap_mode="r")]
+    tables += [pl.from_arrow(TABLE).cast({"group": pl.Enum(FRAME.group.cat.categories.tolist())})]
+    tables += [open_rows(path), {name: open_rows(path)[name] for name in ARRAYS}]
     for table in tables:
         assert taken(table, model) == taken(ARRAYS)
 
@@ -137,6 +142,47 @@ def test_a_code_means_the_same_in_every_batch(path, capsys):
     for whole in path, pa.concat_tables(parts):
         assert taken(whole, steps=1)[0]["group"] == [0, 0, 1, 0, 2, 1, 1, 2]
     assert "as they come: 'b', 'a', 'c'" in capsys.readouterr().err
+
+
+def test_stored_arrays_of_either_byte_order_give_the_same_batches(tmp_path):
+    swapped = {name: x.astype(x.dtype.newbyteorder(">")) for name, x in ARRAYS.items()}
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        file.update(swapped)
+        assert taken(file) == taken(ARRAYS)
+        np.testing.assert_array_equal(fit(model, file).losses, fit(model, ARRAYS).losses)
+    stored = {n: zarr.create_array(tmp_path / n, data=x, zarr_format=2) for n, x in swapped.items()}
+    assert taken(stored) == taken(ARRAYS)
+
+
+def test_text_of_every_library_gets_codes_in_sorted_order_with_one_line(path, capsys):
+    text = np.array(["west", "east", "north"])[ARRAYS["group"]]
+    frame = pd.DataFrame({"y": ARRAYS["y"], "group": text}, index=np.arange(ROWS)[::-1])
+    expected = taken({**ARRAYS, "group": np.int32([2, 0, 1])[ARRAYS["group"]]})
+    frame.to_parquet(folder := path.with_name("folder"), partition_cols=["group"])
+    frame.to_parquet(path, index=False)
+    np.save(path.with_suffix(".npy"), text)
+    with h5py.File(path.with_suffix(".h5"), "w") as file:
+        file["text"] = text.tolist()
+        columns = [text, text.tolist(), frame.group, pl.Series(text), file["text"]]
+        columns += [np.load(path.with_suffix(".npy"), mmap_mode="r"), text.astype("T")]
+        tables = [frame, frame.astype({"group": object}), pl.from_pandas(frame), path]
+        tables += [pa.Table.from_pandas(frame, preserve_index=False)]
+        for table in *tables, *({**ARRAYS, "group": x} for x in columns):
+            assert taken(table) == expected
+            assert capsys.readouterr().err.count("from 0: 'east', 'north', 'west'") == 1
+    assert sorted(zip(*taken(folder, steps=15)[0].values(), strict=True)) == sorted(
+        2 * list(zip(ARRAYS["y"], np.int32([2, 0, 1])[ARRAYS["group"]], strict=True))
+    )
+    with pytest.raises(ValueError, match="'group' holds text, which cannot be coded one batch"):
+        fit(model, [frame[:30], frame[30:]])
+    with pytest.raises(ValueError, match="'group' has missing values. Give them a category"):
+        fit(model, frame.assign(group=frame.group.shift(-1)))
+
+
+@pytest.mark.parametrize("kind", [scipy.sparse.csr_matrix, scipy.sparse.coo_array])
+def test_a_sparse_matrix_is_named_as_such(kind):
+    with pytest.raises(ValueError, match="'z' is a sparse matrix"):
+        fit(lambda y, z: model(y, z @ jnp.ones(2, int)), {"y": ARRAYS["y"], "z": kind((ROWS, 2))})
 
 
 def test_a_later_fault_matters_only_in_a_column_that_may_be_read():
