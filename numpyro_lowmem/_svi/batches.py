@@ -207,14 +207,18 @@ def gaps_in(batch: PyTree) -> str:
     )
 
 
+def is_of_values(error: Exception) -> bool:
+    """Whether it is NumPyro's "invalid loc parameter", or its "valid initial parameters"."""
+    return "valid" in str(error)
+
+
 @contextlib.contextmanager
 def naming_gaps(batch: PyTree, floated: Sequence[str]) -> Iterator[None]:
     """NumPyro's errors for a NaN in the data name no column, so this adds the names."""
     try:
         yield
     except (RuntimeError, ValueError) as error:
-        is_of_values = "valid" in str(error)  # "invalid loc parameter", "valid initial parameters"
-        if is_of_values and len(error.args) == 1 and (gaps := gaps_in(batch)):
+        if is_of_values(error) and len(error.args) == 1 and (gaps := gaps_in(batch)):
             error.args = (f"{error} {gaps}",)
         raise
     except (TypeError, IndexError) as error:

@@ -35,7 +35,7 @@ from .._store.location import Location
 from .._store.target import IfExists, Target
 from .._tracing.arguments import checked_call, require_model_arguments
 from .._tracing.compiling import ProgramCache
-from .batches import naming_gaps
+from .batches import is_of_values, naming_gaps
 from .earlier import began_with_samples, coded_from_the_start, require_followed_from_the_start
 from .factor import factor_shape
 from .feed import Feed, make_feed
@@ -338,8 +338,7 @@ class LowMemSVI(SVI):
         with self._job(call, target, device, batches) as job:
             call, stacks = move_to(call, job.device), Stacks(feed, job.budget, job.device)
             example = _joined(call, None if feed is None else jax.device_put(feed.example()))
-            floated = () if feed is None else feed.converter.floated
-            with naming_gaps(None if feed is None else feed.example(), floated):
+            with self._naming_columns(call, feed):
                 first = self._first_of(rng_key, None, init_params, example, job.device)
             scaled = copy.copy(self)
             scaled.loss = reproducible(self.loss)
@@ -451,6 +450,26 @@ class LowMemSVI(SVI):
 
     def _with_static_kwargs(self, call: Arguments) -> Arguments:
         return Arguments(call.args, call.kwargs | self.static_kwargs)
+
+    @contextlib.contextmanager
+    def _naming_columns(self, call: Arguments, feed: Feed | None) -> Iterator[None]:
+        """Have an error of `init` name the column whose gaps or whose narrowing caused it."""
+        if feed is None:
+            yield
+            return
+
+        def model(batch: PyTree) -> object:
+            args, kwargs = self._with_static_kwargs(_joined(call, batch))
+            return self.model(*args, **kwargs)
+
+        with naming_gaps(feed.example(), feed.converter.floated):
+            try:
+                yield
+            except (RuntimeError, ValueError) as error:
+                if is_of_values(error):
+                    with contextlib.suppress(jax.errors.JAXTypeError):
+                        feed.require_narrowable(model)
+                raise
 
     def _require_supports_apart_from(self, feed: Feed, call: Arguments) -> None:
         def check(batch: PyTree) -> None:

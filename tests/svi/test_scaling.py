@@ -195,3 +195,12 @@ def test_one_row_that_narrowing_would_change_is_refused(arithmetic, usual, odd, 
     for batches in {"v": values}, [{"v": part} for part in np.split(values, 10)]:
         with pytest.raises(ValueError, match="column 'v' .*enable_x64"):
             fit_on(arithmetic, batches)
+
+
+def test_an_overflow_that_spoils_the_first_batch_is_named():
+    def model(v):
+        numpyro.sample("y", dist.Normal(numpyro.param("a", 1.0) * jnp.sqrt(v**2)), obs=0.0)
+
+    svi = LowMemSVI(model, lambda v: None, numpyro.optim.SGD(1e-4), Trace_ELBO())
+    with pytest.raises(ValueError, match="column 'v' .*enable_x64"):
+        svi.fit(KEY, 1, batches={"v": np.full(ROWS, 50_000)}, batch_size=30)
