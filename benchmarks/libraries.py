@@ -54,4 +54,4 @@ def suite(session: Session) -> None:
             if found.extra != stock.extra:
                 raise RuntimeError(f"The draws {way} are not stock's.")
             session.judge(f"{size} effects {way}: peak / stock's", found.peak / stock.peak, 1)
-            session.judge(f"{size} effects {way}: time / stock's", found.wall / stock.wall)
+            session.judge(f"{size} effects {way}: time / stock's", found.wall / stock.wall, 1.15)
