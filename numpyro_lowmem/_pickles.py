@@ -41,6 +41,7 @@ _INNER = {
     "Bucket": "_store.buckets",
     "Budget": "_runtime.budget",
     "Chunked": "_chunked.model",
+    "Unasked": "_chunked.model",
     "Commit": "_store.protocol",
     "ComputedSource": "_results.computed",
     "DamageError": "_store.errors",

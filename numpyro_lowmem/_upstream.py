@@ -5,9 +5,10 @@ import functools
 import gc
 import importlib
 import inspect
+import types
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -233,6 +234,11 @@ def potential_fn(kernel: Any) -> Callable[[Any], Any] | None:
     return getattr(kernel, "_potential_fn", None) or getattr(kernel, "potential_fn", None)
 
 
+def model_attributes(kernels: list[Any]) -> list[tuple[Any, str]]:
+    """Where some kernels keep their models."""
+    return [(x, "_model") for x in kernels if getattr(x, "__dict__", {}).get("_model") is not None]
+
+
 def deterministic_keywords(condition: bool | None, exclude: bool | None) -> dict[str, bool]:
     """The keywords for the installed `Predictive`. NumPyro 0.22 renamed and inverted this one."""
     given = {"condition_deterministic": condition, "exclude_deterministic": exclude}
@@ -271,8 +277,12 @@ def prune_jaxpr(closed: Any, outputs: list[bool]) -> tuple[Any, list[Any], list[
 
     Returns the jaxpr, the constants that it takes first, and which of the inputs follow them.
     """
-    convert = private("jax._src.interpreters.partial_eval", "convert_constvars_jaxpr")
-    return prune_open_jaxpr(convert(closed.jaxpr), closed.consts, outputs)
+    return prune_open_jaxpr(open_jaxpr(closed), closed.consts, outputs)
+
+
+def open_jaxpr(closed: Any) -> Any:
+    """The jaxpr that takes a traced function's constants as its first arguments."""
+    return private("jax._src.interpreters.partial_eval", "convert_constvars_jaxpr")(closed.jaxpr)
 
 
 def prune_open_jaxpr(
@@ -474,6 +484,11 @@ def generator_of(key: Any) -> Any:
     return attribute(key.dtype, "_impl")
 
 
+def gamma_draw(key: Any, shape: Any, log_space: bool) -> Any:
+    """One draw of JAX's gamma sampler, from that element's own key."""
+    return private("jax._src.random.core", "_gamma_one")(key, shape, log_space=log_space)
+
+
 def validates(distribution: Any = numpyro.distributions.Distribution) -> bool:
     """Whether distributions, or this one, check their arguments and mask values out of support."""
     return bool(attribute(distribution, "_validate_args"))
@@ -564,31 +579,18 @@ def plain_plates() -> Iterator[None]:
         plate.__new__ = patched
 
 
-def only_adds_up(frame: FrameType | None) -> bool:
-    """Whether this is a call of one of stock's functions that just sum each site's `log_prob`."""
-    if frame and _name_of(frame) == "numpyro.infer.util.compute_log_probs":
-        return bool(frame.f_locals.get("sum_log_prob"))
-    return _name_of(frame) == "numpyro.infer.elbo._get_log_prob_sum"
+def recorded_so_far(tracers: list[Any]) -> tuple[Any, list[Any], list[bool]]:
+    """`prune_jaxpr`, for values of an open trace. Any other kind of tracer has an input."""
+    trace = attribute(tracers[0], "_trace")
+    if not hasattr(trace, "to_jaxpr"):
+        return None, [], [True]
+    about = attribute(trace, "frame").debug_info._replace(result_paths=None)
+    place = private("jax.extend.source_info_util", "current")()
+    jaxpr, constants = trace.to_jaxpr(tracers, about, place)[:2]
+    return prune_jaxpr(types.SimpleNamespace(jaxpr=jaxpr, consts=constants), [True] * len(tracers))
 
 
-def sums_out(frame: FrameType | None) -> bool:
-    """Whether this is stock's computing of a log density with its discrete latents summed out."""
-    names = _name_of(frame), _name_of(frame and frame.f_back)
-    module = "numpyro.contrib.funsor.infer_util"
-    return names == (f"{module}._enum_log_density", f"{module}.log_density")
-
-
-def predicts(frame: FrameType | None) -> bool:
-    """Whether this is stock's prediction of one draw."""
-    return _name_of(frame) == "numpyro.infer.util.single_prediction"
-
-
-def asker_of_trace(frame: FrameType | None) -> FrameType | None:
-    """The call that asked for the trace which is being recorded in `frame`."""
-    while frame and _name_of(frame) != "numpyro.handlers.get_trace":
-        frame = frame.f_back
-    return frame and frame.f_back
-
-
-def _name_of(frame: FrameType | None) -> str:
-    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" if frame else ""
+def origin_of(tracer: Any) -> tuple[str, list[Any]]:
+    """The name and the operands of the operation that made a value which is being recorded."""
+    equation = getattr(tracer, "parent", None)
+    return ("", []) if equation is None else (equation.primitive.name, list(equation.in_tracers))

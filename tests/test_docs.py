@@ -105,6 +105,7 @@ def test_a_docstrings_example_runs(name):
         pytest.param("areas.py out --areas 50 --draws 40", "thinned_copy", marks=pytest.mark.slow),
         pytest.param("crowd.py --rows 3000 --draws 5", "predicts", marks=pytest.mark.slow),
         pytest.param("ledger.py out --rows 9000 --draws 5", "weights", marks=pytest.mark.slow),
+        pytest.param("survey.py --rows 9000 --draws 9", "age_spread", marks=pytest.mark.slow),
         pytest.param("wide.py --latents 300 --steps 3", "step 0: loss", marks=pytest.mark.slow),
         pytest.param(
             "coins.py --coins 50 --steps 20 --draws 10",

@@ -254,23 +254,24 @@ def test_plates_are_plain_while_stock_enumerates():
         assert numpyro.plate.__new__ is not object.__new__
 
 
-def test_stocks_reasons_for_tracing_a_model_are_told_apart():
-    def model():
-        asker = _upstream.asker_of_trace(inspect.currentframe())
-        tests = _upstream.only_adds_up, _upstream.sums_out, _upstream.predicts
-        seen.append([test.__name__ for test in tests if test(asker)])
-        numpyro.sample("y", numpyro.distributions.Normal(), obs=0.0)
+def test_an_open_trace_shows_how_its_values_came_about():
+    def function(x):
+        spread, known = jax.numpy.broadcast_to(x, (3,)), jax.numpy.arange(3).sum()
+        name, (operand,) = _upstream.origin_of(spread)
+        assert name == "broadcast_in_dim" and operand is x
+        assert Traced.so_far([spread]) is None
+        found.append(Traced.so_far([known]))
 
-    seen, util = [], numpyro.infer.util
-    util.log_density(model, (), {}, {})
-    funsor.log_density(funsor.enum(model, -1), (), {}, {})
-    Predictive(model, num_samples=1)(KEY)
-    util.compute_log_probs(model, (), {}, {}, sum_log_prob=False)
-    assert [reasons for reasons in seen if reasons] == [
-        ["only_adds_up"],
-        ["sums_out"],
-        ["predicts"],
-    ]
+    found = []
+    jax.make_jaxpr(function)(1.0)
+    assert found[0]() == [3]
+
+
+def test_kernels_keep_their_models_where_they_are_looked_for():
+    kernel = numpyro.infer.NUTS(print)
+    ((owner, name),) = _upstream.model_attributes([kernel])
+    setattr(owner, name, abs)
+    assert kernel.model is abs
 
 
 def test_an_operation_that_hides_its_steps_is_read_through():

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._chunked.model import Chunked
 from .._runtime.types import Model
 from .draw_array import is_lazy
 
@@ -65,11 +66,12 @@ def site_of(array: Any) -> str | None:
 
 def remember_model(model: Model | None, absent: Mapping[str, str], in_float64: bool) -> None:
     """Note these facts of a model's latest run, for draws that have since been sliced or copied."""
-    if _is_weak_key(model):
+    if _is_weak_key(model := _plain(model)):
         _by_model[model] = Origin(0, 0, {}, absent, in_float64=in_float64)
 
 
 def latest_of_model(model: Model | None) -> Origin | None:
+    model = _plain(model)
     return _by_model.get(model) if _is_weak_key(model) else None
 
 
@@ -80,12 +82,18 @@ def remember_categories(
     if categories:
         arrays = [leaf for leaf in jax.tree.leaves(params) if not np.isscalar(leaf)]
         remember(arrays, Origin(0, 0, {}, categories=categories))
-    if _is_weak_key(model):
+    if _is_weak_key(model := _plain(model)):
         _categories[model] = categories
 
 
 def latest_categories(model: Model | None) -> Mapping[str, Sequence[str]]:
+    model = _plain(model)
     return _categories.get(model, {}) if _is_weak_key(model) else {}
+
+
+def _plain(model: Model | None) -> Model | None:
+    """With chunks or without, it is one model."""
+    return model.model if isinstance(model, Chunked) else model
 
 
 def _is_weak_key(model: Model | None) -> bool:

@@ -1,110 +1,91 @@
-"""`RowDistribution`: what the handlers around a chunked model see of a site with all its rows."""
+"""`RowDistribution`: what a trace of a chunked model holds for a site that runs over the rows."""
 
 import functools
-import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
-import jax
-import jax.numpy as jnp
 from numpyro.distributions import Delta, Distribution, ExpandedDistribution, kl_divergence
-
-from .. import _upstream
-from .._runtime.types import PRNGKey
-from .._tracing.sites import Site, SiteKey
-from .density import Density
-from .record import SiteRecord
 
 
 class RowDistribution(Distribution):
-    """It has the shape of the whole, and computes whatever it is asked a chunk at a time."""
+    """It stands for a distribution whose parameters have not been computed, as they may not fit.
 
-    def __init__(
-        self, key: SiteKey, example: Distribution, record: SiteRecord, density: Density
-    ) -> None:
-        self.example = example
-        """The site's distribution for a few rows."""
-        self._key, self._record, self._density = key, record, density
-        self._site = record.plan.sites[key]
-        self.has_enumerate_support = example.has_enumerate_support
-        own = self._site.shape.batch_shape
-        enumerated = example.batch_shape[: max(len(example.batch_shape) - len(own), 0)]
-        super().__init__((*enumerated, *own), self._site.shape.event_shape, validate_args=False)
+    The log density of the site's own value is computed in chunks. Anything else that it is asked
+    is left to the real distribution, which then holds its parameters for all the rows.
+    """
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
-        """Row by row. A caller that is known to do nothing but add that up is given the sum."""
-        sent, caller = self._density.sent.get(self._key, {}), sys._getframe(1)
-        is_own, sums_out = value is sent.get("value"), _upstream.sums_out(caller)
-        if is_own and (sums_out or _upstream.only_adds_up(caller)):
-            total = self._density.total(self._key, sums_out)
-            if total is not None:
-                return total
-        pick = functools.partial(self._density.of_chunk, self._key)
-        sums = self._site.sums("density")
-        return self._record.joined(self._key, pick, sums, None if is_own else value)
+    value: Any
+    """The site's."""
+    compute_log_prob: Callable[[], Any] | None
+    compute_whole: Callable[[], Distribution]
 
-    def total(self) -> jax.Array:
-        """The sum of `log_prob` at the site's value, times the site's scale."""
-        site = self._density.sent[self._key]
-        total = self._density.total(self._key, sums_out=False)
-        log_prob = self.log_prob(site["value"]) if total is None else total
-        return jnp.sum(log_prob if site["scale"] is None else site["scale"] * log_prob)
-
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
-        if key is None:
-            raise ValueError(
-                f"The site {self._key[1]!r} has no value, and no key to draw one with."
-            )
-
-        def draw(site: Site) -> Any:
-            return site["fn"].sample(self._key_for(key, site["start"]), sample_shape)
-
-        return self._record.joined(self._key, draw)
-
-    def whole(self) -> Distribution:
-        """The distribution that it stands for. That holds parameters for all rows."""
-        return self._record.distribution(self._key)
-
-    def _key_for(self, key: PRNGKey, start: jax.Array) -> PRNGKey:
-        return jax.random.fold_in(key, start) if self._record.passes.chunks else key
+    def __init__(self, real: Distribution, support: Any) -> None:
+        self._support = support
+        self.has_enumerate_support = real.has_enumerate_support
+        self._has_rsample = real.has_rsample
+        super().__init__(real.batch_shape, real.event_shape, validate_args=False)
 
     @functools.cached_property
+    def whole(self) -> Distribution:
+        return self.compute_whole()
+
+    def log_prob(self, value: Any, *intermediates: Any) -> Any:
+        if value is self.value and self.compute_log_prob is not None:
+            return self.compute_log_prob()
+        return self.whole.log_prob(value, *intermediates)
+
+    @property
     def support(self) -> Any:  # type: ignore[override]
-        if self._site.is_shared("support"):
-            return self.example.support
-        leaves, structure = jax.tree.flatten(self.example.support)
-        whole = self._record.joined(self._key, lambda site: jax.tree.leaves(site["fn"].support))
-        roles = self._site.roles["support"]
-        pairs = zip(leaves, whole, roles, strict=True)
-        return jax.tree.unflatten(structure, [a if role.is_shared else b for a, b, role in pairs])
+        return self.whole.support if self._support is None else self._support
 
     @property
     def has_rsample(self) -> bool:
-        return self.example.has_rsample
-
-    @property
-    def mean(self) -> Any:
-        return self._record.joined(self._key, lambda site: site["fn"].mean)
-
-    @property
-    def variance(self) -> Any:
-        return self._record.joined(self._key, lambda site: site["fn"].variance)
-
-    def enumerate_support(self, expand: bool = True) -> Any:
-        if not self._site.is_shared("support"):
-            raise NotImplementedError(f"The support of {self._key[1]!r} differs from row to row.")
-        values = self.example.enumerate_support(expand=False)
-        return jnp.broadcast_to(values, (len(values), *self.shape())) if expand else values
+        return self._has_rsample
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(
-            f"The distribution of a row site in a chunked model has no {name!r}, which would hold "
-            "all rows. Put a handler that needs it inside: chunked(reparam(model, ...), ...)."
-        )
+        if name.startswith(("__", "compute_")):
+            raise AttributeError(name)
+        return getattr(self.whole, name)
+
+    def total(self, scale: Any) -> Any:
+        """The site's term of the log density."""
+        log_prob = self.log_prob(self.value)
+        return (log_prob if scale is None else scale * log_prob).sum()
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (self.whole,), None
+
+    @classmethod
+    def tree_unflatten(cls, aux_data: Any, params: Any) -> Any:
+        return params[0]
+
+    def __deepcopy__(self, memo: object) -> "RowDistribution":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A guide is pickled with its first trace, of which it needs shapes and supports."""
+        lost = {"value": None, "compute_log_prob": None, "compute_whole": _lost}
+        return {name: x for name, x in vars(self).items() if name != "whole"} | lost
+
+
+def _lost() -> NoReturn:
+    raise ValueError("The parameters of a chunked model's row site are not pickled.")
+
+
+def _of_whole(name: str) -> property:
+    return property(lambda self: getattr(self.whole, name))
+
+
+for _name in (
+    *("sample", "sample_with_intermediates", "enumerate_support", "entropy", "cdf", "icdf"),
+    *("mean", "variance", "validate_args", "get_args"),
+):
+    setattr(RowDistribution, _name, _of_whole(_name))
 
 
 def _divergence(*pair: Distribution) -> Any:
     """Without it, `TraceMeanField_ELBO` would estimate what it computes exactly for the whole."""
-    return kl_divergence(*(x.whole() if isinstance(x, RowDistribution) else x for x in pair))
+    return kl_divergence(*(x.whole if isinstance(x, RowDistribution) else x for x in pair))
 
 
 for _other in (RowDistribution, Distribution, ExpandedDistribution, Delta):

@@ -1,10 +1,11 @@
 """`chunked`, and the model that it returns."""
 
+import contextlib
+import contextvars
 import functools
 import inspect
 import pickle
 import sys
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,41 +14,39 @@ import jax
 import numpy as np
 from numpyro.primitives import Messenger
 
+from .. import _upstream
 from .._pickles import stable
-from .._runtime.sizes import MiB, whole_number
+from .._runtime.sizes import whole_number
 from .._runtime.stored_arrays import is_stored
 from .._runtime.types import Arguments, Model
-from .._tracing.compiling import ProgramCache
-from .._tracing.unchunked import is_unchunked, placeholder
-from .passes import Passes
-from .plan import Plan, planned
-from .reading import streamed
-from .record import SiteRecord
-from .relay import relayed
-from .rows import RowCall, check_names
-from .setting import Setting
-from .sizing import chunk_size
+from .._tiling.reading import placeholder, streamed
+from .._tiling.transform import Tiling
+from .._tracing.sites import Site
+from .._tracing.unchunked import is_unchunked
+from .arguments import StoredColumns, check_names, row_counts
+from .checks import ParameterWatch, naming_rows
+from .recording import recorded
 
-_PROGRAMS_KEPT = 32
-# NumPy may copy this much while a fingerprint is traced. Stored fingerprints depend on the number.
-_MOST_WHOLE_BYTES = 8 * MiB
-_caches: weakref.WeakKeyDictionary["Chunked", ProgramCache[Any]] = weakref.WeakKeyDictionary()
+declared_rows: contextvars.ContextVar[set[int]] = contextvars.ContextVar("declared_rows")
+"""Where a model that runs `unchunked` notes its numbers of rows, for whoever cuts the trace."""
 
 
 @stable
-def chunked(model: Model, rows: str | Iterable[str] = (), size: int | None = None) -> Model:
+def chunked(
+    model: Model, rows: str | Iterable[str] | None = None, size: int | None = None
+) -> Model:
     """The same model, computed a chunk of rows at a time, so that a step takes little memory.
 
-    It has the signature, the sites and the log density of `model`, and goes wherever that does. A
-    model in which one row depends on another is refused when it is first called.
+    It has the signature, the sites and the log density of `model`, and goes wherever that does. It
+    is exact for any model: the model is traced on its own arguments, and that program is cut. An
+    operation that needs all the rows, such as a sort, is computed whole.
 
-    :param model: a NumPyro model whose rows are independent, given its latents.
-    :param rows: the names of the arguments whose first axis runs over the rows. Each is an array, a
-        dict or a tuple of arrays, or a table. Memory maps and TensorStore arrays are not loaded.
+    :param model: a NumPyro model or a guide, or a `potential_fn`.
+    :param rows: the names of arguments whose first axis runs over the rows. By default the rows are
+        the longest axis of the data.
     :param size: the rows in a chunk. By default it follows from the shapes and the kind of device.
-    :return: a NumPyro model.
-    :raises ValueError: if `rows` does not name arguments of the model. The result raises it when it
-        is first called, if the rows are coupled.
+    :return: a NumPyro model. It does not load memory maps, or TensorStore, Zarr or HDF5 arrays.
+    :raises ValueError: if `rows` does not name arguments of the model.
     :raises TypeError: if `model` is not a function.
     """
     return Chunked(model, rows, size)
@@ -58,15 +57,17 @@ class Chunked:
     """What `chunked` returns."""
 
     model: Model
+    traces_files = True
 
-    def __init__(self, model: Model, rows: str | Iterable[str], size: int | None) -> None:
+    def __init__(self, model: Model, rows: str | Iterable[str] | None, size: int | None) -> None:
         if not callable(model):
             raise TypeError(f"chunked takes the model itself, not {type(model).__name__}.")
-        names = (rows,) if isinstance(rows, str) or not isinstance(rows, Iterable) else tuple(rows)
-        if not names or not all(isinstance(name, str) for name in names):
+        is_one = isinstance(rows, str) or not isinstance(rows, Iterable)
+        names: Any = () if rows is None else (rows,) if is_one else tuple(rows)
+        if not all(isinstance(name, str) for name in names):
             raise ValueError(
                 "rows must name the arguments whose first axis runs over the rows, as in "
-                'chunked(model, rows=("x", "y")).'
+                'chunked(model, rows=("x", "y")), or be left out.'
             )
         if isinstance(model, Chunked):
             model = model.model
@@ -77,36 +78,36 @@ class Chunked:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = Arguments(args, kwargs)
-        return self._whole(call) if is_unchunked() else self.on(self.rows_of(call))
+        counts = row_counts(self.model, call, self.rows)
+        stored = StoredColumns(self.model, call, self.rows, self.traces_files)
+        columns: dict[int, tuple[Any, Any]] = {}
 
-    def _whole(self, call: Arguments) -> Any:
-        """Run the model on all its rows at once, for a fingerprint. It loads no large column."""
-        rows = self.rows_of(call)
-        on_host = [column for column in rows.columns if not isinstance(column, jax.Array)]
-        if not any(map(is_stored, on_host)) and sum(x.nbytes for x in on_host) <= _MOST_WHOLE_BYTES:
-            return self.model(*call.args, **call.kwargs)
-        pairs = zip(rows.columns, rows.shapes(rows.count), strict=True)
-        columns = [x if isinstance(x, jax.Array) else placeholder(x, shape) for x, shape in pairs]
-        return self.plan(rows)[0].run(columns)
+        def run() -> Any:
+            arrays = list(map(placeholder, stored.columns.values()))
+            pairs = zip(arrays, stored.columns.values(), strict=True)
+            columns.update((id(array), (array, column)) for array, column in pairs)
+            given = stored.call_with(arrays)
+            with stored.naming():
+                return self.model(*given.args, **given.kwargs)
 
-    def rows_of(self, call: Arguments) -> RowCall:
-        return RowCall(self.model, self.rows, call)
+        def give_columns(sites: list[Site]) -> None:
+            """An observed memory map stands for itself in a trace, and is not loaded."""
+            for site in sites:
+                array, column = columns.get(id(site["value"]), (None, None))
+                if isinstance(column, np.ndarray) and column.dtype == array.dtype:
+                    site["value"] = column
 
-    def on(self, rows: RowCall) -> Any:
-        """Run the model."""
-        setting, plan = self.plan(rows)
-        return relayed(SiteRecord(setting, plan, self._passes(rows, plan)))
-
-    def plan(self, rows: RowCall) -> tuple[Setting, Plan]:
-        setting = Setting.here(self.model, rows)
-        return planned(setting, self._cache, lambda plan: self._passes(rows, plan).lengths)
-
-    def _passes(self, rows: RowCall, plan: Plan) -> Passes:
-        return Passes(rows, chunk_size(plan, self.size), self._cache)
-
-    @property
-    def _cache(self) -> ProgramCache[Any]:
-        return _caches.setdefault(self, ProgramCache(_PROGRAMS_KEPT))
+        stored.require_narrowable()
+        if is_unchunked():
+            declared_rows.get(set()).update(counts)
+            return run()
+        watch = ParameterWatch()
+        roots = self.model, call, watch, *_upstream.active_handlers()
+        # Under a transformation NumPyro validates nothing either.
+        with naming_rows(self, call), contextlib.nullcontext() if _upstream.is_tracing() else watch:
+            result = recorded(run, roots, Tiling(counts, self.size), tidy=give_columns)
+        watch.require_valid()
+        return result
 
     def __reduce__(self) -> Any:
         """After `model = chunked(model, ...)`, `pickle` cannot find the function by its name."""
@@ -118,6 +119,23 @@ class Chunked:
 
     def __repr__(self) -> str:
         return f"chunked({self.model!r}, rows={self.rows!r}, size={self.size!r})"
+
+
+@stable
+class Unasked(Chunked):
+    """A model that a driver has chunked."""
+
+    def __init__(self, model: Model, traces_files: bool) -> None:
+        super().__init__(model, None, None)
+        self.traces_files = traces_files
+
+    def __reduce__(self) -> Any:
+        return Unasked, (self.model, self.traces_files)
+
+
+def as_given(model: Any) -> Any:
+    """The user's own model, for what is known by its identity."""
+    return model.model if isinstance(model, Unasked) else model
 
 
 class _Parts:
@@ -137,8 +155,6 @@ def chunked_in(model: Any) -> Chunked | None:
     return model if isinstance(model, Chunked) else None
 
 
-def streams_rows(model: Any, call: Arguments) -> bool:
-    """Whether some arrays of the call are to stay where they are, and not to be handed to JAX."""
-    inner = chunked_in(model)
-    leaves = jax.tree.leaves(call, is_leaf=is_stored) if inner else ()
-    return any(streamed([x for x in leaves if isinstance(x, np.ndarray) or is_stored(x)]))
+def has_streamed_rows(call: Arguments) -> bool:
+    """Whether a chunked model leaves some arrays of the call where they are."""
+    return any(streamed(jax.tree.leaves(call, is_leaf=is_stored)))

@@ -64,10 +64,11 @@ def check_executor(executor: Any) -> Any:
 class Workers:
     """The tasks of one call. The executor places them; this sends again those that it loses."""
 
-    def __init__(self, executor: Any, payload: bytes) -> None:
+    def __init__(self, executor: Any) -> None:
         self._executor, self._is_dask = executor, _is_dask(executor)
         self._id, self._settings = uuid.uuid4().hex, _ClientSettings.here()
-        self._payload = payload
+        self.payload = b""
+        """What each worker is sent once. Set it before the first task."""
         self._pool = executor.get_executor(pure=False) if self._is_dask else executor
         self._shared: Any = None
         self._may_scatter = self._is_dask
@@ -166,7 +167,7 @@ class Workers:
     def _start(self, key: Hashable, task: Task, with_payload: bool) -> None:
         payload = None
         if with_payload:
-            payload = self._on_cluster() if self._is_dask else self._payload
+            payload = self._on_cluster() if self._is_dask else self.payload
         self._copies_due -= with_payload
         future = self._send(_serve, self._id, self._settings, payload, task)
         self._running[future] = (key, task, self._pool)
@@ -175,12 +176,12 @@ class Workers:
         """Scattering bypasses the scheduler, but what was scattered dies with its workers."""
         if self._shared is None and self._may_scatter and self._executor.nthreads():
             with contextlib.suppress(OSError):  # a worker has just gone
-                self._shared = self._executor.scatter(self._payload, broadcast=True, hash=False)
+                self._shared = self._executor.scatter(self.payload, broadcast=True, hash=False)
         if self._shared is None:
             self._may_scatter = False
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Sending large graph")
-                self._shared = self._executor.submit(bytes, self._payload, pure=False)
+                self._shared = self._executor.submit(bytes, self.payload, pure=False)
         return self._shared
 
     def _send(self, *call: Any) -> futures.Future[Any]:

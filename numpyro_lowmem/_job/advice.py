@@ -10,7 +10,7 @@ from .._chunked.model import Chunked
 from .._runtime.hardware import is_accelerator
 from .._runtime.sizes import format_bytes
 from .._runtime.types import Arguments, Device, Model
-from .._tracing.liveness import Value
+from .._tracing.liveness import ArraySize
 from .._tracing.reach import reachable
 
 Shapes = dict[str, list[tuple[int, ...]]]
@@ -23,6 +23,7 @@ _TAKE_LESS = (
     "Take the rows a few at a time with numpyro_lowmem.chunked, or compute fewer chains or "
     "particles at once. `forecast` shows what a step needs."
 )
+_USE_CHUNKS = "numpyro_lowmem.chunked(model) takes a few at a time."
 _WITHOUT_TUNING = (
     "Compiling for a GPU also takes a copy of each product's operands, to time it: "
     "XLA_FLAGS=--xla_gpu_autotune_level=0 turns that off."
@@ -53,7 +54,7 @@ class Advisor:
         """It may be inside a function of the user's, or one of a Gibbs kernel."""
         return next((x for x in reachable(self.model) if isinstance(x, Chunked)), None)
 
-    def of_step(self, largest: Value, needed: int, room: int, state_bytes: int = 0) -> str:
+    def of_step(self, largest: ArraySize, needed: int, room: int, state_bytes: int = 0) -> str:
         """For a step that has `needed` bytes in `room`. `state_bytes` are the latents' own."""
         width, advice = self.batch
         if width > 1 and needed // width <= room:
@@ -63,11 +64,11 @@ class Advisor:
             shape.remove(width)
         return f"{self._of_one(largest, shape, state_bytes)} {advice * (width > 1)}".rstrip()
 
-    def of_start(self, largest: Value, state_bytes: int = 0) -> str:
+    def of_start(self, largest: ArraySize, state_bytes: int = 0) -> str:
         """For the eager start of a call, which computes no batch."""
         return self._of_one(largest, list(largest.shape), state_bytes)
 
-    def _of_one(self, largest: Value, shape: list[int], state_bytes: int) -> str:
+    def _of_one(self, largest: ArraySize, shape: list[int], state_bytes: int) -> str:
         """`shape` is that of the largest array in one copy of the step."""
         if self.model is None or is_of_state(largest, state_bytes):
             return self.otherwise
@@ -77,17 +78,16 @@ class Advisor:
         if long.count(rows) > 1:
             return f"{_described(largest)}: rows x rows. {_of_square(shapes, rows)}"
         if self.chunked is not None:
-            advice = _of_chunks(self.chunked, rows, self.otherwise)
+            advice = f"{_of_chunks(self.chunked, rows, self.otherwise)} {self.for_rows}".rstrip()
         elif rows:
-            advice = f"{_of_rows(shapes, rows)} {self.for_rows}".rstrip()
+            advice = (
+                f"The step holds all {rows:,} rows at once. {_USE_CHUNKS} {self.for_rows}".rstrip()
+            )
         elif len(set(long)) < len(long):
             advice = "If that is rows x rows, look for a column against a flat array. "
             advice += self.otherwise
         else:
-            advice = (
-                "If an axis of it runs over rows of data, make the data arguments of the model, "
-                f"and name them in numpyro_lowmem.chunked(model, rows=...). {self.otherwise}"
-            )
+            advice = f"An axis of it may run over rows of data. {_USE_CHUNKS} {self.otherwise}"
         return f"{_described(largest)}. {advice}"
 
     def _shapes(self) -> Shapes:
@@ -102,22 +102,13 @@ def of_exhaustion(error: BaseException, device: Device | None, remedy: str = _TA
     return f"The device ran out of memory ({detail}). {remedy} {tuning}".rstrip()
 
 
-def is_of_state(largest: Value, state_bytes: int) -> bool:
+def is_of_state(largest: ArraySize, state_bytes: int) -> bool:
     """Whether the latents or the params can account for an array, whatever the data."""
     return largest.nbytes <= _OVER_STATE * state_bytes
 
 
-def _described(largest: Value) -> str:
+def _described(largest: ArraySize) -> str:
     return f"Its largest array has shape {largest.shape}, {format_bytes(largest.nbytes)}"
-
-
-def _of_rows(shapes: Shapes, rows: int) -> str:
-    names = [name for name, found in shapes.items() if any(own[0] == rows for own in found)]
-    listed = ", ".join(f'"{name}"' for name in names) + "," * (len(names) == 1)
-    return (
-        f"The step holds all {rows:,} rows at once. Use numpyro_lowmem.chunked(model, "
-        f"rows=({listed})), which takes a few at a time."
-    )
 
 
 def _of_chunks(model: Chunked, rows: int, otherwise: str) -> str:
@@ -125,10 +116,11 @@ def _of_chunks(model: Chunked, rows: int, otherwise: str) -> str:
     if model.size is not None and model.size >= rows:
         return f"The model takes {model.size:,} rows at once: give chunked a smaller size=."
     if not rows:
-        return f"If that is of one chunk, give chunked a smaller size=. {otherwise}"
+        smaller = "If that is of one chunk, give chunked a smaller size=. " * bool(model.size)
+        return f"{smaller}{otherwise}"
     return (
-        "That has all the rows, though the model is chunked. Pass the rows as memory maps, which "
-        "are read in pieces, and keep no site that has a value for each."
+        f"The step holds all {rows:,} rows at once, even in chunks. Compute what needs them all, "
+        "as a sort or a cumulative sum does, outside the model, and keep no large site."
     )
 
 

@@ -21,7 +21,6 @@ from .._tracing.traced import Traced
 from .._version import __version__
 from . import probing
 from .constants import Constants
-from .first_loop import is_loop_of_0_2_0
 from .parts import Examination, Part, step_part
 from .probing import Sketch
 from .subject import Subject, UserStep
@@ -35,6 +34,11 @@ _WITH_OUR_CODE = 2
 
 _ORDER = "the order of the sites"
 _START_TOLERANCE = 1e-4
+_EITHER = (
+    " (either the model or its data was edited, or the chunks of release 0.2.0 computed it "
+    "wrongly, as they could with wide columns or the rows' positions, and then what is stored is "
+    "wrong too)"
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,8 +67,6 @@ class Fingerprint:
     python: str = ""
     stripes: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     has_our_step: bool = False
-    has_other_loop: bool = False
-    """Whether the stored call's dataflow has a loop over chunks that has since been rewritten."""
 
     @classmethod
     def take(cls, subject: Subject, stored: "Fingerprint | None" = None) -> Self:
@@ -111,8 +113,6 @@ class Fingerprint:
             stripes=constants.stripes,
             has_our_step=any(step.is_ours for step in steps.values()),
         )
-        if stored is not None and with_ours and stored._differs_in_loop(taken):
-            taken = dataclasses.replace(taken, has_other_loop=not is_loop_of_0_2_0())
         if stored is None or stored._needs_numbers(taken):
             for examination in examined.values():
                 examination.take_numbers()
@@ -201,13 +201,6 @@ class Fingerprint:
         pairs = ((name, self.steps.get(name, Part()), part) for name, part in now.steps.items())
         return [name for name, a, b in pairs if (a.dataflow, a.arrays) != (b.dataflow, b.arrays)]
 
-    def _differs_in_loop(self, now: "Fingerprint") -> bool:
-        return any(
-            label in part.in_loop
-            for name, part in now.functions.items()
-            for label in self._differing_labels(now, name)
-        ) or any(now.steps[name].in_loop for name in self._differing_steps(now))
-
     def _excused(self, now: "Fingerprint") -> list[str]:
         """The results and the steps whose dataflow differs where it has code of ours in it."""
         ours = [n for n, x in now.functions.items() if x.is_ours and self._differing_labels(now, n)]
@@ -215,10 +208,10 @@ class Fingerprint:
             label
             for name, part in now.functions.items()
             for label in self._differing_labels(now, name)
-            if name in ours or part.calls in ours or (now.has_other_loop and label in part.in_loop)
+            if name in ours or part.calls in ours or label in part.in_loop
         ]
         steps = ((name, now.steps[name]) for name in self._differing_steps(now))
-        return labels + [n for n, x in steps if x.is_ours or (now.has_other_loop and x.in_loop)]
+        return labels + [n for n, x in steps if x.is_ours or x.in_loop]
 
     def _changed(self, now: "Fingerprint") -> list[str]:
         """The other results whose dataflow differs. A step is named only if no function is."""
@@ -265,7 +258,7 @@ class Fingerprint:
                 tolerance = max(was.tolerances[label], part.tolerances[label])
                 loosest = max(loosest, tolerance)
                 if not probing.readings_agree(was.numbers[label], part.numbers[label], tolerance):
-                    verdict.faults.append(f"{label} differs")
+                    verdict.faults.append(f"{label} differs{_EITHER * (label in part.in_loop)}")
         loose = [label for label in excused if label not in now.steps]
         loose += ["what no trace shows"] * now._is_opaque
         if loosest and (is_retraced or loose):

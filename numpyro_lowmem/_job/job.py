@@ -11,20 +11,19 @@ import functools
 from collections.abc import Callable
 from typing import Any, Self
 
-from .._chunked.model import chunked_in
-from .._chunked.sizing import keeping
+from .._chunked.steps import Chunking
 from .._cluster.dispatch import Dispatch, require_seen
 from .._cluster.executors import Workers
 from .._cluster.payload import Work, pickled
 from .._collect.output import Output
 from .._collect.sink import Sink
 from .._runtime.budget import Budget, release_freed_memory
-from .._runtime.hardware import is_out_of_memory
+from .._runtime.hardware import free_bytes, is_accelerator, is_out_of_memory
 from .._runtime.memory import checks_memory
 from .._runtime.messages import say, warn
 from .._runtime.options import Options
 from .._runtime.signals import DeferredSignals, uninterrupted
-from .._runtime.sizes import Bytes
+from .._runtime.sizes import Bytes, MiB
 from .._runtime.timing import Stopwatch
 from .._runtime.types import Device, DeviceName, Json, PyTree
 from .._store.disk import DiskTable
@@ -32,7 +31,7 @@ from .._store.errors import StoreError
 from .._store.manifest import Manifest
 from .._store.target import Target, field_differences, mismatch
 from .._tracing.conversions import converting_afresh
-from .._tracing.digests import differences, hashing_files_once
+from .._tracing.digests import hashing_files_once
 from .._tracing.eager import passing_loops
 from .._tracing.validating import validating_matrices_once
 from .advice import of_exhaustion
@@ -42,6 +41,8 @@ from .recognising import recognise, stored_fingerprint
 from .subject import Subject
 from .surroundings import in_force
 from .verdict import Verdict
+
+_FITS_ANYWHERE = 256 * MiB
 
 
 class Job:
@@ -78,9 +79,6 @@ class Job:
             stack.enter_context(passing_loops())
             stack.enter_context(converting_afresh())
             stack.enter_context(validating_matrices_once())
-            self._chunk_sizes = stack.enter_context(
-                keeping(lambda: self._stored_info.get("chunk_sizes", {}))
-            )
             self._setting_up = stack.enter_context(contextlib.ExitStack())
             self._setting_up.enter_context(hashing_files_once())
             self.budget = Budget.of(self._memory_budget)
@@ -100,8 +98,9 @@ class Job:
         """The table that this call is to resume. Asking refuses a path that is not ours."""
         return self.target.inspect()
 
-    @functools.cached_property
-    def _stored_info(self) -> Json:
+    @property
+    def stored_info(self) -> Json:
+        """What the manifest of the table to resume says of its call."""
         return {} if self.stored is None else self.stored.info
 
     @property
@@ -115,11 +114,19 @@ class Job:
         """A default is left to each worker's own machine."""
         return self.budget.nbytes if self.budget.is_given else None
 
-    def hire(self, executor: Any, work: Work, parts: dict[str, Any], model: Any) -> Workers:
+    def hire(self, executor: Any, work: Work, parts: dict[str, Any], chunking: Chunking) -> Workers:
         """Send an executor's workers what they need. `parts` is as for `pickled`."""
-        payload = pickled(work, parts, maps_by_path=chunked_in(model) is not None)
-        self.workers = self._stack.enter_context(Workers(executor, payload))
+        self.workers = self._stack.enter_context(Workers(executor))
+        if chunking.is_on is not False:
+            chunking.on_accelerator = all(self.workers.ask_all(is_accelerator, None))
+        self.workers.payload = pickled(work, parts, maps_by_path=bool(chunking.is_on))
         return self.workers
+
+    def workers_lack_room(self, nbytes: int) -> bool:
+        """Whether a step of this size is too large for the device of some worker."""
+        if self.workers is None or nbytes < _FITS_ANYWHERE or not checks_memory():
+            return False
+        return nbytes > min(self.workers.ask_all(free_bytes, None))
 
     def open(self, output: Output, subject: Callable[[], Subject] | None = None) -> Sink:
         """Open the table, new or resumed. Whatever refuses does so before the store is changed.
@@ -229,7 +236,7 @@ class Job:
                 return {}, verdict
         self.fingerprint = Fingerprint.take(subject)
         info = {"kind": subject.kind, **subject.info, "fingerprint": self.fingerprint.to_json()}
-        return info | ({"chunk_sizes": self._chunk_sizes} if self._chunk_sizes else {}), verdict
+        return info | subject.chunking.info, verdict
 
     def _recognise(self, stored: Manifest, output: Output, subject: Subject) -> Verdict:
         location = self.target.location
@@ -243,7 +250,5 @@ class Job:
                 DiskTable(location, self.target.table), verdict.is_proven
             )
         if faults:
-            was = stored.info.get("chunk_sizes", {})
-            sizes = differences(was, self._chunk_sizes, shared=True)
-            raise mismatch(self.target, [f"the chunks' size for {x}" for x in sizes] + faults)
+            raise mismatch(self.target, faults)
         return verdict

@@ -18,7 +18,7 @@ from .._tracing.identity import has_own_rules
 from .._tracing.jaxprs import AnyJaxpr, inner_jaxprs
 from .._tracing.source import UserCode
 from .._tracing.traced import Traced
-from .._tracing.unchunked import has_chunk_loop, unchunked
+from .._tracing.unchunked import chunked_calls, has_chunked_call, unchunked
 from . import probing
 from .constants import Constants
 from .probing import Reading
@@ -45,7 +45,7 @@ class Part:
     tolerances: dict[str, float] = dataclasses.field(default_factory=dict)
     is_chunked: bool = False
     in_loop: list[str] = dataclasses.field(default_factory=list)
-    """The labels whose dataflow has our loop over chunks in it, as in release 0.2.0."""
+    """The labels that release 0.2.0 would have computed in its loop over chunks."""
     is_ours: bool = False
     calls: str | None = None
     source: UserCode = dataclasses.field(default_factory=UserCode)
@@ -71,12 +71,12 @@ def step_part(
     if trace is None:
         return None
     with users_products():
-        traced = trace() if with_ours or not is_chunked else _unchunked(trace) or trace()
-        if not (with_ours or is_chunked) and has_chunk_loop(traced.jaxpr):
-            traced = _unchunked(trace) or traced
+        traced = trace() if with_ours or not is_chunked else _unchunked(trace)
+        if not with_ours and has_chunked_call(traced.jaxpr):
+            traced = _unchunked(trace)
     return dataclasses.replace(
         _whole_part(traced, constants, enumerates),
-        in_loop=[""] if with_ours and has_chunk_loop(traced.jaxpr) else [],
+        in_loop=[""] if with_ours and has_chunked_call(traced.jaxpr) else [],
         is_ours=with_ours and step.is_ours,
         source=UserCode.of(step.source),
     )
@@ -90,11 +90,9 @@ def _whole_part(traced: Traced, constants: Constants, enumerates: bool) -> Part:
     return Part(dataflow={"": digest}, arrays=_arrays(traced, constants))
 
 
-def _unchunked(trace: Callable[[], Traced]) -> Traced | None:
-    """`None` for a model that runs only on chunks. Its fingerprint then has the loop in it."""
-    with contextlib.suppress(Exception), unchunked():
+def _unchunked(trace: Callable[[], Traced]) -> Traced:
+    with unchunked():
         return trace()
-    return None
 
 
 class Examination:
@@ -122,9 +120,9 @@ class Examination:
             self._traced = self._trace()
         if self._traced is not None:
             self._numbered = _numbered(self._traced)
-            self.part.is_chunked = has_chunk_loop(self._traced.jaxpr)
-            whole = _unchunked(self._trace) if self.part.is_chunked and not with_ours else None
-            self._compared = whole or self._traced
+            self.part.is_chunked = has_chunked_call(self._traced.jaxpr)
+            is_traced_again = self.part.is_chunked and not with_ours
+            self._compared = _unchunked(self._trace) if is_traced_again else self._traced
             self._follow(self._compared)
 
     def _trace(self) -> Traced:
@@ -137,12 +135,16 @@ class Examination:
         flows, numbered = dataflow(traced, names, self._constants.name), _numbered(traced)
         self.part.is_opaque = not self._function.is_traced_alike
         self.part.arrays = _arrays(traced, self._constants)
+        rows = {count for call in chunked_calls(traced.jaxpr) for count in call.params["rows"]}
         for label, numbers in {**numbered.values, **numbered.draws}.items():
             own = [flows[number] for number in jax.tree.leaves(numbers)]
+            lengths = {
+                n for leaf in jax.tree.leaves(numbers) for n in traced.leaf_shapes[leaf].shape
+            }
             if self._function.is_traced_alike:
                 self.part.dataflow[label] = _joined(own)
             self.part.is_opaque |= any(Trait.OPAQUE in flow.traits for flow in own)
-            if any(Trait.CHUNKED in flow.traits for flow in own):
+            if rows & lengths or any(Trait.CHUNKED in flow.traits for flow in own):
                 self.part.in_loop.append(label)
             if label in numbered.values and any(Trait.DELICATE in flow.traits for flow in own):
                 self._delicate.add(label)

@@ -14,13 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._chunked.steps import Chunking
 from .._runtime.budget import release_freed_memory
 from .._runtime.devices import aligned_empty, to_host
 from .._runtime.precision import highest_products
 from .._runtime.types import PyTree, Shape
 from .._tracing.compiling import compile_for
 from .._tracing.jaxprs import AnyJaxpr, inner_jaxprs
-from .._tracing.liveness import Value
+from .._tracing.liveness import ArraySize
 from .._tracing.traced import Traced
 
 # How far from the centre each point lies. The last is as far as NumPyro's own first points.
@@ -182,6 +183,7 @@ def readings(
 
 def compiled(traced: Traced, example: PyTree, held: PyTree) -> Callable[[PyTree], PyTree]:
     """A traced function of `(point, held)`, compiled, as one of the point."""
+    traced = Chunking().fused(traced)
     bare = traced.without_constants()
 
     def probe(constants: list[Any], point: PyTree, held: PyTree) -> PyTree:
@@ -199,7 +201,7 @@ def _bytes_in_loops(jaxpr: AnyJaxpr, turns: int = 1) -> int:
     total = 0
     for equation in jaxpr.eqns:
         if turns > 1:
-            total += turns * sum(Value.of(var.aval).nbytes for var in equation.outvars)
+            total += turns * sum(ArraySize.of(var.aval).nbytes for var in equation.outvars)
         length = equation.params["length"] if equation.primitive.name == "scan" else 1
         total += sum(_bytes_in_loops(body, turns * length) for body in inner_jaxprs(equation))
     return total

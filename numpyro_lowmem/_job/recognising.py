@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Iterator
 
-from .._chunked.sizing import taken_sizes
+from .._chunked.steps import INFO_KEYS, Chunking
 from .._runtime.devices import uses_x64
 from .._runtime.types import Arguments, Json, Model
 from .._store.errors import StoreError, damaged
 from .._store.location import Location
-from .._tracing.digests import closed_over, describe, differences
+from .._tracing.digests import closed_over, describe
 from .._tracing.models import trace_at_fixed_point
 from .._version import __version__
 from . import released
@@ -38,8 +38,9 @@ def recognise(location: Location, info: Json, subject: Subject) -> Verdict:
     taken = Fingerprint.take(subject, stored)
     with _reading(location):
         verdict = stored.compare(taken)
-        if differences(info.get("chunk_sizes", {}), taken_sizes(), shared=True):
-            verdict.faults.append("the rows are split into other chunks")
+        if subject.chunking.differs_from_stored:
+            sizes = " and ".join(map(str, sorted(set(subject.chunking.stored.values()))))
+            verdict.faults.insert(0, f"the chunks' size was {sizes} and is {subject.chunking.size}")
         return verdict
 
 
@@ -68,7 +69,9 @@ def recognise_model(location: Location, info: Json, model: Model, call: Argument
             return Verdict(faults=released.model_differences(was, model, call))
     if "the model" not in stored.functions:
         raise ValueError(f"{location} was sampled from a potential_fn. Leave out model=.")
-    function, trace = model_function("the model", model, call)
+    function, trace = model_function(
+        "the model", Chunking.of(model, info=info).wrapped(model), call
+    )
     if not trace and stored.functions["the model"].sites:
         trace_at_fixed_point(model, call)
     data = closed_over_data(model)
@@ -115,7 +118,8 @@ def info_for_copy(info: Json) -> Json:
     if (given := predicted_from(info)) is not None:
         return {"kind": "copy", "arguments": given}
     has_model = info.get("kind") in _SAMPLED and "fingerprint" in info
-    return {"kind": "copy"} | ({"fingerprint": info["fingerprint"]} if has_model else {})
+    kept = {"fingerprint", *INFO_KEYS} & info.keys() if has_model else ()
+    return {"kind": "copy"} | {name: info[name] for name in kept}
 
 
 def described_data(call: Arguments, *functions: object) -> dict[str, str]:

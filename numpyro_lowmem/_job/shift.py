@@ -1,6 +1,5 @@
 """`Shift`: the job of one task on an executor's worker."""
 
-import functools
 import signal
 import time
 from collections.abc import Callable
@@ -10,7 +9,6 @@ from .._cluster.delegates import Delegation, unseen
 from .._cluster.dispatch import Outcome, poll_seconds
 from .._cluster.executors import WorkerError
 from .._collect.sink import Sink
-from .._runtime.types import Json
 from .._store.disk import DiskTable
 from .._store.errors import Overflow, ReplacedError
 from .._store.protocol import Writable
@@ -32,10 +30,6 @@ class Shift(Job):
 
     def table(self) -> DiskTable:
         return DiskTable(self._delegation.location, self._delegation.table)
-
-    @functools.cached_property
-    def _stored_info(self) -> Json:
-        return self.table().manifest.info
 
     def write_to(self, writer: Writable, block_size: int, checkpoint_bytes: int) -> None:
         """What `open` is to the client's job."""

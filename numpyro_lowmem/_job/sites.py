@@ -219,7 +219,7 @@ def _results(trace: ModelTrace, whose: str, skipped: frozenset[str], draws: bool
 
 def _density(site: Site) -> jax.Array:
     if isinstance(site["fn"], RowDistribution):  # a number for each row may not fit
-        return site["fn"].total()
+        return site["fn"].total(site["scale"])  # type: ignore[no-any-return]
     density = site["fn"].log_prob(site["value"])
     return jnp.asarray(density if site["scale"] is None else site["scale"] * density)
 

@@ -20,7 +20,7 @@ from .._runtime.types import Arguments, Device, Model
 from .._tracing.abstract import trace_abstractly, unheard
 from .._tracing.jaxprs import AnyJaxpr
 from .._tracing.leaks import held
-from .._tracing.liveness import Value, footprint
+from .._tracing.liveness import ArraySize, footprint
 from .._tracing.peaks import EagerMemory
 from .._tracing.reach import may_be_large
 from .advice import Advisor, of_exhaustion
@@ -90,14 +90,12 @@ class Sizer:
         if _upstream.runs_eagerly():
             raise _Untraceable
         advisor = self.advisor
-        # A chunked model reads its rows in pieces, and so must see them as they are.
-        watches = advisor.chunked is None
         try:
             result, memory = trace_abstractly(
-                function, advisor.call, self._roots, self._guide, free_bytes(self.device), watches
+                function, advisor.call, self._roots, self._guide, free_bytes(self.device)
             )
         except MemoryError as error:
-            if not (wanted := Value.of(error)).nbytes:  # only NumPy's has a shape
+            if not (wanted := ArraySize.of(error)).nbytes:  # only NumPy's has a shape
                 raise
             needed = max(wanted.nbytes, 2 * min(wanted.nbytes, available_memory()))
             raise DoesNotFit.on_host(needed, advisor.of_start(wanted)) from None
@@ -114,7 +112,9 @@ class Sizer:
     def _refuse_what_is_kept(self, *roots: object) -> None:
         """An array that a model memoised in an earlier trace stays a tracer if it cannot fit."""
         kept: Sequence[object] = held(jax.core.Tracer, *roots)
-        if (largest := max(map(Value.of, kept), default=Value())).nbytes > free_bytes(self.device):
+        if (largest := max(map(ArraySize.of, kept), default=ArraySize())).nbytes > free_bytes(
+            self.device
+        ):
             remedy = f"The model keeps an array of shape {largest.shape}, "
             remedy += f"{format_bytes(largest.nbytes)}, for its next call."
             raise DoesNotFit.needing(largest.nbytes, self.device, remedy) from None

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import jax
 
+from .._chunked.steps import Chunking
 from .._runtime.types import Arguments, Device, Json, PyTree
 from .._store.disk import DiskTable
 from .._tracing.traced import Traced
@@ -98,6 +99,7 @@ class Subject:
     """Code of the user's that no function above shows, and so goes unchecked in other versions."""
     unseen: Sequence[str] = ()
     """What is never checked."""
+    chunking: Chunking = dataclasses.field(default_factory=Chunking)
     info: Json = dataclasses.field(default_factory=dict)
     """What the manifest says of the call, beside its fingerprint."""
     released: Callable[[], Json] = dict

@@ -5,17 +5,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.flatten_util import ravel_pytree
 from numpyro import handlers
-from numpyro.distributions import constraints
 from numpyro.infer import init_to_uniform
-from numpyro.infer.util import ParamInfo, compute_log_probs, initialize_model
+from numpyro.infer.util import ParamInfo, initialize_model
 from numpyro.util import while_loop
 
 from .. import _upstream
+from .._chunked.checks import Faults, ParameterWatch
 from .._runtime.messages import listing
-from .._runtime.types import Arguments, Model, ModelTrace, PRNGKey, PyTree
+from .._runtime.types import Arguments, Model, PRNGKey, PyTree
 from .._tracing.leaks import call_compiled
 from .state import TreePotential
 
@@ -31,8 +30,8 @@ class Found(NamedTuple):
 
     potential_of: PotentialOf
     start: ParamInfo
-    is_valid: dict[str, jax.Array]
-    """Whether each parameter of a distribution is in its range, by the error to give if not."""
+    faults: Faults
+    """Where the parameters of distributions are out of their ranges."""
 
 
 def find_start(key: PRNGKey, model: Model, call: Arguments, strategy: Any, given: PyTree) -> Found:
@@ -56,9 +55,9 @@ def find_start(key: PRNGKey, model: Model, call: Arguments, strategy: Any, given
         start = evaluated(potential, _like(given, start.z))
     elif (partial := strategy if hasattr(strategy, "func") else strategy()).func is init_to_uniform:
         start = _uniform_start(key, potential, start, partial.keywords.get("radius", _RADIUS))
-    with handlers.trace() as at_start:
+    with (watch := ParameterWatch()):
         _upstream.constrain(potential, start.z)
-    return Found(potential_of, start, _validity(at_start))
+    return Found(potential_of, start, watch.faults)
 
 
 def evaluated(potential: TreePotential, z: PyTree) -> ParamInfo:
@@ -105,12 +104,6 @@ def with_params(model: Model, call: Arguments, strategy: Any) -> Model:
     return handlers.substitute(model, data=params) if params else model
 
 
-def impossible_sites(model: Model, call: Arguments, values: dict[str, Any]) -> list[str]:
-    """The sites whose log probability is not finite at these values of the latents."""
-    sums, _ = compute_log_probs(handlers.seed(model, 0), call.args, call.kwargs, values)
-    return [name for name, total in sums.items() if not np.isfinite(total)]
-
-
 def _like(given: PyTree, latents: dict[str, jax.Array]) -> dict[str, jax.Array]:
     """A value of another shape could broadcast, and so change the model in silence."""
     if not isinstance(given, dict) or set(given) != set(latents):
@@ -126,22 +119,3 @@ def _like(given: PyTree, latents: dict[str, jax.Array]) -> dict[str, jax.Array]:
                 f"the unconstrained latent has {latent.shape}."
             )
     return {name: jnp.asarray(given[name], x.dtype) for name, x in latents.items()}
-
-
-def _validity(sites: ModelTrace) -> dict[str, jax.Array]:
-    """NumPyro checks a distribution's parameters only where it has their values."""
-    is_valid = {}
-    for name, site in sites.items():
-        distribution = site["fn"] if site["type"] == "sample" else None
-        while distribution is not None:
-            checked = distribution.get_args() if _upstream.validates(distribution) else {}
-            for parameter, value in checked.items():
-                constraint = distribution.arg_constraints[parameter]
-                if isinstance(value, jax.core.Tracer) and not constraints.is_dependent(constraint):
-                    error = (
-                        f"The {type(distribution).__name__} distribution at {name!r} got an "
-                        f"invalid {parameter} parameter at the start: it must be {constraint}."
-                    )
-                    is_valid[error] = jnp.all(constraint(value))
-            distribution = getattr(distribution, "base_dist", None)
-    return is_valid

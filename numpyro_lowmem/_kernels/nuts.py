@@ -11,6 +11,7 @@ from numpyro.infer.util import ParamInfo
 from numpyro.util import identity
 
 from .. import _upstream
+from .._chunked.steps import Chunking
 from .._pickles import stable
 from .._runtime.precision import full_products
 from .._runtime.sizes import whole_number
@@ -122,9 +123,11 @@ class LowRankNUTS(_upstream.StockKernel):
         :return: the state, which has the fields of NumPyro's `HMCState` that a run collects.
         """
         call = Arguments(model_args, model_kwargs or {})
-        return self._init_for(num_warmup, call)(rng_key, init_params)
+        return self._init_for(num_warmup, call, self._chunking())(rng_key, init_params)
 
-    def _init_for(self, num_warmup: int, call: Arguments) -> Callable[[PRNGKey, PyTree], Any]:
+    def _init_for(
+        self, num_warmup: int, call: Arguments, chunking: Chunking
+    ) -> Callable[[PRNGKey, PyTree], Any]:
         """`init` as a function of the key and `init_params`, which traces the model only once."""
         starter = Starter(
             model=self._model,
@@ -134,6 +137,7 @@ class LowRankNUTS(_upstream.StockKernel):
             rank=self._rank,
             num_warmup=whole_number(num_warmup, "num_warmup", least=0),
             programs=self._programs,
+            chunking=chunking,
         )
 
         @full_products()
@@ -164,10 +168,18 @@ class LowRankNUTS(_upstream.StockKernel):
             max_depth=self._max_tree_depth,
             target=self._target_accept_prob,
         )
-        with full_products():  # under stock's `MCMC` too
+
+        def of_all(state: LowRankState) -> LowRankState:
             if not state.i.ndim:
                 return step(state, Stage(state.i, state.num_warmup))
             return jax.vmap(step, (0, None))(state, Stage(state.i[0], state.num_warmup[0]))
+
+        with full_products():  # under stock's `MCMC` too
+            return self._chunking().cut(of_all)(state)
+
+    def _chunking(self) -> Chunking:
+        """Its draws are its own, so it takes the rows in chunks wherever that is faster."""
+        return Chunking.within_step(self._model, self._potential_fn)
 
     def get_potential_fn(
         self, model_args: tuple[Any, ...] = (), model_kwargs: dict[str, Any] | None = None

@@ -1,5 +1,6 @@
 """The first states of chains, from one compiled function."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ import numpy as np
 from numpyro.util import is_prng_key
 
 from .. import _upstream
+from .._chunked.checks import Faults, bad_row, described, naming_rows
+from .._chunked.steps import Chunking
 from .._runtime.messages import listing
 from .._runtime.types import Arguments, Model, PRNGKey, PyTree
 from .._tracing.compiling import ProgramCache
@@ -22,7 +25,6 @@ from .density import (
     are_finite,
     evaluated,
     find_start,
-    impossible_sites,
     with_params,
 )
 from .rank import rank_for
@@ -36,7 +38,7 @@ class Started(NamedTuple):
 
     state: LowRankState
     is_finite: jax.Array
-    is_valid: dict[str, jax.Array]
+    faults: Faults
 
 
 class Starter:
@@ -55,22 +57,25 @@ class Starter:
         rank: int | None,
         num_warmup: int,
         programs: ProgramCache[Callable[..., Started]],
+        chunking: Chunking,
     ) -> None:
+        self._chunking = chunking
         self._model, self._potential, self._call, self._strategy = model, potential, call, strategy
         self._rank, self._num_warmup, self._programs = rank, num_warmup, programs
         self._run: Callable[..., Started] | None = self._all if _upstream.runs_eagerly() else None
 
     def start(self, key: PRNGKey, given: PyTree) -> LowRankState:
         """The state of a chain, or of one for each key. It raises if one cannot move."""
-        self._run = self._run or self._compiled(key, given)
-        state, is_finite, is_valid = self._run(key, given)
+        with naming_rows(self._model, self._call):
+            self._run = self._run or self._compiled(key, given)
+            state, is_finite, faults = self._run(key, given)
         if isinstance(is_finite, jax.core.Tracer):  # as under stock's `pmap`
+            is_valid = {f"{text}.": found == length for text, (found, length) in faults.items()}
             for error, holds in {**is_valid, f"{_NOT_FINITE}.": is_finite}.items():
                 state = state._replace(z=eqx.error_if(state.z, ~holds, error))
             return state
-        for error, holds in is_valid.items():
-            if not np.all(holds):
-                raise ValueError(error)
+        if fault := described(faults):
+            raise ValueError(fault)
         if not np.all(is_finite):
             raise RuntimeError(self._explain(state, np.asarray(is_finite), given is not None))
         return state
@@ -80,7 +85,7 @@ class Starter:
             self._model = with_params(self._model, self._call, self._strategy)
         else:
             call_compiled(lambda: self._call_potential(key, given), self._potential)
-        traced = Traced.of(lambda *seeds: self._all(*seeds), key, given)
+        traced = Traced.of(self._chunking.cut(lambda seeds: self._all(*seeds)), (key, given))
         bare = traced.without_constants()
 
         def start(constants: list[Any], *seeds: PyTree) -> Started:
@@ -102,11 +107,11 @@ class Starter:
 
     def _one(self, key: PRNGKey, given: PyTree) -> Started:
         key, start_key, step_key = jax.random.split(key, 3)
-        self.potential_of, start, is_valid = self._find(start_key, given)
+        self.potential_of, start, faults = self._find(start_key, given)
         potential = self.potential_of(*self._call.args, **self._call.kwargs)
         rank = rank_for(sum(x.size for x in jax.tree.leaves(start.z)), self._rank)
         state = first_state(key, step_key, potential, start, rank, self._num_warmup)
-        return Started(state, are_finite(start), is_valid)
+        return Started(state, are_finite(start), faults)
 
     def _find(self, key: PRNGKey, given: PyTree) -> Found:
         if self._model is not None:
@@ -129,10 +134,11 @@ class Starter:
         if self._model is None:
             return f"{_NOT_FINITE} {where}. Check potential_fn, or start elsewhere."
         potential = self.potential_of(*self._call.args, **self._call.kwargs)
-        if sites := impossible_sites(self._model, self._call, _upstream.constrain(potential, z)):
+        values = self._chunking.wrapped(functools.partial(_upstream.constrain, potential))(z)
+        if fault := bad_row(self._model, self._call, {name: values[name] for name in z}):
             return (
-                f"{_NOT_FINITE} {where}. The log probability of {listing(sites)} is not. Look for "
-                "NaN in the data, and for observations or starting values outside their support."
+                f"{_NOT_FINITE} {where}. {fault} Look for NaN in the data, and for observations or "
+                "starting values outside their support."
             )
         sites = [name for name, x in z_grad.items() if not np.isfinite(x).all()]
         return (

@@ -14,11 +14,11 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from numpyro import handlers
 
-from .._chunked.model import chunked_in
 from .._runtime.types import Arguments, Model
 from .._tracing.jaxprs import AnyJaxpr, inner_jaxprs
 from .._tracing.sites import log_prob_of
 from .._tracing.traced import Traced
+from .._tracing.unchunked import unchunked
 
 _Use = tuple[str, int]
 """What an operation does along an axis, and the length of that axis."""
@@ -40,7 +40,7 @@ def only_broadcasts(
     def uses(value: jax.ShapeDtypeStruct) -> collections.Counter[_Use]:
         def results(value: jax.Array) -> list[Any]:
             given = handlers.substitute(handlers.seed(model, 0), {**values, name: value})
-            with handlers.block():
+            with handlers.block(), unchunked():
                 sites = handlers.trace(given).get_trace(*call.args, **call.kwargs).values()
             return [
                 log_prob_of(site) if site.get("is_observed") else site["value"]
@@ -59,8 +59,6 @@ def only_broadcasts(
     except (TypeError, ValueError):  # it cannot be traced, or works only with the size of 1
         return False
     harmless = {_INDEX} if may_index else set()
-    if chunked_in(model):  # its loop cuts the chunks out of a value that has all the rows
-        harmless |= {"slice", "dynamic_slice"}
     return all(kind in harmless for kind, _ in whole - short)
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import jax
 
+from .._chunked.steps import Chunking
 from .._runtime.devices import without_keys
 from .._runtime.types import PyTree, Shape
 from .._tracing.float64 import x64_if
@@ -66,6 +67,12 @@ class DrawFunction:
         """`only`, for one entry of a function that returns a dict of arrays."""
         paths = [path for path, _ in jax.tree.leaves_with_path(self.shapes)]
         return self.only([paths.index((jax.tree_util.DictKey(name),))])
+
+    def in_chunks(self, chunking: Chunking | None = None) -> Self:
+        """The same function, with each stage that calls a chunked model cut as one."""
+        fused = (chunking or Chunking()).fused
+        with x64_if(self.in_float64):
+            return dataclasses.replace(self, stages=tuple(map(fused, self.stages)))
 
     def with_own_constants(self) -> Self:
         """The same function, which no longer sees changes to the arrays that it used."""

@@ -67,7 +67,8 @@ class Mapper:
     ) -> None:
         """With `vectorize`, the draws of a batch are computed at once, and not one by one."""
         require_own_threads("JAX")
-        self.function, self.vectorize = function, vectorize
+        self.function = function = function.in_chunks()
+        self.vectorize = vectorize
         # Each holds what it has read ahead, so each mapper needs its own.
         self.rows = {name: copy.copy(rows[name]) for name in function.inputs}
         self.census = Census(*(stage.jaxpr for stage in function.stages))

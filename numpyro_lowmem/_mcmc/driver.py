@@ -24,7 +24,7 @@ from .._store.reading import Draws
 from .._tracing.float64 import users_settings, wide_in_numpy
 from .bars import ChainBars
 from .callbacks import Progress, UntilConverged
-from .forecast import refuse_if_hopeless
+from .forecast import refuse_for_workers, refuse_if_hopeless
 from .kernels import kernel_names
 from .lane import Lane
 from .noise import NeedsFloat64, NoiseWatch, RoundingError
@@ -65,6 +65,8 @@ class Driver:
             self._describe(recomputed)
         if job.stored is None and job.workers is None:
             refuse_if_hopeless(program, self._output)
+        elif job.stored is None and not request.chunking.is_on:
+            refuse_for_workers(program, self._output, job)
         with users_settings(request.in_float64):  # the model's fingerprint is as in any other run
             self._open()
         self._rows = program.rows(self._output, job.sink.block_size)

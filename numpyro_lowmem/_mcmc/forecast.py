@@ -5,6 +5,7 @@ import dataclasses
 import jax
 from numpyro.infer import SA
 
+from .._chunked.steps import Chunking
 from .._collect.output import Output
 from .._job.advice import Advisor, Batch
 from .._job.job import Job
@@ -15,7 +16,7 @@ from .._runtime.hardware import free_bytes, is_accelerator
 from .._runtime.memory import available_memory, checks_memory
 from .._runtime.types import Arguments, Device, KernelState
 from .._tracing.compiling import ProgramCache
-from .._tracing.liveness import Value, footprint
+from .._tracing.liveness import ArraySize, footprint
 from .kernels import Kernel, has_dense_mass, twin
 from .program import Program
 from .request import Request
@@ -46,7 +47,7 @@ class _Start:
 
     device: Device | None
     peak_bytes: int
-    largest: Value
+    largest: ArraySize
 
 
 def forecast(request: Request, job: Job, by_workers: bool) -> Forecast:
@@ -91,6 +92,14 @@ def refuse_if_hopeless(program: Program, output: Output) -> None:
         _refuse_unless_room(_of_program(program, output), room)
 
 
+def refuse_for_workers(program: Program, output: Output, job: Job) -> None:
+    """Raise if a step cannot fit the device of a worker."""
+    if job.workers_lack_room(program.census.intermediate_bytes):
+        needed = _of_program(program, output).device_bytes
+        if job.workers_lack_room(needed):
+            raise DoesNotFit.for_workers(needed)
+
+
 def _refuse_unless_room(found: Forecast, room: int) -> None:
     # Compilation has been paid for by now.
     if found.step_bytes + found.held_bytes > available_memory() or found.device_bytes > room:
@@ -103,7 +112,9 @@ def _sizer(request: Request, device: Device | None) -> Sizer:
 
 
 def _on_twin(request: Request, call: Arguments) -> Request:
-    return dataclasses.replace(request, kernel=twin(request.kernel), call=call)
+    """A trace for sizing may lack the data's values, and so must not decide on chunks."""
+    chunking = Chunking(None) if request.chunking.is_on is None else request.chunking
+    return dataclasses.replace(request, kernel=twin(request.kernel), call=call, chunking=chunking)
 
 
 def _start(request: Request, sizer: Sizer, is_exact: bool) -> _Start:
@@ -126,7 +137,9 @@ def _start(request: Request, sizer: Sizer, is_exact: bool) -> _Start:
     return _Start(device, peak, memory.largest)
 
 
-def _of_large_start(advisor: Advisor, largest: Value, needed: int, room: int, state: int) -> str:
+def _of_large_start(
+    advisor: Advisor, largest: ArraySize, needed: int, room: int, state: int
+) -> str:
     if advisor.batch.width in largest.shape[:1]:
         return advisor.of_step(largest, needed, room, state)
     return advisor.of_start(largest, state)  # `init` takes these chains one by one
@@ -166,7 +179,7 @@ def _remedy(kernel: Kernel, state: KernelState | None) -> str:
 
 
 def _is_mostly_square(state: KernelState) -> bool:
-    shape = max(map(Value.of, jax.tree.leaves(state)), default=Value()).shape
+    shape = max(map(ArraySize.of, jax.tree.leaves(state)), default=ArraySize()).shape
     return len(shape) > 1 and shape[-1] == shape[-2]
 
 

@@ -123,3 +123,8 @@ def _with_block_keys(state: Any, rng_key: PRNGKey) -> KernelState:
         fold_in = jax.vmap(fold_in, (0, None))
     blocks = (with_key(block, fold_in(rng_key, i)) for i, block in enumerate(state.block_states))
     return state._replace(block_states=tuple(blocks))
+
+
+def all_kernels(kernel: Kernel) -> list[Kernel]:
+    """A kernel and those inside it."""
+    return [kernel, *(each for _, inner in inner_kernels(kernel) for each in all_kernels(inner))]

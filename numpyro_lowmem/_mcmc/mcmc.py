@@ -1,19 +1,24 @@
 """`LowMemMCMC`: stock's interface on top of the block-wise sampler."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from .. import _upstream
-from .._chunked.model import streams_rows
+from .._chunked.model import has_streamed_rows
+from .._chunked.steps import INFO_KEYS, Chunking
 from .._cluster.executors import check_executor
 from .._collect.choosing import Sites
 from .._collect.moments import Moments
 from .._collect.rules import CollectFields, parse_rules
 from .._job.assigning import assigned
 from .._job.job import Job
+from .._job.retrying import chunking_if_needed, forecast_with_chunks
+from .._kernels.nuts import LowRankNUTS
 from .._pickles import stable
 from .._results.export import to_datatree
 from .._results.posterior import Posterior
@@ -29,7 +34,7 @@ from .._runtime.precision import full_products
 from .._runtime.progress import bars_allowed
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
 from .._runtime.timing import Timing
-from .._runtime.types import Arguments, KernelState, PRNGKey, PyTree
+from .._runtime.types import Arguments, Json, KernelState, Model, PRNGKey, PyTree
 from .._store.addresses import Address, StorePath
 from .._store.disk import DiskTable
 from .._store.location import Location
@@ -45,7 +50,7 @@ from .chains import Chains
 from .driver import Driver
 from .fields import STATISTICS
 from .forecast import forecast, refuse_before_init
-from .kernels import Kernel
+from .kernels import Kernel, all_kernels
 from .noise import NeedsFloat64, RoundingError
 from .program import Program
 from .request import Request, chain_keys, chain_params, keyed_state
@@ -126,6 +131,8 @@ class LowMemMCMC(_upstream.StockMCMC):
     _executor: Any = None
     _was_told_singly = False
     _keeps_observed = False
+
+    _chunked_as: Json | None = None
 
     def __init__(
         self,
@@ -287,8 +294,12 @@ class LowMemMCMC(_upstream.StockMCMC):
                 with self._job(attempt.table, call) as job:
                     in_float64 = self._is_in_float64(attempt, job.stored)
                     with float64.sampling_settings(in_float64):
-                        request = self._request(attempt, job, job.stored, in_float64)
-                        return self._sample(attempt, job, request)
+                        sample = functools.partial(self._attempt, attempt, job, in_float64)
+                        chunking, model = (
+                            self._chunking(attempt, job.stored_info),
+                            self._users_model,
+                        )
+                        return chunking_if_needed(sample, chunking, model, call, not job.stored)
             except warm_state.OtherPosterior:
                 say("post_warmup_state is of another model or other data, so it warms up again.")
                 attempt = dataclasses.replace(attempt, warms_up_again=True)
@@ -318,13 +329,20 @@ class LowMemMCMC(_upstream.StockMCMC):
         :return: a `Forecast`. What would not fit is among its `problems`, and is not raised.
         """
         call, key = Arguments(args, kwargs), jax.random.key(0)
-        require_model_arguments(getattr(self.sampler, "model", None), call)
+        require_model_arguments(self._users_model, call)
         target = self._segments.target(self._target, is_warmup=False)
         attempt = _Attempt("run", target, key, call, extra_fields, init_params)
         in_float64 = self._is_in_float64(attempt, None)
         with self._job(target, call) as job, float64.sampling_settings(in_float64):
-            request = self._request(attempt, job, None, in_float64)
-            return forecast(request, job, by_workers=self._executor is not None)
+
+            def of(chunking: Chunking) -> Forecast:
+                with self._reading_files(chunking):
+                    request = self._request(attempt, job, None, in_float64, chunking)
+                    return forecast(request, job, by_workers=self._executor is not None)
+
+            return forecast_with_chunks(
+                of, self._chunking(attempt, {}), self._users_model, call, job.device
+            )
 
     def get_samples(self, group_by_chain: bool = False, lazy: bool | None = None) -> Any:
         """The draws, none of them on an accelerator.
@@ -467,8 +485,31 @@ class LowMemMCMC(_upstream.StockMCMC):
         data = None if may_spread and self.num_chains > 1 else call
         return Job(self._options, target=target, memory_budget=self._memory_budget, data=data)
 
+    def _reading_files(self, chunking: Chunking) -> contextlib.AbstractContextManager[None]:
+        """A kernel hands its model the arguments as they are, so the model must be ours."""
+        kernels = all_kernels(self.sampler) if chunking.traces_files else []
+        return chunking.wrapping(_upstream.model_attributes(kernels))
+
+    @property
+    def _users_model(self) -> Model | None:
+        return getattr(self.sampler, "model", None)
+
+    def _chunking(self, attempt: _Attempt, stored: Json) -> Chunking:
+        """A run that goes on from a warm state, or starts again, is chunked as the last one was."""
+        functions = self._users_model, _upstream.potential_fn(self.sampler)
+        is_low_rank = any(isinstance(x, LowRankNUTS) for x in all_kernels(self.sampler))
+        if not stored and (self.post_warmup_state is not None or attempt.in_float64):
+            stored = {key: x for key, x in (self._chunked_as or {}).items() if key in INFO_KEYS}
+        return Chunking.of(*functions, call=attempt.call, info=stored, if_faster=is_low_rank)
+
+    def _attempt(self, attempt: _Attempt, job: Job, in_float64: bool, chunking: Chunking) -> None:
+        with self._reading_files(chunking):
+            self._sample(
+                attempt, job, self._request(attempt, job, job.stored, in_float64, chunking)
+            )
+
     def _sample(self, attempt: _Attempt, job: Job, request: Request) -> None:
-        kind, call, first = attempt.kind, attempt.call, None
+        kind, call, chunking, first = attempt.kind, attempt.call, request.chunking, None
         if self._executor is not None and kind != "compile":
             # It is pickled before `init` has left its closures in the kernel.
             given = request.init_params
@@ -476,13 +517,15 @@ class LowMemMCMC(_upstream.StockMCMC):
             work = ChainWork(dataclasses.replace(request, callback=None, init_params=start))
             parts = {"the model's arguments": call, "the model": self.sampler}
             with float64.users_settings(request.in_float64):
-                job.hire(self._executor, work, parts, request.model)
+                job.hire(self._executor, work, parts, chunking)
         refuse_before_init(request, job)
         if request.warm_state is not None and kind != "compile":
             first = first_state(request, 0)  # it readies the kernel
             warm_state.require_own_state(request)
         program = Program(request, device=job.device, cache=self._programs, first=first)
         driver = Driver(program=program, job=job)
+        chunking.announce()
+        self._chunked_as = chunking.info
         _upstream.publish_call(self, *call)
         earlier = self._segments
         if kind != "compile":
@@ -518,7 +561,12 @@ class LowMemMCMC(_upstream.StockMCMC):
         return float64.has_dtype(position, "float64")
 
     def _request(
-        self, attempt: _Attempt, job: Job, stored: Manifest | None, in_float64: bool
+        self,
+        attempt: _Attempt,
+        job: Job,
+        stored: Manifest | None,
+        in_float64: bool,
+        chunking: Chunking,
     ) -> Request:
         kind = attempt.kind
         method, on_workers = self.chain_method, self._executor is not None and kind != "compile"
@@ -540,10 +588,11 @@ class LowMemMCMC(_upstream.StockMCMC):
             schedule=self._schedule(kind, is_warm=state is not None),
             num_warmup=self.num_warmup,
             jit_model_args=_upstream.jits_model_args(self)
-            and not streams_rows(getattr(self.sampler, "model", None), call),
+            and not (chunking.is_on and has_streamed_rows(call)),
             # Lifting can change the rounding, so a run goes on as it began.
             lifted_bytes=stored.info.get("lifted_bytes") if stored else lifting.LIFTED_BYTES,
             in_float64=in_float64,
+            chunking=chunking,
             rules=self._rules,
             extra_fields=attempt.extra_fields,
             statistics=_statistics(job.target, stored),

@@ -1,5 +1,6 @@
 """`NoiseWatch`: deciding, at fixed steps of warmup, whether rounding would spoil a chain."""
 
+import dataclasses
 import functools
 import math
 
@@ -218,7 +219,9 @@ class NoiseWatch:
         """It shares the copy of the data that the chains have on the device."""
         program = self._program
         call = program.join(program.arguments)
-        potential = Potential.of(self._request.kernel, program.state, call, point)
+        potential = Potential.of(
+            dataclasses.replace(self._request, call=call), program.state, point
+        )
         if potential is None or self._request.chains.transform is jax.pmap:
             return potential
         return potential.placed(program.large_constants, program.inputs[len(program.arguments) :])

@@ -10,12 +10,13 @@ import numpy as np
 
 from .. import _upstream
 from .._runtime.devices import to_host
-from .._runtime.types import Arguments, KernelState, PyTree
+from .._runtime.types import KernelState, PyTree
 from .._tracing import lifting
 from .._tracing.compiling import cache_of
 from .._tracing.identity import program_key
 from .._tracing.traced import Constant, Traced
 from .kernels import Kernel, is_stocks
+from .request import Request
 
 Direction = Sequence[np.ndarray]
 """An array for each leaf of a position."""
@@ -68,13 +69,13 @@ class Potential:
     kernel: Kernel
 
     @classmethod
-    def of(
-        cls, kernel: Kernel, state: KernelState, call: Arguments, point: ChainPoint
-    ) -> "Potential | None":
+    def of(cls, request: Request, state: KernelState, point: ChainPoint) -> "Potential | None":
         """`None` for a kernel of the user's own that does not show its potential."""
+        kernel, call = request.kernel, request.call
         inner, _ = moving_part(kernel, state)
 
-        def along(position: PyTree, direction: Direction, distance: float, held: PyTree) -> PyTree:
+        def along(line: tuple[PyTree, Direction, float, PyTree]) -> PyTree:
+            position, direction, distance, held = line
             kwargs = call.kwargs
             if held is not None:
                 sites, proxy = held
@@ -89,7 +90,7 @@ class Potential:
 
         examples = point.position, jax.tree.leaves(point.position), 0.0, point.held
         try:
-            traced = Traced.of(along, *examples)
+            traced = Traced.of(request.chunking.cut(along), examples)
         except Exception:
             if is_stocks(inner.sample):
                 raise

@@ -108,7 +108,7 @@ class Program:
         def step(state: KernelState, arguments: list[jax.Array]) -> KernelState:
             return kernel.sample(state, *join(arguments))
 
-        return step
+        return self.request.chunking.cut(step, is_step=True)
 
     def draw_function(self, misconstrained: list[str]) -> OfState:
         """From a state to everything that could be kept of it."""
@@ -123,11 +123,11 @@ class Program:
             # In float32 the energies would show nothing of the chain.
             return {k: x if k.endswith("energy") else float64.narrowed(x) for k, x in drawn.items()}
 
-        return draw
+        return request.chunking.cut(draw)
 
     def postprocess(self, call: Arguments) -> Callable[[Position], PyTree]:
         """From a position to its sites."""
-        return _postprocess(self.request, call, self.misconstrained)
+        return self.request.chunking.wrapped(_postprocess(self.request, call, self.misconstrained))
 
     def position(self, state: KernelState) -> Position:
         """The position of the first chain in a lane's state."""

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from numpyro.util import is_prng_key
 
+from .._chunked.steps import Chunking
 from .._collect.rules import Rule
 from .._runtime.types import Arguments, KernelState, Model, Position, PRNGKey, PyTree
 from .callbacks import Callback
@@ -35,6 +36,7 @@ class Request:
     """Constants of this size or more are passed in."""
     in_float64: bool
     """Whether the chains are computed in float64, though the process and the draws are not."""
+    chunking: Chunking
     rules: tuple[Rule, ...]
     extra_fields: Sequence[str]
     statistics: Sequence[str]
@@ -53,7 +55,8 @@ class Request:
 
     @property
     def model(self) -> Model | None:
-        return getattr(self.kernel, "model", None)
+        """The kernel's, as it is to be called outside a step."""
+        return self.chunking.wrapped(getattr(self.kernel, "model", None))
 
     @property
     def is_donatable(self) -> bool:

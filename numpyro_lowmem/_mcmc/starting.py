@@ -7,14 +7,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from .. import _upstream
+from .._chunked.checks import bad_row
 from .._kernels.nuts import LowRankNUTS
 from .._runtime.types import KernelState, PRNGKey, PyTree
 from .._tracing import float64, lifting
 from .._tracing.eager import InStep
 from .._tracing.leaks import call_compiled
 from .kernels import Kernel, forget_earlier_init, twin
+from .potential import moving_part
 from .request import Request
 
 Init = Callable[[PRNGKey, PyTree], KernelState]
@@ -45,7 +48,7 @@ def init_of(request: Request) -> Init:
     """The kernel's `init` for one lane after another. It may hold copies of the data."""
     kernel = request.kernel
     if isinstance(kernel, LowRankNUTS) and type(kernel).init is LowRankNUTS.init:
-        return kernel._init_for(request.num_warmup, request.call)
+        return kernel._init_for(request.num_warmup, request.call, request.chunking)
     return functools.partial(_init, request, kernel)
 
 
@@ -114,7 +117,34 @@ def _with_counters_common(states: Any) -> FirstState:
 
 def _init(request: Request, kernel: Kernel, rng_key: PRNGKey, init_params: PyTree) -> KernelState:
     args, kwargs = request.call
-    with contextlib.nullcontext() if request.model is None else InStep():
+
+    def init() -> KernelState:
         return kernel.init(
             rng_key, request.num_warmup, init_params, model_args=args, model_kwargs=kwargs
         )
+
+    if not request.chunking.is_on:
+        with contextlib.nullcontext() if request.model is None else InStep():
+            return init()
+    state = request.chunking.first_call(init, request.model, request.call, kernel)
+    _require_finite(request, kernel, state)
+    return state
+
+
+def _require_finite(request: Request, kernel: Kernel, state: KernelState) -> None:
+    """Stock's `init` raises so itself, but not where it is traced."""
+    inner, own = moving_part(kernel, state)
+    numbers = jax.tree.leaves([getattr(own, name, None) for name in ("potential_energy", "z_grad")])
+    if (
+        request.model is None
+        or _upstream.is_tracing()
+        or all(np.isfinite(x).all() for x in numbers)
+    ):
+        return
+    latents = None
+    if inner is kernel and not np.ndim(numbers[0]):
+        constrain = request.chunking.wrapped(kernel.postprocess_fn(*request.call))
+        position = getattr(state, kernel.sample_field)
+        latents = {name: x for name, x in constrain(position).items() if name in position}
+    cause = bad_row(request.model, request.call, latents) or "The gradient is not finite."
+    raise RuntimeError(f"Cannot find valid initial parameters. {cause}")

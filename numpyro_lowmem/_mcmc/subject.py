@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -28,7 +27,7 @@ from .._tracing import float64
 from .._tracing.digests import array_digest, constructor_settings, describe, tree_digest
 from .._tracing.models import plate_dims
 from .._tracing.traced import Traced
-from .kernels import Kernel, inner_kernels, is_stocks, twin
+from .kernels import Kernel, all_kernels, inner_kernels, is_stocks, twin
 from .lane import NOISE_CHECK
 from .noise import NoiseWatch, RoundingError
 from .program import Program
@@ -65,6 +64,7 @@ def subject_of(program: Program, job: Job, facts: RunFacts | None = None) -> Sub
         start={} if remembers else {"the initial state": position},
         surroundings=_surroundings(program),
         only_in_steps=["the kernel's own code, and functions that it was given"],
+        chunking=request.chunking,
         info={} if facts is None else _info(program, facts, trace),
         released=lambda: _released_fingerprint(program),
         conflicts=lambda table, is_proven: _conflicts(program, facts, table, is_proven),
@@ -101,11 +101,8 @@ def _step(program: Program) -> UserStep:
     )
 
 
-def _our_kernels(kernel: Any) -> Iterator[LowRankNUTS]:
-    if isinstance(kernel, LowRankNUTS):
-        yield kernel
-    for _, inner in inner_kernels(kernel):
-        yield from _our_kernels(inner)
+def _our_kernels(kernel: Any) -> list[LowRankNUTS]:
+    return [each for each in all_kernels(kernel) if isinstance(each, LowRankNUTS)]
 
 
 class _StandIn(LowRankNUTS):
@@ -153,7 +150,9 @@ def _functions(program: Program, position: Position) -> tuple[list[UserFunction]
 
     def of_position(name: str, function: Any, is_scalar: bool) -> UserFunction:
         def compute(point: dict[str, PyTree], _: None) -> Results:
-            value = jax.tree.map(jnp.asarray, function(point["the position"]))
+            value = jax.tree.map(
+                jnp.asarray, request.chunking.wrapped(function)(point["the position"])
+            )
             return Results({f"the value of {name}": value}, {}, value if is_scalar else None)
 
         def point(number: int) -> dict[str, PyTree]:
@@ -275,7 +274,7 @@ def _checkpoint_differences(program: Program, table: DiskTable) -> list[str]:
         return []
     now = {}
     with contextlib.suppress(Exception):  # as where only forward mode can differentiate it
-        now = probing.read_gradient(potential, state.z)
+        now = probing.read_gradient(request.chunking.wrapped(potential), state.z)
     was = {
         "value": probing.sketch(state.potential_energy),
         "gradient": probing.sketch(state.z_grad),

@@ -42,7 +42,7 @@ def require_own_state(request: Request) -> None:
     assert state is not None
     point = point_of(request.kernel, state, request.chains.count > 1)
     try:
-        potential = Potential.of(request.kernel, state, request.call, point)
+        potential = Potential.of(request, state, point)
     except Exception as error:  # it has other latents; any other error comes again in `init`
         raise OtherPosterior from error
     inner, _ = moving_part(request.kernel, state)
@@ -60,7 +60,7 @@ def remember_origin(request: Request, state: KernelState) -> None:
     if _shows_its_posterior(request, state):
         return
     point = point_of(request.kernel, state, request.chains.count > 1)
-    potential = Potential.of(request.kernel, state, request.call, point)
+    potential = Potential.of(request, state, point)
     key = tree_digest(getattr(state, request.kernel.sample_field))
     _origins[key] = _origins.pop(key, set()) | {_posterior_digest(request, state, potential)}
     while len(_origins) > _MOST_REMEMBERED:
@@ -134,6 +134,6 @@ def _fits_model(request: Request, position: PyTree) -> bool:
         return False
     if potential is None or not is_stocks(request.kernel.sample):
         return True
-    chains = chain_params(position, count)
+    chains, potential = chain_params(position, count), request.chunking.wrapped(potential)
     energies = jax.lax.map(potential, chains) if count > 1 else potential(chains)
     return bool(np.isfinite(energies).all())

@@ -9,6 +9,7 @@ import jax
 from numpyro import handlers
 
 from .. import _upstream
+from .._chunked.steps import Chunking
 from .._collect.output import Output
 from .._job.advice import Advisor, Batch
 from .._job.job import Job
@@ -62,7 +63,9 @@ def refuse_before_prediction(prediction: Prediction, device: Device | None) -> N
     """Raise if a single draw cannot fit."""
     draw, count = prediction.draw, prediction.samples.count
     trace = functools.partial(_function, prediction)
-    refuse_before_tracing(trace, draw.model, draw.call, device, count, draw.guide, draw.params)
+    refuse_before_tracing(
+        trace, draw.model, draw.call, device, count, prediction.chunking, draw.guide, draw.params
+    )
 
 
 def refuse_before_tracing(
@@ -71,6 +74,7 @@ def refuse_before_tracing(
     call: Arguments,
     device: Device | None,
     count: int,
+    chunking: Chunking,
     guide: Model | None = None,
     params: PyTree = None,
 ) -> None:
@@ -80,7 +84,7 @@ def refuse_before_tracing(
     def check() -> None:
         if count > 1:
             _memoise(sizer, guide, params)
-        _require_room_for_a_draw(sizer.trace(trace), sizer.advisor)
+        _require_room_for_a_draw(sizer.trace(lambda c: trace(c).in_chunks(chunking)), sizer.advisor)
 
     sizer.require_room(check)
 

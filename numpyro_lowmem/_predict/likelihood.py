@@ -6,6 +6,8 @@ from numpyro.infer import log_likelihood as stock_log_likelihood
 
 from .. import _upstream
 from .._arrays.origin import Origin, remember
+from .._chunked.steps import Chunking
+from .._job.retrying import chunking_if_needed
 from .._job.surroundings import in_force
 from .._map.function import DrawFunction
 from .._map.guard import Guard, require_fitted_categories
@@ -18,7 +20,7 @@ from .._results.model_call import ModelCall
 from .._runtime.devices import move_to
 from .._runtime.options import Options
 from .._runtime.precision import full_products
-from .._runtime.types import Arguments, Model
+from .._runtime.types import Arguments, Device, Model
 from .._tracing.digests import describe
 from .._tracing.models import plate_dims
 from .forecast import refuse_before_tracing
@@ -55,8 +57,8 @@ def log_likelihood(
     require_fitted_categories(model, call, samples)
     stale = _copied_from_a_run(model, samples, call)
 
-    def guarded() -> Guard:
-        fresh = Refreshing(model, samples, Arguments(args, kwargs), stale)
+    def guarded(chunking: Chunking) -> Guard:
+        fresh = Refreshing(chunking.wrapped(model), samples, Arguments(args, kwargs), stale)
         return Guard(fresh, samples, redraw=None)
 
     def as_stock(guard: Guard, call: Arguments) -> dict[str, Any]:
@@ -64,22 +66,33 @@ def log_likelihood(
         with full_products():
             return stock_log_likelihood(guard, arrays, *call.args, **settings, **call.kwargs)
 
-    def trace(call: Arguments) -> DrawFunction:
-        own = guarded()
-        if samples.count > 1:
-            return trace_likelihood(own, samples, call)
-        lone = as_stock(own, call)
-        return DrawFunction.of(lambda _: lone, {})
+    def of_one(chunking: Chunking, call: Arguments) -> dict[str, Any]:
+        """Stock runs a lone draw eagerly."""
+        guard = guarded(chunking)
+        return chunking.first_call(lambda: as_stock(guard, call), None, call, guard)  # type: ignore[no-any-return]
 
-    guard = guarded()
+    def with_room(chunking: Chunking, device: Device | None = None) -> Chunking:
+        def trace(call: Arguments) -> DrawFunction:
+            if samples.count > 1:
+                return trace_likelihood(guarded(chunking), samples, call)
+            lone = of_one(chunking, call)
+            return DrawFunction.of(lambda _: lone, {})
+
+        own = chunking.wrapped(model)
+        refuse_before_tracing(trace, own, call, device, samples.count, chunking)
+        chunking.announce()
+        return chunking
+
+    chunking = Chunking.of(model, call=call)
     if _upstream.is_tracing() or _upstream.runs_eagerly():
-        return as_stock(guard, call)
-    if samples.count == 1:  # stock runs a lone draw eagerly
-        refuse_before_tracing(trace, model, call, None, 1)
-        return as_stock(guard, call)
+        return as_stock(guarded(chunking), call)
+    if samples.count == 1:
+        return of_one(chunking_if_needed(with_room, chunking, model, call), call)
     with in_force(Options(), data=(args, kwargs)) as device:
         call = move_to(call, device)
-        refuse_before_tracing(trace, model, call, device, samples.count)
+        guard = guarded(
+            chunking_if_needed(lambda own: with_room(own, device), chunking, model, call)
+        )
         function = trace_likelihood(guard, samples, call)
         mapped = map_draws(
             function,

@@ -1,6 +1,7 @@
 """`loo`: leave-one-out cross-validation with no matrix of draws by observations."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +10,9 @@ from numpyro import handlers
 
 from .._arrays.draw_array import budget_for
 from .._arrays.origin import Origin, origin_of
-from .._chunked.model import Chunked
+from .._chunked.steps import Chunking
 from .._diagnostics.efficiency import relative_efficiency
+from .._job.retrying import chunking_if_needed
 from .._job.surroundings import in_force
 from .._map.function import DrawFunction
 from .._map.guard import Guard
@@ -95,8 +97,11 @@ def loo(
     with in_force(Options(), Options(device=device), (call, params)) as device:
         call, params = move_to((call, dict(params or {})), device)
         _require_fitted_data(origin, call)
-        if not isinstance(model, Chunked):  # it is taken in tiles of rows
-            _refuse_unless_room(model, params, draws, call, site, device)
+        with_room = functools.partial(_with_room, model, params, draws, call, site, device)
+        owner, model = (
+            model,
+            chunking_if_needed(with_room, Chunking.of(model, call=call), model, call),
+        )
         guard, traced = _trace(model, params, draws, call)
         site = _choose_site(site, list(traced.shapes), guard)
         _require_fitted_latents(origin, guard, draws)
@@ -109,11 +114,10 @@ def loo(
             reff = relative_efficiency(latents, budget)
         shape = traced.shapes[site].shape
         dims = plate_dims(guard.sites).get(site, [])[: len(shape)]
-        smoother = Smoother(reff, budget, cache_of(model), device)
-        if (tiles := RowTiles.of(model, call, params, site)) is None:
+        smoother = Smoother(reff, budget, cache_of(owner), device)
+        if (tiles := RowTiles.of(traced.only_site(site))) is None:
             found = smoother.whole(traced.only_site(site), draws)
         else:
-            tiles.require_apart(guard, draws)
             found = smoother.by_rows(tiles, traced.shapes[site], draws)
         result = Loo.of(site, shape, dims, found, draws.count, reff)
         result = result if tiles is None else _with_rows_on(tiles.axis, result)
@@ -148,19 +152,25 @@ def _trace(
     return guard, trace_marginal_likelihood(guard, draws, call)
 
 
-def _refuse_unless_room(
+def _with_room(
     model: Model,
     params: dict[str, Any],
     draws: Samples,
     call: Arguments,
     site: str | None,
     device: Device | None,
-) -> None:
+    chunking: Chunking,
+) -> Model:
+    """The model, in chunks if `chunking` says so. It raises if a draw cannot fit."""
+    model = chunking.wrapped(model)
+
     def trace(call: Arguments) -> DrawFunction:
         _, traced = _trace(model, params, draws, call)
         return traced.only_site(site) if site is not None and site in traced.shapes else traced
 
-    refuse_before_tracing(trace, model, call, device, draws.count, params=params)
+    refuse_before_tracing(trace, model, call, device, draws.count, chunking, params=params)
+    chunking.announce()
+    return model
 
 
 def _require_fitted_data(origin: Origin | None, call: Arguments) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from .._chunked.steps import Chunking
 from .._collect.rules import Rule
 from .._collect.selection import Selection, leaves_of, select
 from .._job.job import Job
@@ -32,6 +33,7 @@ class Prediction:
     rules: tuple[Rule, ...]
     group: str
     vectorize: bool
+    chunking: Chunking
 
     def trace(self, is_checked: bool = False) -> "TracedPrediction":
         """With `is_checked`, another process has already objected to missing latents."""
@@ -54,7 +56,12 @@ class Prediction:
             row = {
                 name: jax.device_put(source.read(0, 1, 1, 0)[0]) for name, source in rows.items()
             }
-            lone = from_model(row, None if draw.guide is None else from_guide(row))
+            lone = self.chunking.first_call(
+                lambda: from_model(row, None if draw.guide is None else from_guide(row)),
+                None,
+                draw.call,
+                draw,
+            )
             lone = jax.tree.map(jax.numpy.asarray, lone)
             function = DrawFunction.of(lambda _: lone, {})
         elif draw.guide is None:
@@ -108,7 +115,7 @@ class TracedPrediction:
 
     def mapper(self, job: Job, cache: ProgramCache[CompiledBatch]) -> Mapper:
         return Mapper(
-            self.function,
+            self.function.in_chunks(self.asked.chunking),
             self.rows,
             budget=job.budget,
             cache=cache,

@@ -14,12 +14,14 @@ from numpyro.infer.autoguide import AutoGuide
 
 from .. import _upstream
 from .._arrays.origin import Origin, remember
+from .._chunked.steps import Chunking
 from .._cluster.executors import check_executor
 from .._collect.moments import Moments, read_moments
 from .._collect.output import Output
 from .._collect.rules import CollectFields, parse_rules
 from .._job.assigning import assigned
 from .._job.job import Job
+from .._job.retrying import chunking_if_needed, forecast_with_chunks
 from .._map.filling import fill
 from .._map.guard import require_fitted_categories
 from .._map.mapper import CompiledBatch, Mapper
@@ -27,7 +29,7 @@ from .._map.mapping import Mapped
 from .._map.samples import HasSamples, Samples, as_dict
 from .._pickles import stable
 from .._runtime.devices import move_to
-from .._runtime.forecast import Forecast
+from .._runtime.forecast import DoesNotFit, Forecast
 from .._runtime.hardware import resolve_device
 from .._runtime.options import current_options
 from .._runtime.sizes import Bytes, parse_bytes, whole_number
@@ -40,6 +42,7 @@ from .._store.target import IfExists, Target
 from .._svi.adoption import require_mended
 from .._tracing.arguments import require_model_arguments
 from .._tracing.compiling import ProgramCache
+from .._tracing.liveness import footprint
 from .._tracing.models import plate_dims
 from .destination import check_group, choose_target
 from .draw import OneDraw
@@ -187,12 +190,19 @@ class BatchedPredictive(Predictive):
         """
         if _upstream.is_tracing() or _upstream.runs_eagerly():
             return self._as_stock(rng_key, args, kwargs)
-        samples = self._samples()
+        samples, call = self._samples(), Arguments(args, kwargs)
         target = assigned(self._target, self._options, "prediction")
-        with self._job(target, samples, Arguments(args, kwargs)) as job:
+        with self._job(target, samples, call) as job:
             try:
-                prediction = self._prediction(job, samples, rng_key, args, kwargs)
-                mapped, origin = self._predict(job, prediction)
+                mapped, origin = chunking_if_needed(
+                    lambda own: self._predict(
+                        job, self._prediction(job, samples, rng_key, call, own)
+                    ),
+                    Chunking.of(self.model, self.guide, call=call, info=job.stored_info),
+                    self.model,
+                    call,
+                    is_new=job.stored is None,
+                )
             finally:
                 self.timing = job.watch.read()
         # Outside the job, since the kind of array suits the caller's default device.
@@ -207,12 +217,17 @@ class BatchedPredictive(Predictive):
         :param kwargs: the model's keywords.
         :return: a `Forecast`. What would not fit is among its `problems`, and is not raised.
         """
-        require_model_arguments(self.model, Arguments(args, kwargs))
+        require_model_arguments(self.model, call := Arguments(args, kwargs))
         samples = self._samples()
-        with self._job(self._target, samples, Arguments(args, kwargs)) as job:
-            prediction = self._prediction(job, samples, jax.random.key(0), args, kwargs)
+        with self._job(self._target, samples, call) as job:
             output_of, exact = functools.partial(self._output, job), self._batch_size is not None
-            return forecast(prediction, job, output_of, self._programs, exact)
+
+            def of(chunking: Chunking) -> Forecast:
+                prediction = self._prediction(job, samples, jax.random.key(0), call, chunking)
+                return forecast(prediction, job, output_of, self._programs, exact)
+
+            chunking = Chunking.of(self.model, self.guide, call=call)
+            return forecast_with_chunks(of, chunking, self.model, call, job.device)
 
     def get_moments(self, group_by_chain: bool = False) -> dict[str, Moments]:
         """The mean and variance of each site that the latest call kept as `"moments"`.
@@ -239,7 +254,7 @@ class BatchedPredictive(Predictive):
         return Samples.of(self.posterior_samples, len(batch_shape), batch_shape)
 
     def _one_draw(
-        self, samples: Samples, params: PyTree, call: Arguments
+        self, samples: Samples, params: PyTree, call: Arguments, chunking: Chunking
     ) -> tuple[OneDraw, Samples, tuple[str, ...]]:
         """One draw's computation, the draws less what is redrawn, and the sites that are."""
         require_fitted_categories(self.model, call, samples, self.params)
@@ -247,8 +262,8 @@ class BatchedPredictive(Predictive):
         if many_params and self.batch_ndims != 1:
             raise NotImplementedError("With a guide and params, batch_ndims must be 0 or 1.")
         draw = OneDraw(
-            model=self.model,
-            guide=self.guide,
+            model=chunking.wrapped(self.model),
+            guide=self.guide if isinstance(self.guide, AutoGuide) else chunking.wrapped(self.guide),
             params=params,
             many_params=many_params,
             return_sites=self.return_sites,
@@ -258,12 +273,12 @@ class BatchedPredictive(Predictive):
         )
         if not self._redraw:
             return draw, samples, ()
-        model = handlers.substitute(self.model, draw.first_params)
+        model = handlers.substitute(draw.model, draw.first_params)
         redraw = latents_to_redraw(self._redraw, model, samples, call)
         samples = without(samples, redraw)
         if samples.arrays and not draw.exclude_deterministic:
             samples = without(samples, sites_below(redraw, model, samples, call))
-        guide = None if self.guide is None else Withholding(self.guide, redraw)
+        guide = None if draw.guide is None else Withholding(draw.guide, redraw)
         return dataclasses.replace(draw, guide=guide), samples, redraw
 
     def _as_stock(self, rng_key: PRNGKey, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -273,9 +288,9 @@ class BatchedPredictive(Predictive):
                 "which cannot honour store or collect_fields, nor an executor. Call it outside, "
                 "or leave them out."
             )
-        stock = copy.copy(self)
+        stock, call = copy.copy(self), Arguments(args, kwargs)
         draw, samples, redraw = self._one_draw(
-            self._samples(), self.params, Arguments(args, kwargs)
+            self._samples(), self.params, call, Chunking.of(self.model, call=call)
         )
         stock.posterior_samples = samples.arrays
         stock.model, stock.guide = draw.guarded(samples, redraw)
@@ -294,10 +309,10 @@ class BatchedPredictive(Predictive):
         )
 
     def _prediction(
-        self, job: Job, samples: Samples, rng_key: PRNGKey, args: Any, kwargs: Any
+        self, job: Job, samples: Samples, rng_key: PRNGKey, call: Arguments, chunking: Chunking
     ) -> Prediction:
-        rng_key, params, call = move_to((rng_key, self.params, Arguments(args, kwargs)), job.device)
-        draw, samples, redraw = self._one_draw(samples, params, call)
+        rng_key, params, call = move_to((rng_key, self.params, call), job.device)
+        draw, samples, redraw = self._one_draw(samples, params, call, chunking)
         return Prediction(
             draw=draw,
             samples=samples,
@@ -306,6 +321,7 @@ class BatchedPredictive(Predictive):
             rules=self._rules,
             group=job.target.table,
             vectorize=self.parallel,
+            chunking=chunking,
         )
 
     def _output(self, job: Job, traced: TracedPrediction) -> Output:
@@ -331,7 +347,7 @@ class BatchedPredictive(Predictive):
         if self._executor is not None:
             parts = {"the model's arguments": draw.call, "the model": draw.model}
             work = PredictionWork(prediction, exact)
-            job.hire(self._executor, work, parts | {"the guide": draw.guide}, draw.model)
+            job.hire(self._executor, work, parts | {"the guide": draw.guide}, prediction.chunking)
         if is_new and job.workers is None:
             refuse_before_prediction(prediction, job.device)
         traced = prediction.trace()
@@ -340,6 +356,11 @@ class BatchedPredictive(Predictive):
         mapper = traced.mapper(job, self._programs) if job.workers is None else None
         if is_new and mapper is not None:
             refuse_if_hopeless(prediction, mapper, output, exact)
+        elif is_new and not prediction.chunking.is_on:
+            needed = footprint(stage.jaxpr for stage in traced.function.stages).nbytes
+            if job.workers_lack_room(needed):
+                raise DoesNotFit.for_workers(needed)
+        prediction.chunking.announce()
         dims = {} if draw.many_params else plate_dims(traced.sites)
         try:
             info = {"facts": {"dims": dims}}

@@ -47,7 +47,7 @@ class Smoother:
 
     def by_rows(self, tiles: RowTiles, whole: Shape, draws: Samples) -> Iterator[Pointwise]:
         """The observations come row by row, whichever axis of `whole` has the rows."""
-        each = self._tail_bytes(draws, whole) * whole.size // tiles.rows.count
+        each = self._tail_bytes(draws, whole) * whole.size // tiles.windows.rows
         room = self.budget.halved().halved().at_most(_MOST_ROW_TAIL_BYTES)
         spans = tiles.spans(each, room.nbytes, buffer_bytes(self.device))
         with bar(draws.count * len(spans), "loo") as shown:

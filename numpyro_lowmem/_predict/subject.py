@@ -81,6 +81,7 @@ def subject_of(traced: TracedPrediction, device: Device | None, info: Json | Non
             "how a distribution of your own draws",
             "the random key that each site gets",
         ],
+        chunking=asked.chunking,
         info=info or {},
         released=lambda: _released_fingerprint(traced, device),
     )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays.origin import Origin
+from .._chunked.model import as_given
 from .._job.surroundings import in_force
 from .._map.function import DrawFunction
 from .._map.guard import Guard
@@ -57,7 +58,7 @@ class ModelCall:
     @staticmethod
     def of_model(model: Model) -> "list[ModelCall]":
         """Return the calls of this model that an `MCMC` or a `Run` still holds."""
-        return [call for call in list(_alive.values()) if call.model == model]
+        return [call for call in list(_alive.values()) if as_given(call.model) == as_given(model)]
 
     def has_computed(self, draw: Mapping[str, Any]) -> list[str]:
         """Return the deterministic sites of a draw that are what this call makes of its latents."""

@@ -12,6 +12,7 @@ import numbers
 from collections.abc import Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType
 
+from .._chunked.model import as_given
 from .._runtime.types import Arguments, Model
 from .._tracing.digests import _global_names, _references, closed_over, describe, is_array
 from .._tracing.source import code_hash
@@ -23,6 +24,7 @@ _WRAPPED = frozenset({"__call__", "__wrapped__", "fn", "model"})
 
 def model_digest(model: Model | None, call: Arguments) -> str:
     """Hash a model or a potential, its arguments, and the arrays and numbers that it reaches."""
+    model = as_given(model)
     arguments: object = call
     with contextlib.suppress(TypeError, ValueError):  # there may be no signature to name them by
         bound = inspect.signature(model).bind(*call.args, **call.kwargs)  # type: ignore[arg-type]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, cast
 
 from .._arrays.origin import remember_categories
+from .._chunked.steps import Chunking
 from .._collect.choosing import Sites
 from .._collect.moments import Moments
 from .._collect.rules import CollectFields
@@ -466,6 +467,8 @@ def open_run(
     warn_of_flaws(_table_of(posterior))
     if model is not None:
         device = resolve_device(current_options().device)
+        info = _table_of(posterior).manifest.info
+        model = Chunking.of(model, info=info).wrapped(model)
         call = ModelCall(model, *checked_call(model, model_args, model_kwargs), device)
         verdict = _recognise(posterior, call)
         if verdict.faults:

@@ -11,7 +11,7 @@ import numpy as np
 from .._runtime.columns import Unusable, too_wide
 from .._runtime.hardware import host_device
 from .._runtime.messages import listing
-from .._runtime.stored_arrays import native_dtype, place_of, read
+from .._runtime.stored_arrays import native_dtype, owner_of, place_of, read
 from .._tiling.graph import Value
 from .._tracing.digests import array_digest
 from .arithmetic import Arithmetic, Evaluation, Pair
@@ -65,7 +65,7 @@ def require_narrowable(
     errors.require_small()
     with contextlib.suppress(TypeError):  # with no weak reference, its place may become another's
         for column in columns.values():
-            weakref.finalize(column, _passed.discard, key)
+            weakref.finalize(owner_of(column), _passed.discard, key)
         _passed.add(key)
 
 

@@ -158,6 +158,12 @@ class DoesNotFit(MemoryError):
         return cls(found.with_problems(memory_problems(found, None, remedy)))
 
     @classmethod
+    def for_workers(cls, nbytes: int) -> Self:
+        """The same, for a step on an executor's workers."""
+        problem = f"A step needs {format_bytes(nbytes)}, which is more than a worker has free."
+        return cls.saying(nbytes, None, problem)
+
+    @classmethod
     def saying(cls, nbytes: int, device: Device | None, problem: str) -> Self:
         """The same, for a refusal that has its own words."""
         found = _of_bytes(0 if is_accelerator(device) else nbytes, nbytes)

@@ -12,7 +12,7 @@ import numpy as np
 def is_stored(array: Any) -> bool:
     """Whether its values are in a file or a store, and not in memory."""
     if isinstance(array, np.ndarray):
-        return isinstance(_owner(array).base, mmap.mmap)
+        return isinstance(owner_of(array).base, mmap.mmap)
     is_lazy = hasattr(type(array), "chunk_layout") or hasattr(type(array), "chunks")
     return is_lazy and bool(getattr(array, "shape", ()))
 
@@ -68,7 +68,7 @@ def place_of(array: Any) -> tuple[Any, ...]:
 
 def by_path(array: np.ndarray) -> tuple[Any, ...] | None:
     """How `pickle` opens a memory map again, or `None` if that would not give its values."""
-    owner = _owner(array)
+    owner = owner_of(array)
     if not isinstance(owner, np.memmap) or owner.mode == "c" or not array.size:
         return None  # a change to a copy-on-write map is not in its file
     if owner.filename is None or not os.path.isfile(owner.filename):
@@ -84,6 +84,6 @@ def _mapped(path: str, kind: type, layout: tuple[Any, ...]) -> np.ndarray:
     return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides).view(kind)
 
 
-def _owner(array: np.ndarray) -> np.ndarray:
+def owner_of(array: Any) -> Any:
     """The array of which it is a view, or else itself."""
-    return _owner(array.base) if isinstance(array.base, np.ndarray) else array
+    return owner_of(array.base) if isinstance(getattr(array, "base", None), np.ndarray) else array

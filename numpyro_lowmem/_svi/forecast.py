@@ -31,7 +31,7 @@ from .._runtime.types import Arguments, Device, Model, PRNGKey, PyTree, Shape
 from .._tracing.abstract import as_copies, guides_in, unheard
 from .._tracing.compiling import ProgramCache
 from .._tracing.leaks import kept_tracers
-from .._tracing.liveness import Value
+from .._tracing.liveness import ArraySize
 from .._tracing.peaks import made_bytes
 from .factor import factor_shape
 from .guide import AutoLowRank
@@ -55,14 +55,14 @@ _DENSE_TRACING_BYTES = 12
 _DENSE_TEMPORARY_SQUARES = 7
 
 
-class _Start(NamedTuple):
+class _FitStart(NamedTuple):
     """What `init` takes."""
 
     device: Device | None
     peak_bytes: int = 0
     kept_bytes: int = 0
     """An automatic guide keeps the model's first trace, and its own initial values."""
-    largest: Value = Value()
+    largest: ArraySize = ArraySize()
     state_bytes: int = 0
 
 
@@ -97,7 +97,7 @@ def forecast(svi: "LowMemSVI", call: Arguments, device: Device | None) -> Foreca
         return found
     # The model needs values in its first call, so a copy of the guide is set up for real.
     with unheard(), as_copies(guides_in(svi.guide, [svi.guide, svi.model])):
-        return _of_step(init, sizer.advisor.call, _Start(device))
+        return _of_step(init, sizer.advisor.call, _FitStart(device))
 
 
 def refuse_before_init(
@@ -152,17 +152,17 @@ def _sizer(svi: SVI, init_params: PyTree, call: Arguments, device: Device | None
     return Sizer(advisor_of(svi, call), device, guide=svi.guide, uses=(svi.loss, init_params))
 
 
-def _start(init: _Init, sizer: Sizer, is_exact: bool) -> _Start:
+def _start(init: _Init, sizer: Sizer, is_exact: bool) -> _FitStart:
     def first(call: Arguments) -> tuple[SVIState, int, int]:
         _, pending = init.on_twin(call)
         return pending.make(), made_bytes(kept_tracers(init.svi.guide)), tree_bytes(pending.shapes)
 
     (_, kept, state), memory, device = sizer.trace(first)
     peak = memory.peak_bytes(free_bytes(device), is_exact)
-    return _Start(device, peak, kept, memory.largest, state)
+    return _FitStart(device, peak, kept, memory.largest, state)
 
 
-def _require_room_for(start: _Start, advisor: Advisor) -> None:
+def _require_room_for(start: _FitStart, advisor: Advisor) -> None:
     if start.peak_bytes > free_bytes(start.device):
         remedy = advisor.of_start(start.largest, start.state_bytes)
         raise DoesNotFit.needing(start.peak_bytes, start.device, remedy)
@@ -189,7 +189,7 @@ def _dense_parts(guide: Model) -> list[AutoMultivariateNormal]:
     return [part for part in parts if isinstance(part, AutoMultivariateNormal)]
 
 
-def _of_step(init: _Init, call: Arguments, start: _Start) -> Forecast:
+def _of_step(init: _Init, call: Arguments, start: _FitStart) -> Forecast:
     with options(check_memory=False):
         svi, first = init.on_twin(call)
     params, shapes = jax.eval_shape(lambda: first.params), first.shapes

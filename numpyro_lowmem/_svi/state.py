@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from numpyro.infer import SVI
 from numpyro.infer.svi import SVIState
 
+from .._chunked.steps import Chunking
 from .._lowrank.rank import holding_factors
 from .._runtime.budget import release_freed_memory
 from .._runtime.types import Arguments, PRNGKey, PyTree
@@ -48,10 +49,14 @@ class PendingState:
 
 def stock_init(svi: SVI, rng_key: PRNGKey, init_params: PyTree, call: Arguments) -> SVIState:
     """Stock's `init`, with guides that follow their supports. It notes those in `svi`."""
+    chunking = getattr(svi, "_chunking", None) or Chunking()
+    whole = Arguments(call.args, call.kwargs | svi.static_kwargs)
+
+    def init() -> SVIState:
+        return SVI.init(svi, rng_key, *call.args, init_params=init_params, **call.kwargs)
+
     state, svi._supports = with_guides_mended(
-        lambda: SVI.init(svi, rng_key, *call.args, init_params=init_params, **call.kwargs),
-        svi.model,
-        Arguments(call.args, call.kwargs | svi.static_kwargs),
+        lambda: chunking.first_call(init, svi.model, whole, svi), svi.model, whole
     )
     return state
 

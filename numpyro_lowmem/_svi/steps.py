@@ -21,6 +21,7 @@ from numpyro.infer.svi import SVIState
 from numpyro.primitives import Messenger
 
 from .. import _upstream
+from .._chunked.steps import Chunking
 from .._runtime.budget import release_freed_memory
 from .._runtime.hardware import is_out_of_memory
 from .._runtime.messages import warn
@@ -29,6 +30,7 @@ from .._tracing.compiling import ProgramCache
 from .._tracing.floats import call_with_floats, floats_of
 from .._tracing.identity import has_own_rules, program_key
 from .._tracing.traced import Traced
+from .._tracing.unchunked import has_chunked_call
 from .factor import FactorShape, call_tiled, factor_shape
 from .optimiser import OptimiserTraces
 
@@ -191,11 +193,18 @@ def _jitted(
         del optimiser.get_params, optimiser.update  # they hold tracers
         return after._replace(optim_state=held), value
 
+    def in_chunks(constants: list[list[Any]], floats: jax.Array, state: SVIState) -> Any:
+        if not has_chunked_call(bare[0].jaxpr):
+            return step(constants, floats, state)
+        return Chunking().fused(Traced.of(lambda state: step(constants, floats, state), state))(
+            state
+        )
+
     def svi_step(constants: list[list[Any]], floats: jax.Array, state: SVIState) -> Any:
         if shape is None or method == "evaluate":
-            return step(constants, floats, state)
+            return in_chunks(constants, floats, state)
         inputs = constants, floats
-        whole = Traced.of(lambda state, rest: step(rest[0], rest[1], state), state, inputs)
+        whole = Traced.of(lambda state, rest: in_chunks(rest[0], rest[1], state), state, inputs)
         return call_tiled(whole, shape, state, inputs)
 
     return jax.jit(svi_step)

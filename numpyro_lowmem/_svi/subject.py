@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from numpyro.infer import SVI
 from numpyro.infer.svi import SVIState
 
+from .._chunked.steps import Chunking
 from .._job import probing, released
 from .._job.recognising import described_data
 from .._job.sites import Inputs, discrete_latents, model_function
@@ -36,6 +37,7 @@ class Fit:
 
     svi: SVI
     """As the user made it."""
+    chunking: Chunking
     scaled: SVI
     """With a model and a guide whose likelihood stands for the whole data set."""
     rng_key: PRNGKey
@@ -99,6 +101,7 @@ def subject_of(fit: Fit, first: PendingState, device: Device | None) -> Subject:
     fixed = Arguments(fit.call.args, {**fit.call.kwargs, **svi.static_kwargs})
     return Subject(
         kind="svi",
+        chunking=fit.chunking,
         device=device,
         settings=_described(_settings(fit) | ({} if feed is None else feed.describe())),
         objects=objects,

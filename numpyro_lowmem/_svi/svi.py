@@ -19,8 +19,12 @@ from numpyro.infer.svi import SVIRunResult, SVIState
 
 from .. import _upstream
 from .._arrays.origin import remember_categories
+from .._chunked.arguments import has_lazy_columns
+from .._chunked.checks import bad_row
+from .._chunked.steps import Chunking
 from .._job.assigning import assigned
 from .._job.job import Job
+from .._job.retrying import chunking_if_needed, forecast_with_chunks
 from .._job.surroundings import in_force
 from .._pickles import stable
 from .._runtime.devices import move_to, to_host
@@ -29,12 +33,14 @@ from .._runtime.messages import say
 from .._runtime.options import current_options
 from .._runtime.sizes import whole_number
 from .._runtime.timing import Timing
-from .._runtime.types import Arguments, Device, DeviceName, Model, PRNGKey, PyTree
+from .._runtime.types import Arguments, Device, DeviceName, Json, Model, PRNGKey, PyTree
 from .._store.addresses import StorePath
 from .._store.location import Location
 from .._store.target import IfExists, Target
 from .._tracing.arguments import checked_call, require_model_arguments
 from .._tracing.compiling import ProgramCache
+from .._tracing.leaks import held
+from .._tracing.unchunked import unchunked
 from .batches import is_of_values, naming_gaps
 from .earlier import began_with_samples, coded_from_the_start, require_followed_from_the_start
 from .factor import factor_shape
@@ -51,6 +57,8 @@ from .state import PendingState, first_state, owned_copy, stock_init
 from .steps import CompiledSteps, StepCall
 from .subject import Fit, subject_of
 from .supports import Supports, depends_on_batch
+
+Started = tuple[PendingState, Loop]
 
 
 @stable
@@ -83,6 +91,7 @@ class LowMemSVI(SVI):
     timing: Timing | None = None
     """Where the time of the latest `run` or `fit` went. Print it for a table."""
     _supports: Sequence[Supports] = ()
+    _chunking: Chunking | None = None
 
     def __init__(
         self, model: Model, guide: Model, optim: Any, loss: Any, **static_kwargs: Any
@@ -104,7 +113,11 @@ class LowMemSVI(SVI):
         call = Arguments(args, kwargs)
         if _upstream.is_tracing():
             return stock_init(self, rng_key, init_params, call)
-        with in_force(self._options, data=(call, self.static_kwargs)) as device:
+        chunking = self._chunking or self._chunking_of(call)
+        with (
+            in_force(self._options, data=(call, self.static_kwargs)) as device,
+            self._in_chunks(chunking),
+        ):
             refuse_before_init(self, rng_key, init_params, call, device, takes_steps=False)
             return move_to(self._first(rng_key, init_params, call, device).make(), device)
 
@@ -197,23 +210,30 @@ class LowMemSVI(SVI):
             )
         self.last_good_state = None
         target = assigned(Target(table="fit"), self._options, "fit")
-        with self._job(Arguments(args, kwargs), target) as job:
-            call = move_to(Arguments(args, kwargs), job.device)
-            stepper = self
-            first = self._first_of(rng_key, init_state, init_params, call, job.device)
-            if target.root is not None:
-                stepper = copy.copy(self)
-                stepper.loss = reproducible(self.loss)
-            update = stepper._update(call, stable_update, forward_mode_differentiation)
-            rules, taken = Rules(guarded=not stable_update), []
-            try:
-                loop = self._loop(job, update, first, None, rules, call)
-            except StateChanges:  # only the first step does that, and stock takes it as it is
-                state, loss = update(first.make(), None)
-                first, taken = PendingState.copying(self, state), [loss]
-                loop = self._loop(job, update, first, None, rules, call)
+        with self._job(Arguments(args, kwargs), target) as job, contextlib.ExitStack() as stack:
+            call, stepper = move_to(Arguments(args, kwargs), job.device), self
+            rules, taken = Rules(guarded=not stable_update), list[jax.Array]()
+
+            def start(chunking: Chunking) -> Started:
+                nonlocal stepper
+                stack.close()
+                stack.enter_context(self._in_chunks(chunking))
+                first = self._first_of(rng_key, init_state, init_params, call, job.device)
+                if target.root is not None:
+                    stepper = copy.copy(self)
+                    stepper.loss = reproducible(self.loss)
+                update = stepper._update(call, stable_update, forward_mode_differentiation)
+                try:
+                    return first, self._loop(job, update, first, None, rules, call)
+                except StateChanges:  # only the first step does that, and stock takes it as it is
+                    state, loss = update(first.make(), None)
+                    first, taken[:] = PendingState.copying(self, state), [loss]
+                    return first, self._loop(job, update, first, None, rules, call)
+
+            first, loop = self._chunking_if_needed(start, job, call)
 
             def on_bad_step(step: int, loss: Any) -> bool:
+                self._require_valid_start(step, call)
                 self.last_good_state = owned_copy(loop.carry.state)
                 outcome = "The run goes on, as in stock; svi.last_good_state is the state before"
                 report_bad_step(step + len(taken), loss, outcome)
@@ -231,6 +251,7 @@ class LowMemSVI(SVI):
             if target.root is not None and fitting.num_steps:
                 fit = Fit(
                     svi=self,
+                    chunking=self._chunking or Chunking(),
                     scaled=stepper,
                     rng_key=rng_key,
                     num_steps=fitting.num_steps,
@@ -335,18 +356,29 @@ class LowMemSVI(SVI):
             seed, may_code = to_host(rng_key), coded_from_the_start(stored)
             feed = make_feed(batches, batch_size, rows, seed, keywords, store_dir, may_code)
 
-        with self._job(call, target, device, batches) as job:
+        with self._job(call, target, device, batches) as job, contextlib.ExitStack() as stack:
             call, stacks = move_to(call, job.device), Stacks(feed, job.budget, job.device)
             example = _joined(call, None if feed is None else jax.device_put(feed.example()))
-            with self._naming_columns(call, feed):
-                first = self._first_of(rng_key, None, init_params, example, job.device)
-            scaled = copy.copy(self)
-            scaled.loss = reproducible(self.loss)
-            if feed is not None:
-                self._require_supports_apart_from(feed, call)
-                scaled.model, scaled.guide = self._scaled(call, feed, first, scale_likelihood)
-            update = scaled._update(call, stable_update, False)
-            loop = self._loop(job, update, first, stacks.shapes, rules, example)
+            scaled = self
+
+            def start(chunking: Chunking) -> Started:
+                nonlocal scaled
+                stack.close()
+                stack.enter_context(self._in_chunks(chunking))
+                with self._naming_columns(call, feed):
+                    first = self._first_of(rng_key, None, init_params, example, job.device)
+                scaled = copy.copy(self)
+                scaled.loss = reproducible(self.loss)
+                if feed is not None:
+                    self._require_supports_apart_from(feed, call)
+                    with unchunked():
+                        scaled.model, scaled.guide = self._scaled(
+                            call, feed, first, scale_likelihood
+                        )
+                update = scaled._update(call, stable_update, False)
+                return first, self._loop(job, update, first, stacks.shapes, rules, example)
+
+            first, loop = self._chunking_if_needed(start, job, example)
             fitting = Fitting(
                 job=job,
                 loop=loop,
@@ -362,6 +394,7 @@ class LowMemSVI(SVI):
                     feed.hash_by_sample()
                 fit = Fit(
                     svi=self,
+                    chunking=self._chunking or Chunking(),
                     scaled=scaled,
                     rng_key=rng_key,
                     num_steps=num_steps,
@@ -394,7 +427,13 @@ class LowMemSVI(SVI):
         call = Arguments(args, kwargs)
         require_model_arguments(self.model, self._with_static_kwargs(call))
         with in_force(self._options, data=(call, self.static_kwargs)) as device:
-            return forecast(self, move_to(call, device), device)
+
+            def of(chunking: Chunking) -> Forecast:
+                with self._in_chunks(chunking):
+                    return forecast(self, move_to(call, device), device)
+
+            chunking, whole = self._chunking_of(call), self._with_static_kwargs(call)
+            return forecast_with_chunks(of, chunking, self.model, whole, device)
 
     @staticmethod
     def to_host(result: Any) -> Any:
@@ -434,7 +473,41 @@ class LowMemSVI(SVI):
             finally:
                 self.timing = job.watch.read()
 
+    @contextlib.contextmanager
+    def _in_chunks(self, chunking: Chunking) -> Iterator[None]:
+        """Make one call with this chunking. A guide that sets itself up keeps a chunked model."""
+        guides = held(AutoGuide, self.guide) if chunking.is_unasked else []
+        places = [(self, "model"), *([(guide, "model") for guide in guides] or [(self, "guide")])]
+        before, self._chunking = self._chunking, chunking
+        try:
+            with chunking.wrapping(places):
+                yield
+        finally:
+            self._chunking = before
+
+    def _chunking_of(self, call: Arguments, stored: Json | None = None) -> Chunking:
+        return Chunking.of(self.model, self.guide, call=self._with_static_kwargs(call), info=stored)
+
+    def _chunking_if_needed(
+        self, start: Callable[[Chunking], Started], job: Job, call: Arguments
+    ) -> Started:
+        chunking = self._chunking_of(call, job.stored_info)
+        whole = self._with_static_kwargs(call)
+        started = chunking_if_needed(start, chunking, self.model, whole, job.stored is None)
+        assert self._chunking is not None
+        self._chunking.announce()
+        return started
+
+    def _require_valid_start(self, step: int, call: Arguments) -> None:
+        """An automatic guide raises so as it sets itself up, but not where that is traced."""
+        is_traced = self._chunking and self._chunking.is_on and isinstance(self.guide, AutoGuide)
+        if not step and is_traced and (row := bad_row(self.model, self._with_static_kwargs(call))):
+            raise RuntimeError(f"Cannot find valid initial parameters. {row}")
+
     def _step(self, asked: StepCall, state: SVIState) -> tuple[Any, Any]:
+        if self._chunking is None and has_lazy_columns(self._with_static_kwargs(asked.call)):
+            with self._in_chunks(self._chunking_of(asked.call)):
+                return self._step(asked, state)
         # The loss of a fitted guide is right on any data.
         for supports in self._supports if asked.method != "evaluate" else ():
             unknown = supports.require_same(self.model, self._with_static_kwargs(asked.call))
@@ -488,7 +561,7 @@ class LowMemSVI(SVI):
             args, kwargs = _joined(call, batch)
             return method(state, *args, forward_mode_differentiation=forward, **kwargs)
 
-        return update
+        return update if self._chunking is None else self._chunking.cut(update, is_step=True)
 
     def _first(
         self, rng_key: PRNGKey, init_params: PyTree, call: Arguments, device: Device | None

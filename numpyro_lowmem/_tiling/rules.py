@@ -143,7 +143,7 @@ def _elementwise(node: Node) -> Iterator[Dimension]:
 # The axes at the front of the first operand over which an operation is a batch.
 _BATCH_AXES: dict[str, Callable[[Node, int], int]] = {
     **dict.fromkeys(("cholesky", "eigh", "lu", "qr", "svd"), lambda node, rank: rank - 2),
-    **dict.fromkeys(("random_gamma", "random_unwrap"), lambda node, rank: rank),
+    "random_unwrap": lambda node, rank: rank,
     "bitcast_convert_type": lambda node, rank: min(rank, len(node.results[0].shape)),
     "fft": lambda node, rank: rank - len(node.params["fft_lengths"]),
     "lu_pivots_to_permutation": lambda node, rank: rank - 1,
@@ -253,6 +253,8 @@ def _tile(node: Node) -> Iterator[Dimension]:
     for axis, times in enumerate(node.params["reps"]):
         if times == 1:
             yield _along(node, [axis], axis)
+        elif node.operands[0].shape[axis] == 1:
+            yield _along(node, [None], axis, ("reps", axis))
 
 
 @_rule("iota")
@@ -413,7 +415,7 @@ def _counts_rows(value: Value, axis: int, entry: int | None = None) -> bool:
     if node.name == "concatenate" and node.params["dimension"] == len(value.shape) - 1:
         parts = [x for x in node.operands for _ in range(x.shape[-1])]
         return entry is not None and _counts_rows(parts[entry], axis)
-    if node.name == "select_n" and _asks_if_negative(*node.operands[:2]):
+    if node.name == "select_n" and _is_never_negative(*node.operands[:2]):
         return _counts_rows(node.operands[1], axis)
     if node.name in ("broadcast_in_dim", "convert_element_type", "reshape"):
         axes = (d.operands[0] for d in dimensions(node) if d.results[0] == axis)
@@ -430,16 +432,15 @@ def _is_known(value: Value) -> bool:
     return is_held and not isinstance(value.array, jax.core.Tracer)
 
 
-def _asks_if_negative(test: Value, index: Value) -> bool:
+def _is_never_negative(test: Value, index: Value) -> bool:
     """JAX wraps negative indices around, which leaves positions as they are."""
-    if _is_known(test):  # of a NumPy index, it has asked already
-        return not np.asarray(test.array).any()
-    if test.node is None or test.node.name != "lt" or test.node.operands[0] is not index:
-        return False
-    return is_zero(test.node.operands[1])
+    if test.node is None or test.node.name != "lt":
+        return is_zero(test)  # NumPy has made the test
+    return test.node.operands[0] is index and is_zero(test.node.operands[1])
 
 
 def is_zero(value: Value) -> bool:
-    """Whether it is a literal 0."""
-    is_number = value.node is None and not value.shape and value.array is not None
-    return is_number and not isinstance(value.array, jax.core.Tracer) and bool(value.array == 0)
+    """Whether it is known to be 0 throughout."""
+    if value.node is not None:
+        return value.node.name == "broadcast_in_dim" and is_zero(value.node.operands[0])
+    return _is_known(value) and not np.any(np.asarray(value.array))

@@ -31,7 +31,6 @@ def trace_abstractly(
     roots: Sequence[object],
     guide: Model | None,
     room: int,
-    watches: bool,
 ) -> tuple[Result, EagerMemory]:
     """Trace a function of a model's arguments. Return its result, and its memory if run eagerly.
 
@@ -40,9 +39,8 @@ def trace_abstractly(
 
     :param roots: the user's objects that the function runs.
     :param room: the memory in which a memoised array must be computed, or else it stays a tracer.
-    :param watches: whether to keep NumPy's work on the arguments from exhausting the memory.
     """
-    watched = WatchedCall(call if watches else Arguments((), {}))
+    watched = WatchedCall(call)
     results: list[Result] = []
     errors: list[Exception] = []
     memoised: list[Tracer] = []
@@ -52,7 +50,7 @@ def trace_abstractly(
         with as_copies(guides := guides_in(guide, roots)), converting_afresh(stand_ins):
             try:
                 with unheard() as sites:
-                    results.append(function(watched.call if watches else call))
+                    results.append(function(watched.call))
             except Exception as error:
                 errors.append(error)
             # Eager code holds the model's trace, and so each distribution's arrays, to its end.

@@ -32,12 +32,12 @@ from .jaxprs import (
     variables,
 )
 from .traced import Traced
-from .unchunked import is_chunk_loop
+from .unchunked import IN_CHUNKS
 
 _SUMS = {"add", "add_any"}
 _SYMMETRIC = {"mul", "max", "min", "and", "or", "xor", "eq", "ne"}
 COPIES = frozenset({"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"})
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", IN_CHUNKS}
 _FACTORISATIONS = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd"}
 # These say where or how quickly something is computed, and not what.
 _UNRELATED = re.compile(r".*(sharding|layout|mesh).*|name|weak_type|unroll|donated_invars")
@@ -56,7 +56,7 @@ class Trait(enum.Flag):
     DELICATE = enum.auto()
     """A solver's loop, or a factorisation of constants. Devices agree less closely on those."""
     CHUNKED = enum.auto()
-    """Our loop over chunks of rows."""
+    """A call of a chunked model's."""
 
 
 class Flow(NamedTuple):
@@ -121,7 +121,7 @@ class _Walker:
             return operands
         if name in _CALLS:
             results = self.walk(next(inner_jaxprs(equation)), operands)
-            if is_chunk_loop(equation):
+            if name == IN_CHUNKS:
                 return [flow._replace(traits=flow.traits | Trait.CHUNKED) for flow in results]
             return results
         if name in _SUMS:
@@ -136,6 +136,8 @@ class _Walker:
         if name == "while":
             return self._while(equation, operands)
         if reader := reader_of(equation):
+            if not operands:  # a whole array, which is streamed or not as the device suits
+                return list(map(self.constant, reader.arrays))
             read = zip(reader.arrays, kinds, strict=True)
             return [_flow(("read", kind), [self.constant(x), *operands]) for x, kind in read]
         if name in _SYMMETRIC:

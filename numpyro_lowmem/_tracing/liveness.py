@@ -9,14 +9,14 @@ from jax.extend.core import JaxprEqn
 from .jaxprs import AnyJaxpr, inner_jaxprs, is_literal, variables
 
 
-class Value(NamedTuple):
+class ArraySize(NamedTuple):
     """An array, by its size. The larger of two is the one with more bytes."""
 
     nbytes: int = 0
     shape: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, array: Any) -> "Value":
+    def of(cls, array: Any) -> "ArraySize":
         """Of an array or its type. What has no shape, such as a token, takes no room."""
         if not hasattr(array, "shape") or not hasattr(array, "dtype"):
             return cls()
@@ -28,7 +28,7 @@ class Footprint(NamedTuple):
 
     nbytes: int = 0
     """The most that is alive at once beside the inputs, if XLA fused nothing."""
-    largest: Value = Value()
+    largest: ArraySize = ArraySize()
 
 
 def footprint(jaxprs: Iterable[AnyJaxpr], known: dict[int, Footprint] | None = None) -> Footprint:
@@ -54,7 +54,7 @@ def alive_at(jaxpr: AnyJaxpr) -> Iterator[tuple[JaxprEqn, int, int]]:
     last_use |= {var: len(jaxpr.eqns) for var in variables(jaxpr)[2] if not is_literal(var)}
     alive, freed = 0, [0] * (len(jaxpr.eqns) + 1)
     for number, equation in enumerate(jaxpr.eqns):
-        made = [Value.of(var.aval).nbytes for var in equation.outvars]
+        made = [ArraySize.of(var.aval).nbytes for var in equation.outvars]
         for var, nbytes in zip(equation.outvars, made, strict=True):
             freed[last_use[var]] += nbytes
         yield equation, alive, sum(made)
@@ -72,11 +72,14 @@ def copies_of_body(equation: JaxprEqn) -> int:
 
 
 def _footprint(jaxpr: AnyJaxpr, known: dict[int, Footprint]) -> Footprint:
-    peak, largest = 0, max((Value.of(var.aval) for var in variables(jaxpr)[1]), default=Value())
+    peak, largest = (
+        0,
+        max((ArraySize.of(var.aval) for var in variables(jaxpr)[1]), default=ArraySize()),
+    )
     for equation, alive, results in alive_at(jaxpr):
         inner = footprint(inner_jaxprs(equation), known)
         scratch = inner.nbytes * copies_of_body(equation)
         own = max(results, scratch) if is_call(equation) else results + scratch
         peak = max(peak, alive + own)
-        largest = max(largest, inner.largest, *(Value.of(var.aval) for var in equation.outvars))
+        largest = max(largest, inner.largest, *(ArraySize.of(var.aval) for var in equation.outvars))
     return Footprint(peak, largest)

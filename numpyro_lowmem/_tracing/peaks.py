@@ -10,7 +10,7 @@ from .._runtime.forecast import temporary_bytes
 from .._runtime.sizes import MiB
 from .compiling import compile_for
 from .jaxprs import AnyJaxpr, inner_jaxprs, variables
-from .liveness import Footprint, Value, alive_at, copies_of_body, footprint, is_call
+from .liveness import ArraySize, Footprint, alive_at, copies_of_body, footprint, is_call
 
 # An operation whose temporaries are below this at worst is not compiled to learn them exactly.
 _SLIGHT_BYTES = 16 * MiB
@@ -36,7 +36,7 @@ class EagerMemory:
         used = {id(x) for equation in closed.eqns for x in equation.invars}
         copied = [var.aval for var in variables(closed)[1] if id(var) in used]
         copied += [x for x in self.constants if not isinstance(x, jax.Array)]
-        self.largest = max([footprint([closed], self._known).largest, *map(Value.of, copied)])
+        self.largest = max([footprint([closed], self._known).largest, *map(ArraySize.of, copied)])
         self._operations = list(self._of(closed, made_bytes(copied), 1))
 
     def peak_bytes(self, room: int, is_exact: bool) -> int:
@@ -82,7 +82,7 @@ def made_bytes(constants: Sequence[Any]) -> int:
     unmade = (
         x for x in constants if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array)
     )
-    return sum(Value.of(x).nbytes for x in unmade)
+    return sum(ArraySize.of(x).nbytes for x in unmade)
 
 
 def scratch_bytes(function: Callable[..., Any], avals: Sequence[Any], at_worst: int) -> int:

@@ -43,6 +43,18 @@ class Traced(eqx.Module):
         jaxpr, constants, used = _upstream.prune_jaxpr(closed, [True] * len(leaves))
         return cls(constants, jaxpr, tuple(used), structure, tuple(leaves))
 
+    @classmethod
+    def so_far(cls, tracers: list[jax.Array]) -> Self | None:
+        """The function of no arguments that gives values which are still being traced.
+
+        It is `None` if they depend on an argument of that trace, or of one around it.
+        """
+        jaxpr, constants, used = _upstream.recorded_so_far(tracers)
+        if any(used) or any(isinstance(x, jax.core.Tracer) for x in constants):
+            return None
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tracers]
+        return cls(constants, jaxpr, (), jax.tree.structure(shapes), tuple(shapes))
+
     @property
     def shapes(self) -> PyTree:
         """The shapes of what it returns."""
@@ -66,6 +78,11 @@ class Traced(eqx.Module):
         used = tuple(was_used and next(rest) for was_used in self.used)
         shapes = [self.leaf_shapes[number] for number in sorted(chosen)]
         return Traced(constants, jaxpr, used, jax.tree.structure(shapes), tuple(shapes))
+
+    def through(self, function: Callable[..., PyTree]) -> "Traced":
+        """Trace another function that takes the same arguments, as one list of their leaves."""
+        avals = (var.aval for var in self.jaxpr.invars[len(self.constants) :])
+        return Traced.of(function, [next(avals) if is_used else 0 for is_used in self.used])
 
     def with_constants(self, constants: Sequence[Any]) -> Self:
         return dataclasses.replace(self, constants=list(constants))

@@ -13,7 +13,7 @@ from numpyro.distributions import Distribution, constraints
 
 from .._runtime.sizes import MiB
 from .digests import array_digest
-from .liveness import Value
+from .liveness import ArraySize
 
 # Each of these takes an eigendecomposition, which for a smaller matrix is quicker than tracing.
 _COSTLY = tuple(
@@ -66,7 +66,9 @@ def _take_over_validation() -> None:
 
     @functools.wraps(usual)
     def validate_args(self: Distribution, strict: bool = True) -> None:
-        if _skips_large.get() and any(Value.of(x).nbytes >= MiB for x in self.get_args().values()):
+        if _skips_large.get() and any(
+            ArraySize.of(x).nbytes >= MiB for x in self.get_args().values()
+        ):
             return
         passed = _passed.get()
         usual(self if passed is None else _without_valid_matrices(self, passed), strict)

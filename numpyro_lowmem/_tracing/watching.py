@@ -20,7 +20,7 @@ from .._runtime.memory import available_memory
 from .._runtime.sizes import MiB
 from .._runtime.types import Arguments
 from .leaks import fill_in, held
-from .liveness import Value
+from .liveness import ArraySize
 
 # Smaller arrays make nothing large of themselves, and longer lists hold numbers and not arrays.
 _LEAST_ELEMENTS = 1000
@@ -119,7 +119,7 @@ def _is_large_and_wide(array: np.ndarray) -> bool:
 
 
 def _require_room(result: Any) -> None:
-    nbytes = Value.of(result).nbytes
+    nbytes = ArraySize.of(result).nbytes
     # It must leave room for JAX's copy of it.
     if _is_guarding.get() and nbytes > _SMALL_BYTES and 2 * nbytes > available_memory():
         raise ArrayTooLarge(result.shape, result.dtype)

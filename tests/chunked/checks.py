@@ -17,7 +17,7 @@ def some_point(model, *args):
 
     def look():
         for name, site in handlers.trace(handlers.seed(model, 0)).get_trace(*args).items():
-            if site["type"] == "param":
+            if site["type"] == "param" and "$" not in name:
                 shapes[name] = jax.tree.map(np.shape, site["value"])
             elif site["type"] != "sample" or site["is_observed"]:
                 continue

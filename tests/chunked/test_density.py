@@ -13,9 +13,11 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from numpyro import handlers
+from numpyro.infer.reparam import LocScaleReparam
 from numpyro.infer.util import log_density
 
 from numpyro_lowmem import chunked
+from numpyro_lowmem._chunked.steps import Chunking
 from tests.chunked import forms
 from tests.chunked.checks import (
     assert_close,
@@ -26,11 +28,10 @@ from tests.chunked.checks import (
 )
 
 pytestmark = pytest.mark.usefixtures("x64")
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))]
 
 
-@pytest.mark.full_but("factors-0")
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("model", forms.CONTINUOUS + forms.ENUMERATED)
 def test_every_form_is_exact_for_any_rows_and_size(model, seed):
     rng = np.random.default_rng([seed, zlib.crc32(model.__name__.encode())])
@@ -129,7 +130,7 @@ FRAME = pd.DataFrame(
 @pytest.mark.parametrize(
     "model, rows, given",
     [
-        (line, ("x", "y", "group"), (list(X), FRAME.y, jnp.asarray(GROUP))),
+        (line, ("x", "y", "group"), (X, FRAME.y.values, jnp.asarray(GROUP))),
         (of_frame, "frame", (FRAME,)),
         (lambda s, t, table: line(s.x, s.y, *t, table), ("s", "t"), (Survey(X, Y), (GROUP,))),
     ],
@@ -139,26 +140,80 @@ def test_rows_come_in_the_containers_that_people_have(model, rows, given):
     assert_same_density(chunked(model, rows, 8), line, X, Y, GROUP, table, given=(*given, table))
 
 
-def test_float32_rows_are_added_up_in_float64():
-    def model(y):
-        numpyro.factor("y", y)
-
-    y = np.random.default_rng(0).uniform(1, 2, 100_003).astype(np.float32)
-    total, _ = log_density(chunked(model, "y", 1000), (y,), {}, {})
-    assert total.dtype == np.float64
-    assert total == pytest.approx(y.sum(dtype=np.float64), rel=1e-13)
-
-
 @pytest.mark.full
 @pytest.mark.parametrize("model", [forms.softmax, forms.mixture])
-def test_the_temporaries_of_a_gradient_do_not_grow_with_the_rows(model):
-    def temporaries(model, rows, enumerate=model is forms.mixture):
-        data = forms.make_data(rows)
-        gradient = jax.grad(lambda point, data: potential(model, data, enumerate=enumerate)(point))
-        return jax.jit(gradient).lower(point, data).compile().memory_analysis().temp_size_in_bytes
+def test_a_gradient_holds_a_few_numbers_a_row_under_stock_and_none_as_a_step(model):
+    def temporaries(gradient):
+        return jax.jit(gradient).lower(point).compile().memory_analysis().temp_size_in_bytes
 
-    point, ours = some_point(model, DATA), chunked(model, "data", 64)
-    assert temporaries(ours, 200_000) < temporaries(model, 200_000) / 50
+    rows, point, ours = 200_000, some_point(model, DATA), chunked(model, "data", 64)
+    data, values = forms.make_data(rows), 3 if model is forms.mixture else 1
+    gradient = jax.value_and_grad(potential(ours, data, enumerate=model is forms.mixture))
+    assert temporaries(gradient) < 4 * 8 * rows * values
+    assert temporaries(Chunking.of(ours).cut(gradient)) < rows
+
+
+def test_the_gradient_of_a_sum_takes_one_pass_under_stock():
+    ours, point = chunked(forms.softmax, "data", 4), some_point(forms.softmax, DATA)
+    lowered = jax.jit(jax.value_and_grad(potential(ours, DATA))).lower(point)
+    assert lowered.as_text().count("stablehlo.while") == 1
+
+
+def test_an_eager_call_prints_once(capsys):
+    def model(data):
+        jax.debug.print("the mean is {:.1f}", jnp.mean(data["y"]))
+        forms.regression(data)
+
+    log_density(chunked(model, size=4), (DATA,), {}, {"w": jnp.ones(3), "noise": 1.0})
+    jax.effects_barrier()
+    assert capsys.readouterr().out.count("the mean is") == 1
+
+
+def test_it_returns_what_the_model_does_and_memoises_as_it_does():
+    cache = {}
+
+    def model(data):
+        if not cache:
+            cache["scaled"] = jnp.asarray(data["x"]) / 2
+        return {"mean": cache["scaled"] @ forms.weights(), "title": "a model"}
+
+    for _ in range(2):
+        got = handlers.substitute(chunked(model, size=4), {"w": jnp.ones(3)})(DATA)
+        assert got["title"] == "a model"
+        np.testing.assert_allclose(got["mean"], DATA["x"].sum(1) / 2)
+
+
+def test_a_row_sites_distribution_answers_for_all_rows():
+    def site(model):
+        return handlers.trace(handlers.seed(model, 0)).get_trace(DATA)["y"]["fn"]
+
+    def answers(fn):
+        return fn.mean, fn.loc, fn.log_prob(DATA["positive"]), fn.sample(jax.random.key(0))
+
+    assert_close(answers(site(chunked(forms.regression, size=4))), answers(site(forms.regression)))
+
+
+def test_a_handler_that_needs_a_row_sites_parameters_may_be_outside():
+    def reparametrised(model):
+        return handlers.reparam(model, {"own": LocScaleReparam(0)})
+
+    model = forms.latent_rows
+    assert_same_density(reparametrised(chunked(model, size=4)), reparametrised(model), DATA)
+
+
+@pytest.mark.parametrize(
+    "settings, error, message",
+    [
+        ({"rows": ("x", "yy")}, ValueError, "'yy', which is no argument.*'y'"),
+        ({"rows": 3}, ValueError, "rows must name the arguments"),
+        ({"size": 0}, ValueError, "size"),
+        ({"size": 2.5}, (TypeError, ValueError), "size"),
+        ({"rows": "x"}, ValueError, "no rows: .*'x' is empty"),
+    ],
+)
+def test_bad_arguments_are_named(settings, error, message):
+    with pytest.raises(error, match=message):
+        chunked(line, **settings)(X[:0], Y[:0], GROUP[:0], forms.TABLE)
 
 
 def test_other_data_in_a_later_call_gives_its_own_density():

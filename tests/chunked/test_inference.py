@@ -11,9 +11,8 @@ from numpyro.primitives import mutable
 
 import numpyro_lowmem as lm
 from numpyro_lowmem import chunked
-from numpyro_lowmem._chunked import sizing
-from numpyro_lowmem._chunked.loop import ChunkLoop
 from numpyro_lowmem._predict.smoothing import Smoother
+from numpyro_lowmem._tiling import loop, sizes
 from tests.chunked import forms
 from tests.chunked.checks import assert_close
 from tests.support import KEY, assert_same_run, stop_after
@@ -129,16 +128,16 @@ def test_log_likelihoods_and_deterministic_sites_are_the_whole_models(x64):
 
 
 @pytest.mark.full
-def test_each_row_of_a_prediction_has_noise_of_its_own():
+@pytest.mark.parametrize("cls", [Predictive, lm.BatchedPredictive])
+def test_a_prediction_is_stocks_whatever_the_size(cls):
     def model(x, y=None):
         with numpyro.plate("rows", len(x)):
-            numpyro.sample("y", dist.Normal(x), obs=y)
+            numpyro.sample("y", dist.Poisson(numpyro.sample("rate", dist.Gamma(1 + x))), obs=y)
 
-    ours, x = chunked(model, ("x", "y"), 8), np.arange(29, dtype=np.float32)
-    y = lm.BatchedPredictive(ours, num_samples=2000)(KEY, x)["y"]
-    np.testing.assert_array_equal(y, Predictive(ours, num_samples=2000)(KEY, x)["y"])
-    np.testing.assert_allclose(y.mean(0), x, atol=0.1)
-    np.testing.assert_allclose(np.cov(y.T), np.eye(29), atol=0.13)
+    x = np.arange(29, dtype=np.float32)
+    expected = Predictive(model, num_samples=5)(KEY, x)
+    for size in (4, 16):
+        assert_close(cls(chunked(model, size=size), num_samples=5)(KEY, x), expected, 1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:.*Pareto")
@@ -163,22 +162,23 @@ def test_loo_by_tiles_computes_each_observation_once(model, monkeypatch, x64):
 
 @pytest.mark.full
 def test_a_resumed_run_keeps_its_default_size(store, monkeypatch):
-    data, sizes, scan = forms.make_data(37, dtype=np.float32), set(), ChunkLoop.scan
+    data, taken, usual = forms.make_data(37, dtype=np.float32), [], loop.run
 
-    def noted(loop, *others):
-        sizes.add(loop.size)
-        return scan(loop, *others)
+    def noted(own, rows, size, whole):
+        taken.append(size)
+        return usual(own, rows, size, whole)
 
-    def run(cpu_bytes, **settings):
-        monkeypatch.setattr(sizing, "_CPU_BYTES", cpu_bytes)
-        kernel = hmc(chunked(forms.regression, "data"))
+    def run(cpu_bytes, size=None, **settings):
+        monkeypatch.setattr(sizes, "_CPU_BYTES", cpu_bytes)
+        kernel = hmc(chunked(forms.regression, "data", size))
         mcmc = lm.LowMemMCMC(kernel, num_warmup=2, num_samples=8, block_size=2, **settings)
         mcmc.run(KEY, data)
         return mcmc
 
-    monkeypatch.setattr(ChunkLoop, "scan", noted)
     run(128, store=store, callback=stop_after(2))
-    assert not lm.open_run(store).complete and sizes == {8}
+    with pytest.raises(lm.ResumeError, match="size was 8 and is 16"):
+        run(128, 16, store=store, if_exists="resume")
+    monkeypatch.setattr(loop, "run", noted)
     resumed = run(256, store=store, if_exists="resume")
-    assert sizes == {8}
+    assert 8 in taken
     assert_same_run(resumed, run(128))

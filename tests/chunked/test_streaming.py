@@ -6,13 +6,16 @@ from concurrent.futures import ProcessPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 import tensorstore as ts
 from numpyro.infer import HMC
+from numpyro.infer.util import log_density
 
 from numpyro_lowmem import LowMemMCMC, ResumeError, chunked
-from numpyro_lowmem._chunked import reading
 from numpyro_lowmem._cluster import payload
+from numpyro_lowmem._tiling import reading
 from tests.chunked import forms
 from tests.chunked.checks import assert_close, assert_same_density
 from tests.processes import CONTEXT
@@ -35,7 +38,7 @@ def in_tensorstore(path, values):
 
 
 def test_rows_are_read_a_slab_at_a_time_and_give_the_same_density(tmp_path, monkeypatch, x64):
-    data, lengths, read = forms.make_data(203), [], reading.stored_arrays.read
+    data, lengths, read = forms.make_data(203), [], reading.read
 
     def counted(array, start, stop):
         lengths.append(stop - start)
@@ -45,7 +48,7 @@ def test_rows_are_read_a_slab_at_a_time_and_give_the_same_density(tmp_path, monk
     x = mapped(tmp_path / "x.npy", np.r_[data["x"], data["x"]].astype(">f8"))[203:]
     y = in_tensorstore(tmp_path / "y", np.r_[np.zeros(7), data["y"]])[7:]
     monkeypatch.setattr(reading, "_CPU_SLAB_BYTES", 1024)
-    monkeypatch.setattr(reading.stored_arrays, "read", counted)
+    monkeypatch.setattr(reading, "read", counted)
     assert_same_density(chunked(MODEL, "data", 8), MODEL, data, given=({"x": x, "y": y},))
     assert max(lengths) == 32
 
@@ -125,3 +128,43 @@ def test_files_go_to_workers_by_their_paths(in_memory, files, store, monkeypatch
     with ProcessPoolExecutor(1, CONTEXT) as pool:
         assert_close(run(files, executor=pool, store=store), in_memory[1], 1e-5)
     assert max(sent) < in_memory[0]["y"].nbytes / 2
+
+
+def radon(county, y, uranium, convert=lambda county: county):
+    slope = numpyro.sample("slope", dist.Normal())
+    numpyro.sample("y", dist.Normal(slope * uranium[convert(county)]), obs=y)
+
+
+def test_a_column_in_a_file_indexes_a_table_as_in_numpy(tmp_path):
+    data = forms.make_data(41, dtype=np.float32)
+    county, y = mapped(tmp_path / "county.npy", data["group"]), data["y"]
+
+    def density(model, *args):
+        return log_density(model, (county, y, forms.TABLE, *args), {}, {"slope": 1.0})[0]
+
+    assert_close(density(chunked(radon, size=8)), density(radon), 1e-6)
+    with pytest.raises(IndexError, match="index 4 is out of bounds for axis 0 with size 4"):
+        density(chunked(radon, size=8), lambda county: county + 1)
+    with pytest.raises(ValueError, match="traced array: 'county'. Use jax.numpy"):
+        density(chunked(radon, size=8), np.asarray)
+
+
+def test_the_fields_of_a_mapped_table_are_columns(tmp_path):
+    def model(table):
+        with numpyro.plate("rows", len(table)):
+            radon(table["county"], table["y"], jnp.asarray(forms.TABLE))
+
+    data = forms.make_data(41, dtype=np.float32)
+    table = np.rec.fromarrays([data["group"], data["y"]], names="county, y").view(np.ndarray)
+    table = mapped(tmp_path / "table.npy", table)
+    ours, whole = (log_density(m, (table,), {}, {"slope": 1.0})[0] for m in (chunked(model), model))
+    assert_close(ours, whole, 1e-6)
+
+
+def test_arithmetic_that_needs_a_files_digits_is_refused_by_name(tmp_path):
+    def model(time):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal())), obs=time - 1.7e9)
+
+    time = mapped(tmp_path / "time.npy", 1.7e9 + np.linspace(0, 9, 41))
+    with pytest.raises(ValueError, match="column 'time'"):
+        log_density(chunked(model), (time,), {}, {"mean": 0.0})

@@ -12,11 +12,11 @@ from numpyro.infer import HMC, Predictive, Trace_ELBO
 
 import numpyro_lowmem as lowmem
 from numpyro_lowmem import BatchedPredictive, LowMemMCMC, LowMemSVI, chunked, open_run
-from numpyro_lowmem._chunked import reading, sizing
 from numpyro_lowmem._map.mapper import Mapper
 from numpyro_lowmem._mcmc.advance import Advance
 from numpyro_lowmem._svi import sampling
 from numpyro_lowmem._svi.loop import Loop
+from numpyro_lowmem._tiling import reading, sizes
 from numpyro_lowmem.infer.autoguide import AutoNormal
 from tests.support import KEY
 from tools.stand_in import bytes_on, standing_in, transfers
@@ -154,7 +154,7 @@ def by_rows(x, y=None):
 @pytest.fixture
 def files(tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "_ACCELERATOR_SLAB_BYTES", ROOM // 8)
-    monkeypatch.setattr(sizing, "_ACCELERATOR_BYTES", ROOM // 64)
+    monkeypatch.setattr(sizes, "_ACCELERATOR_BYTES", ROOM // 64)
     for name, column in {"x": X, "y": Y}.items():
         np.save(tmp_path / name, np.tile(column, 375))
     return tuple(np.load(tmp_path / f"{name}.npy", mmap_mode="r") for name in "xy")

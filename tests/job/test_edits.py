@@ -135,7 +135,7 @@ def test_rows_in_a_file_are_fingerprinted_without_the_loop(store, tmp_path, monk
 
     np.save(tmp_path / "x.npy", X)
     results = predict()
-    monkeypatch.setattr("numpyro_lowmem._chunked.reading._CPU_SLAB_BYTES", 64)
+    monkeypatch.setattr("numpyro_lowmem._tiling.reading._CPU_SLAB_BYTES", 64)
     assert_identical(predict(), results)
     with pytest.raises(ResumeError, match="the traced program differs .*'y'"):
         predict(10 * HAIR)

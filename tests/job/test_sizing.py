@@ -1,6 +1,8 @@
 """A step is sized before anything of it is allocated. What is too large here takes terabytes."""
 
+import functools
 import pickle
+import re
 import tracemalloc
 
 import jax
@@ -34,9 +36,10 @@ ROWS, CLASSES = 500_000, 1_000_000
 X, Y = np.ones(ROWS, np.float32), np.zeros(ROWS, np.float32)
 
 
-def crowded(x, y=None):
+def crowded(x, y=None, mix=lambda scores: jnp.cumsum(jnp.cumsum(scores, 0), 1)):
+    """Chunks do not help it."""
     scores = (numpyro.sample("w", dist.Normal()) * x)[:, None] * jnp.arange(CLASSES)
-    numpyro.sample("y", dist.Normal(jax.nn.logsumexp(scores, 1)), obs=y)
+    numpyro.sample("y", dist.Normal(jax.nn.logsumexp(mix(scores), 1)), obs=y)
 
 
 def line(x, y=None):
@@ -77,16 +80,17 @@ def advice(subject, *data):
     ],
     ids=["NUTS", "Gibbs", "SVI"],
 )
-def test_too_many_rows_are_refused_with_the_arguments_to_chunk(subject):
-    assert 'chunked(model, rows=("x", "y"))' in advice(subject(), X, Y)
+def test_rows_that_chunks_cannot_part_are_refused_with_the_line(subject):
+    assert "all 500,000 rows" in advice(subject(), X, Y)
+    assert re.search(r"test_sizing.py:\d+ .*`cumsum` holds all", str(subject().forecast(X, Y)))
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("draws", [1, 2])
 def test_so_are_a_prediction_and_a_log_likelihood(draws):
     samples = {"w": np.ones(draws, np.float32)}
-    assert 'rows=("x",)' in advice(BatchedPredictive(crowded, samples), X)
-    with pytest.raises(DoesNotFit, match=r'rows=\("x", "y"\)'):
+    assert "all 500,000 rows" in advice(BatchedPredictive(crowded, samples), X)
+    with pytest.raises(DoesNotFit, match="`cumsum` holds all the rows"):
         log_likelihood(crowded, samples, X, y=Y)
 
 
@@ -100,7 +104,7 @@ def test_so_are_init_and_a_fit_on_batches():
 
 @pytest.mark.full
 def test_so_is_loo():
-    with pytest.raises(DoesNotFit, match=r'rows=\("x", "y"\)'):
+    with pytest.raises(DoesNotFit, match="`cumsum` holds all the rows"):
         loo(crowded, {"w": np.ones((2, 50), np.float32)}, model_args=(X, Y))
 
 
@@ -108,7 +112,7 @@ def test_so_is_loo():
 @pytest.mark.parametrize("method", ["sequential", "vectorized", jax.vmap])
 def test_so_is_a_potential_under_install(method, store):
     def potential(w):
-        return jax.nn.logsumexp((w * X)[:, None] * jnp.arange(CLASSES), 1).sum()
+        return jnp.sin((w * X)[:, None] * jnp.arange(CLASSES)).cumsum(0).cumsum(1).max()
 
     with install(store=store), pytest.raises(DoesNotFit, match="TiB"):
         kernel = numpyro.infer.NUTS(potential_fn=potential)
@@ -127,8 +131,9 @@ def test_a_refusal_leaves_the_guide_unset_and_can_be_sent_by_a_worker():
 
 def test_a_step_that_is_refused_after_its_start_leaves_no_store(store, monkeypatch):
     monkeypatch.setattr(loop, "available_memory", lambda: MiB)
+    svi = fitter(lambda x, y: line(jnp.sort(x), y), lambda x, y: None)
     with pytest.raises(DoesNotFit):
-        fitter(line, lambda x, y: None).fit(KEY, 1, model_args=(X, Y), store=store)
+        svi.fit(KEY, 1, model_args=(X, Y), store=store)
     assert not store.exists()
 
 
@@ -197,7 +202,7 @@ def test_a_dense_guide_is_named_inside_a_list_of_guides():
 
 @pytest.mark.full
 def test_a_chunk_that_is_too_large_is_named():
-    model = chunked(crowded, rows=("x", "y"), size=ROWS // 2)
+    model = chunked(functools.partial(crowded, mix=jnp.sin), rows=("x", "y"), size=ROWS // 2)
     assert "250,000 rows at once: give chunked a smaller size=" in advice(fitter(model), X, Y)
 
 
@@ -207,7 +212,6 @@ def test_rows_that_are_streamed_are_not_counted(tmp_path, monkeypatch):
         monkeypatch.setattr(module, "available_memory", lambda: GiB)
     rows = np.memmap(tmp_path / "rows", np.float64, "w+", shape=200_000_000)  # a sparse file
     model = chunked(line, rows=("x", "y"))
-    assert not fitter(line, lambda x, y: None).forecast(rows, rows).fits
     found = fitter(lambda x, y: model(x, y), lambda x, y: None).forecast(rows, rows)
     assert found.fits and found.step_bytes < 100 * MiB
 

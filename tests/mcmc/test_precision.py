@@ -1,6 +1,7 @@
 """A run that float32 would spoil is done in float64, and any other keeps stock's bits."""
 
 import pickle
+import types
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,6 +25,7 @@ from numpyro_lowmem import (
     loo,
     open_run,
 )
+from numpyro_lowmem._chunked.steps import Chunking
 from numpyro_lowmem._mcmc import rounding
 from numpyro_lowmem._mcmc.potential import ChainPoint, Potential
 from numpyro_lowmem._runtime.types import Arguments
@@ -425,8 +427,9 @@ def test_the_measured_noise_is_that_of_the_rounding(seed):
     kernel = HMC(
         potential_fn=lambda z: jnp.square(z / scales).sum() / 2 + jnp.float32(step * 2**23)
     )
+    request = types.SimpleNamespace(kernel=kernel, call=Arguments((), {}), chunking=Chunking())
     point = ChainPoint(scales * rng.standard_normal(5, "f4"), None, None, None)
-    potential = Potential.of(kernel, None, Arguments((), {}), point)
+    potential = Potential.of(request, None, point)
     noise = rounding.roughest_line(potential, point).roughness
     assert 0.4 < noise / (step / 12**0.5) < 1.7
 

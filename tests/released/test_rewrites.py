@@ -9,10 +9,10 @@ import pytest
 from numpyro.infer import MCMC
 
 from numpyro_lowmem import ResumeError, chunked, open_run
-from numpyro_lowmem._chunked.loop import Sum
-from numpyro_lowmem._job import fingerprint, first_loop, surroundings
+from numpyro_lowmem._job import fingerprint, surroundings
 from numpyro_lowmem._kernels import nuts
 from numpyro_lowmem._lowrank.gaussian import ScaledLowRankNormal
+from numpyro_lowmem._tiling.loop import _Total
 from numpyro_lowmem._tracing.digests import differences
 from tests.released import calls
 from tests.released.conftest import RELEASES, Release
@@ -33,7 +33,8 @@ def rewrite(patch):
         state = step(*args, **kwargs)
         return state._replace(energy=0 - (0 - state.energy))
 
-    patch.setattr(Sum, "result", lambda self: self.value - (-self.lost))
+    result = _Total.result
+    patch.setattr(_Total, "result", lambda *args: result(*args) * 1)
     patch.setattr(nuts, "next_state", next_state)
     patch.setattr(ScaledLowRankNormal, "log_prob", lambda *args: 0 - (0 - log_prob(*args)))
 
@@ -155,11 +156,8 @@ def test_a_new_release_excuses_no_edit(name, stopped, monkeypatch):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", CHUNKED)
-def test_the_rows_of_the_second_release_are_exact_while_its_loop_is_ours(name, stopped):
-    store = stopped("0.2.0", name)
-    if not has_our_libraries(store) or not first_loop.is_loop_of_0_2_0():
-        pytest.skip("the loop is traced otherwise than it was")
-    assert_refused(name, store, "the traced program differs .*'y'", noise=HAIR)
+def test_other_densities_than_the_second_releases_chunks_gave_have_two_causes(name, stopped):
+    assert_refused(name, stopped("0.2.0", name), "'y' differs .*edited, or .*0.2.0", noise=1.01)
 
 
 @pytest.mark.full

@@ -13,51 +13,56 @@ import numpy as np
 import tensorstore as ts
 from jax.experimental.buffer_callback import buffer_callback
 
-from .._runtime import stored_arrays
 from .._runtime.hardware import host_device, is_accelerator
 from .._runtime.sizes import MiB
-from .._runtime.stored_arrays import is_stored, place_of
+from .._runtime.stored_arrays import is_stored, native_dtype, place_of, read
 from .._tracing.census import Reads
-from .rows import dtype_of
 
 # A read costs a call of Python, so it brings many chunks. On a CPU they should stay in the cache.
-_CPU_SLAB_BYTES = 6 * MiB
-_ACCELERATOR_SLAB_BYTES = 64 * MiB
+_CPU_SLAB_BYTES, _ACCELERATOR_SLAB_BYTES = 6 * MiB, 64 * MiB
 # JAX copies a NumPy array that it computes on. Above this, reading it again is the lesser cost.
 _MOST_COPIED_BYTES = 512 * MiB
 
 
-def streamed(columns: Sequence[Any]) -> list[bool]:
-    """Which of them are read piece by piece, and never handed to JAX whole."""
-    held = [c for c in columns if isinstance(c, np.ndarray) and not is_stored(c)]
+def streamed(arrays: Sequence[Any]) -> list[bool]:
+    """Which of these arrays are read a slab at a time, and never handed to JAX whole."""
+    if host_device() is None:
+        return [False] * len(arrays)
+    sizes = [x.nbytes if isinstance(x, np.ndarray) and not is_stored(x) else 0 for x in arrays]
     most = _ACCELERATOR_SLAB_BYTES if is_accelerator(None) else _MOST_COPIED_BYTES
-    are_copied = sum(array.nbytes for array in held) <= most or host_device() is None
-
-    def is_copied(column: Any) -> bool:
-        return are_copied and any(column is array for array in held) and column.dtype.isnative
-
-    return [not (isinstance(column, jax.Array) or is_copied(column)) for column in columns]
+    least = most // 32 if sum(sizes) > most else math.inf
+    return [is_stored(x) or size >= least for x, size in zip(arrays, sizes, strict=True)]
 
 
-def read(array: Any, start: int, stop: int) -> Any:
-    """Some rows of any column, in the byte order that JAX needs."""
-    piece = stored_arrays.read(array, start, stop)
-    is_swapped = isinstance(piece, np.ndarray) and not piece.dtype.isnative
-    return piece.astype(piece.dtype.newbyteorder("=")) if is_swapped else piece
+def dtype_of(array: Any) -> np.dtype[Any]:
+    """The dtype that JAX gives an array's values."""
+    return jax.dtypes.canonicalize_dtype(native_dtype(array))  # type: ignore[return-value]
 
 
-def row_bytes(columns: Sequence[Any]) -> int:
-    return sum(math.prod(c.shape[1:]) * dtype_of(c).itemsize for c in columns)
+def row_bytes(arrays: Sequence[Any]) -> int:
+    return sum(math.prod(x.shape[1:]) * dtype_of(x).itemsize for x in arrays)
 
 
-def slab_rows(columns: Sequence[Any]) -> int:
+def slab_rows(arrays: Sequence[Any]) -> int:
     """How many rows to read at once."""
-    width = max(row_bytes(columns), 1)
+    width = max(row_bytes(arrays), 1)
     least = _ACCELERATOR_SLAB_BYTES if is_accelerator(None) else _CPU_SLAB_BYTES
     # TensorStore decodes a whole chunk of its own for any row in it.
-    stores = (c.chunk_layout.read_chunk.shape for c in columns if isinstance(c, ts.TensorStore))
+    stores = (x.chunk_layout.read_chunk.shape for x in arrays if isinstance(x, ts.TensorStore))
     whole = max((shape[0] or 0 for shape in stores if shape), default=0)
     return max(least // width, min(whole, _ACCELERATOR_SLAB_BYTES // width), 1)
+
+
+def placeholder(array: Any) -> jax.Array:
+    """An array as a traced value. A program that is cut streams it, and any other loads it."""
+    return Reader((array,), array.shape[0], 0).whole()
+
+
+def placeholder_of(callback: object) -> Any:
+    """The array for which a callback is the `placeholder`, or else `None`."""
+    return (
+        callback.arrays[0] if isinstance(callback, _Filler | Reader) and not callback.end else None
+    )
 
 
 class _Ahead:
@@ -75,15 +80,22 @@ class _Ahead:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Reader(Reads):
-    """Reads `rows` rows from inside a compiled program, and the next ones ahead until `end`."""
+    """Reads `rows` rows from inside a compiled program, and the next ones ahead until `end`.
+
+    The last slab ends at `end`, and so may overlap the one before. An `end` of 0 marks a reader of
+    one whole array.
+    """
 
     arrays: tuple[Any, ...]
     rows: int
     end: int
     _ahead: _Ahead = dataclasses.field(default_factory=_Ahead)
 
-    def at(self, start: Any) -> list[jax.Array]:
-        shapes = [jax.ShapeDtypeStruct((self.rows, *c.shape[1:]), dtype_of(c)) for c in self.arrays]
+    def whole(self) -> jax.Array:
+        return self.at()[0]
+
+    def at(self, *start: Any) -> list[jax.Array]:
+        shapes = [jax.ShapeDtypeStruct((self.rows, *x.shape[1:]), dtype_of(x)) for x in self.arrays]
         if host_device() is None:
             raise RuntimeError(
                 "A chunked model reads these rows as it goes, for which JAX needs its CPU backend, "
@@ -91,21 +103,22 @@ class Reader(Reads):
                 'as JAX prefers a GPU by itself, or name both, as in "cuda,cpu".'
             )
         if is_accelerator(None):
-            return jax.pure_callback(self, shapes, start, vmap_method="sequential")  # type: ignore[no-any-return]
+            return jax.pure_callback(self, shapes, *start, vmap_method="sequential")  # type: ignore[no-any-return]
         # A `pure_callback` takes 0.25 ms before it copies anything, and this a fifteenth of that.
-        return buffer_callback(_Filler(self.arrays, self), shapes, vmap_method="sequential")(start)  # type: ignore[no-any-return]
+        filler = _Filler(self.arrays, self.end, self)
+        return buffer_callback(filler, shapes, vmap_method="sequential")(*start)  # type: ignore[no-any-return]
 
-    def __call__(self, start: Any) -> list[np.ndarray]:
+    def __call__(self, start: Any = 0) -> list[np.ndarray]:
         first, started = int(np.asarray(start)), self._ahead.started
         if not first:
             started.clear()  # what an interrupted pass left may be out of date
-        ready, following = started.pop(first, None), first + self.rows
-        if following + self.rows <= self.end and following not in started:
+        ready, following = started.pop(first, None), min(first + self.rows, self.end - self.rows)
+        if following > first and following not in started:
             started[following] = self._ahead.pool().submit(self._fetch, following)
         return self._fetch(first) if ready is None else ready.result()
 
     def _fetch(self, start: int) -> list[np.ndarray]:
-        pieces = [np.ascontiguousarray(read(c, start, start + self.rows)) for c in self.arrays]
+        pieces = [np.ascontiguousarray(read(x, start, start + self.rows)) for x in self.arrays]
         for piece in filter(is_stored, pieces):
             piece.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max(initial=0)  # pages it in
         return pieces
@@ -126,8 +139,10 @@ class _Filler(Reads):
     """Writes what a reader reads into a program's own buffers, which must be on the host."""
 
     arrays: tuple[Any, ...] = dataclasses.field(compare=False)
+    end: int
     reader: Reader
 
-    def __call__(self, _context: Any, buffers: list[Any], start: Any) -> None:
-        for buffer, piece in zip(map(np.asarray, buffers), self.reader(start), strict=True):
-            np.copyto(buffer, piece.reshape(buffer.shape))  # so that too few rows cannot broadcast
+    def __call__(self, _context: Any, buffers: list[Any], *start: Any) -> None:
+        for buffer, piece in zip(map(np.asarray, buffers), self.reader(*start), strict=True):
+            # Reshaped, so that too few rows cannot broadcast.
+            np.copyto(buffer, piece.reshape(buffer.shape), casting="unsafe")
