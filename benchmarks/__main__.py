@@ -47,6 +47,9 @@ SUITES = {
     "crowd": "chunks:crowd",
     "crowd-full": "chunks:crowd_full",
     "ledger": "chunks:ledger",
+    "chunks-release": "chunks_release:suite",
+    "survey": "unedited:survey",
+    "pymc-softmax": "unedited:pymc_softmax",
     "chunked-reference": "reference:chunked_suite",
     "efficiency": "efficiency:suite",
     "exactness": "exactness:suite",
@@ -57,6 +60,7 @@ SUITES = {
     "kernel-schools": "kernel:schools",
     "kernel-faults": "faults:kernel_suite",
     "forecasts": "forecasts:suite",
+    "hopeless": "forecasts:hopeless",
     "workers": "cluster:workers",
     "client": "cluster:client",
     "bucket": "cluster:bucket",
@@ -65,7 +69,7 @@ SUITES = {
 }
 # Their figures are counts and errors from fixed seeds, so another pass would give the same.
 SEEDED = {"verdicts", "reference", "chunked-reference", "efficiency", "exactness", "convergence"}
-SEEDED |= {"precision"}
+SEEDED |= {"precision", "pymc-softmax"}
 LONG_MINUTES = 10
 
 

@@ -28,6 +28,7 @@ def nuts(
 
     from examples import crowd, ledger
     from numpyro_lowmem import LowMemMCMC, chunked
+    from numpyro_lowmem._chunked.steps import Chunking
 
     example, names = (crowd, ("x", "y")) if workload == "crowd" else (ledger, ledger.COLUMNS)
     data = ledger.open_data(Path(files)) if files else example.make_data(rows)
@@ -45,13 +46,15 @@ def nuts(
     wall, cpu = time.perf_counter(), time.process_time()
     if stock_rows:
         in_memory = jax.device_put(tuple(np.array(column[:stock_rows]) for column in data))
-        ours = _stepper(model, data if files else in_memory)
-        figures |= _times_a_row(ours=ours, stock=_stepper(example.model, in_memory))
+        ours = stepper(model, data if files else in_memory, Chunking.of(model).cut)
+        figures |= times_a_row(ours=ours, stock=stepper(example.model, in_memory))
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     yield {**figures, "untimed_s": wall, "untimed_cpu_s": cpu}
 
 
-def _stepper(model: Any, data: tuple[Any, ...]) -> Callable[[], int]:
+def stepper(
+    model: Any, data: tuple[Any, ...], cut: Callable[..., Any] = lambda step: step
+) -> Callable[[], int]:
     """A compiled step of NUTS, which returns the rows times the gradients that it has taken."""
     import jax
     from numpyro.infer import NUTS
@@ -59,12 +62,12 @@ def _stepper(model: Any, data: tuple[Any, ...]) -> Callable[[], int]:
     kernel = NUTS(model, step_size=1e-7, max_tree_depth=2)  # so short that it fills its tree
     state = kernel.init(jax.random.key(0), 0, None, data, {})
     given = data if isinstance(data[0], jax.Array) else None  # `jit` would load a memory map
-    step = jax.jit(lambda state, given: kernel.sample(state, given or data, {}))
+    step = jax.jit(cut(lambda state, given: kernel.sample(state, given or data, {})))
     jax.block_until_ready(step(state, given))
     return lambda: int(jax.block_until_ready(step(state, given)).num_steps) * len(data[0])
 
 
-def _times_a_row(**steppers: Callable[[], int]) -> dict[str, float]:
+def times_a_row(**steppers: Callable[[], int]) -> dict[str, float]:
     """Median nanoseconds. The contenders take turns, since the machine's speed drifts."""
     times: dict[str, list[float]] = collections.defaultdict(list)
     for _ in range(_TURNS):
@@ -100,16 +103,16 @@ class _FirstTileDoneError(Exception):
 
 
 def analysis(folder: Path, rows: int) -> Iterator[Any]:
-    """A few steps of NUTS, a prediction, and the first tile of `loo`."""
+    """A few steps of NUTS, a prediction, and the first tile of `loo`, all on the plain model."""
     import jax
     from numpyro.infer import NUTS
 
     from examples import crowd
-    from numpyro_lowmem import BatchedPredictive, LowMemMCMC, chunked, loo
+    from numpyro_lowmem import BatchedPredictive, LowMemMCMC, loo
     from numpyro_lowmem._diagnostics.psis import StreamingPsis
 
     x, y = crowd.make_data(rows)
-    model, finish = chunked(crowd.model, rows=("x", "y")), StreamingPsis.finish
+    model, finish = crowd.model, StreamingPsis.finish
     figures: dict[str, Any] = {"data": (x.nbytes + y.nbytes) / MiB}
 
     def finish_and_stop(psis: StreamingPsis) -> None:
@@ -159,7 +162,7 @@ def crowd(session: Session) -> None:
 
 def crowd_full(session: Session) -> None:
     settings = {"rows": session.size(20_000_000, 100_000)}
-    (ours,) = session.measure("chunks:analysis", {"chunked": settings}, 1).values()
+    (ours,) = session.measure("chunks:analysis", {"unedited": settings}, 1).values()
     what = "crowd in full, NUTS, a prediction and a tile of loo: net peak, MiB"
     session.judge(what, ours.net, round(ours.extra["data"] + 512))
 

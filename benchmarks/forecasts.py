@@ -49,9 +49,9 @@ JOBS: dict[str, tuple[str, int, dict[str, Any]]] = {
 }
 # These are only forecast: each needs 60 GiB or more.
 HOPELESS: dict[str, tuple[str, int, dict[str, Any]]] = {
-    "crowd in full, NUTS": ("crowd", 20_000_000, {}),
-    "crowd in full, a fit": ("crowd fit", 20_000_000, {}),
-    "crowd in full, a prediction": ("crowd prediction", 20_000_000, {"num_samples": 10}),
+    "a dense mass matrix, large": ("dense", 200_000, {}),
+    "a dense guide": ("dense guide", 200_000, {}),
+    "crowd in full, as a series": ("series", 20_000_000, {}),
 }
 
 
@@ -71,13 +71,18 @@ def _build(kind: str, size: int, settings: dict[str, Any]) -> tuple[Any, tuple[A
             "y", dist.Normal(x @ numpyro.sample("w", dist.Normal().expand([100]))), obs=y
         )
 
+    def series(x: Any, y: Any) -> None:
+        w = numpyro.sample("w", dist.Normal().expand([crowd.FEATURES, crowd.CLASSES]))
+        numpyro.sample("y", dist.Categorical(logits=(x @ w).cumsum(0)), obs=y)
+
     if kind == "predict":
         return BatchedPredictive(normal, **settings), ()
     if kind in ("low rank", "mean field"):
         guide = (AutoLowRank if kind == "low rank" else autoguide.AutoNormal)(normal, **settings)
         return LowMemSVI(normal, guide, numpyro.optim.Adam(0.01), Trace_ELBO()), ()
-    if kind == "crowd prediction":
-        return BatchedPredictive(crowd.model, **settings), crowd.make_data(size)[:1]
+    if kind == "dense guide":
+        guide = autoguide.AutoMultivariateNormal(normal)
+        return LowMemSVI(normal, guide, numpyro.optim.Adam(0.01), Trace_ELBO()), ()
     if kind == "crowd fit":
         guide, optimiser = autoguide.AutoNormal(crowd.model), numpyro.optim.Adam(0.01)
         return LowMemSVI(crowd.model, guide, optimiser, Trace_ELBO()), crowd.make_data(size)
@@ -85,6 +90,8 @@ def _build(kind: str, size: int, settings: dict[str, Any]) -> tuple[Any, tuple[A
     if kind in ("cohort", "crowd"):
         workload = cohort if kind == "cohort" else crowd
         model, data = workload.model, workload.make_data(size)
+    elif kind == "series":
+        model, data = series, crowd.make_data(size)
     elif kind == "regression":
         x = np.random.default_rng(0).standard_normal((size, 100), np.float32)
         model, data = regression, (x, x[:, 0].copy())
@@ -139,6 +146,9 @@ def suite(session: Session) -> None:
             session.judge(
                 f"{what}: net peak / (budget + step + compilation)", real.net / allowed, 1
             )
+
+
+def hopeless(session: Session) -> None:
     for name in HOPELESS:
         contender = {name: {"name": name, "shrink": session.size(1, 200), "forecasts": True}}
         (told,) = session.measure("forecasts:job", contender, 1).values()

@@ -64,12 +64,17 @@ def _time_checks() -> list[float]:
     return seconds
 
 
-def _compare(session: Session, kernel: str, jobs: dict[str, dict[str, Any]]) -> list[float]:
+def unpack_release(session: Session) -> str:
+    """The folder from which the last release can be imported."""
     files = subprocess.check_output(["git", "archive", RELEASE, "numpyro_lowmem"], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", session.scratch], input=files, check=True)
-    ratios = []
+    return str(session.scratch)
+
+
+def _compare(session: Session, kernel: str, jobs: dict[str, dict[str, Any]]) -> list[float]:
+    release, ratios = unpack_release(session), []
     for name, job in jobs.items():
-        sides = {f"{name}, now": {"package": str(ROOT)}, name: {"package": str(session.scratch)}}
+        sides = {f"{name}, now": {"package": str(ROOT)}, name: {"package": release}}
         now, was = session.measure("release:sample", sides, kernel=kernel, **job).values()
         is_same = now.extra["ends"] == was.extra["ends"] and now.extra["dtype"] == "float32"
         what = f"{name}, {kernel}"

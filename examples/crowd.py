@@ -37,7 +37,7 @@ def main():
     settings = parser.parse_args()
     numpyro.enable_x64()  # for the sum over the rows: the data stays float32
     x, y = make_data(settings.rows)
-    by_chunks = chunked(model, rows=("x", "y"))
+    by_chunks = chunked(model)  # a step that did not fit would be chunked unasked
 
     size = {"num_warmup": settings.draws, "num_samples": settings.draws}
     mcmc = MCMC(NUTS(by_chunks, max_tree_depth=4), **size)  # shallow trees keep the example short

@@ -61,7 +61,7 @@ def main():
     if not files.exists():
         write_data(files, settings.rows)
 
-    kernel = NUTS(chunked(model, rows=COLUMNS), max_tree_depth=4)  # shallow, to keep it short
+    kernel = NUTS(chunked(model), max_tree_depth=4)  # shallow, to keep it short
     size = {"num_warmup": settings.draws, "num_samples": settings.draws}
     mcmc = MCMC(kernel, store=files / "run.zarr", if_exists="resume", **size)
     mcmc.run(jax.random.key(0), *open_data(files))
