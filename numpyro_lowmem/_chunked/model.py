@@ -21,11 +21,14 @@ from .._runtime.stored_arrays import is_stored
 from .._runtime.types import Arguments, Model
 from .._tiling.reading import placeholder, streamed
 from .._tiling.transform import Tiling
+from .._tracing.reach import largest_size
 from .._tracing.sites import Site
 from .._tracing.unchunked import is_unchunked
 from .arguments import StoredColumns, check_names, row_counts
 from .checks import ParameterWatch, naming_rows
 from .recording import recorded
+
+_MOST_LEFT_TO_NUMPY = 2**17
 
 declared_rows: contextvars.ContextVar[set[int]] = contextvars.ContextVar("declared_rows")
 """Where a model that runs `unchunked` notes its numbers of rows, for whoever cuts the trace."""
@@ -87,7 +90,7 @@ class Chunked:
             pairs = zip(arrays, stored.columns.values(), strict=True)
             columns.update((id(array), (array, column)) for array, column in pairs)
             given = stored.call_with(arrays)
-            with stored.naming():
+            with stored.naming(), _DrawsInJax(self.model, call):
                 return self.model(*given.args, **given.kwargs)
 
         def give_columns(sites: list[Site]) -> None:
@@ -119,6 +122,26 @@ class Chunked:
 
     def __repr__(self) -> str:
         return f"chunked({self.model!r}, rows={self.rows!r}, size={self.size!r})"
+
+
+class _DrawsInJax(Messenger):
+    """With a draw in NumPy, `x @ weights` would be NumPy's work on all rows, which no trace sees.
+
+    With little data it stays as it is, so that the result has stock's last digits.
+    """
+
+    def __init__(self, model: Model, call: Arguments) -> None:
+        super().__init__()
+        self._roots = model, call
+
+    @functools.cached_property
+    def _has_much_data(self) -> bool:
+        return largest_size(*self._roots) > _MOST_LEFT_TO_NUMPY
+
+    def postprocess_message(self, msg: Site) -> None:
+        is_given = msg["type"] in ("sample", "param") and not msg.get("is_observed")
+        if is_given and isinstance(msg["value"], np.ndarray) and self._has_much_data:
+            msg["value"] = jax.numpy.asarray(msg["value"])
 
 
 @stable

@@ -193,7 +193,8 @@ def _batch(
     return _bind(lambda: mapped(*operands), **settings), [0] * len(jaxpr.outvars)
 
 
-def _prune(wanted: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _prune(wanted: list[bool], *others: Any) -> tuple[list[bool], Any]:
+    equation = others[-1]  # JAX 0.12 passes one more argument before it
     if not any(wanted) and not equation.effects:
         return [False] * len(equation.invars), None
     if equation.params["summed"]:  # its last operands are of use to its transpose alone

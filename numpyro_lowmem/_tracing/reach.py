@@ -43,6 +43,11 @@ def may_be_large(*roots: object) -> bool:
     return is_long or math.prod(sizes[-3:]) >= _LARGE_PRODUCT
 
 
+def largest_size(*roots: object) -> int:
+    """The elements of the largest array that these reach, or else their largest whole number."""
+    return max(map(_size, reachable(*roots)))
+
+
 def names_used_by(function: types.FunctionType) -> set[str]:
     """Return the globals and attributes that a user's function names, and none for a library's."""
     return set(_names(function.__code__)) if is_users_module(_home(function)) else set()

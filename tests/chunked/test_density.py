@@ -227,3 +227,12 @@ def test_it_has_the_signature_and_pickles():
     ours = pickle.loads(pickle.dumps(chunked(line, ["x", "y"], 8)))
     assert inspect.signature(ours) == inspect.signature(line)
     assert (ours.__name__, ours.rows, ours.size) == ("line", ("x", "y"), 8)
+
+
+def test_a_draw_in_numpy_does_not_make_numpy_compute_on_all_rows():
+    def model(x):
+        seen.append(type(x @ forms.weights(5)))
+
+    seen, x = [], np.ones((100_000, forms.FEATURES))
+    log_density(chunked(model), (x,), {}, {"w": np.ones((forms.FEATURES, 5))})
+    assert issubclass(seen[0], jax.core.Tracer)
