@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, Primitive
+from jax.extend.core import Jaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval as pe
 
 from .. import _upstream
@@ -207,6 +207,11 @@ def _prune(wanted: list[bool], *others: Any) -> tuple[list[bool], Any]:
     )
 
 
+def _spell_out(*operands: Any, jaxpr: Jaxpr, summed: int, **settings: Any) -> Any:
+    return _bind(lambda: jaxpr_as_fun(_upstream.spelled_out(jaxpr))(*operands), **settings)
+
+
+in_chunks_p.to_lojax = _spell_out  # type: ignore[attr-defined,method-assign,unused-ignore]
 ad.primitive_jvps[in_chunks_p] = _jvp
 ad.primitive_transposes[in_chunks_p] = _transpose
 batching.fancy_primitive_batchers[in_chunks_p] = _batch

@@ -31,7 +31,7 @@ LINE = "does not fit, so it takes them in chunks"
 
 def mean_of(slope, x):
     """Its temporaries take 61 MiB each."""
-    return jnp.sin((slope * x)[:, None] + jnp.linspace(0, 1, KNOTS)).mean(1)
+    return jnp.sin((slope * x)[:, None] + jnp.linspace(0, 1, KNOTS)).cumsum(1).mean(1) / KNOTS
 
 
 def wide(x, y=None):
