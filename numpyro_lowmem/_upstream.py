@@ -72,6 +72,11 @@ def wrapping_precision(wrap: Callable[[Any], Any]) -> contextlib.AbstractContext
     return _wrapping("jax._src.lax.lax", "canonicalize_precision", wrap)
 
 
+def wrapping_guides_start(wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
+    """Wrap the `initialize_model` with which an automatic guide sets itself up, in all threads."""
+    return _wrapping("numpyro.infer.autoguide", "initialize_model", wrap)
+
+
 @contextlib.contextmanager
 def _wrapping(module: str, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
     usual = private(module, name)

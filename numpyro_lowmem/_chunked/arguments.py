@@ -198,7 +198,7 @@ class _Table(dict[str, Any]):
 
 
 class Lookup(np.ndarray):  # type: ignore[type-arg]
-    """A NumPy array that a column in a file can index, as in `uranium[county]`."""
+    """A NumPy array that a traced one can index, as in `uranium[county]`."""
 
     @classmethod
     def of(cls, value: Any) -> Any:

@@ -24,7 +24,7 @@ from .._tiling.transform import Tiling
 from .._tracing.reach import largest_size
 from .._tracing.sites import Site
 from .._tracing.unchunked import is_unchunked
-from .arguments import StoredColumns, check_names, row_counts
+from .arguments import Lookup, StoredColumns, check_names, row_counts
 from .checks import ParameterWatch, naming_rows
 from .recording import recorded
 
@@ -127,21 +127,28 @@ class Chunked:
 class _DrawsInJax(Messenger):
     """With a draw in NumPy, `x @ weights` would be NumPy's work on all rows, which no trace sees.
 
-    With little data it stays as it is, so that the result has stock's last digits.
+    With little data it stays in NumPy, so that the result has stock's last digits.
     """
 
     def __init__(self, model: Model, call: Arguments) -> None:
         super().__init__()
         self._roots = model, call
+        self._open: set[int] = set()
+        """The messages that have left the model without a value."""
 
     @functools.cached_property
     def _has_much_data(self) -> bool:
         return largest_size(*self._roots) > _MOST_LEFT_TO_NUMPY
 
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] in ("sample", "param") and msg["value"] is None:
+            self._open.add(id(msg))
+
     def postprocess_message(self, msg: Site) -> None:
-        is_given = msg["type"] in ("sample", "param") and not msg.get("is_observed")
-        if is_given and isinstance(msg["value"], np.ndarray) and self._has_much_data:
-            msg["value"] = jax.numpy.asarray(msg["value"])
+        is_given = id(msg) in self._open
+        self._open.discard(id(msg))
+        if is_given and isinstance(value := msg["value"], np.ndarray) and value.ndim:
+            msg["value"] = jax.numpy.asarray(value) if self._has_much_data else Lookup.of(value)
 
 
 @stable

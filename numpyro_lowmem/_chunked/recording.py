@@ -25,6 +25,7 @@ from .._tracing.leaks import fill_in, held, kept_tracers
 from .._tracing.sites import Site
 from .._tracing.traced import Traced
 from .distribution import RowDistribution
+from .ordering import in_models_order
 
 # Where nothing says which axis has the rows, a site with no longer axis than this is left as it is.
 _MOST_SHORT = 512
@@ -60,7 +61,8 @@ def recorded(
         return tracers, [(own.log_prob, own.tracers) for own in deferred]
 
     try:
-        traced = Traced.of(call)
+        with in_models_order():
+            traced = Traced.of(call)
         numbers, of_sites = jax.tree.unflatten(traced.structure, range(len(traced.leaf_shapes)))
         parts = _TraceParts(traced, tiling)
         values = parts.computed(numbers) if compute is None else compute(traced.only(numbers))

@@ -120,7 +120,8 @@ def _of_chunks(model: Chunked, rows: int, otherwise: str) -> str:
         return f"{smaller}{otherwise}"
     return (
         f"The step holds all {rows:,} rows at once, even in chunks. Compute what needs them all, "
-        "as a sort or a cumulative sum does, outside the model, and keep no large site."
+        "as a sort or a cumulative sum does, outside the model, and keep no large site. "
+        "Select rows from the data, and not from results."
     )
 
 

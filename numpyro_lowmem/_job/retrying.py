@@ -8,6 +8,7 @@ import numpy as np
 from numpyro import handlers
 from numpyro.infer import init_to_uniform
 
+from .._chunked.arguments import has_files
 from .._chunked.steps import Chunking
 from .._runtime.budget import release_freed_memory
 from .._runtime.forecast import DoesNotFit, Forecast
@@ -18,6 +19,7 @@ from .._tracing.abstract import trace_abstractly
 
 Result = TypeVar("Result")
 
+_FOR_FILES = "To compute on a TensorStore, Zarr or HDF5 array, use numpyro_lowmem.chunked(model)."
 _WILL_CHUNK = "A step over all the rows would not fit, so the call takes them in chunks."
 
 
@@ -34,6 +36,10 @@ def chunking_if_needed(
     """
     try:
         return attempt(chunking)
+    except TypeError as error:
+        if has_files(call) and not chunking.is_on:
+            error.add_note(_FOR_FILES)
+        raise
     except DoesNotFit as error:
         other = chunking.stronger(call, max(error.forecast.step_bytes, error.forecast.device_bytes))
         if other is None or not is_new or _is_beyond_chunks(model, call):

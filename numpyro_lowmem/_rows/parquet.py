@@ -7,7 +7,7 @@ import itertools
 import os
 import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -232,6 +232,15 @@ class ParquetColumn:
         if others:
             raise NotNumbers(_CHANGES)
         self.shape = (self._starts[-1], *row)
+
+    def _refuse(self, *others: object) -> NoReturn:
+        raise TypeError(
+            f"The column {self.name!r} stays in its file. Outside this package's drivers, compute "
+            "on it with numpyro_lowmem.chunked(model), or load it with np.asarray."
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = __pow__ = _refuse
+    __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = __lt__ = __gt__ = _refuse
 
     def _labels(self, given: Sequence[Any] | None) -> list[Any] | None:
         first = next(self._pieces(0))

@@ -92,6 +92,8 @@ class LowMemSVI(SVI):
     """Where the time of the latest `run` or `fit` went. Print it for a table."""
     _supports: Sequence[Supports] = ()
     _chunking: Chunking | None = None
+    _chunked_as: Json | None = None
+    """How the latest `run` or `fit` was chunked unasked. Steps that go on from it are too."""
 
     def __init__(
         self, model: Model, guide: Model, optim: Any, loss: Any, **static_kwargs: Any
@@ -113,7 +115,7 @@ class LowMemSVI(SVI):
         call = Arguments(args, kwargs)
         if _upstream.is_tracing():
             return stock_init(self, rng_key, init_params, call)
-        chunking = self._chunking or self._chunking_of(call)
+        chunking, self._chunked_as = self._chunking or self._chunking_of(call), None
         with (
             in_force(self._options, data=(call, self.static_kwargs)) as device,
             self._in_chunks(chunking),
@@ -478,12 +480,16 @@ class LowMemSVI(SVI):
         """Make one call with this chunking. A guide that sets itself up keeps a chunked model."""
         guides = held(AutoGuide, self.guide) if chunking.is_unasked else []
         places = [(self, "model"), *([(guide, "model") for guide in guides] or [(self, "guide")])]
+        unset = [guide for guide in guides if guide.prototype_trace is None]
         before, self._chunking = self._chunking, chunking
         try:
             with chunking.wrapping(places):
                 yield
         finally:
             self._chunking = before
+            for guide in unset:
+                if guide.prototype_trace is not None:
+                    guide.model = chunking.wrapped(guide.model)
 
     def _chunking_of(self, call: Arguments, stored: Json | None = None) -> Chunking:
         return Chunking.of(self.model, self.guide, call=self._with_static_kwargs(call), info=stored)
@@ -496,6 +502,7 @@ class LowMemSVI(SVI):
         started = chunking_if_needed(start, chunking, self.model, whole, job.stored is None)
         assert self._chunking is not None
         self._chunking.announce()
+        self._chunked_as = self._chunking.info if self._chunking.is_unasked else None
         return started
 
     def _require_valid_start(self, step: int, call: Arguments) -> None:
@@ -505,8 +512,9 @@ class LowMemSVI(SVI):
             raise RuntimeError(f"Cannot find valid initial parameters. {row}")
 
     def _step(self, asked: StepCall, state: SVIState) -> tuple[Any, Any]:
-        if self._chunking is None and has_lazy_columns(self._with_static_kwargs(asked.call)):
-            with self._in_chunks(self._chunking_of(asked.call)):
+        is_unasked = self._chunked_as or has_lazy_columns(self._with_static_kwargs(asked.call))
+        if self._chunking is None and is_unasked:
+            with self._in_chunks(self._chunking_of(asked.call, self._chunked_as)):
                 return self._step(asked, state)
         # The loss of a fitted guide is right on any data.
         for supports in self._supports if asked.method != "evaluate" else ():

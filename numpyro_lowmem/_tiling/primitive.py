@@ -18,7 +18,7 @@ from .. import _upstream
 from .._runtime.types import PyTree
 from .._tracing.census import Census
 from .._tracing.compiling import ProgramCache
-from .._tracing.identity import program_key
+from .._tracing.identity import has_own_rules, program_key
 from .._tracing.traced import Traced
 from .._tracing.unchunked import IN_CHUNKS, chunked_calls
 from .reading import placeholder, streamed
@@ -55,14 +55,19 @@ def tiling_of(traced: Traced) -> Tiling | None:
 
 def _plain(array: Any) -> Any:
     """The rules must see that `np.arange(n)` counts the rows, and that none of it is negative."""
-    if not isinstance(array, np.ndarray) or array.ndim != 1 or len(array) < 2:
+    is_known = isinstance(array, np.ndarray | jax.Array) and not isinstance(array, jax.core.Tracer)
+    if (
+        not is_known
+        or getattr(array.dtype, "kind", "key") not in "biu"
+        or not 1 < array.size == max(array.shape, default=0)
+    ):
         return array
-    if array.dtype.kind == "b" and not array.any():
-        return jnp.zeros(len(array), bool)
-    if array.dtype.kind in "iu" and array[-1] == len(array) - 1:
-        counts = np.array_equal(array, np.arange(len(array), dtype=array.dtype))
-        return jnp.arange(len(array), dtype=array.dtype) if counts else array
-    return array
+    flat = np.asarray(array).ravel()
+    if array.dtype == bool:
+        return array if flat.any() else jnp.zeros(array.shape, bool)
+    if flat[-1] != len(flat) - 1 or not np.array_equal(flat, np.arange(len(flat))):
+        return array
+    return jax.lax.broadcasted_iota(array.dtype, array.shape, array.shape.index(len(flat)))
 
 
 def _bind(function: Callable[[], PyTree], **settings: Any) -> PyTree:
@@ -124,7 +129,9 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, summed: int, **settings: 
         return results, list(pull_back([jnp.ones_like(results[0])]))
 
     avals: list[Any] = [var.aval for var in jaxpr.outvars]
-    if len(avals) == 1 and all(jnp.issubdtype(x.dtype, jnp.floating) for x in (*avals, *moving)):
+    is_real = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (*avals, *moving))
+    # A user's own rule may not be linear in the cotangent, as when it clips.
+    if len(avals) == 1 and is_real and not has_own_rules(jaxpr):
         try:
             results, gradient = _bind(with_gradient, **settings)
         except ValueError as error:

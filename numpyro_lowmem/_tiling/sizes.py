@@ -5,14 +5,15 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from .._runtime.sizes import MiB
+from .._runtime.sizes import KiB, MiB
 from .._tracing.liveness import ArraySize
 
-# The largest value in a chunk. On a CPU a few of them fit the cache of one core, and on an
-# accelerator each operation has enough to do.
-_CPU_BYTES, _ACCELERATOR_BYTES = MiB, 64 * MiB
-# A value of so many chunks is cut even if no data has its length.
-_LARGE = 4
+# The largest value in a chunk. On a CPU a few of them fit the cache of one core, and XLA would
+# spread a larger one over threads, at three times the cost. On an accelerator each operation has
+# enough to do.
+_CPU_BYTES, _ACCELERATOR_BYTES = 512 * KiB, 64 * MiB
+# A value of this size is cut even if no data has its length.
+_LARGE_BYTES, _LARGE_ON_ACCELERATOR = 4 * MiB, 256 * MiB
 # A shorter axis of data is taken for the rows only if it is the longest.
 _LEAST_OTHER_ROWS = 1024
 
@@ -25,7 +26,7 @@ def large_values(
     equations: Sequence[JaxprEqn], state: int, on_accelerator: bool
 ) -> list[ArraySize]:
     """The results that are worth cutting, the largest first. `state` is the state's bytes."""
-    least = max(_LARGE * (_ACCELERATOR_BYTES if on_accelerator else _CPU_BYTES), 2 * state)
+    least = max(_LARGE_ON_ACCELERATOR if on_accelerator else _LARGE_BYTES, 2 * state)
     made = {x for equation in equations for x in _arrays(equation.outvars) if x.nbytes > least}
     return sorted(made, reverse=True)
 
@@ -63,7 +64,7 @@ def with_merged(counts: Sequence[int], equations: Sequence[JaxprEqn]) -> dict[in
 def default_size(
     lengths: Sequence[int], equations: Sequence[JaxprEqn], on_accelerator: bool
 ) -> int:
-    """The power of two for the rows that axes of these lengths have, the first one each."""
+    """A power of two or 1.5 times one. The first of the axes' `lengths` is the number of rows."""
     widest, shared = 1, 0
     for equation in equations:
         arrays = list(_arrays([*equation.invars, *equation.outvars]))
@@ -74,4 +75,6 @@ def default_size(
             shared = max(shared, max(others, default=0))
     # Each chunk adds to a shared matrix's gradient, which should not be most of its work.
     nbytes = max(_ACCELERATOR_BYTES if on_accelerator else _CPU_BYTES, 2 * shared)
-    return 1 << max((nbytes // widest).bit_length() - 1, 1)
+    most = max(nbytes // widest, 2)
+    unit = 1 << most.bit_length() - 2
+    return most // unit * unit

@@ -13,6 +13,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from numpyro import handlers
+from numpyro.infer import Predictive
 from numpyro.infer.reparam import LocScaleReparam
 from numpyro.infer.util import log_density
 
@@ -236,3 +237,25 @@ def test_a_draw_in_numpy_does_not_make_numpy_compute_on_all_rows():
     seen, x = [], np.ones((100_000, forms.FEATURES))
     log_density(chunked(model), (x,), {}, {"w": np.ones((forms.FEATURES, 5))})
     assert issubclass(seen[0], jax.core.Tracer)
+
+
+def test_a_draw_in_numpy_can_be_indexed_by_another_site():
+    draws = {"shares": np.full((1, 3), 1 / 3), "centres": np.array([[-1.0, 0, 1]])}
+    models = chunked(forms.mixture, size=4), forms.mixture
+    assert_close(
+        *(Predictive(m, draws, infer_discrete=True)(jax.random.key(0), DATA) for m in models)
+    )
+
+
+def test_a_rule_for_the_gradient_that_is_not_linear_gets_the_true_cotangent():
+    @jax.custom_vjp
+    def clipped(x):
+        return x
+
+    def model(data):
+        mean = clipped(data["x"] @ forms.weights())
+        with handlers.scale(scale=100.0):
+            numpyro.sample("y", dist.Normal(mean), obs=data["y"])
+
+    clipped.defvjp(lambda x: (x, None), lambda _, gradient: (jnp.clip(gradient, -1, 1),))
+    assert_same_density(chunked(model, size=4), model, DATA)

@@ -58,6 +58,7 @@ def test_the_draws_are_those_of_the_whole_model(cls, kernel, model, method, x64)
     "cls, guide, model",
     [
         (lm.LowMemSVI, autoguide.AutoNormal, forms.latent_rows),
+        (lm.LowMemSVI, autoguide.AutoDiagonalNormal, forms.regression),
         (SVI, autoguide.AutoLaplaceApproximation, forms.regression),
         pytest.param(SVI, autoguide.AutoMultivariateNormal, forms.factors, marks=slow),
         pytest.param(SVI, autoguide.AutoDelta, forms.latent_rows, marks=slow),

@@ -72,8 +72,8 @@ def sample(cls, model=wide, data=(X, Y), init_params=None, **settings):
 def fit(cls, guide=autoguide.AutoDiagonalNormal):
     svi = cls(wide, own := guide(wide), numpyro.optim.Adam(0.1), Trace_ELBO())
     result = svi.run(KEY, 3, X, Y, progress_bar=False)
-    assert svi.model is own.model is wide
-    return result.losses / ROWS, own.median(result.params)
+    assert svi.model is wide
+    return result.losses / ROWS, own.median(result.params), svi.evaluate(result.state, X, Y) / ROWS
 
 
 def potential(slope):
@@ -126,7 +126,7 @@ def test_a_resumed_run_keeps_the_choice_where_it_would_now_fit(store, monkeypatc
     resumed = sample(lm.LowMemMCMC, store=store, block_size=2, if_exists="resume")
     assert_same_run(resumed, whole)
     opened = lm.open_run(store, model=wide, model_args=(X, Y))
-    assert opened._posterior.info["chunk_sizes"] == {str(ROWS): 128}
+    assert opened._posterior.info["chunk_sizes"] == {str(ROWS): 64}
 
 
 @pytest.mark.full
@@ -170,7 +170,7 @@ def test_low_rank_nuts_takes_chunks_where_the_temporaries_are_large(rows, passes
     lm.LowMemMCMC(kernel, num_warmup=0, num_samples=1, progress_bar=False).run(
         KEY, X[:rows], Y[:rows]
     )
-    assert set(passes) == ({(ROWS, 128)} if rows == ROWS else set())
+    assert set(passes) == ({(ROWS, 64)} if rows == ROWS else set())
 
 
 def line(x, y=None):
@@ -185,13 +185,22 @@ def test_the_columns_of_open_rows_need_no_edit(tmp_path):
         mcmc = sample(lm.LowMemMCMC, line, (x, y))
         svi = lm.LowMemSVI(line, autoguide.AutoNormal(line), numpyro.optim.Adam(0.1), Trace_ELBO())
         state = svi.run(KEY, 2, x, y=y, progress_bar=False).state
+        laplace = autoguide.AutoLaplaceApproximation(line)
+        params = (
+            lm.LowMemSVI(line, laplace, numpyro.optim.Adam(0.1), Trace_ELBO())
+            .run(KEY, 1, x, y)
+            .params
+        )
         assert mcmc.sampler.model is line
         return (
+            laplace.sample_posterior(KEY, params),
             *(mcmc.get_samples(), svi.update(state, x, y)[1] / ROWS),
             *(lm.BatchedPredictive(line, FLAT)(KEY, x=x), lm.log_likelihood(line, FLAT, x, y)),
         )
 
     assert_close(everything(**lm.open_rows(path)), everything(X, Y), 2e-4)
+    with pytest.raises(TypeError, match="'x' stays in its file.*chunked"):
+        sample(MCMC, line, lm.open_rows(path).values())
 
 
 @pytest.mark.full
