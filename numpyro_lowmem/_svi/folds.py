@@ -1,21 +1,20 @@
 """What a traced model does across the rows of a minibatch, by the rules of `_tiling`."""
 
-import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from .._tiling.graph import Graph, Node, Value
+from .._tiling.bodies import bodies, invariants
+from .._tiling.graph import Graph, Node, Value, all_equations
 from .._tiling.rules import Dimension, Fold, dimensions
 
-_ADDING = """
+ADDING = """
     add add_any broadcast_in_dim concatenate convert_element_type dynamic_slice gather neg
     reduce_sum reshape select_n slice squeeze stack sub transpose
-"""
-_MULTIPLYING = "dot_general", "mul"
+""".split()  # noqa: SIM905
+MULTIPLYING = "dot_general", "mul"
 
 
 class Statistic(NamedTuple):
@@ -64,7 +63,10 @@ class RowAxes:
             if all(x in counts or (x.array is not None and not x.shape) for x in node.operands):
                 counts.update(node.results)
                 continue
-            causes = [found[value] for value in node.operands if value in found]
+            steering = steering_of(node, self.has_rows)
+            causes = [
+                found[x] for n, x in enumerate(node.operands) if x in found and n not in steering
+            ]
             if causes and not _is_linear(node, [value in found for value in node.operands]):
                 causes = [cause._replace(is_curved=True) for cause in causes]
             if tracked.isdisjoint(node.results) or self.has_rows(node.results[0]):
@@ -75,11 +77,31 @@ class RowAxes:
         return found
 
     def _folds(self, node: Node) -> list[Statistic]:
+        is_solving = any(call.primitive.name == "custom_linear_solve" for call in node.calls)
+        if is_solving and node.name == "reduce_max":  # JAX's solvers rescale by it, and undo that
+            return []
         return [
             Statistic(False, along.linear_in is None, _name_of(fold))
             for along in self._dimensions[node]
             if isinstance(fold := along.results[0], Fold) and self._are_rows(_axes_of(node, along))
         ]
+
+
+def is_solver(node: Node) -> bool:
+    """Whether it loops until a test is met, inside a function with its own rule for derivatives."""
+    return (
+        bool(bodies(node))
+        and any(call.primitive.name.startswith("custom_") for call in node.calls)
+        and any(each.primitive.name == "while" for each in all_equations([node.equation]))
+    )
+
+
+def steering_of(node: Node, has_rows: Callable[[Value], bool]) -> set[int]:
+    """The operands that only steer a solver over the rows, as its step size and tolerance do."""
+    if not is_solver(node) or not any(map(has_rows, node.operands)):
+        return set()
+    in_body = invariants(node)[node.params.get("cond_nconsts", 0) :]
+    return {n for n, x in enumerate(node.operands) if not x.shape and n not in in_body}
 
 
 def _axes_of(node: Node, along: Dimension) -> list[tuple[Value, int]]:
@@ -94,52 +116,12 @@ def _name_of(fold: Fold) -> str:
 
 def _is_linear(node: Node, are_folded: list[bool]) -> bool:
     """Whether an operation is linear in these operands together."""
-    if not all(_is_real(x) for x, is_in in zip(node.operands, are_folded, strict=True) if is_in):
+    if not all(is_real(x) for x, is_in in zip(node.operands, are_folded, strict=True) if is_in):
         return node.name in ("convert_element_type", "reduce_sum")  # a count, on its way to floats
-    if node.name in _MULTIPLYING or node.name == "div":
+    if node.name in MULTIPLYING or node.name == "div":
         return sum(are_folded) == 1 and (node.name != "div" or are_folded[0])
-    return node.name in _ADDING.split() and _is_real(node.results[0])
+    return node.name in ADDING and is_real(node.results[0])
 
 
-def _is_real(value: Value) -> bool:
+def is_real(value: Value) -> bool:
     return jnp.issubdtype(getattr(value.aval, "dtype", bool), jnp.inexact)
-
-
-def degrees(once: Graph, twice: Graph) -> Sequence[set[float]]:
-    """For the sum of each output, the powers of the batch's size to which its terms are in scale.
-
-    The graphs are of one model, on a batch and on one of twice the rows. A sum over the rows has
-    the degree 1, and a mean 0. Whatever else makes one value of many rows counts as a sum.
-    """
-    if [node.name for node in once.nodes] != [node.name for node in twice.nodes]:
-        return [set() for _ in once.outputs]
-    known: dict[Value, set[float]] = {}
-
-    def of(value: Value, other: Value) -> set[float]:
-        return known[value] if value in known else _degree_of_constant(value, other)
-
-    for node, twin in zip(once.nodes, twice.nodes, strict=True):
-        pairs = list(zip(node.operands, twin.operands, strict=False))
-        if node.name in _MULTIPLYING or node.name == "div":
-            sign = -1 if node.name == "div" else 1
-            found = {round(a + sign * b, 3) for a in of(*pairs[0]) for b in of(*pairs[1])}
-        else:  # indices and conditions only choose among the terms
-            terms = [pair for pair in pairs if _is_real(pair[0])] or pairs
-            found = set().union(*(of(*pair) for pair in terms)) if pairs else {0.0}
-        may_sum = any(a.shape != b.shape for a, b in pairs)
-        for value, other in zip(node.results, twin.results, strict=True):
-            own = {0.0} if getattr(value.aval, "dtype", None) == bool else found  # noqa: E721
-            known[value] = {x + (may_sum and value.shape == other.shape) for x in own}
-    outputs = zip(once.outputs, twice.outputs, strict=True)
-    return [{x + (a.shape != b.shape) for x in of(a, b)} for a, b in outputs]
-
-
-def _degree_of_constant(value: Value, other: Value) -> set[float]:
-    """A zero or an infinity has any degree, and so adds none."""
-    is_numeric = value.array is not None and isinstance(value.aval.dtype, np.dtype)
-    if not is_numeric or other.array is None or (value.shape and value.shape == other.shape):
-        return {0.0}
-    before, after = (float(np.abs(np.asarray(x.array)).max(initial=0)) for x in (value, other))
-    if 0 < before < math.inf and 0 < after < math.inf:
-        return {round(math.log2(after / before), 3)}
-    return {0.0} if value.shape else set()

@@ -9,7 +9,6 @@ from numpyro.primitives import Messenger
 
 from .._runtime.messages import listing
 from .._tracing.models import at_fixed_point
-from .folds import degrees
 from .survey import BatchUse, Invoke, Survey, survey
 
 _CLOSE = 1e-3
@@ -36,22 +35,21 @@ def row_scales(
     batch_size: int,
     num_rows: int | None,
     rescale: bool,
+    is_automatic: bool = False,
 ) -> tuple[dict[str, float], dict[str, float]]:
     """The factors for the model's sites and for the guide's, by name.
 
     A site is *per row* if it is observed and depends on the rows, or if it has an axis that runs
-    over them. `invoke(function, batch)` calls a model or a guide.
+    over them. Another is scaled too if it is a multiple of the batch's length.
+    `invoke(function, batch)` calls a model or a guide, which may be an automatic one.
     """
     model = at_fixed_point(model)
     given = _survey_compilable(model, invoke, batch, batch_size)
     sites = given.sites
-    try:
-        # A batch of one row is traced otherwise, as its axis is broadcast.
-        once = given if batch_size > 1 else survey(model, invoke, batch, 2)
-        twice = survey(model, invoke, batch, 2 * max(batch_size, 2))
+    once, twice = _at_two_sizes(model, invoke, batch, batch_size, given)
+    if twice is not None and twice.sites.keys() >= sites.keys():
         grows = {name for name in sites if twice.sites[name].shape != sites[name].shape}
-    except Exception:  # the model has the batch's size written into it
-        once, twice = given, None
+    else:
         plates = {
             plate for s in sites.values() if s.is_observed and s.reads_batch for plate in s.plates
         }
@@ -79,10 +77,8 @@ def row_scales(
             f"{listing(indexed)} uses the random indices of a subsampled plate, but `fit` has "
             "already chosen the rows. Use the batch as it is: write obs=y, not obs=y[indices]."
         )
-    steady = set()  # the sites that the model itself divides by the batch's size
-    if twice is not None:
-        found = zip(once.sites, degrees(once.graph, twice.graph), strict=False)
-        steady = {name for name, own in found if own == {0} and name in observed}
+    # These are the sites that the model itself divides by the batch's size.
+    steady = {n for n in observed if {x.degree for x in once.terms(n, twice)} == {0}}
     for name, statistic in folded.items() if batch_size != num_rows else ():
         if statistic.feeds_rows or name not in per_row:
             raise ValueError(
@@ -98,11 +94,75 @@ def row_scales(
             )
     if not rescale:
         return {}, {}
+    of_model, of_guide = per_row, [name for name in per_row if name in guided]
+    if batch_size != num_rows:
+        if twice is None:
+            _refuse_length(once, model, invoke, batch)
+        of_model = _growing(once, twice, per_row)
+        if not is_automatic:
+            own = survey(guide, invoke, batch, batch_size)
+            guided = own.sites
+            of_guide = _growing(*_at_two_sizes(guide, invoke, batch, batch_size, own), of_guide)
     in_model, in_guide = (
-        {n: _factor(n, own[n], n in steady, batch_size, num_rows) for n in per_row if n in own}
-        for own in (sites, guided)
+        {n: _factor(n, uses[n], n in steady, batch_size, num_rows) for n in names if n in uses}
+        for uses, names in ((sites, of_model), (guided, of_guide))
     )
     return in_model, in_guide
+
+
+def _at_two_sizes(
+    function: Callable[..., Any], invoke: Invoke, batch: Any, rows: int, given: Survey
+) -> tuple[Survey, Survey | None]:
+    """The surveys of a batch and, if the function takes it, of one of twice the rows."""
+    try:
+        # A batch of one row is traced otherwise, as its axis is broadcast.
+        once = given if rows > 1 else survey(function, invoke, batch, 2)
+        return once, survey(function, invoke, batch, 2 * max(rows, 2))
+    except Exception:  # it has the batch's size written into it
+        return given, None
+
+
+def _refuse_length(once: Survey, model: Callable[..., Any], invoke: Invoke, batch: Any) -> None:
+    """Refuse a use of the batch's length in a model that does not take a larger batch."""
+    try:
+        single = survey(model, invoke, batch, 1)  # one row is broadcast to a plate of any size
+    except Exception:
+        return
+    for name, site in once.sites.items():
+        is_scaled = site.plate_scale > 1 or (site.own_scale or 1) > 1
+        if not is_scaled and any(term.length for term in once.terms(name, single)):
+            raise ValueError(
+                f"{name!r} uses the batch's length, or a mean, and the model takes only one size "
+                "of batch, so `fit` cannot tell how to scale it. Write len(x) for that size, as in "
+                "plate('rows', len(x)), or pass scale_likelihood=False."
+            )
+
+
+def _growing(once: Survey, twice: Survey | None, per_row: list[str]) -> list[str]:
+    """The sites that need a factor. Refuse one that no factor makes the whole data set's."""
+    names = []
+    for name, site in once.sites.items():
+        terms = once.terms(name, twice)
+        degrees = {term.degree for term in terms}
+        if name not in per_row and (degrees <= {0} or not any(term.length for term in terms)):
+            continue
+        fitting = [0.0, 1.0]
+        if twice is not None and name in twice.sites and (site.own_scale or 1) > 1:
+            # `_factor` checks the number itself, which need not halve, as in N // len(y).
+            fitting.append(
+                1 + math.log2((twice.sites[name].own_scale or 1) / (site.own_scale or 1))
+            )
+        if not any(all(abs(own - each) <= _CLOSE for own in degrees) for each in fitting):
+            raise ValueError(
+                f"The log density of {name!r} does not grow in step with the rows, so no scaling "
+                "makes a minibatch's stand for the whole data set's. Put any term that does not "
+                "run over the rows into a `factor` of its own. Where len() of a batch stands for "
+                "the size of the data set, as in a prior, pass that size in model_kwargs. Or pass "
+                "scale_likelihood=False, and scale the model yourself."
+                + ("" if twice else " Where the batch's size is written out, use len() instead.")
+            )
+        names.append(name)
+    return names
 
 
 def _factor(

@@ -16,6 +16,7 @@ from .._tiling.graph import Graph, Value
 from .._tracing.sites import arrays_in, log_prob_of
 from .._tracing.traced import Traced
 from .folds import RowAxes, Statistic
+from .growth import Growth, Term
 
 Invoke = Callable[[Callable[..., Any], Any], Any]
 
@@ -42,8 +43,34 @@ class BatchUse:
 
 class Survey(NamedTuple):
     sites: dict[str, BatchUse]
-    graph: Graph
-    """Its first outputs are the sites' scaled log densities, in order."""
+    densities: dict[str, Value]
+    """The sites' scaled log densities."""
+    growth: Growth
+
+    def terms(self, name: str, twice: "Survey | None") -> set[Term]:
+        """Those of a site's log density. `twice` is of another size of batch, if there is one."""
+        other = twice if twice is not None and name in twice.sites else self
+        return self.growth.terms(self.densities[name], other.densities[name], other.growth)
+
+
+class _Unknown(Messenger):
+    """Adds a traced zero to params and latents, so that none passes for a constant of the model."""
+
+    def __init__(self, zero: Any) -> None:
+        super().__init__()
+        self._zero = zero
+
+    def postprocess_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "param" or (msg["type"] == "sample" and not msg["is_observed"]):
+            msg["value"] = jax.tree.map(self._added, msg["value"])
+
+    def _added(self, leaf: Any) -> Any:
+        is_number = isinstance(leaf, float | np.number | np.ndarray | jax.Array)
+        return (
+            leaf + self._zero
+            if is_number and jnp.issubdtype(jnp.result_type(leaf), np.number)
+            else leaf
+        )
 
 
 class _MarkSubsamples(Messenger):
@@ -62,8 +89,8 @@ def survey(function: Callable[..., Any], invoke: Invoke, batch: Any, rows: int) 
     """Trace a model or a guide on a batch of that many rows, and describe its sample sites."""
     trace: dict[str, Any] = {}
 
-    def marked(mark: Any, batch: Any) -> list[Any]:
-        with warnings.catch_warnings():
+    def marked(mark: Any, zero: Any, batch: Any) -> list[Any]:
+        with warnings.catch_warnings(), _Unknown(zero):
             warnings.simplefilter("ignore")  # `init` gives the model's warnings
             with handlers.trace() as own, handlers.seed(rng_seed=0), _MarkSubsamples(rows, mark):
                 invoke(function, batch)
@@ -75,12 +102,13 @@ def survey(function: Callable[..., Any], invoke: Invoke, batch: Any, rows: int) 
 
     shapes = jax.eval_shape(lambda columns: columns, batch)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), shapes)
-    traced = Traced.of(marked, 0, shapes)
+    traced = Traced.of(marked, 0, 0, shapes)
     inputs = [Value(var.aval) for var in traced.jaxpr.invars]
     for value, constant in zip(inputs, traced.constants, strict=False):
         value.array, value.is_data = constant, True
     graph = Graph(traced.jaxpr, inputs)
-    axes = RowAxes(graph, inputs[len(traced.constants) + traced.used[0] :])
+    columns = inputs[len(traced.constants) + sum(traced.used[:2]) :]
+    axes = RowAxes(graph, columns)
     names = [name for name, site in trace.items() if site["type"] == "sample"]
     statistics = axes.statistics(state=graph.outputs[2 * len(names) :])
     sites = {}
@@ -92,7 +120,7 @@ def survey(function: Callable[..., Any], invoke: Invoke, batch: Any, rows: int) 
         }
         scale = 1.0 if site["scale"] is None else site["scale"]
         is_number = not isinstance(scale, jax.core.Tracer) and np.ndim(scale) == 0
-        reads_mark, *reads = traced.only([number]).used
+        reads_mark, _, *reads = traced.only([number]).used
         sites[name] = BatchUse(
             jnp.shape(site["value"]),
             site["is_observed"],
@@ -104,7 +132,8 @@ def survey(function: Callable[..., Any], invoke: Invoke, batch: Any, rows: int) 
             axes.has_rows(density) or axes.has_rows(value),
             statistics.get(density),
         )
-    return Survey(sites, graph)
+    densities = dict(zip(names, graph.outputs, strict=False))
+    return Survey(sites, densities, Growth(graph, columns, axes.has_rows))
 
 
 def _log_density(site: dict[str, Any]) -> Any:

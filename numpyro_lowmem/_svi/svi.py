@@ -639,10 +639,18 @@ class LowMemSVI(SVI):
             return function(*args, **kwargs, **self.static_kwargs)
 
         model, guide = at_first_state(self.model), at_first_state(self.guide)
+        is_automatic = isinstance(self.guide, AutoGuide)
         in_model, in_guide = row_scales(
-            model, guide, invoke, feed.example(), feed.batch_size, feed.num_rows, rescale
+            model,
+            guide,
+            invoke,
+            feed.example(),
+            feed.batch_size,
+            feed.num_rows,
+            rescale,
+            is_automatic,
         )
-        own = [model] if isinstance(self.guide, AutoGuide) else [model, guide]
+        own = [model] if is_automatic else [model, guide]
         feed.require_narrowable(lambda batch: [invoke(function, batch) for function in own])
         if in_model:
             say(f"in batches of {feed.batch_size:,}, {describe_scales(in_model)}.")

@@ -7,12 +7,14 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from flax import linen
+from jax.experimental.ode import odeint
 from numpyro import handlers
 from numpyro.contrib.module import flax_module, nnx_module
 from numpyro.infer import Trace_ELBO, autoguide, init_to_median
+from numpyro.infer.util import log_density
 
 from numpyro_lowmem import LowMemSVI
-from numpyro_lowmem._svi.scaling import row_scales
+from numpyro_lowmem._svi.scaling import ScaleSites, row_scales
 from tests.support import KEY
 
 ROWS, SIZE = 1000, 10
@@ -33,6 +35,9 @@ def model_of(code):
         scope["factor"] = lambda value: numpyro.factor("y", value)
         scope["observe"] = lambda mean, obs=y: numpyro.sample("y", dist.Normal(mean), obs=obs)
         scope["total"] = lambda terms: jax.lax.scan(lambda c, t: (c + t, None), 0.0, terms)[0]
+        scope["other"] = lambda value: numpyro.factor("z", value)
+        scope["s"] = numpyro.param("s", 0.0)
+        scope["solve"] = lambda k: odeint(lambda z, t: -k * z, jnp.ones(len(k)), jnp.arange(2.0))[1]
         exec(code, scope)
 
     return model
@@ -60,6 +65,13 @@ UNSCALED = [
     "factor((y > 0).sum() * w[0] + y @ x @ w)",
     "factor(jax.ops.segment_sum(lp, g, 3).sum())",
     "factor(total(lp))",
+    "factor(sum(lp[i] for i in range(n)))",
+    "observe(x @ w - y[0] + y[-1])",
+    "observe(jnp.diff(x @ w), y[1:])",
+    "observe(x @ w, g[jnp.arange(n)])",
+    "observe(jax.scipy.sparse.linalg.cg(lambda v: 2 * v, x @ w)[0])",
+    "observe(x @ w * jax.random.bernoulli(jax.random.key(0), 0.5, (n,)))",
+    "sample('y', dist.OrderedLogistic(x @ w, jnp.arange(2.0)), obs=g)",
     "with handlers.scale(scale=jnp.abs(y)): observe(x @ w)",
 ]
 SCALED = [
@@ -86,6 +98,7 @@ COUPLED = {
     "observe(sample('a', dist.Normal(y.mean())))": "'a' depends on a sum or mean",
     "with plate('rows', 10): observe(x @ w / x.max())": "'y' depends on a maximum",
     "with handlers.scale(scale=y**2 / (y**2).sum()): observe(x @ w)": "'y' depends on a sum",
+    "observe(solve(x @ w / y.max()))": "'y' depends on a maximum",
     "factor(N * ((y - y.mean()) * lp).mean())": "'y' depends on a sum or mean",
 }
 
@@ -106,6 +119,81 @@ def test_a_statistic_of_the_batch_in_a_rows_density_or_a_prior_is_refused(code, 
         with pytest.raises(ValueError, match=f"{text}.*whole data set"):
             scales(model_of(code), rescale=rescale)
     assert scales(model_of(code), num_rows=SIZE).get("y") == 1
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "other(-n * jnp.log(1 + s)); factor(-((y - x @ w) ** 2).sum() / (1 + s) ** 2)",
+        "factor(-n * jnp.log(1 + s) - 0.5 * ((y - x @ w) ** 2).sum() / (1 + s) ** 2)",
+        "factor((s + 0 * y).sum()); other(-100 * jnp.exp(s))",
+        "observe(x @ w); other(jnp.full(n, s).sum())",
+        "observe(x @ w); other(np.full(10, n) @ w)",
+        "observe(x @ w)\nwith handlers.scale(scale=n / N): other(w @ w)",
+        "with handlers.scale(scale=N // n): observe(x @ w)",
+        "with plate('rows', n): observe(x[np.arange(n)] @ w + s)",
+        "factor(N * lp.mean() - 100 * s)",
+        "observe(solve(jnp.exp(x @ w)))",
+    ],
+)
+def test_the_batches_average_to_stocks_density_of_all_the_rows(code):
+    model, size = model_of(code), 200
+    at = {"w": jnp.linspace(-0.1, 0.2, SIZE), "s": 0.3}
+
+    def of(model, rows):
+        return jax.value_and_grad(lambda at: log_density(model, (), rows, at)[0])(at)
+
+    scaled = ScaleSites(model, scales(model, size))
+    batches = {name: x.reshape(-1, size, *x.shape[1:]) for name, x in DATA.items()}
+    parts = jax.jit(lambda: jax.lax.map(lambda rows: of(scaled, rows), batches))()
+    whole = jax.jit(lambda rows: of(model, rows))(DATA)
+    for part, expected in zip(jax.tree.leaves(parts), jax.tree.leaves(whole), strict=True):
+        np.testing.assert_allclose(part.mean(0), expected, rtol=1e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "name, code",
+    [
+        ("y", "factor((s + 0 * y).sum() - 100 * jnp.exp(s))"),
+        ("y", "factor(lp.sum() - 100 * s)"),
+        ("y", "factor(total(lp) + w @ w)"),
+        ("y", "factor(lp.sum() - y[-1] * s)"),
+        ("y", "factor(lp.sum() + lp.mean())"),
+        ("y", "factor(n * lp.sum())"),
+        ("y", "factor((lp[:, None] * y).sum())"),
+        ("y", "factor(jax.lax.map(lambda term: term / n, lp))"),
+        ("y", "observe(x @ w / n)"),
+        ("y", "with handlers.scale(scale=N / n): factor(lp.sum() - s)"),
+        ("y", "factor(lp.reshape(10).sum() - 100 * s)"),
+        ("z", "observe(x @ w); sample('z', dist.Normal(0, n**-0.5))"),
+        ("z", "observe(x @ w); sample('z', dist.Normal(0, 1 / jnp.sqrt(n)))"),
+        ("z", "observe(x @ w); sample('z', dist.Normal(np.ones(3) / n))"),
+        ("z", "observe(x @ w); other(-(n + 2) * s)"),
+        ("z", "observe(x @ w); other(s if n > 15 else jnp.exp(s))"),
+    ],
+)
+def test_a_site_that_does_not_grow_in_step_with_the_rows_is_refused(name, code):
+    with pytest.raises(ValueError, match=f"'{name}' does not grow in step.*model_kwargs"):
+        scales(model_of(code))
+    assert scales(model_of(code), rescale=False) == {}
+    assert scales(model_of(code.replace("N / n", "1")), num_rows=SIZE)["y"] == 1
+
+
+@pytest.mark.parametrize("plate", ["plate('rows', 10)", "plate('rows', N, subsample_size=10)"])
+def test_a_length_is_refused_where_the_batchs_size_is_also_written_out(plate):
+    code = f"with {plate}: observe(x @ w)\n"
+    assert scales(model_of(code + "other(lp.sum())"))["z"] == ROWS / SIZE
+    for term in "-n * s", "N * lp.mean()":
+        with pytest.raises(ValueError, match="'z' uses the batch's length.*len"):
+            scales(model_of(f"{code}other({term})"))
+
+
+def test_a_guide_that_uses_the_batchs_length_is_refused():
+    def guide(y, **_):
+        numpyro.sample("w", dist.Normal(jnp.zeros(SIZE), 1 / len(y)).to_event())
+
+    with pytest.raises(ValueError, match="'w' does not grow in step"):
+        scales(model_of("observe(x @ w)"), guide=guide)
 
 
 def test_batches_of_one_row_are_analysed_too():
