@@ -15,8 +15,8 @@ from .._kernels.nuts import LowRankNUTS
 from .._runtime.types import KernelState, PRNGKey, PyTree
 from .._tracing import float64, lifting
 from .._tracing.eager import InStep
-from .._tracing.leaks import call_compiled
-from .kernels import Kernel, forget_earlier_init, twin
+from .._tracing.leaks import call_compiled, held
+from .kernels import Kernel, forget_earlier_init, inner_kernels, twin
 from .potential import moving_part
 from .request import Request
 
@@ -106,6 +106,9 @@ def _from_seeds(
     else:
         ready_kernel()  # NumPyro checks a model's start only where it has the values
     states = chains.map(init_chain, seeds)
+    # A twin shares the handlers around its model, and HMCECS keeps its proxy in one of them.
+    if not _upstream.is_tracing() and any(inner_kernels(kernel)) and held(jax.core.Tracer, kernel):
+        ready_kernel()
     return FirstState(states, tuple(common))
 
 
