@@ -178,13 +178,6 @@ class _Parts:
         return Chunked, self._parts
 
 
-def chunked_in(model: Any) -> Chunked | None:
-    """The chunked model inside any handlers and partial applications."""
-    while isinstance(model, Messenger | functools.partial):
-        model = model.fn if isinstance(model, Messenger) else model.func
-    return model if isinstance(model, Chunked) else None
-
-
 def has_streamed_rows(call: Arguments) -> bool:
     """Whether a chunked model leaves some arrays of the call where they are."""
     return any(streamed(jax.tree.leaves(call, is_leaf=is_stored)))

@@ -180,12 +180,6 @@ def gaps_as_nan(value: Any, found: Any) -> np.ndarray | None:
     return floats if floats.dtype.kind == "f" else None
 
 
-def as_categorical(value: Any) -> Any:
-    """The `pandas.Categorical` that a column is or holds, or else `None`."""
-    values = _pandas_values(value) if _is_pandas(value) else None
-    return values if is_instance(values, "pandas", "Categorical") else None
-
-
 def labels_of(value: Any) -> list[Any] | None:
     """What the codes stand for, or `None` if `column` gives values. It must be usable."""
     value = _pandas_values(value) if _is_pandas(value) else as_arrow(value)

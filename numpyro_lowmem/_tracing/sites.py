@@ -1,6 +1,5 @@
 """Reading the message of a site, for the handlers that survey a model or rerun it on some rows."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -28,21 +27,6 @@ def distribution_of(site: Site) -> Distribution:
 
 def log_prob_of(site: Site) -> jax.Array:
     return jnp.asarray(site["fn"].log_prob(site["value"]))
-
-
-def support_of(site: Site) -> Any:
-    return getattr(site["fn"], "support", None)
-
-
-def lacks_start(param: Site) -> bool:
-    """Whether a param has no initial value, as that of a neural module at first."""
-    return len(param["args"]) == 1 and param["args"][0] is None
-
-
-def give_state(site: Site, states: Mapping[str, Any]) -> None:
-    """Fill in a mutable site that has no initial value, with a copy that the model may change."""
-    if site["type"] == "mutable" and site["value"] is None:
-        site["value"] = jax.tree.map(lambda leaf: leaf, states.get(site["name"]))
 
 
 def arrays_in(tree: PyTree) -> list[Any]:
