@@ -28,7 +28,7 @@ def nuts(
 
     from examples import crowd, ledger
     from numpyro_lowmem import LowMemMCMC, chunked
-    from numpyro_lowmem._chunked.steps import Chunking
+    from numpyro_lowmem._chunked.chunking import Chunking
 
     example, names = (crowd, ("x", "y")) if workload == "crowd" else (ledger, ledger.COLUMNS)
     data = ledger.open_data(Path(files)) if files else example.make_data(rows)

@@ -39,7 +39,7 @@ def gradients(folder: Path, release: str, workload: str, rows: int) -> Iterator[
     import jax
 
     from numpyro_lowmem import chunked
-    from numpyro_lowmem._chunked.steps import Chunking
+    from numpyro_lowmem._chunked.chunking import Chunking
 
     shutil.copytree(Path(release) / "numpyro_lowmem", folder / "released")
     sys.path.insert(0, str(folder))

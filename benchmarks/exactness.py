@@ -17,7 +17,7 @@ import numpyro.distributions as dist
 from scipy import stats
 
 from numpyro_lowmem import LowRankNUTS
-from numpyro_lowmem._kernels import trajectory, turning
+from numpyro_lowmem._kernels import trajectory, trajectory as turning
 
 from .harness import Session
 

@@ -127,7 +127,7 @@ def job(folder: Path, name: str, shrink: int, forecasts: bool) -> Iterator[Any]:
 
 
 def suite(session: Session) -> None:
-    from numpyro_lowmem._runtime.sizes import parse_bytes
+    from numpyro_lowmem._runtime.options import parse_bytes
 
     for name, (_, _, settings) in JOBS.items():
         contenders = {f"{name}, forecast": {"forecasts": True}, name: {"forecasts": False}}

@@ -46,7 +46,7 @@ def in_pool(
         os.environ["JAX_PLATFORMS"] = "cuda,cpu" if is_default else "cpu,cuda"
     else:
         use_devices(2)
-    from numpyro_lowmem._runtime.hardware import is_out_of_memory
+    from numpyro_lowmem._runtime.devices import is_out_of_memory
     from tools.stand_in import accelerator, bytes_on, standing_in
 
     device = accelerator()

@@ -51,7 +51,7 @@ def sample(folder: Path, package: str, source: str, kernel: str, **size: int) ->
 
 
 def _time_checks() -> list[float]:
-    from numpyro_lowmem._mcmc.noise import NoiseWatch
+    from numpyro_lowmem._mcmc.precision import NoiseWatch
 
     see, seconds = NoiseWatch.see, []
 

@@ -26,7 +26,7 @@ def run(
 
     from examples import cohort, schools
     from numpyro_lowmem import LowMemMCMC
-    from numpyro_lowmem._mcmc.lane import Lane
+    from numpyro_lowmem._mcmc.scheduler import Lane
 
     if workload == "cohort":
         kernel, data = NUTS(cohort.model, max_tree_depth=2), cohort.make_data(people)

@@ -90,7 +90,7 @@ def _time_checkpoints() -> dict[str, float]:
 
     Commits overlap sampling, so this overstates what they cost.
     """
-    from numpyro_lowmem._job.fingerprint import Fingerprint
+    from numpyro_lowmem._fingerprint.compare import Fingerprint
     from numpyro_lowmem._mcmc import driver
     from numpyro_lowmem._store.writer import DiskWriter
 

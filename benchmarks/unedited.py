@@ -76,7 +76,7 @@ def softmax_in_pymc(folder: Path, rows: int) -> Iterator[Any]:
 
     from examples import crowd
     from numpyro_lowmem import chunked
-    from numpyro_lowmem._chunked.steps import Chunking
+    from numpyro_lowmem._chunked.chunking import Chunking
 
     x, y = crowd.make_data(rows)
     with pymc.Model() as model:

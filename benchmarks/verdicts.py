@@ -66,8 +66,8 @@ def simulated(folder: Path, elements: int, runs: int, rho: float, draws: int) ->
     """Sound AR(1) chains, of which only chance can make an element look bad."""
     import scipy.signal
 
-    from numpyro_lowmem._diagnostics.health import examine
-    from numpyro_lowmem._diagnostics.sites import find_sites
+    from numpyro_lowmem._diagnostics.screening import examine
+    from numpyro_lowmem._diagnostics.tiled import find_sites
     from numpyro_lowmem._runtime.budget import Budget
 
     yield

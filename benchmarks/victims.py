@@ -20,14 +20,14 @@ class Setup(NamedTuple):
 
 def work(store: str, setup: Setup) -> float:
     """Returns the seconds from the first step to the end."""
-    from numpyro_lowmem._store import claim, parts
+    from numpyro_lowmem._store import lease, records
 
     where: dict[str, Any] = {"store": store, "if_exists": "resume"}
     if setup.part_bytes:
-        parts.PART_BYTES = setup.part_bytes
+        records.PART_BYTES = setup.part_bytes
     if setup.lock_files:
         where["store"] = {"driver": "file", "path": store, "file_io_locking": {"mode": "lockfile"}}
-        claim.LEASE_SECONDS = 0.5  # for which each dead lock is watched
+        lease.LEASE_SECONDS = 0.5  # for which each dead lock is watched
     timing = {"predict": _predict, "fit": _fit}.get(setup.method, _sample)(setup, **where).timing
     return timing.total - timing.setup - timing.compiling
 

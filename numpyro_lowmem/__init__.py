@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import _pickles
-from ._runtime import forks as _forks  # noqa: F401 (it has to see every fork)
+from ._runtime import signals as _forks  # noqa: F401 (it has to see every fork)
 from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -17,22 +17,16 @@ if TYPE_CHECKING:
     from ._cluster.executors import WorkerError as WorkerError
     from ._collect.collector import SampleCollector as SampleCollector
     from ._collect.moments import Moments as Moments
-    from ._diagnostics.intervals import hpdi as hpdi
-    from ._diagnostics.summary import summary as summary
-    from ._diagnostics.table import print_summary as print_summary
+    from ._diagnostics.printing import print_summary as print_summary
+    from ._diagnostics.summary import hpdi as hpdi, summary as summary
     from ._kernels.nuts import LowRankNUTS as LowRankNUTS
     from ._lowrank.optim import factored_adam as factored_adam
     from ._mcmc.callbacks import Progress as Progress, until_converged as until_converged
     from ._mcmc.mcmc import LowMemMCMC as LowMemMCMC
     from ._predict.likelihood import log_likelihood as log_likelihood
-    from ._predict.loo import loo as loo
-    from ._predict.loo_result import Loo as Loo
+    from ._predict.loo import Loo as Loo, loo as loo
     from ._predict.predictive import BatchedPredictive as BatchedPredictive
-    from ._registry.installing import (
-        install as install,
-        register as register,
-        uninstall as uninstall,
-    )
+    from ._registry.install import install as install, register as register, uninstall as uninstall
     from ._registry.table import registry as registry
     from ._results.report.findings import Finding as Finding, Report as Report
     from ._results.run import Run as Run, concat as concat, open_run as open_run
@@ -42,29 +36,28 @@ if TYPE_CHECKING:
     from ._runtime.options import options as options
     from ._runtime.timing import Timing as Timing
     from ._store.errors import ResumeError as ResumeError, StoreError as StoreError
-    from ._svi.fitting import FitProgress as FitProgress
-    from ._svi.guide import AutoLowRank as AutoLowRank
-    from ._svi.result import FitResult as FitResult
+    from ._svi.fit import FitProgress as FitProgress, FitResult as FitResult
+    from ._svi.low_rank_guide import AutoLowRank as AutoLowRank
     from ._svi.svi import LowMemSVI as LowMemSVI
 
 _HOMES = {
     "chunked": "_chunked.model",
     "SampleCollector": "_collect.collector",
     "Moments": "_collect.moments",
-    "hpdi": "_diagnostics.intervals",
+    "hpdi": "_diagnostics.summary",
     "summary": "_diagnostics.summary",
-    "print_summary": "_diagnostics.table",
+    "print_summary": "_diagnostics.printing",
     "LowRankNUTS": "_kernels.nuts",
     "Progress": "_mcmc.callbacks",
     "until_converged": "_mcmc.callbacks",
     "LowMemMCMC": "_mcmc.mcmc",
     "log_likelihood": "_predict.likelihood",
     "loo": "_predict.loo",
-    "Loo": "_predict.loo_result",
+    "Loo": "_predict.loo",
     "BatchedPredictive": "_predict.predictive",
-    "install": "_registry.installing",
-    "register": "_registry.installing",
-    "uninstall": "_registry.installing",
+    "install": "_registry.install",
+    "register": "_registry.install",
+    "uninstall": "_registry.install",
     "registry": "_registry.table",
     "Finding": "_results.report.findings",
     "Report": "_results.report.findings",
@@ -80,10 +73,10 @@ _HOMES = {
     "DrawArray": "_arrays.draw_array",
     "ResumeError": "_store.errors",
     "StoreError": "_store.errors",
-    "FitProgress": "_svi.fitting",
-    "AutoLowRank": "_svi.guide",
+    "FitProgress": "_svi.fit",
+    "AutoLowRank": "_svi.low_rank_guide",
     "factored_adam": "_lowrank.optim",
-    "FitResult": "_svi.result",
+    "FitResult": "_svi.fit",
     "LowMemSVI": "_svi.svi",
 }
 

@@ -17,7 +17,8 @@ from typing import Any, TypeVar
 
 _PACKAGE = __name__.partition(".")[0]
 
-# What is pickled without being public, and the module that has it now.
+# What is pickled without being public: its stored name, and the module that has it now. The name
+# that it has there follows a colon, if that is another.
 _INNER = {
     **dict.fromkeys(
         (
@@ -37,70 +38,74 @@ _INNER = {
         ),
         "_svi.autoguides",
     ),
-    "ArraySpec": "_store.arrays",
-    "Bucket": "_store.buckets",
+    "ArraySpec": "_store.schema",
+    "Bucket": "_store.backends",
     "Budget": "_runtime.budget",
     "Chunked": "_chunked.model",
     "Unasked": "_chunked.model",
-    "Commit": "_store.protocol",
-    "ComputedSource": "_results.computed",
+    "Commit": "_store.schema",
+    "ComputedSource": "_results.recompute",
     "DamageError": "_store.errors",
     "DeniedError": "_store.errors",
-    "DiskSource": "_store.disk",
-    "DiskTable": "_store.disk",
-    "Draws": "_store.reading",
-    "DualAveraging": "_kernels.step_size",
+    "DiskSource": "_store.reader",
+    "DiskTable": "_store.reader",
+    "Draws": "_store.host",
+    "DualAveraging": "_kernels.adaptation",
     "Elementwise": "_arrays.expressions",
     "Field": "_store.schema",
     "HostTable": "_store.host",
-    "Joined": "_arrays.views",
-    "Layout": "_store.protocol",
+    "Joined": "_arrays.sources",
+    "Layout": "_store.schema",
     "Location": "_store.location",
+    "LossWatch": "_svi.fit",
     "LowRankAffine": "_lowrank.gaussian",
-    "LowRankState": "_kernels.state",
+    "LowRankState": "_kernels.chain_state",
     "Manifest": "_store.manifest",
-    "MemorySource": "_arrays.tiles",
+    "MemorySource": "_arrays.sources",
     "Metric": "_kernels.metric",
-    "ModelCall": "_results.model_call",
+    "ModelCall": "_results.recompute",
     "NoRoomError": "_store.errors",
-    "OneChain": "_arrays.views",
+    "OneChain": "_arrays.sources",
     "Options": "_runtime.options",
     "ParquetColumn": "_rows.parquet",
     "ParquetFile": "_rows.parquet",
     "ParquetRows": "_rows.parquet",
-    "Picked": "_arrays.views",
+    "Picked": "_arrays.sources",
     "Posterior": "_results.posterior",
     "Product": "_arrays.expressions",
     "ReplacedError": "_store.errors",
-    "Rule": "_collect.rules",
+    "Rule": "_collect.collect_fields",
     "RunFacts": "_results.posterior",
     "ScaledLowRankNormal": "_lowrank.gaussian",
     "Schema": "_store.schema",
-    "Segments": "_mcmc.segments",
+    "Segments": "_mcmc.request",
     "SiteForecast": "_runtime.forecast",
-    "Spread": "_kernels.window",
+    "Spread": "_kernels.adaptation:WelfordState",
     "Step": "_arrays.expressions",
     "Sums": "_results.views",
-    "Supports": "_svi.supports",
+    "Supports": "_svi.support_analysis",
     "Target": "_store.target",
-    "Tuning": "_kernels.adaptation",
+    "Tuning": "_kernels.adaptation:AdaptState",
     "UntilConverged": "_mcmc.callbacks",
     "ViewTable": "_results.views",
     "Warmup": "_kernels.adaptation",
-    "Window": "_kernels.window",
-    "_constrain_latents": "_svi.following",
+    "Window": "_kernels.adaptation",
+    "_constrain_latents": "_svi.guide_supports",
     "_labels": "_lowrank.optim",
-    "_revive": "_store.disk",
-    "_same": "_store.disk",
+    "_revive": "_store.reader",
+    "_same": "_store.reader",
     "cast": "_arrays.expressions",
-    "new_following_guide": "_svi.following",
+    "new_following_guide": "_svi.guide_supports",
     "one_output": "_arrays.expressions",
 }
 
 # The modules that pickles of release 0.1.0 name, and that have since moved or gone.
 _MOVED = {
-    *("_runtime.executors", "_store.draw_array", "_store.services", "_store.tiles"),
-    *("_svi.gaussian", "_svi.optim", "_svi.self_compiling"),
+    *("_collect.rules", "_diagnostics.table", "_mcmc.segments", "_predict.loo_result"),
+    *("_registry.installing", "_results.computed", "_results.model_call", "_runtime.executors"),
+    *("_store.arrays", "_store.disk", "_store.draw_array", "_store.protocol", "_store.reading"),
+    *("_store.services", "_store.tiles", "_svi.fitting", "_svi.gaussian", "_svi.guide"),
+    *("_svi.losses", "_svi.optim", "_svi.result", "_svi.self_compiling"),
 }
 # An empty cache, which its owner drops on loading.
 _UNUSED = {"SelfCompiling": "types:SimpleNamespace"}
@@ -112,8 +117,9 @@ def stable(named: Named) -> Named:
     """Have a class or a function pickled under a name that will not change."""
     target: Any = named
     target.__module__ = _PACKAGE
-    if target.__name__ in _INNER:
-        target.__qualname__ = f"_{target.__name__}"
+    for stored, home in _INNER.items():
+        if (home.partition(":")[2] or stored) == target.__name__:
+            target.__qualname__ = f"_{stored}"
     return named
 
 
@@ -122,7 +128,8 @@ def find(stable_name: str) -> Any:
     name = stable_name[1:]
     if not stable_name.startswith("_") or name not in _INNER:
         return None
-    return pkgutil.resolve_name(f"{_PACKAGE}.{_INNER[name]}:{name}")
+    module, _, renamed = _INNER[name].partition(":")
+    return pkgutil.resolve_name(f"{_PACKAGE}.{module}:{renamed or name}")
 
 
 def _released(name: str) -> Any:

@@ -299,7 +299,7 @@ def prune_open_jaxpr(
     return jaxpr, kept, list(used[len(constants) :])
 
 
-def spelled_out(jaxpr: Any) -> Any:
+def lower_jaxpr(jaxpr: Any) -> Any:
     """A jaxpr to read, with the steps of each operation that hides them.
 
     Recent JAX keeps `searchsorted`, `custom_root` and others as objects until it compiles them.

@@ -11,9 +11,9 @@ import numpyro_lowmem
 
 LAYERS = [
     *("__main__", "__init__", "_cli", "infer", "_registry"),
-    *("_mcmc", "_predict", "_svi"),
+    *("_mcmc", "_predict", "_svi", "_minibatch"),
     *("_results", "_diagnostics"),
-    *("_map", "_job", "_cluster", "_collect", "_store", "_arrays"),
+    *("_map", "_job", "_memory", "_fingerprint", "_cluster", "_collect", "_store", "_arrays"),
     *("_kernels", "_chunked", "_rows", "_lowrank"),
     *("_tiling", "_tracing", "_runtime", "_upstream", "_pickles", "_version"),
 ]

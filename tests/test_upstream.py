@@ -17,8 +17,8 @@ from numpyro.infer import HMC, MCMC, Predictive
 from numpyro.infer.util import initialize_model
 
 from numpyro_lowmem import AutoLowRank, LowMemMCMC, _upstream
-from numpyro_lowmem._tracing.dataflow import dataflow
-from numpyro_lowmem._tracing.traced import Traced
+from numpyro_lowmem._tracing.hashing import dataflow
+from numpyro_lowmem._tracing.jaxpr import Traced
 from tests.support import KEY, Walk, assert_identical, regression, walk, walk_start
 
 

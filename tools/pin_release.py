@@ -22,7 +22,7 @@ import numpy as np
 from numpyro.infer.reparam import NeuTraReparam
 
 import numpyro_lowmem as lowmem
-from numpyro_lowmem._store import reading
+from numpyro_lowmem._store import host
 from numpyro_lowmem._store.writer import DiskWriter
 from tests.released import calls
 
@@ -104,7 +104,7 @@ def things_to_pickle() -> dict[str, Any]:
         stored = calls.sample(store=HOME / "whole.zarr", collect_fields=rules)
     for mcmc in (in_memory, stored):
         mcmc.post_warmup_state = mcmc.last_state
-    with mock.patch.object(reading, "LOADED_SITE_BYTES", 0):  # so that small sites stay lazy
+    with mock.patch.object(host, "LOADED_SITE_BYTES", 0):  # so that small sites stay lazy
         run = lowmem.open_run(stored.path, model=calls.line, model_args=(calls.X, calls.Y))
         lazy = run.get_samples()
         temporary = calls.sample(memory_budget=1500)

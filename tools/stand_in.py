@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 import psutil
 
-from numpyro_lowmem._runtime import hardware
+from numpyro_lowmem._runtime import devices
 
 _TRANSFER = re.compile(r"transfer: aval=ShapedArray\((\w+)\[([\d,]*)\]")
 
@@ -65,8 +65,8 @@ def standing_in(
         return listed(*args, backend=backend, **kwargs)
 
     with (
-        mock.patch.object(hardware, "_has_own_memory", lambda asked: asked != host),
-        mock.patch.object(hardware, "_statistics", statistics),
+        mock.patch.object(devices, "_has_own_memory", lambda asked: asked != host),
+        mock.patch.object(devices, "_statistics", statistics),
         mock.patch.object(jax, "local_devices", listed if has_cpu else without_cpu),
         _for_every_thread("jax_default_device", device if default else host),
     ):

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._rows.categories import with_codes
+from .._rows.float32_check import require_narrowable
 from .._rows.parquet import ParquetColumn, ParquetRows
-from .._rows.widths import require_narrowable
 from .._runtime.messages import listing, suggest
 from .._runtime.stored_arrays import is_stored
 from .._runtime.types import Arguments, Model
 from .._tiling.primitive import run
 from .._tiling.transform import cut
-from .._tracing.traced import Traced
+from .._tracing.jaxpr import Traced
 
 _MOST_ARGUMENTS = 1000
 

@@ -16,16 +16,15 @@ from numpyro.primitives import Messenger
 
 from .. import _upstream
 from .._pickles import stable
-from .._runtime.sizes import whole_number
+from .._runtime.options import whole_number
 from .._runtime.stored_arrays import is_stored
 from .._runtime.types import Arguments, Model
-from .._tiling.reading import placeholder, streamed
+from .._tiling.streaming import placeholder, streamed
 from .._tiling.transform import Tiling
-from .._tracing.reach import largest_size
-from .._tracing.sites import Site
-from .._tracing.unchunked import is_unchunked
+from .._tracing.model_trace import Site, is_unchunked
+from .._tracing.references import largest_size
 from .arguments import Lookup, StoredColumns, check_names, row_counts
-from .checks import ParameterWatch, naming_rows
+from .bad_rows import ParameterWatch, naming_rows
 from .recording import recorded
 
 _MOST_LEFT_TO_NUMPY = 2**17

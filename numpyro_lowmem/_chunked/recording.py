@@ -6,26 +6,146 @@ cut program and put in their places. A row site's distribution is left for when 
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
-from numpyro.distributions import Distribution
+from numpyro.distributions import Delta, Distribution, ExpandedDistribution, kl_divergence
 
+from .. import _upstream
+from .._runtime.matmul_precision import ScopedPatch
 from .._runtime.types import PyTree
 from .._tiling.graph import has_axis
 from .._tiling.primitive import in_chunks
 from .._tiling.transform import Tiling
-from .._tracing.jaxprs import is_literal
+from .._tracing.jaxpr import Traced, is_literal
 from .._tracing.leaks import fill_in, held, kept_tracers
-from .._tracing.sites import Site
-from .._tracing.traced import Traced
-from .distribution import RowDistribution
-from .ordering import in_models_order
+from .._tracing.model_trace import Site
+
+
+class RowDistribution(Distribution):
+    """It stands for a distribution whose parameters have not been computed, as they may not fit.
+
+    The log density of the site's own value is computed in chunks. Anything else that it is asked
+    is left to the real distribution, which then holds its parameters for all the rows.
+    """
+
+    value: Any
+    """The site's."""
+    compute_log_prob: Callable[[], Any] | None
+    compute_whole: Callable[[], Distribution]
+
+    def __init__(self, real: Distribution, support: Any) -> None:
+        self._support = support
+        self.has_enumerate_support = real.has_enumerate_support
+        self._has_rsample = real.has_rsample
+        super().__init__(real.batch_shape, real.event_shape, validate_args=False)
+
+    @functools.cached_property
+    def whole(self) -> Distribution:
+        return self.compute_whole()
+
+    def log_prob(self, value: Any, *intermediates: Any) -> Any:
+        if value is self.value and self.compute_log_prob is not None:
+            return self.compute_log_prob()
+        return self.whole.log_prob(value, *intermediates)
+
+    @property
+    def support(self) -> Any:  # type: ignore[override]
+        return self.whole.support if self._support is None else self._support
+
+    @property
+    def has_rsample(self) -> bool:
+        return self._has_rsample
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("__", "compute_")):
+            raise AttributeError(name)
+        return getattr(self.whole, name)
+
+    def total(self, scale: Any) -> Any:
+        """The site's term of the log density."""
+        log_prob = self.log_prob(self.value)
+        return (log_prob if scale is None else scale * log_prob).sum()
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (self.whole,), None
+
+    @classmethod
+    def tree_unflatten(cls, aux_data: Any, params: Any) -> Any:
+        return params[0]
+
+    def __deepcopy__(self, memo: object) -> "RowDistribution":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A guide is pickled with its first trace, of which it needs shapes and supports."""
+        lost = {"value": None, "compute_log_prob": None, "compute_whole": _lost}
+        return {name: x for name, x in vars(self).items() if name != "whole"} | lost
+
+
+def _lost() -> NoReturn:
+    raise ValueError("The parameters of a chunked model's row site are not pickled.")
+
+
+def _of_whole(name: str) -> property:
+    return property(lambda self: getattr(self.whole, name))
+
+
+for _name in (
+    *("sample", "sample_with_intermediates", "enumerate_support", "entropy", "cdf", "icdf"),
+    *("mean", "variance", "validate_args", "get_args"),
+):
+    setattr(RowDistribution, _name, _of_whole(_name))
+
+
+def _divergence(*pair: Distribution) -> Any:
+    """Without it, `TraceMeanField_ELBO` would estimate what it computes exactly for the whole."""
+    return kl_divergence(*(x.whole if isinstance(x, RowDistribution) else x for x in pair))
+
+
+for _other in (RowDistribution, Distribution, ExpandedDistribution, Delta):
+    kl_divergence.add((RowDistribution, _other), _divergence)
+    kl_divergence.add((_other, RowDistribution), _divergence)
+
+
+# Keeping the latents in the model's order, where an automatic guide sets itself up in a trace.
+#
+# NumPyro's traced search for a start gives them sorted by name. A guide lays its params out in the
+# order that it gets, so they would then mean other latents than in any guide that was set up
+# eagerly.
+
+_is_on = contextvars.ContextVar("in_models_order", default=False)
+_patch = ScopedPatch(lambda: _upstream.wrapping_guides_start(_reordering))
+
+
+@contextlib.contextmanager
+def in_models_order() -> Iterator[None]:
+    """Enter it before a trace that stands for an eager call. Under a `jit`, stock sorts too."""
+    token = _is_on.set(_is_on.get() or not _upstream.is_tracing())
+    try:
+        with _patch.applied():
+            yield
+    finally:
+        _is_on.reset(token)
+
+
+def _reordering(usual: Callable[..., Any]) -> Callable[..., Any]:
+    def initialize(*args: Any, **kwargs: Any) -> Any:
+        found = usual(*args, **kwargs)
+        if not _is_on.get():
+            return found
+        start = found.param_info
+        z = {name: start.z[name] for name in found.model_trace if name in start.z}
+        return found._replace(param_info=start._replace(z=z))
+
+    return initialize
+
 
 # Where nothing says which axis has the rows, a site with no longer axis than this is left as it is.
 _MOST_SHORT = 512

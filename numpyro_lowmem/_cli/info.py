@@ -6,15 +6,13 @@ from typing import Any
 from .._results.posterior import RunFacts
 from .._results.run import open_run
 from .._runtime.messages import plain
-from .._runtime.sizes import format_bytes
-from .._store.addresses import StorePath
-from .._store.catalog import Catalog, segments
-from .._store.claim import has_writer
-from .._store.disk import DiskTable
+from .._runtime.options import format_bytes
+from .._store.backends import StorePath
 from .._store.errors import DamageError
+from .._store.lease import has_writer
 from .._store.location import Location
-from .._store.manifest import read_manifest
-from .._store.verify import damaged_files, damaged_records
+from .._store.manifest import Catalog, read_manifest, segments
+from .._store.reader import DiskTable, damaged_files, damaged_records
 
 
 def store_report(path: StorePath, verify: bool = False) -> dict[str, Any]:

@@ -18,7 +18,7 @@ def run_script(target: str, arguments: Sequence[str], is_module: bool, settings:
     """Run it as `python` would. Its `SystemExit` and `KeyboardInterrupt` pass through."""
 
     def install() -> None:
-        from .._registry.installing import install
+        from .._registry.install import install
 
         install()
         set_process_options(settings.over(process_options()))

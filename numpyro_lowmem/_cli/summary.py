@@ -4,7 +4,7 @@ import argparse
 import functools
 import sys
 
-from .._diagnostics.frame import write_csv
+from .._diagnostics.printing import write_csv
 from .._results.run import Run, open_run
 from .._runtime.messages import listing
 

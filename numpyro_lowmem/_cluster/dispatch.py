@@ -10,12 +10,91 @@ from typing import Any
 from .._collect.sink import Sink
 from .._runtime.messages import warn
 from .._runtime.timing import Stopwatch, Timing
-from .._store.claim import Claim
-from .._store.errors import StoreError
+from .._store.errors import Overflow, StoreError
+from .._store.lease import FencingToken, Lease, replaced
 from .._store.location import Location
-from .._store.protocol import Commit
-from .delegates import Delegation, unseen
+from .._store.reader import DiskTable
+from .._store.records import read_record, record_key
+from .._store.schema import Commit, Readable
+from .._store.writer import TableWriter
 from .executors import Task, Workers
+
+
+@dataclasses.dataclass(frozen=True)
+class WriteToken:
+    """What a worker needs in order to write: the table, and the client's token."""
+
+    root: Location
+    location: Location
+    table: str
+    token: str
+
+    def permit(self) -> FencingToken:
+        return FencingToken(self.root, self.token)
+
+    def problem(self) -> str | None:
+        """Why this process cannot write for the client, if it cannot."""
+        if self.root.bucket is not None:
+            self.root.bucket.is_patient = False
+        try:
+            # A network file system may show a new file a moment late.
+            for _ in range(4):
+                if self.permit().is_valid():
+                    self.root.require_writable()
+                    return None
+                time.sleep(0.5)
+        except (OSError, StoreError) as error:
+            return str(error)
+        return "it finds nothing there, or another store"
+
+
+def unseen(root: Location, problem: str) -> StoreError:
+    return StoreError(
+        f"A worker cannot use the store at {root}: {problem.rstrip('.')}. Pass a store= that every "
+        "worker sees under the same name: a path on a shared file system, or a bucket."
+    )
+
+
+class _Delegate(TableWriter):
+    """A worker's writer, which leaves the manifest and the claim to the client."""
+
+    def widen(self, field: int) -> None:
+        raise Overflow(field)
+
+    def close(self) -> Readable:
+        return self.table
+
+
+class LaneWriter(_Delegate):
+    """Takes one lane's record over, so that whoever had the lane before cannot commit."""
+
+    def __init__(self, table: DiskTable, permit: FencingToken, lane: int) -> None:
+        super().__init__(table, permit)
+        self._take_over(lane)
+
+    def commit(self, lane: int, commit: Commit) -> None:
+        self._claim.check()
+        self._swap(lane, commit)
+
+
+class RangeWriter(_Delegate):
+    """Writes some whole shards of a lane. It commits nothing: the client does, in order."""
+
+    def __init__(self, table: DiskTable, permit: FencingToken, lane: int, start: int) -> None:
+        super().__init__(table, permit)
+        self._latest = Commit(start)
+        if table.schema.reduced:  # a reducer goes on from the range before
+            self._latest = read_record(table.location, record_key(table.name, lane))[0].commit
+            if self._latest.count != start:
+                raise replaced(table.location)
+        table.headers[lane] = Commit(start)
+
+    def last_commit(self, lane: int) -> Commit:
+        return self._latest
+
+    def commit(self, lane: int, commit: Commit) -> None:
+        self._latest = commit
+
 
 OnDone = Callable[[Any, Commit], None]
 """Told the key of a task that has ended, and how far it got."""
@@ -31,10 +110,10 @@ def poll_seconds(location: Location) -> float:
     return 0.5 if location.bucket is None else 3.0
 
 
-def require_seen(workers: Workers, claim: Claim) -> None:
+def require_seen(workers: Workers, claim: Lease) -> None:
     """Refuse a store unless the workers see the claim that the client has just written there."""
     root = claim.location
-    for problem in workers.ask_all(Delegation.problem, Delegation(root, root, "", claim.token)):
+    for problem in workers.ask_all(WriteToken.problem, WriteToken(root, root, "", claim.token)):
         if problem is not None:
             raise unseen(root, problem)
 
@@ -57,7 +136,7 @@ class Dispatch:
     ) -> None:
         target, writer = sink.target, sink.writer
         assert target.root is not None and writer is not None
-        self.delegation = Delegation(target.root, target.location, target.table, writer.claim.token)
+        self.delegation = WriteToken(target.root, target.location, target.table, writer.claim.token)
         self._workers, self._writer, self._watch = workers, writer, watch
         self._is_interrupted = is_stopping
         self._pending: set[Hashable] = set()

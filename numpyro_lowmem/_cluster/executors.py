@@ -3,28 +3,121 @@
 import concurrent.futures as futures
 import contextlib
 import dataclasses
+import functools
+import io
 import os
 import pickle
 import platform
+import socket
 import sys
 import threading
 import uuid
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
+import cloudpickle
 import jax
+import numpy as np
 
 from .. import _upstream
 from .._pickles import stable
-from .._runtime.devices import uses_x64
-from .._runtime.hardware import computing_on
-from .._runtime.memory import checks_memory
+from .._runtime.budget import checks_memory
+from .._runtime.devices import computing_on, is_accelerator, reserved_bytes, uses_x64
 from .._runtime.messages import say
-from .._runtime.options import Options, layered
-from .payload import Work
-from .sharing import own_accelerator, say_what_the_client_holds, take_memory_as_needed
+from .._runtime.options import MiB, Options, format_bytes, layered
+from .._runtime.stored_arrays import by_path
+from .._runtime.types import Device
+from .._store.cleanup import pickling_for_workers
+
+
+class Work(Protocol):
+    """What all the tasks of a call share. It is pickled once."""
+
+    def prepare(self) -> Any:
+        """Called once in each worker's process. Its tasks share the result."""
+
+
+class _MapsByPath(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        reduced = by_path(value) if isinstance(value, np.ndarray) else None
+        return reduced or super().reducer_override(value)
+
+
+def pickled(work: Work, parts: dict[str, Any], maps_by_path: bool) -> bytes:
+    """`parts` names what the user put into `work`, for the error if it cannot be pickled."""
+
+    def dumps(value: Any) -> bytes:
+        with io.BytesIO() as file, pickling_for_workers():
+            pickler = _MapsByPath if maps_by_path else cloudpickle.Pickler
+            pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+            return file.getvalue()
+
+    try:
+        return dumps(work)
+    except MemoryError:
+        raise
+    except Exception as error:
+        culprit = "the call"
+        for name, part in reversed(parts.items()):
+            try:
+                dumps(part)
+            except Exception:
+                culprit = name
+        raise TypeError(
+            f"Cannot send {culprit} to the executor's workers, as it cannot be pickled: {error}. "
+            "Keep locks, open files and connections out of it and out of the globals that it "
+            "uses, or move the model to a module that the workers can import."
+        ) from error
+
+
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_WORTH_SAYING = 2048 * MiB
+_MOST_WORKERS = 1024
+
+_held: list[socket.socket] = []
+
+
+def take_memory_as_needed() -> None:
+    """By default each process takes three quarters of a GPU, and leaves the next one short.
+
+    This holds for a JAX that has not started yet, here or in a process that is started from here.
+    """
+    os.environ.setdefault(_PREALLOCATE, "false")
+
+
+def say_what_the_client_holds() -> None:
+    """What JAX has taken of an accelerator, it never gives back."""
+    if (nbytes := reserved_bytes()) > _WORTH_SAYING:
+        say(
+            f"this process holds {format_bytes(nbytes)} of its accelerator that it does not use, "
+            f"and that workers on this machine cannot have. Start it with {_PREALLOCATE}=false."
+        )
+
+
+@functools.cache
+def own_accelerator() -> Device | None:
+    """Where a worker sees several, the one that its number on this machine gives it."""
+    devices = [device for device in jax.local_devices() if is_accelerator(device)]
+    if len(devices) < 2 or sys.platform != "linux":
+        return None
+    return devices[_own_number() % len(devices)]
+
+
+def _own_number() -> int:
+    """The least number that no other worker of this user holds.
+
+    The name of an abstract socket is a lock that needs no file and ends with its process. Nothing
+    listens on it.
+    """
+    _held.append(lock := socket.socket(socket.AF_UNIX))
+    for number in range(_MOST_WORKERS):
+        with contextlib.suppress(OSError):
+            lock.bind(f"\0numpyro-lowmem-worker-{os.getuid()}-{number}")
+            return number
+    return os.getpid()
+
 
 # A task that loses its worker this often in a row, with nothing gained, is what kills them.
 _MOST_LOSSES = 4

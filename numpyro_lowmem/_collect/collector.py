@@ -13,25 +13,23 @@ import jax
 import numpy as np
 
 from .._pickles import stable
-from .._runtime import pacing
+from .._runtime import timing
 from .._runtime.budget import Budget
 from .._runtime.devices import to_host
 from .._runtime.messages import say
-from .._runtime.options import current_options
+from .._runtime.options import Bytes, current_options, whole_number
 from .._runtime.signals import add_cleanup, remove_cleanup, uninterrupted
-from .._runtime.sizes import Bytes, whole_number
 from .._runtime.types import PyTree
-from .._store.addresses import Address, StorePath
-from .._store.disk import DiskTable
+from .._store.backends import Address, StorePath
 from .._store.errors import StoreError
+from .._store.host import Draws, to_numpy
 from .._store.location import Location
-from .._store.protocol import Readable
-from .._store.reading import Draws, to_numpy
+from .._store.reader import DiskTable
+from .._store.schema import Readable
 from .._store.target import IfExists, Target, mismatch
+from .collect_fields import CollectFields, leaves_of, parse_rules, select
 from .moments import Moments, read_moments
 from .output import Output
-from .rules import CollectFields, parse_rules
-from .selection import leaves_of, select
 from .sink import Sink
 
 
@@ -139,7 +137,7 @@ class SampleCollector:
                 self._sink = self._open(draw)
                 self._require_room(chain, count)
             self._sink.gather(chain, count, list(map(to_host, self._selection.pick(block))))
-            if time.monotonic() - self._flushed_at > pacing.COMMIT_SECONDS:
+            if time.monotonic() - self._flushed_at > timing.COMMIT_SECONDS:
                 self._flush()
             self._sink.report()
 

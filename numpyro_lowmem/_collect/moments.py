@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._pickles import stable
-from .._store.protocol import Commit, Readable
-from .._store.schema import Field
+from .._store.schema import Commit, Field, Readable
 
 PARTS = ("shift", "sum", "squares")
 BYTES_PER_ELEMENT = 8 * len(PARTS)

@@ -1,22 +1,32 @@
 """`summary`: NumPyro's table of statistics, tile by tile."""
 
+import math
 import numbers
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpyro import diagnostics
 
-from .._arrays.draw_array import budget_for
-from .._collect.choosing import Sites
-from .._map.samples import draws_of
+from .._arrays.draw_array import budget_for, is_lazy
+from .._arrays.reductions import apply_along
+from .._collect.collect_fields import Sites
+from .._map.function import draws_of
 from .._pickles import stable
 from .._runtime.budget import Budget
-from .._runtime.sizes import Bytes
-from .classic import classic_scratch, classic_statistics
-from .ranks import RANK_COLUMNS, RankStatistics, rank_scratch
-from .sites import Site, find_sites, require_draws
-from .sweep import Columns, sweep
+from .._runtime.options import Bytes
+from .rhat_ess import (
+    RANK_COLUMNS,
+    ChainStats,
+    RankStatistics,
+    as_numbers,
+    classic_scratch,
+    classic_statistics,
+    halves,
+    rank_scratch,
+)
+from .tiled import LEAST_DRAWS, Columns, Site, find_sites, require_draws, tiled_map
 
 Quantiles = float | Sequence[float] | np.ndarray
 
@@ -114,7 +124,7 @@ class Summarizer:
             found |= ranks(values) if ranks else {}
             return {name: found[name].astype(dtype) for name, dtype in dtypes.items()}
 
-        return sweep(site, statistics, scratch, self._budget)
+        return tiled_map(site, statistics, scratch, self._budget)
 
     def _dtypes(self, site: Site) -> dict[str, np.dtype]:
         own, double = site.source.dtype, np.dtype(np.float64)
@@ -140,3 +150,78 @@ def _checked(prob: Any) -> float:
             f"prob must be a number between 0 and 1, such as 0.9 for a 90% interval, not {prob!r}."
         )
     return prob
+
+
+_stock_hpdi = diagnostics.hpdi
+
+
+@stable
+def hpdi(x: Any, prob: float = 0.9, axis: int = 0) -> np.ndarray:
+    """`numpyro.diagnostics.hpdi`, which reads a `DrawArray` within the memory budget.
+
+    :param x: the draws, as an array or a `DrawArray`.
+    :param prob: the mass of the narrowest interval.
+    :param axis: the axis of the draws. In the result it has the lower and the upper end.
+    :return: a NumPy array whose `axis` has a length of 2.
+    """
+    if not is_lazy(x):
+        return _stock_hpdi(x, prob, axis)
+    if not x.size:
+        return _stock_hpdi(x.to_numpy(), prob, axis)
+    return apply_along(lambda values: _stock_hpdi(values, prob), x, axis, size=2)
+
+
+_UNKNOWN = (math.nan, math.nan)
+
+
+def worst_rhat_ess(
+    samples: dict[str, Any], memory_budget: Bytes | Budget | None = None
+) -> tuple[float, float]:
+    """The largest rank-normalised R-hat, and the smallest bulk or tail ESS, of any element.
+
+    The draws are grouped by chain. Elements with one value in all chains are ignored, as the
+    zeros of a Cholesky factor should be. Both numbers are NaN, and so pass no threshold, if no
+    other element exists, if a draw is NaN, or if the chains are still too short to split.
+    """
+    budget = Budget.of(memory_budget)
+    sites = find_sites(samples)
+    if not sites or sites[0].draws < LEAST_DRAWS:
+        return _UNKNOWN
+    statistics = RankStatistics(sites[0].chains, sites[0].draws)
+    r_hat, ess = -math.inf, math.inf
+    for site in sites:
+        for _, columns in tiled_map(site, statistics, rank_scratch(site.draws), budget):
+            varies = ~columns["constant"]
+            r_hats = columns["r_hat_rank"][varies]
+            if np.isnan(r_hats).any():
+                return _UNKNOWN
+            sizes = np.minimum(columns["ess_bulk"], columns["ess_tail"])[varies]
+            r_hat, ess = float(r_hats.max(initial=r_hat)), float(sizes.min(initial=ess))
+    return (r_hat, ess) if math.isfinite(ess) else _UNKNOWN
+
+
+def relative_efficiency(samples: Any, memory_budget: Bytes | Budget | None = None) -> float:
+    """ArviZ's `reff`: the ESS of the mean, averaged over all elements, over the number of draws.
+
+    `samples` are grouped by chain. As in ArviZ, one chain gives 1 and a constant element counts
+    as independent draws. An element with draws that are not finite is left out, where ArviZ would
+    return NaN.
+    """
+    budget = Budget.of(memory_budget)
+    sites = find_sites(samples)
+    if not sites or sites[0].chains == 1:
+        return 1.0
+    require_draws(sites)
+    total, count = 0.0, 0
+    for site in sites:
+        scratch = classic_scratch(site.source.dtype, site.chains, site.draws)
+        for _, columns in tiled_map(site, _ess_of_mean, scratch, budget):
+            known = columns["ess"][~np.isnan(columns["ess"])]
+            total, count = total + float(known.sum()), count + len(known)
+    return total / (count * sites[0].chains * sites[0].draws) if count else 1.0
+
+
+def _ess_of_mean(values: np.ndarray) -> Columns:
+    split = halves(as_numbers(values))
+    constant = np.ptp(split, axis=(1, 2)) < np.finfo(np.float64).resolution
+    return {"ess": np.where(constant, split[0].size, ChainStats(split).arviz_ess())}

@@ -8,39 +8,85 @@ whether a commit or a stop is due.
 import contextlib
 import dataclasses
 import functools
+import signal
+import time
 from collections.abc import Callable
 from typing import Any, Self
 
-from .._chunked.steps import Chunking
-from .._cluster.dispatch import Dispatch, require_seen
-from .._cluster.executors import Workers
-from .._cluster.payload import Work, pickled
+from .._chunked.chunking import Chunking
+from .._cluster.dispatch import Dispatch, Outcome, WriteToken, poll_seconds, require_seen, unseen
+from .._cluster.executors import Work, WorkerError, Workers, pickled
 from .._collect.output import Output
 from .._collect.sink import Sink
-from .._runtime.budget import Budget, release_freed_memory
-from .._runtime.hardware import free_bytes, is_accelerator, is_out_of_memory
-from .._runtime.memory import checks_memory
+from .._fingerprint.compare import Fingerprint, compare_with_stored, stored_fingerprint
+from .._fingerprint.environment import in_force
+from .._fingerprint.spec import Comparison, RunSpec
+from .._memory.estimate import of_exhaustion
+from .._runtime import timing as pacing
+from .._runtime.budget import Budget, checks_memory, release_freed_memory
+from .._runtime.devices import free_bytes, is_accelerator, is_out_of_memory
 from .._runtime.messages import say, warn
-from .._runtime.options import Options
+from .._runtime.options import Bytes, MiB, Options, current_options
 from .._runtime.signals import DeferredSignals, uninterrupted
-from .._runtime.sizes import Bytes, MiB
 from .._runtime.timing import Stopwatch
 from .._runtime.types import Device, DeviceName, Json, PyTree
-from .._store.disk import DiskTable
-from .._store.errors import StoreError
-from .._store.manifest import Manifest
+from .._store.errors import Overflow, ReplacedError, StoreError
+from .._store.location import Location
+from .._store.manifest import METADATA, Manifest
+from .._store.reader import DiskTable
+from .._store.schema import Writable
 from .._store.target import Target, field_differences, mismatch
-from .._tracing.conversions import converting_afresh
-from .._tracing.digests import hashing_files_once
-from .._tracing.eager import passing_loops
-from .._tracing.validating import validating_matrices_once
-from .advice import of_exhaustion
-from .commits import CommitPolicy
-from .fingerprint import Fingerprint
-from .recognising import recognise, stored_fingerprint
-from .subject import Subject
-from .surroundings import in_force
-from .verdict import Verdict
+from .._tracing.hashing import hashing_files_once
+from .._tracing.patches import converting_afresh, passing_loops, validating_matrices_once
+
+_CHEAP_BYTES = MiB
+_CHECKPOINT_BYTES_PER_SECOND = 2 * MiB
+_DRAW_BYTES_PER_CHECKPOINT_BYTE = 16
+
+
+class CommitPolicy:
+    """Commits as often as is cheap, and at least about once a minute.
+
+    A small checkpoint is committed at every chance. A large one, as with a dense mass matrix,
+    running moments or a guide's params, waits until it is a small share of the draws or of the
+    time since the last.
+    """
+
+    def __init__(self, checkpoint_bytes: int) -> None:
+        self._checkpoint_bytes = checkpoint_bytes
+        self._began = time.monotonic()
+        self._committed_at: dict[int, float] = {}
+
+    @property
+    def longest_gap(self) -> float:
+        """The most seconds of work that a crash should cost."""
+        return pacing.COMMIT_SECONDS
+
+    def is_late(self, next_chance: float, lane: int = 0) -> bool:
+        """Whether a commit cannot wait for a next chance that is these many seconds away."""
+        return self._waited(lane) + next_chance > self.longest_gap
+
+    def is_due(
+        self, next_chance: float, new_bytes: int = 0, lane: int = 0, spared: int = 0
+    ) -> bool:
+        """Whether to commit at a point where only the checkpoint costs anything.
+
+        `new_bytes` are the draws since the lane's last commit, and `spared` what its checkpoint
+        has shrunk by.
+        """
+        affordable = max(
+            _CHEAP_BYTES,
+            self._waited(lane) * _CHECKPOINT_BYTES_PER_SECOND,
+            new_bytes / _DRAW_BYTES_PER_CHECKPOINT_BYTE,
+        )
+        return self._checkpoint_bytes - spared <= affordable or self.is_late(next_chance, lane)
+
+    def note_commit(self, lane: int = 0) -> None:
+        self._committed_at[lane] = time.monotonic()
+
+    def _waited(self, lane: int) -> float:
+        return time.monotonic() - self._committed_at.get(lane, self._began)
+
 
 _FITS_ANYWHERE = 256 * MiB
 
@@ -128,14 +174,14 @@ class Job:
             return False
         return nbytes > min(self.workers.ask_all(free_bytes, None))
 
-    def open(self, output: Output, subject: Callable[[], Subject] | None = None) -> Sink:
+    def open(self, output: Output, subject: Callable[[], RunSpec] | None = None) -> Sink:
         """Open the table, new or resumed. Whatever refuses does so before the store is changed.
 
         `subject` is called only for a table on disk. Without it, the table cannot be resumed.
         """
         output.require_budget()
         info: Json = {}
-        verdict = Verdict()
+        verdict = Comparison()
         if subject is not None and not output.placement.in_memory:
             info, verdict = self._identify(output, subject())
             release_freed_memory()
@@ -226,9 +272,9 @@ class Job:
         resume = self.target.spelled("resume")
         say(f"{stopped} committed. To go on, run it again with {store}{resume}.")
 
-    def _identify(self, output: Output, subject: Subject) -> tuple[Json, Verdict]:
+    def _identify(self, output: Output, subject: RunSpec) -> tuple[Json, Comparison]:
         """The `info` to write into the manifest, if any, and the verdict on a stored table."""
-        verdict = Verdict()
+        verdict = Comparison()
         if self.stored is not None:
             verdict = self._recognise(self.stored, output, subject)
             if (known := stored_fingerprint(self.target.location, self.stored.info)) is not None:
@@ -238,9 +284,9 @@ class Job:
         info = {"kind": subject.kind, **subject.info, "fingerprint": self.fingerprint.to_json()}
         return info | subject.chunking.info, verdict
 
-    def _recognise(self, stored: Manifest, output: Output, subject: Subject) -> Verdict:
+    def _recognise(self, stored: Manifest, output: Output, subject: RunSpec) -> Comparison:
         location = self.target.location
-        verdict = recognise(location, stored.info, subject)
+        verdict = compare_with_stored(location, stored.info, subject)
         faults = verdict.faults
         if stored.info.get("kind") == subject.kind:
             # Other fields are cause enough, and make any program differ.
@@ -252,3 +298,85 @@ class Job:
         if faults:
             raise mismatch(self.target, faults)
         return verdict
+
+
+def assigned(own: Target, remembered: Options, kind: str) -> Target:
+    """`own` itself, if it has a store or there is no such option."""
+    settings = current_options().over(remembered)
+    if own.root is not None or settings.store is None:
+        return own
+    directory = Location(settings.store.directory)
+    if METADATA in directory.names():
+        raise FileExistsError(
+            f"{directory} is a store itself. As an option, store names a directory in which each "
+            "call gets a store: choose another."
+        )
+    return dataclasses.replace(
+        own,
+        root=directory.child(settings.store.next_name(kind)),
+        if_exists=own.if_exists if own.if_exists != "error" else settings.if_exists or "error",
+        segment=0,
+        joins=False,
+        is_assigned=True,
+    )
+
+
+class WorkerJob(Job):
+    """A job whose table the client has opened, and which the client may ask to stop."""
+
+    def __init__(self, delegation: WriteToken, memory_budget: int | None) -> None:
+        target = Target(delegation.root, table=delegation.table)
+        super().__init__(target=target, memory_budget=memory_budget)
+        self.permit, self.outcome = delegation.permit(), Outcome()
+        self._delegation = delegation
+        self._asked_at, self._is_recalled = -1e9, False
+
+    def table(self) -> DiskTable:
+        return DiskTable(self._delegation.location, self._delegation.table)
+
+    def write_to(self, writer: Writable, block_size: int, checkpoint_bytes: int) -> None:
+        """What `open` is to the client's job."""
+        report = self.outcome.warnings.append
+        self._adopt(
+            Sink(writer, block_size=block_size, target=self.target, report=report), checkpoint_bytes
+        )
+
+    def require_same(self, clients: Fingerprint, subject: RunSpec) -> None:
+        """A model that is pickled by name may find other code or other globals here."""
+        verdict = clients.compare(Fingerprint.take(subject, clients), partly=True)
+        if verdict.faults:
+            raise WorkerError(
+                f"A worker's model or data is not the client's: {'; '.join(verdict.faults[:5])}. "
+                "Pass data to the call as arguments, and give the workers the client's code."
+            )
+        versions = [line for line in verdict.drift if not line.startswith(("device", "the "))]
+        if versions:
+            self.outcome.warnings.append(
+                f"A worker's libraries differ from the client's ({'; '.join(versions)}), so the "
+                f"last bits of draws may. {verdict.caveat}".rstrip()
+            )
+
+    def is_stopping(self) -> bool:
+        """It asks the store only now and then."""
+        waited = time.monotonic() - self._asked_at
+        if not self._is_recalled and waited > poll_seconds(self._delegation.root):
+            self._is_recalled, self._asked_at = self.permit.should_stop(), time.monotonic()
+        return self._is_recalled or super().is_stopping()
+
+    def serve(self, work: Callable[[Self], None]) -> Outcome:
+        """Do `work`, and note in the outcome what only the client can deal with."""
+        if not self.permit.has_store():  # a worker may have joined after the others were asked
+            raise unseen(self._delegation.root, "it finds nothing there")
+        try:
+            with self._signals, self:
+                if not self.is_stopping():
+                    work(self)
+        except Overflow as overflow:
+            self.outcome.overflow = overflow.field
+        except ReplacedError:
+            pass  # the client sends the task again, if it still holds the store
+        self.outcome.timing = self.watch.read()
+        # A terminal's Ctrl-C reaches a pool's processes too. What follows is the client's choice.
+        if self._signals.received != signal.SIGINT:
+            self._signals.deliver()
+        return self.outcome

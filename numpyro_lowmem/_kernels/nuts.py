@@ -11,16 +11,14 @@ from numpyro.infer.util import ParamInfo
 from numpyro.util import identity
 
 from .. import _upstream
-from .._chunked.steps import Chunking
+from .._chunked.chunking import Chunking
 from .._pickles import stable
-from .._runtime.precision import full_products
-from .._runtime.sizes import whole_number
+from .._runtime.matmul_precision import full_products
+from .._runtime.options import whole_number
 from .._runtime.types import Arguments, Model, PRNGKey, PyTree
-from .._tracing.compiling import ProgramCache
+from .._tracing.compile import ProgramCache
 from .adaptation import Stage
-from .density import PotentialOf
-from .starting import Starter
-from .state import LowRankState, TreePotential, next_state
+from .chain_state import LowRankState, PotentialOf, Starter, TreePotential, next_state
 
 # The steps of a deeper tree could not be counted in 32 bits.
 _DEEPEST = 29

@@ -11,32 +11,36 @@ import jax.numpy as jnp
 import numpy as np
 from jax.stages import Compiled
 
-from .._collect.placement import BLOCK_BYTES
-from .._collect.pool import BlockPool
-from .._runtime.budget import Budget, release_freed_memory, usable_cores
-from .._runtime.devices import device_of, to_host
-from .._runtime.forecast import temporary_bytes
-from .._runtime.forks import require_own_threads
-from .._runtime.hardware import (
+from .._collect.output import BLOCK_BYTES
+from .._collect.sink import BlockPool
+from .._runtime.budget import Budget, available_memory, release_freed_memory, usable_cores
+from .._runtime.devices import (
     buffer_bytes,
     computing_on,
+    device_of,
     free_bytes,
     host_device,
     is_accelerator,
     is_out_of_memory,
+    to_host,
 )
-from .._runtime.memory import available_memory
+from .._runtime.forecast import temporary_bytes
 from .._runtime.messages import warn
-from .._runtime.sizes import MiB, format_bytes
+from .._runtime.options import MiB, format_bytes
+from .._runtime.signals import require_own_threads
 from .._runtime.types import Device
-from .._tracing.census import Census
-from .._tracing.compiling import ProgramCache, compile_for, shapes_on, zeros_for
-from .._tracing.concurrency import deadlock_guard, why_not_in_threads
+from .._tracing.compile import (
+    ProgramCache,
+    compile_for,
+    deadlock_guard,
+    program_key,
+    shapes_on,
+    why_not_in_threads,
+    zeros_for,
+)
 from .._tracing.float64 import x64_if
-from .._tracing.identity import program_key
-from .._tracing.traced import Traced
-from .function import DrawFunction, row_bytes
-from .rows import Rows
+from .._tracing.jaxpr import JaxprStats, Traced
+from .function import DrawFunction, Rows, row_bytes
 
 # Saving less memory than this is not worth any time.
 _SLIGHT_BYTES = 8 * MiB
@@ -71,7 +75,7 @@ class Mapper:
         self.vectorize = vectorize
         # Each holds what it has read ahead, so each mapper needs its own.
         self.rows = {name: copy.copy(rows[name]) for name in function.inputs}
-        self.census = Census(*(stage.jaxpr for stage in function.stages))
+        self.census = JaxprStats(*(stage.jaxpr for stage in function.stages))
         self.size = 0
         """The most draws in a batch."""
         self.budget, self._cache = budget, cache
@@ -249,7 +253,7 @@ class Mapper:
             compiled = compile_for(predict_batch, *examples, donate=0)
             census = self.census
             if self.vectorize:  # one matrix a draw is then a batch of matrices
-                census = Census(jax.make_jaxpr(predict_batch)(*examples))
+                census = JaxprStats(jax.make_jaxpr(predict_batch)(*examples))
             return CompiledBatch(
                 compiled,
                 zeros_for(compiled, 0, block),

@@ -12,13 +12,12 @@ from numpyro.util import cond, identity, while_loop
 from .. import _upstream
 from .._runtime.devices import placed_as
 from .._runtime.forecast import temporary_bytes, tree_bytes
-from .._runtime.pacing import Pace
-from .._runtime.sizes import MiB
+from .._runtime.options import MiB
+from .._runtime.timing import Pace
 from .._runtime.types import KernelState, PyTree, Shape
 from .._store.schema import Schema
-from .._tracing.compiling import AT_ONCE_BYTES, compile_for_each, zeros_for
-from .chains import Chains
-from .kernels import statistic
+from .._tracing.compile import AT_ONCE_BYTES, compile_for_each, zeros_for
+from .kernels import Chains, statistic
 
 # Compiling is most of a small model's time, and sets the peak of a large one's memory.
 _SMALL_STATES = MiB
@@ -39,7 +38,7 @@ class Counters(NamedTuple):
     most_gradients: int = 0
 
 
-class Tally(NamedTuple):
+class StepInfo(NamedTuple):
     """What one call did. The arrays have an entry for each chain of the lane."""
 
     step: int
@@ -96,14 +95,14 @@ class Advance:
         block: list[jax.Array],
         inputs: list[jax.Array],
         counters: Counters,
-    ) -> tuple[KernelState, list[jax.Array], Tally]:
+    ) -> tuple[KernelState, list[jax.Array], StepInfo]:
         """Run, and wait for the result."""
         if (call := self._eager) is None:
             call = compiled = self._compiled[jax.tree.structure(state)]
             state = placed_as(state, compiled.input_shardings[0][0])
         state, block, tally = call(state, block, inputs, np.array(counters, np.int32))
         step, *rest = (value.reshape(-1) for value in map(np.asarray, jax.device_get(tally)))
-        return state, block, Tally(int(step[0]), *rest)
+        return state, block, StepInfo(int(step[0]), *rest)
 
     def placed(self, inputs: list[jax.Array]) -> list[jax.Array]:
         """The inputs where the loop wants them. Otherwise each call would copy them there."""

@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._collect.collect_fields import KEEP, Rule, lazy_leaves, matches, unknown_name
 from .._collect.moments import Moments
-from .._collect.rules import KEEP, Rule
-from .._collect.selection import lazy_leaves, matches, unknown_name
-from .._diagnostics.convergence import worst_rhat_ess
+from .._diagnostics.summary import worst_rhat_ess
 from .._pickles import stable
 from .._results.posterior import Posterior
 

@@ -3,36 +3,152 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Protocol
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, Self
 
 import jax
+import numpy as np
+from numpyro import handlers
 
 from .. import _upstream
 from .._arrays.origin import remember_categories, remember_model
+from .._collect.collect_fields import DROP, RECOMPUTE, REDUCERS
 from .._job.job import Job
-from .._results import flaws
-from .._results.model_call import ModelCall
-from .._results.model_digest import model_digest
+from .._results import known_errors
 from .._results.posterior import Posterior, RunFacts
+from .._results.recompute import ModelCall, model_digest
 from .._rows.categories import categories_in
-from .._runtime.messages import say
-from .._runtime.types import Json, KernelState
-from .._store.disk import DiskTable
-from .._store.donatable import DonatableDraws
-from .._store.reading import Draws
-from .._tracing.float64 import users_settings, wide_in_numpy
-from .bars import ChainBars
+from .._runtime.messages import listing, progress_bar, say, warn
+from .._runtime.options import format_bytes
+from .._runtime.types import Arguments, Json, KernelState, Model, PRNGKey
+from .._store.host import DonatableDraws, Draws
+from .._store.reader import DiskTable
+from .._tracing.float64 import narrowed, users_settings, wide_in_numpy
+from .._tracing.jaxpr import Traced
+from .._tracing.model_trace import deterministic_values
 from .callbacks import Progress, UntilConverged
-from .forecast import refuse_for_workers, refuse_if_hopeless
+from .fingerprint import run_spec
 from .kernels import kernel_names
-from .lane import Lane
-from .noise import NeedsFloat64, NoiseWatch, RoundingError
+from .memory import check_memory, check_worker_memory
+from .precision import NeedsFloat64, NoiseWatch, RoundingError
 from .program import Program
-from .recompute import recomputed_sites
-from .remote import RemoteTurns
-from .subject import subject_of
-from .turns import Turns
+from .remote import RemoteScheduler
+from .request import Schedule
+from .scheduler import ChainScheduler, Lane
+
+# More chains than this would not fit a terminal, and share one bar.
+_MOST_BARS = 16
+
+
+class ChainBars:
+    """Shows the phase, the divergences, the step size and the bytes stored."""
+
+    def __init__(
+        self, lanes: Sequence[Lane], schedule: Schedule, draw_bytes: int, rate: int | None
+    ) -> None:
+        self._schedule, self._draw_bytes = schedule, draw_bytes
+        self._lock = threading.Lock()
+        chains = [(lane, i) for lane in lanes for i in range(len(lane.divergences))]
+        if len(chains) > _MOST_BARS:
+            self._groups = {f"{len(chains)} chains": chains}
+        else:
+            self._groups = {f"chain {number}": [chain] for number, chain in enumerate(chains)}
+        self._bars = [
+            progress_bar(
+                schedule.total_steps,
+                name,
+                position=position,
+                initial=_steps(group),
+                miniters=rate or 1,
+                smoothing=0,
+            )
+            for position, (name, group) in enumerate(self._groups.items())
+        ]
+
+    def update(self) -> None:
+        with self._lock:
+            for bar, (name, group) in zip(self._bars, self._groups.items(), strict=True):
+                if (step := _steps(group)) == bar.n:
+                    continue
+                stored = sum(self._schedule.draws_at(lane.step) for lane, _ in group)
+                step_size = np.median([lane.step_size[i] for lane, i in group])
+                notes = [f"{sum(lane.divergences[i] for lane, i in group)} divergences"]
+                notes += [] if np.isnan(step_size) else [f"step size {step_size:.2g}"]
+                notes += [f"{format_bytes(stored * self._draw_bytes)} stored"]
+                bar.set_description(f"{name} {self._schedule.phase(step)}", refresh=False)
+                bar.set_postfix_str(", ".join(notes), refresh=False)
+                bar.update(step - bar.n)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        for bar in self._bars:
+            bar.close()
+
+
+def _steps(group: Sequence[tuple[Lane, int]]) -> int:
+    return sum(lane.step for lane, _ in group) // len(group)
+
+
+def recomputed_sites(program: Program) -> dict[str, dict[str, Any]]:
+    """The shape and dtype of each site that is to be recomputed."""
+    request, selection = program.request, program.selection
+    names = [name for name, action in selection.actions.items() if action == RECOMPUTE]
+    if not names:
+        return {}
+    position: Any = program.position(program.state)
+    refusal = f"Cannot recompute {listing(names)}"
+    if request.model is None or request.postprocess_fn is not None:
+        raise ValueError(
+            f"{refusal}: that needs a kernel with a model, and no postprocess_fn. Keep or drop it."
+        )
+    for name in names:
+        if name in position:
+            raise ValueError(
+                f"Cannot recompute {name!r}: it is a latent, and only a deterministic site can be "
+                'rebuilt. Keep it, or make it smaller with "float16".'
+            )
+    if lost := [
+        name for name in position if selection.actions.get(name, DROP) in (DROP, *REDUCERS)
+    ]:
+        raise ValueError(
+            f"{refusal} without the draws of the latent {listing(lost)}. Keep every latent."
+        )
+    if narrow := [f.name for f in selection.schema.fields if f.narrowed and f.name in position]:
+        warn(
+            f"{listing(names)} will be recomputed from the rounded draws of {listing(narrow)}, and "
+            "so carry that rounding. Store those in full to avoid it."
+        )
+
+    draw = program.postprocess(request.call)(position)
+    latents = {name: draw[name] for name in position}
+    rebuilt = deterministic_values(request.model, latents, request.call)
+    random = _random_sites(request.model, latents, request.call)
+    for name in names:
+        is_array = hasattr(rebuilt.get(name), "shape")
+        is_same = is_array and np.allclose(rebuilt[name], draw[name], 1e-3, 1e-5, equal_nan=True)
+        if not is_same or name in random:
+            raise ValueError(
+                f"Cannot recompute {name!r}: it is not one array that follows from the latents "
+                "and the data alone. Keep or drop it."
+            )
+    arrays = {name: jax.numpy.asarray(draw[name]) for name in names}
+    arrays = narrowed(arrays) if request.in_float64 else arrays
+    return {name: {"shape": list(a.shape), "dtype": a.dtype.name} for name, a in arrays.items()}
+
+
+def _random_sites(model: Model, latents: dict[str, Any], call: Arguments) -> set[str]:
+    """The deterministic sites that depend on a key, as those below an enumerated latent do."""
+
+    def values(key: PRNGKey) -> dict[str, Any]:
+        sites = deterministic_values(handlers.seed(model, key), latents, call).items()
+        return {name: value for name, value in sites if hasattr(value, "shape")}
+
+    traced = Traced.of(values, jax.random.key(0))
+    return {name for leaf, name in enumerate(traced.shapes) if any(traced.only([leaf]).used)}
+
 
 Publish = Callable[[Posterior, KernelState | None], None]
 """Given the draws so far, and the chains' last state."""
@@ -64,9 +180,9 @@ class Driver:
         with users_settings(request.in_float64):
             self._describe(recomputed)
         if job.stored is None and job.workers is None:
-            refuse_if_hopeless(program, self._output)
+            check_memory(program, self._output)
         elif job.stored is None and not request.chunking.is_on:
-            refuse_for_workers(program, self._output, job)
+            check_worker_memory(program, self._output, job)
         with users_settings(request.in_float64):  # the model's fingerprint is as in any other run
             self._open()
         self._rows = program.rows(self._output, job.sink.block_size)
@@ -101,7 +217,7 @@ class Driver:
 
     def _open(self) -> None:
         program, job = self._program, self._job
-        sink = job.open(self._output, lambda: subject_of(program, job, self._facts))
+        sink = job.open(self._output, lambda: run_spec(program, job, self._facts))
         if job.stored is not None and isinstance(sink.table, DiskTable):
             was = RunFacts.stored(sink.table)
             self._facts = dataclasses.replace(
@@ -153,7 +269,7 @@ class Driver:
         if job.workers is not None:
             self._lanes = [restored.get(n) or Lane.fresh(n, None, 1) for n in numbers]
             job.watch.workers = min(job.workers.size, chains.count)
-            return RemoteTurns(lanes=self._lanes, program=program, job=job, show=self._show)
+            return RemoteScheduler(lanes=self._lanes, program=program, job=job, show=self._show)
         if program.warming.steps:  # so that the compiler's scratch is gone before the buffers come
             with job.watch.measuring("compiling"):
                 program.compile(self._rows)
@@ -165,7 +281,7 @@ class Driver:
         if why_singly and not self._request.was_told_singly:
             say(f"the chains run one at a time, because {why_singly}.")
         check = NoiseWatch(program).see
-        return Turns(
+        return ChainScheduler(
             lanes=self._lanes,
             program=program,
             advance=advance,
@@ -181,7 +297,7 @@ class Driver:
         except RoundingError as error:
             self._spoilt, writer = error, self._job.sink.writer
             if writer is not None and not isinstance(error, NeedsFloat64):
-                writer.amend(writer.table.manifest.info | {flaws.REFUSED: str(error)})
+                writer.amend(writer.table.manifest.info | {known_errors.REFUSED: str(error)})
             return True
 
     def _sample(self, stepper: Stepper) -> bool:
@@ -199,7 +315,7 @@ class Driver:
                     stepper.reach(max(lane.step for lane in self._lanes))
             stepper.commit_all()
         self._note_convergence()
-        if isinstance(stepper, RemoteTurns):
+        if isinstance(stepper, RemoteScheduler):
             stepper.fetch_states()
         return stopped or self.is_complete
 

@@ -8,8 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._collect.rules import DROP, Rule
-from .._collect.selection import Selection, leaves_of, matches, select, unknown_name
+from .._collect.collect_fields import (
+    DROP,
+    Rule,
+    Selection,
+    leaves_of,
+    matches,
+    select,
+    unknown_name,
+)
 from .._runtime.types import KernelState, Position, PyTree
 from .._store.schema import Schema, children
 from .kernels import Kernel

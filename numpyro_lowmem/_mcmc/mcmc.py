@@ -9,55 +9,45 @@ from typing import Any
 import jax
 
 from .. import _upstream
+from .._chunked.chunking import INFO_KEYS, Chunking
 from .._chunked.model import has_streamed_rows
-from .._chunked.steps import INFO_KEYS, Chunking
 from .._cluster.executors import check_executor
-from .._collect.choosing import Sites
+from .._collect.collect_fields import CollectFields, Sites, parse_rules
 from .._collect.moments import Moments
-from .._collect.rules import CollectFields, parse_rules
-from .._job.assigning import assigned
-from .._job.job import Job
-from .._job.retrying import chunking_if_needed, forecast_with_chunks
+from .._job.job import Job, assigned
 from .._kernels.nuts import LowRankNUTS
+from .._memory.auto_chunk import chunking_if_needed, forecast_with_chunks
 from .._pickles import stable
-from .._results.export import to_datatree
 from .._results.posterior import Posterior
 from .._results.run import Run
-from .._results.saving import save_observed
+from .._results.save import save_observed, to_datatree
 from .._runtime.budget import usable_cores
-from .._runtime.devices import move_to, require_one_host, uses_x64
+from .._runtime.devices import is_accelerator, move_to, require_one_host, resolve_device, uses_x64
 from .._runtime.forecast import Forecast
-from .._runtime.hardware import is_accelerator, resolve_device
-from .._runtime.messages import say
-from .._runtime.options import Options, current_options, layered
-from .._runtime.precision import full_products
-from .._runtime.progress import bars_allowed
-from .._runtime.sizes import Bytes, parse_bytes, whole_number
+from .._runtime.matmul_precision import full_products
+from .._runtime.messages import bars_allowed, say
+from .._runtime.options import Bytes, Options, current_options, layered, parse_bytes, whole_number
 from .._runtime.timing import Timing
 from .._runtime.types import Arguments, Json, KernelState, Model, PRNGKey, PyTree
-from .._store.addresses import Address, StorePath
-from .._store.disk import DiskTable
+from .._store.backends import Address, StorePath
 from .._store.location import Location
 from .._store.manifest import Manifest
+from .._store.reader import DiskTable
 from .._store.target import IfExists, Target
-from .._tracing import float64, lifting
-from .._tracing.arguments import require_model_arguments
-from .._tracing.compiling import ProgramCache
+from .._tracing import float64, jaxpr
+from .._tracing.compile import ProgramCache, require_model_arguments
 from . import warm_state
 from .advance import Advance
 from .callbacks import Callback, until_converged
-from .chains import Chains
 from .driver import Driver
 from .fields import STATISTICS
-from .forecast import forecast, refuse_before_init
-from .kernels import Kernel, all_kernels
-from .noise import NeedsFloat64, RoundingError
+from .initialization import first_state
+from .kernels import Chains, Kernel, all_kernels
+from .memory import check_init_memory, forecast
+from .precision import NeedsFloat64, RoundingError
 from .program import Program
-from .request import Request, chain_keys, chain_params, keyed_state
-from .schedule import Schedule
-from .segments import Segments
-from .starting import first_state
-from .tasks import ChainWork
+from .remote import ChainWork
+from .request import Request, Schedule, Segments, chain_keys, chain_params, keyed_state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -518,7 +508,7 @@ class LowMemMCMC(_upstream.StockMCMC):
             parts = {"the model's arguments": call, "the model": self.sampler}
             with float64.users_settings(request.in_float64):
                 job.hire(self._executor, work, parts, chunking)
-        refuse_before_init(request, job)
+        check_init_memory(request, job)
         if request.warm_state is not None and kind != "compile":
             first = first_state(request, 0)  # it readies the kernel
             warm_state.require_own_state(request)
@@ -590,7 +580,7 @@ class LowMemMCMC(_upstream.StockMCMC):
             jit_model_args=_upstream.jits_model_args(self)
             and not (chunking.is_on and has_streamed_rows(call)),
             # Lifting can change the rounding, so a run goes on as it began.
-            lifted_bytes=stored.info.get("lifted_bytes") if stored else lifting.LIFTED_BYTES,
+            lifted_bytes=stored.info.get("lifted_bytes") if stored else jaxpr.LIFTED_BYTES,
             in_float64=in_float64,
             chunking=chunking,
             rules=self._rules,

@@ -10,30 +10,37 @@ import jax.numpy as jnp
 
 from .. import _upstream
 from .._collect.output import Output
-from .._collect.pipeline import restore_state
+from .._collect.sink import restore_state
 from .._job.job import Job
-from .._runtime.budget import release_freed_memory, usable_cores
-from .._runtime.devices import device_of
+from .._runtime.budget import available_memory, release_freed_memory, usable_cores
+from .._runtime.devices import buffer_bytes, device_of, is_accelerator
 from .._runtime.forecast import tree_bytes
-from .._runtime.hardware import buffer_bytes, is_accelerator
-from .._runtime.memory import available_memory
 from .._runtime.timing import Stopwatch
 from .._runtime.types import Arguments, Device, KernelState, Position, PyTree
-from .._store.protocol import Commit
-from .._tracing import float64, lifting, supports
-from .._tracing.arguments import split_arguments
-from .._tracing.census import Census
-from .._tracing.compiling import ProgramCache
-from .._tracing.concurrency import why_not_in_threads
-from .._tracing.identity import ByValue, program_key
-from .._tracing.peaks import made_bytes
-from .._tracing.traced import Traced
+from .._store.schema import Commit
+from .._tracing import float64, jaxpr, supports
+from .._tracing.compile import (
+    ByValue,
+    ProgramCache,
+    program_key,
+    split_arguments,
+    why_not_in_threads,
+)
+from .._tracing.jaxpr import JaxprStats, Traced
+from .._tracing.liveness import made_bytes
 from .advance import Advance, OfState
 from .fields import Fields
+from .initialization import (
+    FirstState,
+    Init,
+    WarmupBuffers,
+    first_state,
+    init_of,
+    with_data_placed,
+    without_buffers,
+)
 from .kernels import constrains_as_stock
 from .request import Request
-from .starting import FirstState, Init, first_state, init_of, with_data_placed
-from .warming import Warming, without_buffers
 
 # With a callback, the default block is small enough for it to be called about this often.
 _CALLBACKS_PER_RUN = 50
@@ -64,7 +71,7 @@ class Program:
         self._starting = request = with_data_placed(request)
         self._init: Init | None = init_of(request)
         given, self._common = first or first_state(request, 0, self._init)
-        self.warming = Warming.of(request, given)
+        self.warming = WarmupBuffers.of(request, given)
         self.given_state = given = without_buffers(given)
         """The first lane's, before it has been given the dtypes that a step gives it."""
         self.device = device or device_of(self.given_state)
@@ -95,10 +102,10 @@ class Program:
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[front:], x.dtype), drawn)
         self.selection = self.fields.select(shapes, one, "warmup_" if request.is_warmup else "")
         least = None if _upstream.runs_eagerly() else request.lifted_bytes
-        self.large_constants = large = lifting.large_constants([self.step, self.draw], least)
+        self.large_constants = large = jaxpr.large_constants([self.step, self.draw], least)
         for value in (*self.step.constants, *self.draw.constants):
             # A forecast traces `init`, so what that computed has no values to compile in.
-            if isinstance(value, jax.core.Tracer) and lifting.place_among(large, value) is None:
+            if isinstance(value, jax.core.Tracer) and jaxpr.place_among(large, value) is None:
                 large.append(value)
 
     def step_function(self) -> OfState:
@@ -161,8 +168,8 @@ class Program:
         return restore_state(self.warming.template(self.state, commit.notes["step"]), commit)
 
     @functools.cached_property
-    def census(self) -> Census:
-        return Census(self.step.jaxpr, self.draw.jaxpr)
+    def census(self) -> JaxprStats:
+        return JaxprStats(self.step.jaxpr, self.draw.jaxpr)
 
     @functools.cached_property
     def state_bytes(self) -> int:
@@ -230,7 +237,7 @@ class Program:
     @functools.cached_property
     def inputs(self) -> list[jax.Array]:
         """What the advance takes beside the state, on the device."""
-        return [*self.arguments, *map(lifting.on_device, self.large_constants)]
+        return [*self.arguments, *map(jaxpr.on_device, self.large_constants)]
 
     def ready(self, rows: int, watch: Stopwatch) -> Advance:
         """The advance, compiled and called once. Make the lanes' states first.
@@ -289,7 +296,7 @@ class Program:
         """Equal for two programs that compile alike. Small constants are compiled in."""
 
         def constant_key(value: Any) -> Hashable:
-            place = lifting.place_among(self.large_constants, value)
+            place = jaxpr.place_among(self.large_constants, value)
             return ByValue(value) if place is None else place, getattr(value, "sharding", None)
 
         traces = [(program_key(x), *map(constant_key, x.constants)) for x in (self.step, self.draw)]
@@ -333,7 +340,7 @@ class Program:
         def lifted(state: KernelState, inputs: list[jax.Array]) -> PyTree:
             # It is traced where it is called, as a trace from outside `pmap` has another mesh.
             traced = Traced.of(function, state, inputs[:count])
-            return lifting.lifted(traced, large, inputs[count:])(state, inputs[:count])
+            return jaxpr.lifted(traced, large, inputs[count:])(state, inputs[:count])
 
         return lifted
 

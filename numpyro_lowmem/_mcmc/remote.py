@@ -1,16 +1,89 @@
 """The client's side of the turns, when chains are an executor's tasks."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 
-from .._job.job import Job
-from .._store.protocol import Commit
-from .lane import Lane
+from .._cluster.dispatch import LaneWriter, Outcome, WriteToken
+from .._cluster.executors import tracing_turn
+from .._fingerprint.compare import Fingerprint
+from .._job.job import Job, WorkerJob
+from .._store.schema import Commit
+from .._tracing.compile import ProgramCache, deadlock_guard
+from .._tracing.float64 import sampling_settings, users_settings
+from .fingerprint import run_spec
+from .memory import check_init_memory
+from .precision import NoiseWatch
 from .program import Program
-from .tasks import ChainTask
+from .request import Request
+from .scheduler import ChainScheduler, Lane
 
 
-class RemoteTurns:
+@dataclasses.dataclass
+class ChainWork:
+    """What a worker is sent once. All the chains on it then share one program."""
+
+    request: Request
+    is_checked: bool = False
+
+    def prepare(self) -> "ChainWork":
+        with sampling_settings(self.request.in_float64):
+            check_init_memory(self.request, None)
+            self.program = Program(self.request, device=None, cache=ProgramCache())
+        self._noise = NoiseWatch(self.program)
+        return self
+
+    def check_noise(self, lane: Lane) -> None:
+        with tracing_turn(), deadlock_guard(self.program.census):
+            self._noise.see(lane)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ChainTask:
+    """Takes a chain from its last commit to step `goal`, or as far as `seconds` allow."""
+
+    delegation: WriteToken
+    fingerprint: Fingerprint
+    memory_budget: int | None
+    lane: int
+    goal: int
+    seconds: float
+    block_size: int
+
+    def __call__(self, prepare: Callable[[], ChainWork]) -> Outcome:
+        def sample(shift: WorkerJob) -> None:
+            work = prepare()
+            with sampling_settings(work.request.in_float64):
+                self._sample(work, shift)
+
+        return WorkerJob(self.delegation, self.memory_budget).serve(sample)
+
+    def _sample(self, work: ChainWork, shift: WorkerJob) -> None:
+        program, writer = work.program, LaneWriter(shift.table(), shift.permit, self.lane)
+        commit = writer.last_commit(self.lane)
+        # This worker's budget, or its accelerator's room, may be less than the client's.
+        output = program.output(shift, most_draws=self.block_size)
+        with tracing_turn():
+            if not work.is_checked:
+                with users_settings(work.request.in_float64):
+                    shift.require_same(self.fingerprint, run_spec(program, shift))
+                work.is_checked = True
+            if commit.notes:
+                lane = Lane.restored(self.lane, program, commit)
+            else:
+                lane = Lane.fresh(self.lane, program.first(self.lane), 1)
+            advance = program.ready(output.placement.block_size, shift.watch)
+        size = min(output.placement.block_size, self.block_size)
+        shift.write_to(writer, size, output.checkpoint_bytes)
+        turns = ChainScheduler(
+            lanes=[lane], program=program, advance=advance, job=shift, check=work.check_noise
+        )
+        turns.reach(self.goal, self.seconds)
+        turns.commit_all()
+        shift.outcome.reached = Commit(notes=lane.notes(program.request.schedule.total_steps))
+
+
+class RemoteScheduler:
     """Advances lanes on workers. A task is a whole chain, or with a callback its next block."""
 
     def __init__(

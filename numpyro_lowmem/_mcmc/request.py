@@ -7,13 +7,44 @@ import jax
 import jax.numpy as jnp
 from numpyro.util import is_prng_key
 
-from .._chunked.steps import Chunking
-from .._collect.rules import Rule
+from .._chunked.chunking import Chunking
+from .._collect.collect_fields import Rule
+from .._pickles import stable
 from .._runtime.types import Arguments, KernelState, Model, Position, PRNGKey, PyTree
+from .._store.target import Target
 from .callbacks import Callback
-from .chains import ChainMethod, Chains
-from .kernels import Kernel, with_key
-from .schedule import Schedule
+from .kernels import ChainMethod, Chains, Kernel, with_key
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Which steps of a call give draws. Steps count from 0 at the start of the call."""
+
+    warmup_steps: int
+    first_step: int
+    """Draws start here. As in stock, thinning skips its remainder once, before this."""
+    thinning: int
+    num_draws: int
+
+    @classmethod
+    def of(cls, warmup_steps: int, skipped: int, collected: int, thinning: int) -> "Schedule":
+        return cls(warmup_steps, skipped + collected % thinning, thinning, collected // thinning)
+
+    @property
+    def total_steps(self) -> int:
+        return self.step_after(self.num_draws)
+
+    def draws_at(self, step: int) -> int:
+        """The draws that exist after `step` steps."""
+        return max(step - self.first_step, 0) // self.thinning
+
+    def step_after(self, draws: int) -> int:
+        """The step at which `draws` draws exist."""
+        return self.first_step + draws * self.thinning
+
+    def phase(self, step: int) -> str:
+        """The phase of the step that led to `step`."""
+        return "warmup" if self.warmup_steps and step <= self.warmup_steps else "sample"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,3 +130,31 @@ def keyed_state(
     if warm_state is None:
         return None
     return with_key(warm_state, keys[0] if kernel.is_ensemble_kernel else keys)
+
+
+@stable
+@dataclasses.dataclass(frozen=True)
+class Segments:
+    """Which segment an object has reached.
+
+    `warmup` and the `run` after it share a segment. Every other call starts the next.
+    """
+
+    current: int = -1
+    awaits_run: bool = False
+
+    def target(self, first: Target, is_warmup: bool) -> Target:
+        """Where the next call goes. Only "resume" applies to calls after the first."""
+        table = "warmup" if is_warmup else "draws"
+        if self.current < 0:
+            return dataclasses.replace(first, table=table)
+        return dataclasses.replace(
+            first,
+            table=table,
+            segment=self.current + (is_warmup or not self.awaits_run),
+            joins=True,
+            if_exists="resume" if first.if_exists == "resume" else "error",
+        )
+
+    def after(self, target: Target) -> "Segments":
+        return Segments(target.segment, target.table == "warmup")

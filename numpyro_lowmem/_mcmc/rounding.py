@@ -5,20 +5,131 @@ all rows share is rounded once and counted for each. So it is evaluated along sh
 whatever a smooth curve does not explain is noise.
 """
 
+import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._runtime.devices import is_key, pieces_on_host
-from .._runtime.types import PyTree
-from .._tracing.census import Census
-from .._tracing.jaxprs import AnyJaxpr, inner_jaxprs
-from .._tracing.traced import Traced
-from .potential import ChainPoint, Direction, Potential
+from .. import _upstream
+from .._runtime.devices import is_key, pieces_on_host, to_host
+from .._runtime.types import KernelState, PyTree
+from .._tracing import jaxpr as lifting
+from .._tracing.compile import cache_of, program_key
+from .._tracing.jaxpr import AnyJaxpr, Constant, JaxprStats, Traced, inner_jaxprs
+from .kernels import Kernel, is_stocks
+from .request import Request
+
+Direction = Sequence[np.ndarray]
+"""An array for each leaf of a position."""
+
+
+class ChainPoint(NamedTuple):
+    """Where one chain stands, in NumPy."""
+
+    position: PyTree
+    """The unconstrained latents that the potential is a function of."""
+    held: PyTree
+    """For a Gibbs kernel, all its sites and its proxy's state. Otherwise `None`."""
+    energy: np.ndarray | None
+    """The potential energy that the state has recorded, if it has."""
+    gradient: PyTree
+    """Likewise."""
+
+
+def moving_part(kernel: Kernel, state: KernelState) -> tuple[Kernel, KernelState]:
+    """The kernel that moves the continuous latents, and its state. A Gibbs kernel holds those."""
+    if hasattr(state, "hmc_state") and hasattr(kernel, "inner_kernel"):
+        return kernel.inner_kernel, state.hmc_state
+    blocks = zip(getattr(kernel, "blocks", ()), getattr(state, "block_states", ()), strict=False)
+    smooth = ((inner, own) for (inner, _), own in blocks if hasattr(own, "z_grad"))
+    return next(smooth, (kernel, state))
+
+
+def point_of(kernel: Kernel, state: KernelState, is_batch: bool) -> ChainPoint:
+    """The point of a state's one chain, or in a batch of the chain with the highest energy."""
+    inner, own = moving_part(kernel, state)
+    held = getattr(state, kernel.sample_field), getattr(state, "gibbs_state", None)
+    point = ChainPoint(
+        position=getattr(own, inner.sample_field),
+        held=None if inner is kernel else held,
+        energy=getattr(own, "potential_energy", None),
+        gradient=getattr(own, "z_grad", None),
+    )
+    if not is_batch:
+        return jax.tree.map(to_host, point)  # type: ignore[no-any-return]
+    chain = 0 if point.energy is None else int(to_host(point.energy).argmax())
+    return jax.tree.map(lambda x: to_host(x)[chain], point)  # type: ignore[no-any-return]
+
+
+@dataclasses.dataclass(frozen=True)
+class Potential:
+    """The potential along lines through a point, traced under the settings that are in force."""
+
+    traced: Traced
+    """It takes a position, a direction, a distance and what is held."""
+    kernel: Kernel
+
+    @classmethod
+    def of(cls, request: Request, state: KernelState, point: ChainPoint) -> "Potential | None":
+        """`None` for a kernel of the user's own that does not show its potential."""
+        kernel, call = request.kernel, request.call
+        inner, _ = moving_part(kernel, state)
+
+        def along(line: tuple[PyTree, Direction, float, PyTree]) -> PyTree:
+            position, direction, distance, held = line
+            kwargs = call.kwargs
+            if held is not None:
+                sites, proxy = held
+                values = {**sites, **kernel.postprocess_fn(*call)(sites)}
+                others = {name: values[name] for name in sites if name not in position}
+                kwargs = kwargs | _upstream.gibbs_keywords(others, proxy)
+            if (potential := _upstream.kernel_potential(inner, call.args, kwargs)) is None:
+                return None
+            leaves, structure = jax.tree.flatten(position)
+            moved = [x + distance * d for x, d in zip(leaves, direction, strict=True)]
+            return potential(jax.tree.unflatten(structure, moved))
+
+        examples = point.position, jax.tree.leaves(point.position), 0.0, point.held
+        try:
+            traced = Traced.of(request.chunking.cut(along), examples)
+        except Exception:
+            if is_stocks(inner.sample):
+                raise
+            return None
+        return cls(traced, kernel) if [x.shape for x in traced.leaf_shapes] == [()] else None
+
+    def placed(self, large: Sequence[Constant], copies: Sequence[jax.Array]) -> "Potential":
+        """The same function, using the `copies` of `large` constants that are on the device."""
+        return dataclasses.replace(self, traced=lifting.lifted(self.traced, large, copies))
+
+    def along(self, point: ChainPoint, direction: Direction) -> Callable[[float], float]:
+        """The energy as a function of the distance from the point."""
+        position, direction, held = jax.device_put((point.position, list(direction), point.held))
+        run, constants = self._compiled, self._constants
+        return lambda distance: float(run(constants, position, direction, float(distance), held))
+
+    def at(self, point: ChainPoint) -> float:
+        """The energy at the point."""
+        return self.along(point, list(map(np.zeros_like, jax.tree.leaves(point.position))))(0)
+
+    @functools.cached_property
+    def _constants(self) -> list[jax.Array]:
+        return list(map(lifting.on_device, self.traced.constants))
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., jax.Array]:
+        bare = self.traced.without_constants()
+
+        def energy(constants: list[jax.Array], *arguments: PyTree) -> PyTree:
+            return bare.with_constants(constants)(*arguments)
+
+        return cache_of(self.kernel).get(program_key(bare), lambda: jax.jit(energy))  # type: ignore[no-any-return]
+
 
 # A line ends where the energy has changed by this much, which is the scale of a trajectory.
 _ENERGY_CHANGE = 2.0
@@ -142,7 +253,7 @@ def coarseness(potential: Potential, point: ChainPoint, steps: Direction) -> flo
 
 def has_large_values(traced: Traced) -> bool:
     """Whether the first rows of any of its data are large, or large beside their differences."""
-    for array in (*traced.constants, *Census(traced.jaxpr).constants.values()):
+    for array in (*traced.constants, *JaxprStats(traced.jaxpr).constants.values()):
         if np.size(array) < 2 or is_key(array) or array.dtype.kind not in "fiu":
             continue
         rows = next(pieces_on_host(array, _SCANNED_BYTES)).astype(float)
@@ -155,7 +266,7 @@ def has_large_values(traced: Traced) -> bool:
 
 
 def draws_random_numbers(jaxpr: AnyJaxpr) -> bool:
-    return any(name == "random_bits" for name, _ in Census(jaxpr).operations)
+    return any(name == "random_bits" for name, _ in JaxprStats(jaxpr).operations)
 
 
 def _spacing(values: PyTree) -> np.ndarray:

@@ -14,13 +14,12 @@ from numpyro.infer.util import initialize_model
 
 from .. import _upstream
 from .._runtime.types import KernelState, PyTree
-from .._tracing.dataflow import dataflow
-from .._tracing.digests import describe, tree_digest
-from .._tracing.traced import Traced
+from .._tracing.hashing import dataflow, describe, tree_digest
+from .._tracing.jaxpr import Traced
 from . import rounding
 from .kernels import inner_kernels, is_stocks
-from .potential import ChainPoint, Potential, moving_part, point_of
 from .request import Request, chain_params
+from .rounding import ChainPoint, Potential, moving_part, point_of
 
 # An object that only goes on from a state is often given no warmup, or next to none.
 _LEAST_WARMUP, _LEAST_WITHOUT_GRADIENTS = 200, 5000

@@ -6,24 +6,22 @@ from numpyro.infer import log_likelihood as stock_log_likelihood
 
 from .. import _upstream
 from .._arrays.origin import Origin, remember
-from .._chunked.steps import Chunking
-from .._job.retrying import chunking_if_needed
-from .._job.surroundings import in_force
-from .._map.function import DrawFunction
-from .._map.guard import Guard, require_fitted_categories
-from .._map.likelihood import trace_likelihood
-from .._map.mapping import map_draws
-from .._map.refreshing import Refreshing
-from .._map.samples import Samples, as_dict
+from .._chunked.chunking import Chunking
+from .._fingerprint.environment import in_force
+from .._map.function import DrawFunction, Samples, as_dict
+from .._map.map_draws import map_draws
+from .._map.pointwise import RecomputeDeterministic, trace_likelihood
+from .._map.validation import RequireLatents, require_fitted_categories
+from .._memory.auto_chunk import chunking_if_needed
 from .._pickles import stable
-from .._results.model_call import ModelCall
+from .._results.recompute import ModelCall
 from .._runtime.devices import move_to
+from .._runtime.matmul_precision import full_products
 from .._runtime.options import Options
-from .._runtime.precision import full_products
 from .._runtime.types import Arguments, Device, Model
-from .._tracing.digests import describe
-from .._tracing.models import plate_dims
-from .forecast import refuse_before_tracing
+from .._tracing.hashing import describe
+from .._tracing.model_trace import plate_dims
+from .memory import check_tracing_memory
 
 
 @stable
@@ -57,11 +55,13 @@ def log_likelihood(
     require_fitted_categories(model, call, samples)
     stale = _copied_from_a_run(model, samples, call)
 
-    def guarded(chunking: Chunking) -> Guard:
-        fresh = Refreshing(chunking.wrapped(model), samples, Arguments(args, kwargs), stale)
-        return Guard(fresh, samples, redraw=None)
+    def guarded(chunking: Chunking) -> RequireLatents:
+        fresh = RecomputeDeterministic(
+            chunking.wrapped(model), samples, Arguments(args, kwargs), stale
+        )
+        return RequireLatents(fresh, samples, redraw=None)
 
-    def as_stock(guard: Guard, call: Arguments) -> dict[str, Any]:
+    def as_stock(guard: RequireLatents, call: Arguments) -> dict[str, Any]:
         settings = {"parallel": parallel, "batch_ndims": batch_ndims}
         with full_products():
             return stock_log_likelihood(guard, arrays, *call.args, **settings, **call.kwargs)
@@ -79,7 +79,7 @@ def log_likelihood(
             return DrawFunction.of(lambda _: lone, {})
 
         own = chunking.wrapped(model)
-        refuse_before_tracing(trace, own, call, device, samples.count, chunking)
+        check_tracing_memory(trace, own, call, device, samples.count, chunking)
         chunking.announce()
         return chunking
 

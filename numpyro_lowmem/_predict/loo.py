@@ -1,45 +1,250 @@
 """`loo`: leave-one-out cross-validation with no matrix of draws by observations."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from numpyro import handlers
 
 from .._arrays.draw_array import budget_for
 from .._arrays.origin import Origin, origin_of
-from .._chunked.steps import Chunking
-from .._diagnostics.efficiency import relative_efficiency
-from .._job.retrying import chunking_if_needed
-from .._job.surroundings import in_force
-from .._map.function import DrawFunction
-from .._map.guard import Guard
-from .._map.likelihood import trace_marginal_likelihood
-from .._map.samples import Samples, as_dict
+from .._chunked.chunking import Chunking
+from .._diagnostics.psis import Pointwise
+from .._diagnostics.summary import relative_efficiency
+from .._fingerprint.compare import compare_model
+from .._fingerprint.environment import in_force
+from .._map.function import DrawFunction, Samples, as_dict
+from .._map.pointwise import trace_marginal_likelihood
+from .._map.validation import RequireLatents
+from .._memory.auto_chunk import chunking_if_needed
 from .._pickles import stable
-from .._results import kept_loo
-from .._results.saving import save_beside
+from .._results import side_tables
+from .._results.recompute import ModelCall
+from .._results.run import Run
+from .._results.save import save_beside
 from .._runtime.budget import Budget
 from .._runtime.devices import move_to
-from .._runtime.messages import listing, suggest
-from .._runtime.options import Options
-from .._runtime.sizes import Bytes
-from .._runtime.types import Arguments, Device, DeviceName, Model
-from .._store.addresses import StorePath
+from .._runtime.messages import listing, plain, require_extra, suggest, warn
+from .._runtime.options import Bytes, Options
+from .._runtime.types import Arguments, Device, DeviceName, Model, PRNGKey, PyTree
+from .._store.backends import StorePath
 from .._store.location import Location
 from .._store.target import Target
-from .._tracing.arguments import checked_call
-from .._tracing.compiling import cache_of
-from .._tracing.digests import data_digests
-from .._tracing.models import plate_dims
-from .destination import segment_of_run
-from .forecast import refuse_before_tracing
-from .loo_params import missing_params
-from .loo_result import Loo
-from .row_tiles import RowTiles
-from .smoothing import Smoother
+from .._tracing.compile import cache_of, checked_call
+from .._tracing.hashing import data_digests
+from .._tracing.jaxpr import Traced
+from .._tracing.model_trace import plate_dims, trace_given
+from .loo_passes import PsisPasses, RowTiles
+from .memory import check_tracing_memory
+from .predictive import segment_of_run
+
+
+@stable
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Loo:
+    """A PSIS-LOO estimate. The arrays have the shape of the site's log-likelihood."""
+
+    site: str
+    """The observed site."""
+    elpd: float
+    """The expected log predictive density, summed over the observations."""
+    se: float
+    """The standard error of `elpd`."""
+    p: float
+    """The effective number of parameters."""
+    elpd_i: np.ndarray
+    """Each observation's share of `elpd`."""
+    pareto_k: np.ndarray
+    """For each observation, how heavy the tail of its weights is. It is NaN where no tail could be
+    fitted, as for a constant log-likelihood."""
+    good_k: float
+    """The largest Pareto k that can be trusted with this many draws."""
+    reff: float
+    """The relative efficiency of the draws."""
+    n_samples: int
+    """The number of draws, of all chains."""
+    dims: tuple[str, ...]
+    """The names of the arrays' axes."""
+
+    @classmethod
+    def of(
+        cls,
+        site: str,
+        shape: tuple[int, ...],
+        plates: Sequence[str | None],
+        tiles: Iterable[Pointwise],
+        n_samples: int,
+        reff: float,
+    ) -> "Loo":
+        """Gather the results of each tile of observations.
+
+        :meta private:
+        """
+        if not math.prod(shape):
+            raise ValueError(f"The site {site!r} has no observations.")
+        elpd, k, p, done = np.empty(shape), np.empty(shape), 0.0, 0
+        for tile in tiles:
+            place = slice(done, done + len(tile.elpd))
+            elpd.reshape(-1)[place], k.reshape(-1)[place] = tile.elpd, tile.pareto_k
+            p, done = p + float((tile.lppd - tile.elpd).sum()), place.stop
+        named = dict(enumerate(plates))
+        dims = tuple(named.get(axis) or f"{site}_dim_{axis}" for axis in range(len(shape)))
+        # As in ArviZ 1.x. ArviZ 0.23 takes the variance with ddof=0.
+        se = math.sqrt(elpd.size * elpd.var(ddof=1)) if elpd.size > 1 else math.nan
+        good_k = min(1 - 1 / math.log10(n_samples), 0.7)
+        return cls(site, float(elpd.sum()), se, p, elpd, k, good_k, reff, n_samples, dims)
+
+    @property
+    def warning(self) -> bool:
+        """Whether some observation's estimate cannot be trusted."""
+        return bool((self.pareto_k > self.good_k).any())
+
+    def warn_if_unreliable(self) -> None:
+        """Give again the warnings that `loo` gave of a high or a missing Pareto k."""
+        total = self.pareto_k.size
+        if self.warning:
+            warn(
+                f"Pareto k is greater than {self.good_k:.2f} for "
+                f"{(self.pareto_k > self.good_k).sum():,} of {total:,} observations, so their LOO "
+                "estimates are unreliable. They are highly influential: see .pareto_k, and "
+                "consider a more robust likelihood, or K-fold cross-validation."
+            )
+        if unfitted := int(np.isnan(self.pareto_k).sum()):
+            warn(
+                f"Pareto k is NaN for {unfitted:,} of {total:,} observations, whose log-likelihood "
+                "is constant (as under a mask), not finite or extremely spread."
+            )
+        if total == 1:
+            warn(
+                f"{self.site!r} has a single log-likelihood per draw, so there is nothing to leave "
+                "out but all of it. Use a plate for its observations, and not to_event."
+            )
+
+    def to_arviz(self) -> Any:
+        """The estimate in ArviZ's form.
+
+        :return: the `ELPDData` of the installed ArviZ, which `az.compare` takes.
+        :raises ImportError: without the `arviz` extra.
+        """
+        arviz, xarray = require_extra("arviz"), require_extra("xarray")
+        coords = {
+            dim: np.arange(size) for dim, size in zip(self.dims, self.elpd_i.shape, strict=True)
+        }
+        elpd_i, pareto_k = (
+            xarray.DataArray(values, coords, self.dims, name=self.site)
+            for values in (self.elpd_i, self.pareto_k)
+        )
+        shared = {
+            "n_samples": self.n_samples,
+            "n_data_points": self.elpd_i.size,
+            "warning": self.warning,
+        }
+        rest = {"pareto_k": pareto_k, "scale": "log", "good_k": self.good_k}
+        if arviz.__version__.startswith("0."):
+            totals = {"elpd_loo": self.elpd, "se": self.se, "p_loo": self.p}
+            return arviz.ELPDData({**totals, **shared, "loo_i": elpd_i, **rest})
+        utils = require_extra("arviz_stats.utils")
+        totals = {"elpd": self.elpd, "se": self.se, "p": self.p}
+        if hasattr(utils, "ELPDDataLOO"):
+            return utils.ELPDDataLOO(**totals, **shared, elpd_i=elpd_i, **rest)
+        return utils.ELPDData(kind="loo", **totals, **shared, elpd_i=elpd_i, **rest)
+
+    def __repr__(self) -> str:
+        high = int((self.pareto_k > self.good_k).sum())
+        return (
+            f"Loo({self.site!r}: elpd={self.elpd:.2f}, se={self.se:.2f}, p={self.p:.2f}; "
+            f"Pareto k > {self.good_k:.2f} for {high:,} of {self.pareto_k.size:,} observations)"
+        )
+
+
+_ONLY_AS_FITTED = "LOO is valid only for the model that was fitted."
+
+
+def missing_params(
+    model: Model, guard: RequireLatents, source: object, draws: Samples, call: Arguments
+) -> dict[str, PyTree]:
+    """Return the run's values of the params that have none. Raise if one may not be the run's.
+
+    :param model: the model with the user's params, which `guard` has seen run.
+    :param source: what the user gave for the draws.
+    """
+    sites = guard.sites.items()
+    names = [name for name, site in sites if site["type"] == "param" and name not in draws.arrays]
+    if not names:
+        return {}
+    fitted = _params_of_run(source, draws, call)
+    if not set(names) <= set(fitted) and _is_stored_model(source, model, call, names):
+        return {}
+    if unknown := [name for name in guard.unfitted if name not in fitted]:
+        raise ValueError(
+            f"The param {listing(unknown)} has no fitted value, and the draws do not say which "
+            f"they were made with. {_ONLY_AS_FITTED} Pass those values as params=."
+        )
+    own = _constant_params(model, draws, call)
+    given = (name for name in own if name in fitted and name not in guard.unfitted)
+    if other := [name for name in given if not _is_same(own[name], fitted[name])]:
+        raise ValueError(
+            f"The draws were made with another value of the param {listing(other)}. "
+            f"{_ONLY_AS_FITTED} Leave it out of params=, or sample again with this value."
+        )
+    return {name: fitted[name] for name in guard.unfitted}
+
+
+def _params_of_run(source: object, draws: Samples, call: Arguments) -> dict[str, PyTree]:
+    """Those of the model that was sampled, where that is at hand."""
+    if (run := ModelCall.behind(draws.origin)) is not None:
+        return {} if run.changes() else _constant_params(run.model, draws, run.arguments)
+    if (model := getattr(getattr(source, "sampler", None), "model", None)) is not None:
+        with contextlib.suppress(TypeError):  # stock's `MCMC` may have run it with other arguments
+            return _constant_params(model, draws, call)
+    return {}
+
+
+def _is_stored_model(source: object, model: Model, call: Arguments, names: list[str]) -> bool:
+    """Whether a store's fingerprint confirms the model. It raises if that tells of another."""
+    if not isinstance(source, Run) or (segment := source._posterior.segment) is None:
+        return False
+    try:
+        faults = compare_model(segment, source._posterior.info, model, call).faults
+    except ValueError:  # it has no record of a model that can be compared
+        return False
+    if faults:
+        raise ValueError(
+            f"With these values of the param {listing(names)}, this is not the model that the "
+            f"draws were made with: {plain(faults[0])}. {_ONLY_AS_FITTED} Pass the run's values as "
+            "params=."
+        )
+    return True
+
+
+def _constant_params(model: Model, draws: Samples, call: Arguments) -> dict[str, PyTree]:
+    """The values of a model's params, but for those that start at random or from a latent."""
+
+    def params(key: PRNGKey, draw: Mapping[str, Any]) -> dict[str, PyTree]:
+        sites = trace_given(handlers.seed(model, key), draw, call).items()
+        return {name: site["value"] for name, site in sites if site["type"] == "param"}
+
+    inputs = jax.random.key(0), draws.of_row({n: rows.row for n, rows in draws.rows().items()})
+    traced, found = Traced.of(params, *inputs), {}
+    for name, tree in jax.tree.unflatten(traced.structure, range(len(traced.leaf_shapes))).items():
+        leaves, structure = jax.tree.flatten(tree)
+        if not any((part := traced.only(leaves)).used):
+            found[name] = jax.tree.unflatten(structure, part(*inputs))
+    return found
+
+
+def _is_same(one: PyTree, other: PyTree) -> bool:
+    """Up to rounding, since a value may have been through a file or another precision."""
+    first, second = jax.tree.leaves(one), jax.tree.leaves(other)
+    return len(first) == len(second) and all(
+        np.shape(a) == np.shape(b) and np.allclose(a, b, 1e-6, 0, equal_nan=True)
+        for a, b in zip(first, second, strict=True)
+    )
 
 
 @stable
@@ -114,7 +319,7 @@ def loo(
             reff = relative_efficiency(latents, budget)
         shape = traced.shapes[site].shape
         dims = plate_dims(guard.sites).get(site, [])[: len(shape)]
-        smoother = Smoother(reff, budget, cache_of(owner), device)
+        smoother = PsisPasses(reff, budget, cache_of(owner), device)
         if (tiles := RowTiles.of(traced.only_site(site))) is None:
             found = smoother.whole(traced.only_site(site), draws)
         else:
@@ -135,10 +340,10 @@ def _beside_the_run(root: Location, draws: Samples) -> Target:
 
 def _keep(result: Loo, target: Target, budget: Budget) -> None:
     totals = {name: getattr(result, name) for name in ("site", "n_samples")}
-    totals |= {name: str(float(getattr(result, name))) for name in kept_loo.NUMBERS}
+    totals |= {name: str(float(getattr(result, name))) for name in side_tables.NUMBERS}
     arrays = {"elpd_i": result.elpd_i, "pareto_k": result.pareto_k}
-    name = kept_loo.table_for(target.location, result.site)
-    save_beside(kept_loo.as_table(name, totals, arrays, result.dims, budget), target)
+    name = side_tables.table_for(target.location, result.site)
+    save_beside(side_tables.as_table(name, totals, arrays, result.dims, budget), target)
 
 
 def _with_params(model: Model, params: dict[str, Any]) -> Model:
@@ -147,8 +352,10 @@ def _with_params(model: Model, params: dict[str, Any]) -> Model:
 
 def _trace(
     model: Model, params: dict[str, Any], draws: Samples, call: Arguments
-) -> tuple[Guard, DrawFunction]:
-    guard = Guard(_with_params(model, params), draws, None, params=params, deterministic=True)
+) -> tuple[RequireLatents, DrawFunction]:
+    guard = RequireLatents(
+        _with_params(model, params), draws, None, params=params, deterministic=True
+    )
     return guard, trace_marginal_likelihood(guard, draws, call)
 
 
@@ -168,7 +375,7 @@ def _with_room(
         _, traced = _trace(model, params, draws, call)
         return traced.only_site(site) if site is not None and site in traced.shapes else traced
 
-    refuse_before_tracing(trace, model, call, device, draws.count, chunking, params=params)
+    check_tracing_memory(trace, model, call, device, draws.count, chunking, params=params)
     chunking.announce()
     return model
 
@@ -182,7 +389,7 @@ def _require_fitted_data(origin: Origin | None, call: Arguments) -> None:
         )
 
 
-def _require_fitted_latents(origin: Origin | None, guard: Guard, draws: Samples) -> None:
+def _require_fitted_latents(origin: Origin | None, guard: RequireLatents, draws: Samples) -> None:
     """Mixing up models is the usual slip in a comparison, and gives numbers that look sound."""
     if origin is None:
         return
@@ -196,7 +403,7 @@ def _require_fitted_latents(origin: Origin | None, guard: Guard, draws: Samples)
         )
 
 
-def _choose_site(site: str | None, observed: list[str], guard: Guard) -> str:
+def _choose_site(site: str | None, observed: list[str], guard: RequireLatents) -> str:
     if site is not None:
         if site not in observed:
             raise ValueError(f"The model has no observed site {site!r}. {suggest(site, observed)}")

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -14,43 +15,122 @@ from numpyro.infer.autoguide import AutoGuide
 
 from .. import _upstream
 from .._arrays.origin import Origin, remember
-from .._chunked.steps import Chunking
+from .._chunked.chunking import Chunking
 from .._cluster.executors import check_executor
+from .._collect.collect_fields import CollectFields, parse_rules
 from .._collect.moments import Moments, read_moments
 from .._collect.output import Output
-from .._collect.rules import CollectFields, parse_rules
-from .._job.assigning import assigned
-from .._job.job import Job
-from .._job.retrying import chunking_if_needed, forecast_with_chunks
-from .._map.filling import fill
-from .._map.guard import require_fitted_categories
+from .._job.job import Job, assigned
+from .._map.function import HasSamples, Samples, as_dict
+from .._map.map_draws import Mapped, fill
 from .._map.mapper import CompiledBatch, Mapper
-from .._map.mapping import Mapped
-from .._map.samples import HasSamples, Samples, as_dict
+from .._map.validation import require_fitted_categories
+from .._memory.auto_chunk import chunking_if_needed, forecast_with_chunks
 from .._pickles import stable
-from .._runtime.devices import move_to
+from .._runtime.devices import move_to, resolve_device
 from .._runtime.forecast import DoesNotFit, Forecast
-from .._runtime.hardware import resolve_device
-from .._runtime.options import current_options
-from .._runtime.sizes import Bytes, parse_bytes, whole_number
+from .._runtime.options import Bytes, current_options, parse_bytes, whole_number
 from .._runtime.timing import Timing
 from .._runtime.types import Arguments, DeviceName, Model, PRNGKey, PyTree
-from .._store import reading
-from .._store.addresses import Address, StorePath
+from .._store import host
+from .._store.backends import Address, StorePath
 from .._store.location import Location
+from .._store.manifest import Catalog, read_manifest, segments
+from .._store.schema import is_reserved_here
 from .._store.target import IfExists, Target
-from .._svi.adoption import require_mended
-from .._tracing.arguments import require_model_arguments
-from .._tracing.compiling import ProgramCache
+from .._svi.guide_supports import require_mended
+from .._tracing.compile import ProgramCache, require_model_arguments
 from .._tracing.liveness import footprint
-from .._tracing.models import plate_dims
-from .destination import check_group, choose_target
-from .draw import OneDraw
-from .forecast import forecast, refuse_before_prediction, refuse_if_hopeless
-from .prediction import Prediction, TracedPrediction
-from .redrawing import Withholding, latents_to_redraw, sites_below, without
-from .subject import subject_of
-from .tasks import TASKS_PER_WORKER, PredictionWork, Ranges
+from .._tracing.model_trace import plate_dims
+from .draw import (
+    OneDraw,
+    Prediction,
+    TracedPrediction,
+    Withholding,
+    latents_to_redraw,
+    sites_below,
+    without,
+)
+from .fingerprint import run_spec
+from .memory import check_guide_memory, check_memory, forecast
+from .remote import TASKS_PER_WORKER, PredictionWork, Ranges
+
+_TAKEN = {"posterior", "sample_stats", "draws", "segments", "fit"}
+
+
+def check_group(group: str | None) -> str | None:
+    if group is not None and (
+        not re.fullmatch(r"[a-z][a-z0-9_]*", str(group)) or group in _TAKEN or "warmup" in group
+    ):
+        raise ValueError(
+            f"group={group!r} cannot name predictions. Use lower-case letters, digits and '_', as "
+            "in 'posterior_predictive' or 'predictions', and not a name of the run's own groups."
+        )
+    if group is not None and is_reserved_here(group):
+        raise ValueError(f"group={group!r} is the name of a device on Windows. Choose another.")
+    return group
+
+
+def choose_target(first: Target, group: str, call: int, samples: Samples) -> Target:
+    """The place of an object's `call`-th predictions.
+
+    In a store of their own, each call is a segment, as in `LowMemMCMC`. In a store that holds
+    anything else, which is never touched, each call is another group.
+    """
+    root = first.root
+    catalog = None if root is None else Catalog.read(root)
+    if root is None or catalog is None or set(catalog.tables) <= {group}:
+        return dataclasses.replace(first, table=group, segment=call, joins=call > 0)
+    name = f"{group}_{call}" if call else group
+    is_resumed = first.if_exists == "resume" and name in catalog.tables
+    if samples.arrays and samples.origin is None and not is_resumed and len(_runs_in(root)) > 1:
+        raise ValueError(
+            f"{root} holds several runs, and these draws do not say which they came from. Pass "
+            "the MCMC, its Run, or a selection of that, or store the predictions at a new path."
+        )
+    return dataclasses.replace(
+        first, table=name, segment=_segment_of(root, samples, group), joins=True
+    )
+
+
+def segment_of_run(root: Location, samples: Samples) -> int:
+    """The segment that the draws are read from, for results that belong beside them."""
+    runs = {} if Catalog.read(root) is None else _runs_in(root)
+    if samples.origin is None or samples.origin.table_id not in runs:
+        raise ValueError(
+            f"store= must be the store that these draws are read from, and {root} is not. A "
+            "selected or joined run has none: save it, and open the copy."
+        )
+    return runs[samples.origin.table_id]
+
+
+def _segment_of(root: Location, samples: Samples, group: str) -> int:
+    """The segment of a run's store that the draws came from."""
+    runs, origin = _runs_in(root), samples.origin
+    if not runs or origin is None:
+        return 0
+    if origin.table_id in runs:
+        return runs[origin.table_id]
+    if origin.part_of not in runs:
+        raise ValueError(
+            f"{root} holds another run than the one that these draws came from. Store the "
+            "predictions with their own run, or at a new path."
+        )
+    if group.startswith("posterior"):
+        raise ValueError(
+            f"These draws are a selection of those in {root}, and readers would pair {group!r} "
+            'with all of them. Give it a name of its own, such as group="check".'
+        )
+    return runs[origin.part_of]
+
+
+def _runs_in(root: Location) -> dict[str | None, int]:
+    """The segment of each table of draws, by its id."""
+    return {
+        read_manifest(place, "draws").id: number
+        for number, place in enumerate(segments(root))
+        if "draws" in Catalog.require(place).tables
+    }
 
 
 @stable
@@ -349,13 +429,13 @@ class BatchedPredictive(Predictive):
             work = PredictionWork(prediction, exact)
             job.hire(self._executor, work, parts | {"the guide": draw.guide}, prediction.chunking)
         if is_new and job.workers is None:
-            refuse_before_prediction(prediction, job.device)
+            check_guide_memory(prediction, job.device)
         traced = prediction.trace()
         require_mended(self.guide)
         output = self._output(job, traced)
         mapper = traced.mapper(job, self._programs) if job.workers is None else None
         if is_new and mapper is not None:
-            refuse_if_hopeless(prediction, mapper, output, exact)
+            check_memory(prediction, mapper, output, exact)
         elif is_new and not prediction.chunking.is_on:
             needed = footprint(stage.jaxpr for stage in traced.function.stages).nbytes
             if job.workers_lack_room(needed):
@@ -364,7 +444,7 @@ class BatchedPredictive(Predictive):
         dims = {} if draw.many_params else plate_dims(traced.sites)
         try:
             info = {"facts": {"dims": dims}}
-            sink = job.open(output, lambda: subject_of(traced, job.device, info))
+            sink = job.open(output, lambda: run_spec(traced, job.device, info))
         except jax.errors.TracerArrayConversionError as error:
             if not isinstance(self.guide, AutoGuide):
                 raise
@@ -411,6 +491,6 @@ def _held(samples: Any, group_by_chain: bool) -> Any:
             "Use a run that keeps its latents, or leave it out and pass num_samples."
         )
     nbytes = sum(getattr(site, "nbytes", 0) for site in draws.values())
-    if isinstance(samples, HasSamples) and nbytes <= reading.LOADED_SITE_BYTES:
+    if isinstance(samples, HasSamples) and nbytes <= host.LOADED_SITE_BYTES:
         return samples.get_samples(group_by_chain=group_by_chain)
     return draws

@@ -1,18 +1,19 @@
 """The one table from stock object to drop-in."""
 
+import importlib
+from collections.abc import Callable
 from types import MappingProxyType, ModuleType
 from typing import Any
 
 import numpyro
 
-from .._diagnostics.intervals import hpdi
-from .._diagnostics.summary import summary
-from .._diagnostics.table import print_summary
+from .._diagnostics.printing import print_summary
+from .._diagnostics.summary import hpdi, summary
 from .._mcmc.mcmc import LowMemMCMC
 from .._predict.likelihood import log_likelihood
 from .._predict.predictive import BatchedPredictive
 from .._svi.autoguides import DROP_INS
-from .._svi.guide import AutoLowRank
+from .._svi.low_rank_guide import AutoLowRank
 from .._svi.svi import LowMemSVI
 
 _table: dict[Any, Any] = {
@@ -62,3 +63,26 @@ def add(stock: Any, drop_in: Any) -> None:
         _table.pop(stock, None)
     else:
         _table[stock] = drop_in
+
+
+_OURS, _STOCK = "numpyro_lowmem.infer", "numpyro.infer"
+
+
+def mirror(module: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """The `__getattr__` and `__dir__` of one of our modules, which answer from its stock twin.
+
+    Names are looked up on each use, so they follow the installed NumPyro and `register`.
+    """
+    stock = importlib.import_module(module.replace(_OURS, _STOCK, 1))
+
+    def find(name: str) -> Any:
+        if name == "__all__":
+            return getattr(stock, name, [key for key in vars(stock) if not key.startswith("_")])
+        if name.startswith("__") or not hasattr(stock, name):
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        value = getattr(stock, name)
+        if isinstance(value, ModuleType) and value.__name__.startswith(f"{_STOCK}."):
+            return importlib.import_module(value.__name__.replace(_STOCK, _OURS, 1))
+        return drop_in_for(value)
+
+    return find, lambda: [name for name in dir(stock) if not name.startswith("__")]

@@ -1,9 +1,11 @@
 """A run as a lazy `xarray.DataTree` in ArviZ's schema. It is imported only when it is used."""
 
 import dataclasses
+import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import pandas
 import xarray
@@ -11,16 +13,56 @@ from xarray.core import indexing
 
 from .._arrays.draw_array import DrawArray, as_source
 from .._arrays.origin import origin_of
-from .._arrays.tiles import Source, everything, extent
-from .._collect.selection import lazy_leaves
-from .._runtime.budget import Budget
+from .._arrays.sources import Source, everything, extent, tile_shape
+from .._collect.collect_fields import lazy_leaves
+from .._runtime.budget import Budget, require_memory, usable_cores
 from .._runtime.devices import without_keys
-from .._runtime.memory import require_memory
-from .._runtime.messages import suggest
+from .._runtime.messages import require_extra, suggest
+from .._runtime.options import MiB
 from .._runtime.types import PyTree
+from .._store.cleanup import pickling_for_workers
 from .._store.manifest import library_attributes
-from .._store.names import array_names
-from .dask_arrays import dask_array
+from .._store.schema import array_names
+
+_MOST_CHUNK_BYTES = 32 * MiB
+# Each of Dask's threads holds a chunk, its temporaries in double precision, and perhaps the next.
+# The allocator keeps as much again.
+_CHUNKS_PER_THREAD = 16
+
+
+class _Reader:
+    """What Dask indexes."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.shape, self.dtype, self.ndim = source.shape, source.dtype, len(source.shape)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return DrawArray(self._source, is_lazy=False)[index]
+
+    def __getstate__(self) -> dict[str, Any]:
+        with pickling_for_workers():  # they read a large temporary store, and are sent no copy
+            return {**vars(self), "_source": cloudpickle.dumps(self._source)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _source=cloudpickle.loads(state["_source"]))
+
+
+def dask_array(source: Source, dims: Sequence[str], chunks: Any, budget: Budget) -> Any:
+    """`chunks` is "auto", a size for every axis, or a dict of either by dimension."""
+    dask = require_extra("dask.array", "dask")
+    nbytes = min(budget.nbytes // (_CHUNKS_PER_THREAD * usable_cores()), _MOST_CHUNK_BYTES)
+    asked = [chunks.get(dim, "auto") if isinstance(chunks, Mapping) else chunks for dim in dims]
+    whole = [axis for axis, size in enumerate(asked) if size in (-1, None)]
+    auto = tile_shape(source.shape, source.chunks, max(nbytes // source.dtype.itemsize, 1), whole)
+    return dask.from_array(
+        _Reader(source),
+        tuple(own if size == "auto" else size for size, own in zip(asked, auto, strict=True)),
+        name=f"numpyro-lowmem-{uuid.uuid4().hex}",
+        meta=np.empty((0,) * len(dims), source.dtype),
+        fancy=False,
+    )
+
 
 _ARVIZ_NAMES = {
     "accept_prob": "acceptance_rate",

@@ -11,38 +11,32 @@ import numpyro
 
 from .._arrays.draw_array import DrawArray, is_lazy
 from .._arrays.origin import Origin, remember
-from .._arrays.tiles import Source
-from .._collect.choosing import Sites
+from .._arrays.sources import Source
+from .._collect.collect_fields import DROP, MOMENTS, Sites, lazy_leaves
 from .._collect.moments import Moments, read_moments
-from .._collect.rules import DROP, MOMENTS
-from .._collect.selection import lazy_leaves
-from .._diagnostics.sites import LEAST_DRAWS, Site, find_sites
+from .._diagnostics.printing import print_table
 from .._diagnostics.summary import Quantiles, Summarizer
-from .._diagnostics.table import print_table
-from .._job.recognising import info_for_copy, stored_arguments
-from .._map.samples import Samples
+from .._diagnostics.tiled import LEAST_DRAWS, Site, find_sites
+from .._fingerprint.compare import info_for_copy, stored_arguments
+from .._map.function import Samples
 from .._pickles import stable
 from .._runtime.budget import Budget
-from .._runtime.devices import as_host_array
-from .._runtime.hardware import computing_on, host_device
+from .._runtime.devices import as_host_array, computing_on, host_device
 from .._runtime.messages import listing
-from .._runtime.sizes import MiB
+from .._runtime.options import MiB
 from .._runtime.timing import Timing
 from .._runtime.types import Json, Position, PyTree
-from .._store import reading
-from .._store.addresses import Address
-from .._store.catalog import Catalog
-from .._store.disk import DiskTable
-from .._store.host import HostTable
+from .._store import host
+from .._store.backends import Address
+from .._store.host import Draws, HostTable, to_numpy
 from .._store.location import Location
-from .._store.protocol import Layout, Readable
-from .._store.reading import Draws, to_numpy
-from .._store.schema import Field, Schema, storable
+from .._store.manifest import Catalog
+from .._store.reader import DiskTable
+from .._store.schema import Field, Layout, Readable, Schema, storable
 from .._store.target import is_prior_check
-from .._tracing.models import plate_dims, trace_at_fixed_point
-from . import flaws
-from .computed import ComputedSource
-from .model_call import ModelCall
+from .._tracing.model_trace import plate_dims, trace_at_fixed_point
+from . import known_errors
+from .recompute import ComputedSource, ModelCall
 from .views import Sums, ViewTable
 
 
@@ -245,7 +239,7 @@ class Posterior:
             num_draws=count,
             sources=sources,
             sums=[[Sums(table, chain, numbers)] if numbers else [] for chain in range(chains)],
-            info=info_for_copy(self.info) | {flaws.KEY: self.info.get(flaws.KEY)},
+            info=info_for_copy(self.info) | {known_errors.KEY: self.info.get(known_errors.KEY)},
             stores=frozenset([table.location.real_name] if isinstance(table, DiskTable) else []),
             is_complete=count == self.total_draws,
             part_of=table.manifest.id if isinstance(table, DiskTable) else None,
@@ -280,7 +274,7 @@ class Posterior:
         }
 
     def get_samples(self, group_by_chain: bool, lazy: bool | None = None) -> Any:
-        lazy = reading.chosen_laziness(lazy)
+        lazy = host.chosen_laziness(lazy)
         sites = self._tree(group_by_chain, self._sites, lazy)
         if self.facts.recomputed:
             sites = dict(sorted({**sites, **self._recomputed(group_by_chain, lazy)}.items()))
@@ -432,7 +426,7 @@ class Posterior:
         room = self.draws.budget.loaded_computed_sites if self.call and not lazy else 0
         for name, source in self._computed.items():
             sites[name] = draws = DrawArray(source, not group_by_chain, self.draws.budget, lazy)
-            if draws.nbytes < min(reading.LOADED_SITE_BYTES, room):
+            if draws.nbytes < min(host.LOADED_SITE_BYTES, room):
                 sites[name], room = as_host_array(draws.to_numpy()), room - draws.nbytes
         return sites
 

@@ -8,44 +8,38 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, cast
 
 from .._arrays.origin import remember_categories
-from .._chunked.steps import Chunking
-from .._collect.choosing import Sites
+from .._chunked.chunking import Chunking
+from .._collect.collect_fields import CollectFields, Sites
 from .._collect.moments import Moments
-from .._collect.rules import CollectFields
-from .._diagnostics.frame import data_frame
+from .._diagnostics.printing import data_frame
 from .._diagnostics.summary import Quantiles
-from .._job.recognising import recognise_model
-from .._job.verdict import Verdict
+from .._fingerprint.compare import compare_model
+from .._fingerprint.spec import Comparison
 from .._pickles import stable
 from .._runtime.budget import Budget
-from .._runtime.hardware import resolve_device
+from .._runtime.devices import resolve_device
 from .._runtime.messages import listing, plain, say
-from .._runtime.options import current_options
-from .._runtime.sizes import Bytes
+from .._runtime.options import Bytes, current_options
 from .._runtime.timing import Timing
 from .._runtime.types import Model
-from .._store.addresses import Address, StorePath
-from .._store.catalog import Catalog, segments
-from .._store.claim import has_writer
-from .._store.disk import DiskTable
+from .._store.backends import Address, StorePath
+from .._store.lease import has_writer
 from .._store.location import Location
-from .._store.params import read_params
-from .._store.protocol import Readable
+from .._store.manifest import Catalog, segments
+from .._store.reader import DiskTable, read_params
+from .._store.schema import Readable
 from .._store.target import IfExists, Target, is_prior_check
-from .._tracing.arguments import checked_call
-from .export import to_datatree
-from .flaws import warn_if_misconstrained, warn_of_flaws
-from .joining import join
-from .mapping import DrawMap, map_run
-from .model_call import ModelCall
-from .model_digest import model_digest
+from .._tracing.compile import checked_call
+from .concat import join
+from .known_errors import warn_if_misconstrained, warn_of_flaws
+from .map import DrawMap, map_run
 from .posterior import Posterior, RunFacts
+from .recompute import ModelCall, model_digest
 from .report import write_report
 from .report.findings import Report
-from .saving import save_netcdf, save_store
-from .selecting import Positions, select
-from .sharing import lacks_readings
-from .standing import Standing, notebook_table
+from .save import lacks_readings, save_netcdf, save_store, to_datatree
+from .select import Positions, select
+from .status import RunStatus, notebook_table
 from .views import ViewTable
 
 _PICKLED = ("_posterior", "_location", "_asked", "_store", "_follows_latest")
@@ -421,12 +415,12 @@ class Run:
                 return f"segment {number} of 0 to {len(places) - 1}"
         return None
 
-    def _standing(self) -> Standing:
+    def _standing(self) -> RunStatus:
         is_being_written = False
         with contextlib.suppress(OSError):
             if self._location and not self.complete:
                 is_being_written = has_writer(self._store or self._location)
-        return Standing(
+        return RunStatus(
             store=None if self._location is None else str(self._store or self._location),
             segment=self._segment_in_words(),
             is_complete=self.complete,
@@ -549,13 +543,13 @@ def _table_of(posterior: Posterior) -> DiskTable:
     return cast(DiskTable, posterior.draws.table)
 
 
-def _recognise(posterior: Posterior, call: ModelCall) -> Verdict:
+def _recognise(posterior: Posterior, call: ModelCall) -> Comparison:
     table = _table_of(posterior)
-    verdict = recognise_model(table.location, table.manifest.info, call.model, call.arguments)
+    verdict = compare_model(table.location, table.manifest.info, call.model, call.arguments)
     if verdict.faults or verdict.is_proven or not lacks_readings(table.manifest.info):
         return verdict
     if posterior.facts.model_digest == model_digest(call.model, call.arguments):
-        return Verdict()
+        return Comparison()
     raise ValueError(
         f"The model cannot be checked against {table.location}: its trace is not the run's, as "
         "under other versions, and a copy without the observations has no values to compare. Open "

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._arrays.tiles import Source
+from .._arrays.sources import Source
 from .._collect.moments import joined_sums
 from .._pickles import stable
 from .._runtime.types import Json
-from .._store.protocol import Commit, Layout, Readable
-from .._store.schema import Schema
+from .._store.schema import Commit, Layout, Readable, Schema
 
 
 @stable

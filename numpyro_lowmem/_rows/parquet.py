@@ -21,9 +21,8 @@ from .._runtime.columns import (
     labels_of,
     numbers_of,
 )
-from .._runtime.extras import require_extra
-from .._runtime.messages import listing, say, suggest
-from .._runtime.sizes import MiB
+from .._runtime.messages import listing, require_extra, say, suggest
+from .._runtime.options import MiB
 from .categories import Categories, encoded, sorted_categories
 
 Path = str | os.PathLike[str]

@@ -7,12 +7,10 @@ from typing import Any, Self
 import jax
 
 from .._pickles import stable
-from .devices import without_keys
-from .hardware import free_bytes, is_accelerator
-from .markup import for_notebook, table, tag
-from .memory import UNLESS_WRONG, available_memory
-from .messages import plain
-from .sizes import MiB, format_bytes
+from .budget import UNLESS_WRONG, available_memory
+from .devices import free_bytes, is_accelerator, without_keys
+from .messages import for_notebook, plain, table, tag
+from .options import MiB, format_bytes
 from .types import Device, PyTree
 
 _SITE_HEADINGS = ("site", "shape", "kept as", "size", "in stock")

@@ -2,11 +2,16 @@
 
 import contextlib
 import difflib
+import importlib
+import os
+import shlex
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import FrameType
+from typing import Any
+from xml.etree.ElementTree import Element, tostring
 
 from tqdm import tqdm
 
@@ -70,3 +75,68 @@ def listing(names: Iterable[str], most: int = 8) -> str:
 def joined(parts: Iterable[str]) -> str:
     """Phrases as a list in a sentence, each once."""
     return "; ".join(dict.fromkeys(parts))
+
+
+def bars_allowed() -> bool:
+    """False where NumPyro, too, turns its bars off."""
+    return "CI" not in os.environ and "PYTEST_XDIST_WORKER" not in os.environ
+
+
+def progress_bar(total: int, description: str, *, enabled: bool = True, **settings: Any) -> Any:
+    """A tqdm bar: a widget in a notebook that has them, text elsewhere."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="IProgress not found")
+        from tqdm.auto import tqdm
+
+    return tqdm(total=total, desc=description, disable=not enabled, dynamic_ncols=True, **settings)
+
+
+def require_extra(module: str, extra: str = "arviz") -> Any:
+    """A module that comes with one of the package's extras."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        # For this very Python, pip finds the package installed and fetches only the extra.
+        command = f'{shlex.quote(sys.executable)} -m pip install "numpyro-lowmem[{extra}]"'
+        raise ImportError(
+            f"This needs {module}, which comes with the {extra} extra. Install it with: {command}"
+        ) from error
+
+
+Content = Element | str | None
+"""An element, text, or nothing."""
+
+
+def tag(name: str, /, *contents: Content, **attributes: str) -> Element:
+    """An element. Write `class_` for the attribute `class`, and `aria_label` for `aria-label`."""
+    named = {key.rstrip("_").replace("_", "-"): plain(text) for key, text in attributes.items()}
+    element = Element(name, named)
+    for content in contents:
+        if isinstance(content, Element):
+            element.append(content)
+        elif content is not None and len(element):
+            element[-1].tail = (element[-1].tail or "") + plain(content)
+        elif content is not None:
+            element.text = (element.text or "") + plain(content)
+    return element
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[Content]], texts: int = 1) -> Element:
+    """A table whose first `texts` columns are set to the left, and the others as numbers."""
+
+    def line(kind: str, cells: Sequence[Content]) -> Element:
+        sides = ("left" if number < texts else "right" for number in range(len(cells)))
+        pairs = zip(cells, sides, strict=True)
+        return tag("tr", *(tag(kind, cell, style=f"text-align:{side}") for cell, side in pairs))
+
+    head = tag("thead", line("th", headings)) if headings else None
+    return tag("table", head, tag("tbody", *(line("td", row) for row in rows)))
+
+
+def to_html(element: Element) -> str:
+    return tostring(element, encoding="unicode", method="html")
+
+
+def for_notebook(*contents: Content) -> str:
+    """The classes keep MathJax from taking a name with dollar signs for a formula."""
+    return to_html(tag("div", *contents, class_="tex2jax_ignore mathjax_ignore"))

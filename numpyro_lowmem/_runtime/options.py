@@ -2,15 +2,105 @@
 
 import contextlib
 import dataclasses
+import itertools
+import json
+import math
+import numbers
 import os
+import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from .._pickles import stable
-from .assigning import StoreDirectory, StoreSequence
-from .sizes import Bytes, parse_bytes
+
+StoreDirectory: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+
+
+class StoreSequence:
+    """A directory, and how many calls have had a store under it."""
+
+    def __init__(self, directory: StoreDirectory) -> None:
+        self.directory = _absolute(directory)
+        self._numbers = itertools.count()
+
+    def next_name(self, kind: str) -> str:
+        return f"{next(self._numbers):03}-{kind}.zarr"
+
+
+def is_spec(text: str) -> bool:
+    """Whether it is JSON, and not a path or a URL."""
+    return re.match(r'\s*\{\s*"', text) is not None
+
+
+def spec_as_dict(spec: str | Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(json.loads(spec) if isinstance(spec, str) else spec)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"store is not a TensorStore kvstore spec in JSON: {error}.") from None
+
+
+def _absolute(directory: StoreDirectory) -> str | dict[str, Any]:
+    """A script may change its working directory between the calls."""
+    given = directory if isinstance(directory, Mapping) else os.fspath(directory)
+    if not isinstance(given, str) or is_spec(given):
+        spec = spec_as_dict(given)
+        is_local = spec.get("driver") == "file"
+        return spec | {"path": _absolute(spec.get("path", ""))} if is_local else spec
+    if not given.strip():
+        raise ValueError('store must name a directory, such as "runs", and it is empty.')
+    return given if "://" in given else os.path.abspath(os.path.expanduser(given))
+
+
+KiB, MiB, GiB = 2**10, 2**20, 2**30
+
+Bytes = int | float | str
+
+_SIZE = re.compile(r"(\d[\d_]*\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?(b|bytes?)?")
+
+
+def parse_bytes(size: Bytes, name: str = "memory_budget") -> int:
+    """Read `2e9`, `"2GB"`, `"1.5 GiB"` or `"512m"`.
+
+    `GB` is decimal. `GiB` is binary, and so is a bare letter, as in Docker and SLURM.
+    """
+    value = math.nan
+    if isinstance(size, str):
+        if match := _SIZE.fullmatch(size.strip().lower()):
+            number, prefix, binary, unit = match.groups()
+            base = 1000 if unit and not binary else 1024
+            power = "kmgtp".index(prefix) + 1 if prefix else 0
+            value = float(number.replace("_", "")) * base**power
+    elif isinstance(size, numbers.Real) and not isinstance(size, bool):
+        value = float(size)
+    if not 1 <= value < math.inf:
+        raise ValueError(
+            f"Cannot read {name}={size!r}. Give a positive number of bytes, such as 2e9, "
+            'or text such as "2GB", "1.5 GiB" or "512m".'
+        )
+    return round(value)
+
+
+def format_bytes(size: float) -> str:
+    """Write a byte count in the binary unit that suits it."""
+    if size < KiB:
+        return f"{size:.0f} B"
+    power = min(int(math.log(size, 1024)), 5)
+    return f"{size / 1024**power:.1f} {'KMGTP'[power - 1]}iB"
+
+
+def whole_number(value: object, name: str, least: int = 1) -> int:
+    """Check an argument that counts something."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def even_split(total: int, most: int) -> int:
+    """The smallest piece that covers `total` in as few pieces as `most` would."""
+    return math.ceil(total / math.ceil(total / most)) if total > 0 else 1
+
 
 if TYPE_CHECKING:  # the command sets options before a script has configured JAX
     from .types import DeviceName

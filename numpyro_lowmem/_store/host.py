@@ -1,17 +1,34 @@
 """The store in host memory."""
 
+import contextlib
 import dataclasses
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays.pickling import PickledArray
-from .._arrays.tiles import MemorySource, Source
+from .._arrays.draw_array import DrawArray, PickledArray, bytes_to_load, is_lazy
+from .._arrays.sources import MemorySource, Source, everything, tile_shape, tiles
 from .._pickles import stable
-from .._runtime.devices import aligned_empty
-from .protocol import Commit, Layout, Readable
-from .schema import Schema
+from .._runtime.budget import Budget, available_memory, release_freed_memory, require_memory
+from .._runtime.devices import (
+    aligned_empty,
+    as_host_array,
+    contiguous,
+    default_device,
+    host_device,
+    would_leave_host,
+)
+from .._runtime.options import MiB, current_options
+from .._runtime.signals import is_unusable
+from .._runtime.types import PyTree
+from .schema import Commit, Layout, Readable, Schema
 
 
 @stable
@@ -83,3 +100,250 @@ class HostTable:
         if min(self.counts) < self.layout.num_draws:  # the rest is uninitialised memory
             return HostTable.pickled_copy_of(self)
         return super().__reduce_ex__(protocol)
+
+
+LOADED_SITE_BYTES = 32 * MiB
+# Small sites are loaded, smallest first, up to half the budget or this, whichever is more.
+_LOADED_TOTAL_BYTES = 128 * MiB
+
+
+@stable
+class Draws:
+    """The draws that every chain of a table has, at one moment."""
+
+    def __init__(self, table: Readable, budget: Budget | int) -> None:
+        self.table = table
+        self.budget = Budget.unpickled(budget)
+        self.count = min(table.counts)
+        self._loaded: dict[int, np.ndarray] = {}
+        self._arrays: dict[tuple[int, bool, bool], Any] = {}
+        self._lazy = self._too_large()
+
+    def tree(
+        self,
+        group_by_chain: bool,
+        part: Callable[[Any], Any] = lambda tree: tree,
+        lazy: bool | None = None,
+    ) -> Any:
+        """`part` of the table's pytree: JAX arrays on the CPU, and `DrawArray`s for large sites.
+
+        With `lazy`, which is by default the option, all but random keys are `DrawArray`s.
+        """
+        lazy = chosen_laziness(lazy)
+        return jax.tree.map(
+            lambda n: self._array(n, group_by_chain, lazy), part(self.table.schema.skeleton)
+        )
+
+    def lazy_tree(
+        self, group_by_chain: bool, part: Callable[[Any], Any] = lambda tree: tree
+    ) -> Any:
+        """The same, with nothing loaded."""
+        return jax.tree.map(
+            lambda n: self.lazy(n, group_by_chain), part(self.table.schema.skeleton)
+        )
+
+    def lazy(self, number: int, group_by_chain: bool, defers: bool | None = None) -> DrawArray:
+        source = self.table.source(number, self.count)
+        return DrawArray(source, not group_by_chain, self.budget, defers)
+
+    def _array(self, number: int, group_by_chain: bool, lazy: bool | None) -> Any:
+        field = self.table.schema.fields[number]
+        nbytes = field.nbytes * self.table.layout.num_chains * self.count
+        stays_lazy = number in self._lazy or (_must_stay(nbytes) and not field.key_impl)
+        if (lazy and not field.key_impl) or (stays_lazy and lazy is not None):
+            return self.lazy(number, group_by_chain, lazy)
+        key = number, group_by_chain, stays_lazy
+        if key not in self._arrays or _was_donated(self._arrays[key]):
+            self._arrays[key] = (self.lazy if stays_lazy else self._load)(number, group_by_chain)
+        return self._arrays[key]
+
+    def _load(self, number: int, group_by_chain: bool) -> Any:
+        if number not in self._loaded:
+            whole = self.table.source(number, self.count)
+            self._loaded[number] = contiguous(whole.read(everything(whole.shape)))
+        # A reshape in NumPy is a view, and in JAX a copy.
+        values = as_host_array(
+            self._loaded[number].reshape(self.lazy(number, group_by_chain).shape)
+        )
+        impl = self.table.schema.fields[number].key_impl
+        return jax.random.wrap_key_data(values, impl=impl) if impl else values
+
+    def _too_large(self) -> set[int]:
+        """The fields to leave where they are, among those whose loading would take memory."""
+        layout, fields = self.table.layout, self.table.schema.drawn
+        room = max(self.budget.loaded_sites, _LOADED_TOTAL_BYTES)
+        whole = self.count == layout.num_draws or layout.num_chains == 1
+        lazy = set()
+        for number, field in sorted(fields.items(), key=lambda pair: pair[1].nbytes):
+            plain = self.table.in_memory and not field.narrowed
+            if plain and whole:
+                continue
+            nbytes = field.nbytes * layout.num_chains * self.count
+            room -= nbytes
+            if room < 0 or (nbytes > LOADED_SITE_BYTES and not plain):
+                lazy.add(number)
+        return lazy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Draws, (self.table, self.budget)
+
+
+def chosen_laziness(lazy: bool | None) -> bool | None:
+    """The argument, else the option. `None` if neither is given."""
+    return current_options().lazy if lazy is None else bool(lazy)
+
+
+def delivered(values: np.ndarray) -> Any:
+    """Results in host memory, as the kind of array that `Draws.tree` gives."""
+    if values.ndim and _must_stay(values.nbytes):
+        return DrawArray(MemorySource(values[None]), merged=True)
+    return as_host_array(values)
+
+
+def _was_donated(array: Any) -> bool:
+    return isinstance(array, jax.Array) and array.is_deleted()
+
+
+def _must_stay(nbytes: int) -> bool:
+    """As a JAX array, even `x[0]` would move all of a large site to the default accelerator."""
+    return nbytes > LOADED_SITE_BYTES and would_leave_host()
+
+
+def to_numpy(tree: PyTree) -> Any:
+    """Load a pytree of draws, or refuse with its size."""
+    lazy = [leaf for leaf in jax.tree.leaves(tree, is_leaf=is_lazy) if is_lazy(leaf)]
+    require_memory(
+        sum(map(bytes_to_load, lazy)),
+        "Loading all the draws",
+        "Use get_samples(), whose large sites stay on disk, and index or reduce them.",
+    )
+    return jax.tree.map(
+        lambda x: x.to_numpy() if is_lazy(x) else np.asarray(x), tree, is_leaf=is_lazy
+    )
+
+
+# Draws in memory that XLA owns, for a library that donates them to a compiled function.
+#
+# PyMC transforms its draws in place that way. XLA cannot reuse memory that NumPy owns, so with our
+# usual arrays it would hold the draws twice.
+
+# A second copy of less than this costs less than the compilation that would avoid it.
+_LEAST_BYTES = MiB
+_READ_BYTES = 4 * MiB
+
+
+class DonatableTable(HostTable):
+    """A table whose large fields are JAX arrays. As in stock, donating one uses it up."""
+
+    def __init__(self, schema: Schema, layout: Layout) -> None:
+        super().__init__(schema, layout)
+        self._lock = threading.Lock()
+        self.owned: dict[int, jax.Array] = {}
+        """Each is made at its first write, when the memory that compiling takes is free again."""
+        self._large = {
+            number
+            for number, field in schema.drawn.items()
+            if not (field.narrowed or field.key_impl) and _is_worth_owning(self._arrays[number])
+        }
+
+    def source(self, field: int, count: int) -> Source:
+        with self._lock:
+            if field not in self.owned:
+                return super().source(field, count)
+            return MemorySource(np.asarray(self.owned[field])[:, :count])
+
+    def write(self, lane: int, start: int, values: dict[int, np.ndarray]) -> None:
+        super().write(lane, start, {n: x for n, x in values.items() if n not in self._large})
+        with self._lock:
+            for number in values.keys() & self._large:
+                if number not in self.owned:
+                    self.owned[number] = _zeros(self._arrays.pop(number))
+                corner = (self.layout.chains(lane).start, start)
+                self.owned[number] = _put(self.owned[number], values[number], corner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HostTable.pickled_copy_of(self)
+
+
+class DonatableDraws(Draws):
+    """Draws whose large sites, by chain, reach a compiled function in memory that XLA owns."""
+
+    def lazy(self, number: int, group_by_chain: bool, defers: bool | None = None) -> DrawArray:
+        if self.table.in_memory or not group_by_chain:
+            return super().lazy(number, group_by_chain, defers)
+        return _DonatableArray(self.table.source(number, self.count), False, self.budget, defers)
+
+    def _load(self, number: int, group_by_chain: bool) -> Any:
+        table = self.table
+        if group_by_chain and not table.schema.fields[number].key_impl:
+            if isinstance(table, DonatableTable):
+                if number in table.owned and self.count == table.layout.num_draws:
+                    return table.owned[number]
+            elif _is_worth_owning(source := table.source(number, self.count)):
+                return _read(source)
+        return super()._load(number, group_by_chain)
+
+
+class _DonatableArray(DrawArray):
+    _owned: Callable[[], jax.Array | None] | None = None
+
+    def _as_leaf(self) -> Any:
+        if not _is_worth_owning(self._source) or self.nbytes > available_memory():
+            return self._load()
+        # One call of a compiled function asks for the leaf several times.
+        leaf = self._owned() if self._owned else None
+        if leaf is None or leaf.is_deleted():
+            self._tell_if_large(self.nbytes)
+            leaf = _read(self._source)
+            self._owned = weakref.ref(leaf)
+        return leaf
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DrawArray, (self._source, self._merged, self._budget, self._is_lazy)
+
+
+jax.tree_util.register_pytree_node(
+    _DonatableArray, lambda array: ((array._as_leaf(),), None), lambda _, leaves: next(iter(leaves))
+)
+
+
+def _is_worth_owning(draws: Source | np.ndarray) -> bool:
+    return (
+        math.prod(draws.shape) * draws.dtype.itemsize >= _LEAST_BYTES
+        and jax.dtypes.canonicalize_dtype(draws.dtype) == draws.dtype
+        and not is_unusable("JAX")
+        and default_device() == host_device()
+    )
+
+
+def _read(source: Source) -> jax.Array:
+    release_freed_memory()
+    whole = _zeros(source)
+    tile = tile_shape(source.shape, source.chunks, _READ_BYTES // source.dtype.itemsize)
+    for part in tiles(source.shape, tile):
+        whole = _put(whole, source.read(part), [axis.start for axis in part])
+    return whole
+
+
+@contextlib.contextmanager
+def _on_host() -> Iterator[None]:
+    # The writer's thread has none of the caller's settings.
+    with jax.enable_x64(True), jax.default_device(host_device()), jax.ensure_compile_time_eval():
+        yield
+
+
+def _zeros(like: Source | np.ndarray) -> jax.Array:
+    with _on_host():
+        return jnp.zeros(like.shape, like.dtype)
+
+
+def _put(whole: jax.Array, part: np.ndarray, corner: Sequence[int]) -> jax.Array:
+    """`whole` with `part` written in. It is used up, unless NumPy has a view of it."""
+    starts = [*corner, *[0] * (whole.ndim - len(corner))]
+    with _on_host():
+        return _update(whole, part, starts).block_until_ready()
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _update(whole: jax.Array, part: jax.Array, starts: list[jax.Array]) -> jax.Array:
+    return jax.lax.dynamic_update_slice(whole, part, starts)

@@ -15,13 +15,21 @@ from typing import Any
 import tensorstore as ts
 
 from .._pickles import stable
-from .._runtime.forks import require_own_threads
 from .._runtime.messages import plain
-from .addresses import Address, StorePath, parse_address
-from .attempts import Result, retrying, wait_for
-from .buckets import NO_CONDITIONS, Bucket
+from .._runtime.signals import require_own_threads
+from .backends import (
+    NO_CONDITIONS,
+    Address,
+    Bucket,
+    FileSystem,
+    Result,
+    StorePath,
+    file_system,
+    parse_address,
+    retrying,
+    wait_for,
+)
 from .errors import StoreError, damaged, gone
-from .file_systems import FileSystem, file_system
 
 _DELETES_AT_ONCE = 256
 _SLOW_WRITE_SECONDS = 10.0

@@ -1,14 +1,23 @@
 """What one draw holds: its arrays, and the tree that they form."""
 
 import dataclasses
+import hashlib
+import itertools
 import math
-from typing import Any
+import re
+import sys
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._arrays.sources import Source
 from .._pickles import stable
+from .._runtime.options import KiB, MiB, even_split
+from .._runtime.types import Json
 
 
 @stable
@@ -143,3 +152,277 @@ def _key_to_json(key: Any) -> Any:
 
 def _key_from_json(key: Any) -> Any:
     return tuple(map(_key_from_json, key)) if isinstance(key, list) else key
+
+
+@stable
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The size of a table of draws.
+
+    A *lane* is `lane_width` consecutive chains that advance, and are committed, together.
+    """
+
+    num_chains: int
+    num_draws: int
+    block_size: int
+    lane_width: int = 1
+
+    @property
+    def num_lanes(self) -> int:
+        return self.num_chains // self.lane_width
+
+    def chains(self, lane: int) -> slice:
+        return slice(lane * self.lane_width, (lane + 1) * self.lane_width)
+
+    def by_chain(self, counts: Iterable[int]) -> tuple[int, ...]:
+        """A count for each chain, from one for each lane."""
+        return tuple(count for count in counts for _ in range(self.lane_width))
+
+    def next_stop(self, count: int, most: int) -> int:
+        """Where a write of at most `most` draws that starts at `count` ends: never past a block."""
+        block_end = count - count % self.block_size + self.block_size
+        return min(block_end, count + most, self.num_draws)
+
+
+@stable
+@dataclasses.dataclass(frozen=True)
+class Commit:
+    """What a lane publishes in one atomic step, after its draws are durable."""
+
+    count: int = 0
+    """The draws in each of the lane's chains."""
+    notes: Json = dataclasses.field(default_factory=dict)
+    """Small plain data, such as the step number."""
+    arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """The sampler's state and the running moments."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
+
+class Readable(Protocol):
+    """A table of draws, for reading."""
+
+    @property
+    def schema(self) -> Schema: ...
+
+    @property
+    def layout(self) -> Layout: ...
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """The committed draws of each lane."""
+
+    @property
+    def in_memory(self) -> bool: ...
+
+    def source(self, field: int, count: int) -> Source:
+        """The first `count` draws of a field, in every chain."""
+
+    def last_commit(self, lane: int) -> Commit: ...
+
+
+class Writable(Readable, Protocol):
+    """A table of draws, for one writer. Nothing written is visible until it is committed."""
+
+    def write(self, lane: int, start: int, values: dict[int, np.ndarray]) -> None:
+        """Store draws from `start` on, by field number, each shaped (chain, draw, *event)."""
+
+    def widen(self, field: int) -> None:
+        """Keep a narrowed field in its own dtype from now on."""
+
+    def commit(self, lane: int, commit: Commit) -> None: ...
+
+    def close(self) -> Readable:
+        """Stop writing, and return the table for reading."""
+
+
+_LONGEST = 120  # bytes, which leaves room under the usual limit of 255
+_UNSAFE = re.compile(
+    r"""[\x00-\x1f\x7f\ud800-\udfff/\\%~:*?"<>|]   # not in a file name, or ours
+    | ^[.\ ] | [.\ ]\Z | ^_(?=_)                   # hidden, dropped by Windows, or Zarr's
+    | \.(?=__lock\Z)                               # TensorStore's
+    | ^.(?=.*_dim_\d+\Z)                           # xarray would take it for a coordinate""",
+    re.VERBOSE,
+)
+_RESERVED = {"chain", "draw", "zarr.json"}
+_DEVICE = re.compile(
+    r"(aux|con|nul|prn|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\.|\Z)", re.IGNORECASE
+)
+
+
+def is_reserved_here(name: str) -> bool:
+    """Windows takes a few names for devices, with any extension. Other systems do not."""
+    return sys.platform == "win32" and _DEVICE.match(name) is not None
+
+
+def array_names(names: Sequence[str], as_folders: bool = False) -> list[str]:
+    """One array name for each of a group's `names`, distinct even where case is ignored.
+
+    With `as_folders`, they are to name folders on this machine.
+    """
+    result = [""] * len(names)
+    taken: dict[str, int] = {}
+    # Of "sigma" and "Sigma", the lower-case one keeps its name.
+    for i in sorted(range(len(names)), key=lambda i: names[i], reverse=True):
+        escaped = _escape(names[i], as_folders)
+        folded = unicodedata.normalize("NFC", escaped).casefold()
+        twins = taken[folded] = taken.get(folded, -1) + 1
+        result[i] = f"{escaped}~{twins}" if twins else escaped
+    return result
+
+
+def _escape(name: str, as_folder: bool) -> str:
+    escaped = _UNSAFE.sub(lambda match: _percent(match[0]), name) or "%"
+    if escaped.casefold() in _RESERVED or (as_folder and is_reserved_here(escaped)):
+        escaped = _percent(escaped[0]) + escaped[1:]
+    raw = escaped.encode()
+    if len(raw) > _LONGEST:
+        head = raw[: _LONGEST - 20].decode(errors="ignore")
+        return f"{head}~h{hashlib.sha256(raw).hexdigest()[:16]}"
+    return escaped
+
+
+def _percent(character: str) -> str:
+    return "".join(f"%{byte:02X}" for byte in character.encode(errors="surrogatepass"))
+
+
+# A field whose block is smaller than this keeps several blocks in one file, which every commit
+# rewrites. In a bucket a request costs more, and its bytes less.
+SMALL_FILE = 256 * KiB
+SMALL_OBJECT = 4 * MiB
+# A chunk is one block of draws by some elements, so reading by draw and by element both move the
+# data once. The width keeps all draws of one chunk's elements near _COLUMN bytes, for summaries,
+# and the chunk itself above _LEAST_CHUNK, so that the shard's index stays a small share of it.
+_COLUMN = 16 * MiB
+_LEAST_CHUNK = 32 * KiB
+_WIDEST = 4096
+# Less is not worth a store that earlier releases cannot open.
+_LEAST_COMPRESSED = 64 * KiB
+_CHECKSUM, _INDEX_ENTRY, _BLOSC_HEADER = 4, 16, 16
+
+_CODECS: list[dict[str, Any]] = [
+    {"name": "bytes", "configuration": {"endian": "little"}},
+    {"name": "crc32c"},
+]
+
+
+@stable
+@dataclasses.dataclass(frozen=True)
+class ArraySpec:
+    """Where a field is stored, and in what pieces."""
+
+    name: str
+    shard: tuple[int, ...]
+    """What one file holds, along (chain, draw, *event)."""
+    chunk: tuple[int, ...]
+    separator: str
+    """In the files' names. A narrowed array's differs, so its wider copy can stand beside it."""
+    is_compressed: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        """Without compression, just what format 1 knows."""
+        return {k: v for k, v in vars(self).items() if k != "is_compressed" or self.is_compressed}
+
+    def key(self, field: Field) -> str:
+        return f"{field.group}/{self.name}"
+
+    def metadata(self, field: Field, num_chains: int, num_draws: int) -> dict[str, Any]:
+        """The array's `zarr.json`."""
+        codecs = _compressing(np.dtype(field.stored).itemsize) if self.is_compressed else _CODECS
+        if self.chunk != self.shard:
+            sharding = {"chunk_shape": self.chunk, "codecs": codecs, "index_codecs": _CODECS}
+            codecs = [{"name": "sharding_indexed", "configuration": sharding}]
+        fills: dict[str, Any] = {"b": False, "f": "NaN", "c": ["NaN", "NaN"]}
+        event_dims = [f"{self.name}_dim_{axis}" for axis in range(len(field.shape))]
+        return {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": [num_chains, num_draws, *field.shape],
+            "data_type": field.stored,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self.shard}},
+            "chunk_key_encoding": {
+                "name": "default",
+                "configuration": {"separator": self.separator},
+            },
+            "fill_value": fills.get(np.dtype(field.stored).kind, 0),
+            "codecs": codecs,
+            "dimension_names": ["chain", "draw", *event_dims],
+            "attributes": {} if self.name == field.name else {"long_name": field.name},
+        }
+
+    def files(
+        self, field: Field, chains: slice, count: int, start: int = 0
+    ) -> Iterator[tuple[str, slice, slice]]:
+        """The files that hold draws `start` to `count` of `chains`, with what each holds."""
+        width, rows = self.shard[:2]
+        for chain, draw in itertools.product(
+            range(chains.start, chains.stop, width), range(start, count if field.size else 0, rows)
+        ):
+            cell = ["c", chain // width, draw // rows, *[0] * len(field.shape)]
+            yield (
+                f"{self.key(field)}/{self.separator.join(map(str, cell))}",
+                slice(chain, chain + width),
+                slice(draw, min(draw + rows, count)),
+            )
+
+    def disk_bytes(self, field: Field, layout: Layout) -> int:
+        """The size of the whole array on disk, with its padding, checksums and indexes.
+
+        For a compressed array, this and `file_bytes` are the most that it can come to.
+        """
+        files = layout.num_chains // self.shard[0] * math.ceil(layout.num_draws / self.shard[1])
+        return files * self.file_bytes(field)
+
+    def file_bytes(self, field: Field) -> int:
+        chunks = math.prod(self.shard) // math.prod(self.chunk)
+        chunk_bytes = math.prod(self.chunk) * np.dtype(field.stored).itemsize
+        overhead = _CHECKSUM + _INDEX_ENTRY + _BLOSC_HEADER * self.is_compressed
+        return chunks * (chunk_bytes + overhead) + _CHECKSUM if field.size else 0
+
+
+def _compressing(itemsize: int) -> list[dict[str, Any]]:
+    """Sorted by bit, small integers are mostly runs of zeros, which LZ4 takes at memory's speed."""
+    settings = {"cname": "lz4", "clevel": 5, "shuffle": "bitshuffle", "blocksize": 0}
+    blosc = {"name": "blosc", "configuration": {**settings, "typesize": itemsize}}
+    return [_CODECS[0], blosc, _CODECS[1]]
+
+
+def is_our_metadata(metadata: Any) -> bool:
+    """Whether an array's `zarr.json` is as `ArraySpec.metadata` writes them."""
+    try:
+        codecs = metadata["codecs"]
+        if codecs[0]["name"] == "sharding_indexed":
+            codecs = codecs[0]["configuration"]["codecs"]
+        ours = [_CODECS, *map(_compressing, (1, 2, 4, 8))]
+        return codecs in ours and metadata["dimension_names"][:2] == ["chain", "draw"]
+    except (LookupError, TypeError):
+        return False
+
+
+def plan_array(name: str, field: Field, layout: Layout, small: int) -> ArraySpec:
+    """Choose the shard and chunk shapes of a field."""
+    itemsize = np.dtype(field.stored).itemsize
+    block_bytes = max(layout.block_size * field.stored_nbytes, 1)
+    width = layout.lane_width if block_bytes < small else 1
+    blocks = math.ceil(layout.num_draws / layout.block_size)
+    rows = layout.block_size * even_split(blocks, max(small // (block_bytes * width), 1))
+
+    for_columns = _COLUMN // (max(layout.num_chains * layout.num_draws, 1) * itemsize)
+    room = min(max(for_columns, _LEAST_CHUNK // (width * rows * itemsize), 1), _WIDEST)
+    event: list[int] = []
+    for size in reversed(field.shape):
+        event.insert(0, even_split(size, max(room, 1)))
+        room //= max(size, 1)
+    padded = [max(math.ceil(size / c), 1) * c for size, c in zip(field.shape, event, strict=True)]
+    # Floats hardly shrink. Nor do the sampler's statistics matter, which have one value a draw.
+    is_countable = np.dtype(field.stored).kind in "biu" and field.size > 1 and not field.key_impl
+    nbytes = field.stored_nbytes * layout.num_chains * layout.num_draws
+    return ArraySpec(
+        name=name,
+        shard=(width, rows, *padded),
+        chunk=(width, rows, *event),
+        separator="." if field.narrowed else "/",
+        is_compressed=is_countable and nbytes >= _LEAST_COMPRESSED,
+    )

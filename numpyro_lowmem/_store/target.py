@@ -6,21 +6,16 @@ from collections.abc import Callable
 
 from .._pickles import stable
 from .._runtime.messages import listing, plain
-from .._runtime.options import IfExists as IfExists, check_if_exists
-from .._runtime.sizes import format_bytes
-from . import erasing, limits
-from .buckets import MOST_OBJECT_BYTES
-from .catalog import Catalog, segment, segments
-from .claim import LEASE_SECONDS, Claim
-from .disk import DiskTable
+from .._runtime.options import IfExists as IfExists, check_if_exists, format_bytes
+from . import cleanup, manifest as limits
+from .backends import MOST_OBJECT_BYTES
+from .cleanup import TemporaryStore
 from .errors import NoRoomError, ResumeError, StoreError, damaged
+from .lease import LEASE_SECONDS, Lease, break_dead_locks
 from .location import Location
-from .locks import break_dead_locks
-from .manifest import Manifest, read_manifest
-from .protocol import Layout
-from .schema import Field, Schema
-from .temporary import TemporaryStore
-from .verify import missing_files
+from .manifest import Catalog, Manifest, read_manifest, segment, segments
+from .reader import DiskTable, missing_files
+from .schema import Field, Layout, Schema
 from .writer import DiskWriter, create_table
 
 _MOST_LISTED = 1000
@@ -129,7 +124,7 @@ def open_table(
     resumed: Manifest | None = None,
     record_bytes: int = 0,
     temporary: TemporaryStore | None = None,
-    admit: Callable[[Claim], None] | None = None,
+    admit: Callable[[Lease], None] | None = None,
 ) -> DiskWriter | DiskTable:
     """Make or take up the target's table. One that is already full comes back for reading.
 
@@ -146,7 +141,7 @@ def open_table(
         require_room(target, planned, record_bytes)
         limits.require_storable(planned.schema, wanted, planned.arrays, planned.encode())
         _require_small_objects(location, planned)
-        erasing.require_no_obstacle(root, location, target.table, planned, target.replaces_store)
+        cleanup.require_no_obstacle(root, location, target.table, planned, target.replaces_store)
     else:
         layout = _resumed_layout(target, resumed, planned.schema, wanted)
         table = DiskTable(location, target.table, is_assigned=target.is_assigned)
@@ -162,7 +157,7 @@ def open_table(
     if Catalog.read(root) is None:  # a first write that failed, or was killed, leaves its lock
         break_dead_locks(root, LEASE_SECONDS)
     Catalog(root).create()
-    claim = Claim(root)
+    claim = Lease(root)
     try:
         now = target.inspect()
         if (now and now.id) != (resumed and resumed.id):
@@ -170,7 +165,7 @@ def open_table(
         if admit is not None:
             admit(claim)
         if target.replaces_store:
-            erasing.clear_store(root)
+            cleanup.clear_store(root)
         catalog = Catalog.read(location) or Catalog(location)
         if resumed is None:
             create_table(catalog, target.table, planned, claim)

@@ -14,19 +14,16 @@ from collections.abc import Iterable
 import numpy as np
 import tensorstore as ts
 
-from .._arrays.tiles import Source, everything
-from .._runtime.sizes import MiB
+from .._arrays.sources import Source, everything
+from .._runtime.options import MiB
 from .._runtime.types import Json
-from . import erasing, parts
-from .catalog import PARTS_VERSION, Catalog
-from .claim import Claim, Permit, replaced
-from .disk import DiskTable
+from . import cleanup, records as parts
 from .errors import DamageError, ReplacedError, StoreError, damaged
-from .manifest import Manifest, manifest_key
-from .parts import Parts
-from .protocol import Commit, Layout, Readable
-from .records import Record, read_record, record_key
-from .schema import Schema
+from .lease import FencingToken, Lease, replaced
+from .manifest import PARTS_VERSION, Catalog, Manifest, manifest_key
+from .reader import DiskTable
+from .records import Parts, Record, read_record, record_key
+from .schema import Commit, Layout, Readable, Schema
 
 # TensorStore holds about two more copies of whatever it is writing.
 _BYTES_IN_FLIGHT = 4 * MiB
@@ -41,9 +38,9 @@ def bytes_in_flight(in_bucket: bool) -> int:
     return _BUCKET_BYTES_IN_FLIGHT if in_bucket else _BYTES_IN_FLIGHT
 
 
-def create_table(catalog: Catalog, name: str, manifest: Manifest, claim: Claim) -> None:
+def create_table(catalog: Catalog, name: str, manifest: Manifest, claim: Lease) -> None:
     """Write an empty table. A crash before the last step leaves a store without it."""
-    erasing.make_room(catalog, name, manifest)
+    cleanup.make_room(catalog, name, manifest)
     # The manifest comes first, as it is how the other files are later known to be ours.
     catalog.location.write(manifest_key(name), manifest.encode())
     empty = Record(manifest.id, claim.token, 0, Commit()).encode()
@@ -57,7 +54,7 @@ class TableWriter:
 
     in_memory = False
 
-    def __init__(self, table: DiskTable, claim: Permit) -> None:
+    def __init__(self, table: DiskTable, claim: FencingToken) -> None:
         self.table = table
         self._claim = claim
         self._location = table.location
@@ -153,8 +150,10 @@ class TableWriter:
         key = record_key(self.table.name, lane)
         serial, generation = self._versions[lane]
         record = Record(self.table.manifest.id, self._claim.token, serial + 1, commit, stored)
-        if stored is None and parts.are_needed(self._location, commit.nbytes):
-            stored = parts.write(self._location, key, record.serial, record.writer, record.payloads)
+        if stored is None and parts.needs_parts(self._location, commit.nbytes):
+            stored = parts.write_parts(
+                self._location, key, record.serial, record.writer, record.payloads
+            )
             record = dataclasses.replace(record, parts=stored)
         raw = record.encode()
         written = self._location.write(key, raw, if_equal=generation)
@@ -170,7 +169,7 @@ class TableWriter:
         self.table.headers[lane] = dataclasses.replace(commit, arrays={})
         self.table.has_had_parts |= stored is not None
         if self.table.has_had_parts:
-            parts.delete_outdated(self._location, key, record.serial, stored)
+            parts.delete_outdated_parts(self._location, key, record.serial, stored)
 
     def _require_earlier_rows(self, field: int, chains: slice, start: int) -> None:
         """Adding rows to a shard that has gone would bring its earlier rows back as fill."""
@@ -185,7 +184,7 @@ class TableWriter:
 class DiskWriter(TableWriter):
     """The one writer of a table. It takes the table's records over, and releases the claim."""
 
-    def __init__(self, table: DiskTable, catalog: Catalog, claim: Claim) -> None:
+    def __init__(self, table: DiskTable, catalog: Catalog, claim: Lease) -> None:
         super().__init__(table, claim)
         self.claim = claim
         self._catalog = catalog
@@ -225,7 +224,7 @@ class DiskWriter(TableWriter):
             for _, chains, draws in spec.files(narrow, self.layout.chains(lane), count):
                 copy_shard(chains, draws)
         self._replace_manifest(new)
-        erasing.erase_narrow_shards(self._location, spec.key(narrow))
+        cleanup.erase_narrow_shards(self._location, spec.key(narrow))
 
     def extend(self, num_draws: int) -> None:
         """Make room for more draws."""

@@ -11,8 +11,8 @@ from numpyro.infer import autoguide
 from .. import _upstream
 from .._pickles import stable
 from .._runtime.types import Arguments, PRNGKey
-from .following import FollowsSupports
-from .sampling import BatchedSampling, Sampler
+from .guide_supports import FollowsSupports
+from .sample_posterior import BatchedSampling, Sampler
 
 
 @stable

@@ -1,5 +1,6 @@
 """The compiled loop of `run` and `fit`: many steps to a call, with the state updated in place."""
 
+import copy
 import dataclasses
 import functools
 import time
@@ -10,26 +11,147 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.stages import Compiled
+from numpyro.infer import SVI
 from numpyro.infer.svi import SVIState
 
-from .._job.advice import Advisor
-from .._job.sizing import compiling_step
-from .._runtime.budget import release_freed_memory
-from .._runtime.devices import device_of, move_to, placed_as
+from .._chunked.chunking import Chunking
+from .._lowrank.optim import holding_factors
+from .._lowrank.tiled_update import RowTiler
+from .._memory.estimate import MemoryAdvisor, compiling_step
+from .._runtime.budget import available_memory, checks_memory, release_freed_memory
+from .._runtime.devices import device_of, is_accelerator, move_to, placed_as
 from .._runtime.forecast import DoesNotFit, temporary_bytes, tree_bytes
-from .._runtime.hardware import is_accelerator
-from .._runtime.memory import available_memory, checks_memory
-from .._runtime.pacing import Pace
-from .._runtime.sizes import MiB
-from .._runtime.timing import Stopwatch
-from .._runtime.types import Device, PyTree, Shape
-from .._tracing.census import Census
-from .._tracing.compiling import ProgramCache, compile_for, shapes_on
-from .._tracing.identity import program_key
+from .._runtime.options import MiB
+from .._runtime.timing import Pace, Stopwatch
+from .._runtime.types import Arguments, Device, PRNGKey, PyTree, Shape
+from .._tracing.compile import ProgramCache, compile_for, program_key, shapes_on
+from .._tracing.jaxpr import JaxprStats, Traced
 from .._tracing.liveness import footprint
-from .._tracing.traced import Traced
-from .factor import FactorShape, call_tiled
-from .state import PendingState, owned_copy
+from .._tracing.patches import passing_loops
+from .guide_supports import with_guides_mended
+from .low_rank_guide import AutoLowRank, is_fresh_factor
+
+_PROBE_SHAPE = (1009, 7)
+
+
+class _NoOptimiser:
+    """Lets stock's `init` find the params, and stops it there."""
+
+    def init(self, params: Any) -> Any:
+        return params
+
+
+@dataclasses.dataclass(frozen=True)
+class PendingState:
+    """A state that is made when it is needed: after compiling, which takes memory of its own."""
+
+    params: PyTree
+    """As the optimiser holds them."""
+    mutable_state: PyTree
+    shapes: SVIState
+    make: Callable[[], SVIState]
+    """Returns a state that shares no memory with anything else. Call it once."""
+
+    @classmethod
+    def copying(cls, svi: SVI, state: SVIState) -> "PendingState":
+        params = svi.optim.get_params(state.optim_state)
+        return cls(
+            params, state.mutable_state, jax.eval_shape(lambda: state), lambda: owned_copy(state)
+        )
+
+
+def stock_init(svi: SVI, rng_key: PRNGKey, init_params: PyTree, call: Arguments) -> SVIState:
+    """Stock's `init`, with guides that follow their supports. It notes those in `svi`."""
+    chunking = getattr(svi, "_chunking", None) or Chunking()
+    whole = Arguments(call.args, call.kwargs | svi.static_kwargs)
+
+    def init() -> SVIState:
+        return SVI.init(svi, rng_key, *call.args, init_params=init_params, **call.kwargs)
+
+    state, svi._supports = with_guides_mended(
+        lambda: chunking.first_call(init, svi.model, whole, svi), svi.model, whole
+    )
+    return state
+
+
+def first_state(svi: SVI, rng_key: PRNGKey, init_params: PyTree, call: Arguments) -> PendingState:
+    """Stock's first state. It sets `svi.constrain_fn`, as stock's `init` does."""
+    finder = copy.copy(svi)
+    finder.optim = _NoOptimiser()
+    with holding_factors(factors_held(svi)), passing_loops():
+        found = stock_init(finder, rng_key, init_params, call)
+    svi.constrain_fn, svi._supports = finder.constrain_fn, finder._supports
+    # Initial values belong to the user or to the guide, and a loop would overwrite them.
+    params = jax.tree.map(lambda x: x if is_fresh_factor(x) else jnp.copy(x), found.optim_state)
+    rest = owned_copy(found._replace(optim_state=None))
+    jax.block_until_ready((params, rest))  # they may be made from a buffer that the caller refills
+
+    def make() -> SVIState:
+        release_freed_memory()
+        seen: set[int] = set()
+
+        def distinct(leaf: Any) -> Any:
+            """Some optimisers put one array in their state twice."""
+            leaf = jnp.copy(leaf) if id(leaf) in seen or not isinstance(leaf, jax.Array) else leaf
+            seen.add(id(leaf))
+            return leaf
+
+        return rest._replace(optim_state=jax.tree.map(distinct, svi.optim.init(params)))
+
+    shapes = jax.eval_shape(
+        lambda params: rest._replace(optim_state=svi.optim.init(params)), params
+    )
+    return PendingState(params, rest.mutable_state, shapes, make)
+
+
+def owned_copy(state: PyTree) -> PyTree:
+    """A copy that a compiled loop may overwrite."""
+    return jax.tree.map(jnp.copy, state)
+
+
+def factors_held(svi: SVI) -> int:
+    """How many arrays of a low-rank factor's size the optimiser holds, the factor included."""
+    name = f"{getattr(svi.guide, 'prefix', 'auto')}_cov_factor"
+    try:
+        state = jax.eval_shape(
+            svi.optim.init, {name: jax.ShapeDtypeStruct(_PROBE_SHAPE, "float32")}
+        )
+    except (KeyError, TypeError, ValueError):  # it was built for one tree of params
+        return 3
+    return max(sum(leaf.shape == _PROBE_SHAPE for leaf in jax.tree.leaves(state)), 1)
+
+
+# A smaller factor is left to XLA.
+TILED_BYTES = 8 * MiB
+
+FactorShape = tuple[int, ...] | None
+"""The shape of a factor whose rows are to be tiled, or `None` if there is none."""
+
+
+def factor_shape(guide: object, params: PyTree) -> FactorShape:
+    """The shape of the guide's low-rank factor, if it is worth tiling."""
+    if not isinstance(guide, AutoLowRank) or not isinstance(params, dict):
+        return None
+    factor = params.get(f"{guide.prefix}_cov_factor")
+    if (
+        factor is None
+        or factor.shape[0] <= factor.shape[1]
+        or factor.size * factor.dtype.itemsize < TILED_BYTES
+    ):
+        return None
+    is_sharded = isinstance(factor, jax.Array) and len(factor.devices()) > 1
+    return None if is_sharded else tuple(factor.shape)
+
+
+def call_tiled(step: Traced, shape: FactorShape, state: PyTree, *rest: PyTree) -> PyTree:
+    """`step(state, *rest)`, for a step whose results begin with the new state."""
+    if shape is None:
+        return step(state, *rest)
+    results = RowTiler(shape).evaluate(
+        step.jaxpr, step.operands(state, *rest), jax.tree.leaves(state)
+    )
+    return jax.tree.unflatten(step.structure, results)
+
 
 Update = Callable[[SVIState, PyTree], tuple[SVIState, jax.Array]]
 """Takes one step on one batch, and returns the new state and the loss."""
@@ -84,7 +206,7 @@ class Loop:
         device: Device | None,
         watch: Stopwatch,
         cache: ProgramCache[Compiled],
-        advisor: Advisor,
+        advisor: MemoryAdvisor,
     ) -> None:
         """`stack` has the shapes of the batches that one call is given."""
         self.rules, self.factor_shape, self.watch = rules, factor_shape, watch
@@ -129,7 +251,7 @@ class Loop:
     @property
     def size(self) -> int:
         """The operations in a step."""
-        return Census(self.step_traced.jaxpr).size
+        return JaxprStats(self.step_traced.jaxpr).size
 
     @property
     def carry(self) -> Carry:
@@ -195,7 +317,7 @@ class Loop:
 
     def refuse_if_hopeless(self) -> None:
         """Raise if a step cannot fit. It compiles early only where a rough bound leaves a doubt."""
-        if self._needed_bytes(Census(self.step_traced.jaxpr).intermediate_bytes):
+        if self._needed_bytes(JaxprStats(self.step_traced.jaxpr).intermediate_bytes):
             with self.watch.measuring("compiling"):
                 compiled = self.compile()
             self._require_room(temporary_bytes(compiled))

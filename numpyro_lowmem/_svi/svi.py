@@ -20,43 +20,58 @@ from numpyro.infer.svi import SVIRunResult, SVIState
 from .. import _upstream
 from .._arrays.origin import remember_categories
 from .._chunked.arguments import has_lazy_columns
-from .._chunked.checks import bad_row
-from .._chunked.steps import Chunking
-from .._job.assigning import assigned
-from .._job.job import Job
-from .._job.retrying import chunking_if_needed, forecast_with_chunks
-from .._job.surroundings import in_force
+from .._chunked.bad_rows import bad_row
+from .._chunked.chunking import Chunking
+from .._fingerprint.environment import in_force
+from .._job.job import Job, assigned
+from .._memory.auto_chunk import chunking_if_needed, forecast_with_chunks
+from .._minibatch.convert import Keywords, is_of_values, naming_gaps
+from .._minibatch.loader import DataLoader, make_loader
+from .._minibatch.prefetch import Prefetcher
+from .._minibatch.scaling import ScaleSites, describe_scales, row_scales
 from .._pickles import stable
 from .._runtime.devices import move_to, to_host
 from .._runtime.forecast import Forecast
 from .._runtime.messages import say
-from .._runtime.options import current_options
-from .._runtime.sizes import whole_number
+from .._runtime.options import current_options, whole_number
 from .._runtime.timing import Timing
 from .._runtime.types import Arguments, Device, DeviceName, Json, Model, PRNGKey, PyTree
-from .._store.addresses import StorePath
+from .._store.backends import StorePath
 from .._store.location import Location
 from .._store.target import IfExists, Target
-from .._tracing.arguments import checked_call, require_model_arguments
-from .._tracing.compiling import ProgramCache
+from .._tracing.compile import ProgramCache, checked_call, require_model_arguments
 from .._tracing.leaks import held
-from .._tracing.unchunked import unchunked
-from .batches import is_of_values, naming_gaps
-from .earlier import began_with_samples, coded_from_the_start, require_followed_from_the_start
-from .factor import factor_shape
-from .feed import Feed, make_feed
-from .fitting import FitProgress, Fitting
-from .forecast import advisor_of, forecast, refuse_before_init
-from .keywords import Keywords
-from .loop import Loop, Rules, StateChanges, Update
-from .losses import LossWatch, report_bad_step, reproducible
-from .result import FitResult, on_host
-from .scaling import ScaleSites, describe_scales, row_scales
-from .stacks import Stacks
-from .state import PendingState, first_state, owned_copy, stock_init
-from .steps import CompiledSteps, StepCall
-from .subject import Fit, subject_of
-from .supports import Supports, depends_on_batch
+from .._tracing.model_trace import unchunked
+from .fingerprint import (
+    Fit,
+    began_with_samples,
+    coded_from_the_start,
+    require_followed_from_the_start,
+    run_spec,
+)
+from .fit import (
+    FitDriver,
+    FitProgress,
+    FitResult,
+    LossWatch,
+    on_host,
+    report_bad_step,
+    reproducible,
+)
+from .loop import (
+    Loop,
+    PendingState,
+    Rules,
+    StateChanges,
+    Update,
+    factor_shape,
+    first_state,
+    owned_copy,
+    stock_init,
+)
+from .memory import advisor_of, check_init_memory, forecast
+from .support_analysis import Supports, depends_on_batch
+from .update import CompiledSteps, StepCall
 
 Started = tuple[PendingState, Loop]
 
@@ -120,7 +135,7 @@ class LowMemSVI(SVI):
             in_force(self._options, data=(call, self.static_kwargs)) as device,
             self._in_chunks(chunking),
         ):
-            refuse_before_init(self, rng_key, init_params, call, device, takes_steps=False)
+            check_init_memory(self, rng_key, init_params, call, device, takes_steps=False)
             return move_to(self._first(rng_key, init_params, call, device).make(), device)
 
     def update(
@@ -241,11 +256,11 @@ class LowMemSVI(SVI):
                 report_bad_step(step + len(taken), loss, outcome)
                 return True
 
-            fitting = Fitting(
+            fitting = FitDriver(
                 job=job,
                 loop=loop,
                 num_steps=num_steps - len(taken),
-                stacks=Stacks(None, job.budget, job.device),
+                stacks=Prefetcher(None, job.budget, job.device),
                 svi=self,
                 on_bad_step=on_bad_step,
                 show_bar=progress_bar,
@@ -266,7 +281,7 @@ class LowMemSVI(SVI):
                     forward_mode=forward_mode_differentiation,
                 )
                 require_followed_from_the_start(job, self._supports)
-                fitting.open(functools.partial(subject_of, fit, first, job.device))
+                fitting.open(functools.partial(run_spec, fit, first, job.device))
             del first
             losses, _ = fitting.run()
             losses = np.concatenate([taken, losses]) if taken else losses
@@ -356,10 +371,10 @@ class LowMemSVI(SVI):
             store_dir = current_options().over(self._options).store_dir
             rows = num_rows if scale_likelihood else None  # it serves nothing else
             seed, may_code = to_host(rng_key), coded_from_the_start(stored)
-            feed = make_feed(batches, batch_size, rows, seed, keywords, store_dir, may_code)
+            feed = make_loader(batches, batch_size, rows, seed, keywords, store_dir, may_code)
 
         with self._job(call, target, device, batches) as job, contextlib.ExitStack() as stack:
-            call, stacks = move_to(call, job.device), Stacks(feed, job.budget, job.device)
+            call, stacks = move_to(call, job.device), Prefetcher(feed, job.budget, job.device)
             example = _joined(call, None if feed is None else jax.device_put(feed.example()))
             scaled = self
 
@@ -381,7 +396,7 @@ class LowMemSVI(SVI):
                 return first, self._loop(job, update, first, stacks.shapes, rules, example)
 
             first, loop = self._chunking_if_needed(start, job, example)
-            fitting = Fitting(
+            fitting = FitDriver(
                 job=job,
                 loop=loop,
                 num_steps=num_steps,
@@ -407,7 +422,7 @@ class LowMemSVI(SVI):
                     loop=loop,
                 )
                 require_followed_from_the_start(job, self._supports)
-                fitting.open(functools.partial(subject_of, fit, first, job.device))
+                fitting.open(functools.partial(run_spec, fit, first, job.device))
             del first
             losses, stopped = fitting.run()
             last = loop.carry
@@ -533,7 +548,7 @@ class LowMemSVI(SVI):
         return Arguments(call.args, call.kwargs | self.static_kwargs)
 
     @contextlib.contextmanager
-    def _naming_columns(self, call: Arguments, feed: Feed | None) -> Iterator[None]:
+    def _naming_columns(self, call: Arguments, feed: DataLoader | None) -> Iterator[None]:
         """Have an error of `init` name the column whose gaps or whose narrowing caused it."""
         if feed is None:
             yield
@@ -552,7 +567,7 @@ class LowMemSVI(SVI):
                         feed.require_narrowable(model)
                 raise
 
-    def _require_supports_apart_from(self, feed: Feed, call: Arguments) -> None:
+    def _require_supports_apart_from(self, feed: DataLoader, call: Arguments) -> None:
         def check(batch: PyTree) -> None:
             whole = self._with_static_kwargs(_joined(call, batch))
             for supports in self._supports:
@@ -588,7 +603,7 @@ class LowMemSVI(SVI):
     ) -> PendingState:
         """The state that was given, or else that of our `init` or of a subclass's."""
         if init_state is None and type(self).init is LowMemSVI.init:
-            refuse_before_init(self, rng_key, init_params, call, device, takes_steps=True)
+            check_init_memory(self, rng_key, init_params, call, device, takes_steps=True)
             return self._first(rng_key, init_params, call, device)
         if init_state is None:
             init_state = self.init(rng_key, *call.args, init_params=init_params, **call.kwargs)
@@ -621,7 +636,7 @@ class LowMemSVI(SVI):
         return loop
 
     def _scaled(
-        self, call: Arguments, feed: Feed, first: PendingState, rescale: bool
+        self, call: Arguments, feed: DataLoader, first: PendingState, rescale: bool
     ) -> tuple[Model, Model]:
         """The model and the guide, with per-row sites that stand for the whole data set."""
         params = self.constrain_fn(first.params)

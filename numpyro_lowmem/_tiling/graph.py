@@ -10,9 +10,9 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from .. import _upstream
-from .._tracing.jaxprs import AnyJaxpr, inner_jaxprs, is_literal, own_constants, variables
-from .._tracing.unchunked import IN_CHUNKS
-from .reading import placeholder_of
+from .._tracing.jaxpr import AnyJaxpr, inner_jaxprs, is_literal, own_constants, variables
+from .._tracing.model_trace import IN_CHUNKS
+from .streaming import placeholder_of
 
 IsLong = Callable[[int], bool]
 """Whether an axis of this length may run over the rows."""
@@ -85,7 +85,7 @@ class Graph:
         """A call in which no axis `is_long` stays one node."""
         self._is_long = is_long
         self.nodes: list[Node] = []
-        self.outputs = self._add(_upstream.spelled_out(jaxpr), inputs, ())
+        self.outputs = self._add(_upstream.lower_jaxpr(jaxpr), inputs, ())
         live, kept = set(self.outputs), []
         for node in reversed(self.nodes):
             if node.equation.effects or live.intersection(node.results):

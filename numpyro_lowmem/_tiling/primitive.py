@@ -11,18 +11,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Jaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval as pe
 
 from .. import _upstream
+from .._runtime.stored_arrays import read
 from .._runtime.types import PyTree
-from .._tracing.census import Census
-from .._tracing.compiling import ProgramCache
-from .._tracing.identity import has_own_rules, program_key
-from .._tracing.traced import Traced
-from .._tracing.unchunked import IN_CHUNKS, chunked_calls
-from .reading import placeholder, streamed
-from .transform import Tiling, evaluate
+from .._tracing.compile import ProgramCache, has_own_rules, program_key
+from .._tracing.jaxpr import JaxprStats, Traced, variables
+from .._tracing.model_trace import IN_CHUNKS, chunked_calls
+from . import chunk_loop
+from .graph import Graph, Value
+from .schedule import Pass, PassSchedule
+from .streaming import dtype_of, placeholder, streamed
+from .transform import Interpreter, Tiling, evaluate, inputs_of
 
 in_chunks_p = Primitive(IN_CHUNKS)
 in_chunks_p.multiple_results = True
@@ -93,7 +96,7 @@ def run(traced: Traced) -> PyTree:
         return jax.jit(lambda constants: bare.with_constants(constants)())
 
     # A program that reads rows would keep them alive.
-    is_kept = not Census(traced.jaxpr).calls_python
+    is_kept = not JaxprStats(traced.jaxpr).calls_python
     return (_programs.get(program_key(bare), build) if is_kept else build())(traced.constants)
 
 
@@ -215,7 +218,7 @@ def _prune(wanted: list[bool], *others: Any) -> tuple[list[bool], Any]:
 
 
 def _spell_out(*operands: Any, jaxpr: Jaxpr, summed: int, **settings: Any) -> Any:
-    return _bind(lambda: jaxpr_as_fun(_upstream.spelled_out(jaxpr))(*operands), **settings)
+    return _bind(lambda: jaxpr_as_fun(_upstream.lower_jaxpr(jaxpr))(*operands), **settings)
 
 
 in_chunks_p.to_lojax = _spell_out  # type: ignore[attr-defined,method-assign,unused-ignore]
@@ -225,3 +228,83 @@ batching.fancy_primitive_batchers[in_chunks_p] = _batch
 pe.dce_rules[in_chunks_p] = _prune
 # JAX cannot share the lowered code of a callback between calls.
 mlir.register_lowering(in_chunks_p, mlir.lower_fun(_cut, multiple_results=True), cacheable=False)
+
+
+class Windows:
+    """A traced function whose one result is filled in by its last pass."""
+
+    def __init__(self, traced: Traced, tiling: Tiling) -> None:
+        self._traced, self._tiling = traced, tiling
+        avals = [var.aval for var in variables(traced.jaxpr)[1][len(traced.constants) :]]
+        inputs, _, graph, schedule = self._planned(avals)
+        last, (result,) = schedule.tasks[-1] if schedule.tasks else None, graph.outputs
+        step = last.targets.get(result) if isinstance(last, Pass) else None
+        axis = step and step.dimension.results[step.node.results.index(result)]
+        self.axis = axis if isinstance(axis, int) else None
+        """That of the rows in the result, or `None` if it cannot be computed in parts."""
+        if self.axis is None or not isinstance(last, Pass):
+            return
+        self.rows = last.rows
+        self.data_bytes = sum(x.nbytes for x, _ in last.sources if x.is_data) // last.rows
+        """What a row has."""
+        others = {x for task in schedule.tasks[:-1] for x in _operands(task)}
+        others.update(x for step in last.steps for x, axis in step.operands if axis is None)
+        axes = {
+            x: [axis for y, axis in last.sources if y is x] for x in inputs[len(traced.constants) :]
+        }
+        self.windowed = {
+            number: found[0]
+            for number, (x, found) in enumerate(axes.items())
+            if len(found) == 1 and x not in others
+        }
+        """The axis of each argument of which a window needs only its own rows, by its number."""
+
+    def _planned(
+        self, arguments: Sequence[Any]
+    ) -> tuple[list[Value], Interpreter, Graph, PassSchedule]:
+        inputs = inputs_of(self._traced, [*self._traced.constants, *arguments])
+        interpreter = Interpreter(self._traced.jaxpr, inputs, self._tiling)
+        graph = Graph(self._traced.jaxpr, inputs, interpreter.is_long)
+        return inputs, interpreter, graph, PassSchedule(graph, interpreter.rows_of)
+
+    def traced(self, start: int, stop: int) -> Traced:
+        """The function for these rows. Its data is constants, so like windows share a program."""
+        count = len(self._traced.constants)
+        avals: list[Any] = [var.aval for var in variables(self._traced.jaxpr)[1][count:]]
+
+        def window(arguments: list[jax.Array]) -> list[Any]:
+            inputs, interpreter, _, schedule = self._planned(arguments)
+            *earlier, last = schedule.tasks
+            assert isinstance(last, Pass)
+            whole, given = (
+                interpreter.carry_out(earlier, schedule),
+                {inputs[count + n] for n in self.windowed},
+            )
+
+            def part(value: Value, axis: int) -> Any:
+                each = value.shape[axis] // self.rows
+                if value in given:
+                    return value.array
+                if isinstance(value.array, np.ndarray) or last.is_read(value, axis):
+                    array = np.moveaxis(np.asarray(value.array), axis, 0) if axis else value.array
+                    rows = np.array(read(array, start * each, stop * each), dtype_of(array))
+                    return np.moveaxis(rows, 0, axis)
+                return lax.dynamic_slice_in_dim(
+                    whole(value), first * each, (stop - start) * each, axis
+                )
+
+            first = jax.numpy.asarray(np.array([start], np.int32))[0]
+            held: dict[chunk_loop.Source, Any] = {source: part(*source) for source in last.sources}
+            rows = chunk_loop.Slices(stop - start, held, {}, first=first)
+            return chunk_loop.run_pass(last, rows, self._tiling.sizes[self.rows], whole)
+
+        for number, axis in self.windowed.items():
+            shape = list(avals[number].shape)
+            shape[axis] = shape[axis] // self.rows * (stop - start)
+            avals[number] = jax.ShapeDtypeStruct(shape, avals[number].dtype)
+        return Traced.of(window, avals)
+
+
+def _operands(task: Any) -> list[Value]:
+    nodes = [step.node for step in task.steps] if isinstance(task, Pass) else [task]
+    return [operand for node in nodes for operand in node.operands]

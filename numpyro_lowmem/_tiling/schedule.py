@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from .bodies import bodies, dimensions_of
+from .control_flow import bodies, dimensions_of
 from .graph import Graph, Node, Value
 from .rules import Dimension, Fold
 

@@ -1,24 +1,96 @@
 """`cut`: the transformation, and the interpreter that carries it out."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from .. import _upstream
-from .._runtime.hardware import is_accelerator
+from .._runtime.devices import is_accelerator
+from .._runtime.options import KiB, MiB
 from .._runtime.stored_arrays import place_of
 from .._runtime.types import PyTree
-from .._tracing.jaxprs import AnyJaxpr, is_literal, variables
+from .._tracing.jaxpr import AnyJaxpr, Traced, is_literal, variables
 from .._tracing.liveness import ArraySize
-from .._tracing.traced import Traced
-from . import loop, repeats, sizes
-from .bodies import bodies, invariants, rebuilt
+from . import chunk_loop
+from .control_flow import bodies, invariants, rebuilt
 from .graph import Graph, Node, Value, all_equations, has_axis
-from .reading import placeholder, placeholder_of, streamed
 from .schedule import Pass, PassSchedule
+from .streaming import placeholder, placeholder_of, streamed
+
+# The largest value in a chunk. On a CPU a few of them fit the cache of one core, and XLA would
+# spread a larger one over threads, at three times the cost. On an accelerator each operation has
+# enough to do.
+_CPU_BYTES, _ACCELERATOR_BYTES = 512 * KiB, 64 * MiB
+# A value of this size is cut even if no data has its length.
+_LARGE_BYTES, _LARGE_ON_ACCELERATOR = 4 * MiB, 256 * MiB
+# A shorter axis of data is taken for the rows only if it is the longest.
+_LEAST_OTHER_ROWS = 1024
+
+
+def _arrays(atoms: Iterable[Any]) -> Iterator[ArraySize]:
+    return (ArraySize.of(atom.aval) for atom in atoms)
+
+
+def large_values(
+    equations: Sequence[JaxprEqn], state: int, on_accelerator: bool
+) -> list[ArraySize]:
+    """The results that are worth cutting, the largest first. `state` is the state's bytes."""
+    least = max(_LARGE_ON_ACCELERATOR if on_accelerator else _LARGE_BYTES, 2 * state)
+    made = {x for equation in equations for x in _arrays(equation.outvars) if x.nbytes > least}
+    return sorted(made, reverse=True)
+
+
+def row_counts(
+    given: Iterable[int], data: Sequence[ArraySize], large: Sequence[ArraySize]
+) -> list[int]:
+    """The lengths to cut, the preferred one first: those `given`, or else those of the data."""
+    counts = sorted(set(given), reverse=True)
+    if not counts:
+        longest = sorted({max(x.shape) for x in data if x.shape}, reverse=True)
+        counts = longest[:1] + [n for n in longest[1:] if n >= _LEAST_OTHER_ROWS]
+    for value in large:
+        if max(value.shape) > 1 and not any(
+            n >= _LEAST_OTHER_ROWS and n in value.shape for n in counts
+        ):
+            counts.append(max(value.shape))
+    return [n for n in dict.fromkeys(counts) if n > 1]
+
+
+def with_merged(counts: Sequence[int], equations: Sequence[JaxprEqn]) -> dict[int, int]:
+    """The rows in an axis of each length. A reshape may merge the rows with the axes after them."""
+    rows_of = {count: count for count in counts}
+    for equation in equations:
+        if equation.primitive.name != "reshape":
+            continue
+        shapes = [x.shape for x in _arrays([*equation.invars[:1], *equation.outvars])]
+        for one, other in (shapes, shapes[::-1]):
+            for rows in (rows_of[length] for length in one if length in rows_of):
+                merged = [n for n in other if n > rows and not n % rows and n not in one]
+                rows_of = dict.fromkeys(merged, rows) | rows_of
+    return {length: rows for rows in counts for length in rows_of if rows_of[length] == rows}
+
+
+def default_size(
+    lengths: Sequence[int], equations: Sequence[JaxprEqn], on_accelerator: bool
+) -> int:
+    """A power of two or 1.5 times one. The first of the axes' `lengths` is the number of rows."""
+    widest, shared = 1, 0
+    for equation in equations:
+        arrays = list(_arrays([*equation.invars, *equation.outvars]))
+        own = [x.nbytes for x in arrays if any(length in lengths for length in x.shape)]
+        widest = max(widest, max(own, default=0) // lengths[0])
+        if own and equation.primitive.name in ("dot_general", "conv_general_dilated"):
+            others = (x.nbytes for x in arrays if not set(lengths).intersection(x.shape))
+            shared = max(shared, max(others, default=0))
+    # Each chunk adds to a shared matrix's gradient, which should not be most of its work.
+    nbytes = max(_ACCELERATOR_BYTES if on_accelerator else _CPU_BYTES, 2 * shared)
+    most = max(nbytes // widest, 2)
+    unit = 1 << most.bit_length() - 2
+    return most // unit * unit
 
 
 @dataclasses.dataclass
@@ -76,9 +148,9 @@ def is_faster_cut(traced: Traced, arguments: PyTree, tiling: Tiling) -> bool:
         return False
     rows = next(iter(found.rows_of))
     data = [x for x in inputs if x.is_data and rows in x.shape]
-    if rows < repeats.LEAST_ROWS or not data or not all(map(repeats.is_known, data)):
+    if rows < chunk_loop.LEAST_ROWS or not data or not all(map(chunk_loop.is_known, data)):
         return False
-    return repeats.distinct_rows([_rows_first(x, x.shape.index(rows)) for x in data]) is not None
+    return chunk_loop.distinct_rows([_rows_first(x, x.shape.index(rows)) for x in data]) is not None
 
 
 def inputs_of(traced: Traced, operands: Sequence[Any]) -> list[Value]:
@@ -95,7 +167,7 @@ class Interpreter:
 
     def __init__(self, jaxpr: AnyJaxpr, inputs: Sequence[Value], tiling: Tiling) -> None:
         self._tiling = tiling
-        equations = list(all_equations(_upstream.spelled_out(jaxpr).eqns))
+        equations = list(all_equations(_upstream.lower_jaxpr(jaxpr).eqns))
         on_accelerator = tiling.on_accelerator
         on_accelerator = is_accelerator(None) if on_accelerator is None else on_accelerator
         read = [e for e in equations if placeholder_of(_upstream.callback_of(e)) is not None]
@@ -103,15 +175,15 @@ class Interpreter:
         data += [atom.aval for e in equations for atom in e.invars if is_literal(atom)]
         results = sum(ArraySize.of(atom.aval).nbytes for atom in variables(jaxpr)[2])
         state = max(sum(x.nbytes for x in inputs if not x.is_data), results)
-        large = sizes.large_values(equations, state, on_accelerator)
-        counts = sizes.row_counts(tiling.rows, list(map(ArraySize.of, data)), large)
+        large = large_values(equations, state, on_accelerator)
+        counts = row_counts(tiling.rows, list(map(ArraySize.of, data)), large)
         self.largest_bytes = large[0].nbytes if large else 0
         """Those of the largest value that is worth cutting."""
-        self.rows_of = sizes.with_merged(counts, equations)
+        self.rows_of = with_merged(counts, equations)
         for count in counts:
             lengths = [length for length, rows in self.rows_of.items() if rows == count]
             if count not in tiling.sizes:
-                default = sizes.default_size(lengths, equations, on_accelerator)
+                default = default_size(lengths, equations, on_accelerator)
                 tiling.sizes[count] = tiling.size or default
 
     def is_long(self, length: int) -> bool:
@@ -144,7 +216,7 @@ class Interpreter:
 
         for task in tasks:
             if isinstance(task, Pass):
-                results = loop.run(
+                results = chunk_loop.run_pass(
                     task, self._rows(task, whole), self._tiling.sizes[task.rows], whole
                 )
                 known.update(zip(task.targets, results, strict=True))
@@ -170,19 +242,19 @@ class Interpreter:
 
         return rebuilt(node, operands, call)
 
-    def _rows(self, own: Pass, whole: Callable[[Value], Any]) -> loop.Slices:
+    def _rows(self, own: Pass, whole: Callable[[Value], Any]) -> chunk_loop.Slices:
         """The rows of a pass: all of them, or the distinct ones with their counts."""
-        if repeats.only_sums(own) and (found := self._distinct(own)) is not None:
+        if chunk_loop.only_sums(own) and (found := self._distinct(own)) is not None:
             columns, counts = found
-            held: dict[loop.Source, Any] = {
+            held: dict[chunk_loop.Source, Any] = {
                 (x, axis): np.moveaxis(column, 0, axis).astype(x.aval.dtype)
                 for (x, axis), column in zip(own.sources, columns, strict=True)
             }
-            return loop.Slices(
+            return chunk_loop.Slices(
                 len(counts), held, {}, counts.astype(jax.dtypes.canonicalize_dtype(int))
             )  # type: ignore[arg-type]
         read = {(x, axis) for x, axis in own.sources if own.is_read(x, axis)}
-        return loop.Slices(
+        return chunk_loop.Slices(
             own.rows,
             held={(x, axis): whole(x) for x, axis in own.sources if (x, axis) not in read},
             streamed={(x, a): _rows_first(x, a) for x, a in own.sources if (x, a) in read},
@@ -193,10 +265,10 @@ class Interpreter:
             return None
         columns = [_rows_first(*source) for source in own.sources]
         if not all(value.is_streamed for value, _ in own.sources):
-            return repeats.distinct_rows(columns)
+            return chunk_loop.distinct_rows(columns)
         key, found = tuple(map(place_of, columns)), self._tiling.distinct
         if key not in found:
-            found[key] = columns, repeats.distinct_rows(columns)  # the key needs them alive
+            found[key] = columns, chunk_loop.distinct_rows(columns)  # the key needs them alive
         return found[key][1]  # type: ignore[no-any-return]
 
 

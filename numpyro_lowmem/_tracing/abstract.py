@@ -14,13 +14,11 @@ from numpyro.primitives import Messenger
 
 from .. import _upstream
 from .._runtime.types import Arguments, Model
-from .conversions import converting_afresh
+from .jaxpr import Constant
 from .leaks import fill_in, held, kept_tracers
-from .liveness import footprint
-from .peaks import EagerMemory
-from .traced import Constant
-from .validating import skipping_large_arguments
-from .watching import WatchedCall
+from .liveness import EagerMemory, footprint
+from .numpy_proxy import ProxiedArguments
+from .patches import converting_afresh, skipping_large_arguments
 
 Result = TypeVar("Result")
 
@@ -40,7 +38,7 @@ def trace_abstractly(
     :param roots: the user's objects that the function runs.
     :param room: the memory in which a memoised array must be computed, or else it stays a tracer.
     """
-    watched = WatchedCall(call)
+    watched = ProxiedArguments(call)
     results: list[Result] = []
     errors: list[Exception] = []
     memoised: list[Tracer] = []

@@ -22,8 +22,8 @@ from jax.core import Tracer
 
 from .. import _upstream
 from .._runtime.types import PyTree
-from .reach import is_users_module, names_used_by
-from .traced import Traced
+from .jaxpr import Traced
+from .references import is_users_module, names_used_by
 
 Kind = TypeVar("Kind")
 Setter = Callable[[Any], object]

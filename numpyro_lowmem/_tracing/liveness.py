@@ -1,12 +1,16 @@
 """What a traced function holds at once, read from the lifetimes of its values."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend.core import JaxprEqn
 
-from .jaxprs import AnyJaxpr, inner_jaxprs, is_literal, variables
+from .._runtime.forecast import temporary_bytes
+from .._runtime.options import MiB
+from .compile import compile_for
+from .jaxpr import AnyJaxpr, inner_jaxprs, is_literal, variables
 
 
 class ArraySize(NamedTuple):
@@ -83,3 +87,89 @@ def _footprint(jaxpr: AnyJaxpr, known: dict[int, Footprint]) -> Footprint:
         peak = max(peak, alive + own)
         largest = max(largest, inner.largest, *(ArraySize.of(var.aval) for var in equation.outvars))
     return Footprint(peak, largest)
+
+
+# An operation whose temporaries are below this at worst is not compiled to learn them exactly.
+_SLIGHT_BYTES = 16 * MiB
+
+
+class _Operation(NamedTuple):
+    """One that eager code would dispatch."""
+
+    equation: JaxprEqn
+    least_bytes: int
+    """What is alive while it runs, its results included."""
+    scratch_bytes: int
+    """Its temporaries, if XLA fused nothing."""
+
+
+class EagerMemory:
+    """The memory that a traced function takes if it is run one operation at a time."""
+
+    def __init__(self, closed: AnyJaxpr) -> None:
+        """Its inputs are data in NumPy."""
+        self.constants: list[Any] = list(closed.consts)
+        self._known: dict[int, Footprint] = {}
+        used = {id(x) for equation in closed.eqns for x in equation.invars}
+        copied = [var.aval for var in variables(closed)[1] if id(var) in used]
+        copied += [x for x in self.constants if not isinstance(x, jax.Array)]
+        self.largest = max([footprint([closed], self._known).largest, *map(ArraySize.of, copied)])
+        self._operations = list(self._of(closed, made_bytes(copied), 1))
+
+    def peak_bytes(self, room: int, is_exact: bool) -> int:
+        """Return the peak. It compiles the operations that could be where the peak is.
+
+        A bound will do where it is beyond `room`, and unless `is_exact` where it is within it.
+        """
+
+        def at_worst(operation: _Operation) -> int:
+            return operation.least_bytes + operation.scratch_bytes
+
+        operations = sorted(self._operations, key=at_worst, reverse=True)
+        peak = max((operation.least_bytes for operation in operations), default=0)
+        if peak > room or not operations:
+            return peak
+        if at_worst(operations[0]) <= room and not is_exact:
+            return at_worst(operations[0])
+        temporaries: dict[Hashable, int] = {}
+        for operation in operations:
+            equation, least, scratch = operation
+            if scratch > _SLIGHT_BYTES and at_worst(operation) > peak:
+                if (key := tuple(map(id, inner_jaxprs(equation)))) not in temporaries:
+                    avals = [x.aval for x in equation.invars]
+                    temporaries[key] = scratch_bytes(_applying(equation), avals, scratch)
+                peak = max(peak, least + temporaries[key])
+        return peak
+
+    def _of(self, jaxpr: AnyJaxpr, outside: int, copies: int) -> Iterator[_Operation]:
+        """`outside` is alive throughout, and `copies` of the jaxpr run at once."""
+        for equation, alive, results in alive_at(jaxpr):
+            bodies, before = list(inner_jaxprs(equation)), outside + copies * alive
+            # Only a `jit` or a `scan` is compiled whole. NumPyro's loops are Python's in an `init`.
+            is_compiled = equation.primitive.name in ("jit", "scan") and copies == 1
+            inner = footprint(bodies, self._known).nbytes if is_compiled else 0
+            scratch = max(inner - results, 0) if is_call(equation) else inner
+            yield _Operation(equation, before + copies * results, scratch)
+            for body in () if is_compiled else bodies:
+                yield from self._of(body, before, copies * copies_of_body(equation))
+
+
+def made_bytes(constants: Sequence[Any]) -> int:
+    """Return what a function's constants will add: those that are in NumPy, or not yet made."""
+    unmade = (
+        x for x in constants if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array)
+    )
+    return sum(ArraySize.of(x).nbytes for x in unmade)
+
+
+def scratch_bytes(function: Callable[..., Any], avals: Sequence[Any], at_worst: int) -> int:
+    """Return XLA's own count of the temporaries of a function of arrays with these types."""
+    shapes = (jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals)
+    try:
+        return temporary_bytes(compile_for(function, *shapes, quick=True))
+    except jax.errors.JaxRuntimeError:  # it rejects some operations for their size alone
+        return at_worst
+
+
+def _applying(equation: JaxprEqn) -> Callable[..., Any]:
+    return lambda *operands: equation.primitive.bind(*operands, **equation.params)

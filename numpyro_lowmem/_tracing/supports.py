@@ -20,8 +20,8 @@ from numpyro.primitives import Messenger
 
 from .._runtime.devices import to_host
 from .._runtime.types import Arguments, Model
-from .dataflow import dataflow
-from .traced import Traced
+from .hashing import dataflow
+from .jaxpr import Traced
 
 Sites = dict[str, Any]
 Constrain = Callable[[Sites], Sites]

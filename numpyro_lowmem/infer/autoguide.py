@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from .._registry.mirror import mirror
+from .._registry.table import mirror
 
 if TYPE_CHECKING:
     from numpyro.infer.autoguide import (
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
         AutoSurrogateLikelihoodDAIS as AutoSurrogateLikelihoodDAIS,
     )
 
-    from .._svi.guide import AutoLowRank
+    from .._svi.low_rank_guide import AutoLowRank
 
     AutoLowRankMultivariateNormal = AutoLowRank
 else:

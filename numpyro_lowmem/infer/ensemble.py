@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from .._registry.mirror import mirror
+from .._registry.table import mirror
 
 if TYPE_CHECKING:
     from numpyro.infer.ensemble import (

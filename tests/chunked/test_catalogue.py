@@ -8,7 +8,7 @@ from numpyro.infer import Predictive, log_likelihood
 from numpyro.infer.util import constrain_fn
 
 from numpyro_lowmem import chunked
-from numpyro_lowmem._chunked.steps import Chunking
+from numpyro_lowmem._chunked.chunking import Chunking
 from numpyro_lowmem._tiling.graph import all_equations
 from tests.chunked import catalogue
 from tests.chunked.catalogue import COUPLED, DATA, INDEPENDENT, ROWS, SUMMED

@@ -18,7 +18,7 @@ from numpyro.infer.reparam import LocScaleReparam
 from numpyro.infer.util import log_density
 
 from numpyro_lowmem import chunked
-from numpyro_lowmem._chunked.steps import Chunking
+from numpyro_lowmem._chunked.chunking import Chunking
 from tests.chunked import forms
 from tests.chunked.checks import (
     assert_close,

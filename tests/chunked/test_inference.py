@@ -11,8 +11,8 @@ from numpyro.primitives import mutable
 
 import numpyro_lowmem as lm
 from numpyro_lowmem import chunked
-from numpyro_lowmem._predict.smoothing import Smoother
-from numpyro_lowmem._tiling import loop, sizes
+from numpyro_lowmem._predict.loo_passes import PsisPasses
+from numpyro_lowmem._tiling import chunk_loop, transform
 from tests.chunked import forms
 from tests.chunked.checks import assert_close
 from tests.support import KEY, assert_same_run, stop_after
@@ -144,7 +144,7 @@ def test_a_prediction_is_stocks_whatever_the_size(cls):
 @pytest.mark.filterwarnings("ignore:.*Pareto")
 @pytest.mark.parametrize("model", [forms.latent_rows, pytest.param(forms.mixture, marks=slow)])
 def test_loo_by_tiles_computes_each_observation_once(model, monkeypatch, x64):
-    data, computed, one_pass = forms.make_data(300), [], Smoother._one_pass
+    data, computed, one_pass = forms.make_data(300), [], PsisPasses._one_pass
     samples = posterior(model, data, 2, 50)
     if model is forms.mixture:
         samples = {"centres": samples["centres"], "shares": np.full((2, 50, 3), 1 / 3)}
@@ -154,7 +154,7 @@ def test_loo_by_tiles_computes_each_observation_once(model, monkeypatch, x64):
         computed.append(mapper.function.results[0].size)
         return one_pass(self, mapper, *others)
 
-    monkeypatch.setattr(Smoother, "_one_pass", counted)
+    monkeypatch.setattr(PsisPasses, "_one_pass", counted)
     ours = chunked(model, "data", 32)
     tiled = lm.loo(ours, samples, model_args=(data,), reff=1.0, memory_budget="300KB")
     assert_close((tiled.elpd_i, tiled.pareto_k), (whole.elpd_i, whole.pareto_k), 1e-6)
@@ -163,14 +163,14 @@ def test_loo_by_tiles_computes_each_observation_once(model, monkeypatch, x64):
 
 @pytest.mark.full
 def test_a_resumed_run_keeps_its_default_size(store, monkeypatch):
-    data, taken, usual = forms.make_data(37, dtype=np.float32), [], loop.run
+    data, taken, usual = forms.make_data(37, dtype=np.float32), [], chunk_loop.run_pass
 
     def noted(own, rows, size, whole):
         taken.append(size)
         return usual(own, rows, size, whole)
 
     def run(cpu_bytes, size=None, **settings):
-        monkeypatch.setattr(sizes, "_CPU_BYTES", cpu_bytes)
+        monkeypatch.setattr(transform, "_CPU_BYTES", cpu_bytes)
         kernel = hmc(chunked(forms.regression, "data", size))
         mcmc = lm.LowMemMCMC(kernel, num_warmup=2, num_samples=8, block_size=2, **settings)
         mcmc.run(KEY, data)
@@ -179,7 +179,7 @@ def test_a_resumed_run_keeps_its_default_size(store, monkeypatch):
     run(128, store=store, callback=stop_after(2))
     with pytest.raises(lm.ResumeError, match="size was 8 and is 16"):
         run(128, 16, store=store, if_exists="resume")
-    monkeypatch.setattr(loop, "run", noted)
+    monkeypatch.setattr(chunk_loop, "run_pass", noted)
     resumed = run(256, store=store, if_exists="resume")
     assert 8 in taken
     assert_same_run(resumed, run(128))

@@ -14,8 +14,8 @@ from numpyro.infer import HMC
 from numpyro.infer.util import log_density
 
 from numpyro_lowmem import LowMemMCMC, ResumeError, chunked
-from numpyro_lowmem._cluster import payload
-from numpyro_lowmem._tiling import reading
+from numpyro_lowmem._cluster import executors
+from numpyro_lowmem._tiling import streaming
 from tests.chunked import forms
 from tests.chunked.checks import assert_close, assert_same_density
 from tests.processes import CONTEXT
@@ -38,7 +38,7 @@ def in_tensorstore(path, values):
 
 
 def test_rows_are_read_a_slab_at_a_time_and_give_the_same_density(tmp_path, monkeypatch, x64):
-    data, lengths, read = forms.make_data(203), [], reading.read
+    data, lengths, read = forms.make_data(203), [], streaming.read
 
     def counted(array, start, stop):
         lengths.append(stop - start)
@@ -47,20 +47,20 @@ def test_rows_are_read_a_slab_at_a_time_and_give_the_same_density(tmp_path, monk
     # The stored rows are a part of what the files hold, and one file is big-endian.
     x = mapped(tmp_path / "x.npy", np.r_[data["x"], data["x"]].astype(">f8"))[203:]
     y = in_tensorstore(tmp_path / "y", np.r_[np.zeros(7), data["y"]])[7:]
-    monkeypatch.setattr(reading, "_CPU_SLAB_BYTES", 1024)
-    monkeypatch.setattr(reading, "read", counted)
+    monkeypatch.setattr(streaming, "_CPU_SLAB_BYTES", 1024)
+    monkeypatch.setattr(streaming, "read", counted)
     assert_same_density(chunked(MODEL, "data", 8), MODEL, data, given=({"x": x, "y": y},))
     assert max(lengths) == 32
 
 
 @pytest.mark.parametrize("is_accelerator", [False, True])
 def test_a_program_gets_the_rows_as_jax_would_convert_them(tmp_path, monkeypatch, is_accelerator):
-    monkeypatch.setattr(reading, "is_accelerator", lambda _: is_accelerator)
+    monkeypatch.setattr(streaming, "is_accelerator", lambda _: is_accelerator)
     values = np.random.default_rng(0).uniform(0, 9, (12, 3)) * [0, 1, 1]
     kinds = "?", "u1", "i8", ">i4", "f2", "f8", "c16"
     columns = [mapped(tmp_path / f"{n}.npy", values.astype(kind)) for n, kind in enumerate(kinds)]
     columns += [values.astype(jnp.bfloat16), np.asfortranarray(values), values[::-1], values[:, :0]]
-    reader = reading.Reader(tuple(columns), 4, 12)
+    reader = streaming.Reader(tuple(columns), 4, 12)
     for got, column in zip(jax.jit(jax.vmap(reader.at))(jnp.arange(3) * 4), columns, strict=True):
         expected = jnp.asarray(column.astype(column.dtype.newbyteorder("=")))
         np.testing.assert_array_equal(got.reshape(column.shape), expected, strict=True)
@@ -68,7 +68,7 @@ def test_a_program_gets_the_rows_as_jax_would_convert_them(tmp_path, monkeypatch
 
 def test_a_read_that_comes_short_is_an_error():
     with pytest.raises(jax.errors.JaxRuntimeError, match="size 1"):
-        jax.block_until_ready(jax.jit(reading.Reader((np.ones(5),), 4, 5).at)(4))
+        jax.block_until_ready(jax.jit(streaming.Reader((np.ones(5),), 4, 5).at)(4))
 
 
 def test_float64_files_are_read_under_a_context_that_enables_x64(tmp_path):
@@ -113,9 +113,9 @@ def test_a_run_resumes_on_the_same_files_and_not_on_changed_ones(in_memory, file
 
 @pytest.mark.full
 def test_files_go_to_workers_by_their_paths(in_memory, files, store, monkeypatch):
-    sent, dump = [], payload._MapsByPath.dump
+    sent, dump = [], executors._MapsByPath.dump
 
-    class Measured(payload._MapsByPath):
+    class Measured(executors._MapsByPath):
         def __init__(self, file, protocol=pickle.HIGHEST_PROTOCOL):
             super().__init__(file, protocol)
             self.file = file
@@ -124,7 +124,7 @@ def test_files_go_to_workers_by_their_paths(in_memory, files, store, monkeypatch
             dump(self, value)
             sent.append(self.file.tell())
 
-    monkeypatch.setattr(payload, "_MapsByPath", Measured)
+    monkeypatch.setattr(executors, "_MapsByPath", Measured)
     with ProcessPoolExecutor(1, CONTEXT) as pool:
         assert_close(run(files, executor=pool, store=store), in_memory[1], 1e-5)
     assert max(sent) < in_memory[0]["y"].nbytes / 2

@@ -15,9 +15,9 @@ from numpyro.infer import HMC, MCMC, SVI, Predictive, Trace_ELBO, autoguide
 
 import numpyro_lowmem as lm
 from numpyro_lowmem._job import job
-from numpyro_lowmem._runtime import memory
-from numpyro_lowmem._runtime.sizes import MiB
-from numpyro_lowmem._tiling import loop
+from numpyro_lowmem._runtime import budget
+from numpyro_lowmem._runtime.options import MiB
+from numpyro_lowmem._tiling import chunk_loop
 from tests.chunked.checks import assert_close
 from tests.support import KEY, assert_same_run, stop_after
 
@@ -42,7 +42,7 @@ def wide(x, y=None):
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    usual = memory.available_memory
+    usual = budget.available_memory
     for name, module in list(sys.modules.items()):
         if name.startswith("numpyro_lowmem") and vars(module).get("available_memory") is usual:
             monkeypatch.setattr(module, "available_memory", lambda: 50 * MiB)
@@ -51,13 +51,13 @@ def little_memory(monkeypatch):
 @pytest.fixture
 def passes(monkeypatch):
     """The rows and the size of each pass that is traced."""
-    seen, usual = [], loop.run
+    seen, usual = [], chunk_loop.run_pass
 
     def noted(own, rows, size, whole):
         seen.append((rows.count, size))
         return usual(own, rows, size, whole)
 
-    monkeypatch.setattr(loop, "run", noted)
+    monkeypatch.setattr(chunk_loop, "run_pass", noted)
     return seen
 
 

@@ -4,8 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from numpyro_lowmem._collect.rules import parse_rules
-from numpyro_lowmem._collect.selection import leaves_of, select
+from numpyro_lowmem._collect.collect_fields import leaves_of, parse_rules, select
 
 SITES = ["beta_1", "beta_2", "mu", "a.b", "x[0]", "x0", "star*", "starry"]
 DRAW = {**{name: np.zeros(2, np.float32) for name in SITES}, "n": np.zeros(2, np.int32)}

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from numpyro_lowmem._store import reading
+from numpyro_lowmem._store import host as reading
 from tools.stand_in import standing_in
 
 

@@ -14,9 +14,9 @@ import numpyro_lowmem as lowmem
 from numpyro_lowmem import BatchedPredictive, LowMemMCMC, LowMemSVI, chunked, open_run
 from numpyro_lowmem._map.mapper import Mapper
 from numpyro_lowmem._mcmc.advance import Advance
-from numpyro_lowmem._svi import sampling
+from numpyro_lowmem._svi import sample_posterior
 from numpyro_lowmem._svi.loop import Loop
-from numpyro_lowmem._tiling import reading, sizes
+from numpyro_lowmem._tiling import streaming, transform
 from numpyro_lowmem.infer.autoguide import AutoNormal
 from tests.support import KEY
 from tools.stand_in import bytes_on, standing_in, transfers
@@ -41,7 +41,7 @@ def has_cpu(request):
 @pytest.fixture
 def within_the_room(monkeypatch):
     """In its block, no transfer exceeds a quarter of the room, nor the arrays there the room."""
-    monkeypatch.setattr("numpyro_lowmem._store.reading.LOADED_SITE_BYTES", ROOM // 4)
+    monkeypatch.setattr("numpyro_lowmem._store.host.LOADED_SITE_BYTES", ROOM // 4)
 
     @contextlib.contextmanager
     def block(has_cpu=True):
@@ -131,7 +131,7 @@ def test_so_do_recomputed_sites_and_the_exports(has_cpu, within_the_room, store)
 
 @pytest.mark.full
 def test_so_do_a_fit_on_minibatches_and_its_draws(has_cpu, within_the_room, store, monkeypatch):
-    monkeypatch.setattr(sampling, "_ONE_BATCH_BYTES", ROOM // 4)
+    monkeypatch.setattr(sample_posterior, "_ONE_BATCH_BYTES", ROOM // 4)
     rows = {"x": np.tile(X, 375), "y": np.tile(Y + 2 * X, 375)}
     with within_the_room(has_cpu):
         svi = LowMemSVI(model, AutoNormal(model), numpyro.optim.Adam(0.05), Trace_ELBO())
@@ -153,8 +153,8 @@ def by_rows(x, y=None):
 
 @pytest.fixture
 def files(tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "_ACCELERATOR_SLAB_BYTES", ROOM // 8)
-    monkeypatch.setattr(sizes, "_ACCELERATOR_BYTES", ROOM // 64)
+    monkeypatch.setattr(streaming, "_ACCELERATOR_SLAB_BYTES", ROOM // 8)
+    monkeypatch.setattr(transform, "_ACCELERATOR_BYTES", ROOM // 64)
     for name, column in {"x": X, "y": Y}.items():
         np.save(tmp_path / name, np.tile(column, 375))
     return tuple(np.load(tmp_path / f"{name}.npy", mmap_mode="r") for name in "xy")
@@ -192,6 +192,6 @@ def test_its_loo_takes_tiles_of_rows_that_suit_the_device(files, within_the_room
 def test_without_a_cpu_backend_rows_in_memory_are_copied_and_files_are_refused(files):
     short = {"num_warmup": 0, "num_samples": 1}
     with standing_in(has_cpu=False):
-        assert not any(reading.streamed([np.array(column) for column in files]))
+        assert not any(streaming.streamed([np.array(column) for column in files]))
         with pytest.raises(RuntimeError, match='CPU backend.*"cuda,cpu"'):
             sample(chunked_kernel(), files, **short)

@@ -14,10 +14,10 @@ from numpyro.infer.autoguide import AutoNormal
 
 import numpyro_lowmem as lowmem
 from numpyro_lowmem import BatchedPredictive, LowMemMCMC, LowMemSVI, options
-from numpyro_lowmem._cluster import sharing
+from numpyro_lowmem._cluster import executors
 from numpyro_lowmem._map.mapper import Mapper
 from numpyro_lowmem._mcmc.advance import Advance
-from numpyro_lowmem._runtime import hardware
+from numpyro_lowmem._runtime import devices
 from tests.processes import CONTEXT
 from tests.support import KEY, X, Y, assert_same_run, regression, stop_after, walk
 
@@ -100,8 +100,8 @@ def test_data_is_given_to_each_chains_device_once(monkeypatch):
 @pytest.mark.filterwarnings("ignore::numpyro_lowmem.LowMemWarning")  # of Pareto k
 @pytest.mark.parametrize("is_passed", [True, False], ids=["passed", "closed over"])
 def test_work_goes_where_the_data_is_and_asks_for_the_room_there(is_passed, beside, monkeypatch):
-    asked, statistics, data = set(), hardware._statistics, jax.device_put((X, Y), beside)
-    monkeypatch.setattr(hardware, "_statistics", lambda d: asked.add(d) or statistics(d))
+    asked, statistics, data = set(), devices._statistics, jax.device_put((X, Y), beside)
+    monkeypatch.setattr(devices, "_statistics", lambda d: asked.add(d) or statistics(d))
     model, args = (regression, data) if is_passed else (lambda: regression(*data), ())
     mcmc = LowMemMCMC(HMC(model, trajectory_length=0.01), num_warmup=2, num_samples=3)
     by_chain = {name: x[None] for name, x in DRAWS.items()}
@@ -157,7 +157,7 @@ def test_a_program_is_not_reused_for_another_default_device(accelerator, host, m
 
 
 def as_accelerators():
-    hardware._has_own_memory = lambda device: True
+    devices._has_own_memory = lambda device: True
     os.environ.pop("XLA_PYTHON_CLIENT_PREALLOCATE", None)
 
 
@@ -182,8 +182,8 @@ def test_a_client_leaves_the_memory_to_its_workers_or_says_how(accelerator, monk
     assert os.environ == {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     for used, is_said in ((2**35, False), (0, True)):
         pool_of = {"pool_bytes": 2**35, "bytes_in_use": used}
-        monkeypatch.setattr(hardware, "_statistics", lambda _, known=pool_of: known)
-        sharing.say_what_the_client_holds()
+        monkeypatch.setattr(devices, "_statistics", lambda _, known=pool_of: known)
+        executors.say_what_the_client_holds()
         assert ("holds 32.0 GiB" in capsys.readouterr().err) == is_said
 
 

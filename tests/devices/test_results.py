@@ -81,9 +81,9 @@ def test_the_kind_of_array_follows_the_default_device(accelerator, host, small_i
 
 @pytest.mark.full
 def test_draws_in_memory_need_no_more_of_it_to_be_read_whole(accelerator, monkeypatch):
-    monkeypatch.setattr("numpyro_lowmem._store.reading.LOADED_SITE_BYTES", 2**20)
+    monkeypatch.setattr("numpyro_lowmem._store.host.LOADED_SITE_BYTES", 2**20)
     mcmc = walk(size=5000)
-    monkeypatch.setattr("numpyro_lowmem._runtime.memory.available_memory", lambda: 1000)
+    monkeypatch.setattr("numpyro_lowmem._runtime.budget.available_memory", lambda: 1000)
     assert np.shares_memory(mcmc.to_numpy()["a"], np.asarray(mcmc.get_samples()["a"]))
 
 

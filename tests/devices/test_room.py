@@ -14,10 +14,10 @@ from numpyro.infer import HMC, MCMC, Predictive, Trace_ELBO
 from numpyro.infer.autoguide import AutoNormal
 
 from numpyro_lowmem import BatchedPredictive, LowMemMCMC, LowMemSVI, options
-from numpyro_lowmem._map import filling
+from numpyro_lowmem._map import map_draws
 from numpyro_lowmem._map.mapper import Mapper
-from numpyro_lowmem._runtime import hardware
-from numpyro_lowmem._tracing import digests
+from numpyro_lowmem._runtime import devices
+from numpyro_lowmem._tracing import hashing
 from tests import processes
 from tests.support import KEY, assert_same_run, regression, stop_after, walk, walk_start
 from tools.stand_in import squeezed, standing_in
@@ -45,7 +45,7 @@ def test_data_on_the_device_is_counted_once():
 @pytest.mark.full
 @pytest.mark.skipif(jax.local_device_count() < 2, reason="needs two devices")
 def test_chains_with_a_device_each_are_not_held_against_one(monkeypatch):
-    monkeypatch.setattr(hardware, "_has_own_memory", lambda _: True)
+    monkeypatch.setattr(devices, "_has_own_memory", lambda _: True)
     spread, together = (
         walk(chain_method=method, run=False).forecast(init_params=walk_start(2, 5000)).device_bytes
         for method in ("parallel", jax.vmap)
@@ -55,7 +55,7 @@ def test_chains_with_a_device_each_are_not_held_against_one(monkeypatch):
 
 @pytest.mark.full
 def test_an_accelerator_without_statistics_is_not_taken_for_the_host(monkeypatch):
-    monkeypatch.setattr(hardware, "available_memory", lambda: 0)
+    monkeypatch.setattr(devices, "available_memory", lambda: 0)
     with standing_in(None):
         found = walk(run=False).forecast(init_params=walk_start(2, 5000))
         assert found.fits and found.step_bytes < 30_000 < found.device_bytes
@@ -122,7 +122,7 @@ def test_a_compiler_that_runs_out_is_explained_by_every_driver(accelerator, stor
 
 @pytest.mark.full
 def test_the_next_batch_is_computed_while_one_is_copied(accelerator, monkeypatch):
-    calls, second, call, to_host = [], threading.Event(), Mapper.call, filling.to_host
+    calls, second, call, to_host = [], threading.Event(), Mapper.call, map_draws.to_host
 
     def counted(*arguments):
         calls.append(arguments[3])
@@ -132,7 +132,7 @@ def test_the_next_batch_is_computed_while_one_is_copied(accelerator, monkeypatch
 
     monkeypatch.setattr(Mapper, "call", counted)
     monkeypatch.setattr(Mapper, "fit", lambda self, *_: self._compile(2))  # less than a block
-    monkeypatch.setattr(filling, "to_host", lambda x: to_host(x) if second.wait(20) else None)
+    monkeypatch.setattr(map_draws, "to_host", lambda x: to_host(x) if second.wait(20) else None)
     ours = BatchedPredictive(wasteful, num_samples=6)(KEY, 3)
     np.testing.assert_allclose(ours["z"], Predictive(wasteful, num_samples=6)(KEY, 3)["z"], 1e-5)
 
@@ -141,14 +141,14 @@ def test_the_next_batch_is_computed_while_one_is_copied(accelerator, monkeypatch
 @pytest.mark.parametrize("shape", [(), (7,), (700, 30), (0, 3)])
 def test_hashing_reads_pieces_and_leaves_no_copy_on_the_host(shape, accelerator, monkeypatch):
     values = np.arange(math.prod(shape), dtype="f4").reshape(shape)
-    data, expected = jax.device_put(values, accelerator), digests.array_digest(values)
-    read, pieces = [], digests.pieces_on_host
+    data, expected = jax.device_put(values, accelerator), hashing.array_digest(values)
+    read, pieces = [], hashing.pieces_on_host
 
     def watched(array, _):
         for piece in pieces(array, 10_000):
             read.append(piece.base.nbytes if isinstance(piece.base, np.ndarray) else piece.nbytes)
             yield piece
 
-    monkeypatch.setattr(digests, "pieces_on_host", watched)
-    assert digests.array_digest(data) == expected
+    monkeypatch.setattr(hashing, "pieces_on_host", watched)
+    assert hashing.array_digest(data) == expected
     assert max(read) <= 10_000 and data._npy_value is None

@@ -8,7 +8,7 @@ import pytest
 import scipy.signal
 
 from numpyro_lowmem._arrays.draw_array import DrawArray
-from numpyro_lowmem._arrays.tiles import MemorySource
+from numpyro_lowmem._arrays.sources import MemorySource
 
 
 class CountingSource(MemorySource):

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from numpyro_lowmem._diagnostics.convergence import worst_rhat_ess
-from numpyro_lowmem._diagnostics.summary import summary
+from numpyro_lowmem._diagnostics.summary import summary, worst_rhat_ess
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
-from numpyro_lowmem._diagnostics.efficiency import relative_efficiency
 from numpyro_lowmem._diagnostics.psis import StreamingPsis, bytes_per_observation, tail_length
+from numpyro_lowmem._diagnostics.summary import relative_efficiency
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from numpyro import diagnostics as stock
 
+from numpyro_lowmem._diagnostics.printing import print_summary
 from numpyro_lowmem._diagnostics.summary import summary
-from numpyro_lowmem._diagnostics.table import print_summary
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -9,8 +9,8 @@ import time
 import jax
 
 from numpyro_lowmem import StoreError
-from numpyro_lowmem._store.disk import DiskTable
 from numpyro_lowmem._store.location import Location
+from numpyro_lowmem._store.reader import DiskTable
 from tests.support import Walk, walk
 
 # Over three calls of half a second. A turn that is within a call of warmup's end goes on to it, so

@@ -22,11 +22,11 @@ from numpyro_lowmem import (
     open_run,
 )
 from numpyro_lowmem._cluster import executors
-from numpyro_lowmem._cluster.delegates import LaneWriter
-from numpyro_lowmem._store.claim import Permit
-from numpyro_lowmem._store.disk import DiskTable
+from numpyro_lowmem._cluster.dispatch import LaneWriter
+from numpyro_lowmem._store.lease import FencingToken
 from numpyro_lowmem._store.location import Location
-from numpyro_lowmem._store.protocol import Commit
+from numpyro_lowmem._store.reader import DiskTable
+from numpyro_lowmem._store.schema import Commit
 from tests.support import (
     KEY,
     Walk,
@@ -149,7 +149,8 @@ def test_a_worker_that_was_replaced_cannot_commit(store):
         root = Location(store)
         token = json.loads(root.read(".lowmem/writer.json"))
         old, new = (
-            LaneWriter(DiskTable(root, "draws"), Permit(root, token["token"]), 0) for _ in "ab"
+            LaneWriter(DiskTable(root, "draws"), FencingToken(root, token["token"]), 0)
+            for _ in "ab"
         )
         with pytest.raises(StoreError, match="no longer the writer"):
             old.commit(0, Commit())
@@ -168,9 +169,9 @@ def test_a_store_that_workers_cannot_see_is_refused_before_anything_is_lost(
     pool, store, monkeypatch
 ):
     walk(store=store)
-    before, own = snapshot(store), Permit.is_valid
+    before, own = snapshot(store), FencingToken.is_valid
     monkeypatch.setattr(
-        Permit,
+        FencingToken,
         "is_valid",
         lambda self: threading.current_thread() is threading.main_thread() and own(self),
     )

@@ -13,7 +13,7 @@ import pytest
 
 from numpyro_lowmem import SampleCollector, StoreError, open_run
 from numpyro_lowmem._cli import main
-from numpyro_lowmem._store import buckets, location
+from numpyro_lowmem._store import backends, location
 from tests.failures.calls import DRIVERS, fails_and_resumes, finishes, sample
 from tests.support import assert_same_run, walk
 
@@ -139,7 +139,7 @@ def test_a_bucket_in_another_region_than_the_machines_is_found(service):
 
 
 def test_a_draw_that_is_too_large_for_an_object_is_refused_beforehand(service, monkeypatch):
-    monkeypatch.setitem(buckets.MOST_OBJECT_BYTES, "s3", 2**22)
+    monkeypatch.setitem(backends.MOST_OBJECT_BYTES, "s3", 2**22)
     with pytest.raises(ValueError, match="'x' takes 4.* MiB.*at most 4.0 MiB.*moments"):
         SampleCollector(1, store=service.spec()).append({"x": np.zeros((1, 2**20), "f4")})
     assert not service.objects

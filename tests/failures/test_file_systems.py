@@ -13,8 +13,8 @@ import pytest
 
 from numpyro_lowmem import StoreError, open_run
 from numpyro_lowmem._cli.info import store_report
-from numpyro_lowmem._store import claim, file_systems, target
-from numpyro_lowmem._store.failures import Failure
+from numpyro_lowmem._store import backends, lease, target
+from numpyro_lowmem._store.errors import Failure
 from numpyro_lowmem._store.location import Location
 from tests import processes
 from tests.failures.calls import DRIVERS, fails_and_resumes, finishes, sample
@@ -29,11 +29,11 @@ def failing(call, part, error, times=10**9, every=1):
     disk = ctypes.CDLL(None)
     disk.fail(call.encode(), str(part).encode(), error, times, every)
     try:
-        with mock.patch.object(file_systems, "PAUSES", (0,) * len(file_systems.PAUSES)):
+        with mock.patch.object(backends, "PAUSES", (0,) * len(backends.PAUSES)):
             yield disk.failed
     finally:
         disk.fail(b"", b"", 0, 0, 1)
-        file_systems._shared.cache_clear()
+        backends._shared.cache_clear()
 
 
 @contextlib.contextmanager
@@ -226,7 +226,7 @@ def test_a_copy_that_fails_is_not_said_to_resume(store):
 
 @pytest.mark.full
 def test_a_killed_writers_lock_files_are_broken_and_a_live_one_is_not(store, monkeypatch):
-    monkeypatch.setattr(claim, "LEASE_SECONDS", 0.5)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 0.5)
     locking = {"mode": "lockfile", "acquire_timeout": "0.1s"}
     spec = {"driver": "file", "path": str(store), "file_io_locking": locking}
     walk(store=spec, block_size=10, callback=stop_after(3))
@@ -236,7 +236,7 @@ def test_a_killed_writers_lock_files_are_broken_and_a_live_one_is_not(store, mon
     live = store / ".lowmem/draws/commit-1.__lock"
     live.touch()
     with (
-        mock.patch("numpyro_lowmem._store.locks.say", lambda _: os.utime(live, (1, 1))),
+        mock.patch("numpyro_lowmem._store.lease.say", lambda _: os.utime(live, (1, 1))),
         pytest.raises(StoreError, match="commit-1.__lock.*may have left its lock"),
     ):
         walk(store=spec, if_exists="resume")

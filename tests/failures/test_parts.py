@@ -10,7 +10,7 @@ import pytest
 
 from numpyro_lowmem import SampleCollector, StoreError, open_run
 from numpyro_lowmem._cli.info import store_report
-from numpyro_lowmem._store import parts
+from numpyro_lowmem._store import records
 from numpyro_lowmem._store.location import Location
 from tests.failures.calls import fails_and_resumes, fit, sample
 from tests.failures.test_buckets import refusing
@@ -31,10 +31,10 @@ def moments(run):
 @pytest.mark.parametrize("seed", range(20))
 def test_any_arrays_are_cut_into_full_parts_and_a_rest(seed, monkeypatch):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(parts, "PART_BYTES", 4)
+    monkeypatch.setattr(records, "PART_BYTES", 4)
     payloads = [memoryview(rng.bytes(size)) for size in rng.integers(0, 10, 4)]
     whole = b"".join(payloads)
-    assert list(parts._cut(payloads)) == [whole[at : at + 4] for at in range(0, len(whole), 4)]
+    assert list(records._cut(payloads)) == [whole[at : at + 4] for at in range(0, len(whole), 4)]
 
 
 @pytest.mark.full
@@ -45,7 +45,7 @@ def test_it_resumes_and_leaves_only_the_last_parts(by_workers, service, monkeypa
         walk(store=store, **LARGE)
     assert store_report(store)["format_version"] == 1
 
-    monkeypatch.setattr(parts, "PART_BYTES", 20_000)
+    monkeypatch.setattr(records, "PART_BYTES", 20_000)
     with ThreadPoolExecutor(2) as pool:
         settings = {"store": store, "if_exists": "resume", "executor": pool if by_workers else None}
         walk(callback=stop_after(3), **settings, **LARGE)
@@ -66,7 +66,7 @@ def test_it_resumes_and_leaves_only_the_last_parts(by_workers, service, monkeypa
 @pytest.mark.parametrize("driver", [sample, fit])
 @pytest.mark.parametrize("step", [("PUT", "-1"), ("PUT", "commit-0"), ("DELETE", "")], ids=str)
 def test_a_failure_at_any_step_of_a_commit_loses_nothing(driver, step, service, monkeypatch):
-    monkeypatch.setattr(parts, "PART_BYTES", 40)
+    monkeypatch.setattr(records, "PART_BYTES", 40)
 
     def refusal(method, key):
         is_step = method == step[0] and "/commit-" in key and key.endswith(step[1])
@@ -78,28 +78,28 @@ def test_a_failure_at_any_step_of_a_commit_loses_nothing(driver, step, service, 
 
 
 def test_a_reader_whose_parts_are_replaced_reads_the_new_ones(service, monkeypatch):
-    monkeypatch.setattr(parts, "PART_BYTES", 100)
-    rows, read = np.arange(40.0).reshape(4, 10), parts.read
+    monkeypatch.setattr(records, "PART_BYTES", 100)
+    rows, read = np.arange(40.0).reshape(4, 10), records.read_parts
     with SampleCollector(4, store=service.spec(), collect_fields={"x": "moments"}) as collector:
         collector.append({"x": rows[:2]})
         collector.flush()
 
         def read_after_a_commit(*arguments):
-            monkeypatch.setattr(parts, "read", read)
+            monkeypatch.setattr(records, "read_parts", read)
             collector.append({"x": rows[2:]})
             collector.flush()
             return read(*arguments)
 
-        monkeypatch.setattr(parts, "read", read_after_a_commit)
+        monkeypatch.setattr(records, "read_parts", read_after_a_commit)
         assert_identical(open_run(service.spec()).get_moments()["x"].mean, rows.mean(0))
 
 
 def test_a_late_cleanup_spares_a_successors_parts(service):
     location, key = Location(service.spec()), "commit-1"
-    old, own, later = (parts.Parts(serial, "ab", 1) for serial in (9, 10, 11))
+    old, own, later = (records.Parts(serial, "ab", 1) for serial in (9, 10, 11))
     others = [*own.keys(key), *later.keys(key), *old.keys("commit-10"), "commit-1.notes"]
     location.write_all(dict.fromkeys([*old.keys(key), *others], b"1"))
-    parts.delete_outdated(location, key, 10, own)
+    records.delete_outdated_parts(location, key, 10, own)
     assert sorted(location.keys()) == sorted(others)
 
 

@@ -13,7 +13,7 @@ from numpyro import infer
 from numpyro.infer.autoguide import AutoNormal
 
 from numpyro_lowmem import BatchedPredictive, LowMemMCMC, LowMemSVI, open_run
-from numpyro_lowmem._runtime import pacing
+from numpyro_lowmem._runtime import timing
 
 _rng = np.random.default_rng(0)
 X = _rng.normal(size=(20, 2)).astype("f4")
@@ -108,7 +108,7 @@ def committed(store):
 def run_slowly(driver, store, commit_seconds):
     """For a child process. It takes seconds, and all its draws would make one block."""
     PACE.update(seconds=0.05, mark=mark_of(store))
-    pacing.COMMIT_SECONDS, pacing.CALL_SECONDS = commit_seconds, 0.05
+    timing.COMMIT_SECONDS, timing.CALL_SECONDS = commit_seconds, 0.05
     getattr(Script(paced=True), driver)(store)
 
 

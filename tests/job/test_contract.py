@@ -16,7 +16,7 @@ from numpyro import infer
 from numpyro.infer import autoguide
 
 from numpyro_lowmem import BatchedPredictive, LowMemWarning, ResumeError, open_run
-from numpyro_lowmem._job import surroundings
+from numpyro_lowmem._fingerprint import environment as surroundings
 from tests.job import drivers
 from tests.job.drivers import DRAWS, STEPS, Script, X, Y
 from tests.processes import Child

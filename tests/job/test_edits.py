@@ -11,9 +11,9 @@ import numpyro.distributions as dist
 import pytest
 
 from numpyro_lowmem import LowMemMCMC, LowRankNUTS, ResumeError, chunked
-from numpyro_lowmem._job.constants import Constants
+from numpyro_lowmem._fingerprint.functions import Constants
 from numpyro_lowmem._kernels import nuts
-from numpyro_lowmem._tracing.source import UserCode
+from numpyro_lowmem._tracing.references import UserCode
 from tests.job.drivers import Script, X
 from tests.job.test_contract import with_an_idle_line
 from tests.support import KEY, Walk, assert_identical, walk
@@ -135,7 +135,7 @@ def test_rows_in_a_file_are_fingerprinted_without_the_loop(store, tmp_path, monk
 
     np.save(tmp_path / "x.npy", X)
     results = predict()
-    monkeypatch.setattr("numpyro_lowmem._tiling.reading._CPU_SLAB_BYTES", 64)
+    monkeypatch.setattr("numpyro_lowmem._tiling.streaming._CPU_SLAB_BYTES", 64)
     assert_identical(predict(), results)
     with pytest.raises(ResumeError, match="the traced program differs .*'y'"):
         predict(10 * HAIR)

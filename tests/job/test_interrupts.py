@@ -20,7 +20,7 @@ from numpyro_lowmem import (
     loo,
     open_run,
 )
-from numpyro_lowmem._store.claim import CLAIM_KEY
+from numpyro_lowmem._store.lease import CLAIM_KEY
 from tests.support import KEY, assert_identical, walk, walk_start
 
 PACKAGE = os.path.dirname(_runtime.__path__[0])

@@ -14,11 +14,10 @@ import numpyro.distributions as dist
 import pytest
 import scipy.stats
 
-from numpyro_lowmem._job import surroundings
-from numpyro_lowmem._job.fingerprint import Fingerprint
-from numpyro_lowmem._job.recognising import described_data
-from numpyro_lowmem._job.sites import model_function
-from numpyro_lowmem._job.subject import Subject
+from numpyro_lowmem._fingerprint import environment
+from numpyro_lowmem._fingerprint.compare import Fingerprint, described_data
+from numpyro_lowmem._fingerprint.functions import model_function
+from numpyro_lowmem._fingerprint.spec import RunSpec
 from numpyro_lowmem._runtime.types import Arguments
 
 _rng = np.random.default_rng(0)
@@ -97,7 +96,7 @@ def subject(expression, family):
 
     call = Arguments((), DATA)
     functions, data = [model_function("the model", model, call)[0]], described_data(call, model)
-    return Subject(kind="mcmc", device=None, settings={}, call=call, functions=functions, data=data)
+    return RunSpec(kind="mcmc", device=None, settings={}, call=call, functions=functions, data=data)
 
 
 def check(seed, changes_version, monkeypatch):
@@ -174,9 +173,9 @@ def test_on_other_cores_an_array_may_differ_only_by_rounding(was, now, is_refuse
 
         call = Arguments((), {})
         functions = [model_function("the model", model, call)[0]]
-        return Subject(kind="mcmc", device=None, settings={}, call=call, functions=functions)
+        return RunSpec(kind="mcmc", device=None, settings={}, call=call, functions=functions)
 
     stored = Fingerprint.take(subject(was))
     assert stored.compare(Fingerprint.take(subject(now), stored)).faults
-    monkeypatch.setattr(surroundings, "usable_cores", lambda: 999)
+    monkeypatch.setattr(environment, "usable_cores", lambda: 999)
     assert bool(stored.compare(Fingerprint.take(subject(now), stored)).faults) == is_refused

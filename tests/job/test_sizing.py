@@ -23,13 +23,13 @@ from numpyro_lowmem import (
     log_likelihood,
     loo,
 )
-from numpyro_lowmem._job import sizing
-from numpyro_lowmem._runtime import forecast, hardware
+from numpyro_lowmem._memory import estimate
+from numpyro_lowmem._runtime import devices, forecast
 from numpyro_lowmem._runtime.forecast import DoesNotFit
-from numpyro_lowmem._runtime.sizes import GiB, MiB
+from numpyro_lowmem._runtime.options import GiB, MiB
 from numpyro_lowmem._svi import loop
-from numpyro_lowmem._tracing import watching
-from numpyro_lowmem._tracing.peaks import EagerMemory
+from numpyro_lowmem._tracing import numpy_proxy
+from numpyro_lowmem._tracing.liveness import EagerMemory
 from tests.support import KEY
 
 ROWS, CLASSES = 500_000, 1_000_000
@@ -142,7 +142,7 @@ def test_numpy_is_stopped_before_an_array_that_the_system_might_grant(monkeypatc
         reached.append(np.subtract.outer(x, x))
 
     reached = []
-    for module in (watching, sizing, forecast):
+    for module in (numpy_proxy, estimate, forecast):
         monkeypatch.setattr(module, "available_memory", lambda: 200 * MiB)
     assert "(6000, 6000)" in advice(fitter(model, lambda x: None), X[:6000]) and not reached
 
@@ -208,7 +208,7 @@ def test_a_chunk_that_is_too_large_is_named():
 
 @pytest.mark.full
 def test_rows_that_are_streamed_are_not_counted(tmp_path, monkeypatch):
-    for module in (forecast, hardware, sizing, watching):
+    for module in (forecast, devices, estimate, numpy_proxy):
         monkeypatch.setattr(module, "available_memory", lambda: GiB)
     rows = np.memmap(tmp_path / "rows", np.float64, "w+", shape=200_000_000)  # a sparse file
     model = chunked(line, rows=("x", "y"))

@@ -5,12 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from numpyro_lowmem._kernels.fisher import Evidence, fit_metric
-from numpyro_lowmem._kernels.integrator import Leapfrog, Point
-from numpyro_lowmem._kernels.metric import Metric, unit_metric
-from numpyro_lowmem._kernels.rank import rank_for
-from numpyro_lowmem._kernels.step_size import DualAveraging
-from numpyro_lowmem._kernels.turning import SKETCH_SIZE, Course, Spans, add_leaf, sketch
+from numpyro_lowmem._kernels.adaptation import DualAveraging
+from numpyro_lowmem._kernels.metric import Evidence, Metric, fit_metric, rank_for, unit_metric
+from numpyro_lowmem._kernels.trajectory import (
+    SKETCH_SIZE,
+    Course,
+    Leapfrog,
+    Point,
+    Spans,
+    add_leaf,
+    sketch,
+)
 from tests.support import assert_identical
 
 fit = jax.jit(fit_metric)

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from numpyro_lowmem import DrawArray, StoreError, open_run, options
-from numpyro_lowmem._collect.placement import place
-from numpyro_lowmem._store import reading, temporary
+from numpyro_lowmem._collect.output import place
+from numpyro_lowmem._store import cleanup, host
 from numpyro_lowmem._store.schema import Field, Schema
 from tests.support import KEY, assert_identical, assert_same_run, snapshot, walk, walk_start
 
@@ -23,7 +23,7 @@ def never(progress):
 
 @pytest.fixture
 def lazy_sites(monkeypatch):
-    monkeypatch.setattr(reading, "LOADED_SITE_BYTES", 1000)
+    monkeypatch.setattr(host, "LOADED_SITE_BYTES", 1000)
 
 
 def test_draws_that_fit_stay_in_memory_and_are_shared_not_copied(capsys):
@@ -64,7 +64,7 @@ def test_pickling_a_temporary_store_copies_the_draws_whatever_the_budget(tmp_pat
 def test_draws_too_large_to_copy_are_pickled_by_a_path_that_stays(tmp_path, monkeypatch, capsys):
     with options(store_dir=tmp_path):
         mcmc = walk(size=200, memory_budget="20kB")
-    monkeypatch.setattr(temporary, "available_memory", lambda: 1000)
+    monkeypatch.setattr(cleanup, "available_memory", lambda: 1000)
     path, pickled = mcmc.path, pickle.dumps(mcmc)
     del mcmc
     gc.collect()
@@ -73,10 +73,10 @@ def test_draws_too_large_to_copy_are_pickled_by_a_path_that_stays(tmp_path, monk
 
 
 @pytest.mark.full
-@pytest.mark.skipif(not temporary.is_in_memory(Path("/dev/shm")), reason="needs a tmpfs")
+@pytest.mark.skipif(not cleanup.is_in_memory(Path("/dev/shm")), reason="needs a tmpfs")
 def test_a_temporary_store_is_never_put_on_a_tmpfs(monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", "/dev/shm")
-    assert not temporary.is_in_memory(walk(size=200, memory_budget="20kB").path)
+    assert not cleanup.is_in_memory(walk(size=200, memory_budget="20kB").path)
 
 
 @pytest.mark.full
@@ -157,7 +157,7 @@ def test_a_disk_too_small_for_the_run_is_refused(store, given):
 def test_to_numpy_loads_or_refuses_with_the_size(store, lazy_sites, monkeypatch):
     mcmc = walk(size=5000, store=store)
     assert {type(draws) for draws in mcmc.to_numpy().values()} == {np.ndarray}
-    monkeypatch.setattr("numpyro_lowmem._runtime.memory.available_memory", lambda: 10**6)
+    monkeypatch.setattr("numpyro_lowmem._runtime.budget.available_memory", lambda: 10**6)
     with pytest.raises(MemoryError, match="needs 1.5 MiB"):
         mcmc.to_numpy()
 

@@ -13,13 +13,13 @@ import pytest
 from numpyro.infer import HMC, MCMC, NUTS
 
 from numpyro_lowmem import LowMemMCMC, StoreError
-from numpyro_lowmem._collect import output, placement
-from numpyro_lowmem._mcmc import forecast as forecasts
+from numpyro_lowmem._collect import output, output as placement
+from numpyro_lowmem._mcmc import memory as forecasts
 from numpyro_lowmem._mcmc.program import Program
-from numpyro_lowmem._runtime import budget, forecast as arithmetic, hardware
+from numpyro_lowmem._runtime import budget, devices, forecast as arithmetic
 from numpyro_lowmem._store.location import Location
-from numpyro_lowmem._tracing import lifting
-from numpyro_lowmem._tracing.compiling import compile_for
+from numpyro_lowmem._tracing import jaxpr
+from numpyro_lowmem._tracing.compile import compile_for
 from tests.support import KEY, assert_same_run, regression, stop_after, walk, walk_start
 
 
@@ -90,7 +90,7 @@ def test_a_deterministic_site_is_offered_for_recomputing_first(store, monkeypatc
 
 def test_a_hopeless_run_is_refused_before_its_store_is_touched(store, monkeypatch):
     walk(store=store)
-    for module in (forecasts, arithmetic, hardware):
+    for module in (forecasts, arithmetic, devices):
         monkeypatch.setattr(module, "available_memory", lambda: 10**6)
     with pytest.raises(MemoryError, match="(?s)not started.*Does not fit"):
         walk(size=100_000, store=store, if_exists="overwrite")
@@ -162,7 +162,7 @@ def advances(monkeypatch):
         seen.append((held, [x.shape for x in inputs]))
         return compile_for(function, state, block, inputs, counters, **settings)
 
-    monkeypatch.setattr("numpyro_lowmem._tracing.compiling.compile_for", note)
+    monkeypatch.setattr("numpyro_lowmem._tracing.compile.compile_for", note)
     return seen
 
 
@@ -179,7 +179,7 @@ def test_small_constants_are_compiled_in(advances):
 def test_large_constants_are_passed_in_once_and_the_model_still_sees_arrays(
     chain_method, advances, monkeypatch
 ):
-    monkeypatch.setattr(lifting, "LIFTED_BYTES", DATA.size * 4)
+    monkeypatch.setattr(jaxpr, "LIFTED_BYTES", DATA.size * 4)
     settings = {"num_warmup": 0, "num_samples": 5, "num_chains": 2, "progress_bar": False}
     ours, stock = (
         cls(
@@ -207,7 +207,7 @@ def test_large_data_is_on_the_device_only_between_compiling_and_the_end(monkeypa
 
     gc.collect()
     before, seen = copies(), []
-    monkeypatch.setattr(lifting, "LIFTED_BYTES", DATA.size * 4)
+    monkeypatch.setattr(jaxpr, "LIFTED_BYTES", DATA.size * 4)
     monkeypatch.setattr(Program, "compile", compile_and_count)
     mcmc = LowMemMCMC(
         HMC(linear, trajectory_length=0.1),
@@ -251,7 +251,7 @@ def test_a_run_resumes_with_the_choice_that_it_began_with(store, advances, monke
         return mcmc
 
     with monkeypatch.context() as patch:
-        patch.setattr(lifting, "LIFTED_BYTES", 2000)
+        patch.setattr(jaxpr, "LIFTED_BYTES", 2000)
         whole = sampler()
         sampler(store=store, callback=stop_after(2))
     manifest = json.loads((store / ".lowmem/draws/manifest.json").read_text())

@@ -25,9 +25,9 @@ from numpyro_lowmem import (
     loo,
     open_run,
 )
-from numpyro_lowmem._chunked.steps import Chunking
+from numpyro_lowmem._chunked.chunking import Chunking
 from numpyro_lowmem._mcmc import rounding
-from numpyro_lowmem._mcmc.potential import ChainPoint, Potential
+from numpyro_lowmem._mcmc.rounding import ChainPoint, Potential
 from numpyro_lowmem._runtime.types import Arguments
 from tests.mcmc.test_kernels import KERNELS
 from tests.support import KEY, X, Y, assert_identical, assert_same_run, regression

@@ -14,9 +14,9 @@ from numpyro.infer import MCMC
 
 from numpyro_lowmem import StoreError, concat, open_run, summary, until_converged
 from numpyro_lowmem._cli import main
-from numpyro_lowmem._runtime import pacing
+from numpyro_lowmem._runtime import timing
 from numpyro_lowmem._runtime.budget import usable_cores
-from numpyro_lowmem._store import claim
+from numpyro_lowmem._store import lease
 from tests.processes import Child
 from tests.support import (
     KEY,
@@ -40,7 +40,7 @@ def live(store):
 
 
 def sample_without_end(store):
-    claim.HEARTBEAT_SECONDS = 0.3
+    lease.HEARTBEAT_SECONDS = 0.3
     walk(store=store, **ENDLESS)
 
 
@@ -85,10 +85,10 @@ def test_a_second_writer_is_refused_until_the_first_is_dead(live, store, capsys,
 def test_a_writer_on_another_machine_is_refused_and_once_replaced_cannot_commit(
     live, store, monkeypatch
 ):
-    monkeypatch.setattr(claim, "_machine", lambda: "elsewhere")
+    monkeypatch.setattr(lease, "_machine", lambda: "elsewhere")
     with pytest.raises(StoreError, match="being written"):
         resume_briefly(store)
-    monkeypatch.setattr(claim, "LEASE_SECONDS", 1.0)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 1.0)
     while True:  # freeze it, but not while it holds one of TensorStore's file locks
         live.send(signal.SIGSTOP)
         live.wait_until(lambda: psutil.Process(live.pid).status() == psutil.STATUS_STOPPED)
@@ -211,8 +211,8 @@ def test_an_exception_in_the_model_loses_nothing_that_was_committed(store):
 
 @pytest.mark.full
 def test_a_slow_chain_commits_by_the_clock_in_warmup_and_within_a_block(store, monkeypatch, capsys):
-    monkeypatch.setattr(pacing, "COMMIT_SECONDS", 0.1)
-    monkeypatch.setattr(pacing, "CALL_SECONDS", 0.02)
+    monkeypatch.setattr(timing, "COMMIT_SECONDS", 0.1)
+    monkeypatch.setattr(timing, "CALL_SECONDS", 0.02)
     steps = set()
 
     def hook(i):

@@ -17,9 +17,9 @@ from scipy.special import logsumexp
 from scipy.stats import norm
 
 from numpyro_lowmem import BatchedPredictive
-from numpyro_lowmem._map.guard import Guard
-from numpyro_lowmem._map.likelihood import trace_marginal_likelihood
-from numpyro_lowmem._map.samples import Samples
+from numpyro_lowmem._map.function import Samples
+from numpyro_lowmem._map.pointwise import trace_marginal_likelihood
+from numpyro_lowmem._map.validation import RequireLatents
 from numpyro_lowmem._runtime.types import Arguments
 from tests.support import KEY, assert_identical
 
@@ -95,7 +95,9 @@ def test_a_reparameterised_site_is_redrawn_by_its_own_name(config):
 
 def pointwise(model, *args):
     samples = Samples.of({"gap": np.full(1, 30, "f4")}, 1)
-    function = trace_marginal_likelihood(Guard(model, samples, None), samples, Arguments(args, {}))
+    function = trace_marginal_likelihood(
+        RequireLatents(model, samples, None), samples, Arguments(args, {})
+    )
     (stage,) = function.stages
     values = jax.jit(lambda gap: stage([gap], []))(np.float32(30))
     return dict(zip(sorted(function.shapes), values, strict=True))

@@ -26,7 +26,7 @@ from numpyro_lowmem import (
 )
 from numpyro_lowmem._map import mapper
 from numpyro_lowmem._map.mapper import Mapper
-from numpyro_lowmem._store import disk, reading
+from numpyro_lowmem._store import host as reading, reader
 from tests.support import KEY, X, Y, assert_identical, regression
 
 pytestmark = pytest.mark.filterwarnings("ignore:`exclude_deterministic`:FutureWarning")
@@ -153,9 +153,9 @@ def test_stored_draws_are_read_once_and_only_if_they_are_needed(store, monkeypat
             collector.append({name: values[chain] for name, values in given.items()}, chain)
     monkeypatch.setattr(reading, "LOADED_SITE_BYTES", 0)
     monkeypatch.setattr(DrawArray, "to_numpy", None)
-    sizes, read = [], disk.DiskSource.read
+    sizes, read = [], reader.DiskSource.read
     monkeypatch.setattr(
-        disk.DiskSource, "read", lambda *args: sizes.append((x := read(*args)).size) or x
+        reader.DiskSource, "read", lambda *args: sizes.append((x := read(*args)).size) or x
     )
     with monkeypatch.context() as lazy:
         run = open_run(store)
@@ -258,8 +258,8 @@ def test_the_bar_of_a_slow_prediction_moves_within_a_block(monkeypatch, capsys):
 
     for name in ("CI", "PYTEST_XDIST_WORKER"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("numpyro_lowmem._map.filling.QUIET_SECONDS", 0)
-    monkeypatch.setattr("numpyro_lowmem._runtime.pacing.CALL_SECONDS", 0.05)
+    monkeypatch.setattr("numpyro_lowmem._map.map_draws.QUIET_SECONDS", 0)
+    monkeypatch.setattr("numpyro_lowmem._runtime.timing.CALL_SECONDS", 0.05)
     BatchedPredictive(model, num_samples=20)(KEY)
     assert len(set(re.findall(r"(\d+)/20", capsys.readouterr().err))) > 3
 

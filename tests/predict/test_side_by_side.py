@@ -14,7 +14,7 @@ from numpyro.infer import Predictive
 from numpyro_lowmem import BatchedPredictive
 from numpyro_lowmem._map import mapper
 from numpyro_lowmem._runtime.budget import usable_cores
-from numpyro_lowmem._tracing import concurrency
+from numpyro_lowmem._tracing import compile
 from tests.support import KEY, assert_identical
 
 CAN_DEADLOCK = jax.__version_info__ < (0, 12)
@@ -47,7 +47,7 @@ def test_an_executors_threads_hold_one_lock_while_they_compute(store, monkeypatc
             held.append(lock.locked())
         return wait(arrays)
 
-    monkeypatch.setattr(concurrency, "_factorising", lock)
+    monkeypatch.setattr(compile, "_factorising", lock)
     monkeypatch.setattr(mapper.jax, "block_until_ready", watched)
     with ThreadPoolExecutor(2) as pool:
         ours = BatchedPredictive(factorising, DRAWS, batch_size=4, store=store, executor=pool)

@@ -13,10 +13,10 @@ import pytest
 from numpyro.infer import MCMC
 
 from numpyro_lowmem import BatchedPredictive, DrawArray, open_run, options
-from numpyro_lowmem._arrays.pickling import PickledArray
-from numpyro_lowmem._arrays.tiles import MemorySource
-from numpyro_lowmem._cluster.payload import pickled
-from numpyro_lowmem._store import reading
+from numpyro_lowmem._arrays.draw_array import PickledArray
+from numpyro_lowmem._arrays.sources import MemorySource
+from numpyro_lowmem._cluster.executors import pickled
+from numpyro_lowmem._store import host
 from tests.support import KEY, assert_identical, assert_same_run, regression, walk
 
 SIZE = 101
@@ -29,7 +29,7 @@ def through_numpy(value):
 
 @pytest.fixture(autouse=True)
 def _every_site_is_large(monkeypatch):
-    monkeypatch.setattr(reading, "LOADED_SITE_BYTES", 100)
+    monkeypatch.setattr(host, "LOADED_SITE_BYTES", 100)
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,7 @@ def test_workers_and_those_who_name_a_store_get_its_path(tmp_path):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_any_array_comes_back(seed, monkeypatch):
-    monkeypatch.setattr("numpyro_lowmem._arrays.pickling._READ_BYTES", 20_000)
+    monkeypatch.setattr("numpyro_lowmem._arrays.draw_array._READ_BYTES", 20_000)
     rng = np.random.default_rng(seed)
     shape = rng.integers(1, 4), rng.integers(20, 300), *rng.integers(9, 70, 1 + seed % 2)
     dtype = [np.float32, bool, jnp.bfloat16, np.complex128][seed // 2]

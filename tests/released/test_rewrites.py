@@ -9,11 +9,11 @@ import pytest
 from numpyro.infer import MCMC
 
 from numpyro_lowmem import ResumeError, chunked, open_run
-from numpyro_lowmem._job import fingerprint, surroundings
+from numpyro_lowmem._fingerprint import compare, environment
 from numpyro_lowmem._kernels import nuts
 from numpyro_lowmem._lowrank.gaussian import ScaledLowRankNormal
-from numpyro_lowmem._tiling.loop import _Total
-from numpyro_lowmem._tracing.digests import differences
+from numpyro_lowmem._tiling.chunk_loop import _Total
+from numpyro_lowmem._tracing.hashing import differences
 from tests.released import calls
 from tests.released.conftest import RELEASES, Release
 from tests.support import assert_identical, snapshot
@@ -91,7 +91,7 @@ def assert_refused(name, store, text=None, **edit):
 
 def has_our_libraries(store):
     traced_by = open_run(store)._posterior.info["fingerprint"]["tracing"]
-    return not differences(traced_by, surroundings.tracing_conditions(None), shared=True)
+    return not differences(traced_by, environment.tracing_conditions(None), shared=True)
 
 
 def draws_in(store):
@@ -150,7 +150,7 @@ def test_after_a_rewrite_an_edit_is_refused_and_the_same_call_resumes(
 @pytest.mark.parametrize("name", ["low-rank-in-sampling", "chunked-run", "low-rank-fit"])
 def test_a_new_release_excuses_no_edit(name, stopped, monkeypatch):
     store = stopped(TODAY, name)
-    monkeypatch.setattr(fingerprint, "__version__", "9.9")
+    monkeypatch.setattr(compare, "__version__", "9.9")
     assert_refused(name, store, "the traced program differs .*'y'", noise=HAIR)
 
 

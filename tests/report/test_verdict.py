@@ -21,11 +21,11 @@ from numpyro_lowmem import (
     summary,
     until_converged,
 )
-from numpyro_lowmem._diagnostics.health import examine
-from numpyro_lowmem._diagnostics.sites import find_sites
+from numpyro_lowmem._diagnostics.screening import examine
+from numpyro_lowmem._diagnostics.tiled import find_sites
 from numpyro_lowmem._mcmc.kernels import kernel_names
-from numpyro_lowmem._results.report import sections
-from numpyro_lowmem._results.report.losses import loss_findings
+from numpyro_lowmem._results.report import html
+from numpyro_lowmem._results.report.convergence import loss_findings
 from numpyro_lowmem._runtime.budget import Budget
 from tests.report.pages import correlated, found, independent, stored, titles
 from tests.support import KEY, Walk
@@ -34,7 +34,7 @@ from tests.support import KEY, Walk
 @pytest.fixture
 def verdict(tmp_path, monkeypatch):
     """The report of a run or of planted draws, without the time that its pictures take."""
-    monkeypatch.setattr(sections, "page", lambda *_: "")
+    monkeypatch.setattr(html, "page", lambda *_: "")
 
     def of(run, **settings):
         if isinstance(run, dict):

@@ -6,7 +6,7 @@ import pytest
 from numpyro import infer
 
 from numpyro_lowmem import BatchedPredictive, LowMemMCMC, log_likelihood, open_run
-from numpyro_lowmem._store import disk
+from numpyro_lowmem._store import reader
 from tests.support import KEY, X, Y, assert_identical, regression, walk
 
 FIELDS = ("potential_energy", "num_steps", "accept_prob", "adapt_state.step_size", "energy")
@@ -47,8 +47,10 @@ def test_it_has_arvizs_groups_and_names_and_the_plates_as_dims(mcmc):
 
 def test_a_run_needs_no_model_and_reads_only_what_is_selected(mcmc, monkeypatch):
     expected = np.asarray(mcmc.get_samples(True)["beta"])
-    sizes, read = [], disk.DiskSource.read
-    monkeypatch.setattr(disk.DiskSource, "read", lambda *a: sizes.append((x := read(*a)).size) or x)
+    sizes, read = [], reader.DiskSource.read
+    monkeypatch.setattr(
+        reader.DiskSource, "read", lambda *a: sizes.append((x := read(*a)).size) or x
+    )
     tree = open_run(mcmc.path).to_datatree(
         dims={"beta": ["term"]}, coords={"term": ["level", "slope"]}
     )

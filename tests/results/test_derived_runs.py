@@ -16,7 +16,7 @@ import numpyro_lowmem as lowmem
 from numpyro_lowmem import BatchedPredictive, LowMemMCMC, SampleCollector, concat, open_run
 from numpyro_lowmem._cli import main
 from numpyro_lowmem._map.mapper import Mapper
-from numpyro_lowmem._store.disk import DiskSource
+from numpyro_lowmem._store.reader import DiskSource
 from tests.support import (
     KEY,
     X,

@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 import pytest
 
 from numpyro_lowmem import LowMemMCMC, concat, open_run
-from numpyro_lowmem._results.model_digest import model_digest
+from numpyro_lowmem._results.recompute import model_digest
 from numpyro_lowmem._runtime.types import Arguments
 from tests.support import Walk, X, Y
 

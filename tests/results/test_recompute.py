@@ -18,7 +18,7 @@ from numpyro_lowmem import (
     summary,
 )
 from numpyro_lowmem._cli import main
-from numpyro_lowmem._store import reading
+from numpyro_lowmem._store import host
 from tests.support import KEY, X, Y, assert_identical, regression
 
 SIZE = {"num_warmup": 50, "num_samples": 30, "num_chains": 2, "chain_method": "sequential"}
@@ -56,7 +56,7 @@ def test_it_is_not_stored_and_reads_as_if_it_were(mcmc, stock):
 
 @pytest.mark.full
 def test_a_large_one_is_lazy_and_is_computed_once_for_a_summary(mcmc, stock, monkeypatch):
-    monkeypatch.setattr(reading, "LOADED_SITE_BYTES", 0)
+    monkeypatch.setattr(host, "LOADED_SITE_BYTES", 0)
     run = open_run(mcmc.path, model=regression, model_args=(X, Y), memory_budget="4kB")
     mu, expected = run.get_samples(True)["mu"], np.asarray(stock.get_samples(True)["mu"])
     assert isinstance(mu, DrawArray)

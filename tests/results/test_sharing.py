@@ -10,7 +10,7 @@ import xarray
 from numpyro.infer import BarkerMH
 
 from numpyro_lowmem import BatchedPredictive, LowMemMCMC, concat, loo, open_run
-from numpyro_lowmem._job import fingerprint
+from numpyro_lowmem._fingerprint import compare
 from tests.support import KEY, assert_same_run
 
 SALARIES = np.float32([31.0625, 42.1875, 99.3125])
@@ -161,8 +161,8 @@ def test_a_copy_has_only_hashes_of_the_data_and_still_knows_its_model(private, s
     for wrong in ((edited,), (pay, -SALARIES)):
         with pytest.raises(ValueError, match="not the model and data"):
             opened(*wrong)
-    conditions = fingerprint.tracing_conditions
-    monkeypatch.setattr(fingerprint, "tracing_conditions", lambda d: conditions(d) | {"jax": "9"})
+    conditions = compare.tracing_conditions
+    monkeypatch.setattr(compare, "tracing_conditions", lambda d: conditions(d) | {"jax": "9"})
     assert_same_run(opened(pay), private)
     with pytest.raises(ValueError, match="cannot be checked"):
         opened(edited)

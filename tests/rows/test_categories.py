@@ -98,7 +98,7 @@ def test_stored_text_is_read_as_codes_and_its_labels_are_found_once(tmp_path, ca
 
 
 def test_categories_that_an_iterable_adds_are_stored(store, monkeypatch):
-    monkeypatch.setattr("numpyro_lowmem._svi.stacks._STACK_BYTES", 1)
+    monkeypatch.setattr("numpyro_lowmem._minibatch.prefetch._STACK_BYTES", 1)
     parts = [FRAME[FRAME.state <= last].astype({"state": "category"}) for last in ("AL", "WY")]
     result = make().fit(KEY, 8, batches=parts, batch_size=10, store=store)
     assert result.categories == open_run(store).categories == LABELS
@@ -113,7 +113,7 @@ def test_a_fit_that_began_when_text_had_no_codes_resumes(store, monkeypatch):
         return make(ignoring).fit(KEY, steps, batches=FRAME, batch_size=20, **settings).losses
 
     with monkeypatch.context() as patch:  # as release 0.2.0 began it
-        patch.setattr("numpyro_lowmem._svi.batches.with_codes", lambda column, _: column)
+        patch.setattr("numpyro_lowmem._minibatch.convert.with_codes", lambda column, _: column)
         fit(4, store=store)
     for steps in 6, 8:
         assert_identical(fit(steps, store=store, if_exists="resume"), fit(steps))

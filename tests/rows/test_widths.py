@@ -9,8 +9,8 @@ import pytest
 from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 
-from numpyro_lowmem._rows import arithmetic, widths
-from numpyro_lowmem._rows.widths import require_narrowable
+from numpyro_lowmem._rows import float32_check
+from numpyro_lowmem._rows.float32_check import require_narrowable
 
 ROWS, ORIGIN = 1000, 1.7e9
 RNG = np.random.default_rng(0)
@@ -79,7 +79,7 @@ def check(model, columns=COLUMNS):
 
 @pytest.fixture(autouse=True)
 def _small_slabs(monkeypatch):
-    monkeypatch.setattr(arithmetic, "_SLAB_BYTES", 3000)
+    monkeypatch.setattr(float32_check, "_SLAB_BYTES", 3000)
 
 
 @pytest.mark.parametrize("expression", HARMLESS)
@@ -123,10 +123,12 @@ def test_observations_weights_and_deterministic_sites_are_judged_too():
 
 
 def test_it_hides_its_sites_works_inside_a_trace_and_reads_a_column_once(monkeypatch):
-    reads, usual = [], arithmetic.read
-    monkeypatch.setattr(arithmetic, "read", lambda x, *ends: reads.append(ends) or usual(x, *ends))
+    reads, usual = [], float32_check.read
+    monkeypatch.setattr(
+        float32_check, "read", lambda x, *ends: reads.append(ends) or usual(x, *ends)
+    )
     columns = {"year": COLUMNS["year"].copy()}
-    before = len(widths._passed)
+    before = len(float32_check._passed)
     with handlers.trace() as sites:
         jax.eval_shape(lambda: check(model_of("year - 2000"), columns))
     assert not sites and reads == [(0, 750), (750, 1000)]
@@ -136,4 +138,4 @@ def test_it_hides_its_sites_works_inside_a_trace_and_reads_a_column_once(monkeyp
     check(model_of("year - 2001"), columns)
     assert len(reads) == 4
     columns.clear()
-    assert len(widths._passed) == before
+    assert len(float32_check._passed) == before

@@ -14,8 +14,8 @@ from numpyro.infer.autoguide import AutoNormal
 import numpyro_lowmem as lowmem
 from numpyro_lowmem import options
 from numpyro_lowmem._cli import main
-from numpyro_lowmem._runtime import memory
-from numpyro_lowmem._store import reading
+from numpyro_lowmem._runtime import budget
+from numpyro_lowmem._store import host
 from tests import processes
 from tests.support import KEY, assert_identical, walk
 
@@ -30,17 +30,17 @@ def machine(monkeypatch):
     own = SimpleNamespace(rss=3 * GiB, shared=2 * GiB)
     process = SimpleNamespace(memory_info=lambda: own)
     system = SimpleNamespace(virtual_memory=lambda: state, Process=lambda: process)
-    monkeypatch.setattr(memory, "psutil", system)
-    monkeypatch.setattr(memory, "cgroup_headroom", lambda: ())
-    monkeypatch.setattr(memory, "os", SimpleNamespace(environ={}))
+    monkeypatch.setattr(budget, "psutil", system)
+    monkeypatch.setattr(budget, "cgroup_headroom", lambda: ())
+    monkeypatch.setattr(budget, "os", SimpleNamespace(environ={}))
     return state
 
 
 @pytest.mark.parametrize("platform, expected", [("darwin", 10 * GiB), ("linux", GiB)])
 def test_what_macos_can_compress_counts_as_available(platform, expected, machine, monkeypatch):
-    monkeypatch.setattr(memory, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(budget, "sys", SimpleNamespace(platform=platform))
     machine.available = GiB
-    assert memory.available_memory() == expected
+    assert budget.available_memory() == expected
 
 
 @pytest.mark.parametrize(
@@ -55,8 +55,8 @@ def test_what_macos_can_compress_counts_as_available(platform, expected, machine
     ],
 )
 def test_a_slurm_job_without_a_cgroup_has_its_own_limit(variables, expected, machine):
-    memory.os.environ.update(variables)
-    assert memory.available_memory() == expected
+    budget.os.environ.update(variables)
+    assert budget.available_memory() == expected
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_limit_on_an_enclosing_cgroup_counts_and_its_page_cache_does_not(
         (group / files[0]).write_text(limit)
         (group / files[1]).write_text("900")
         (group / "memory.stat").write_text(f"{files[2]} 500\n")
-    assert list(memory.cgroup_headroom(tmp_path)) == [600]
+    assert list(budget.cgroup_headroom(tmp_path)) == [600]
 
 
 def line(x=X):
@@ -148,7 +148,7 @@ def test_a_wrong_refusal_names_the_option_that_turns_it_off(call, machine):
 def test_loading_is_checked_unless_that_is_off_for_the_block_or_the_process(
     machine, store, monkeypatch
 ):
-    monkeypatch.setattr(reading, "LOADED_SITE_BYTES", MiB)
+    monkeypatch.setattr(host, "LOADED_SITE_BYTES", MiB)
     draws = walk(size=5000, store=store).get_samples()["a"]
     expected, machine.available = draws[:], 1000
     with pytest.raises(MemoryError, match=r"options\(check_memory=False\)"):
@@ -162,7 +162,7 @@ def test_loading_is_checked_unless_that_is_off_for_the_block_or_the_process(
 
 @pytest.mark.full
 def test_an_object_remembers_it_and_a_forecast_still_tells(machine, monkeypatch):
-    monkeypatch.setattr(reading, "LOADED_SITE_BYTES", MiB)
+    monkeypatch.setattr(host, "LOADED_SITE_BYTES", MiB)
     with options(check_memory=False):
         mcmc = walk(size=5000, run=False)
     machine.available = 1000
@@ -188,5 +188,5 @@ def test_text_is_not_taken_for_true():
 
 def test_the_command_turns_it_off(tmp_path):
     script = tmp_path / "script.py"
-    script.write_text(f"import {memory.__name__} as memory; print(memory.checks_memory())")
+    script.write_text(f"import {budget.__name__} as memory; print(memory.checks_memory())")
     assert processes.run(main, ["run", "--no-check-memory", str(script)]) == "False\n"

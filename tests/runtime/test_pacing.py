@@ -1,4 +1,4 @@
-from numpyro_lowmem._runtime.pacing import Pace
+from numpyro_lowmem._runtime.timing import Pace
 
 
 def settle(step_seconds, overhead):

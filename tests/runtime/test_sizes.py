@@ -3,7 +3,7 @@ import pytest
 
 from numpyro_lowmem import options
 from numpyro_lowmem._runtime import budget
-from numpyro_lowmem._runtime.sizes import format_bytes, parse_bytes
+from numpyro_lowmem._runtime.options import format_bytes, parse_bytes
 
 
 @pytest.mark.parametrize(

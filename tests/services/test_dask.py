@@ -11,7 +11,7 @@ import pytest
 from numpyro.infer import HMC, MCMC, Predictive
 
 from numpyro_lowmem import BatchedPredictive, LowMemMCMC, StoreError
-from numpyro_lowmem._store import buckets
+from numpyro_lowmem._store import backends
 from tests.executors.slow import (
     WARMUP,
     in_background,
@@ -100,14 +100,14 @@ def test_a_longer_outage_ends_in_an_error_and_the_run_resumes(server, url, monke
         if min(progress.num_draws) == 20:
             server.stop()
 
-    monkeypatch.setattr(buckets, "_PATIENT", buckets._QUICK)
-    buckets._open.cache_clear()
+    monkeypatch.setattr(backends, "_PATIENT", backends._QUICK)
+    backends._open.cache_clear()
     try:
         with pytest.raises(StoreError, match="does not answer.*resume"):
             slow_run(url, callback=stop)
     finally:
         monkeypatch.undo()
-        buckets._open.cache_clear()
+        backends._open.cache_clear()
         server.start()
     assert_same_run(slow_run(url), unbroken())
 

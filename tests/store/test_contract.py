@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 
-from numpyro_lowmem._arrays.tiles import everything
+from numpyro_lowmem._arrays.sources import everything
 from numpyro_lowmem._store.host import HostTable
 from numpyro_lowmem._store.location import Location
 from numpyro_lowmem._store.manifest import Manifest
-from numpyro_lowmem._store.protocol import Commit, Layout
-from numpyro_lowmem._store.schema import Field, Schema
+from numpyro_lowmem._store.schema import Commit, Field, Layout, Schema
 from numpyro_lowmem._store.target import Target, open_table
 from tests.support import assert_identical
 

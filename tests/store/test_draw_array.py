@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from numpyro.infer import Predictive
 
 from numpyro_lowmem import DrawArray, SampleCollector, open_run, options
-from numpyro_lowmem._arrays.tiles import MemorySource
-from numpyro_lowmem._store import reading
+from numpyro_lowmem._arrays.sources import MemorySource
+from numpyro_lowmem._store import host
 from tests.support import KEY, assert_identical, regression
 
 GROUPED = np.random.default_rng(0).normal(1000, 1, (3, 17, 4, 2500)).astype(np.float32)
@@ -29,7 +29,7 @@ def stored(tmp_path_factory):
         for chain, draws in enumerate(GROUPED):
             collector.append({"x": draws}, chain)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reading, "LOADED_SITE_BYTES", 0)
+        patch.setattr(host, "LOADED_SITE_BYTES", 0)
         run = open_run(path)
     return run.get_samples(True)["x"], run.get_samples()["x"]
 

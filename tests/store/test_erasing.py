@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 import pytest
 
 from numpyro_lowmem import BatchedPredictive, SampleCollector, StoreError, open_run, options
-from numpyro_lowmem._store import temporary
+from numpyro_lowmem._store import cleanup
 from tests.processes import run
 from tests.support import KEY, snapshot
 
@@ -167,7 +167,7 @@ def test_a_temporary_store_with_a_users_file_in_it_stays(tmp_path):
 
 
 def pickle_without_room(folder):
-    temporary.available_memory = lambda: 0
+    cleanup.available_memory = lambda: 0
     (folder / "draws.pkl").write_bytes(pickle.dumps(spill(folder)._table))
 
 

@@ -14,7 +14,7 @@ import zarr
 
 from numpyro_lowmem import BatchedPredictive, SampleCollector, StoreError, open_run
 from numpyro_lowmem._cli import main
-from numpyro_lowmem._store import names
+from numpyro_lowmem._store import schema
 from numpyro_lowmem._store.location import Location
 from numpyro_lowmem._store.manifest import _checksum, read_manifest
 from tests.support import assert_identical, regression, stop_after, walk
@@ -48,7 +48,7 @@ def test_any_site_name_round_trips_and_stays_inside_the_store(store, tmp_path):
 
 @pytest.mark.parametrize("platform", ["win32", "linux"])
 def test_the_names_of_windows_devices_are_escaped_there_alone(platform, store, monkeypatch):
-    monkeypatch.setattr(names, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(schema, "sys", SimpleNamespace(platform=platform))
     devices = {"aux": "%61ux", "CON": "%43ON", "nul.x": "%6Eul.x", "com1": "%63om1"}
     block = {name: np.full(4, n) for n, name in enumerate([*devices, "auxiliary", "com10"])}
     with SampleCollector(4, store=store) as collector:

@@ -13,7 +13,7 @@ from scipy.special import expit
 
 from numpyro_lowmem import DrawArray, SampleCollector, hpdi, open_run, options, summary
 from numpyro_lowmem._arrays import expressions
-from numpyro_lowmem._store.disk import DiskSource
+from numpyro_lowmem._store.reader import DiskSource
 
 RNG = np.random.default_rng(0)
 SITES = {

@@ -18,8 +18,8 @@ from numpyro.contrib.module import flax_module
 from numpyro.infer import Trace_ELBO, autoguide
 
 from numpyro_lowmem import LowMemSVI, LowMemWarning, ResumeError, open_run
-from numpyro_lowmem._svi import feed as feeds
-from numpyro_lowmem._svi.feed import make_feed, shuffled
+from numpyro_lowmem._minibatch import loader as feeds
+from numpyro_lowmem._minibatch.loader import make_loader, shuffled
 from tests.processes import Child
 from tests.support import KEY, assert_identical, snapshot
 
@@ -52,13 +52,13 @@ def test_every_kind_of_array_gives_each_row_once_an_epoch(tmp_path):
     np.save(tmp_path / "rows.npy", rows := np.arange(50))
     columns = {"plain": rows, "mapped": np.load(tmp_path / "rows.npy", mmap_mode="r")}
     columns["stored"] = ts.array(np.arange(-5, 50))[5:]
-    stack, count = make_feed(columns, 15, None, np.array([1, 2])).stack(0, 10, 12)
+    stack, count = make_loader(columns, 15, None, np.array([1, 2])).stack(0, 10, 12)
     assert count == 10 and np.bincount(stack["plain"][:10].ravel()).tolist() == [3] * 50
     assert_identical([stack["mapped"], stack["stored"]], [stack["plain"]] * 2)
 
 
 def test_an_iterable_is_cut_to_one_shape_and_started_again():
-    feed = make_feed([np.arange(4), np.arange(4, 7)], None, 7, np.zeros(2))
+    feed = make_loader([np.arange(4), np.arange(4, 7)], None, 7, np.zeros(2))
     assert feed.catch_up(1, None)
     ((stack,), count) = feed.stack(1, 3, 3)
     assert count == 3 and stack.ravel().tolist() == [4, 5, 6, 0, 1, 2, 3, 4, 5, 6, 0, 1]
@@ -194,7 +194,7 @@ def test_a_wrong_num_rows_of_a_stream_is_refused_when_its_epoch_ends():
 
 @pytest.mark.parametrize("num_rows, expected", [(None, 1000), (1099, 1099), (901, 901)])
 def test_a_list_is_counted_and_may_have_its_last_batch_dropped_or_padded(num_rows, expected):
-    assert make_feed(np.split(Y, 10), None, num_rows, np.zeros(2)).num_rows == expected
+    assert make_loader(np.split(Y, 10), None, num_rows, np.zeros(2)).num_rows == expected
 
 
 @pytest.mark.full

@@ -9,7 +9,7 @@ import pytest
 from numpyro.infer import Trace_ELBO, autoguide
 
 from numpyro_lowmem import AutoLowRank, LowMemSVI, options
-from numpyro_lowmem._runtime import forecast, hardware
+from numpyro_lowmem._runtime import devices, forecast
 from tests.support import KEY, assert_identical, regression
 
 
@@ -52,7 +52,7 @@ def test_a_rank_that_cannot_fit_is_forecast_without_its_factor_and_the_one_offer
 @pytest.mark.full
 def test_the_rank_that_a_refusal_offers_fits_its_forecast(monkeypatch):
     monkeypatch.setattr(forecast, "available_memory", lambda: 20 * 2**30)
-    monkeypatch.setattr(hardware, "available_memory", lambda: 20 * 2**30)
+    monkeypatch.setattr(devices, "available_memory", lambda: 20 * 2**30)
     with pytest.raises(MemoryError, match="20.0 GiB is free") as refusal:
         fitter(wide, AutoLowRank(wide, rank=50_000)).run(KEY, 1, 50_000)
     offered = int(re.search(r"would fit is (\d+)", str(refusal.value))[1])

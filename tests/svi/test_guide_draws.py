@@ -14,7 +14,7 @@ from numpyro.infer.reparam import NeuTraReparam
 from numpyro.primitives import mutable
 
 from numpyro_lowmem import LowMemSVI, options
-from numpyro_lowmem._svi import sampling
+from numpyro_lowmem._svi import sample_posterior
 from numpyro_lowmem.infer import autoguide as ours
 from tests.support import KEY, X, assert_identical
 
@@ -72,7 +72,7 @@ def test_an_observation_that_is_left_out_is_drawn_anew_for_each_draw(limit, monk
         mean = numpyro.sample("mean", dist.Normal())
         numpyro.deterministic("error", numpyro.sample("y", dist.Normal(mean), obs=y) - mean)
 
-    monkeypatch.setattr(sampling, "_ONE_BATCH_BYTES", limit)
+    monkeypatch.setattr(sample_posterior, "_ONE_BATCH_BYTES", limit)
     params = started(model, guide := ours.AutoNormal(model), 1.0)
     draws = guide.sample_posterior(KEY, params, None, sample_shape=(2, 1000))
     assert draws["error"].std() == pytest.approx(1, abs=0.07)
@@ -116,7 +116,7 @@ def test_the_parts_of_a_list_are_drawn_independently(module, cls):
 def test_a_list_has_the_same_draws_in_batches(monkeypatch):
     params = started(pair, guide := in_parts(ours))
     whole = guide.sample_posterior(KEY, params, sample_shape=(1000,))
-    monkeypatch.setattr(sampling, "_ONE_BATCH_BYTES", 0)
+    monkeypatch.setattr(sample_posterior, "_ONE_BATCH_BYTES", 0)
     with options(memory_budget="4kB"):
         for name, draws in guide.sample_posterior(KEY, params, sample_shape=(1000,)).items():
             np.testing.assert_allclose(draws, whole[name], atol=1e-6)

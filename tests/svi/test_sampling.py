@@ -11,7 +11,7 @@ import pytest
 from numpyro.infer import SVI, Trace_ELBO, autoguide as stock
 
 from numpyro_lowmem import DrawArray, options
-from numpyro_lowmem._svi import sampling, stream
+from numpyro_lowmem._svi import sample_posterior
 from numpyro_lowmem.infer import autoguide
 from tests.support import KEY, regression
 
@@ -23,7 +23,7 @@ GUIDES += [pytest.param(name, marks=pytest.mark.slow) for name in RARE]
 
 @pytest.fixture(autouse=True)
 def always_in_batches(monkeypatch):
-    monkeypatch.setattr(sampling, "_ONE_BATCH_BYTES", 0)
+    monkeypatch.setattr(sample_posterior, "_ONE_BATCH_BYTES", 0)
 
 
 def started(cls):
@@ -52,7 +52,7 @@ def test_every_guide_that_samples_for_itself_is_swapped_and_pickles():
     bases |= {"AutoregressiveNN"}
     for name in {name for name in vars(stock) if name.startswith("Auto")} - bases:
         ours = getattr(autoguide, name)
-        assert issubclass(ours, sampling.BatchedSampling), name
+        assert issubclass(ours, sample_posterior.BatchedSampling), name
         assert pickle.loads(pickle.dumps(ours)) is ours
 
 
@@ -70,8 +70,8 @@ def test_a_stream_that_cannot_be_sliced_gives_each_draw_a_key():
 @pytest.mark.full
 def test_positions_beyond_32_bits_carry():
     a, b = np.random.default_rng(0).integers(2**32, size=(2, 50), dtype=np.uint64)
-    high, low = jax.jit(stream._wide_product)(a.astype("u4"), b.astype("u4"))
+    high, low = jax.jit(sample_posterior._wide_product)(a.astype("u4"), b.astype("u4"))
     np.testing.assert_array_equal(np.asarray(high, "u8") << 32 | np.asarray(low, "u8"), a * b)
     with jax.enable_x64(True):
-        sliced = jax.random.bits(stream.key_for_draw(KEY, jnp.uint32(2)), (5,), "u8")
+        sliced = jax.random.bits(sample_posterior.key_for_draw(KEY, jnp.uint32(2)), (5,), "u8")
         np.testing.assert_array_equal(sliced, jax.random.bits(KEY, (3, 5), "u8")[2])

@@ -14,7 +14,7 @@ from numpyro.infer import Trace_ELBO, autoguide, init_to_median
 from numpyro.infer.util import log_density
 
 from numpyro_lowmem import LowMemSVI
-from numpyro_lowmem._svi.scaling import ScaleSites, row_scales
+from numpyro_lowmem._minibatch.scaling import ScaleSites, row_scales
 from tests.support import KEY
 
 ROWS, SIZE = 1000, 10
@@ -273,9 +273,9 @@ def fit_on(arithmetic, batches, **settings):
     ],
 )
 def test_one_row_that_narrowing_would_change_is_refused(arithmetic, usual, odd, monkeypatch):
-    monkeypatch.setattr("numpyro_lowmem._svi.stacks._STACK_BYTES", 5000)
-    monkeypatch.setattr("numpyro_lowmem._svi.batches._SAMPLED_ROWS", 2)
-    monkeypatch.setattr("numpyro_lowmem._rows.arithmetic._SLAB_BYTES", 1000)
+    monkeypatch.setattr("numpyro_lowmem._minibatch.prefetch._STACK_BYTES", 5000)
+    monkeypatch.setattr("numpyro_lowmem._minibatch.convert._SAMPLED_ROWS", 2)
+    monkeypatch.setattr("numpyro_lowmem._rows.float32_check._SLAB_BYTES", 1000)
     values = np.full(ROWS, usual)
     expected = fit_on(lambda v: v, {"v": arithmetic(values)})
     np.testing.assert_allclose(fit_on(arithmetic, {"v": values}), expected, 1e-5)

@@ -287,8 +287,8 @@ def test_a_mended_fit_resumes_and_one_with_fixed_supports_does_not(store, tmp_pa
     first = fit(5, store)
     assert_identical(fit(10, store).losses[:5], first.losses)
     with monkeypatch.context() as patch:  # as release 0.2.0 fitted it
-        patch.setattr("numpyro_lowmem._svi.supports._parents", lambda *_: {})
-        patch.setattr("numpyro_lowmem._svi.supports.Supports.require_same", lambda *_: {})
+        patch.setattr("numpyro_lowmem._svi.support_analysis._parents", lambda *_: {})
+        patch.setattr("numpyro_lowmem._svi.support_analysis.Supports.require_same", lambda *_: {})
         make(nested, stock.AutoNormal(nested)).fit(
             KEY, 5, store=(older := tmp_path / "older"), if_exists="resume", stable_update=True
         )

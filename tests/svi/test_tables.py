@@ -17,12 +17,12 @@ import zarr
 from numpyro.infer import Trace_ELBO, autoguide
 
 from numpyro_lowmem import LowMemSVI, LowMemWarning, ResumeError, open_rows
+from numpyro_lowmem._minibatch import scratch_file
+from numpyro_lowmem._minibatch.convert import Keywords
+from numpyro_lowmem._minibatch.loader import make_loader
 from numpyro_lowmem._rows import parquet
 from numpyro_lowmem._runtime.columns import column, raw_columns
 from numpyro_lowmem._runtime.types import Arguments
-from numpyro_lowmem._svi import scratch
-from numpyro_lowmem._svi.feed import make_feed
-from numpyro_lowmem._svi.keywords import Keywords
 from tests.support import KEY
 
 ROWS = 60
@@ -58,7 +58,7 @@ def fit(model, batches, steps=10, **settings):
 
 def taken(batches, model=model, num_rows=None, steps=16):
     keywords = Keywords.of(make(model), Arguments((), {}))
-    feed = make_feed(batches, 8, num_rows, np.zeros(2, int), keywords)
+    feed = make_loader(batches, 8, num_rows, np.zeros(2, int), keywords)
     stack, count = feed.stack(0, steps, steps)
     return {name: stack[name][:count].ravel().tolist() for name in ARRAYS}, feed.num_rows
 
@@ -66,7 +66,7 @@ def taken(batches, model=model, num_rows=None, steps=16):
 @pytest.fixture
 def path(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "_PIECE_BYTES", 80)
-    monkeypatch.setattr(scratch, "_PIECE_BYTES", 200)
+    monkeypatch.setattr(scratch_file, "_PIECE_BYTES", 200)
     pq.write_table(TABLE, tmp_path / "rows.parquet", row_group_size=25)
     return tmp_path / "rows.parquet"
 

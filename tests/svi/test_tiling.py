@@ -9,8 +9,8 @@ import pytest
 from numpyro.infer import SVI, Trace_ELBO
 
 from numpyro_lowmem import AutoLowRank, LowMemSVI, factored_adam
-from numpyro_lowmem._lowrank import tiling
-from numpyro_lowmem._svi import factor, loop
+from numpyro_lowmem._lowrank import tiled_update
+from numpyro_lowmem._svi import loop, loop as factor
 from tests.support import KEY
 
 DIM, RANK = 1003, 100
@@ -24,8 +24,8 @@ def model():
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     monkeypatch.setattr(factor, "TILED_BYTES", 0)
-    monkeypatch.setattr(tiling, "TILE_VALUES", 20 * RANK)
-    monkeypatch.setattr("numpyro_lowmem._lowrank.algebra._GRAM_VALUES", 1)
+    monkeypatch.setattr(tiled_update, "TILE_VALUES", 20 * RANK)
+    monkeypatch.setattr("numpyro_lowmem._lowrank.gaussian._GRAM_VALUES", 1)
 
 
 def make(svi_class, optimiser, particles=1):

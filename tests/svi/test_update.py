@@ -14,7 +14,7 @@ from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoDelta
 
 from numpyro_lowmem import LowMemSVI, LowMemWarning, options
-from numpyro_lowmem._svi.optimiser import OptimiserTraces
+from numpyro_lowmem._svi.update import OptimiserTraces
 from tests.support import KEY, X, Y, aligned, assert_identical
 
 SHIFT = 0.0

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 from jax.scipy.special import logsumexp
 
-from numpyro_lowmem._tiling import reading, repeats
+from numpyro_lowmem._tiling import chunk_loop, streaming
 from numpyro_lowmem._tiling.graph import all_equations
 from numpyro_lowmem._tiling.transform import Tiling, cut
 
@@ -134,14 +134,14 @@ def mapped(array):
 
 @pytest.mark.parametrize("rows", [64, 700, 1003])
 def test_streamed_rows_are_each_read_once_or_whole(rows, monkeypatch):
-    monkeypatch.setattr(reading, "_CPU_SLAB_BYTES", 3 * 32 * 12)
+    monkeypatch.setattr(streaming, "_CPU_SLAB_BYTES", 3 * 32 * 12)
     x = np.random.default_rng(0).normal(size=(rows, 3)).astype("f4")
     stored = mapped(x)
 
     def function(w, x):
         return jnp.tanh(x @ w).sum(), jnp.tanh(w @ x.T), jnp.median(w[0] * x)
 
-    for given in (lambda: stored, lambda: reading.placeholder(stored)):
+    for given in (lambda: stored, lambda: streaming.placeholder(stored)):
         chunked = cut(lambda w, given=given: function(w, given()), Tiling(size=32))
         assert_same(jax.jit(chunked)(x[0]), function(x[0], x), 1e-4)
         assert not jax.make_jaxpr(chunked)(x[0]).consts
@@ -189,10 +189,10 @@ def test_the_search_for_repeated_rows_gives_up_after_one_slab():
             self.reads += 1
             return np.arange(rows.start, rows.stop, dtype="f4")
 
-    assert repeats.distinct_rows([column := Column()]) is None
+    assert chunk_loop.distinct_rows([column := Column()]) is None
     assert column.reads == 1
 
 
 def test_rows_with_one_hash_are_not_taken_for_the_same(monkeypatch):
-    monkeypatch.setattr(repeats, "_hashed", lambda words: np.zeros(len(words), np.uint64))
-    assert repeats.distinct_rows([answers()[1]]) is None
+    monkeypatch.setattr(chunk_loop, "_hashed", lambda words: np.zeros(len(words), np.uint64))
+    assert chunk_loop.distinct_rows([answers()[1]]) is None

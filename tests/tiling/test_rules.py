@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 from jax.extend.core import primitives
 
-from numpyro_lowmem._tiling.bodies import dimensions_of
+from numpyro_lowmem._tiling.control_flow import dimensions_of
 from numpyro_lowmem._tiling.graph import Graph, Value
 from numpyro_lowmem._tiling.rules import RULES, Chunk, Fold
 

@@ -6,19 +6,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..._collect.choosing import Sites
-from ..._runtime.extras import require_extra
+from ..._collect.collect_fields import Sites
+from ..._runtime.messages import require_extra
 from ..posterior import Posterior
-from ..sharing import wants_observed
-from ..standing import Standing
+from ..save import wants_observed
+from ..status import RunStatus
 from .findings import Report, conclude
+from .html import OPENING
 from .inspection import Inspection
-from .page import OPENING
 
 
 def write_report(
     posterior: Posterior,
-    standing: Standing,
+    standing: RunStatus,
     file: str | os.PathLike[str],
     sites: Sites,
     dims: Mapping[str, Sequence[str]],
@@ -27,7 +27,7 @@ def write_report(
 ) -> Report:
     """A reader of the page sees the old one or the new one, and never a part."""
     require_extra("matplotlib", "report")
-    from .sections import page
+    from .html import page
 
     path = _destination(file)
     run = Inspection(posterior, standing, sites, dims, coords, wants_observed(posterior, observed))

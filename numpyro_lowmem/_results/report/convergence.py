@@ -1,16 +1,17 @@
 """What the health of the sites says about a run, in words."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
-from ..._diagnostics.health import SiteHealth, WorstElement
-from ..._diagnostics.tolerance import ESS_PER_CHAIN, FEW, USUAL_R_HAT
-from ..standing import counted, number
-from .findings import Finding, chains_named, phrase
-from .naming import Naming, short
-from .remedies import Remedies, sentences
+from ..._collect.collect_fields import reduced_bytes
+from ..._diagnostics.screening import ESS_PER_CHAIN, FEW, USUAL_R_HAT, SiteHealth, WorstElement
+from ..._runtime.budget import Budget
+from ..posterior import Posterior
+from ..status import counted, number
+from .findings import Finding, Naming, Remedies, chains_named, phrase, sentences, short
 
 # Fewer draws than this may all be one rejected step.
 _DRAWS_FOR_STILLNESS = 10
@@ -237,3 +238,207 @@ class Convergence:
 
 def r_hat_text(value: float) -> str:
     return f"{value:.3f}" if value < 10 else "infinite" if value > 1e6 else number(value)
+
+
+# Betancourt (2016), "Diagnosing suboptimal cotangent disintegrations in Hamiltonian Monte Carlo".
+LEAST_BFMI = 0.3
+_MOST_FULL_TREES = 0.01
+# With fewer draws the estimate is too rough to warn of.
+_DRAWS_FOR_BFMI = 50
+
+
+@dataclasses.dataclass(frozen=True)
+class SamplerRecord:
+    """The statistics that a run has kept, each shaped (chain, draw)."""
+
+    fields: dict[str, np.ndarray]
+    divergences: np.ndarray | None
+    """For each chain."""
+    inherited: int
+    """The divergences of the run that these draws come from, if they have no record of them."""
+    max_tree_depth: int | None
+
+    @classmethod
+    def of(cls, posterior: Posterior) -> "SamplerRecord":
+        wanted, facts = (
+            ("diverging", "energy", "num_steps", "accept_prob", "step_size"),
+            posterior.facts,
+        )
+        fields = {n: x.to_numpy() for n, x in posterior.statistics().items() if n in wanted}
+        counts = posterior.divergences()
+        # The commits also count none for a kernel that knows no such thing.
+        if counts is not None and not (
+            counts.any() or "diverging" in fields or facts.max_tree_depth
+        ):
+            counts = None
+        return cls(fields, counts, facts.inherited_divergences, facts.max_tree_depth)
+
+    @property
+    def bfmi(self) -> np.ndarray | None:
+        """For each chain: how far a draw's new momentum moves the energy, over its spread."""
+        if "energy" not in self.fields:
+            return None
+        energy = self.fields["energy"].astype(float)
+        with np.errstate(all="ignore"):
+            return np.square(np.diff(energy)).mean(axis=1) / energy.var(axis=1, ddof=1)
+
+    @property
+    def depths(self) -> np.ndarray | None:
+        if "num_steps" not in self.fields or self.max_tree_depth is None:
+            return None
+        return np.frexp(self.fields["num_steps"])[1]
+
+    @property
+    def full_trees(self) -> np.ndarray | None:
+        """For each chain, the share of its trees that took every step that they may."""
+        if "num_steps" not in self.fields or self.max_tree_depth is None:
+            return None
+        return (self.fields["num_steps"] >= 2 ** min(self.max_tree_depth, 30) - 1).mean(axis=1)
+
+    def faults(self, remedies: Remedies) -> Iterator[Finding]:
+        if self.divergences is not None and (total := int(self.divergences.sum())):
+            where = [f"{n:,} in chain {chain}" for chain, n in enumerate(self.divergences) if n]
+            seen = f"{counted(total, 'draw')} ended in a divergence: {phrase(where, 8)}."
+        elif self.inherited:
+            seen = (
+                f"The run that these draws come from had {counted(self.inherited, 'divergence')}."
+            )
+        else:
+            return
+        yield Finding(
+            "fault",
+            "Divergences",
+            f"{seen} The sampler cannot enter some part of the posterior, so the draws may be "
+            "biased.",
+            f"{remedies.smaller_steps} If they stay, reparameterise: write hierarchical effects "
+            "non-centred (LocScaleReparam), and tighten vague priors on scales.",
+        )
+
+    def remarks(self, draws: int, remedies: Remedies) -> Iterator[Finding]:
+        if (full := self.full_trees) is not None and full.mean() > _MOST_FULL_TREES:
+            yield Finding(
+                "caution",
+                "Full trees",
+                f"{full.mean():.0%} of the draws reached the maximum tree depth of "
+                f"{self.max_tree_depth}, so their paths were cut short. That biases nothing, but "
+                "the chains move slowly.",
+                sentences(
+                    "Raise max_tree_depth, or put the predictors on one scale.",
+                    remedies.faster_mixing,
+                ),
+            )
+        bfmi = self.bfmi if draws >= _DRAWS_FOR_BFMI else None
+        if bfmi is not None and (low := np.flatnonzero(bfmi < LEAST_BFMI).tolist()):
+            yield Finding(
+                "caution",
+                "Low energy fraction",
+                f"{chains_named(low)}: the E-BFMI is as low as {bfmi[low].min():.2f}, where "
+                f"{LEAST_BFMI} is wanted. The sampler is slow to reach the tails.",
+                "Reparameterise heavy tails and funnels, and warm up for longer.",
+            )
+        kept = {"tree depth": full, "energy": self.bfmi}
+        if self.max_tree_depth and (lacking := [name for name, x in kept.items() if x is None]):
+            yield Finding(
+                "note",
+                "Not recorded",
+                f"The run has no record of {phrase(lacking)}. A run with store= keeps them unless "
+                "collect_fields drops them, and one without needs extra_fields.",
+            )
+
+
+LEAST_STEPS = 100
+# The last two fifths of the steps are compared, each by the medians of some stretches of it.
+_STRETCHES = 5
+_STANDARD_ERRORS = 3
+# A change of the ELBO by less than this, in nats, is no matter however sure it is.
+_SLIGHT = 0.5
+# A noisy loss counts as level only if what it could hide is this small a share of its whole fall.
+_SHARE_OF_FALL, _FIRST = 0.05, 9
+UNCLEAR = "The loss is too noisy to judge"
+
+
+def loss_findings(losses: np.ndarray, is_out_of_patience: bool = False) -> Iterator[Finding]:
+    longer = 'Fit for longer: raise num_steps and pass if_exists="resume".'
+    if is_out_of_patience:
+        longer = "Fit again with more patience or more smoothing."
+    if (bad := np.flatnonzero(~np.isfinite(losses))).size:
+        is_at_end = bad[-1] == len(losses) - 1
+        yield Finding(
+            "fault" if is_at_end else "caution",
+            "Losses that are not finite",
+            f"The loss is NaN or infinite at {counted(bad.size, 'step')}, first at step "
+            f"{bad[0]:,}.",
+            "Lower the learning rate or clip the gradients, start from better values, and look for "
+            "missing values in the data.",
+        )
+    losses = losses[np.isfinite(losses)]
+    if len(losses) < LEAST_STEPS:
+        text = f"It takes {LEAST_STEPS} losses to see a trend, and there are {len(losses)}."
+        yield Finding("fault", "Too few steps", text, longer)
+        return
+    length = len(losses) // (5 * _STRETCHES)
+    stretches = losses[-2 * _STRETCHES * length :].astype(float).reshape(2, _STRETCHES, length)
+    medians = np.median(stretches, axis=2)
+    before, last = medians.mean(axis=1)
+    noise = _STANDARD_ERRORS * math.sqrt(medians.var(axis=1, ddof=1).sum() / _STRETCHES)
+    least, span = max(noise, _SLIGHT), counted(_STRETCHES * length, "step")
+    moved = f"Over the last {span} it was {number(abs(before - last))}"
+    if before - last > least:
+        yield Finding(
+            "fault",
+            "The loss is still falling",
+            f"{moved} lower than over those before.",
+            f"{longer} Or raise the learning rate.",
+        )
+    elif last - before > least:
+        text = f"{moved} higher than over those before."
+        yield Finding("fault", "The loss is rising", text, "Lower the learning rate.")
+    elif noise > _SLIGHT and not least < _SHARE_OF_FALL * (np.median(losses[:_FIRST]) - last):
+        yield Finding(
+            "caution",
+            UNCLEAR,
+            f"A fall of {number(least)} in {span} would not show, and the loss has not fallen by "
+            "much more than that since the start. So the fit may have hardly begun.",
+            "Raise the learning rate, fit for longer, or use more particles or larger batches.",
+        )
+    else:
+        yield Finding(
+            "note",
+            "The loss has settled",
+            f"It is about {number(last, 5)}, and over the last {span} it changed by less than "
+            f"{number(least)}, the least that would show. That does not say that the guide is "
+            "close to the posterior.",
+        )
+
+
+# No ESS says what chance would do in a large site, so there only a gross difference counts.
+GROSS_R_HAT = 1.2
+# A chain's sums, and the means and variances that are made of them.
+_COPIES = 3
+
+
+def moment_findings(posterior: Posterior, naming: Naming, budget: Budget) -> Iterator[Finding]:
+    table = posterior.draws.table
+    chains = table.layout.num_chains
+    fits = _COPIES * chains * reduced_bytes(table.schema) <= budget.nbytes
+    if not (
+        table.schema.reduced and fits and chains > 1 and posterior.draws.count >= ESS_PER_CHAIN
+    ):
+        return
+    worst, within = [], 1 - 1 / posterior.draws.count
+    for name, moments in posterior.get_moments(group_by_chain=True).items():
+        with np.errstate(all="ignore"):
+            r_hat = np.sqrt(within + moments.mean.var(axis=0, ddof=1) / moments.var.mean(axis=0))
+        limit = USUAL_R_HAT if r_hat.size <= FEW else GROSS_R_HAT
+        if (r_hat > limit).any():
+            position = int(np.nanargmax(r_hat))
+            worst.append((r_hat.flat[position], naming.element(name, r_hat.shape, position), limit))
+    if worst:
+        highest, element, limit = max(worst)
+        yield Finding(
+            "fault",
+            "The chains' means disagree",
+            f"R-hat from the stored moments is {r_hat_text(highest)} at {element}, where the limit "
+            f"is {limit}.",
+            "Keep that site's draws in a short run, and look at their traces.",
+        )

@@ -13,10 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from ..._diagnostics.health import R_HAT_EDGES
-from ..._diagnostics.tolerance import USUAL_R_HAT
-from .predictions import K_EDGES, ParetoCheck, PredictiveCheck
-from .sampler import SamplerRecord
+from ..._diagnostics.screening import R_HAT_EDGES, USUAL_R_HAT
+from .convergence import SamplerRecord
+from .predictive_checks import K_EDGES, ParetoCheck, PredictiveCheck
 
 # Okabe and Ito's colours, which people with any kind of colour blindness can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000", "#999999")

@@ -9,24 +9,18 @@ import jax
 import numpy as np
 
 from ..._arrays.draw_array import is_lazy
-from ..._collect.choosing import Sites
-from ..._collect.rules import MOMENTS
-from ..._diagnostics.health import WORST_KEPT, SiteHealth, WorstElement, examine
-from ..._diagnostics.sites import LEAST_DRAWS, Site, find_sites
-from ..._map.filling import bar
-from ..._store.disk import DiskTable
-from .. import flaws, kept_loo
+from ..._collect.collect_fields import MOMENTS, Sites
+from ..._diagnostics.screening import WORST_KEPT, SiteHealth, WorstElement, examine
+from ..._diagnostics.tiled import LEAST_DRAWS, Site, find_sites
+from ..._map.map_draws import bar
+from ..._store.reader import DiskTable
+from .. import known_errors, side_tables
 from ..posterior import Posterior
-from ..selecting import select
-from ..standing import Standing, counted, held_arrays
-from .convergence import Convergence
-from .findings import Finding, phrase
-from .losses import UNCLEAR, loss_findings
-from .moments import moment_findings
-from .naming import Naming, short
-from .predictions import Checks, ParetoCheck
-from .remedies import Remedies
-from .sampler import SamplerRecord
+from ..select import select
+from ..status import RunStatus, counted, held_arrays
+from .convergence import UNCLEAR, Convergence, SamplerRecord, loss_findings, moment_findings
+from .findings import Finding, Naming, Remedies, phrase, short
+from .predictive_checks import Checks, ParetoCheck
 
 MOST_SCALARS = 20
 MOST_CHECKS = 8
@@ -56,7 +50,7 @@ class Inspection:
     def __init__(
         self,
         posterior: Posterior,
-        standing: Standing,
+        standing: RunStatus,
         sites: Sites,
         dims: Mapping[str, Sequence[str]],
         coords: Mapping[str, Any],
@@ -66,7 +60,7 @@ class Inspection:
         self.tables = {posterior.table_name: posterior, **posterior.siblings()}
         self.budget = posterior.draws.budget.in_force()
         self.is_sampled = posterior.is_sampled
-        self._loos = kept_loo.kept_in(self.tables)
+        self._loos = side_tables.kept_in(self.tables)
         shapes = {loo.site: loo.pareto_k.shape[2:] for loo in self._loos}
         plates: dict[str, Any] = {loo.site: loo.dims for loo in self._loos}
         for table in reversed(self.tables.values()):
@@ -152,7 +146,7 @@ class Inspection:
             yield Finding("note", "Nothing to converge", text)
         elif not self._has_draws:
             yield self._too_short()
-        if wrong := flaws.in_words(self.posterior.info.get(flaws.KEY)):
+        if wrong := known_errors.in_words(self.posterior.info.get(known_errors.KEY)):
             yield Finding("fault", "Wrong draws", f"Here {wrong}")
         remedies, latents = Remedies.of(self.posterior), self.posterior.facts.latents or ()
         if self.record is not None:  # they are the likely cause of what follows

@@ -1,0 +1,429 @@
+"""Cutting an array of draws into tiles that fit a budget and line up with its chunks."""
+
+import collections
+import contextvars
+import itertools
+import math
+import operator
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol
+
+import numpy as np
+
+from .._pickles import stable
+from .._runtime.budget import usable_cores
+from .._runtime.devices import aligned_empty
+
+# A part of an array. Each axis has a slice with both ends and a positive step, or else sorted
+# distinct positions.
+Region = tuple[slice | np.ndarray, ...]
+
+
+class Source(Protocol):
+    """The draws of one site, shaped (chain, draw, *event), wherever they are kept.
+
+    Several threads may read it at once.
+    """
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        """The least that a read fetches. A read that is aligned to it wastes nothing."""
+
+    def read(self, selection: Region) -> np.ndarray:
+        """The outer product of the axes' selections, in `dtype`. It may be a read-only view."""
+
+
+@stable
+class MemorySource:
+    """A `Source` over a NumPy array, widened to `dtype` as it is read."""
+
+    def __init__(self, values: np.ndarray, dtype: Any = None) -> None:
+        self._values = values.view()
+        self._values.flags.writeable = False
+        self.shape: tuple[int, ...] = values.shape
+        self.dtype: np.dtype = values.dtype if dtype is None else np.dtype(dtype)
+        self.chunks: tuple[int, ...] = (1,) * values.ndim
+
+    @property
+    def is_whole_view(self) -> bool:
+        """Whether reading everything, in any shape, copies nothing."""
+        return self._values.dtype == self.dtype and self._values.flags.c_contiguous
+
+    def read(self, selection: Region) -> np.ndarray:
+        if all(isinstance(axis, slice) for axis in selection):
+            values = self._values[selection]
+        else:
+            values = self._values[np.ix_(*map(positions, selection))]
+        if values.dtype == self.dtype:
+            return values
+        widened = aligned_empty(values.shape, self.dtype)
+        widened[...] = values
+        return widened
+
+
+def by_element(source: Source) -> Source:
+    """`source`, ready to be read a few elements at a time. One that is computed is first kept."""
+    prepare = getattr(source, "by_element", None)
+    return source if prepare is None else prepare()
+
+
+def positions(axis: slice | np.ndarray) -> np.ndarray:
+    """The positions that one axis of a `Region` picks."""
+    return np.arange(axis.start, axis.stop, axis.step) if isinstance(axis, slice) else axis
+
+
+def extent(selection: Region) -> tuple[int, ...]:
+    """The shape of what `selection` reads."""
+    return tuple(
+        len(range(axis.start, axis.stop, axis.step or 1)) if isinstance(axis, slice) else len(axis)
+        for axis in selection
+    )
+
+
+def within(selection: Region, part: Sequence[slice]) -> Region:
+    """The region of an array that a part of what `selection` reads comes from."""
+
+    def of_axis(outer: slice | np.ndarray, inner: slice) -> slice | np.ndarray:
+        if not isinstance(outer, slice):
+            return outer[inner]
+        run = range(outer.start, outer.stop, outer.step or 1)[inner]
+        return slice(run[0], run[-1] + 1, run.step)
+
+    return tuple(map(of_axis, selection, part))
+
+
+def everything(shape: Sequence[int]) -> tuple[slice, ...]:
+    """The selection of a whole array."""
+    return tuple(slice(0, size) for size in shape)
+
+
+def tile_shape(
+    shape: Sequence[int], chunks: Sequence[int], most: int, whole: Collection[int] = ()
+) -> tuple[int, ...]:
+    """A tile of at most `most` values that spans the axes in `whole`, in whole chunks if it can.
+
+    It is larger than `most` only where the axes in `whole` alone are.
+    """
+    tile = [
+        max(size if axis in whole else min(size, chunk), 1)
+        for axis, (size, chunk) in enumerate(zip(shape, chunks, strict=True))
+    ]
+    free = [axis for axis in range(len(shape)) if axis not in whole]
+    for axis in free:
+        if math.prod(tile) > most:
+            tile[axis] = max(most // (math.prod(tile) // tile[axis]), 1)
+    for axis in reversed(free):
+        tile[axis] = max(min(tile[axis] * max(most // math.prod(tile), 1), shape[axis]), 1)
+    return tuple(tile)
+
+
+def tiles(shape: Sequence[int], tile: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """The selections that cover `shape` with `tile`, in C order."""
+    return itertools.product(
+        *(
+            [slice(start, min(start + step, size)) for start in range(0, size, step)]
+            for size, step in zip(shape, tile, strict=True)
+        )
+    )
+
+
+_is_ahead = contextvars.ContextVar("numpyro_lowmem_reads_ahead", default=False)
+
+
+def read_ahead(
+    source: Source, regions: Iterable[Region], threads: int = 2
+) -> Generator[np.ndarray, None, None]:
+    """The regions' values in order, with up to `threads` more of them in memory."""
+    regions, threads = iter(regions), min(threads, usable_cores())
+    first = list(itertools.islice(regions, 2))
+    regions = itertools.chain(first, regions)
+    if min(len(first), threads) < 2 or _is_ahead.get() or not _suits_threads(source):
+        yield from map(source.read, regions)
+        return
+
+    def read(region: Region) -> np.ndarray:
+        _is_ahead.set(True)
+        return source.read(region)
+
+    waiting: collections.deque[Future[np.ndarray]] = collections.deque()
+    with ThreadPoolExecutor(threads, "numpyro-lowmem-reader") as pool:
+        for region in regions:
+            # The context has the options, and NumPy's `errstate`.
+            waiting.append(pool.submit(contextvars.copy_context().run, read, region))
+            if len(waiting) > threads:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+
+
+def _suits_threads(source: Source) -> bool:
+    """Memory gains nothing. A computed site traces its model, which only one thread may do."""
+    return not (isinstance(source, MemorySource) or _is_computed(source))
+
+
+def _is_computed(source: Source) -> bool:
+    inputs = getattr(source, "inputs", None)
+    return hasattr(source, "by_element") if inputs is None else any(map(_is_computed, inputs))
+
+
+def split_index(index: Any, shape: tuple[int, ...]) -> tuple[Region, tuple[Any, ...]]:
+    """Return `(selection, rest)` such that `array[index]` is `read(selection)[rest]`."""
+    items = [_normalise(item) for item in (index if isinstance(index, tuple) else (index,))]
+    spare = len(shape) - sum(map(_axes_used, items))
+    if spare < 0:
+        raise IndexError(f"too many indices for an array of shape {shape}")
+    if sum(item is Ellipsis for item in items) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    if not any(item is Ellipsis for item in items):
+        items.extend([slice(None)] * spare)
+
+    selection: list[slice | np.ndarray] = []
+    rest: list[Any] = []
+    for item in items:
+        axis = len(selection)
+        if item is Ellipsis:
+            selection.extend(slice(0, size) for size in shape[axis : axis + spare])
+            rest.append(item)
+        elif _axes_used(item) == 0:
+            rest.append(item)
+        elif isinstance(item, slice):
+            picked = range(shape[axis])[item]
+            forward = picked if picked.step > 0 else picked[::-1]
+            selection.append(
+                slice(forward[0], forward[-1] + 1, forward.step) if picked else slice(0, 0)
+            )
+            rest.append(slice(None, None, 1 if picked.step > 0 else -1))
+        else:
+            for offset, wanted in enumerate(_integer_arrays(item, shape[axis:])):
+                distinct, inverse = _distinct(wanted, axis + offset, shape[axis + offset])
+                selection.append(distinct)
+                rest.append(inverse)
+    return tuple(selection), tuple(rest)
+
+
+def spelled_out(index: Any, shape: tuple[int, ...]) -> list[Any] | None:
+    """For each axis a range, positions or one position, and `None` for each new axis.
+
+    The result is `None` where NumPy would pair several index arrays up, or move an axis.
+    """
+    items = [_normalise(item) for item in (index if isinstance(index, tuple) else (index,))]
+    split_index(tuple(items), shape)  # it raises what NumPy would
+    arrays = {n: item for n, item in enumerate(items) if isinstance(item, np.ndarray)}
+    lists = [item for item in arrays.values() if item.ndim or item.dtype == bool]
+    if lists and (len(lists) > 1 or lists[0].ndim != 1 or max(arrays) - min(arrays) >= len(arrays)):
+        return None
+    at = next((n for n, item in enumerate(items) if item is Ellipsis), len(items))
+    items[at : at + 1] = [slice(None)] * (len(shape) - sum(map(_axes_used, items)))
+    sizes = iter(shape)
+
+    def pick(item: Any) -> Any:
+        size = next(sizes)
+        if isinstance(item, slice):
+            return range(size)[item]
+        places = np.flatnonzero(item) if item.dtype == bool else item.astype(np.intp)
+        return np.where(places < 0, places + size, places) if places.ndim else int(places) % size
+
+    return [None if item is None else pick(item) for item in items]
+
+
+def read_merged(source: Source, selection: Region) -> np.ndarray:
+    """Read a selection whose first axis runs over the draws of all chains, end to end."""
+    rows, event = selection[0], selection[1:]
+    chains, draws = source.shape[:2]
+    shape = extent(selection)
+    if shape[0] == chains * draws:
+        return source.read((slice(0, chains), slice(0, draws), *event)).reshape(shape)
+    chain_of, draw_of = np.divmod(positions(rows), draws)
+    out = np.empty(shape, source.dtype)
+    for chain in np.unique(chain_of).tolist():
+        first, last = np.searchsorted(chain_of, [chain, chain + 1])
+        own: Any = draw_of[first:last]
+        if isinstance(rows, slice):
+            own = slice(int(own[0]), int(own[-1]) + 1, rows.step)
+        out[first:last] = source.read((slice(chain, chain + 1), own, *event))[0]
+    return out
+
+
+def _normalise(item: Any) -> Any:
+    if item is None or item is Ellipsis or isinstance(item, slice):
+        return item
+    array = np.asarray(item)
+    if array.size == 0 and not hasattr(item, "dtype"):
+        return array.astype(np.intp)
+    if array.dtype.kind not in "biu":
+        raise IndexError(
+            f"cannot index with {item!r}: use integers, slices, '...', None, "
+            "or integer or boolean arrays"
+        )
+    return array
+
+
+def _axes_used(item: Any) -> int:
+    if item is None or item is Ellipsis:
+        return 0
+    return item.ndim if isinstance(item, np.ndarray) and item.dtype == bool else 1
+
+
+def _integer_arrays(item: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    if item.dtype != bool:
+        return (item.astype(np.intp),)
+    if item.shape != shape[: item.ndim]:
+        raise IndexError(
+            f"a boolean index of shape {item.shape} does not match axes of {shape[: item.ndim]}"
+        )
+    return np.nonzero(item)
+
+
+def _distinct(wanted: np.ndarray, axis: int, size: int) -> tuple[slice | np.ndarray, Any]:
+    outside = wanted[(wanted < -size) | (wanted >= size)]
+    if outside.size:
+        raise IndexError(f"index {outside[0]} is out of bounds for axis {axis} with size {size}")
+    if wanted.ndim == 0:
+        position = operator.index(wanted) % size
+        return slice(position, position + 1), 0
+    distinct, inverse = np.unique(np.where(wanted < 0, wanted + size, wanted), return_inverse=True)
+    return distinct, inverse.reshape(wanted.shape)
+
+
+Pick = range | np.ndarray | int | None
+"""Positions along an axis, in any order; one position, which drops the axis; or a new axis."""
+
+
+@stable
+class Picked:
+    """Some positions of each axis. The chain axis and the draw axis must stay."""
+
+    def __init__(self, source: Source, picks: Sequence[Pick]) -> None:
+        self._source, self._picks = source, tuple(picks)
+        shape, chunks, grains = [], [], iter(source.chunks)
+        for pick in picks:
+            grain = 1 if pick is None else next(grains)
+            if not isinstance(pick, int):
+                shape.append(1 if pick is None else len(pick))
+                chunks.append(max(min(_grain(pick, grain), shape[-1]), 1))
+        self.shape: tuple[int, ...] = tuple(shape)
+        self.chunks: tuple[int, ...] = tuple(chunks)
+        self.dtype: np.dtype = source.dtype
+
+    @property
+    def inputs(self) -> Sequence[Source]:
+        return [self._source]
+
+    def read(self, selection: Region) -> np.ndarray:
+        if 0 in (shape := extent(selection)):
+            return np.empty(shape, self.dtype)
+        asked: list[slice | np.ndarray] = []
+        orders: list[np.ndarray | None] = []
+        parts = iter(selection)
+        for pick in self._picks:
+            if pick is None:
+                next(parts)
+            elif isinstance(pick, int):
+                asked.append(slice(pick, pick + 1))
+                orders.append(None)
+            else:
+                region, order = _in_order(pick, next(parts))
+                asked.append(region)
+                orders.append(order)
+        values = self._source.read(tuple(asked))
+        for axis, order in enumerate(orders):
+            values = values if order is None else values.take(order, axis)
+        return values.reshape(shape)
+
+    def by_element(self) -> Source:
+        return Picked(by_element(self._source), self._picks)
+
+
+@stable
+class OneChain:
+    """All chains end to end, as a single one."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        chains, draws, *event = source.shape
+        self.shape: tuple[int, ...] = (1, chains * draws, *event)
+        self.chunks: tuple[int, ...] = (1, *source.chunks[1:])
+        self.dtype: np.dtype = source.dtype
+
+    @property
+    def inputs(self) -> Sequence[Source]:
+        return [self._source]
+
+    def read(self, selection: Region) -> np.ndarray:
+        return read_merged(self._source, selection[1:])[None][selection[0]]
+
+    def by_element(self) -> Source:
+        return OneChain(by_element(self._source))
+
+
+@stable
+class Joined:
+    """Several sources, one after another along the chain axis or the draw axis."""
+
+    def __init__(self, sources: Sequence[Source], axis: int) -> None:
+        self._sources, self._axis = tuple(sources), axis
+        self._starts = [0, *itertools.accumulate(source.shape[axis] for source in sources)]
+        first = sources[0].shape
+        self.shape: tuple[int, ...] = (*first[:axis], self._starts[-1], *first[axis + 1 :])
+        self.chunks: tuple[int, ...] = tuple(
+            map(max, zip(*(s.chunks for s in sources), strict=True))
+        )
+        self.dtype: np.dtype = sources[0].dtype
+
+    @property
+    def inputs(self) -> Sequence[Source]:
+        return self._sources
+
+    def read(self, selection: Region) -> np.ndarray:
+        out, axis = aligned_empty(extent(selection), self.dtype), self._axis
+        wanted = selection[axis]
+        places = positions(wanted)
+        cuts = itertools.pairwise(np.searchsorted(places, self._starts).tolist())
+        for source, start, (first, last) in zip(self._sources, self._starts, cuts, strict=False):
+            if first == last:
+                continue
+            own: slice | np.ndarray = places[first:last] - start
+            if isinstance(wanted, slice):
+                own = slice(
+                    int(places[first]) - start, int(places[last - 1]) - start + 1, wanted.step
+                )
+            values = source.read((*selection[:axis], own, *selection[axis + 1 :]))
+            if last - first == len(places):
+                return values
+            out[(slice(None),) * axis + (slice(first, last),)] = values
+        return out
+
+    def by_element(self) -> Source:
+        return Joined([by_element(source) for source in self._sources], self._axis)
+
+
+def one_chain(source: Source) -> Source:
+    return source if source.shape[0] == 1 else OneChain(source)
+
+
+def _grain(pick: range | np.ndarray | None, chunk: int) -> int:
+    """How many neighbouring picks share a chunk. Scattered ones are best read all at once."""
+    if pick is None or chunk == 1:
+        return 1
+    if isinstance(pick, range):
+        return -(-chunk // abs(pick.step))
+    return chunk if (np.diff(pick) >= 0).all() else len(pick)
+
+
+def _in_order(
+    pick: range | np.ndarray, part: slice | np.ndarray
+) -> tuple[slice | np.ndarray, np.ndarray | None]:
+    """What to read for a part of a pick, and how to arrange it if it is not in order."""
+    if isinstance(pick, range) and isinstance(part, slice) and (run := pick[part]).step > 0:
+        return slice(run[0], run[-1] + 1, run.step), None
+    places = positions(part)
+    wanted = pick.start + pick.step * places if isinstance(pick, range) else pick[places]
+    distinct, order = np.unique(wanted, return_inverse=True)
+    return distinct, None if np.array_equal(distinct, wanted) else order

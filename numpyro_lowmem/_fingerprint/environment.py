@@ -1,0 +1,105 @@
+"""What a call runs under: the options, the device, and the versions of the libraries."""
+
+import contextlib
+import functools
+import importlib.metadata
+import platform
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
+
+import jax
+import jaxlib
+import numpyro
+
+from .. import _upstream
+from .._runtime.budget import usable_cores
+from .._runtime.devices import computing_on, default_device, device_of, resolve_device
+from .._runtime.options import Options, current_options, layered
+from .._runtime.signals import require_own_threads
+from .._runtime.types import Device, PyTree
+
+_OURS = __name__.partition(".")[0]
+
+
+@contextlib.contextmanager
+def in_force(
+    remembered: Options, explicit: Options | None = None, data: PyTree = None
+) -> Iterator[Device | None]:
+    """Apply the settings of one call, and yield its device if one has been chosen.
+
+    The call's `explicit` arguments come first, then the options of the caller, and then those that
+    its object has `remembered` from when it was made. Without a device, it is that of the `data`.
+    """
+    require_own_threads("JAX")
+    chosen = (explicit or Options()).over(current_options().over(remembered))
+    device = resolve_device(chosen.device) or device_of(data)
+    with layered(chosen), computing_on(device):
+        yield device
+
+
+def environment(device: Device | None) -> dict[str, str]:
+    """What decides the last bits of a computation."""
+    device = device or default_device()
+    on_cpu = device.platform == "cpu"
+    return {
+        "numpyro": numpyro.__version__,
+        "jax": jax.__version__,
+        "jaxlib": jaxlib.__version__,
+        "device": f"{_processor()} with {usable_cores()} cores" if on_cpu else device.device_kind,
+    }
+
+
+def is_cpu(environment: Mapping[str, str]) -> bool:
+    """Whether an `environment` is that of a CPU."""
+    return environment["device"].endswith(" cores")
+
+
+def tracing_conditions(device: Device | None) -> dict[str, str]:
+    """What, apart from the user's own code and data, decides how that code is traced."""
+    return {
+        **library_versions(),
+        "jaxlib": jaxlib.__version__,
+        "the platform": (device or default_device()).platform,
+        "NumPyro's validation": str(_upstream.validates()),
+        "running without jit": str(_upstream.runs_eagerly()),
+    }
+
+
+def library_versions() -> dict[str, str]:
+    """The version of each installed library that is loaded and built on JAX, such as Optax.
+
+    This package is left out: with it, an upgrade would excuse a small edit of the user's model.
+    """
+    packages = {"jax"}
+    for name, module in list(sys.modules.items()):
+        # Plain attribute access would make a lazy module load.
+        names = object.__getattribute__(module, "__dict__") if type(module) is ModuleType else {}
+        if names.get("jax") is jax or names.get("jnp") is jax.numpy:
+            packages.add(name.partition(".")[0])
+    versions = {name: _version(name) for name in sorted(packages - {_OURS})}
+    return {name: version for name, version in versions.items() if version is not None}
+
+
+def _version(package: str) -> str | None:
+    names = getattr(sys.modules.get(package), "__dict__", {})
+    if isinstance(version := names.get("__version__"), str):
+        return version
+    return _installed_version(package) if "site-packages" in str(names.get("__file__")) else None
+
+
+@functools.cache
+def _installed_version(package: str) -> str | None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(package)
+    return None
+
+
+@functools.cache
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else ():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -1,0 +1,527 @@
+"""What a fingerprint holds of one function: its dataflow, and its numbers at a few points."""
+
+import contextlib
+import dataclasses
+import hashlib
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+from numpyro.distributions import Delta, biject_to, constraints
+from numpyro.primitives import Messenger
+
+from .. import _upstream
+from .._chunked.recording import RowDistribution
+from .._lowrank.gaussian import ScaledLowRankNormal
+from .._runtime.devices import to_host
+from .._runtime.matmul_precision import highest_products, users_products
+from .._runtime.options import MiB
+from .._runtime.types import Arguments, Json, Model, ModelTrace, PyTree, Shape
+from .._tracing.compile import has_own_rules
+from .._tracing.hashing import COPIES, Flow, Trait, array_digest, dataflow
+from .._tracing.jaxpr import AnyJaxpr, JaxprStats, Traced, inner_jaxprs
+from .._tracing.model_trace import chunked_calls, has_chunked_call, unchunked
+from .._tracing.references import UserCode
+from . import numeric
+from .numeric import Reading, Sketch, scattered
+from .spec import Results, UserFunction, UserStep
+from .v1 import census_digests
+
+_MOST_SKETCHED_BYTES, _MOST_SKETCHED_ON_AN_ACCELERATOR = 32 * MiB, 512 * MiB
+_MOST_SKETCHES = 256
+# The root mean square of the relative changes that rounding makes in an array.
+_ROUNDING = {"float32": 1e-5, "float64": 1e-10}
+# A stripe may move this many times as far as most stripes do.
+_OUTLIER = 10
+
+
+class Constants:
+    """Names the constants of traced functions by their values.
+
+    What a model computes in NumPy can round otherwise on another processor or with more threads.
+    A GPU adds the terms of a scatter, such as `segment_sum`, in another order each time. So a
+    constant that is one of the `known` ones up to rounding takes that one's name. Each is known by
+    a sketch, followed by the floor with which that was made, and from an accelerator by `stripes`.
+    """
+
+    def __init__(
+        self,
+        known: Mapping[str, Sketch],
+        known_stripes: Mapping[str, list[float]],
+        on_accelerator: bool,
+    ) -> None:
+        self._known, self._known_stripes = known, known_stripes
+        self._on_accelerator = on_accelerator
+        self._names: dict[int, tuple[Any, str]] = {}
+        self.sketches: dict[str, Sketch] = {}
+        self.stripes: dict[str, list[float]] = {}
+        self.has_rounded = False
+
+    def name(self, value: Any) -> str:
+        if id(value) not in self._names:
+            self._names[id(value)] = value, self._new_name(value)
+        return self._names[id(value)][1]
+
+    def _new_name(self, value: Any) -> str:
+        name = array_digest(value)
+        dtype, kind = name.partition("[")[0], name.partition("#")[0]
+        if name in self.sketches or name in self._known or not self._may_round(value, dtype):
+            return name
+        array = to_host(value)
+        for other in self._known:
+            if other.startswith(kind) and self._is_rounded(other, array, _ROUNDING[dtype]):
+                self.has_rounded = True
+                return other
+        if len(self.sketches) < _MOST_SKETCHES:
+            floor = numeric.floor_of(array)
+            self.sketches[name] = [*numeric.sketch(array, floor), floor]
+            if self._on_accelerator:
+                self.stripes[name] = numeric.stripes(array, floor)
+        return name
+
+    def _may_round(self, value: Any, dtype: str) -> bool:
+        if dtype not in _ROUNDING:
+            return False
+        size = int(np.prod(value.shape))
+        most = _MOST_SKETCHED_ON_AN_ACCELERATOR if self._on_accelerator else _MOST_SKETCHED_BYTES
+        # A lone float32 is a number in the code, unless the device has computed it.
+        is_computed = dtype == "float64" or (self._on_accelerator and isinstance(value, jax.Array))
+        return (0 if is_computed else 1) < size <= most // np.dtype(dtype).itemsize
+
+    def _is_rounded(self, other: str, array: np.ndarray, rounding: float) -> bool:
+        known = self._known[other]
+        found = numeric.sketch(array, floor=known[-1])
+        if found[0] != known[0] or numeric.distance(known, found) > rounding * array.size**0.5:
+            return False
+        if other not in self._known_stripes:
+            return True
+        # In a large array, one edited value moves the sketch no further than rounding all of them.
+        # But rounding moves every stripe, and an edit only its own.
+        moves = np.abs(np.subtract(numeric.stripes(array, known[-1]), self._known_stripes[other]))
+        return bool(moves.max() <= 2 * rounding + _OUTLIER * np.quantile(moves, 0.75))
+
+
+# Devices agree less closely on a solver's result, or on the factors of an ill-conditioned matrix.
+_DELICATE_TOLERANCE = 1e-2
+
+
+@dataclasses.dataclass(kw_only=True)
+class FunctionDigest:
+    """One function, as plain data. Its results go by their labels."""
+
+    sites: dict[str, str] = dataclasses.field(default_factory=dict)
+    written_order: str = ""
+    """As in `UserFunction`."""
+    dataflow: dict[str, str] = dataclasses.field(default_factory=dict)
+    arrays: str = ""
+    """A hash of the arrays that it was traced with."""
+    is_opaque: bool = False
+    """Whether its dataflow leaves something out, as that of a call of Python does."""
+    numbers: dict[str, list[Reading | None]] | None = None
+    tolerances: dict[str, float] = dataclasses.field(default_factory=dict)
+    is_chunked: bool = False
+    in_loop: list[str] = dataclasses.field(default_factory=list)
+    """The labels that release 0.2.0 would have computed in its loop over chunks."""
+    is_ours: bool = False
+    calls: str | None = None
+    source: UserCode = dataclasses.field(default_factory=UserCode)
+    """Its code. It is compared only where the dataflow cannot be."""
+    callbacks: UserCode = dataclasses.field(default_factory=UserCode)
+    """The code of the Python that it calls as it runs."""
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        sources = {name: UserCode(**stored.get(name, {})) for name in ("source", "callbacks")}
+        return cls(**{**stored, **sources})
+
+
+def step_part(
+    step: UserStep, constants: Constants, *, enumerates: bool, is_chunked: bool, with_ours: bool
+) -> FunctionDigest | None:
+    """The part of a step, or `None` if it has only code of ours around the user's functions.
+
+    :param is_chunked: whether one of those functions is.
+    :param with_ours: leave our code in it, as release 0.2.0 did.
+    """
+    trace = step.trace if with_ours or not step.is_ours else step.trace_without_ours
+    if trace is None:
+        return None
+    with users_products():
+        traced = trace() if with_ours or not is_chunked else _unchunked(trace)
+        if not with_ours and has_chunked_call(traced.jaxpr):
+            traced = _unchunked(trace)
+    return dataclasses.replace(
+        _whole_part(traced, constants, enumerates),
+        in_loop=[""] if with_ours and has_chunked_call(traced.jaxpr) else [],
+        is_ours=with_ours and step.is_ours,
+        source=UserCode.of(step.source),
+    )
+
+
+def _whole_part(traced: Traced, constants: Constants, enumerates: bool) -> FunctionDigest:
+    if enumerates:  # only the number of each operation is the same in every process
+        digest = census_digests([traced.jaxpr], ignored=COPIES)["operations"]
+    else:
+        digest = _joined(dataflow(traced, list(map(str, range(len(traced.used)))), constants.name))
+    return FunctionDigest(dataflow={"": digest}, arrays=_arrays(traced, constants))
+
+
+def _unchunked(trace: Callable[[], Traced]) -> Traced:
+    with unchunked():
+        return trace()
+
+
+class TracedFunction:
+    """A user's function, traced. Its numbers cost a compilation, and are taken only on request.
+
+    Its dataflow is that without chunks, unless `with_ours`. Its numbers are computed in chunks.
+    """
+
+    def __init__(self, function: UserFunction, constants: Constants, with_ours: bool) -> None:
+        self._function, self._constants = function, constants
+        self._traced: Traced | None = None
+        self._compared: Traced | None = None
+        self._delicate: set[str] = set()
+        self.part = FunctionDigest(
+            sites=dict(function.sites),
+            written_order=function.written_order,
+            is_opaque=True,
+            is_ours=function.is_ours,
+            calls=function.calls,
+            source=UserCode.of(function.source),
+        )
+        # A model that only runs eagerly, or not at our points, is not at fault.
+        with contextlib.suppress(Exception), highest_products():
+            self._example = function.point(0)
+            self._traced = self._trace()
+        if self._traced is not None:
+            self._numbered = _numbered(self._traced)
+            self.part.is_chunked = has_chunked_call(self._traced.jaxpr)
+            is_traced_again = self.part.is_chunked and not with_ours
+            self._compared = _unchunked(self._trace) if is_traced_again else self._traced
+            self._follow(self._compared)
+
+    def _trace(self) -> Traced:
+        with highest_products():
+            return Traced.of(self._function.compute, self._example, self._function.held)
+
+    def _follow(self, traced: Traced) -> None:
+        inputs = jax.tree.leaves_with_path((self._example, self._function.held))
+        names = [jax.tree_util.keystr(path) for path, _ in inputs]
+        flows, numbered = dataflow(traced, names, self._constants.name), _numbered(traced)
+        self.part.is_opaque = not self._function.is_traced_alike
+        self.part.arrays = _arrays(traced, self._constants)
+        rows = {count for call in chunked_calls(traced.jaxpr) for count in call.params["rows"]}
+        for label, numbers in {**numbered.values, **numbered.draws}.items():
+            own = [flows[number] for number in jax.tree.leaves(numbers)]
+            lengths = {
+                n for leaf in jax.tree.leaves(numbers) for n in traced.leaf_shapes[leaf].shape
+            }
+            if self._function.is_traced_alike:
+                self.part.dataflow[label] = _joined(own)
+            self.part.is_opaque |= any(Trait.OPAQUE in flow.traits for flow in own)
+            if rows & lengths or any(Trait.CHUNKED in flow.traits for flow in own):
+                self.part.in_loop.append(label)
+            if label in numbered.values and any(Trait.DELICATE in flow.traits for flow in own):
+                self._delicate.add(label)
+        if self.part.is_opaque:
+            self.part.callbacks = UserCode.of(*_callbacks(traced.jaxpr))
+
+    def gradient_part(self) -> FunctionDigest | None:
+        """Its gradient, if it has rules of its own for that. Only a step would else show them."""
+        function, traced = self._function, self._compared
+        if traced is None or function.is_ours or function.calls or not has_own_rules(traced.jaxpr):
+            return None
+
+        def gradient(point: dict[str, PyTree], held: PyTree) -> PyTree:
+            floats = {name: tree for name, tree in point.items() if _is_of_floats(tree)}
+            return jax.grad(lambda floats: traced({**point, **floats}, held).objective)(floats)
+
+        with contextlib.suppress(Exception), highest_products():  # not everything has a gradient
+            differentiated = Traced.of(gradient, self._example, function.held)
+            return _whole_part(differentiated, self._constants, enumerates=False)
+        return None
+
+    def take_numbers(self) -> None:
+        function = self._function
+        with highest_products():
+            numbers = numeric.readings(self._evaluator(), function.point)
+        own = set(numbers) if self._traced is None else set(self._numbered.values)
+        self.part.numbers = numbers
+        self.part.tolerances = {
+            label: _DELICATE_TOLERANCE
+            if label in self._delicate or (self._delicate and label not in own)
+            else function.tolerance
+            for label in numbers
+        }
+
+    def _evaluator(self) -> Callable[[PyTree], Mapping[str, PyTree]]:
+        function = self._function
+        for with_gradient in (True, False) if self._traced is not None else ():
+            with contextlib.suppress(Exception):  # not everything has a gradient
+                traced = Traced.of(self._measured(with_gradient), self._example, function.held)
+                return numeric.compiled(traced, self._example, function.held)
+        return lambda point: function.compute(point, function.held).values
+
+    def _measured(self, with_gradient: bool) -> Callable[[PyTree, PyTree], dict[str, PyTree]]:
+        """The values, and the gradient of the objective in each input that is of floats."""
+        assert self._traced is not None
+        numbered = self._numbered._replace(draws={})
+        kept, structure = self._traced.only(jax.tree.leaves(numbered)), jax.tree.structure(numbered)
+
+        def measured(point: dict[str, PyTree], held: PyTree) -> dict[str, PyTree]:
+            def objective(floats: dict[str, PyTree]) -> tuple[Any, dict[str, PyTree]]:
+                results = jax.tree.unflatten(structure, kept({**point, **floats}, held))
+                return results.objective, results.values
+
+            if not with_gradient or numbered.objective is None:
+                return objective({})[1]
+            floats = {name: tree for name, tree in point.items() if _is_of_floats(tree)}
+            gradients, values = jax.grad(objective, has_aux=True)(floats)
+            name = self._function.name
+            return values | {f"{name}'s gradient in {key}": x for key, x in gradients.items()}
+
+        return measured
+
+
+def _numbered(traced: Traced) -> Results:
+    """Its results, with the number of each leaf in the leaf's place."""
+    return jax.tree.unflatten(traced.structure, range(len(traced.leaf_shapes)))  # type: ignore[no-any-return]
+
+
+def _callbacks(jaxpr: AnyJaxpr) -> Iterator[object]:
+    for equation in jaxpr.eqns:
+        if equation.outvars and (called := _upstream.callback_of(equation)) is not None:
+            yield called
+        for inner in inner_jaxprs(equation):
+            yield from _callbacks(inner)
+
+
+def _is_of_floats(tree: PyTree) -> bool:
+    return all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(tree))
+
+
+def _arrays(traced: Traced, constants: Constants) -> str:
+    arrays = *traced.constants, *JaxprStats(traced.jaxpr).streamed.values()
+    return _hashed(sorted({constants.name(x) for x in arrays if x.shape}))
+
+
+def _joined(flows: Iterable[Flow]) -> str:
+    return _hashed([flow.digest for flow in flows])
+
+
+def _hashed(listed: list[Any]) -> str:
+    return hashlib.sha256(repr(listed).encode()).hexdigest()[:16]
+
+
+Site = dict[str, Any]
+
+
+class Inputs:
+    """Values that a model is given by name, and that are not its to draw. Here there are none."""
+
+    held: PyTree = None
+    known: frozenset[str] = frozenset()
+    """Sample sites whose own distributions do not matter, as their values are given."""
+
+    def at(self, point: int) -> dict[str, PyTree]:
+        """Their values at one of the points at which versions are compared."""
+        return {}
+
+    def substituted(self, point: Mapping[str, PyTree], held: PyTree) -> dict[str, PyTree]:
+        """What the model gets for them."""
+        return {}
+
+
+class _Places(Messenger):
+    """Notes where each latent is sampled: the lines of all the calls that lead there."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._places: dict[str, tuple[int, ...]] = {}
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "sample" and not msg["is_observed"]:
+            lines = [line for _, line in traceback.walk_stack(None)]
+            self._places[_key(msg["name"])] = tuple(reversed(lines))
+
+    def digest(self) -> str:
+        """Unlike the order in which they are met, this owes nothing to the order of a set."""
+        names = sorted(self._places, key=lambda name: (self._places[name], name))
+        return array_digest(np.array(names, object))
+
+
+def model_function(
+    name: str, model: Model, call: Arguments, inputs: Inputs | None = None, draws: bool = False
+) -> tuple[UserFunction, ModelTrace]:
+    """The function, and a trace of the model that is good for its shapes.
+
+    Every latent is an input, so nothing depends on a random stream or on the order of the sites.
+    With `draws`, it also shows how each latent would be drawn.
+    """
+    given, shapes = inputs or Inputs(), {}
+    whose = "the" if name == "the model" else f"{name}'s"
+
+    def run(point: Mapping[str, PyTree], held: PyTree, pin: Callable[[Site], Any]) -> ModelTrace:
+        pinned = handlers.substitute(model, given.substituted(point, held))
+        pinned = handlers.substitute(pinned, substitute_fn=pin)
+        return handlers.trace(handlers.seed(pinned, 0)).get_trace(*call.args, **call.kwargs)
+
+    def note_shape(site: Site) -> Any:
+        if (shape := _free_shape(site)) is None:
+            return None
+        shapes[site["name"]] = shape
+        return _in_support(site, jnp.zeros(shape.shape, shape.dtype))
+
+    def compute(point: dict[str, PyTree], held: PyTree) -> Results:
+        def pin(site: Site) -> Any:
+            is_free = site["name"] in shapes and _free_shape(site) == shapes[site["name"]]
+            return _in_support(site, point[_key(site["name"])]) if is_free else None
+
+        with _quietly():
+            return _results(run(point, held, pin), whose, given.known, draws)
+
+    def point(number: int) -> dict[str, PyTree]:
+        latents = {_key(n): scattered(shape, _key(n), number) for n, shape in shapes.items()}
+        return {**given.at(number), **latents}
+
+    places = _Places()
+    with places if draws else contextlib.nullcontext():
+        trace = _outline(lambda point, held: run(point, held, note_shape), given)
+    sites = {
+        f"{name}'s site {site['name']!r}": _kind(site)
+        for site in trace.values()
+        if site["type"] == "sample"
+    }
+    function = UserFunction(
+        name=name,
+        compute=compute,
+        point=point,
+        held=given.held,
+        sites=sites,
+        written_order=places.digest() if draws else "",
+        source=model,
+        is_ours=name == "the guide" and any(map(_is_low_rank, trace.values())),
+    )
+    return function, trace
+
+
+def discrete_latents(trace: ModelTrace) -> set[str]:
+    latents = (s for s in trace.values() if s["type"] == "sample" and not s["is_observed"])
+    return {site["name"] for site in latents if _is_discrete(site)}
+
+
+def _outline(run: Callable[[PyTree, PyTree], ModelTrace], given: Inputs) -> ModelTrace:
+    """A trace in which nothing has been computed, if the model allows that. Empty if it fails."""
+    trace: ModelTrace = {}
+    for attempt in (jax.eval_shape, lambda function, *arguments: function(*arguments)):
+        with contextlib.suppress(Exception), _quietly():  # the point is ours
+            attempt(lambda point, held: trace.update(run(point, held)), given.at(0), given.held)
+            break
+    return trace
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The user has had the model's warnings once already."""
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _key(name: object) -> str:
+    return repr(name)
+
+
+def _kind(site: Site) -> str:
+    return f"{'observed' if site['is_observed'] else 'latent'}{list(np.shape(site['value']))}"
+
+
+def _is_discrete(site: Site) -> bool:
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        return bool(site["fn"].support.is_discrete)
+    return False
+
+
+def _is_low_rank(site: Site) -> bool:
+    return isinstance(_unwrapped(site.get("fn")), ScaledLowRankNormal)
+
+
+def _is_delta(site: Site) -> bool:
+    return isinstance(_unwrapped(site["fn"]), Delta)
+
+
+def _unwrapped(distribution: object) -> object:
+    while hasattr(distribution, "base_dist"):
+        distribution = distribution.base_dist
+    return distribution
+
+
+def _free_shape(site: Site) -> Shape | None:
+    """The input from which a site's value is made, if it is a latent that can be given one."""
+    if site["type"] != "sample" or site["value"] is not None or _is_delta(site):
+        return None
+    try:
+        shape = site["fn"].shape(site["kwargs"]["sample_shape"])
+        if _is_discrete(site):
+            return jax.ShapeDtypeStruct(shape, jnp.result_type(int))
+        free = biject_to(site["fn"].support).inverse_shape(shape)
+    except (AttributeError, NotImplementedError, TypeError):  # it is then drawn from a fixed key
+        return None
+    return jax.ShapeDtypeStruct(free, jnp.result_type(float))
+
+
+def _in_support(site: Site, free: jax.Array) -> jax.Array:
+    if (step := _upstream.scan_index(site)) is not None:  # or every step would have one value
+        free = free + step if _is_discrete(site) else free * (1 - 0.3 * (step % 6))
+    support = site["fn"].support
+    if not _is_discrete(site):
+        return biject_to(support)(free)
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    if isinstance(support, type(constraints.boolean)):
+        return free % 2
+    if not hasattr(support, "lower_bound"):
+        return support.feasible_like(free)
+    lowest = support.lower_bound
+    count = support.upper_bound - lowest + 1 if hasattr(support, "upper_bound") else 5
+    return (lowest + free % count).astype(free.dtype)
+
+
+def _results(trace: ModelTrace, whose: str, skipped: frozenset[str], draws: bool) -> Results:
+    values: dict[str, PyTree] = {}
+    drawn, total = {}, jnp.zeros(())
+    for name, site in trace.items():
+        if site["type"] in ("deterministic", "mutable"):
+            values[f"{whose} value of {name!r}"] = _arrays_in(site["value"])
+        if site["type"] != "sample" or name in skipped:
+            continue
+        if _is_delta(site):
+            values[f"{whose} value of {name!r}"] = _arrays_in(site["value"])
+        with contextlib.suppress(AttributeError, NotImplementedError):  # a simulator has none
+            density = _density(site)
+            values[f"{whose} log density of {name!r}"] = density
+            total += jnp.where(jnp.isfinite(density), density, 0).sum()
+        if draws and not site["is_observed"]:
+            with contextlib.suppress(NotImplementedError):  # an improper prior has none
+                shape = site["kwargs"].get("sample_shape", ())
+                draw = site["fn"](rng_key=jax.random.key(0), sample_shape=shape)
+                drawn[f"{whose} draw of {name!r}"] = _arrays_in(draw)
+    return Results(values, drawn, total)
+
+
+def _density(site: Site) -> jax.Array:
+    if isinstance(site["fn"], RowDistribution):  # a number for each row may not fit
+        return site["fn"].total(site["scale"])  # type: ignore[no-any-return]
+    density = site["fn"].log_prob(site["value"])
+    return jnp.asarray(density if site["scale"] is None else site["scale"] * density)
+
+
+def _arrays_in(tree: PyTree) -> list[jax.Array]:
+    kinds = jax.Array | np.ndarray | np.number | int | float
+    return [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree) if isinstance(leaf, kinds)]

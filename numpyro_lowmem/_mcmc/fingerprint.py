@@ -1,0 +1,314 @@
+"""What decides a run's draws, for its fingerprint."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import _upstream
+from .._fingerprint import numeric, v1
+from .._fingerprint.compare import described_data
+from .._fingerprint.environment import environment, is_cpu
+from .._fingerprint.functions import discrete_latents, model_function
+from .._fingerprint.spec import Results, RunSpec, UserFunction, UserStep
+from .._job.job import Job
+from .._kernels.chain_state import LowRankState
+from .._kernels.nuts import LowRankNUTS
+from .._results import known_errors
+from .._results.posterior import RunFacts
+from .._runtime.devices import uses_x64
+from .._runtime.types import Device, Json, KernelState, ModelTrace, Position, PyTree
+from .._store.errors import ResumeError
+from .._store.reader import DiskTable
+from .._tracing import float64
+from .._tracing.hashing import array_digest, constructor_settings, describe, tree_digest
+from .._tracing.jaxpr import Traced
+from .._tracing.model_trace import plate_dims
+from .initialization import without_buffers
+from .kernels import Kernel, all_kernels, copy_kernel, inner_kernels, is_stocks
+from .precision import NoiseWatch, RoundingError
+from .program import Program
+from .request import Schedule
+from .scheduler import NOISE_CHECK
+
+# At a checkpoint the gradient is a small difference of large sums.
+_TOLERANCES = {"value": 1e-4, "gradient": 1e-2}
+
+
+def run_spec(program: Program, job: Job, facts: RunFacts | None = None) -> RunSpec:
+    """Without `facts` it is only for comparing, as on a worker."""
+    request = program.request
+    with float64.x64_if(request.in_float64):
+        position = program.position(program.state)
+        position = float64.narrowed(position) if request.in_float64 else position
+    functions, trace = _functions(program, position)
+    settings = {**_settings(program), "jit_model_args": str(request.jit_model_args)}
+    if request.model is None and program.arguments:  # no trace of a model shows their values
+        settings["the arguments"] = tree_digest(program.arguments)
+    sampled = set(position) if isinstance(position, dict) else set()
+    remembers = _upstream.remembers_first_init(request.kernel)
+    own_code = (request.model, _upstream.potential_fn(request.kernel), request.postprocess_fn)
+    return RunSpec(
+        kind="mcmc",
+        device=_device(program),
+        settings={name: str(value) for name, value in settings.items()},
+        objects=_kernel_settings(request.kernel),
+        call=request.call,
+        data=described_data(request.call, *own_code),
+        functions=functions,
+        steps={"the kernel's step": _step(program)},
+        enumerates=bool(discrete_latents(trace) - sampled),
+        start={} if remembers else {"the initial state": position},
+        surroundings=_surroundings(program),
+        only_in_steps=["the kernel's own code, and functions that it was given"],
+        chunking=request.chunking,
+        info={} if facts is None else _info(program, facts, trace),
+        released=lambda: _released_fingerprint(program),
+        conflicts=lambda table, is_proven: _conflicts(program, facts, table, is_proven),
+    )
+
+
+def _step(program: Program) -> UserStep:
+    """It is traced here, since the run's own trace has our precision and our chunks in it."""
+    kernel = program.request.kernel
+
+    def trace(kernel: Kernel) -> Traced:
+        def step(state: KernelState, arguments: list[jax.Array]) -> KernelState:
+            return kernel.sample(state, *program.join(arguments))
+
+        with float64.x64_if(program.request.in_float64):
+            one = program.request.chains.of_chain(program.state)
+            return Traced.of(step, one, program.arguments)
+
+    def trace_without_ours() -> Traced:
+        copied = copy_kernel(kernel)
+        for ours, original in zip(_our_kernels(copied), _our_kernels(kernel), strict=True):
+            ours.__dict__ = dict(vars(original))  # a copy has forgotten its `init`
+            # Between a subclass and our class, so that the subclass's own code is still traced.
+            bases = (_StandIn,) if type(ours) is LowRankNUTS else (type(ours), _StandIn)
+            ours.__class__ = type("StandIn", bases, {})
+        return trace(copied)
+
+    is_only_ours = isinstance(kernel, LowRankNUTS) and type(kernel).sample is LowRankNUTS.sample
+    return UserStep(
+        trace=lambda: trace(kernel),
+        is_ours=any(_our_kernels(kernel)),
+        trace_without_ours=None if is_only_ours else trace_without_ours,
+        source=kernel,
+    )
+
+
+def _our_kernels(kernel: Any) -> list[LowRankNUTS]:
+    return [each for each in all_kernels(kernel) if isinstance(each, LowRankNUTS)]
+
+
+class _StandIn(LowRankNUTS):
+    """Takes the place of our step inside another kernel's. Its dataflow is stored data."""
+
+    def sample(
+        self,
+        state: LowRankState,
+        model_args: tuple[Any, ...] = (),
+        model_kwargs: dict[str, Any] | None = None,
+    ) -> LowRankState:
+        evaluate = jax.value_and_grad(self.get_potential_fn(model_args, model_kwargs))
+        energy, gradient = (jax.vmap(evaluate) if state.i.ndim else evaluate)(state.z)
+        return state._replace(potential_energy=energy, z_grad=gradient)
+
+
+def _wrong_draws(program: Program, table: DiskTable) -> Json | None:
+    """Which draws in a table are wrong, if release 0.1.0 stored any."""
+    info = table.manifest.info
+    if not v1.is_v1(info["fingerprint"]):
+        return info.get(known_errors.KEY)
+    if not program.misconstrained:
+        return None
+    position: Any = program.position(program.state)
+    # Whatever else is among the sites is deterministic, and was computed from the wrong values.
+    sites = [
+        s for s in program.selection.actions if s in program.misconstrained or s not in position
+    ]
+    return known_errors.flaw(sites, table.layout.by_chain(table.counts))
+
+
+def _info(program: Program, facts: RunFacts, trace: ModelTrace) -> Json:
+    request = program.request
+    return {
+        "schedule": {name: n for name, n in vars(request.schedule).items() if name != "num_draws"},
+        "lifted_bytes": request.lifted_bytes,
+        "facts": vars(dataclasses.replace(facts, dims=plate_dims(trace))),
+    }
+
+
+def _functions(program: Program, position: Position) -> tuple[list[UserFunction], ModelTrace]:
+    """The user's functions, and the trace of the model if there is one."""
+    request, functions = program.request, []
+    trace: ModelTrace = {}
+
+    def of_position(name: str, function: Any, is_scalar: bool) -> UserFunction:
+        def compute(point: dict[str, PyTree], _: None) -> Results:
+            value = jax.tree.map(
+                jnp.asarray, request.chunking.wrapped(function)(point["the position"])
+            )
+            return Results({f"the value of {name}": value}, {}, value if is_scalar else None)
+
+        def point(number: int) -> dict[str, PyTree]:
+            tree = numeric.scattered_tree(position, "position", number)
+            return {"the position": jax.tree.map(_as_small_count, tree)}
+
+        return UserFunction(name=name, compute=compute, point=point, source=function)
+
+    if request.model is not None:
+        function, trace = model_function("the model", request.model, request.call)
+        functions.append(function)
+    elif (potential := _upstream.potential_fn(request.kernel)) is not None:
+        functions.append(of_position("potential_fn", potential, True))
+    if request.postprocess_fn is not None or not is_stocks(request.kernel.postprocess_fn):
+        postprocess = request.postprocess_fn or request.kernel.postprocess_fn(*request.call)
+        functions.append(of_position("postprocess_fn", postprocess, False))
+    return functions, trace
+
+
+def _as_small_count(values: np.ndarray) -> np.ndarray:
+    """Nothing says how many values a discrete site has, but it has 0 and most likely 1."""
+    return np.asarray(values % 2, values.dtype) if values.dtype.kind in "iu" else values
+
+
+def _settings(program: Program) -> Json:
+    request, method = program.request, program.request.method
+    separate = request.chains.count == 1 or method in ("sequential", "parallel")
+    method_name = method if isinstance(method, str) else "a callable"
+    return {
+        "rng_key": array_digest(request.rng_key),
+        "num_warmup": request.num_warmup,
+        "thinning": request.schedule.thinning,
+        "num_chains": request.chains.count,
+        "chain_method": "sequential or parallel" if separate else method_name,
+        "x64": uses_x64(),
+        "kernel": type(request.kernel).__name__,
+        "postprocess_fn": "absent" if request.postprocess_fn is None else "given",
+        "post_warmup_state": tree_digest(request.warm_state),
+        "init_params": tree_digest(request.init_params),
+    }
+
+
+def _kernel_settings(kernel: Kernel, prefix: str = "the kernel's ") -> dict[str, str]:
+    inner = dict(inner_kernels(kernel))
+    settings = constructor_settings(kernel, prefix, skipped=inner)
+    for name, part in inner.items():
+        settings[prefix + name] = type(part).__name__
+        settings.update(_kernel_settings(part, f"{prefix}{name}."))
+    return settings
+
+
+def _device(program: Program) -> Device:
+    return min(jax.tree.leaves(program.state)[0].devices(), key=lambda device: device.id)
+
+
+def _surroundings(program: Program) -> dict[str, str]:
+    return {"a device per chain": str(program.request.chains.transform is jax.pmap)}
+
+
+def _conflicts(
+    program: Program, facts: RunFacts | None, table: DiskTable, is_proven: bool
+) -> list[str]:
+    schedule, info = program.request.schedule, table.manifest.info
+    known_errors.refuse_to_resume(_wrong_draws(program, table), table)
+    if cause := info.get(known_errors.REFUSED):
+        raise RoundingError(f"Cannot resume {table.location}. {cause}")
+    if facts is not None and set(RunFacts.stored(table).recomputed) != set(facts.recomputed):
+        return ['the sites that are kept as "recompute" differ']
+    steps = {name: info["schedule"][name] for name in ("warmup_steps", "first_step", "thinning")}
+    was = Schedule(**steps, num_draws=table.layout.num_draws)
+    if was.num_draws > schedule.num_draws or was.first_step != schedule.first_step:
+        return [
+            f"it is for {was.total_steps} steps and {was.num_draws} draws, and this call for "
+            f"{schedule.total_steps} and {schedule.num_draws}; num_samples can only grow, and "
+            "by a multiple of thinning"
+        ]
+    if table.layout.lane_width != program.request.chains.width:
+        return ['its chains advanced together, so it needs chain_method="parallel" and no executor']
+    with float64.sampling_settings(program.request.in_float64):
+        faults = [] if is_proven else _checkpoint_differences(program, table)
+        if not faults and _is_spoilt(program, table):
+            raise ResumeError(
+                f"Cannot resume {table.location}: {known_errors.SPOILT} It is untouched, and "
+                "open_run reads it."
+            )
+    return faults
+
+
+def _is_spoilt(program: Program, table: DiskTable) -> bool:
+    """Whether a release that did not measure the rounding noise has stored draws that it spoilt."""
+    unchecked = [
+        lane
+        for lane, header in enumerate(table.headers)
+        if header.notes
+        and NOISE_CHECK not in header.notes
+        and header.notes["step"] > program.request.schedule.warmup_steps
+    ]
+    watch = NoiseWatch(program)
+    return any(watch.spoils(program.restore(table.last_commit(lane))) for lane in unchecked)
+
+
+def _checkpoint_differences(program: Program, table: DiskTable) -> list[str]:
+    """Evaluate the model where the first chain stands, and compare with what its state says.
+
+    Unlike the fingerprint's own points, that is where the posterior is. So it shows an edit that is
+    small beside the data, and it serves for a store of any release.
+    """
+    request, commit = program.request, table.last_commit(0)
+    potential = _upstream.model_potential(request.kernel, *request.call)
+    # On an accelerator, the run itself may have multiplied matrices in reduced precision.
+    was_on_cpu = is_cpu(table.manifest.info["fingerprint"]["environment"])
+    if potential is None or not commit.notes or not was_on_cpu:
+        return []
+    state: Any = without_buffers(program.restore(commit))
+    if request.chains.width > 1:
+        state = jax.tree.map(lambda leaf: leaf[0], state)
+    # Until it has moved, a state that the user gave may have the energy of other data.
+    if tree_digest(state.z) == tree_digest(program.position(program.state)):
+        return []
+    now = {}
+    with contextlib.suppress(Exception):  # as where only forward mode can differentiate it
+        now = numeric.read_gradient(request.chunking.wrapped(potential), state.z)
+    was = {
+        "value": numeric.sketch(state.potential_energy),
+        "gradient": numeric.sketch(state.z_grad),
+    }
+    return [
+        f"the {name} of the potential differs where the first chain stands"
+        for name, reading in now.items()
+        if not numeric.are_close(was[name], reading, _TOLERANCES[name], reading[4] + 1e-5)
+    ]
+
+
+def _released_fingerprint(program: Program) -> Json:
+    request, device = program.request, _device(program)
+    position, one = (
+        program.position(program.given_state),
+        request.chains.of_chain(program.given_state),
+    )
+    if request.model is None:
+        model = v1.potential_identity(_upstream.potential_fn(request.kernel), position)
+    else:
+        model = v1.model_identity(request.model, request.call)
+    # That release did not correct stock's constraining, nor prune what it traced.
+    functions = program.step_function(), program.draw_function([])
+    jaxprs = [jax.jit(function).trace(one, program.arguments).jaxpr for function in functions]
+    is_repeatable = device.platform == "cpu" and not _upstream.remembers_first_init(request.kernel)
+    return {
+        "settings": {
+            **_settings(program),
+            **describe(request.call.args, "the model's args"),
+            **describe(request.call.kwargs, "the model's kwargs"),
+        },
+        "kernel": _kernel_settings(request.kernel),
+        "model": model,
+        "program": v1.census_digests(jaxprs),
+        "start": tree_digest(position) if is_repeatable else None,
+        "environment": {**environment(device), **_surroundings(program)},
+    }

@@ -1,0 +1,458 @@
+"""Minibatches from data that stays on the host."""
+
+import hashlib
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from .._arrays.draw_array import is_lazy
+from .._rows.float32_check import BatchWidths, may_narrow
+from .._rows.parquet import ParquetColumn, ParquetRows, is_parquet
+from .._runtime.columns import Unusable, is_arrow_table, is_instance
+from .._runtime.devices import aligned_empty
+from .._runtime.options import GiB, MiB, format_bytes, whole_number
+from .._runtime.stored_arrays import is_stored, native_dtype, read, take
+from .._runtime.types import PyTree
+from .._tracing.hashing import array_digest
+from .convert import Converter, Keywords, name_of, rows_in
+from .scratch_file import unpacked
+
+MOST_BATCHES_PER_STACK = 256
+
+_ROUNDS = 6
+_SAMPLED_ROWS = 4096
+# Release 0.2.0 hashed only a sample of a larger column.
+_SAMPLED_ABOVE_BYTES = GiB
+# By this share an epoch may differ from `num_rows`, as when a loader draws each row by chance.
+_ROWS_TOLERANCE = 0.02
+_BYTES_PER_READ = 16 * MiB
+
+
+class DataLoader(Protocol):
+    """A source of batches of one shape. A batch is a dict of keywords, or a tuple of arguments."""
+
+    batch_size: int
+    num_rows: int | None
+    converter: Converter
+    """It knows which columns have become floats or codes."""
+
+    def stack(self, step: int, count: int, size: int) -> tuple[Any, int]:
+        """The batches of up to `count` steps from `step`, stacked in room for `size`, and how many
+        there are. Steps are asked for in order."""
+
+    def example(self) -> Any:
+        """One batch, the same in every process."""
+
+    def require_narrowable(self, function: Callable[[PyTree], object]) -> None:
+        """Raise if a model that takes a batch would compute other values from it in 32 bits.
+
+        Arrays are judged at once, on all their rows, and an iterable's rows as they come.
+        """
+
+    def describe(self) -> dict[str, Any]:
+        """What tells this data from other data, as far as is known before the fit."""
+
+    def describe_sample(self) -> dict[str, Any]:
+        """What release 0.1.0 told it by."""
+
+    def unseen(self) -> list[str]:
+        """What neither `describe` nor `checksum` covers."""
+
+    def hash_by_sample(self) -> None:
+        """Describe a large column as release 0.2.0 did, for a fit that it began."""
+
+    def checksum(self, step: int) -> int | None:
+        """Of the batches before `step`, if `describe` does not cover them. It is for a commit."""
+
+    def catch_up(self, step: int, checksum: int | None) -> bool:
+        """Pass over what a resumed fit has had, and say whether that has its commit's checksum."""
+
+    def require_whole_epochs(self) -> None:
+        """Once the batches have run out, raise if they have belied `num_rows`."""
+
+
+def make_loader(
+    batches: Any,
+    batch_size: int | None,
+    num_rows: int | None,
+    seed: np.ndarray,
+    keywords: Keywords | None = None,
+    store_dir: str | None = None,
+    may_code: Callable[[str], bool] = lambda name: True,
+) -> DataLoader:
+    """Arrays, a table and Parquet files are shuffled and cut. Anything else is iterated over."""
+    size = None if batch_size is None else whole_number(batch_size, "batch_size")
+    rows = None if num_rows is None else whole_number(num_rows, "num_rows")
+    keywords = keywords or Keywords()
+    converter = Converter(keywords, may_code)
+    if is_parquet(batches):
+        batches = ParquetRows(batches, {})
+    if isinstance(batches, ParquetRows):
+        _check_sizes(size, rows, batches.num_rows)  # before the files are read
+        keywords.check(batches)
+        batches = {name: batches[name] for name in batches if keywords.may_use(name)}
+    if isinstance(batches, tuple) and all(
+        isinstance(batch, Mapping) or is_arrow_table(batch) for batch in batches
+    ):
+        batches = list(batches)
+    if isinstance(batches, ParquetColumn | tuple):
+        parts = batches if isinstance(batches, tuple) else (batches,)
+        batches = tuple(unpacked(dict(enumerate(parts)), store_dir).values())
+    elif isinstance(batches, Mapping):
+        batches = unpacked(batches, store_dir)
+    if hasattr(batches, "shape") or isinstance(batches, Mapping | tuple):
+        return ArrayLoader(*converter.convert(batches, is_whole=True), size, rows, seed, converter)
+    if not isinstance(batches, Iterable) and not callable(batches):
+        raise TypeError(
+            "batches must be a dict of arrays, a table, a Parquet file, an iterable of batches or "
+            f"a function that returns one, not {batches!r}."
+        )
+    if (known := _known_rows(batches)) is not None:
+        rows = known if rows is None else rows
+        # What a list has dropped is never seen, so that must be a small share.
+        is_long = isinstance(batches, list) and len(batches) >= 10
+        _require_rows(rows, known, rows_in(batches[0]) if is_long else 0)
+    feed = IterableLoader(_epochs(batches, rows, converter), size, rows, converter)
+    if known is None and rows and _seems_to_differ(batches, rows, feed.first_rows):
+        _require_rows(rows, sum(map(rows_in, batches)), feed.first_rows)
+    return feed
+
+
+class ArrayLoader:
+    """Every row once an epoch, in a new order. Batches run on across epochs, so none is short."""
+
+    def __init__(
+        self,
+        data: Any,
+        rows: int,
+        batch_size: int | None,
+        num_rows: int | None,
+        seed: np.ndarray,
+        converter: Converter,
+    ) -> None:
+        self.converter = converter
+        self._data, batch_size = data, _check_sizes(batch_size, num_rows, rows)
+        self.batch_size, self._rows, self._seed = batch_size, rows, seed.ravel().tolist()
+        self.num_rows: int | None = rows
+        self._may_sample = False
+
+    def stack(self, step: int, count: int, size: int) -> tuple[Any, int]:
+        places = np.arange(step * self.batch_size, (step + count) * self.batch_size)
+        epochs, rows = np.divmod(places, self._rows)
+        for epoch in range(epochs[0], epochs[-1] + 1):
+            own = slice(*np.searchsorted(epochs, [epoch, epoch + 1]))
+            rows[own] = shuffled(rows[own], self._rows, [*self._seed, epoch])
+        # In order within a batch, rows are read faster and mean the same.
+        rows = np.sort(rows.reshape(count, -1), axis=1).ravel()
+        return _stacked(self._take(rows), count, size), count
+
+    def example(self) -> Any:
+        return self._take(np.arange(self.batch_size))
+
+    def require_narrowable(self, function: Callable[[PyTree], object]) -> None:
+        if (widths := _widths(function, self.example())) is None:
+            return
+        columns = {name: _by_name(self._data)[name] for name in widths.names}
+        end = self._rows + -self._rows % self.batch_size  # the last batch runs on into the first
+        for start in range(0, end, widths.slab_rows):
+            rows = start, min(start + widths.slab_rows, end)
+            widths.add({name: _take_span(x, *rows) for name, x in columns.items()})
+        widths.require_narrowable()
+
+    def describe(self) -> dict[str, Any]:
+        return {"batches": jax.tree.map(self._digest, self._data, is_leaf=is_lazy)}
+
+    def describe_sample(self) -> dict[str, Any]:
+        return {"batches": jax.tree.map(array_digest, self._take(self._sampled_rows()))}
+
+    def unseen(self) -> list[str]:
+        columns = jax.tree.leaves(self._data, is_leaf=is_lazy)
+        if not any(map(self._is_sampled, columns)):
+            return []
+        limit = format_bytes(_SAMPLED_ABOVE_BYTES)
+        return [f"all but {_SAMPLED_ROWS:,} rows of each array in batches that is over {limit}"]
+
+    def hash_by_sample(self) -> None:
+        self._may_sample = True
+
+    def checksum(self, step: int) -> None:
+        return None
+
+    def catch_up(self, step: int, checksum: int | None) -> bool:
+        return True
+
+    def require_whole_epochs(self) -> None:
+        pass
+
+    def _sampled_rows(self) -> np.ndarray:
+        return np.unique(np.linspace(0, self._rows - 1, _SAMPLED_ROWS).astype(np.int64))
+
+    def _is_sampled(self, column: Any) -> bool:
+        return self._may_sample and self._rows * _row_bytes(column) > _SAMPLED_ABOVE_BYTES
+
+    def _digest(self, column: Any) -> str:
+        if self._is_sampled(column):
+            pieces: Iterable[np.ndarray] = [take(column, self._sampled_rows())]
+        else:
+            step = max(_BYTES_PER_READ // _row_bytes(column), 1)
+            starts = range(0, self._rows, step)
+            pieces = (_take_span(column, at, min(at + step, self._rows)) for at in starts)
+        hashed = hashlib.sha256()
+        for piece in pieces:
+            hashed.update(array_digest(piece).encode())
+        return f"{self._rows} rows #{hashed.hexdigest()[:16]}"
+
+    def _take(self, rows: np.ndarray) -> Any:
+        return jax.tree.map(lambda column: take(column, rows), self._data, is_leaf=is_lazy)
+
+
+class IterableLoader:
+    """The iterable's rows in its own order, cut to one size. It is started again when it ends."""
+
+    def __init__(
+        self,
+        source: Iterator[tuple[Any, int]],
+        batch_size: int | None,
+        num_rows: int | None,
+        converter: Converter,
+    ) -> None:
+        """`source` gives each batch with its number of rows."""
+        self._source, self.converter = source, converter
+        first = next(self._source, None)
+        if first is None:
+            raise ValueError("batches is empty. If it is a generator, it may have been used up.")
+        self._first, self.first_rows = first
+        self._held = [first]
+        self._step, self._rows_seen = 0, self.first_rows
+        self._has_repeated = False
+        """Whether the first row has come again, as it does in a stream of several epochs."""
+        # The reader runs ahead of the commits, so the recent steps' are kept.
+        self._checksums = {0: 0}
+        self.batch_size, self.num_rows = batch_size or self.first_rows, num_rows
+        self._widths: BatchWidths | None = None
+        self._fill(self.batch_size)
+        self._example = self._peek(self.batch_size)
+
+    def stack(self, step: int, count: int, size: int) -> tuple[Any, int]:
+        assert step == self._step
+        rows, count = self._pop(count)
+        if count and self._widths is not None:
+            self._widths.add(_by_name(rows))
+            self._widths.require_narrowable()
+        return (_stacked(rows, count, size) if count else None), count
+
+    def example(self) -> Any:
+        return self._example
+
+    def require_narrowable(self, function: Callable[[PyTree], object]) -> None:
+        self._widths = _widths(function, self._example)
+
+    def describe(self) -> dict[str, Any]:
+        return {"the first batch": jax.tree.map(array_digest, self._example)}
+
+    describe_sample = describe
+
+    def unseen(self) -> list[str]:
+        return []
+
+    def hash_by_sample(self) -> None:
+        pass
+
+    def checksum(self, step: int) -> int:
+        return self._checksums[step]
+
+    def catch_up(self, step: int, checksum: int | None) -> bool:
+        while self._step < step and self._pop(1)[1]:
+            pass
+        # Release 0.1.0 stored no checksum.
+        return self._step == step and checksum in (None, self._checksums[step])
+
+    def require_whole_epochs(self) -> None:
+        found, rows = self._rows_seen, self.num_rows
+        epochs = max(round(found / rows), 1) if rows and self._has_repeated else 1
+        if rows and not _agrees(rows, found // epochs, self.first_rows):
+            raise ValueError(
+                f"num_rows is {rows:,}, but batches ran out after {found:,} rows, so the "
+                f"posterior's spread would be wrong. Pass num_rows={found}. If num_rows is right "
+                f"and the batches are only a sample of the data, pass num_steps={self._step}."
+            )
+
+    def _fill(self, rows: int) -> int:
+        held = sum(count for _, count in self._held)
+        while held < rows and (item := next(self._source, None)):
+            if _row_kinds(item[0]) != _row_kinds(self._first):
+                raise ValueError(
+                    f"A batch has rows of {_row_kinds(item[0])}, but the first had "
+                    f"{_row_kinds(self._first)}. Only the number of rows may change; pad the rest."
+                )
+            self._held.append(item)
+            held, self._rows_seen = held + item[1], self._rows_seen + item[1]
+            self._has_repeated = self._has_repeated or _has_first_row(item[0], self._first)
+        return held
+
+    def _peek(self, rows: int) -> Any:
+        if len(self._held) > 1:
+            joined = jax.tree.map(lambda *parts: np.concatenate(parts), *(b for b, _ in self._held))
+            self._held = [(joined, sum(count for _, count in self._held))]
+        return jax.tree.map(lambda column: column[:rows], self._held[0][0])
+
+    def _pop(self, count: int) -> tuple[Any, int]:
+        held = self._fill(count * self.batch_size)
+        count = min(count, held // self.batch_size)
+        used = count * self.batch_size
+        rows = self._peek(used)
+        self._held = [(jax.tree.map(lambda column: column[used:], self._held[0][0]), held - used)]
+        for start in range(0, used, self.batch_size):
+            self._count_batch([x[start : start + self.batch_size] for x in jax.tree.leaves(rows)])
+        return rows, count
+
+    def _count_batch(self, columns: list[np.ndarray]) -> None:
+        checksum = self._checksums[self._step]
+        for column in columns:
+            checksum = zlib.crc32(
+                np.ascontiguousarray(column).reshape(-1).view("u1").data, checksum
+            )
+        self._step += 1
+        self._checksums[self._step] = checksum
+        self._checksums.pop(self._step - 3 * MOST_BATCHES_PER_STACK, None)
+
+
+def shuffled(rows: np.ndarray, total: int, seed: list[int]) -> np.ndarray:
+    """Where a seeded permutation of `range(total)` sends `rows`, without holding the permutation.
+
+    It is a Feistel network on the next even power of two, repeated until it lands below `total`.
+    """
+    half = max((total - 1).bit_length() + 1, 2) // 2
+    mask = np.uint64((1 << half) - 1)
+    keys = np.random.SeedSequence(seed).generate_state(_ROUNDS, np.uint64)
+    result: Any = rows.astype(np.uint64)
+    todo = np.arange(len(rows))
+    while todo.size:
+        left, right = result[todo] >> half, result[todo] & mask
+        for key in keys:
+            mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> 29)) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ ((mixed >> 32) & mask)
+        result[todo] = (left << half) | right
+        todo = todo[result[todo] >= total]
+    return result.astype(np.int64)
+
+
+def _check_sizes(batch_size: int | None, num_rows: int | None, rows: int) -> int:
+    """The batch size, if it and `num_rows` suit data of that many rows."""
+    if batch_size is None or batch_size > rows:
+        raise ValueError(
+            f"Give a batch_size of at most {rows:,}, the number of rows, not {batch_size}."
+        )
+    if num_rows not in (None, rows):
+        raise ValueError(
+            f"num_rows is {num_rows:,}, but the arrays have {rows:,} rows. Leave it out."
+        )
+    return batch_size
+
+
+def _known_rows(batches: Any) -> int | None:
+    """The rows of an epoch, where they can be counted without reading any."""
+    if isinstance(batches, list):
+        return sum(map(rows_in, batches)) or None
+    file: Any = getattr(batches, "__self__", None)  # of `ParquetFile.iter_batches`
+    return file.metadata.num_rows if is_instance(file, "pyarrow.parquet", "ParquetFile") else None
+
+
+def _seems_to_differ(batches: Any, num_rows: int, batch_rows: int) -> bool:
+    """Whether a loader's length speaks against `num_rows`, so that a count is worth its time."""
+    if not isinstance(batches, Sized) or not isinstance(batches, Iterable):
+        return False
+    try:
+        most = len(batches) * batch_rows
+    except TypeError:  # PyTorch's, over a stream
+        return False
+    return not isinstance(batches, Iterator) and not _agrees(num_rows, most, batch_rows)
+
+
+def _agrees(num_rows: int, found: int, batch_rows: int) -> bool:
+    """A loader may drop its last, short batch, or pad it."""
+    whole, rest = divmod(num_rows, batch_rows or 1)
+    is_rounded = whole > 0 and found in (num_rows - rest, num_rows + -rest % (batch_rows or 1))
+    return is_rounded or abs(found - num_rows) <= _ROWS_TOLERANCE * num_rows
+
+
+def _require_rows(num_rows: int, found: int, batch_rows: int) -> None:
+    if not _agrees(num_rows, found, batch_rows):
+        raise ValueError(
+            f"num_rows is {num_rows:,}, but batches holds {found:,} rows, so the posterior's "
+            f"spread would be wrong. Pass num_rows={found}."
+        )
+
+
+def _epochs(batches: Any, num_rows: int | None, converter: Converter) -> Iterator[tuple[Any, int]]:
+    earlier = 0
+    for epoch in itertools.count():
+        seen = 0
+        for batch in batches if isinstance(batches, Iterable) else batches():
+            columns, rows = converter.convert(batch)
+            # Only an iterable that starts again is known to have been the whole data set.
+            if epoch == 1 and not seen and num_rows:
+                _require_rows(num_rows, earlier, rows)
+            seen += rows
+            if rows:  # copied, as a loader may fill the same buffer again
+                yield jax.tree.map(_native_copy, columns), rows
+        if not (earlier := seen):
+            return
+
+
+def _has_first_row(batch: PyTree, first: PyTree) -> bool:
+    pairs = zip(jax.tree.leaves(batch), jax.tree.leaves(first), strict=True)
+    alike = [((x == own[0]) | (x != x)).reshape(len(x), -1).all(axis=1) for x, own in pairs]
+    return bool(np.all(alike, axis=0).any())
+
+
+def _take_span(column: Any, start: int, stop: int) -> np.ndarray:
+    """`take` for consecutive rows, which needs no index where the column can be sliced."""
+    if stop <= column.shape[0] and (isinstance(column, np.ndarray) or is_stored(column)):
+        return read(column, start, stop)
+    return take(column, np.arange(start, stop) % column.shape[0])
+
+
+def _by_name(batch: PyTree) -> dict[str, Any]:
+    return {name_of(path): x for path, x in jax.tree.leaves_with_path(batch, is_leaf=is_lazy)}
+
+
+def _widths(function: Callable[[PyTree], object], batch: PyTree) -> BatchWidths | None:
+    """`None` if there is nothing to judge."""
+    if not may_narrow(columns := _by_name(batch)):
+        return None
+    structure = jax.tree.structure(batch)
+    widths = BatchWidths(lambda arrays: function(jax.tree.unflatten(structure, arrays)), columns)
+    return widths if widths.names else None
+
+
+def _row_bytes(column: Any) -> int:
+    return max(take(column, np.zeros(1, np.int64)).nbytes, 1)
+
+
+def _stacked(rows: Any, count: int, size: int) -> Any:
+    def stack(column: np.ndarray) -> np.ndarray:
+        dtype = jax.dtypes.canonicalize_dtype(column.dtype)
+        out = aligned_empty((size, len(column) // count, *column.shape[1:]), dtype)
+        out[:count], out[count:] = column.reshape(count, *out.shape[1:]), 0
+        return out
+
+    return jax.tree.map(stack, rows)
+
+
+def _native_copy(column: Any) -> np.ndarray:
+    array = np.array(column)
+    return array.astype(native_dtype(array), copy=False)
+
+
+def _row_kinds(columns: Any) -> Any:
+    def kind(column: Any) -> str:
+        is_unusable = isinstance(column, Unusable)
+        return "unusable" if is_unusable else f"{column.dtype}{list(column.shape[1:])}"
+
+    return jax.tree.map(kind, columns, is_leaf=lambda node: isinstance(node, Unusable))

@@ -1,0 +1,199 @@
+"""What a prediction will need, from its abstract trace and from its compiled batch."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+from numpyro import handlers
+
+from .. import _upstream
+from .._chunked.chunking import Chunking
+from .._collect.output import Output
+from .._job.job import Job
+from .._map.function import DrawFunction, row_bytes
+from .._map.mapper import CompiledBatch, Mapper
+from .._memory.estimate import Batch, MemoryAdvisor, MemoryEstimate, MemoryEstimator, call_once
+from .._runtime.budget import available_memory, checks_memory
+from .._runtime.devices import free_bytes
+from .._runtime.forecast import DoesNotFit, Forecast, compile_bytes, memory_problems
+from .._runtime.types import Arguments, Device, Model, PyTree
+from .._tracing.compile import ProgramCache
+from .._tracing.float64 import x64_if
+from .._tracing.jaxpr import Traced
+from .._tracing.liveness import footprint, made_bytes, scratch_bytes
+from .draw import Prediction, TracedPrediction
+
+_REMEDY = "One draw takes most of that: return fewer sites, or use a larger machine."
+
+
+def forecast(
+    prediction: Prediction,
+    job: Job,
+    output_of: Callable[[TracedPrediction], Output],
+    cache: ProgramCache[CompiledBatch],
+    exact: bool,
+) -> Forecast:
+    """The data is not copied, and a lone draw, which stock runs eagerly, is not computed."""
+    draw, count = prediction.draw, prediction.samples.count
+    sizer = _sizer(draw.model, draw.call, job.device, draw.guide, draw.params)
+
+    def of_call(call: Arguments, tracing_bytes: int = 0) -> Forecast:
+        traced = _with_call(prediction, call).trace()
+        mapper = traced.mapper(job, cache)
+        return _of_mapper(mapper, output_of(traced), exact, sizer.advisor, tracing_bytes)
+
+    def size() -> Forecast:
+        peak = 0
+        if count > 1:
+            _memoise(sizer, draw.guide, draw.params)
+        else:
+            _, memory, device = sizer.trace(lambda call: _function(prediction, call))
+            if (peak := memory.peak_bytes(free_bytes(device), is_exact=True)) > free_bytes(device):
+                raise DoesNotFit.needing(peak, device, sizer.advisor.of_start(memory.largest))
+        return sizer.trace(lambda call: of_call(call, peak)).result
+
+    return sizer.forecast(size) or of_call(draw.call)
+
+
+def check_guide_memory(prediction: Prediction, device: Device | None) -> None:
+    """Raise if a single draw cannot fit."""
+    draw, count = prediction.draw, prediction.samples.count
+    trace = functools.partial(_function, prediction)
+    check_tracing_memory(
+        trace, draw.model, draw.call, device, count, prediction.chunking, draw.guide, draw.params
+    )
+
+
+def check_tracing_memory(
+    trace: Callable[[Arguments], DrawFunction],
+    model: Model,
+    call: Arguments,
+    device: Device | None,
+    count: int,
+    chunking: Chunking,
+    guide: Model | None = None,
+    params: PyTree = None,
+) -> None:
+    """Raise if `trace`, or one of the `count` draws of the function that it returns, cannot fit."""
+    sizer = _sizer(model, call, device, guide, params)
+
+    def check() -> None:
+        if count > 1:
+            _memoise(sizer, guide, params)
+        _require_room_for_a_draw(sizer.trace(lambda c: trace(c).in_chunks(chunking)), sizer.advisor)
+
+    sizer.require_room(check)
+
+
+def check_memory(prediction: Prediction, mapper: Mapper, output: Output, exact: bool) -> None:
+    """Raise if the host's memory must run out. An accelerator says so itself, and is retried."""
+    if mapper.is_on_accelerator or not checks_memory():
+        return
+    draws = output.placement.block_size if mapper.vectorize else 1
+    if draws * mapper.census.intermediate_bytes <= available_memory():
+        return
+    found = _of_mapper(mapper, output, exact, _advisor(prediction.draw.model, prediction.draw.call))
+    if found.step_bytes + found.held_bytes > available_memory():
+        raise DoesNotFit(found)
+
+
+def _with_call(prediction: Prediction, call: Arguments) -> Prediction:
+    return dataclasses.replace(prediction, draw=dataclasses.replace(prediction.draw, call=call))
+
+
+def _advisor(model: Model, call: Arguments) -> MemoryAdvisor:
+    return MemoryAdvisor(model=model, call=call, otherwise=_REMEDY)
+
+
+def _function(prediction: Prediction, call: Arguments) -> DrawFunction:
+    return _with_call(prediction, call).trace().function
+
+
+def _sizer(
+    model: Model, call: Arguments, device: Device | None, guide: Model | None, params: PyTree
+) -> MemoryEstimator:
+    return MemoryEstimator(_advisor(model, call), device, guide=guide, uses=params)
+
+
+def _memoise(sizer: MemoryEstimator, guide: Model | None, params: PyTree) -> None:
+    """Trace a first call outside the function of a draw, from which no array could be computed."""
+
+    def first_calls(call: Arguments) -> None:
+        for function in filter(None, (guide, sizer.advisor.model)):
+            # It may need a draw's own values. Any other error comes again in the draw's trace.
+            with contextlib.suppress(Exception):
+                call_once(handlers.substitute(function, params or {}), call)
+
+    sizer.trace(first_calls)
+
+
+def _require_room_for_a_draw(sized: MemoryEstimate[DrawFunction], advisor: MemoryAdvisor) -> None:
+    """It compiles only where a rough bound leaves a doubt."""
+    function, memory, device = sized
+    room, inner = free_bytes(device), footprint(stage.jaxpr for stage in function.stages)
+    needed = memory.peak_bytes(room, is_exact=False)
+    beside = _copied_bytes(function) + row_bytes(function.results)
+    if needed <= room < beside + inner.nbytes:
+        with x64_if(function.in_float64):
+            needed = beside + max(map(_temporary_bytes, function.stages))
+    if needed > room:
+        largest = max(inner.largest, memory.largest)
+        raise DoesNotFit.needing(needed, device, advisor.of_start(largest))
+
+
+def _copied_bytes(function: DrawFunction) -> int:
+    return sum(made_bytes(stage.constants) for stage in function.stages)
+
+
+def _temporary_bytes(stage: Traced) -> int:
+    def one_draw(*operands: jax.Array) -> list[jax.Array]:
+        return _upstream.evaluate_jaxpr(stage.jaxpr, *operands)
+
+    avals = [var.aval for var in stage.jaxpr.invars]
+    return scratch_bytes(one_draw, avals, footprint([stage.jaxpr]).nbytes)
+
+
+def _of_mapper(
+    mapper: Mapper, output: Output, exact: bool, advisor: MemoryAdvisor, tracing_bytes: int = 0
+) -> Forecast:
+    """It compiles a batch, and does not run it."""
+    try:
+        size = mapper.fit(output.placement.block_size, exact)
+    except MemoryError as error:
+        found = DoesNotFit.needing(mapper.least_bytes, mapper.device, _REMEDY).forecast
+        return found.with_problems((str(error),))
+    count, threads = output.num_chains * output.num_draws, mapper.most_threads
+    batches = -(-count // size)
+    threads = min(threads, batches)
+    between = size * mapper.between_bytes
+    temporary = max(mapper.temporary_bytes - between, 0)
+    held = output.held_bytes(threads, size) + threads * between
+    if size < output.placement.block_size:  # smaller batches are gathered into a block
+        held += output.block_bytes(output.placement.block_size)
+    held += min(threads + 2, batches) * size * mapper.input_bytes
+    copied = _copied_bytes(mapper.function)
+    step = max(threads * temporary + copied, tracing_bytes)
+    outlook, compiling = output.outlook(), compile_bytes(mapper.census.size, evaluates=False)
+    # Stock holds all that it reads, all that the guide draws and all that it returns.
+    stock = sum(site.stock_nbytes for site in outlook["sites"].values())
+    stock += count * (mapper.input_bytes + between // size) + compiling + copied
+    stock += temporary * (count // size if mapper.vectorize else 1)
+    blocks = threads + 1 + mapper.is_on_accelerator
+    found = Forecast(
+        held_bytes=held,
+        step_bytes=0 if mapper.is_on_accelerator else step,
+        compile_bytes=compiling,
+        device_bytes=step + threads * between + blocks * output.block_bytes(size),
+        stock_peak_bytes=max(stock, tracing_bytes + compiling),
+        **outlook,
+    )
+    if output.by_workers:  # their memory cannot be seen from here
+        return found
+    width = size if mapper.vectorize else 1
+    advice = f"A batch holds {width:,} draws at once: pass parallel=False or a smaller batch_size."
+    advisor = dataclasses.replace(advisor, batch=Batch(width, advice))
+    largest = footprint(stage.jaxpr for stage in mapper.function.stages).largest
+    remedy = advisor.of_step(largest, found.device_bytes, free_bytes(mapper.device))
+    return found.with_problems(memory_problems(found, mapper.device, remedy, mapper.copied_bytes))

@@ -1,0 +1,138 @@
+"""`Run.map`: the user's function of one draw, over all the draws of a run."""
+
+import contextlib
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._collect.collect_fields import CollectFields, leaves_of, parse_rules, select
+from .._collect.output import Output
+from .._fingerprint.compare import closed_over_data
+from .._fingerprint.numeric import SCALES
+from .._fingerprint.spec import Results, RunSpec, UserFunction
+from .._job.job import Job
+from .._map.function import DrawFunction, Samples, describe_draws, input_name
+from .._map.map_draws import fill
+from .._map.mapper import Mapper
+from .._runtime.types import Arguments, Device, PyTree
+from .._store.target import Target
+from .._tracing.compile import ProgramCache
+from .posterior import Posterior, RunFacts
+from .save import refuse_own_store
+
+DrawMap = Callable[[dict[str, Any]], Mapping[str, Any]]
+
+
+def map_run(
+    posterior: Posterior, function: DrawMap, collect_fields: CollectFields, target: Target
+) -> Posterior:
+    rules, arrays = parse_rules(collect_fields), posterior.lazy_samples()
+    if not isinstance(arrays, Mapping) or not all(hasattr(x, "shape") for x in arrays.values()):
+        raise TypeError("map needs a run whose draws are a dict of arrays by site.")
+    refuse_own_store(posterior.as_view()[0], target)
+    front = posterior.draws.table.layout.num_chains, posterior.draws.count
+    samples, budget = Samples.of(arrays, 2, front), posterior.draws.budget.in_force()
+    # Without x64, JAX would narrow the draws of a run that had it.
+    is_wide = any(x.dtype in (np.float64, np.int64, np.complex128) for x in arrays.values())
+    with (
+        jax.enable_x64(True) if is_wide else contextlib.nullcontext(),
+        Job(target=target, memory_budget=budget) as job,
+    ):
+        _ = job.stored  # a path that is taken is refused before any work
+        try:
+            traced = _trace(function, samples)
+        except KeyError as error:
+            posterior.require_draws_of(error.args)
+            raise
+        selection = select(traced.shapes, leaves_of(traced.shapes, "posterior"), rules)
+        kept = traced.only(selection.kept)
+        output = Output(
+            selection=selection,
+            num_chains=front[0],
+            num_draws=front[1],
+            target=target,
+            budget=budget,
+        )
+        rows = samples.rows()
+        mapper = Mapper(kept, rows, budget=budget, cache=ProgramCache(), device=job.device)
+        facts = _facts(posterior, [field.name for field in selection.schema.drawn.values()])
+        sink = job.open(output, lambda: _subject(function, kept, samples, facts, job.device))
+
+        def progress() -> str | None:
+            done = sum(sink.counts)
+            return f"{done} of {samples.count} draws" if done and sink.location else None
+
+        if min(sink.counts) < output.num_draws:
+            mapper.fit(sink.block_size)
+            job.run(lambda: fill(job, mapper, "mapping"), progress)
+        return Posterior(sink.draws(budget), facts)
+
+
+def _facts(mapped: Posterior, results: Collection[str]) -> RunFacts:
+    """A prediction from the results must not draw the run's other latents from their prior."""
+    absent = dict.fromkeys(mapped.facts.latents or mapped.lazy_samples(), "map")
+    absent |= mapped.facts.absent_latents
+    return RunFacts(
+        absent={str(name): why for name, why in absent.items() if name not in results},
+        data=mapped.origin.data,
+        categories=mapped.facts.categories,
+        kernels=mapped.facts.kernels,
+        model_digest=mapped.facts.model_digest,
+        numpyro_version=mapped.facts.numpyro_version,
+        inherited_divergences=mapped.all_divergences(),
+    )
+
+
+def _trace(function: DrawMap, samples: Samples) -> DrawFunction:
+    def checked(draw: dict[str, Any]) -> PyTree:
+        result = function(draw)
+        if not isinstance(result, Mapping) or not result:
+            found = "an empty one" if isinstance(result, Mapping) else "something else"
+            raise TypeError(
+                f"map's function must return a dict of arrays by name, and it returned {found}. "
+                'For one result, write lambda draw: {"total": draw["x"].sum()}.'
+            )
+        return dict(result)
+
+    try:
+        return samples.trace(checked)
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise TypeError(
+            "map compiles its function, so write it with jax.numpy in place of NumPy, and with "
+            "jnp.where in place of an `if` on a draw."
+        ) from error
+
+
+def _subject(
+    function: DrawMap, kept: DrawFunction, samples: Samples, facts: RunFacts, device: Device | None
+) -> RunSpec:
+    rows = samples.rows()
+    read = [name for name in samples.arrays if input_name(name) in kept.inputs]
+
+    def point(number: int) -> dict[str, PyTree]:
+        row = number * samples.count // len(SCALES)
+        return {repr(name): rows[input_name(name)].read(row, 1, 1, 0)[0] for name in read}
+
+    def compute(point: dict[str, PyTree], _: PyTree) -> Results:
+        (stage,), (names,) = kept.stages, kept.reads
+        inputs = {input_name(name): point[repr(name)] for name in read}
+        return Results({"the results": stage([inputs[name] for name in names])}, {})
+
+    return RunSpec(
+        kind="map",
+        device=device,
+        settings={
+            label: describe_draws(samples.arrays[name], rows[label].source, samples.count)
+            for name in read
+            for label in [input_name(name)]
+        },
+        call=Arguments((), {}),
+        data=closed_over_data(function),
+        functions=[
+            UserFunction(name="the function", compute=compute, point=point, source=function)
+        ],
+        steps={"the function": kept.stages[0]},
+        info={"facts": vars(facts)},
+    )

@@ -1,0 +1,110 @@
+"""`Run.select`: some sites, chains and draws of a run."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._arrays.sources import Picked
+from .._collect.collect_fields import Sites, choose_sites, leaves_of, pruned
+from .._runtime.messages import listing, say
+from .._store.host import Draws
+from . import known_errors
+from .posterior import Posterior, RunFacts
+from .views import ViewTable
+
+Positions = int | slice | Sequence[int] | Any
+"""An index, a slice, a list of indices or a mask."""
+
+LEFT_OUT = "select"
+"""Why a site is absent."""
+
+
+def select(posterior: Posterior, sites: Sites, chains: Positions, draws: Positions) -> Posterior:
+    view, facts = posterior.as_view()
+    chains, draws = _pick(chains, view.num_chains, "chain"), _pick(draws, view.num_draws, "draw")
+    if len(set(chains)) < len(chains):
+        raise ValueError(
+            f"chains={np.asarray(chains).tolist()} has a chain twice, which would flatter R-hat."
+        )
+    names = _names(view, facts)
+    chosen = choose_sites(sites, names)
+    summed = [number for number in view.schema.reduced if number in chosen or number not in names]
+    has_sums = view.is_complete and np.array_equal(draws, range(view.num_draws))
+    kept = [n for n in range(len(view.schema.fields)) if n in chosen or n not in names]
+    if summed and not has_sums:
+        kept = [number for number in kept if number not in summed]
+        left = listing(view.schema.fields[number].name for number in summed)
+        why = f"{left} is kept only as moments, which are those of all draws of a finished run"
+        if sites is not None and any(number in chosen for number in summed):
+            raise ValueError(f"{why}. Leave it out of sites=, or select all the draws.")
+        say(f"{why}, so it is left out of this selection.")
+
+    facts = _facts_without(facts, [view.sites[n] for n in view.sites if n not in kept], chosen)
+    view = view.with_fields(kept, _skeleton(view, facts, kept))
+    view = dataclasses.replace(
+        view,
+        num_chains=len(chains),
+        num_draws=len(draws),
+        sources={
+            number: Picked(source, (chains, draws, *map(range, source.shape[2:])))
+            for number, source in view.sources.items()
+        },
+        sums=[view.sums[chain] for chain in chains],
+        info=known_errors.of_selection(view.info, chains, draws),
+    )
+    return dataclasses.replace(
+        posterior,
+        draws=Draws(view, posterior.draws.budget),
+        facts=facts,
+        selected_from=posterior.segment,
+    )
+
+
+def _pick(asked: Positions, size: int, what: str) -> range | np.ndarray:
+    """An index keeps its axis, as a run always has chains and draws."""
+    picked: range | np.ndarray
+    if asked is None or isinstance(asked, slice):
+        picked = range(size)[asked or slice(None)]
+    else:
+        index = np.atleast_1d(np.asarray(asked))
+        if index.ndim > 1 or (index.size and index.dtype.kind not in "biu"):
+            raise TypeError(
+                f"{what}s must be an index, a slice, or a list of indices or a mask with one axis, "
+                f"not {asked!r}."
+            )
+        try:
+            picked = np.arange(size)[index] if index.size else index
+        except IndexError as error:
+            raise IndexError(f"{what}s does not fit the run's {size} {what}s: {error}.") from None
+    if not len(picked):
+        raise ValueError(
+            f"{what}s={asked!r} selects no {what}. The run has {size}, counted from 0."
+        )
+    return picked
+
+
+def _names(view: ViewTable, facts: RunFacts) -> dict[int | str, Collection[str]]:
+    """What each site answers to: by its field's number, or by its name if it is recomputed."""
+    names: dict[int | str, Collection[str]] = {n: [name] for n, name in view.sites.items()}
+    skeleton = view.schema.skeleton
+    for leaf in leaves_of(skeleton[facts.sample_field] if facts.sample_field else skeleton, ""):
+        names[leaf.value] = [view.schema.fields[leaf.value].name, *leaf.paths]
+    return names | {name: [name] for name in facts.recomputed}
+
+
+def _facts_without(facts: RunFacts, gone: Sequence[str], chosen: Sequence[Any]) -> RunFacts:
+    recomputed = {name: row for name, row in facts.recomputed.items() if name in chosen}
+    if recomputed and (needed := [name for name in gone if name in (facts.latents or ())]):
+        raise ValueError(
+            f"{listing(recomputed)} is recomputed from the latents, so it needs {listing(needed)}. "
+            "Select those too, or give open_run the model."
+        )
+    absent = facts.absent | dict.fromkeys(gone, LEFT_OUT)
+    return dataclasses.replace(facts, absent=absent, recomputed=recomputed)
+
+
+def _skeleton(view: ViewTable, facts: RunFacts, kept: Collection[int]) -> Any:
+    skeleton = pruned(view.schema.skeleton, kept)
+    return skeleton if facts.sample_field is None else {facts.sample_field: {}} | skeleton

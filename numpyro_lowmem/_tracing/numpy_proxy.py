@@ -1,0 +1,192 @@
+"""Keeping NumPy's work on a model's arguments from exhausting the memory while a call is sized.
+
+A trace makes no JAX array, but NumPy computes for real, and the system may end a process sooner
+than refuse it memory. Values are never faked, since the model may keep them.
+"""
+
+import collections
+import contextlib
+import operator
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._runtime.budget import available_memory
+from .._runtime.options import MiB
+from .._runtime.types import Arguments
+from .leaks import fill_in, held
+from .liveness import ArraySize
+
+# Smaller arrays make nothing large of themselves, and longer lists hold numbers and not arrays.
+_LEAST_ELEMENTS = 1000
+# JAX narrows a copy of 64-bit data as it traces. From this size on, it is given a tracer instead.
+_WIDE_BYTES = 32 * MiB
+_SMALL_BYTES = 16 * MiB
+# NumPy's functions, other than ufuncs, whose result can be far larger than their operands.
+_GROWING = (np.outer, np.dot, np.einsum, np.where, np.kron)
+_TABLES = (dict, set, collections.defaultdict, collections.OrderedDict)
+
+_is_guarding: ContextVar[bool] = ContextVar("numpyro_lowmem_guarding", default=False)
+_known_by_id: list["NumpyProxy"] = []
+"""Views under whose `id` a model has memoised something. No other array may get that `id`."""
+
+
+class ArrayTooLarge(MemoryError):
+    """Like NumPy's own `MemoryError`, it has the shape and the dtype that were asked for."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
+        super().__init__(shape, dtype)
+        self.shape, self.dtype = shape, dtype
+
+
+class NumpyProxy(np.ndarray):
+    """A view of data, on which an operation raises if its result cannot fit."""
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        inputs, kwargs = _plain((inputs, kwargs))
+        if not kwargs and not any(isinstance(x, jax.Array) for x in inputs):
+            _require_room(_ufunc_result(ufunc, method, inputs))
+        return _watched(getattr(ufunc, method)(*inputs, **kwargs))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function not in _GROWING or kwargs or len(args) == 1:
+            return super().__array_function__(function, types, args, kwargs)
+        args = _plain(args)
+        _require_room(_function_result(function, args))
+        return _watched(function(*args))
+
+
+class ProxiedArguments:
+    """A model's arguments, with a `NumpyProxy` view of each NumPy array. None is read or copied."""
+
+    def __init__(self, call: Arguments) -> None:
+        self._views: dict[int, NumpyProxy] = {}
+        self._originals: dict[int, np.ndarray] = {}
+        self._copies: list[tuple[Any, Any, list[object]]] = []
+        self.call = Arguments(*_map_arrays(self._view, tuple(call), self._note_copy))
+        self.wide = [view for view in self._views.values() if _is_large_and_wide(view)]
+        """The views of which JAX would make a large copy."""
+
+    def originals(self, views: Sequence[NumpyProxy]) -> list[np.ndarray]:
+        return [self._originals.get(id(view), np.asarray(view)) for view in views]
+
+    def write_back(self) -> None:
+        """Pass on what the model wrote into a dict or a list, which was copied to hold views."""
+        for original, copied, before in self._copies:
+            if not _are_same(_parts(copied), before):
+                original.clear()
+                (original.update if type(original) is dict else original.extend)(copied)
+
+    @contextlib.contextmanager
+    def guarding(self, roots: Sequence[object]) -> Iterator[None]:
+        """Check results in the block. Afterwards, views that the roots keep become plain arrays."""
+        token = _is_guarding.set(True)
+        try:
+            yield
+        finally:
+            _is_guarding.reset(token)
+            if self._views:
+                self._take_back(roots)
+
+    def _take_back(self, roots: Sequence[object]) -> None:
+        objects = held(object, *roots)
+        kept = [x for x in objects if type(x) is NumpyProxy]
+        fill_in(roots, kept, self.originals(kept))
+        tables: Iterator[Any] = (x for x in objects if type(x) in _TABLES)
+        keys = (key if type(key) is tuple else [key] for table in tables for key in table)
+        numbers = {part for key in keys for part in key if type(part) is int}
+        _known_by_id.extend(view for view in self._views.values() if id(view) in numbers)
+
+    def _note_copy(self, original: Any, copied: Any) -> None:
+        self._copies.append((original, copied, _parts(copied)))
+
+    def _view(self, array: np.ndarray) -> np.ndarray:
+        is_data = type(array) in (np.ndarray, np.memmap) and array.dtype.kind in "biufc"
+        if not is_data or array.size < _LEAST_ELEMENTS:
+            return array
+        view = self._views.setdefault(id(array), array.view(NumpyProxy))
+        self._originals[id(view)] = array
+        return view
+
+
+def _is_large_and_wide(array: np.ndarray) -> bool:
+    return array.nbytes >= _WIDE_BYTES and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
+
+
+def _require_room(result: Any) -> None:
+    nbytes = ArraySize.of(result).nbytes
+    # It must leave room for JAX's copy of it.
+    if _is_guarding.get() and nbytes > _SMALL_BYTES and 2 * nbytes > available_memory():
+        raise ArrayTooLarge(result.shape, result.dtype)
+
+
+def _ufunc_result(ufunc: np.ufunc, method: str, inputs: Sequence[Any]) -> Any:
+    """Return the shape and the dtype of a result that can be larger than the operands."""
+    if ufunc is np.matmul and method == "__call__":
+        return _function_result(ufunc, inputs)
+    if ufunc.signature is not None or ufunc.nout != 1 or method not in ("__call__", "outer"):
+        return None
+    shapes = list(map(np.shape, inputs))
+    shape = sum(shapes, ()) if method == "outer" else np.broadcast_shapes(*shapes)
+    empty = (np.empty(0, np.asarray(x).dtype) if np.ndim(x) else x for x in inputs)
+    return types.SimpleNamespace(shape=shape, dtype=np.asarray(ufunc(*empty)).dtype)
+
+
+def _function_result(function: Any, args: Sequence[Any]) -> Any:
+    """Return the same by JAX's function of that name, or `None` if it takes other arguments."""
+    arrays = {n: x for n, x in enumerate(args) if isinstance(x, np.ndarray)}
+
+    def in_jax(given: dict[int, jax.Array]) -> jax.Array:
+        return getattr(jnp, function.__name__)(*(given.get(n, x) for n, x in enumerate(args)))
+
+    shapes = {n: jax.ShapeDtypeStruct(x.shape, "float32") for n, x in arrays.items()}
+    try:
+        shape = jax.eval_shape(in_jax, shapes).shape
+        return types.SimpleNamespace(shape=shape, dtype=np.result_type(*arrays.values()))
+    except (TypeError, ValueError):
+        return None
+
+
+def _watched(value: Any) -> Any:
+    return value.view(NumpyProxy) if type(value) is np.ndarray and _is_guarding.get() else value
+
+
+def _plain(tree: Any) -> Any:
+    return _map_arrays(lambda x: x.view(np.ndarray) if isinstance(x, NumpyProxy) else x, tree)
+
+
+def _map_arrays(
+    function: Callable[[np.ndarray], Any],
+    value: Any,
+    on_copy: Callable[[Any, Any], None] = lambda original, copied: None,
+) -> Any:
+    """Map the arrays in plain containers. One in which nothing changes stays the same object.
+
+    JAX's own map would sort the keys of a dict, whose order a model may follow.
+    """
+    if isinstance(value, np.ndarray):
+        return function(value)
+    is_named = isinstance(value, tuple) and hasattr(value, "_make")
+    if not (type(value) in (dict, list, tuple) or is_named) or len(value) >= _LEAST_ELEMENTS:
+        return value
+    parts = [_map_arrays(function, part, on_copy) for part in _parts(value)]
+    if _are_same(parts, _parts(value)):
+        return value
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), parts)
+    copied = dict(zip(value, parts, strict=True)) if type(value) is dict else parts
+    on_copy(value, copied)
+    return copied
+
+
+def _parts(container: Any) -> list[object]:
+    return list(container.values() if type(container) is dict else container)
+
+
+def _are_same(one: list[object], other: list[object]) -> bool:
+    return len(one) == len(other) and all(map(operator.is_, one, other))
