@@ -6,7 +6,7 @@ import gc
 import importlib
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from types import FunctionType
 from typing import Any
@@ -60,31 +60,6 @@ def runs_eagerly() -> bool:
 def jax_has_started() -> bool:
     """Whether a backend, with its threads, exists. Asking does not start one."""
     return bool(private("jax._src.xla_bridge", "backends_are_initialized")())
-
-
-def wrapping_conversion(wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
-    """Wrap the function by which JAX makes an operand of a NumPy array, in all threads."""
-    return _wrapping("jax._src.dtypes", "canonicalize_value", wrap)
-
-
-def wrapping_precision(wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
-    """Wrap the function by which a product finds its precision, in all threads."""
-    return _wrapping("jax._src.lax.lax", "canonicalize_precision", wrap)
-
-
-def wrapping_guides_start(wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
-    """Wrap the `initialize_model` with which an automatic guide sets itself up, in all threads."""
-    return _wrapping("numpyro.infer.autoguide", "initialize_model", wrap)
-
-
-@contextlib.contextmanager
-def _wrapping(module: str, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    usual = private(module, name)
-    try:
-        setattr(importlib.import_module(module), name, wrap(usual))
-        yield
-    finally:
-        setattr(importlib.import_module(module), name, usual)
 
 
 def forget_pmap_of(function: Callable[..., Any]) -> None:
@@ -220,7 +195,7 @@ def target_acceptance(kernel: Any) -> float:
     return float(getattr(kernel, "_target_accept_prob", 0.0))
 
 
-def scan_index(site: dict[str, Any]) -> Any:
+def scan_index(site: Mapping[str, Any]) -> Any:
     """The step of NumPyro's `scan` that a site is in, or `None` outside one."""
     return site.get("infer", {}).get("_scan_current_index")
 
@@ -499,17 +474,6 @@ def validates(distribution: Any = numpyro.distributions.Distribution) -> bool:
     return bool(attribute(distribution, "_validate_args"))
 
 
-@contextlib.contextmanager
-def validating(flag: bool) -> Iterator[None]:
-    """`numpyro.validation_enabled` of NumPyro 0.21 does not restore what it found."""
-    before, put = validates(), numpyro.distributions.Distribution.set_default_validate_args
-    put(flag)
-    try:
-        yield
-    finally:
-        put(before)
-
-
 def max_tree_depth(kernel: Any, is_warmup: bool) -> int | None:
     """That of NUTS, which may be given one for the warmup and one for after it."""
     if not isinstance(kernel, numpyro.infer.NUTS | StockKernel):
@@ -557,31 +521,6 @@ def callback_of(equation: Any) -> Any:
 def active_handlers() -> list[Any]:
     """The outermost first."""
     return list(private("numpyro.primitives", "_PYRO_STACK"))
-
-
-@contextlib.contextmanager
-def only_handlers(handlers: list[Any]) -> Iterator[None]:
-    """Put these in the place of the active handlers."""
-    stack, before = private("numpyro.primitives", "_PYRO_STACK"), active_handlers()
-    stack[:] = handlers
-    try:
-        yield
-    finally:
-        stack[:] = before
-
-
-@contextlib.contextmanager
-def plain_plates() -> Iterator[None]:
-    """While NumPyro enumerates, it has `plate` make another class, which has global state."""
-    plate: Any = numpyro.plate
-    if (patched := vars(plate).get("__new__")) is None:
-        yield
-        return
-    plate.__new__ = lambda cls, *args, **kwargs: object.__new__(cls)
-    try:
-        yield
-    finally:
-        plate.__new__ = patched
 
 
 def recorded_so_far(tracers: list[Any]) -> tuple[Any, list[Any], list[bool]]:

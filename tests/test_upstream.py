@@ -16,7 +16,7 @@ from numpyro.contrib.control_flow import scan
 from numpyro.infer import HMC, MCMC, Predictive
 from numpyro.infer.util import initialize_model
 
-from numpyro_lowmem import AutoLowRank, LowMemMCMC, _upstream
+from numpyro_lowmem import AutoLowRank, LowMemMCMC, _patches, _upstream
 from numpyro_lowmem._tracing.hashing import dataflow
 from numpyro_lowmem._tracing.jaxpr import Traced
 from tests.support import KEY, Walk, assert_identical, regression, walk, walk_start
@@ -152,9 +152,9 @@ def test_a_kernel_whose_first_init_differs_is_recognised():
 
 def test_validation_is_read_set_and_restored():
     before = _upstream.validates()
-    with _upstream.validating(False):
+    with _patches.validating(False):
         numpyro.distributions.Normal(0, -1)
-    with _upstream.validating(True), pytest.raises(ValueError, match="invalid scale"):
+    with _patches.validating(True), pytest.raises(ValueError, match="invalid scale"):
         numpyro.distributions.Normal(0, -1)
     assert _upstream.validates() == before
 
@@ -241,7 +241,7 @@ def test_an_equation_tells_its_line_and_its_callback():
 def test_the_active_handlers_are_hidden_and_come_back():
     with numpyro.handlers.trace() as sites:
         (outer,) = _upstream.active_handlers()
-        with _upstream.only_handlers([]):
+        with _patches.only_handlers([]):
             numpyro.deterministic("hidden", 1)
         numpyro.deterministic("seen", 1)
     assert isinstance(outer, numpyro.handlers.trace) and list(sites) == ["seen"]
@@ -249,7 +249,7 @@ def test_the_active_handlers_are_hidden_and_come_back():
 
 def test_plates_are_plain_while_stock_enumerates():
     with funsor.infer_util.plate_to_enum_plate():
-        with _upstream.plain_plates():
+        with _patches.plain_plates():
             assert type(numpyro.plate("rows", 2)) is numpyro.plate
         assert numpyro.plate.__new__ is not object.__new__
 

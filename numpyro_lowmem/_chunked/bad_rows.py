@@ -1,7 +1,6 @@
 """Finding the row at which a site is invalid. NumPyro checks only values that are not traced."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,12 +12,12 @@ from numpyro.distributions import MaskedDistribution, constraints
 from numpyro.infer import init_to_uniform
 from numpyro.primitives import Messenger
 
-from .. import _upstream
-from .._runtime.types import Arguments, Model
+from .. import _patches, _upstream
+from .._runtime.types import Arguments, Model, SiteMessage
 from .._tiling.primitive import run
 from .._tiling.transform import cut
 from .._tracing.jaxpr import Traced
-from .._tracing.model_trace import Site, unchunked
+from .._tracing.model_trace import unchunked
 
 
 class FirstFault(NamedTuple):
@@ -50,7 +49,7 @@ def described(faults: Faults) -> str | None:
     return None
 
 
-def parameter_faults(site: Site, only_traced: bool = True) -> Faults:
+def parameter_faults(site: SiteMessage, only_traced: bool = True) -> Faults:
     """Those of the parameters that NumPyro validates, or without `only_traced` of all."""
     distribution: Any = site["fn"] if site["type"] == "sample" else None
     faults = {}
@@ -77,7 +76,7 @@ class ParameterWatch(Messenger):
         super().__init__()
         self.faults: Faults = {}
 
-    def postprocess_message(self, msg: Site) -> None:
+    def postprocess_message(self, msg: SiteMessage) -> None:
         self.faults = parameter_faults(msg) | self.faults
 
     def require_valid(self) -> None:
@@ -93,7 +92,7 @@ def bad_row(model: Model, call: Arguments, latents: Mapping[str, Any] | None = N
     def faults() -> list[FirstFault]:
         given = handlers.substitute(handlers.seed(model, 0), dict(latents or {}))
         given = handlers.substitute(given, substitute_fn=init_to_uniform)
-        with _upstream.validating(False):
+        with _patches.validating(False):
             trace = handlers.trace(given).get_trace(*call.args, **call.kwargs)
         sites = [site for site in trace.values() if site["type"] == "sample"]
         found = {k: v for site in sites for k, v in parameter_faults(site, False).items()}
@@ -107,8 +106,8 @@ def bad_row(model: Model, call: Arguments, latents: Mapping[str, Any] | None = N
         return list(found.values())
 
     # The call has failed already, and its own error is to be raised whatever happens here.
-    with contextlib.suppress(Exception), jax.core.eval_context(), _upstream.only_handlers([]):
-        with warnings.catch_warnings(action="ignore"), unchunked():
+    with contextlib.suppress(Exception), jax.core.eval_context(), _patches.only_handlers([]):
+        with _patches.ignoring_warnings(), unchunked():
             traced = Traced.of(cut(faults))
         return described(dict(zip(order, run(traced), strict=True)))
     return None

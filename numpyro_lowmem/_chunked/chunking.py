@@ -17,11 +17,11 @@ from numpyro import distributions
 from .. import _upstream
 from .._runtime.messages import plain, say
 from .._runtime.options import format_bytes
-from .._runtime.types import Arguments, Json, Model, PyTree
+from .._runtime.types import Arguments, Json, Model, PyTree, SiteMessage
 from .._tiling.primitive import run, tiling_of
 from .._tiling.transform import Tiling, evaluate, is_faster_cut
 from .._tracing.jaxpr import Traced
-from .._tracing.model_trace import Site, is_unchunked, unchunked
+from .._tracing.model_trace import is_unchunked, unchunked
 from .._tracing.references import reachable
 from .arguments import has_files, has_lazy_columns
 from .bad_rows import ParameterWatch, naming_rows
@@ -217,7 +217,7 @@ class Chunking:
         return vars(self) | {"_distinct": {}}
 
 
-def _only_latents(sites: list[Site]) -> None:
+def _only_latents(sites: list[SiteMessage]) -> None:
     """A guide keeps its model's first trace. Of values for the rows it needs only the latents'."""
     for site in sites:
         is_latent = site["type"] == "sample" and not site["is_observed"]

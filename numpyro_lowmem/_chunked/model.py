@@ -18,10 +18,10 @@ from .. import _upstream
 from .._pickles import stable
 from .._runtime.options import whole_number
 from .._runtime.stored_arrays import is_stored
-from .._runtime.types import Arguments, Model
+from .._runtime.types import Arguments, Model, SiteMessage
 from .._tiling.streaming import placeholder, streamed
 from .._tiling.transform import Tiling
-from .._tracing.model_trace import Site, is_unchunked
+from .._tracing.model_trace import is_unchunked
 from .._tracing.references import largest_size
 from .arguments import Lookup, StoredColumns, check_names, row_counts
 from .bad_rows import ParameterWatch, naming_rows
@@ -92,7 +92,7 @@ class Chunked:
             with stored.naming(), _DrawsInJax(self.model, call):
                 return self.model(*given.args, **given.kwargs)
 
-        def give_columns(sites: list[Site]) -> None:
+        def give_columns(sites: list[SiteMessage]) -> None:
             """An observed memory map stands for itself in a trace, and is not loaded."""
             for site in sites:
                 array, column = columns.get(id(site["value"]), (None, None))
@@ -139,11 +139,11 @@ class _DrawsInJax(Messenger):
     def _has_much_data(self) -> bool:
         return largest_size(*self._roots) > _MOST_LEFT_TO_NUMPY
 
-    def process_message(self, msg: Site) -> None:
+    def process_message(self, msg: SiteMessage) -> None:
         if msg["type"] in ("sample", "param") and msg["value"] is None:
             self._open.add(id(msg))
 
-    def postprocess_message(self, msg: Site) -> None:
+    def postprocess_message(self, msg: SiteMessage) -> None:
         is_given = id(msg) in self._open
         self._open.discard(id(msg))
         if is_given and isinstance(value := msg["value"], np.ndarray) and value.ndim:

@@ -6,26 +6,23 @@ cut program and put in their places. A row site's distribution is left for when 
 """
 
 import contextlib
-import contextvars
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, cast
 
 import jax
 import numpy as np
 from numpyro.distributions import Delta, Distribution, ExpandedDistribution, kl_divergence
 
-from .. import _upstream
-from .._runtime.matmul_precision import ScopedPatch
-from .._runtime.types import PyTree
+from .. import _patches, _upstream
+from .._runtime.types import PyTree, SiteMessage
 from .._tiling.graph import has_axis
 from .._tiling.primitive import in_chunks
 from .._tiling.transform import Tiling
 from .._tracing.jaxpr import Traced, is_literal
 from .._tracing.leaks import fill_in, held, kept_tracers
-from .._tracing.model_trace import Site
 
 
 class RowDistribution(Distribution):
@@ -120,26 +117,17 @@ for _other in (RowDistribution, Distribution, ExpandedDistribution, Delta):
 # order that it gets, so they would then mean other latents than in any guide that was set up
 # eagerly.
 
-_is_on = contextvars.ContextVar("in_models_order", default=False)
-_patch = ScopedPatch(lambda: _upstream.wrapping_guides_start(_reordering))
 
-
-@contextlib.contextmanager
-def in_models_order() -> Iterator[None]:
+def in_models_order() -> contextlib.AbstractContextManager[None]:
     """Enter it before a trace that stands for an eager call. Under a `jit`, stock sorts too."""
-    token = _is_on.set(_is_on.get() or not _upstream.is_tracing())
-    try:
-        with _patch.applied():
-            yield
-    finally:
-        _is_on.reset(token)
+    if _upstream.is_tracing():
+        return contextlib.nullcontext()
+    return _patches.GUIDE_INITIALIZATION.wrapped(_reordering)
 
 
 def _reordering(usual: Callable[..., Any]) -> Callable[..., Any]:
     def initialize(*args: Any, **kwargs: Any) -> Any:
         found = usual(*args, **kwargs)
-        if not _is_on.get():
-            return found
         start = found.param_info
         z = {name: start.z[name] for name in found.model_trace if name in start.z}
         return found._replace(param_info=start._replace(z=z))
@@ -156,7 +144,7 @@ def recorded(
     roots: Sequence[object],
     tiling: Tiling,
     compute: Callable[[Traced], list[Any]] | None = None,
-    tidy: Callable[[list[Site]], None] = lambda sites: None,
+    tidy: Callable[[list[SiteMessage]], None] = lambda sites: None,
 ) -> Any:
     """Return `function()`, and fill in what the `roots` keep of that call.
 
@@ -199,11 +187,12 @@ def _is_long(tiling: Tiling, length: int) -> bool:
     return length in tiling.rows if tiling.rows else length > (tiling.size or _MOST_SHORT)
 
 
-def _sites(roots: Sequence[object]) -> list[Site]:
-    return [x for x in held(dict, *roots) if dict.keys(x) >= {"type", "name", "value"}]
+def _sites(roots: Sequence[object]) -> list[SiteMessage]:
+    found = [x for x in held(dict, *roots) if dict.keys(x) >= {"type", "name", "value"}]
+    return cast(list[SiteMessage], found)
 
 
-def _runs_over_rows(site: Site, tiling: Tiling) -> bool:
+def _runs_over_rows(site: SiteMessage, tiling: Tiling) -> bool:
     fn = site.get("fn")
     if site["type"] != "sample" or not isinstance(fn, Distribution):
         return False
@@ -217,7 +206,7 @@ def _runs_over_rows(site: Site, tiling: Tiling) -> bool:
 class _RowSite:
     """A site whose distribution gives way to a `RowDistribution`. It is made inside the trace."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: SiteMessage) -> None:
         self._site, self._real = site, site["fn"]
         self.log_prob, support = None, None
         # A simulator has no density, and it is an error only to ask for one.

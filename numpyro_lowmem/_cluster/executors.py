@@ -12,7 +12,6 @@ import socket
 import sys
 import threading
 import uuid
-import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol, Self
@@ -21,7 +20,7 @@ import cloudpickle
 import jax
 import numpy as np
 
-from .. import _upstream
+from .. import _patches, _upstream
 from .._pickles import stable
 from .._runtime.budget import checks_memory
 from .._runtime.devices import computing_on, is_accelerator, reserved_bytes, uses_x64
@@ -272,8 +271,7 @@ class Workers:
                 self._shared = self._executor.scatter(self.payload, broadcast=True, hash=False)
         if self._shared is None:
             self._may_scatter = False
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Sending large graph")
+            with _patches.ignoring_warnings():
                 self._shared = self._executor.submit(bytes, self.payload, pure=False)
         return self._shared
 
@@ -375,7 +373,7 @@ _prepared: dict[str, Any] = {}
 @contextlib.contextmanager
 def tracing_turn() -> Iterator[None]:
     """NumPyro's handler stack is global, so only one of a worker's threads may run a model."""
-    with _tracing, _upstream.validating(_validation.get()):
+    with _tracing, _patches.validating(_validation.get()):
         yield
 
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import hashlib
 import traceback
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -15,13 +14,13 @@ from numpyro import handlers
 from numpyro.distributions import Delta, biject_to, constraints
 from numpyro.primitives import Messenger
 
-from .. import _upstream
+from .. import _patches, _upstream
 from .._chunked.recording import RowDistribution
 from .._lowrank.gaussian import ScaledLowRankNormal
 from .._runtime.devices import to_host
 from .._runtime.matmul_precision import highest_products, users_products
 from .._runtime.options import MiB
-from .._runtime.types import Arguments, Json, Model, ModelTrace, PyTree, Shape
+from .._runtime.types import Arguments, Json, Model, ModelTrace, PyTree, Shape, SiteMessage
 from .._tracing.compile import has_own_rules
 from .._tracing.hashing import COPIES, Flow, Trait, array_digest, dataflow
 from .._tracing.jaxpr import AnyJaxpr, JaxprStats, Traced, inner_jaxprs
@@ -319,9 +318,6 @@ def _hashed(listed: list[Any]) -> str:
     return hashlib.sha256(repr(listed).encode()).hexdigest()[:16]
 
 
-Site = dict[str, Any]
-
-
 class Inputs:
     """Values that a model is given by name, and that are not its to draw. Here there are none."""
 
@@ -345,7 +341,7 @@ class _Places(Messenger):
         super().__init__()
         self._places: dict[str, tuple[int, ...]] = {}
 
-    def process_message(self, msg: Site) -> None:
+    def process_message(self, msg: SiteMessage) -> None:
         if msg["type"] == "sample" and not msg["is_observed"]:
             lines = [line for _, line in traceback.walk_stack(None)]
             self._places[_key(msg["name"])] = tuple(reversed(lines))
@@ -367,19 +363,21 @@ def model_function(
     given, shapes = inputs or Inputs(), {}
     whose = "the" if name == "the model" else f"{name}'s"
 
-    def run(point: Mapping[str, PyTree], held: PyTree, pin: Callable[[Site], Any]) -> ModelTrace:
+    def run(
+        point: Mapping[str, PyTree], held: PyTree, pin: Callable[[SiteMessage], Any]
+    ) -> ModelTrace:
         pinned = handlers.substitute(model, given.substituted(point, held))
         pinned = handlers.substitute(pinned, substitute_fn=pin)
         return handlers.trace(handlers.seed(pinned, 0)).get_trace(*call.args, **call.kwargs)
 
-    def note_shape(site: Site) -> Any:
+    def note_shape(site: SiteMessage) -> Any:
         if (shape := _free_shape(site)) is None:
             return None
         shapes[site["name"]] = shape
         return _in_support(site, jnp.zeros(shape.shape, shape.dtype))
 
     def compute(point: dict[str, PyTree], held: PyTree) -> Results:
-        def pin(site: Site) -> Any:
+        def pin(site: SiteMessage) -> Any:
             is_free = site["name"] in shapes and _free_shape(site) == shapes[site["name"]]
             return _in_support(site, point[_key(site["name"])]) if is_free else None
 
@@ -429,8 +427,7 @@ def _outline(run: Callable[[PyTree, PyTree], ModelTrace], given: Inputs) -> Mode
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """The user has had the model's warnings once already."""
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
+    with _patches.ignoring_warnings(), np.errstate(all="ignore"):
         yield
 
 
@@ -438,21 +435,21 @@ def _key(name: object) -> str:
     return repr(name)
 
 
-def _kind(site: Site) -> str:
+def _kind(site: SiteMessage) -> str:
     return f"{'observed' if site['is_observed'] else 'latent'}{list(np.shape(site['value']))}"
 
 
-def _is_discrete(site: Site) -> bool:
+def _is_discrete(site: SiteMessage) -> bool:
     with contextlib.suppress(AttributeError, NotImplementedError):
         return bool(site["fn"].support.is_discrete)
     return False
 
 
-def _is_low_rank(site: Site) -> bool:
+def _is_low_rank(site: SiteMessage) -> bool:
     return isinstance(_unwrapped(site.get("fn")), ScaledLowRankNormal)
 
 
-def _is_delta(site: Site) -> bool:
+def _is_delta(site: SiteMessage) -> bool:
     return isinstance(_unwrapped(site["fn"]), Delta)
 
 
@@ -462,7 +459,7 @@ def _unwrapped(distribution: object) -> object:
     return distribution
 
 
-def _free_shape(site: Site) -> Shape | None:
+def _free_shape(site: SiteMessage) -> Shape | None:
     """The input from which a site's value is made, if it is a latent that can be given one."""
     if site["type"] != "sample" or site["value"] is not None or _is_delta(site):
         return None
@@ -476,7 +473,7 @@ def _free_shape(site: Site) -> Shape | None:
     return jax.ShapeDtypeStruct(free, jnp.result_type(float))
 
 
-def _in_support(site: Site, free: jax.Array) -> jax.Array:
+def _in_support(site: SiteMessage, free: jax.Array) -> jax.Array:
     if (step := _upstream.scan_index(site)) is not None:  # or every step would have one value
         free = free + step if _is_discrete(site) else free * (1 - 0.3 * (step % 6))
     support = site["fn"].support
@@ -515,7 +512,7 @@ def _results(trace: ModelTrace, whose: str, skipped: frozenset[str], draws: bool
     return Results(values, drawn, total)
 
 
-def _density(site: Site) -> jax.Array:
+def _density(site: SiteMessage) -> jax.Array:
     if isinstance(site["fn"], RowDistribution):  # a number for each row may not fit
         return site["fn"].total(site["scale"])  # type: ignore[no-any-return]
     density = site["fn"].log_prob(site["value"])

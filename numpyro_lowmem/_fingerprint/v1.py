@@ -7,13 +7,13 @@ been resumed.
 
 import contextlib
 import hashlib
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from .. import _patches
 from .._runtime.types import Arguments, Json, Model, ModelTrace, PyTree
 from .._tracing.hashing import UNORDERED, array_digest, closed_over, data_digests, differences
 from .._tracing.jaxpr import AnyJaxpr, JaxprStats, Traced
@@ -130,8 +130,7 @@ def _probe_trace(trace: ModelTrace) -> Json:
     """Each site's shape and data, and its log density or value."""
     sites, numbers = {}, {}
     subsampled = any(site["type"] == "plate" and site["args"][1] for site in trace.values())
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with _patches.ignoring_warnings():
         for name, site in trace.items():
             if site["type"] == "deterministic":
                 numbers[f"the value of {name!r}"] = _condense(site["value"])

@@ -36,8 +36,8 @@ from .._store.manifest import METADATA, Manifest
 from .._store.reader import DiskTable
 from .._store.schema import Writable
 from .._store.target import Target, field_differences, mismatch
+from .._tracing.eager import converting_afresh, passing_loops, validating_matrices_once
 from .._tracing.hashing import hashing_files_once
-from .._tracing.patches import converting_afresh, passing_loops, validating_matrices_once
 
 _CHEAP_BYTES = MiB
 _CHECKPOINT_BYTES_PER_SECOND = 2 * MiB

@@ -16,9 +16,9 @@ from numpyro.primitives import Messenger
 from .. import _upstream
 from .._runtime.matmul_precision import full_products
 from .._runtime.messages import listing
-from .._runtime.types import Arguments, Model, ModelTrace
+from .._runtime.types import Arguments, Model, ModelTrace, SiteMessage
 from .._tracing.hashing import data_digests
-from .._tracing.model_trace import Site, trace_given
+from .._tracing.model_trace import trace_given
 from .function import DrawFunction, Samples
 from .validation import MissingLatentError, RequireLatents
 
@@ -255,13 +255,13 @@ class RecomputeDeterministic(Messenger):
         self._own: dict[str, Any] = {}
         self._has_unfitted = False
 
-    def process_message(self, msg: Site) -> None:
+    def process_message(self, msg: SiteMessage) -> None:
         is_given = msg.get("name") in self._samples.arrays
         if msg["type"] == "deterministic" and is_given:
             self._own[msg["name"]] = msg["value"]
         self._has_unfitted |= msg["type"] == "param" and msg["value"] is None and not is_given
 
-    def postprocess_message(self, msg: Site) -> None:
+    def postprocess_message(self, msg: SiteMessage) -> None:
         if msg["type"] != "deterministic" or (own := self._own.pop(msg["name"], None)) is None:
             return
         if not hasattr(own, "shape") or (stored := msg["value"]) is own:

@@ -14,9 +14,9 @@ from numpyro.primitives import Messenger
 
 from .._arrays.origin import Origin, latest_categories, latest_of_model, origin_of
 from .._rows.categories import require_same_categories
-from .._runtime.types import Arguments, Model, ModelTrace, PyTree
+from .._runtime.types import Arguments, Model, ModelTrace, PyTree, SiteMessage
 from .._tracing.jaxpr import AnyJaxpr, Traced, inner_jaxprs
-from .._tracing.model_trace import Site, log_prob_of, unchunked
+from .._tracing.model_trace import log_prob_of, unchunked
 from .function import Samples
 
 # Telling a size of 1 that only broadcasts from one that a model takes for the whole axis.
@@ -170,19 +170,19 @@ class SizeCheck(Messenger):
         """Wrap a guide, so that what it draws is checked against the model."""
         return _Feeding(guide, self)
 
-    def process_message(self, msg: Site) -> None:
+    def process_message(self, msg: SiteMessage) -> None:
         if msg["type"] == "control_flow":
             can_draw = self._can_draw or msg["kwargs"]["rng_key"] is not None
             watch_body(msg, functools.partial(self._check, steps=_steps(msg), can_draw=can_draw))
         elif not msg.get("_control_flow_done"):
             self._check(msg)
 
-    def postprocess_message(self, msg: Site) -> None:
+    def postprocess_message(self, msg: SiteMessage) -> None:
         is_drawn = msg["type"] == "sample" and msg["name"] not in self.shapes
         if msg["type"] in (*self._types, "mutable") and not is_drawn:
             self._values[msg["name"]] = msg["value"]
 
-    def _check(self, site: Site, steps: int | None = None, can_draw: bool = True) -> None:
+    def _check(self, site: SiteMessage, steps: int | None = None, can_draw: bool = True) -> None:
         name, kind = site.get("name", ""), site["type"]
         if kind not in self._types or name not in self.shapes or (own := _shape(site)) is None:
             return
@@ -211,7 +211,7 @@ class _Feeding(Messenger):
         super().__init__(guide)
         self._check = check
 
-    def postprocess_message(self, msg: Site) -> None:
+    def postprocess_message(self, msg: SiteMessage) -> None:
         if msg["type"] in ("sample", "deterministic") and hasattr(msg["value"], "shape"):
             self._check.shapes[msg["name"]] = tuple(msg["value"].shape)
             self._check.fitted.add(msg["name"])
@@ -222,7 +222,7 @@ def shapes_of(params: Mapping[str, Any]) -> dict[str, Sizes]:
     return {name: tuple(x.shape) for name, x in params.items() if hasattr(x, "shape")}
 
 
-def watch_body(control_flow: Site, watch: Callable[[Site], None]) -> None:
+def watch_body(control_flow: SiteMessage, watch: Callable[[SiteMessage], None]) -> None:
     """Show `watch` each site in the body of a `scan` or a `cond`, before it has its draws.
 
     Handlers see those sites only afterwards. NumPyro does pass substitutions in, so this is one.
@@ -230,7 +230,7 @@ def watch_body(control_flow: Site, watch: Callable[[Site], None]) -> None:
     control_flow["kwargs"]["substitute_stack"].append(("substitute", watch))
 
 
-def _steps(control_flow: Site) -> int | None:
+def _steps(control_flow: SiteMessage) -> int | None:
     """The length of a `scan`, or `None` for a `cond`."""
     if "history" not in control_flow["kwargs"]:
         return None
@@ -238,7 +238,7 @@ def _steps(control_flow: Site) -> int | None:
     return int(np.shape(jax.tree.leaves(scanned)[0])[0] if length is None else length)
 
 
-def _shape(site: Site) -> Sizes | None:
+def _shape(site: SiteMessage) -> Sizes | None:
     """The shape that the model itself would give the site's value."""
     if site["type"] == "sample":
         shape = getattr(site["fn"], "shape", None)
@@ -308,7 +308,7 @@ class RequireLatents(Messenger):
         self.sites.clear()
         self.unfitted.clear()
 
-    def process_message(self, msg: Site) -> None:
+    def process_message(self, msg: SiteMessage) -> None:
         if msg["type"] == "control_flow":
             watch_body(msg, self._require_draws)
         name = msg.get("name")
@@ -320,7 +320,7 @@ class RequireLatents(Messenger):
             if msg["type"] == "param" and msg["value"] is None and name not in self._given:
                 self.unfitted.append(name)
 
-    def _require_draws(self, site: Site) -> None:
+    def _require_draws(self, site: SiteMessage) -> None:
         if site["type"] != "sample" or site["value"] is not None or site["name"] in self._given:
             return
         name, why = site["name"], self._absent.get(site["name"])

@@ -16,8 +16,8 @@ from .._kernels.nuts import LowRankNUTS
 from .._runtime.devices import to_host
 from .._runtime.types import KernelState, PRNGKey, PyTree
 from .._tracing import float64, jaxpr
+from .._tracing.eager import InStep
 from .._tracing.leaks import call_compiled, held
-from .._tracing.patches import InStep
 from .kernels import Kernel, copy_kernel, forget_earlier_init, inner_kernels
 from .request import Request
 from .rounding import moving_part

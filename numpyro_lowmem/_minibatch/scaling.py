@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +11,9 @@ import numpy as np
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
+from .. import _patches
 from .._runtime.messages import listing
+from .._runtime.types import SiteMessage
 from .._tiling.graph import Graph, Value
 from .._tracing.jaxpr import Traced
 from .._tracing.model_trace import arrays_in, at_fixed_point, log_prob_of
@@ -92,8 +93,8 @@ def analyse_sites(
     trace: dict[str, Any] = {}
 
     def marked(mark: Any, zero: Any, batch: Any) -> list[Any]:
-        with warnings.catch_warnings(), _Unknown(zero):
-            warnings.simplefilter("ignore")  # `init` gives the model's warnings
+        with _patches.ignoring_warnings(), _Unknown(zero):
+            # `init` gives the model's warnings
             with handlers.trace() as own, handlers.seed(rng_seed=0), _MarkSubsamples(rows, mark):
                 invoke(function, batch)
             trace.update(own)
@@ -138,7 +139,7 @@ def analyse_sites(
     return SiteAnalysis(sites, densities, Growth(graph, columns, axes.has_rows))
 
 
-def _log_density(site: dict[str, Any]) -> Any:
+def _log_density(site: SiteMessage) -> Any:
     return log_prob_of(site) * (1.0 if site["scale"] is None else site["scale"])
 
 

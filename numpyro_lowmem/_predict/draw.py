@@ -20,9 +20,9 @@ from .._map.mapper import CompiledBatch, Mapper
 from .._map.validation import RequireLatents, SizeCheck, shapes_of
 from .._runtime.devices import without_keys
 from .._runtime.messages import listing, suggest
-from .._runtime.types import Arguments, Model, ModelTrace, PRNGKey, PyTree, Shape
+from .._runtime.types import Arguments, Model, ModelTrace, PRNGKey, PyTree, Shape, SiteMessage
 from .._tracing.compile import ProgramCache
-from .._tracing.model_trace import Site, deterministic_values, distribution_of, trace_given
+from .._tracing.model_trace import deterministic_values, distribution_of, trace_given
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -332,7 +332,7 @@ class _Outline:
             sites = trace_given(self.model, {}, call)
         self.kinds = {name: site["type"] for name, site in sites.items()}
 
-    def _feasible(self, site: Site) -> Any:
+    def _feasible(self, site: SiteMessage) -> Any:
         if _is_reparameterising(site["name"]):
             self.reparameterising.add(site["name"])
         if site["type"] != "sample" or site["value"] is not None:

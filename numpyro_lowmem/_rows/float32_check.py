@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import functools
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,19 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 
-from .. import _upstream
+from .. import _patches
 from .._runtime.columns import Unusable, too_wide
 from .._runtime.devices import host_device
-from .._runtime.matmul_precision import ScopedPatch
 from .._runtime.messages import listing
 from .._runtime.options import MiB
 from .._runtime.stored_arrays import native_dtype, owner_of, place_of, read
+from .._runtime.types import SiteMessage
 from .._tiling.graph import Graph, Node, Value
 from .._tiling.rules import Chunk, Dimension, Fold, dimensions
+from .._tracing.eager import Convert, converting_afresh
 from .._tracing.hashing import array_digest
 from .._tracing.jaxpr import inner_jaxprs, scan_layout, variables
-from .._tracing.model_trace import OwnSites, Site, SiteKey, arrays_in, log_prob_of
-from .._tracing.patches import Convert, converting_afresh
+from .._tracing.model_trace import OwnSites, SiteKey, arrays_in, log_prob_of
 
 # The arithmetic that a model does on its columns alone, computed in both 64 and 32 bits.
 #
@@ -249,7 +248,7 @@ class _SiteValues(OwnSites):
         self._mark = mark
         self.arrays: list[Any] = []
 
-    def after(self, key: SiteKey, site: Site) -> None:
+    def after(self, key: SiteKey, site: SiteMessage) -> None:
         if site["type"] == "param":
             site["value"] = jax.tree.map(self._marked, site["value"])
         elif site["type"] == "deterministic":
@@ -258,7 +257,7 @@ class _SiteValues(OwnSites):
             density = log_prob_of(site) if site["is_observed"] else None
             self.arrays += arrays_in([site["scale"], site["fn"], density])
 
-    def latent(self, site: Site) -> jax.Array | None:
+    def latent(self, site: SiteMessage) -> jax.Array | None:
         if site["type"] != "sample" or site["value"] is not None:
             return None
         try:
@@ -282,9 +281,8 @@ def _noting(usual: Convert, value: object) -> object:
     return usual(value)
 
 
-_noting_constants = ScopedPatch(
-    lambda: _upstream.wrapping_conversion(lambda usual: functools.partial(_noting, usual))
-)
+def _noting_constants(convert: _patches.Function) -> _patches.Function:
+    return functools.partial(_noting, convert)
 
 
 def _trace(
@@ -303,8 +301,12 @@ def _trace(
     originals: list[np.ndarray] = []
     token = _seen.set(originals)
     try:
-        with converting_afresh(), _noting_constants.applied(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the model's own call gives its warnings
+        with (
+            converting_afresh(),
+            _patches.CONVERSION.wrapped(_noting_constants),
+            _patches.ignoring_warnings(),
+        ):
+            # the model's own call gives its warnings
             return jax.make_jaxpr(run)(jax.ShapeDtypeStruct((), np.int32), shapes), originals
     finally:
         _seen.reset(token)

@@ -1,39 +1,12 @@
 """The precision of matrix products, which a recent GPU rounds to TF32 unless asked for more."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 
 import jax
 from jax.extend.backend import backends
 
-from .. import _upstream
-
-_lock = threading.RLock()
-
-
-class ScopedPatch:
-    """Applies a patch when the first thread asks for it, and undoes it after the last."""
-
-    def __init__(self, patch: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
-        self._patch, self._undo = patch, contextlib.ExitStack()
-        self._users: set[object] = set()
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        user = object()
-        try:
-            with _lock:
-                if not self._users:
-                    self._undo.enter_context(self._patch())
-                self._users.add(user)
-            yield
-        finally:
-            with _lock:
-                self._users.discard(user)
-                if not self._users:
-                    self._undo.close()
-
+from .. import _patches
 
 # Its identity tells it from the user's "highest", and from that of JAX's own functions.
 _OURS = "HIGHEST".lower()
@@ -52,7 +25,7 @@ def full_products() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if _setting() is None:
             if _has_only_cpus():
-                stack.enter_context(_keeping_it_from_xla.applied())
+                stack.enter_context(_patches.PRECISION.wrapped(_unless_ours))
                 stack.enter_context(_is_untold(True))
             stack.enter_context(jax.default_matmul_precision(_OURS))
         yield
@@ -84,6 +57,3 @@ def _has_only_cpus() -> bool:
 
 def _unless_ours(usual: Callable[[object], object]) -> Callable[[object], object]:
     return lambda given: None if given is None and _setting() is _OURS else usual(given)
-
-
-_keeping_it_from_xla = ScopedPatch(lambda: _upstream.wrapping_precision(_unless_ours))

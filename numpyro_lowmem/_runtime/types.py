@@ -1,9 +1,14 @@
 """The types of the values that pass between layers."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, NewType, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, NewType, Protocol, TypeAlias, TypedDict
 
 import jax
+import numpy as np
+
+if TYPE_CHECKING:
+    from numpyro.distributions import Distribution
+    from numpyro.primitives import CondIndepStackFrame
 
 PyTree: TypeAlias = Any
 """Arrays, or their shapes, in any nest of containers that JAX knows."""
@@ -12,7 +17,29 @@ Shape: TypeAlias = jax.ShapeDtypeStruct
 """The shape and the dtype of an array, without its values."""
 Model: TypeAlias = Callable[..., object]
 """A NumPyro model or guide."""
-ModelTrace: TypeAlias = dict[str, dict[str, Any]]
+Array: TypeAlias = np.ndarray | jax.Array
+Params: TypeAlias = dict[str, PyTree]
+"""The values of a model's or a guide's params, by name."""
+
+
+class SiteMessage(TypedDict, total=False):
+    """What NumPyro tells its handlers about one site. Which keys it has depends on its `type`."""
+
+    type: str
+    name: str
+    fn: "Distribution"
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    value: PyTree
+    is_observed: bool
+    scale: jax.typing.ArrayLike | None
+    intermediates: list[PyTree]
+    cond_indep_stack: "list[CondIndepStackFrame]"
+    infer: dict[str, Any]
+    stop: bool
+
+
+ModelTrace: TypeAlias = dict[str, SiteMessage]
 """NumPyro's record of one call of a model, by site."""
 Json: TypeAlias = dict[str, Any]
 """Plain data, as a manifest holds it."""

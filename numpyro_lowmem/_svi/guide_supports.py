@@ -40,13 +40,12 @@ from .. import _upstream
 from .._map.validation import SizeCheck, shapes_of
 from .._pickles import stable
 from .._runtime.messages import listing
-from .._runtime.types import Arguments, Model, PRNGKey
+from .._runtime.types import Arguments, Model, PRNGKey, SiteMessage
 from .._tracing.hashing import describe
 from .sample_posterior import draw_in_batches
 from .support_analysis import (
     Constrain,
     Parents,
-    Site,
     Supports,
     Values,
     WholePlates,
@@ -496,7 +495,7 @@ def _unconstrain(guide: AutoGuide, dependent: Collection[str], is_part: bool) ->
     guide._is_part, guide._is_examined = is_part, True
 
 
-def _as_real(site: Site) -> Site:
+def _as_real(site: SiteMessage) -> SiteMessage:
     value = biject_to(site["fn"].support).inv(site["value"])
     shape, axes = jnp.shape(value), jnp.ndim(site["value"]) - site["fn"].event_dim
     return site | {
@@ -505,7 +504,7 @@ def _as_real(site: Site) -> Site:
     }
 
 
-def _first_value(sites: Mapping[str, Site], name: str) -> jax.Array:
+def _first_value(sites: Mapping[str, SiteMessage], name: str) -> jax.Array:
     """A latent's unconstrained value in the first trace, repeated to fill subsampled plates."""
     site = _as_real(sites[name])
     value = site["value"]
@@ -520,7 +519,7 @@ class _RenameParams(Messenger):
         super().__init__()
         self._names = names
 
-    def process_message(self, msg: Site) -> None:
+    def process_message(self, msg: SiteMessage) -> None:
         if msg["type"] == "param":
             msg["name"] = self._names.get(msg["name"], msg["name"])
 
@@ -534,13 +533,13 @@ class _Auxiliary(Messenger):
         # Outer handlers may rename a message, and another may begin before it ends.
         self._names: dict[int, str] = {}
         self.values: Values = {}
-        self.sites: dict[str, Site] = {}
+        self.sites: dict[str, SiteMessage] = {}
 
     def __enter__(self) -> "_Auxiliary":
         super().__enter__()
         return self
 
-    def process_message(self, msg: Site) -> None:
+    def process_message(self, msg: SiteMessage) -> None:
         if msg["type"] in ("sample", "plate"):
             self._names[id(msg)] = name = msg["name"]
             if name in self._dependent:
@@ -548,7 +547,7 @@ class _Auxiliary(Messenger):
                 msg["name"] = auxiliary_name(name)
                 msg["infer"] = msg["infer"] | {"is_auxiliary": True}
 
-    def postprocess_message(self, msg: Site) -> None:
+    def postprocess_message(self, msg: SiteMessage) -> None:
         if (name := self._names.pop(id(msg), None)) is not None:
             self.values[name] = msg["value"]
 
@@ -556,11 +555,11 @@ class _Auxiliary(Messenger):
 class _InPlaceOf(Messenger):
     """Gives a site the plates and the scale that another had."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: SiteMessage) -> None:
         super().__init__()
         self._site = site
 
-    def process_message(self, msg: Site) -> None:
+    def process_message(self, msg: SiteMessage) -> None:
         if msg["type"] == "sample":
             msg["cond_indep_stack"] = list(self._site["cond_indep_stack"])
             msg["scale"] = self._site["scale"]
@@ -588,7 +587,7 @@ class _GuidesSeen(Messenger):
         super().__enter__()
         return self._guides
 
-    def process_message(self, msg: Site) -> None:
+    def process_message(self, msg: SiteMessage) -> None:
         if msg["type"] != "sample":
             return
         for guide in reversed(list(_calling_guides(self._outermost))):

@@ -25,9 +25,9 @@ from .._runtime.options import MiB
 from .._runtime.timing import Pace, Stopwatch
 from .._runtime.types import Arguments, Device, PRNGKey, PyTree, Shape
 from .._tracing.compile import ProgramCache, compile_for, program_key, shapes_on
+from .._tracing.eager import passing_loops
 from .._tracing.jaxpr import JaxprStats, Traced
 from .._tracing.liveness import footprint
-from .._tracing.patches import passing_loops
 from .guide_supports import with_guides_mended
 from .low_rank_guide import AutoLowRank, is_fresh_factor
 

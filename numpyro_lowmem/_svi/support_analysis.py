@@ -22,19 +22,18 @@ from numpyro.distributions.util import sum_rightmost
 from numpyro.infer.autoguide import AutoGuide, AutoGuideList, AutoSemiDAIS
 from numpyro.primitives import Messenger
 
-from .. import _upstream
+from .. import _patches, _upstream
 from .._pickles import stable
 from .._runtime.messages import listing
-from .._runtime.types import Arguments, Model, ModelTrace, PyTree
+from .._runtime.types import Arguments, Model, ModelTrace, PyTree, SiteMessage
 from .._tracing.compile import program_key
 from .._tracing.jaxpr import Traced
 from .._tracing.model_trace import at_fixed_point
 
-Site = dict[str, Any]
 Values = dict[str, Any]
 
 
-def is_latent(site: Site) -> bool:
+def is_latent(site: SiteMessage) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
 
@@ -44,7 +43,7 @@ def trace_until(
     """The trace up to the last of `names`, or all of it. Outer handlers see `shared` params."""
     hidden = handlers.block(hide_fn=lambda msg: msg["type"] != "param" or msg["name"] not in shared)
     recorder = handlers.trace(handlers.seed(_StopAfter(model, names), 0))
-    with _upstream.plain_plates(), hidden, contextlib.suppress(_Reached):
+    with _patches.plain_plates(), hidden, contextlib.suppress(_Reached):
         recorder(*call.args, **call.kwargs)
     return recorder.trace
 
@@ -60,7 +59,7 @@ class _StopAfter(Messenger):
         super().__init__(model)
         self._left = None if names is None else set(names)
 
-    def postprocess_message(self, msg: Site) -> None:
+    def postprocess_message(self, msg: SiteMessage) -> None:
         if self._left is not None and msg["type"] == "sample":
             self._left.discard(msg["name"])
             if not self._left:
@@ -74,7 +73,7 @@ class WholePlates(Messenger):
         super().__init__(model)
         self._names = names
 
-    def process_message(self, msg: Site) -> None:
+    def process_message(self, msg: SiteMessage) -> None:
         if msg["type"] == "plate" and msg["name"] in self._names:
             size = msg["args"][0]
             msg["args"], msg["value"] = (size, size), jnp.arange(size)
@@ -94,12 +93,12 @@ class Constrain(handlers.substitute):
         self._is_reversed = False
         self._reversed: set[str] = set()
 
-    def process_message(self, msg: Site) -> None:
+    def process_message(self, msg: SiteMessage) -> None:
         if msg["type"] == "control_flow":
             self._is_reversed = msg["args"][-1] is True  # `reverse`, if this is a `scan`
         super().process_message(msg)
 
-    def result(self, site: Site) -> tuple[jax.Array, jax.Array]:
+    def result(self, site: SiteMessage) -> tuple[jax.Array, jax.Array]:
         """A traced site's value, and the log determinant of the map to it."""
 
         def ordered(x: jax.Array) -> jax.Array:
@@ -111,7 +110,7 @@ class Constrain(handlers.substitute):
         extra = jnp.ndim(log_det) - jnp.ndim(value) + site["fn"].event_dim
         return ordered(value), ordered(sum_rightmost(log_det, extra))
 
-    def _value(self, site: Site) -> jax.Array | None:
+    def _value(self, site: SiteMessage) -> jax.Array | None:
         name = site["name"]
         if site["type"] != "sample" or name not in self._unconstrained:
             return None
@@ -328,7 +327,7 @@ def _has_tracers(tree: PyTree) -> bool:
 
 
 def _inputs(trace: ModelTrace) -> Values:
-    def varies(site: Site) -> bool:
+    def varies(site: SiteMessage) -> bool:
         if site["type"] == "plate":
             return site["args"][1] not in (None, site["args"][0])
         return is_latent(site) or site["type"] in ("param", "mutable")

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import inspect
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -12,13 +11,13 @@ from jax.core import Tracer
 from numpyro.infer.autoguide import AutoGuide
 from numpyro.primitives import Messenger
 
-from .. import _upstream
+from .. import _patches, _upstream
 from .._runtime.types import Arguments, Model
+from .eager import converting_afresh, skipping_large_arguments
 from .jaxpr import Constant
 from .leaks import fill_in, held, kept_tracers
 from .liveness import EagerMemory, footprint
 from .numpy_proxy import ProxiedArguments
-from .patches import converting_afresh, skipping_large_arguments
 
 Result = TypeVar("Result")
 
@@ -74,8 +73,7 @@ def unheard() -> Iterator[list[object]]:
 
     It yields a list of the distributions and the values of those sites.
     """
-    with warnings.catch_warnings(), (listener := _Outermost()):
-        warnings.simplefilter("ignore")
+    with _patches.ignoring_warnings(), (listener := _Outermost()):
         yield listener.sites
 
 

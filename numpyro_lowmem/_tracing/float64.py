@@ -9,7 +9,7 @@ import numpy as np
 from .._runtime.devices import to_host
 from .._runtime.matmul_precision import full_products, users_products
 from .._runtime.types import PyTree
-from .patches import converting_afresh
+from .eager import converting_afresh
 
 _NARROW = {"float64": "float32", "complex128": "complex64", "int64": "int32", "uint64": "uint32"}
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,7 +14,8 @@ from numpyro import handlers
 from numpyro.distributions import Distribution, biject_to
 from numpyro.primitives import Messenger
 
-from .._runtime.types import Arguments, Model, ModelTrace, PyTree
+from .. import _patches
+from .._runtime.types import Arguments, Model, ModelTrace, PyTree, SiteMessage
 from .jaxpr import AnyJaxpr, inner_jaxprs
 
 
@@ -55,8 +55,8 @@ def at_fixed_point(model: Model) -> Model:
 def trace_at_fixed_point(model: Model, call: Arguments) -> ModelTrace:
     """The model's trace, computed eagerly."""
     args, kwargs = call
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the user has had the model's warnings once already
+    with _patches.ignoring_warnings():
+        # the user has had the model's warnings once already
         return handlers.trace(handlers.seed(at_fixed_point(model), 0)).get_trace(*args, **kwargs)
 
 
@@ -97,22 +97,21 @@ def plate_dims(trace: ModelTrace) -> dict[str, list[str | None]]:
     return dims
 
 
-Site = dict[str, Any]
 SiteKey = tuple[str, Any]
 """A site's type and name. A plate and a sample site may have the same name."""
 
 
-def key_of(site: Site) -> SiteKey:
+def key_of(site: SiteMessage) -> SiteKey:
     return site["type"], site.get("name")
 
 
-def distribution_of(site: Site) -> Distribution:
+def distribution_of(site: SiteMessage) -> Distribution:
     """With the site's `sample_shape`, which may run over the rows, as a part of it."""
     shape = site["kwargs"].get("sample_shape", ())
     return site["fn"].expand_by(shape) if shape else site["fn"]
 
 
-def log_prob_of(site: Site) -> jax.Array:
+def log_prob_of(site: SiteMessage) -> jax.Array:
     return jnp.asarray(site["fn"].log_prob(site["value"]))
 
 
@@ -134,18 +133,18 @@ class OwnSites(Messenger):
         super().__init__()
         self._open: list[SiteKey] = []
 
-    def before(self, site: Site) -> None:
+    def before(self, site: SiteMessage) -> None:
         """The handlers inside the model have seen it, and it may have no value yet."""
 
-    def after(self, key: SiteKey, site: Site) -> None:
+    def after(self, key: SiteKey, site: SiteMessage) -> None:
         """It has its value. Other handlers may have changed its name and its type."""
 
-    def process_message(self, msg: Site) -> None:
+    def process_message(self, msg: SiteMessage) -> None:
         self._open.append(key_of(msg))
         if len(self._open) == 1:
             self.before(msg)
 
-    def postprocess_message(self, msg: Site) -> None:
+    def postprocess_message(self, msg: SiteMessage) -> None:
         if len(self._open) == 1:
             self.after(self._open[0], msg)
         self._open.pop()

@@ -7,7 +7,6 @@ replays the model, but the draws are wrong. docs/upstream/dependent-support has 
 """
 
 import contextlib
-import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -18,6 +17,7 @@ from numpyro.distributions.constraints import Constraint
 from numpyro.infer.util import constrain_fn
 from numpyro.primitives import Messenger
 
+from .. import _patches
 from .._runtime.devices import to_host
 from .._runtime.types import Arguments, Model
 from .hashing import dataflow
@@ -86,8 +86,8 @@ def _replayed(given: Sites, model: Model, call: Arguments, position: Sites) -> S
     ready = {name: x for name, x in position.items() if given.get(name, x) is x}
     free = {name: x for name, x in position.items() if name not in ready}
     known = handlers.substitute(handlers.seed(model, 0), data=ready)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # `init` has given the model's warnings
+    with _patches.ignoring_warnings():
+        # `init` has given the model's warnings
         return constrain_fn(known, call.args, call.kwargs, free, return_deterministic=True)
 
 

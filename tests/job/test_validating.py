@@ -9,7 +9,7 @@ import pytest
 from numpyro.infer import MCMC, NUTS
 
 from numpyro_lowmem import LowMemMCMC
-from numpyro_lowmem._tracing.patches import validating_matrices_once
+from numpyro_lowmem._tracing.eager import validating_matrices_once
 from tests.support import KEY, assert_identical
 
 COVARIANCE = (0.5 ** np.abs(np.arange(256) - np.arange(256)[:, None])).astype(np.float32)

@@ -14,7 +14,7 @@ from numpyro.infer.autoguide import AutoDiagonalNormal
 from numpyro.infer.reparam import NeuTraReparam
 from numpyro.infer.util import initialize_model
 
-from numpyro_lowmem import LowMemMCMC, LowRankNUTS, _upstream, chunked, summary
+from numpyro_lowmem import LowMemMCMC, LowRankNUTS, _patches, chunked, summary
 from tests.support import KEY, X, Y, regression
 
 
@@ -180,7 +180,7 @@ def chance_above_one():
     ],
 )
 def test_a_start_that_cannot_work_is_explained(model, init_params, error, words, store):
-    with _upstream.validating(True), pytest.raises(error, match=words):
+    with _patches.validating(True), pytest.raises(error, match=words):
         sampled(LowRankNUTS(model), init_params=init_params, store=store)
     assert not store.exists()
 

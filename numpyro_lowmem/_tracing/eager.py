@@ -15,14 +15,13 @@ from jax.extend.core import Primitive, primitives
 from numpyro.distributions import Distribution, constraints
 from numpyro.primitives import Messenger
 
-from .. import _upstream
+from .. import _patches
 from .._runtime.devices import uses_x64
-from .._runtime.matmul_precision import ScopedPatch
 from .._runtime.options import MiB
 from .hashing import array_digest
 from .liveness import ArraySize
 
-_loops: ContextVar[dict[Hashable, Any] | None] = ContextVar("numpyro_lowmem_loops", default=None)
+_loops: ContextVar[dict[Hashable, Any]] = ContextVar("numpyro_lowmem_loops")
 
 
 class InStep(Messenger):
@@ -52,32 +51,28 @@ def passing_loops() -> Iterator[None]:
     JAX compiles each as a program of its own, and keeps the last 4,096. A model's `scan` is a new
     one at every `init`, so each fit would leave megabytes of code behind.
     """
-    _take_over_loops()
     token = _loops.set({})
     try:
-        yield
+        with contextlib.ExitStack() as stack:
+            for name, hook in _patches.CONTROL_FLOW.items():
+                stack.enter_context(hook.wrapped(_LOOP_RUNNERS[name]))
+            yield
     finally:
         _loops.reset(token)
 
 
-@functools.cache
-def _take_over_loops() -> None:
-    """Outside `passing_loops`, this changes nothing."""
-    for primitive in (primitives.scan_p, primitives.while_p, primitives.cond_p):
-        primitive.def_impl(functools.partial(_run_loop, primitive, primitive.impl))
+def _loop_runner(primitive: Primitive) -> _patches.Wrapper:
+    return lambda _: functools.partial(_run_loop, primitive)
 
 
-def _run_loop(
-    primitive: Primitive, usual: Callable[..., Any], *operands: Any, **params: Any
-) -> Any:
-    programs = _loops.get()
-    if programs is None:
-        return usual(*operands, **params)
+_LOOP_RUNNERS = {name: _loop_runner(getattr(primitives, name)) for name in _patches.CONTROL_FLOW}
 
+
+def _run_loop(primitive: Primitive, /, *operands: Any, **params: Any) -> Any:
     def loop(*operands: Any) -> Any:
         return primitive.bind(*operands, **params)
 
-    program = programs.setdefault((primitive, *params.items()), jax.jit(loop))
+    program = _loops.get().setdefault((primitive, *params.items()), jax.jit(loop))
     with jax.disable_jit(False):
         return program(*operands)
 
@@ -93,8 +88,7 @@ _COSTLY = tuple(
 )
 _LEAST_VALUES = 256**2
 
-_passed: ContextVar[set[Hashable] | None] = ContextVar("numpyro_lowmem_passed", default=None)
-_skips_large: ContextVar[bool] = ContextVar("numpyro_lowmem_skips_large", default=False)
+_passed: ContextVar[set[Hashable]] = ContextVar("numpyro_lowmem_passed")
 
 
 @contextlib.contextmanager
@@ -104,43 +98,32 @@ def validating_matrices_once() -> Iterator[None]:
     NumPyro validates a distribution's constant arguments whenever it is built, even while it is
     traced. For a covariance of 2,500 rows that takes seconds, and a run builds it six times.
     """
-    _take_over_validation()
     token = _passed.set(set())
     try:
-        yield
+        with _patches.VALIDATION.wrapped(_unless_known_valid):
+            yield
     finally:
         _passed.reset(token)
 
 
-@contextlib.contextmanager
-def skipping_large_arguments() -> Iterator[None]:
+def skipping_large_arguments() -> contextlib.AbstractContextManager[None]:
     """Inside the block, a distribution with a large argument is not validated.
 
     A check computes its constants for real: for a Cholesky factor, several of the factor's size.
     """
-    _take_over_validation()
-    token = _skips_large.set(True)
-    try:
-        yield
-    finally:
-        _skips_large.reset(token)
+    return _patches.VALIDATION.wrapped(_unless_large)
 
 
-@functools.cache
-def _take_over_validation() -> None:
-    """Outside the two blocks above, this changes nothing."""
-    usual: Callable[..., None] = Distribution.validate_args
-
-    @functools.wraps(usual)
+def _unless_large(validate: Callable[..., None]) -> Callable[..., None]:
     def validate_args(self: Distribution, strict: bool = True) -> None:
-        if _skips_large.get() and any(
-            ArraySize.of(x).nbytes >= MiB for x in self.get_args().values()
-        ):
-            return
-        passed = _passed.get()
-        usual(self if passed is None else _without_valid_matrices(self, passed), strict)
+        if all(ArraySize.of(x).nbytes < MiB for x in self.get_args().values()):
+            validate(self, strict)
 
-    Distribution.validate_args = validate_args
+    return validate_args
+
+
+def _unless_known_valid(validate: Callable[..., None]) -> Callable[..., None]:
+    return lambda self, strict=True: validate(_without_valid_matrices(self, _passed.get()), strict)
 
 
 def _without_valid_matrices(distribution: Distribution, passed: set[Hashable]) -> Distribution:
@@ -191,7 +174,6 @@ _made: contextvars.ContextVar[_Conversions | None] = contextvars.ContextVar("mad
 _stand_ins: contextvars.ContextVar[Mapping[int, object] | None] = contextvars.ContextVar(
     "stand_ins", default=None
 )
-_patch = ScopedPatch(lambda: _upstream.wrapping_conversion(_afresh))
 
 
 @contextlib.contextmanager
@@ -202,7 +184,7 @@ def converting_afresh(stand_ins: Mapping[int, object] | None = None) -> Iterator
     """
     token, given = _made.set({}), _stand_ins.set(stand_ins)
     try:
-        with _patch.applied():
+        with _patches.CONVERSION.wrapped(_afresh):
             yield
     finally:
         _made.reset(token)
