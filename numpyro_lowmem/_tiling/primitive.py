@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir, partial_eval as pe
 
 from .. import _upstream
 from .._runtime.stored_arrays import read
@@ -74,6 +73,7 @@ def _plain(array: Any) -> Any:
 
 
 def _bind(function: Callable[[], PyTree], **settings: Any) -> PyTree:
+    _register_rules()
     traced = Traced.of(function)
     results = in_chunks_p.bind(*traced.constants, jaxpr=traced.jaxpr, **settings | {"summed": 0})
     return jax.tree.unflatten(traced.structure, results)
@@ -100,13 +100,11 @@ def run(traced: Traced) -> PyTree:
     return (_programs.get(program_key(bare), build) if is_kept else build())(traced.constants)
 
 
-@in_chunks_p.def_impl
 def _eagerly(*operands: Any, **params: Any) -> Any:
     with jax.disable_jit(False):
         return run(Traced.of(functools.partial(_cut, *operands, **params)))
 
 
-@in_chunks_p.def_effectful_abstract_eval
 def _shapes(*avals: Any, jaxpr: Jaxpr, **settings: Any) -> Any:
     return [var.aval for var in jaxpr.outvars], jaxpr.effects
 
@@ -121,7 +119,9 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, summed: int, **settings: 
 
     The linear call gets that gradient as its last `summed` operands, for `_transpose`.
     """
-    places = [n for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    places = [
+        n for n, tangent in enumerate(tangents) if not isinstance(tangent, _internal("ad.Zero"))
+    ]
     moving, gradient = [primals[n] for n in places], []
 
     def function(*moving: Any) -> list[Any]:
@@ -143,7 +143,7 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, summed: int, **settings: 
     if not gradient:
         results = in_chunks_p.bind(*primals, jaxpr=jaxpr, summed=summed, **settings)
     floats = [n for n, aval in enumerate(avals) if jnp.issubdtype(aval.dtype, jnp.inexact)]
-    zeros = [ad.Zero(aval.to_tangent_aval()) for aval in avals]
+    zeros = [_internal("ad.Zero")(aval.to_tangent_aval()) for aval in avals]
     if not floats:
         return results, zeros
 
@@ -163,9 +163,11 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, summed: int, **settings: 
 
 
 def _transpose(cotangents: Any, *operands: Any, jaxpr: Jaxpr, summed: int, **settings: Any) -> Any:
-    places = [n for n, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
+    places = [
+        n for n, operand in enumerate(operands) if _internal("ad.is_undefined_primal")(operand)
+    ]
     nothing = [None] * len(operands)
-    if all(isinstance(x, ad.Zero) for x in cotangents):
+    if all(isinstance(x, _internal("ad.Zero")) for x in cotangents):
         return nothing
     if summed and _is_uniform(cotangents[0]):
         factor, first = jnp.ravel(cotangents[0])[0], len(operands) - summed
@@ -180,7 +182,9 @@ def _transpose(cotangents: Any, *operands: Any, jaxpr: Jaxpr, summed: int, **set
         shapes = (
             jax.ShapeDtypeStruct(operands[n].aval.shape, operands[n].aval.dtype) for n in places
         )
-        return jax.linear_transpose(linear, *shapes)(list(map(ad.instantiate_zeros, cotangents)))
+        return jax.linear_transpose(linear, *shapes)(
+            list(map(_internal("ad.instantiate_zeros"), cotangents))
+        )
 
     return _with(nothing, places, _bind(transposed, **settings))
 
@@ -209,7 +213,7 @@ def _prune(wanted: list[bool], *others: Any) -> tuple[list[bool], Any]:
         return [False] * len(equation.invars), None
     if equation.params["summed"]:  # its last operands are of use to its transpose alone
         return [True] * len(equation.invars), equation
-    jaxpr, used = pe.dce_jaxpr(equation.params["jaxpr"], wanted)
+    jaxpr, used = _internal("partial_eval.dce_jaxpr")(equation.params["jaxpr"], wanted)
     return used, equation.replace(
         invars=[var for var, is_used in zip(equation.invars, used, strict=True) if is_used],
         outvars=[var for var, is_used in zip(equation.outvars, wanted, strict=True) if is_used],
@@ -221,13 +225,24 @@ def _spell_out(*operands: Any, jaxpr: Jaxpr, summed: int, **settings: Any) -> An
     return _bind(lambda: jaxpr_as_fun(_upstream.lower_jaxpr(jaxpr))(*operands), **settings)
 
 
-in_chunks_p.to_lojax = _spell_out  # type: ignore[attr-defined,method-assign,unused-ignore]
-ad.primitive_jvps[in_chunks_p] = _jvp
-ad.primitive_transposes[in_chunks_p] = _transpose
-batching.fancy_primitive_batchers[in_chunks_p] = _batch
-pe.dce_rules[in_chunks_p] = _prune
-# JAX cannot share the lowered code of a callback between calls.
-mlir.register_lowering(in_chunks_p, mlir.lower_fun(_cut, multiple_results=True), cacheable=False)
+def _internal(name: str) -> Any:
+    """Look up a name in `jax.interpreters`, which any release of JAX may move."""
+    return _upstream.private(*f"jax.interpreters.{name}".rsplit(".", 1))
+
+
+@functools.cache
+def _register_rules() -> None:
+    """Register the primitive's rules at its first use, so that nothing else needs JAX's tables."""
+    in_chunks_p.def_impl(_eagerly)
+    in_chunks_p.def_effectful_abstract_eval(_shapes)
+    in_chunks_p.to_lojax = _spell_out  # type: ignore[attr-defined,method-assign,unused-ignore]
+    _internal("ad.primitive_jvps")[in_chunks_p] = _jvp
+    _internal("ad.primitive_transposes")[in_chunks_p] = _transpose
+    _internal("batching.fancy_primitive_batchers")[in_chunks_p] = _batch
+    _internal("partial_eval.dce_rules")[in_chunks_p] = _prune
+    lowering = _internal("mlir.lower_fun")(_cut, multiple_results=True)
+    # JAX cannot share the lowered code of a callback between calls.
+    _internal("mlir.register_lowering")(in_chunks_p, lowering, cacheable=False)
 
 
 class Windows:

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 import tensorstore as ts
-from jax.experimental.buffer_callback import buffer_callback
 
+from .. import _upstream
 from .._runtime.devices import host_device, is_accelerator
 from .._runtime.options import MiB
 from .._runtime.stored_arrays import is_stored, native_dtype, place_of, read
@@ -105,6 +105,7 @@ class Reader(Reads):
         if is_accelerator(None):
             return jax.pure_callback(self, shapes, *start, vmap_method="sequential")  # type: ignore[no-any-return]
         # A `pure_callback` takes 0.25 ms before it copies anything, and this a fifteenth of that.
+        buffer_callback = _upstream.private("jax.experimental.buffer_callback", "buffer_callback")
         filler = _Filler(self.arrays, self.end, self)
         return buffer_callback(filler, shapes, vmap_method="sequential")(*start)  # type: ignore[no-any-return]
 
