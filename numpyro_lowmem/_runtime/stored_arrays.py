@@ -1,73 +1,97 @@
-"""Arrays in a file or a store: memory maps, TensorStore, Zarr, HDF5, and Parquet's columns."""
+"""Reading rows from arrays on disk: memory maps, TensorStore, Zarr, HDF5 and Parquet columns."""
 
 import mmap
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
+T = TypeVar("T")
+_MapLayout: TypeAlias = tuple[tuple[int, ...], np.dtype, int, tuple[int, ...]]
+"""The shape, dtype, byte offset and strides of a view of a memory-mapped file."""
 
-def is_stored(array: Any) -> bool:
-    """Whether its values are in a file or a store, and not in memory."""
+
+class RowSource(Protocol):
+    """An array of any library, in memory or on disk, whose first axis can be indexed."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> Any: ...  # TensorStore and JAX's keys have dtypes of their own
+
+    def __getitem__(self, rows: Any, /) -> Any: ...
+
+
+def is_stored(array: object) -> bool:
+    """Return whether an array's values are in a file or a store, and not in memory."""
     if isinstance(array, np.ndarray):
         return isinstance(owner_of(array).base, mmap.mmap)
     is_lazy = hasattr(type(array), "chunk_layout") or hasattr(type(array), "chunks")
     return is_lazy and bool(getattr(array, "shape", ()))
 
 
-def numpy_dtype(array: Any) -> Any:
-    return getattr(array.dtype, "numpy_dtype", array.dtype)  # TensorStore has its own
+def numpy_dtype(array: RowSource) -> np.dtype:
+    """Return an array's dtype, unwrapping TensorStore's."""
+    return getattr(array.dtype, "numpy_dtype", array.dtype)
 
 
-def native_dtype(array: Any) -> np.dtype[Any]:
-    """The dtype of what `read` returns."""
+def native_dtype(array: RowSource) -> np.dtype:
+    """Return an array's dtype in native byte order, which is the dtype that `read` gives."""
     dtype = np.dtype(numpy_dtype(array))
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-def read(array: Any, start: int, stop: int) -> Any:
-    """Some rows of any array, counted from its first, in the byte order that JAX needs."""
+def read(array: RowSource, start: int, stop: int) -> Any:
+    """Read consecutive rows in native byte order, which JAX needs. A JAX array stays in JAX."""
     if isinstance(array, jax.Array):
         return array[start:stop]
-    rows = _as_stored(array, start, stop)
+    rows = _read_raw(array, start, stop)
     return rows.astype(native_dtype(rows), copy=False)
 
 
-def take(array: Any, rows: np.ndarray) -> np.ndarray:
-    """`read`, for rows in any order."""
+def take(array: RowSource, rows: np.ndarray) -> np.ndarray:
+    """Read the rows with these indices, in any order and with repeats."""
     if isinstance(array, np.ndarray):
         return np.asarray(array[rows], native_dtype(array))
     distinct, inverse = np.unique(rows, return_inverse=True)
-    taken = np.asarray(_from_zero(array)[distinct])
+    taken = np.asarray(_zero_based(array)[distinct])
     return np.asarray(taken[inverse], native_dtype(taken))
 
 
-def _as_stored(array: Any, start: int, stop: int) -> np.ndarray:
-    return np.asarray(_from_zero(array)[start : min(stop, array.shape[0])])
+def pieces(value: RowSource, most_bytes: int) -> Iterator[np.ndarray]:
+    """Yield all rows in their stored byte order, at most `most_bytes` or one row at a time."""
+    step = max(most_bytes // max(_read_raw(value, 0, 1).nbytes, 1), 1)
+    return (_read_raw(value, start, start + step) for start in range(0, value.shape[0], step))
 
 
-def _from_zero(array: Any) -> Any:
-    """A slice of a TensorStore keeps the indices that it had."""
+def _read_raw(array: RowSource, start: int, stop: int) -> np.ndarray:
+    return np.asarray(_zero_based(array)[start : min(stop, array.shape[0])])
+
+
+def _zero_based(array: RowSource) -> RowSource:
+    """Renumber the rows from 0. A slice of a TensorStore keeps its original indices."""
     return array.translate_to[0] if hasattr(array, "translate_to") else array
 
 
-def pieces(value: Any, most_bytes: int) -> Iterator[np.ndarray]:
-    """All its rows, some at a time, in their own byte order."""
-    step = max(most_bytes // max(_as_stored(value, 0, 1).nbytes, 1), 1)
-    return (_as_stored(value, start, start + step) for start in range(0, value.shape[0], step))
-
-
-def place_of(array: Any) -> tuple[Any, ...]:
-    """Equal for two views of the same values, for as long as one of them lives."""
+def place_of(array: object) -> tuple[Hashable, ...]:
+    """Return a key that is equal for two views of the same values, while either is alive."""
     if isinstance(array, np.ndarray):
         return array.ctypes.data, array.shape, array.strides, array.dtype
     return (id(array),)
 
 
-def by_path(array: np.ndarray) -> tuple[Any, ...] | None:
-    """How `pickle` opens a memory map again, or `None` if that would not give its values."""
+def owner_of(array: T) -> T:
+    """Return the array of which this is a view, or else the array itself."""
+    while isinstance(getattr(array, "base", None), np.ndarray):
+        array = array.base  # type: ignore[attr-defined]
+    return array
+
+
+def by_path(array: np.ndarray) -> tuple[Callable[..., np.ndarray], tuple[object, ...]] | None:
+    """Return a `__reduce__` value that reopens a memory map, or `None` if its file won't do."""
     owner = owner_of(array)
     if not isinstance(owner, np.memmap) or owner.mode == "c" or not array.size:
         return None  # a change to a copy-on-write map is not in its file
@@ -76,14 +100,9 @@ def by_path(array: np.ndarray) -> tuple[Any, ...] | None:
     owner.flush()
     offset = owner.offset + array.ctypes.data - owner.ctypes.data
     layout = array.shape, array.dtype, offset, array.strides
-    return _mapped, (os.fspath(owner.filename), type(array), layout)
+    return _open_memmap, (os.fspath(owner.filename), type(array), layout)
 
 
-def _mapped(path: str, kind: type, layout: tuple[Any, ...]) -> np.ndarray:
+def _open_memmap(path: str, kind: type[np.ndarray], layout: _MapLayout) -> np.ndarray:
     shape, dtype, offset, strides = layout
     return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides).view(kind)
-
-
-def owner_of(array: Any) -> Any:
-    """The array of which it is a view, or else itself."""
-    return owner_of(array.base) if isinstance(getattr(array, "base", None), np.ndarray) else array

@@ -33,6 +33,7 @@ from .jaxpr import (
     Constant,
     JaxprStats,
     Traced,
+    aval_of,
     inner_jaxprs,
     is_float,
     is_jaxpr,
@@ -245,8 +246,8 @@ def _key(jaxpr: AnyJaxpr, any_floats: bool) -> Hashable:
         if not is_literal(atom):
             return numbers[atom]
         if any_floats and is_float(atom):
-            return atom.aval.dtype
-        return atom.aval.dtype, _values(atom.val)
+            return aval_of(atom).dtype
+        return aval_of(atom).dtype, _values(atom.val)
 
     parts: list[Hashable] = [
         tuple(map(ByValue, own_constants(jaxpr))),

@@ -30,6 +30,7 @@ from .._runtime.types import PyTree
 from .jaxpr import (
     AnyJaxpr,
     Traced,
+    aval_of,
     inner_jaxprs,
     is_jaxpr,
     is_literal,
@@ -339,8 +340,10 @@ class _Walker:
         def read(atom: Any) -> Flow:
             if not is_literal(atom):
                 return known[atom]
-            is_plain = isinstance(atom.aval.dtype, np.dtype)
-            return self.constant(np.asarray(atom.val, atom.aval.dtype) if is_plain else atom.val)
+            is_plain = isinstance(aval_of(atom).dtype, np.dtype)
+            return self.constant(
+                np.asarray(atom.val, aval_of(atom).dtype) if is_plain else atom.val
+            )
 
         for equation in jaxpr.eqns:
             results = self._apply(equation, [read(atom) for atom in equation.invars])

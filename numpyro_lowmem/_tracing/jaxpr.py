@@ -4,13 +4,14 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias, TypeGuard, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.tree_util import PyTreeDef
 
 from .. import _upstream
@@ -113,16 +114,23 @@ def host_bytes(arrays: Sequence[Constant]) -> int:
     return sum(np.asarray(x).nbytes for x in arrays if not isinstance(x, jax.Array))
 
 
-AnyJaxpr = Any
+AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
 """A jaxpr with or without its constants. JAX 0.10 has a class for each, and later versions one."""
+Atom: TypeAlias = Var | Literal
+"""An operand of an equation, or an output of a jaxpr."""
 
 
-def is_jaxpr(value: object) -> bool:
+def is_jaxpr(value: object) -> TypeGuard[AnyJaxpr]:
     return hasattr(value, "eqns")
 
 
-def is_literal(atom: object) -> bool:
+def is_literal(atom: object) -> TypeGuard[Literal]:
     return isinstance(atom, Literal)
+
+
+def aval_of(atom: Atom) -> ShapedArray:
+    """Return an atom's abstract value, typed as that of an array. Only a token's is not."""
+    return cast(ShapedArray, atom.aval)
 
 
 def variables(jaxpr: AnyJaxpr) -> tuple[list[Any], list[Any], list[Any]]:
@@ -221,14 +229,14 @@ class JaxprStats:
         counts = self._counted[id(jaxpr)] = collections.Counter()
         self.constants.update((id(value), value) for value in own_constants(jaxpr))
         for equation in jaxpr.eqns:
-            made = (var.aval for var in equation.outvars if hasattr(var.aval, "dtype"))
+            made = (aval_of(var) for var in equation.outvars if hasattr(var.aval, "dtype"))
             self.intermediate_bytes += sum(aval.size * aval.dtype.itemsize for aval in made)
             self.decomposes_batches |= _decomposes_a_batch(equation)
             # The text is stored data: release 0.1.0 recognised a program by it.
             details = []
             for operand in filter(is_literal, equation.invars):
                 self.constants[id(operand.val)] = operand.val
-                if operand.aval.shape == ():
+                if aval_of(operand).shape == ():
                     details.append(repr(to_host(operand.val).tolist()))
             for key, value in equation.params.items():
                 if isinstance(value, int | float) and key in ("y", "length", "lower", "reverse"):
@@ -249,8 +257,8 @@ class JaxprStats:
 # The body of an inner `jit` is left alone: it is a library's, and JAX has cached it.
 
 
-def is_float(atom: Any) -> bool:
-    return is_literal(atom) and atom.aval.shape == () and atom.aval.dtype.kind == "f"
+def is_float(atom: Atom) -> TypeGuard[Literal]:
+    return is_literal(atom) and aval_of(atom).shape == () and aval_of(atom).dtype.kind == "f"
 
 
 def is_opened(equation: JaxprEqn) -> bool:
@@ -281,7 +289,7 @@ def _evaluate(jaxpr: AnyJaxpr, floats: Sequence[jax.Array], operands: Sequence[A
 
     def read(atom: Any) -> Any:
         if is_float(atom):
-            return jnp.asarray(next(rest), atom.aval.dtype)
+            return jnp.asarray(next(rest), aval_of(atom).dtype)
         return atom.val if is_literal(atom) else known[atom]
 
     for equation in jaxpr.eqns:

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from .._runtime.forecast import temporary_bytes
 from .._runtime.options import MiB
 from .compile import compile_for
-from .jaxpr import AnyJaxpr, inner_jaxprs, is_literal, variables
+from .jaxpr import AnyJaxpr, inner_jaxprs, is_literal, own_constants, variables
 
 
 class ArraySize(NamedTuple):
@@ -108,7 +108,7 @@ class EagerMemory:
 
     def __init__(self, closed: AnyJaxpr) -> None:
         """Its inputs are data in NumPy."""
-        self.constants: list[Any] = list(closed.consts)
+        self.constants: list[Any] = own_constants(closed)
         self._known: dict[int, Footprint] = {}
         used = {id(x) for equation in closed.eqns for x in equation.invars}
         copied = [var.aval for var in variables(closed)[1] if id(var) in used]
