@@ -1,1 +1,1 @@
-"""What is kept of each draw, and the road from the device to a store."""
+"""Choosing what to keep of each draw, and writing blocks of draws to memory or a store."""

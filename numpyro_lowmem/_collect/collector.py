@@ -1,4 +1,4 @@
-"""`SampleCollector`: the sink, for a user's own loop."""
+"""`SampleCollector`: a public sink for the draws of a user's own sampling loop."""
 
 import contextlib
 import dataclasses
@@ -32,13 +32,15 @@ from .moments import Moments, read_moments
 from .output import Output
 from .sink import Sink
 
+_WRITER_STATE = ("_sink", "_selection", "_finalizer")
+
 
 @stable
 class SampleCollector:
     """Collects blocks of draws from any device, in host memory or in a Zarr store.
 
     A thread writes one block while the caller computes the next. Ctrl-C commits what has been
-    appended and releases the store, and a later `append` takes the store up again.
+    appended and releases the store, and a later `append` reopens it.
 
     >>> import jax.numpy as jnp
     >>> with SampleCollector(num_draws=6) as collector:
@@ -62,8 +64,9 @@ class SampleCollector:
 
     _sink: Sink | None = None
     _draw: PyTree = None
+    """The shapes and dtypes of one draw, once a block has been appended."""
     _known: tuple[str, tuple[int, ...]] | None = None
-    """The id and the counts of a store that is not held now, as the caller last knew them."""
+    """The id and the counts of a store that is not held now, as last shown to the caller."""
 
     def __init__(
         self,
@@ -98,13 +101,13 @@ class SampleCollector:
         """The draws that each chain has so far, those of a resumed store included."""
         is_waiting = self._sink is None and self._draw is None and not self._closed
         if is_waiting and isinstance(self._table, DiskTable):
-            self._table.refresh()  # an earlier collector commits as this one takes its name
+            self._table.refresh()  # an earlier collector commits when its variable is rebound
             self._known = self._table.manifest.id, self._table.counts
         return self._counts()
 
     @property
     def path(self) -> Address | None:
-        """Where the store is, or `None` for draws in memory."""
+        """The store's address, or `None` for draws in memory."""
         root = self._target.root
         return None if root is None else root.path
 
@@ -125,7 +128,7 @@ class SampleCollector:
         if whole_number(chain, "chain", least=0) >= self._num_chains:
             raise ValueError(f"There is no chain {chain}: num_chains is {self._num_chains}.")
         block = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), block)
-        count, draw = _one_draw(block)
+        count, draw = _block_shape(block)
         self._require_room(chain, count)
         if self._draw is not None and jax.tree.flatten(draw) != jax.tree.flatten(self._draw):
             raise ValueError(
@@ -166,30 +169,29 @@ class SampleCollector:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def get_samples(self, group_by_chain: bool = False, lazy: bool | None = None) -> Any:
-        """The draws that every chain has, in the blocks' structure.
+    def get_samples(self, group_by_chain: bool = False, lazy: bool | None = None) -> PyTree:
+        """Return the draws that every chain has, in the blocks' structure.
 
         Draws in memory, and stored sites of up to 32 MiB, are JAX arrays on the CPU. A larger
         stored site is a `DrawArray`.
 
         :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
             put end to end.
-        :param lazy: make every site a `DrawArray` whose arithmetic loads nothing. By default, the
-            option.
+        :param lazy: make every site a `DrawArray`. By default, the option of that name.
         :return: a pytree of draws.
         :raises RuntimeError: before the first `append`.
         """
         return self._draws().tree(group_by_chain, lazy=lazy)
 
     def get_moments(self, group_by_chain: bool = False) -> dict[str, Moments]:
-        """The mean and variance of each site that is kept as `"moments"`.
+        """Return the mean and variance of each site that is kept as `"moments"`.
 
         :param group_by_chain: whether to give each chain's own. If not, they are pooled.
         :return: the `Moments` of each such site, by name.
         """
         return read_moments(self._draws().table, group_by_chain)
 
-    def to_numpy(self, group_by_chain: bool = False) -> Any:
+    def to_numpy(self, group_by_chain: bool = False) -> PyTree:
         """Load all the draws as NumPy arrays.
 
         :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
@@ -199,17 +201,20 @@ class SampleCollector:
         """
         return to_numpy(self.get_samples(group_by_chain))
 
-    def __getstate__(self) -> dict[str, Any]:
-        local = ("_lock", "_is_writing", "_cleanup")
+    def __getstate__(self) -> dict[str, object]:
+        # A closed collector needs only its table, so its pickle names no class of the writer.
+        local = ("_lock", "_is_writing", "_cleanup", *(_WRITER_STATE if self._closed else ()))
         return {name: value for name, value in vars(self).items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _budget=Budget.unpickled(state["_budget"]))
+        # Releases up to 0.2.0 pickled a closed collector's sink too.
+        kept = {name: value for name, value in state.items() if name not in _WRITER_STATE}
+        vars(self).update(kept, _budget=Budget.unpickled(state["_budget"]))
         self._set_up_interrupts()
 
     def _set_up_interrupts(self) -> None:
         self._lock, self._is_writing = threading.RLock(), False
-        self._cleanup = functools.partial(_interrupt, weakref.ref(self))
+        self._cleanup = functools.partial(_release_on_signal, weakref.ref(self))
         weakref.finalize(self, remove_cleanup, self._cleanup)
 
     def _counts(self) -> tuple[int, ...]:
@@ -253,13 +258,13 @@ class SampleCollector:
                 table.temporary = self._table.temporary
         self._target, self._table, self._draw = sink.target, sink.table, draw
         self._flushed_at = time.monotonic()
-        # A collector that is dropped, or alive at exit, still commits and lets go.
+        # A collector that is dropped, or alive at exit, still commits and releases its store.
         self._finalizer = weakref.finalize(self, sink.close)
         return sink
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        """Use the sink. Ctrl-C waits, so that it finds no block half taken."""
+        """Lock the sink, and defer Ctrl-C so that no block is left half copied."""
         table = self._table
         kept = table.kept_on_error() if isinstance(table, DiskTable) else contextlib.nullcontext()
         with uninterrupted(), self._lock, kept:
@@ -268,12 +273,12 @@ class SampleCollector:
                 yield
             finally:
                 self._is_writing = False
-                # After the claim's, and so called before it. A notebook resets handlers each cell.
+                # Added after the lease's, so it runs first. A notebook resets handlers each cell.
                 if self._sink is not None and self._sink.writer is not None:
                     add_cleanup(self._cleanup)
 
     def _release_store(self) -> None:
-        """Commit and let the store go, as a signal is about to raise."""
+        """Commit and release the store, because a signal is about to raise."""
         with self._lock:
             if self._sink is None or not isinstance(table := self._table, DiskTable):
                 return
@@ -297,13 +302,13 @@ class SampleCollector:
         return Draws(self._table, self._budget)
 
 
-def _interrupt(reference: weakref.ref[SampleCollector], _: BaseException) -> None:
+def _release_on_signal(reference: weakref.ref[SampleCollector], _: BaseException) -> None:
     if (collector := reference()) is not None:
         collector._release_store()
 
 
-def _one_draw(block: PyTree) -> tuple[int, PyTree]:
-    """The number of draws in a block, and the shapes and dtypes of one."""
+def _block_shape(block: PyTree) -> tuple[int, PyTree]:
+    """Return the number of draws in a block, and the shapes and dtypes of a single draw."""
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(block)}
     if len(lengths) != 1 or lengths == {()}:
         raise ValueError(

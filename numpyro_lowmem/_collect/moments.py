@@ -1,16 +1,15 @@
-"""Running means and variances."""
+"""Running means and variances, for the sites that are kept as `"moments"`."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from .._pickles import stable
 from .._store.schema import Commit, Field, Readable
 
-PARTS = ("shift", "sum", "squares")
-BYTES_PER_ELEMENT = 8 * len(PARTS)
+_PARTS = ("shift", "sum", "squares")
+BYTES_PER_ELEMENT = 8 * len(_PARTS)
 
 # Rows at least this long are added one by one, and shorter ones this many values at a time.
 _STRIDE = 16384
@@ -22,10 +21,10 @@ class Moments:
     """The mean and variance of a site whose draws were not kept, in float64."""
 
     mean: np.ndarray
-    """For each element of the site."""
+    """The mean of each element of the site."""
     var: np.ndarray
-    """As `np.var`, with `ddof=0`."""
-    count: Any
+    """The variance of each element, as `np.var` gives it with `ddof=0`."""
+    count: int | np.ndarray
     """The number of draws: an `int`, or an array with one per chain."""
 
     @property
@@ -35,24 +34,24 @@ class Moments:
 
 
 class RunningMoments:
-    """Sums of each element's distance from its first draw, for the chains of one lane.
+    """Shifted sums and sums of squares of one field, for the chains of one lane.
 
-    The shift keeps the sums stable however far the mean is from zero: the first draw is never
-    more than sqrt(count) standard deviations from it. Draws are added strictly in order, so
-    the result does not depend on how they were cut into blocks.
+    The shift is the first draw, which is never more than sqrt(count) standard deviations from the
+    mean. That keeps the sums stable however far the mean is from zero. Draws are added strictly in
+    order, so the result does not depend on how they were cut into blocks.
     """
 
     def __init__(
         self, number: int, field: Field, width: int, saved: Mapping[str, np.ndarray]
     ) -> None:
-        self._names = [f"moments/{number}/{part}" for part in PARTS]
+        self._names = _array_names(number)
         self._shift, self._sum, self._squares = (
             saved[name].copy() if name in saved else np.zeros((width, field.size))
             for name in self._names
         )
 
     def add(self, block: np.ndarray, start: int) -> None:
-        """Take in draws from `start` on, shaped (chain, draw, *event)."""
+        """Add the draws from `start` on, shaped (chain, draw, *event). Blocks come in order."""
         rows = block.reshape(*block.shape[:2], self._sum.shape[1])
         if start == 0:
             first = rows[:, 0].astype(np.float64)
@@ -69,32 +68,31 @@ class RunningMoments:
                         terms[:, 0] += total
                         total[...] = np.add.accumulate(terms, axis=1)[:, -1]
 
-    def saved(self) -> dict[str, np.ndarray]:
-        """The sums themselves, which the next `add` changes."""
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Return the arrays for a commit. They are not copies, so the next `add` changes them."""
         return dict(zip(self._names, (self._shift, self._sum, self._squares), strict=True))
 
 
-def joined_sums(number: int, pieces: Sequence[tuple[Commit, int, int]]) -> dict[str, np.ndarray]:
-    """A commit's arrays for field `number`, in a chain that consists of these pieces.
+def merge_sums(number: int, pieces: Sequence[tuple[Commit, int, int]]) -> dict[str, np.ndarray]:
+    """Merge the sums of consecutive pieces of a chain into a commit's arrays for field `number`.
 
     Each piece is a commit, a chain of its lane, and the number that the field has there.
     """
-    sums: list[tuple[Any, ...]] = [
-        (commit.count, *(commit.arrays[f"moments/{own}/{part}"][[chain]] for part in PARTS))
+    sums = [
+        (commit.count, [commit.arrays[name][[chain]] for name in _array_names(own)])
         for commit, chain, own in pieces
     ]
-    (_, shift, total, squares), *later = sums
+    (_, (shift, total, squares)), *later = sums
     with np.errstate(invalid="ignore", over="ignore"):
-        for count, own_shift, own_total, own_squares in later:
+        for count, (own_shift, own_total, own_squares) in later:
             gap = own_shift - shift
             squares += own_squares + gap * (2 * own_total + count * gap)
             total += own_total + count * gap
-    names = (f"moments/{number}/{part}" for part in PARTS)
-    return dict(zip(names, (shift, total, squares), strict=True))
+    return dict(zip(_array_names(number), (shift, total, squares), strict=True))
 
 
 def read_moments(table: Readable, group_by_chain: bool) -> dict[str, Moments]:
-    """The moments of every field that keeps them, over all committed draws."""
+    """Return the moments of every field that keeps them, over all committed draws."""
     fields = table.schema.reduced
     layout = table.layout
     counts = np.zeros(layout.num_chains, np.int64)
@@ -105,7 +103,7 @@ def read_moments(table: Readable, group_by_chain: bool) -> dict[str, Moments]:
             commit, chains = table.last_commit(lane), layout.chains(lane)
             counts[chains] = commit.count
             for number in fields if commit.count else ():
-                shift, total, squares = (commit.arrays[f"moments/{number}/{p}"] for p in PARTS)
+                shift, total, squares = (commit.arrays[name] for name in _array_names(number))
                 gap = total / commit.count
                 means[number][chains] = shift + gap
                 variances[number][chains] = np.maximum(squares / commit.count - gap**2, 0)
@@ -121,7 +119,12 @@ def read_moments(table: Readable, group_by_chain: bool) -> dict[str, Moments]:
     return result
 
 
+def _array_names(number: int) -> list[str]:
+    return [f"moments/{number}/{part}" for part in _PARTS]
+
+
 def _pool(mean: np.ndarray, var: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Combine the chains' means and variances, weighted by their numbers of draws."""
     if not counts.any():
         return mean[0], var[0]
     begun = counts > 0

@@ -1,1 +1,1 @@
-"""Diagnostics, computed tile by tile."""
+"""Summaries, R-hat, effective sample sizes and PSIS, computed tile by tile."""

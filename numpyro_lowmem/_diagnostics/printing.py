@@ -1,10 +1,10 @@
-"""`print_summary`: NumPyro's printed table, with long sites cut short."""
+"""The summary as a table: printed in NumPyro's layout, as a pandas frame, or as CSV."""
 
 import csv
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 import numpy as np
 
@@ -15,19 +15,27 @@ from .._pickles import stable
 from .._runtime.budget import release_freed_memory
 from .._runtime.messages import plain, require_extra
 from .._runtime.options import Bytes, whole_number
+from .._runtime.types import PyTree
 from .summary import Summarizer
 from .tiled import Columns, Site, find_sites, require_draws
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _FIRST_ROWS = 10
 _NAME_WIDTH = 10
 _CELL_WIDTH = 9
 # The diagnostics, each with the sign that makes a larger value a worse one.
-_WORSE = {"r_hat": 1, "n_eff": -1, "r_hat_rank": 1, "ess_bulk": -1, "ess_tail": -1}
+_BADNESS_SIGNS = {"r_hat": 1, "n_eff": -1, "r_hat_rank": 1, "ess_bulk": -1, "ess_tail": -1}
+
+# A spreadsheet takes a cell that begins with one of these for a formula.
+_FORMULA_SIGNS = ("=", "+", "-", "@")
+_LABELS_AT_ONCE = 2**14
 
 
 @stable
 def print_summary(
-    samples: Any,
+    samples: PyTree,
     prob: float = 0.9,
     group_by_chain: bool = True,
     *,
@@ -54,14 +62,15 @@ def print_summary(
 
 
 def print_table(sites: list[Site], summarizer: Summarizer, max_rows: int | None) -> None:
+    """Print the sites' statistics. A site of more than `max_rows` elements is abridged."""
     if max_rows is not None:
         max_rows = whole_number(max_rows, "max_rows", least=0)
     require_draws(sites)
     if not sites:
         return
     # NumPyro leaves room for a pair of brackets after a scalar's name too.
-    longest = (_indexed(site.name, [size - 1 for size in site.event]) for site in sites)
-    layout = _Layout(max(_NAME_WIDTH, *map(len, longest)), summarizer.headings)
+    longest = (_format_index(site.name, [size - 1 for size in site.event]) for site in sites)
+    layout = _TableLayout(max(_NAME_WIDTH, *map(len, longest)), summarizer.headings)
 
     print()
     print(layout.header())
@@ -69,13 +78,46 @@ def print_table(sites: list[Site], summarizer: Summarizer, max_rows: int | None)
         if max_rows is None or site.size <= max(max_rows, _FIRST_ROWS):
             lines = layout.rows(site, summarizer.columns(site))
         else:
-            lines = _abridged(site, summarizer, layout)
+            lines = _abridged_rows(site, summarizer, layout)
         for line in lines:
             print(line)
     print()
 
 
-class _Layout:
+def to_data_frame(sites: Sequence[Site], summarizer: Summarizer) -> "DataFrame":
+    """Return the sites' statistics as a pandas frame, with a row for each element."""
+    pandas = require_extra("pandas")
+    columns, first = np.empty((len(summarizer.headings), sum(site.size for site in sites))), 0
+    for site in sites:
+        for positions, found in summarizer.pieces(site):
+            columns[:, first + positions] = [found[name] for name in summarizer.headings]
+        first += site.size
+    release_freed_memory()
+    # In parts, as pandas may keep text in less room than a list of it takes.
+    labels = itertools.chain.from_iterable(_element_labels(str(site.name), site) for site in sites)
+    parts = map(pandas.Index, iter(lambda: list(itertools.islice(labels, _LABELS_AT_ONCE)), []))
+    index = next(parts, pandas.Index([])).append(list(parts))
+    return pandas.DataFrame(columns.T, index, list(summarizer.headings.values()), copy=False)
+
+
+def write_csv(sites: Sequence[Site], summarizer: Summarizer, file: TextIO) -> None:
+    """Write a row for each element, holding one site's statistics at a time."""
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(["element", *summarizer.headings.values()])
+    for site in sites:
+        name = plain(site.name)
+        name = f"'{name}" if name.lstrip().startswith(_FORMULA_SIGNS) else name
+        columns = (
+            x.view(np.uint8) if x.dtype == bool else x for x in summarizer.columns(site).values()
+        )
+        writer.writerows(
+            zip(_element_labels(name, site), *(map(str, x) for x in columns), strict=True)
+        )
+
+
+class _TableLayout:
+    """The column widths of the printed table."""
+
     def __init__(self, name_width: int, headings: dict[str, str]) -> None:
         self._name_width = name_width
         self._headings = headings
@@ -88,13 +130,13 @@ class _Layout:
     def rows(self, site: Site, columns: Columns) -> Iterator[str]:
         for row in range(len(columns["mean"])):
             cells = (f"{float(columns[name][row]):{w}.2f}" for name, w in self._widths.items())
-            yield " ".join([_label(site, row).rjust(self._name_width), *cells])
+            yield " ".join([_element_label(site, row).rjust(self._name_width), *cells])
 
 
-def _abridged(site: Site, summarizer: Summarizer, layout: _Layout) -> Iterator[str]:
-    """A site's first rows and its worst diagnostics, holding the statistics of no other rows."""
+def _abridged_rows(site: Site, summarizer: Summarizer, layout: _TableLayout) -> Iterator[str]:
+    """Yield a site's first rows and its worst diagnostics, without holding the other rows."""
     first = {name: np.empty(_FIRST_ROWS) for name in summarizer.headings}
-    signs = {name: sign for name, sign in _WORSE.items() if name in first}
+    signs = {name: sign for name, sign in _BADNESS_SIGNS.items() if name in first}
     # Badness and the negated position: of equally bad elements, the first is named.
     worst: dict[str, tuple[float, int]] = {}
     undefined = 0
@@ -110,63 +152,31 @@ def _abridged(site: Site, summarizer: Summarizer, layout: _Layout) -> Iterator[s
                 worst[name] = max(worst.get(name, (-math.inf, -site.size)), found)
 
     yield from layout.rows(site, first)
-    facts = [
-        f"worst {name} {sign * worst[name][0]:.2f} at {_label(site, -worst[name][1])}"
+    remarks = [
+        f"worst {name} {sign * worst[name][0]:.2f} at {_element_label(site, -worst[name][1])}"
         for name, sign in signs.items()
         if name in worst
     ]
     if undefined:
-        facts.append(f"{undefined:,} constant or not finite")
+        remarks.append(f"{undefined:,} constant or not finite")
     yield (
-        f"... {plain(site.name)} has {site.size:,} elements: {', '.join(facts)}. "
+        f"... {plain(site.name)} has {site.size:,} elements: {', '.join(remarks)}. "
         "For every row, pass max_rows=None or use summary()."
     )
 
 
-def _label(site: Site, position: int) -> str:
+def _element_label(site: Site, position: int) -> str:
     if not site.event:
         return plain(site.name)
-    return _indexed(site.name, np.unravel_index(position, site.event))
+    return _format_index(site.name, np.unravel_index(position, site.event))
 
 
-def _indexed(name: Any, index: Iterable[Any]) -> str:
+def _format_index(name: object, index: Iterable[object]) -> str:
     return f"{plain(name)}[{','.join(map(str, index))}]"
 
 
-# A spreadsheet takes a cell that begins with one of these for a formula.
-_FORMULA_SIGNS = ("=", "+", "-", "@")
-_LABELS_AT_ONCE = 2**14
-
-
-def data_frame(sites: Sequence[Site], summarizer: Summarizer) -> Any:
-    pandas = require_extra("pandas")
-    columns, first = np.empty((len(summarizer.headings), sum(site.size for site in sites))), 0
-    for site in sites:
-        for positions, found in summarizer.pieces(site):
-            columns[:, first + positions] = [found[name] for name in summarizer.headings]
-        first += site.size
-    release_freed_memory()
-    # In parts, as pandas may keep text in less room than a list of it takes.
-    labels = itertools.chain.from_iterable(_labels(str(site.name), site) for site in sites)
-    parts = map(pandas.Index, iter(lambda: list(itertools.islice(labels, _LABELS_AT_ONCE)), []))
-    index = next(parts, pandas.Index([])).append(list(parts))
-    return pandas.DataFrame(columns.T, index, list(summarizer.headings.values()), copy=False)
-
-
-def write_csv(sites: Sequence[Site], summarizer: Summarizer, file: TextIO) -> None:
-    """One site's statistics are held at a time."""
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(["element", *summarizer.headings.values()])
-    for site in sites:
-        name = plain(site.name)
-        name = f"'{name}" if name.lstrip().startswith(_FORMULA_SIGNS) else name
-        columns = (
-            x.view(np.uint8) if x.dtype == bool else x for x in summarizer.columns(site).values()
-        )
-        writer.writerows(zip(_labels(name, site), *(map(str, x) for x in columns), strict=True))
-
-
-def _labels(name: str, site: Site) -> Iterator[str]:
+def _element_labels(name: str, site: Site) -> Iterator[str]:
+    """Yield the label of each element of a site, such as `beta[0,1]`."""
     if not site.event:
         yield name
         return

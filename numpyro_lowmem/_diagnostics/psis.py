@@ -12,80 +12,26 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import scipy.special
+from numpy.typing import ArrayLike, DTypeLike
 
 from .._runtime.budget import Budget
 from .._runtime.options import Bytes, whole_number
-from .tiled import share_out, workers
+from .tiled import QuietPool, plan_threads
 
 # The weak prior of Vehtari et al. (2024) on the shape: this many pseudo-draws at this value.
 _PRIOR_DRAWS, _PRIOR_SHAPE = 10, 0.5
 # The fit is mostly sums of logarithms. Taking one logarithm of a product of this many terms is
 # several times as fast, and as accurate unless the product overflows.
-_GROUP = 16
+_TERMS_PER_LOG = 16
 
-
-def fit_scratch(length: int) -> int:
-    """The most bytes that `fit_pareto` holds for each tail of `length` values."""
-    return 9 * (length + _GROUP) * (_grid_size(length) + 8)
-
-
-def fit_pareto(excess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The shape and scale for each row of ascending excesses, by Zhang and Stephens (2009).
-
-    Both are NaN where the lowest quarter of a row is one value, which leaves the fit no scale.
-    """
-    length = excess.shape[1]
-    quartile = excess[:, (length + 2) // 4 - 1]
-    quartile = np.where(quartile > excess[:, 0], quartile, np.nan)
-    # The rate is shape / scale. Given a rate, the best shape has a closed form, so the estimate is
-    # the mean of a grid of rates, each weighted by its likelihood.
-    size = _grid_size(length)
-    steps = np.sqrt(size / (np.arange(size) + 0.5)) - 1
-    rates = steps / (3 * quartile[:, None]) - 1 / excess[:, -1:]
-    shapes = _mean_log1p(rates, excess)
-    weights = scipy.special.softmax(length * (np.log(rates / shapes) - shapes), axis=1)
-    rate = np.vecdot(weights, rates)
-    shape = np.log1p(rate[:, None] * excess).mean(axis=1)
-    shrunk = (length * shape + _PRIOR_DRAWS * _PRIOR_SHAPE) / (length + _PRIOR_DRAWS)
-    failed = np.isnan(shrunk) & ~np.isnan(quartile)  # the tail spans more than a double can
-    return np.where(failed, np.inf, shrunk), shape / rate
-
-
-def pareto_quantiles(shape: np.ndarray, scale: np.ndarray, length: int) -> np.ndarray:
-    """For each distribution, the midpoints in probability of `length` equally likely bins."""
-    exponential = -np.log1p(-(np.arange(length) + 0.5) / length)
-    return scale[:, None] * exponential * scipy.special.exprel(shape[:, None] * exponential)
-
-
-def _grid_size(length: int) -> int:
-    return 30 + math.isqrt(length)
-
-
-def _mean_log1p(rates: np.ndarray, excess: np.ndarray) -> np.ndarray:
-    """The mean of log(1 + rate * excess) over each row's excesses, for each of its rates."""
-    rows, length = excess.shape
-    groups = math.ceil(length / _GROUP)
-    # (1, excess) times (1, rate) makes every term in one pass. The padding's terms are 1.
-    left = np.zeros((rows, groups * _GROUP, 2))
-    left[..., 0], left[:, :length, 1] = 1, excess
-    terms = left @ np.stack([np.ones_like(rates), rates], axis=1)
-    products = terms.reshape(rows, _GROUP, groups, -1).prod(axis=1)
-    del terms
-    sums = np.log(products, out=products).sum(axis=1)
-    for row in np.flatnonzero(np.isinf(sums).any(axis=1)):
-        sums[row] = np.log1p(np.outer(rates[row], excess[row])).sum(axis=1)
-    return sums / length
-
-
-_SHORTEST_TAIL = 5
+_MIN_TAIL = 5
 # Three running values and three results, in double precision.
 _FIXED_BYTES = 6 * 8
 # Draws that may wait to be merged into the tails, and the most to merge at once, in tail lengths.
-_MOST_WAITING, _MOST_MERGED = 2, 8
+_MAX_PENDING, _MAX_MERGED = 2, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +49,7 @@ class Pointwise:
 
 
 def tail_length(num_samples: int, reff: float = 1.0) -> int:
-    """How many of `num_samples` draws, over all chains, are smoothed."""
+    """Return how many of `num_samples` draws, over all chains, are smoothed."""
     if not 0 < reff < math.inf:
         raise ValueError(
             f"reff must be a positive number, not {reff!r}. It is the effective sample size over "
@@ -111,20 +57,20 @@ def tail_length(num_samples: int, reff: float = 1.0) -> int:
         )
     enough = num_samples * reff > 225
     length = math.floor(3 * math.sqrt(num_samples / reff)) if enough else num_samples // 5
-    if length < _SHORTEST_TAIL:
+    if length < _MIN_TAIL:
         raise ValueError(
             f"{num_samples} draws with reff={reff:.3g} leave {length} for the Pareto tail, which "
-            f"needs {_SHORTEST_TAIL}. Draw more: at least 25, and preferably thousands."
+            f"needs {_MIN_TAIL}. Draw more: at least 25, and preferably thousands."
         )
     return length
 
 
 def bytes_per_observation(
-    num_chains: int, num_draws: int, reff: float = 1.0, dtype: Any = np.float32
+    num_chains: int, num_draws: int, reff: float = 1.0, dtype: DTypeLike = np.float32
 ) -> int:
-    """What a `StreamingPsis` holds for each observation, its result included."""
+    """Return the bytes that a `StreamingPsis` holds for each observation, with its result."""
     kept = tail_length(num_chains * num_draws, reff) + 1
-    return (1 + _MOST_WAITING) * kept * _working_dtype(dtype).itemsize + _FIXED_BYTES
+    return (1 + _MAX_PENDING) * kept * _working_dtype(dtype).itemsize + _FIXED_BYTES
 
 
 class StreamingPsis:
@@ -132,7 +78,7 @@ class StreamingPsis:
 
     :param num_draws: the draws in each chain.
     :param reff: the relative efficiency of the draws, which sets the tail's length.
-    :param dtype: that of the log-likelihood. Blocks are converted to it, or to float32 if it is
+    :param dtype: the log-likelihood's dtype. Blocks are converted to it, or to float32 if it is
         narrower.
     :param memory_budget: scratch takes a quarter of it, and never more than 48 MiB. That comes on
         top of `bytes_per_observation`, which the caller must fit by tiling the observations.
@@ -145,7 +91,7 @@ class StreamingPsis:
         num_observations: int,
         *,
         reff: float = 1.0,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
         memory_budget: Bytes | Budget | None = None,
     ) -> None:
         self._total = whole_number(num_chains, "num_chains") * whole_number(num_draws, "num_draws")
@@ -156,15 +102,15 @@ class StreamingPsis:
         # The lowest log-likelihoods so far. The last is the highest of them: the cutoff.
         self._lowest = np.empty((self._size, self._kept), _working_dtype(dtype))
         # Each merge passes over all the tails, however few its draws, so short blocks wait here.
-        self._waiting = np.empty((_MOST_WAITING * self._kept, self._size), self._lowest.dtype)
+        self._pending = np.empty((_MAX_PENDING * self._kept, self._size), self._lowest.dtype)
         # Sums over the draws that are not among the lowest, scaled so that no term exceeds 1: of
         # the weights by the cutoff's, and of the likelihoods by the highest.
         self._weights = np.zeros(self._size)
         self._likelihoods = np.zeros(self._size)
         self._highest = np.full(self._size, np.finfo(self._lowest.dtype).min, np.float64)
 
-    def update(self, log_likelihood: Any) -> None:
-        """Take in a block shaped (draws, observations). It is neither changed nor kept."""
+    def update(self, log_likelihood: ArrayLike) -> None:
+        """Add a block shaped (draws, observations). The block is neither changed nor kept."""
         block = np.asarray(log_likelihood)
         if block.ndim != 2 or block.shape[1] != self._size:
             raise ValueError(
@@ -177,36 +123,37 @@ class StreamingPsis:
                 "declared. Pass each draw once, and leave out any padding."
             )
         while len(block):
-            waiting = self._seen - self._merged
-            part, block = np.split(block, [_MOST_MERGED * self._kept])
+            pending = self._seen - self._merged
+            part, block = np.split(block, [_MAX_MERGED * self._kept])
             self._seen += len(part)
-            if waiting + len(part) <= len(self._waiting) and self._seen < self._total:
-                self._waiting[waiting : waiting + len(part)] = part
+            if pending + len(part) <= len(self._pending) and self._seen < self._total:
+                self._pending[pending : pending + len(part)] = part
             else:
-                self._merge([self._waiting[:waiting], part])
+                self._merge([self._pending[:pending], part])
 
     def finish(self) -> Pointwise:
-        """Smooth the tails, once every draw is in."""
+        """Smooth the tails and return the results, once every draw has been added."""
         if self._seen < self._total:
             raise ValueError(
                 f"Only {self._seen} of {self._total} draws have arrived. Pass the rest to update()."
             )
         result = Pointwise(*np.empty((3, self._size)))
-        self._in_pieces(functools.partial(self._smooth, result), fit_scratch(self._kept))
+        self._for_each_piece(functools.partial(self._smooth, result), fit_scratch(self._kept))
         return result
 
-    def _in_pieces(self, work: Callable[[slice], None], row_bytes: int) -> None:
-        threads, width = share_out(self._scratch, row_bytes)
+    def _for_each_piece(self, work: Callable[[slice], None], row_bytes: int) -> None:
+        """Run `work` in threads, on slices of the observations that fit the scratch memory."""
+        threads, width = plan_threads(self._scratch, row_bytes)
         pieces = [slice(start, start + width) for start in range(0, self._size, width)]
-        with workers(min(threads, len(pieces))) as start:
-            for _ in start(work, pieces):
-                pass
+        with QuietPool(min(threads, len(pieces))) as pool:
+            list(pool.map(work, pieces))
 
     def _merge(self, parts: list[np.ndarray]) -> None:
+        """Merge new draws into the tails, and add the rest to the running sums."""
         held = self._kept if self._merged else 0
         length = held + self._seen - self._merged
         work = functools.partial(self._merge_piece, parts, held, length)
-        self._in_pieces(work, 4 * length * self._lowest.itemsize)
+        self._for_each_piece(work, 4 * length * self._lowest.itemsize)
         self._merged = self._seen
 
     def _merge_piece(self, parts: list[np.ndarray], held: int, length: int, rows: slice) -> None:
@@ -257,5 +204,60 @@ class StreamingPsis:
         result.pareto_k[rows] = np.where(np.isnan(lppd), np.nan, shape)
 
 
-def _working_dtype(dtype: Any) -> np.dtype:
+def fit_scratch(length: int) -> int:
+    """Return the most bytes that `fit_pareto` holds for each tail of `length` values."""
+    return 9 * (length + _TERMS_PER_LOG) * (_grid_size(length) + 8)
+
+
+def fit_pareto(excess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Fit a generalised Pareto distribution to each row of ascending excesses.
+
+    Returns the shapes and the scales, by the method of Zhang and Stephens (2009).
+
+    Both are NaN where the lowest quarter of a row is one value, which leaves the fit no scale.
+    """
+    length = excess.shape[1]
+    quartile = excess[:, (length + 2) // 4 - 1]
+    quartile = np.where(quartile > excess[:, 0], quartile, np.nan)
+    # The rate is shape / scale. Given a rate, the best shape has a closed form, so the estimate is
+    # the mean of a grid of rates, each weighted by its likelihood.
+    size = _grid_size(length)
+    steps = np.sqrt(size / (np.arange(size) + 0.5)) - 1
+    rates = steps / (3 * quartile[:, None]) - 1 / excess[:, -1:]
+    shapes = _mean_log1p(rates, excess)
+    weights = scipy.special.softmax(length * (np.log(rates / shapes) - shapes), axis=1)
+    rate = np.vecdot(weights, rates)
+    shape = np.log1p(rate[:, None] * excess).mean(axis=1)
+    shrunk = (length * shape + _PRIOR_DRAWS * _PRIOR_SHAPE) / (length + _PRIOR_DRAWS)
+    failed = np.isnan(shrunk) & ~np.isnan(quartile)  # the tail spans more than a double can
+    return np.where(failed, np.inf, shrunk), shape / rate
+
+
+def pareto_quantiles(shape: np.ndarray, scale: np.ndarray, length: int) -> np.ndarray:
+    """Return each distribution's quantiles at the midpoints of `length` equally likely bins."""
+    exponential = -np.log1p(-(np.arange(length) + 0.5) / length)
+    return scale[:, None] * exponential * scipy.special.exprel(shape[:, None] * exponential)
+
+
+def _grid_size(length: int) -> int:
+    return 30 + math.isqrt(length)
+
+
+def _mean_log1p(rates: np.ndarray, excess: np.ndarray) -> np.ndarray:
+    """Return the mean of log(1 + rate * excess) over each row's excesses, for each of its rates."""
+    rows, length = excess.shape
+    groups = math.ceil(length / _TERMS_PER_LOG)
+    # (1, excess) times (1, rate) makes every term in one pass. The padding's terms are 1.
+    left = np.zeros((rows, groups * _TERMS_PER_LOG, 2))
+    left[..., 0], left[:, :length, 1] = 1, excess
+    terms = left @ np.stack([np.ones_like(rates), rates], axis=1)
+    products = terms.reshape(rows, _TERMS_PER_LOG, groups, -1).prod(axis=1)
+    del terms
+    sums = np.log(products, out=products).sum(axis=1)
+    for row in np.flatnonzero(np.isinf(sums).any(axis=1)):
+        sums[row] = np.log1p(np.outer(rates[row], excess[row])).sum(axis=1)
+    return sums / length
+
+
+def _working_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float64 if np.dtype(dtype).itemsize > 4 else np.float32)

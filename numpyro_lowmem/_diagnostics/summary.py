@@ -1,46 +1,50 @@
-"""`summary`: NumPyro's table of statistics, tile by tile."""
+"""`summary` and `hpdi`, and the R-hat and ESS of a whole run, computed tile by tile."""
 
 import math
 import numbers
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from numpyro import diagnostics
 
-from .._arrays.draw_array import budget_for, is_lazy
+from .._arrays.draw_array import DrawArray, budget_for
 from .._arrays.reductions import apply_along
 from .._collect.collect_fields import Sites
 from .._map.function import draws_of
 from .._pickles import stable
 from .._runtime.budget import Budget
 from .._runtime.options import Bytes
+from .._runtime.types import Array, PyTree
 from .rhat_ess import (
     RANK_COLUMNS,
     ChainStats,
     RankStatistics,
-    as_numbers,
     classic_scratch,
     classic_statistics,
-    halves,
     rank_scratch,
+    split_chains,
+    to_working_dtype,
 )
-from .tiled import LEAST_DRAWS, Columns, Site, find_sites, require_draws, tiled_map
+from .tiled import MIN_DRAWS, Columns, Site, find_sites, require_draws, tiled_map
 
 Quantiles = float | Sequence[float] | np.ndarray
+
+_stock_hpdi = diagnostics.hpdi
+
+_UNKNOWN = (math.nan, math.nan)
 
 
 @stable
 def summary(
-    samples: Any,
+    samples: PyTree,
     prob: float = 0.9,
     group_by_chain: bool = True,
     *,
     sites: Sites = None,
     rank_normalized: bool = False,
     memory_budget: Bytes | None = None,
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, dict[str, np.ndarray]]:
     """`numpyro.diagnostics.summary` in bounded memory, on all cores, reading the draws once.
 
     An element that is constant, or has a NaN draw, gets NaN for each R-hat and ESS.
@@ -66,21 +70,38 @@ def summary(
     summarizer = Summarizer(prob, rank_normalized, budget_for(samples, memory_budget))
     found = find_sites(samples, group_by_chain, sites)
     require_draws(found)
-    return {site.name: summarizer.whole(site) for site in found}
+    return {site.name: summarizer.summarize(site) for site in found}
+
+
+@stable
+def hpdi(x: Array | DrawArray, prob: float = 0.9, axis: int = 0) -> np.ndarray:
+    """`numpyro.diagnostics.hpdi`, which reads a `DrawArray` within the memory budget.
+
+    :param x: the draws, as an array or a `DrawArray`.
+    :param prob: the mass of the narrowest interval.
+    :param axis: the axis of the draws. In the result it has the lower and the upper end.
+    :return: a NumPy array whose `axis` has a length of 2.
+    """
+    if not isinstance(x, DrawArray):
+        return _stock_hpdi(x, prob, axis)
+    if not x.size:
+        return _stock_hpdi(x.to_numpy(), prob, axis)
+    return apply_along(lambda values: _stock_hpdi(values, prob), x, axis, size=2)
 
 
 class Summarizer:
-    """One choice of statistics, to be applied to site after site."""
+    """Computes one choice of summary statistics, site by site."""
 
     def __init__(
         self, prob: float, rank_normalized: bool, budget: Budget, quantiles: Quantiles | None = None
     ) -> None:
-        """Without `quantiles` the headings are stock's, which gives the HPDI's ends percentages.
+        """Without `quantiles` the headings are stock's, which names the HPDI's ends by percent.
 
-        With any, or with `()`, a percentage heads only a quantile.
+        With `quantiles`, even `()`, the ends are `hpdi_low` and `hpdi_high`, and only quantiles are
+        named by percent.
         """
-        self._prob = _checked(prob)
-        self._quantiles = {} if quantiles is None else _by_heading(quantiles)
+        self._prob = _check_prob(prob)
+        self._quantiles = {} if quantiles is None else _quantile_headings(quantiles)
         self._rank_normalized = rank_normalized
         self._budget = budget
         # The heading of each statistic, in the table's order.
@@ -93,15 +114,15 @@ class Summarizer:
             **{name: name for name in RANK_COLUMNS if rank_normalized},
         }
 
-    def whole(self, site: Site) -> dict[str, Any]:
-        """Every statistic of a site, by heading."""
+    def summarize(self, site: Site) -> dict[str, np.ndarray]:
+        """Return a site's statistics by heading, each shaped like one draw."""
         return OrderedDict(
             (self.headings[name], column.reshape(site.event)[()])
             for name, column in self.columns(site).items()
         )
 
     def columns(self, site: Site) -> Columns:
-        """Every statistic of a site, flat and by name."""
+        """Return a site's statistics by name, each flattened."""
         columns = {name: np.empty(site.size, dtype) for name, dtype in self._dtypes(site).items()}
         for positions, found in self.pieces(site):
             for name, column in columns.items():
@@ -109,7 +130,7 @@ class Summarizer:
         return columns
 
     def pieces(self, site: Site) -> Iterator[tuple[np.ndarray, Columns]]:
-        """The same, a few elements at a time, each time with their flat positions."""
+        """Yield the flat positions and the statistics of a few elements at a time."""
         dtypes = self._dtypes(site)
         scratch = classic_scratch(site.source.dtype, site.chains, site.draws)
         ranks = None
@@ -133,51 +154,10 @@ class Summarizer:
         return {name: special.get(name, real) for name in self.headings}
 
 
-def _by_heading(quantiles: Quantiles) -> dict[str, float]:
-    asked = np.atleast_1d(quantiles)
-    if asked.ndim > 1 or asked.dtype.kind not in "iuf" or not ((asked >= 0) & (asked <= 1)).all():
-        raise ValueError(
-            f"quantiles must be numbers from 0 to 1, such as [0.05, 0.95], not {quantiles!r}."
-        )
-    # By way of text, so that float32's 0.05 is 5%.
-    return {f"{round(100 * q, 12)}%": q for q in (float(str(x)) for x in asked)}
-
-
-def _checked(prob: Any) -> float:
-    value = prob.item() if getattr(prob, "shape", None) == () else prob
-    if not isinstance(value, numbers.Real) or not 0 < float(value) < 1:
-        raise ValueError(
-            f"prob must be a number between 0 and 1, such as 0.9 for a 90% interval, not {prob!r}."
-        )
-    return prob
-
-
-_stock_hpdi = diagnostics.hpdi
-
-
-@stable
-def hpdi(x: Any, prob: float = 0.9, axis: int = 0) -> np.ndarray:
-    """`numpyro.diagnostics.hpdi`, which reads a `DrawArray` within the memory budget.
-
-    :param x: the draws, as an array or a `DrawArray`.
-    :param prob: the mass of the narrowest interval.
-    :param axis: the axis of the draws. In the result it has the lower and the upper end.
-    :return: a NumPy array whose `axis` has a length of 2.
-    """
-    if not is_lazy(x):
-        return _stock_hpdi(x, prob, axis)
-    if not x.size:
-        return _stock_hpdi(x.to_numpy(), prob, axis)
-    return apply_along(lambda values: _stock_hpdi(values, prob), x, axis, size=2)
-
-
-_UNKNOWN = (math.nan, math.nan)
-
-
 def worst_rhat_ess(
-    samples: dict[str, Any], memory_budget: Bytes | Budget | None = None
+    samples: PyTree, memory_budget: Bytes | Budget | None = None
 ) -> tuple[float, float]:
-    """The largest rank-normalised R-hat, and the smallest bulk or tail ESS, of any element.
+    """Return the largest rank-normalised R-hat and the smallest bulk or tail ESS of any element.
 
     The draws are grouped by chain. Elements with one value in all chains are ignored, as the
     zeros of a Cholesky factor should be. Both numbers are NaN, and so pass no threshold, if no
@@ -185,7 +165,7 @@ def worst_rhat_ess(
     """
     budget = Budget.of(memory_budget)
     sites = find_sites(samples)
-    if not sites or sites[0].draws < LEAST_DRAWS:
+    if not sites or sites[0].draws < MIN_DRAWS:
         return _UNKNOWN
     statistics = RankStatistics(sites[0].chains, sites[0].draws)
     r_hat, ess = -math.inf, math.inf
@@ -200,8 +180,8 @@ def worst_rhat_ess(
     return (r_hat, ess) if math.isfinite(ess) else _UNKNOWN
 
 
-def relative_efficiency(samples: Any, memory_budget: Bytes | Budget | None = None) -> float:
-    """ArviZ's `reff`: the ESS of the mean, averaged over all elements, over the number of draws.
+def relative_efficiency(samples: PyTree, memory_budget: Bytes | Budget | None = None) -> float:
+    """Return ArviZ's `reff`: the ESS of the mean, averaged over all elements, per draw.
 
     `samples` are grouped by chain. As in ArviZ, one chain gives 1 and a constant element counts
     as independent draws. An element with draws that are not finite is left out, where ArviZ would
@@ -222,6 +202,25 @@ def relative_efficiency(samples: Any, memory_budget: Bytes | Budget | None = Non
 
 
 def _ess_of_mean(values: np.ndarray) -> Columns:
-    split = halves(as_numbers(values))
+    split = split_chains(to_working_dtype(values))
     constant = np.ptp(split, axis=(1, 2)) < np.finfo(np.float64).resolution
     return {"ess": np.where(constant, split[0].size, ChainStats(split).arviz_ess())}
+
+
+def _quantile_headings(quantiles: Quantiles) -> dict[str, float]:
+    asked = np.atleast_1d(quantiles)
+    if asked.ndim > 1 or asked.dtype.kind not in "iuf" or not ((asked >= 0) & (asked <= 1)).all():
+        raise ValueError(
+            f"quantiles must be numbers from 0 to 1, such as [0.05, 0.95], not {quantiles!r}."
+        )
+    # By way of text, so that float32's 0.05 is 5%.
+    return {f"{round(100 * q, 12)}%": q for q in (float(str(x)) for x in asked)}
+
+
+def _check_prob(prob: float) -> float:
+    value = np.asarray(prob).item() if getattr(prob, "shape", None) == () else prob
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < 1:
+        raise ValueError(
+            f"prob must be a number between 0 and 1, such as 0.9 for a 90% interval, not {prob!r}."
+        )
+    return prob

@@ -1,1 +1,1 @@
-"""Reading a stored run without its model."""
+"""`Run`: reading, selecting, joining, mapping, saving and reporting on the draws of a run."""

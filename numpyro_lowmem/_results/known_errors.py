@@ -1,4 +1,4 @@
-"""Stored draws that are known to be wrong."""
+"""Recording, and warning of, stored draws that are known to be wrong."""
 
 import contextlib
 from collections.abc import Collection, Iterable, Sequence
@@ -15,25 +15,25 @@ from .._store.reader import DiskTable
 from .._tracing.supports import misconstrained_sites
 
 KEY = "misconstrained"
-"""In a manifest's `info`."""
+"""The key, in a manifest's `info`, of the note on sites that got a wrong support."""
 REFUSED = "refused"
-"""There too: the error by which rounding ended a run that had committed some steps."""
+"""The key of the rounding error that ended a run after it had committed some steps."""
 SPOILT = (
     "rounding in float32 has spoilt its chains, so its draws are wrong. Release 0.2.0 or earlier "
     'stored them. Sample again, into another store or with if_exists="overwrite": such a run is '
     "now done in float64."
 )
 # From here on float32 moves in steps of 1.
-_HOPELESS_ENERGY = 2**23
+_MAX_FLOAT32_ENERGY = 2**23
 
 
 def flaw(sites: Sequence[str], counts: Sequence[int]) -> Json:
-    """The note that these sites are wrong in the first `counts` draws of each chain."""
+    """Build the note that these sites are wrong in the first `counts` draws of each chain."""
     return {"sites": list(sites), "draws": list(counts)}
 
 
-def of_selection(info: Json, chains: Iterable[int], draws: Collection[int]) -> Json:
-    """`info` for some chains and draws. Each chain's note reaches to its last wrong draw."""
+def select_note(info: Json, chains: Iterable[int], draws: Collection[int]) -> Json:
+    """Return `info` for some chains and draws. Each chain's note ends at its last wrong draw."""
     if not (note := info.get(KEY)):
         return info
     places = np.asarray(draws)
@@ -41,21 +41,23 @@ def of_selection(info: Json, chains: Iterable[int], draws: Collection[int]) -> J
     return info | {KEY: flaw(note["sites"], [int(at.max(initial=-1)) + 1 for at in wrong])}
 
 
-def of_join(infos: Iterable[Json], chains: int, draws: int) -> Json:
-    """The note for joined runs, which covers all their draws."""
+def join_notes(infos: Iterable[Json], chains: int, draws: int) -> Json:
+    """Return the note for joined runs, which covers all their draws."""
     notes = [note for info in infos if (note := info.get(KEY)) and any(note["draws"])]
     sites = sorted({site for note in notes for site in note["sites"]})
     return {KEY: flaw(sites, [draws] * chains) if notes else None}
 
 
 def refuse_to_resume(note: Json | None, table: DiskTable) -> None:
-    if wrong := in_words(note):
+    """Raise `ResumeError` if the note marks any draws as wrong."""
+    if wrong := describe_note(note):
         raise ResumeError(
             f"Cannot resume {table.location}: {wrong} It is untouched, and open_run reads it."
         )
 
 
-def in_words(note: Json | None) -> str | None:
+def describe_note(note: Json | None) -> str | None:
+    """Return the message for a note, or `None` if it marks no draws."""
     if not note or not any(note["draws"]):
         return None
     spans = [f"0 to {count - 1}" if count else "none" for count in note["draws"]]
@@ -70,29 +72,36 @@ def in_words(note: Json | None) -> str | None:
     )
 
 
-def warn_of_flaws(table: DiskTable) -> None:
-    """Say so if a table is marked as holding wrong draws."""
-    if wrong := in_words(table.manifest.info.get(KEY)):
+def warn_if_marked(table: DiskTable) -> None:
+    """Warn if a table is known to hold wrong draws."""
+    if wrong := describe_note(table.manifest.info.get(KEY)):
         warn(f"In {table.location}, {wrong}")
     if cause := table.manifest.info.get(REFUSED):
         warn(f"In {table.location}, the run was refused, and its draws are wrong. {cause}")
-    if _had_hopeless_energy(table):
+    if _energy_exceeds_float32(table):
         warn(f"In {table.location}, {SPOILT}")
 
 
-def _had_hopeless_energy(table: DiskTable) -> bool:
-    """Only release 0.2.0 noted the chains' energies. Other noise shows only with the model."""
+def _energy_exceeds_float32(table: DiskTable) -> bool:
+    """Whether float32 could not resolve the chains' energies, which only 0.2.0 stored.
+
+    Other rounding noise shows only with the model.
+    """
     settings = table.manifest.info.get("fingerprint", {}).get("settings", {})
     energies = (x for header in table.headers for x in header.notes.get("energy", ()))
     is_float32 = settings.get("x64") == "False" and table.name == "draws" and any(table.counts)
-    return is_float32 and any(abs(x or 0) >= _HOPELESS_ENERGY for x in energies)
+    return is_float32 and any(abs(x or 0) >= _MAX_FLOAT32_ENERGY for x in energies)
 
 
 def warn_if_misconstrained(table: DiskTable, model: Model, call: Arguments) -> None:
-    """Say so of a table of release 0.1.0, in which only the model shows the wrong draws."""
+    """Warn of wrong draws in a table of release 0.1.0, which only the model can reveal."""
     info = table.manifest.info
-    was = info["fingerprint"]
-    if KEY in info or not is_v1(was) or was["settings"].get("postprocess_fn") != "absent":
+    fingerprint = info["fingerprint"]
+    if (
+        KEY in info
+        or not is_v1(fingerprint)
+        or fingerprint["settings"].get("postprocess_fn") != "absent"
+    ):
         return
     sites: list[str] = []
     with contextlib.suppress(Exception):  # as for a model whose discrete latents Gibbs sampled
@@ -105,5 +114,5 @@ def warn_if_misconstrained(table: DiskTable, model: Model, call: Arguments) -> N
         )
         stock = constrain(*call.args, **call.kwargs)
         sites = misconstrained_sites(stock, model, call, start.z, may_be_stale=False)
-    if sites and (wrong := in_words(flaw(sites, table.layout.by_chain(table.counts)))):
+    if sites and (wrong := describe_note(flaw(sites, table.layout.by_chain(table.counts)))):
         warn(f"In {table.location}, {wrong}")

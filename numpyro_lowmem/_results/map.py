@@ -1,8 +1,7 @@
-"""`Run.map`: the user's function of one draw, over all the draws of a run."""
+"""`Run.map`: applying the user's function of one draw to all the draws of a run."""
 
 import contextlib
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -22,18 +21,19 @@ from .._tracing.compile import ProgramCache
 from .posterior import Posterior, RunFacts
 from .save import refuse_own_store
 
-DrawMap = Callable[[dict[str, Any]], Mapping[str, Any]]
+DrawMap = Callable[[dict[str, jax.Array]], Mapping[str, PyTree]]
 
 
 def map_run(
     posterior: Posterior, function: DrawMap, collect_fields: CollectFields, target: Target
 ) -> Posterior:
+    """Compute `function` of each draw, and return the results with the same chains and draws."""
     rules, arrays = parse_rules(collect_fields), posterior.lazy_samples()
     if not isinstance(arrays, Mapping) or not all(hasattr(x, "shape") for x in arrays.values()):
         raise TypeError("map needs a run whose draws are a dict of arrays by site.")
     refuse_own_store(posterior.as_view()[0], target)
-    front = posterior.draws.table.layout.num_chains, posterior.draws.count
-    samples, budget = Samples.of(arrays, 2, front), posterior.draws.budget.in_force()
+    batch_shape = posterior.num_chains, posterior.draws.count
+    samples, budget = Samples.of(arrays, 2, batch_shape), posterior.draws.budget.in_force()
     # Without x64, JAX would narrow the draws of a run that had it.
     is_wide = any(x.dtype in (np.float64, np.int64, np.complex128) for x in arrays.values())
     with (
@@ -50,15 +50,15 @@ def map_run(
         kept = traced.only(selection.kept)
         output = Output(
             selection=selection,
-            num_chains=front[0],
-            num_draws=front[1],
+            num_chains=batch_shape[0],
+            num_draws=batch_shape[1],
             target=target,
             budget=budget,
         )
         rows = samples.rows()
         mapper = Mapper(kept, rows, budget=budget, cache=ProgramCache(), device=job.device)
-        facts = _facts(posterior, [field.name for field in selection.schema.drawn.values()])
-        sink = job.open(output, lambda: _subject(function, kept, samples, facts, job.device))
+        facts = _result_facts(posterior, [field.name for field in selection.schema.drawn.values()])
+        sink = job.open(output, lambda: _run_spec(function, kept, samples, facts, job.device))
 
         def progress() -> str | None:
             done = sum(sink.counts)
@@ -70,8 +70,8 @@ def map_run(
         return Posterior(sink.draws(budget), facts)
 
 
-def _facts(mapped: Posterior, results: Collection[str]) -> RunFacts:
-    """A prediction from the results must not draw the run's other latents from their prior."""
+def _result_facts(mapped: Posterior, results: Collection[str]) -> RunFacts:
+    """Return the results' facts. Other latents are absent, so that no prediction redraws them."""
     absent = dict.fromkeys(mapped.facts.latents or mapped.lazy_samples(), "map")
     absent |= mapped.facts.absent_latents
     return RunFacts(
@@ -86,7 +86,7 @@ def _facts(mapped: Posterior, results: Collection[str]) -> RunFacts:
 
 
 def _trace(function: DrawMap, samples: Samples) -> DrawFunction:
-    def checked(draw: dict[str, Any]) -> PyTree:
+    def checked(draw: dict[str, jax.Array]) -> PyTree:
         result = function(draw)
         if not isinstance(result, Mapping) or not result:
             found = "an empty one" if isinstance(result, Mapping) else "something else"
@@ -105,9 +105,10 @@ def _trace(function: DrawMap, samples: Samples) -> DrawFunction:
         ) from error
 
 
-def _subject(
+def _run_spec(
     function: DrawMap, kept: DrawFunction, samples: Samples, facts: RunFacts, device: Device | None
 ) -> RunSpec:
+    """Describe the call for its fingerprint, by which a store is resumed."""
     rows = samples.rows()
     read = [name for name in samples.arrays if input_name(name) in kept.inputs]
 

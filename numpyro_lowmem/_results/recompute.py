@@ -1,4 +1,4 @@
-"""Draws that are not stored, but computed from the stored ones when they are read."""
+"""Sites that are computed from the stored draws when read, and the model call that they need."""
 
 import contextlib
 import copy
@@ -13,11 +13,12 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, SupportsIndex
 
 import jax
 import numpy as np
 
+from .._arrays.draw_array import DrawArray
 from .._arrays.origin import Origin
 from .._arrays.sources import Region, Source, extent, positions
 from .._chunked.model import as_given
@@ -34,7 +35,7 @@ from .._runtime.devices import aligned_empty, move_to, uses_x64
 from .._runtime.matmul_precision import full_products
 from .._runtime.messages import plain
 from .._runtime.options import Options, current_options
-from .._runtime.types import Arguments, Device, Model, Shape
+from .._runtime.types import Arguments, Array, Device, Model, Shape
 from .._store.cleanup import is_pickling_for_workers
 from .._tracing import hashing
 from .._tracing.compile import ProgramCache
@@ -44,26 +45,34 @@ from .._tracing.model_trace import deterministic_values
 from .._tracing.references import code_hash
 
 # A budget that holds this many draws is never refused as too small.
-_LEAST_DRAWS = 8
+_MIN_DRAWS = 8
+
+# By the identity of `data`: a run's `Origin` holds that very list, and nothing else of the call.
+_live_calls: "weakref.WeakValueDictionary[int, ModelCall]" = weakref.WeakValueDictionary()
+
+_MAX_DEPTH, _MAX_ITEMS = 12, 1000
+# Where a wrapper keeps the function that it calls.
+_WRAPPED = frozenset({"__call__", "__wrapped__", "fn", "model"})
 
 
 @stable
 class ComputedSource:
-    """One site of a function of the draws. A read computes whole draws, and then selects."""
+    """A `Source` for one site of a function of the draws. A read computes whole draws."""
 
     def __init__(
         self,
         site: str,
         row: Shape,
-        inputs: Mapping[str, Any],
+        inputs: Mapping[str, DrawArray],
         batch_shape: tuple[int, int],
         trace: Callable[[Samples], DrawFunction] | None,
         budget: Budget,
         device: Device | None = None,
     ) -> None:
-        """`inputs` are grouped by chain. `trace` is `None` if the model is not at hand.
+        """`inputs` are grouped by chain. `trace` is `None` if the model was not given.
 
-        It computes on the device of the options at each read, else of those now, else on `device`.
+        A read computes on the device that the options name then, else on the one that they name
+        now, else on `device`.
         """
         self._options = Options(device=current_options().device or device)
         self._mappers: dict[Device | None, Mapper] = {}
@@ -79,7 +88,7 @@ class ComputedSource:
         out = aligned_empty(extent(selection), self.dtype)
         draws = positions(selection[1])
         breaks = np.flatnonzero(np.diff(draws) > 1) + 1
-        event: Any = selection[2:]
+        event: Region = selection[2:]
         if not all(isinstance(axis, slice) for axis in event):
             event = np.ix_(*map(positions, event))
         with self._computing() as device:
@@ -93,13 +102,13 @@ class ComputedSource:
         return out
 
     def by_element(self) -> Source:
-        """The same draws, computed once into memory or a temporary store.
+        """Compute all the draws once, into memory or a temporary store, and return that source.
 
         Reading this source by element would compute every draw again for each tile.
         """
         if self.shape[0] * self.shape[1] == 0:
             return self
-        return self._computed_once(self._own_budget())
+        return self._materialize(self._own_budget())
 
     def _own_budget(self) -> Budget:
         # Held in memory, it would count against the budget of whatever asked for it.
@@ -108,7 +117,7 @@ class ComputedSource:
     def _row_bytes(self) -> int:
         return max(math.prod(self.shape[2:]) * self.dtype.itemsize, 1)
 
-    def _computed_once(self, budget: Budget) -> Source:
+    def _materialize(self, budget: Budget) -> Source:
         with self._computing():
             mapped = map_draws(
                 self._function(),
@@ -127,7 +136,7 @@ class ComputedSource:
             yield device
 
     def _mapper(self, device: Device | None) -> Mapper:
-        """That of the latest device is kept."""
+        """Return the compiled function for a device. Only the latest device's is cached."""
         if device not in self._mappers:
             function, rows = self._function().only_site(self._site), self._samples().rows()
             mapper = Mapper(
@@ -149,25 +158,21 @@ class ComputedSource:
             )
         return self._trace(self._samples())
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         # Whoever loads the pickle may lack the model, and would not have needed it for a site
         # that was small enough to be computed at once.
         if self._trace is None or is_pickling_for_workers() or 0 in self.shape[:2]:
             return super().__reduce_ex__(protocol)
-        budget = self._own_budget().at_least(_LEAST_DRAWS * self._row_bytes())
-        return copy.copy, (self._computed_once(budget),)
+        budget = self._own_budget().at_least(_MIN_DRAWS * self._row_bytes())
+        return copy.copy, (self._materialize(budget),)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         local = ("_lock", "_mappers", "_options")
         return {name: value for name, value in vars(self).items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _budget=Budget.unpickled(state["_budget"]))
         self._lock, self._mappers, self._options = threading.Lock(), {}, Options()
-
-
-# By the identity of `data`: a run's `Origin` holds that very list, and nothing else of the call.
-_alive: "weakref.WeakValueDictionary[int, ModelCall]" = weakref.WeakValueDictionary()
 
 
 @stable
@@ -180,8 +185,8 @@ class ModelCall:
     """
 
     model: Model
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
+    args: tuple[object, ...]
+    kwargs: Mapping[str, object]
     device: Device | None = None
     """Where to compute, unless an option says otherwise by then."""
 
@@ -189,22 +194,24 @@ class ModelCall:
         self.data = hashing.data_digests((self.args, self.kwargs))
         self._witness = self._describe()
         self._deterministic: DrawFunction | None = None
-        _alive[id(self.data)] = self
+        _live_calls[id(self.data)] = self
 
     @staticmethod
     def behind(origin: Origin | None) -> "ModelCall | None":
         """Return the call that made some draws, if their `MCMC` or `Run` still holds it."""
-        return None if origin is None else _alive.get(id(origin.data))
+        return None if origin is None else _live_calls.get(id(origin.data))
 
     @staticmethod
     def of_model(model: Model) -> "list[ModelCall]":
         """Return the calls of this model that an `MCMC` or a `Run` still holds."""
-        return [call for call in list(_alive.values()) if as_given(call.model) == as_given(model)]
+        return [
+            call for call in list(_live_calls.values()) if as_given(call.model) == as_given(model)
+        ]
 
-    def has_computed(self, draw: Mapping[str, Any]) -> list[str]:
-        """Return the deterministic sites of a draw that are what this call makes of its latents."""
+    def has_computed(self, draw: Mapping[str, Array]) -> list[str]:
+        """Return the deterministic sites of a draw that this call reproduces from its latents."""
 
-        def compute(draw: Mapping[str, Any]) -> dict[str, Any]:
+        def compute(draw: Mapping[str, Array]) -> dict[str, Array]:
             sites = deterministic_values(self.model, draw, self.arguments).items()
             return {n: x for n, x in sites if n in draw and np.shape(x) == np.shape(draw[n])}
 
@@ -221,7 +228,7 @@ class ModelCall:
         return Arguments(self.args, dict(self.kwargs))
 
     def changes(self) -> list[str]:
-        """The arrays and arguments that are no longer what they were in the run."""
+        """Return the names of the arrays and arguments that have changed since the run."""
         now = self._describe()
         return [name for name, was in self._witness.items() if now.get(name) != was]
 
@@ -234,7 +241,7 @@ class ModelCall:
             )
 
     def trace_deterministic(self, samples: Samples) -> DrawFunction:
-        """The deterministic sites as a function of the latents. It is traced only once."""
+        """Trace the deterministic sites as a function of the latents. The result is cached."""
         if self._deterministic is None:
             self.require_unchanged()
             with in_force(Options(device=self.device)) as device, full_products():
@@ -243,15 +250,16 @@ class ModelCall:
                 traced = samples.trace(lambda z: deterministic_values(model, z, call), is_wide)
                 self._deterministic = traced.with_own_constants()
         elif JaxprStats(*(stage.jaxpr for stage in self._deterministic.stages)).streamed:
-            self.require_unchanged()  # there is no copy of those
+            self.require_unchanged()  # streamed columns are not copied
         return self._deterministic
 
     def trace_likelihood(self, samples: Samples) -> DrawFunction:
+        """Trace the pointwise log-likelihood as a function of the latents."""
         self.require_unchanged()
-        guard = RequireLatents(self.model, samples, redraw=None)
+        checked = RequireLatents(self.model, samples, redraw=None)
         with in_force(Options(device=self.device)) as device:
             call = move_to(self.arguments, device)
-            return trace_marginal_likelihood(guard, samples, call).with_own_constants()
+            return trace_marginal_likelihood(checked, samples, call).with_own_constants()
 
     def _describe(self) -> dict[str, str]:
         return {
@@ -260,31 +268,26 @@ class ModelCall:
             **hashing.describe(self.kwargs, "kwargs"),
         }
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_deterministic": None, "device": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
-        _alive[id(self.data)] = self
+        _live_calls[id(self.data)] = self
 
 
 def _is_close(stored: np.ndarray, own: np.ndarray) -> bool:
-    """Up to rounding, which in a sum is that of its largest term."""
+    """Compare up to rounding, which in a sum scales with its largest term."""
     largest = float(np.abs(own).max(initial=0, where=np.isfinite(own)))
     return bool(np.allclose(stored, own, 0, 1e-5 * largest, equal_nan=True))
 
 
-# A digest of a model's code and data, which is quick enough to take for every run.
-#
-# It does not run the model. So unlike a fingerprint, it tells two spellings of one model apart.
-
-_DEEPEST, _MOST_ITEMS = 12, 1000
-# Where a wrapper keeps the function that it calls.
-_WRAPPED = frozenset({"__call__", "__wrapped__", "fn", "model"})
-
-
 def model_digest(model: Model | None, call: Arguments) -> str:
-    """Hash a model or a potential, its arguments, and the arrays and numbers that it reaches."""
+    """Hash a model or a potential, its arguments, and the arrays and numbers that it reaches.
+
+    The model is not run, so this is quick enough for every run. Unlike a fingerprint, it tells two
+    spellings of one model apart.
+    """
     model = as_given(model)
     arguments: object = call
     with contextlib.suppress(TypeError, ValueError):  # there may be no signature to name them by
@@ -309,14 +312,14 @@ class _CodeWalker:
             yield value
         elif isinstance(value, type):
             yield value.__qualname__
-        elif depth < _DEEPEST and not (is_array(value) or isinstance(value, ModuleType)):
+        elif depth < _MAX_DEPTH and not (is_array(value) or isinstance(value, ModuleType)):
             if id(value) in self._seen and not isinstance(value, tuple):  # Python shares those
                 return
             self._seen[id(value)] = value
-            for inner in itertools.islice(self._inside(value), _MOST_ITEMS):
+            for inner in itertools.islice(self._children(value), _MAX_ITEMS):
                 yield from self.parts(inner, depth + 1)
 
-    def _inside(self, value: object) -> Iterator[object]:
+    def _children(self, value: object) -> Iterator[object]:
         is_numpyros = type(value).__module__.startswith("numpyro.")
         if isinstance(value, dict):
             yield from (value[key] for key in sorted(value, key=str))

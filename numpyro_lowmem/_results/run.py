@@ -1,17 +1,17 @@
-"""`Run`: the draws of a run, and the ways to get one."""
+"""`Run`, the public view of a run's draws, and `open_run` and `concat`, which make one."""
 
 import contextlib
 import dataclasses
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Self, cast
+from typing import TYPE_CHECKING, Literal, Self, cast
 
 from .._arrays.origin import remember_categories
 from .._chunked.chunking import Chunking
 from .._collect.collect_fields import CollectFields, Sites
 from .._collect.moments import Moments
-from .._diagnostics.printing import data_frame
+from .._diagnostics.printing import to_data_frame
 from .._diagnostics.summary import Quantiles
 from .._fingerprint.compare import compare_model
 from .._fingerprint.spec import Comparison
@@ -21,7 +21,7 @@ from .._runtime.devices import resolve_device
 from .._runtime.messages import listing, plain, say
 from .._runtime.options import Bytes, current_options
 from .._runtime.timing import Timing
-from .._runtime.types import Model
+from .._runtime.types import Model, Params, PyTree
 from .._store.backends import Address, StorePath
 from .._store.lease import has_writer
 from .._store.location import Location
@@ -31,16 +31,21 @@ from .._store.schema import Readable
 from .._store.target import IfExists, Target, is_prior_check
 from .._tracing.compile import checked_call
 from .concat import join
-from .known_errors import warn_if_misconstrained, warn_of_flaws
+from .known_errors import warn_if_marked, warn_if_misconstrained
 from .map import DrawMap, map_run
-from .posterior import Posterior, RunFacts
+from .posterior import Chunks, Coords, Dims, DrawsBySite, Posterior, RunFacts
 from .recompute import ModelCall, model_digest
+from .redaction import lacks_numeric_check
 from .report import write_report
 from .report.findings import Report
-from .save import lacks_readings, save_netcdf, save_store, to_datatree
+from .save import save_netcdf, save_store, to_datatree
 from .select import Positions, select
 from .status import RunStatus, notebook_table
 from .views import ViewTable
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+    from xarray import DataTree
 
 _PICKLED = ("_posterior", "_location", "_asked", "_store", "_follows_latest")
 
@@ -54,9 +59,9 @@ class Run:
     """
 
     _store: Location | None = None
-    """Of which `_location` is a segment. Release 0.1.0 did not pickle it."""
+    """The store that `_location` is a segment of. Release 0.1.0 did not pickle it."""
     _follows_latest = False
-    """Whether it stands for the store, and not for one of its segments."""
+    """Whether `refresh` moves on to the store's latest segment."""
 
     def __init__(
         self,
@@ -65,16 +70,12 @@ class Run:
         asked: str | None = None,
         store: Location | None = None,
     ) -> None:
-        """`location` is the segment of a named store that holds it, and `asked` its table there."""
-        self._posterior, self._location, self._asked, self._store = (
-            posterior,
-            location,
-            asked,
-            store,
-        )
+        """`location` is its segment of a named store. `asked` names a non-default table."""
+        self._posterior, self._asked = posterior, asked
+        self._location, self._store = location, store
 
     def refresh(self) -> Self:
-        """Take in what has been committed since. Arrays that were handed out do not change.
+        """Pick up the draws committed since. Arrays that were returned earlier do not change.
 
         A run that was opened without `segment` moves on to a later one, if that has been begun.
 
@@ -84,22 +85,22 @@ class Run:
         if self._location is None:
             return self
         store = self._store or self._location
-        if self._follows_latest and not self._is_in(latest := _begun(store)[-1]):
-            self._posterior, self._location = self._related(latest, None)._posterior, latest
+        if self._follows_latest and not self._is_in(latest := _started_segments(store)[-1]):
+            self._posterior, self._location = self._open_related(latest, None)._posterior, latest
         else:
             budget, call = self._posterior.draws.budget, self._posterior.call
-            self._posterior = _read(self._location, self._asked, budget, store, call)
+            self._posterior = _open_table(self._location, self._asked, budget, store, call)
         return self
 
     @property
     def path(self) -> Address | None:
-        """Its store. It is `None` for a run that is selected, joined or in memory."""
+        """The address of its store, or `None` for a run that is selected, joined or in memory."""
         return self._posterior.path
 
     @property
     def num_chains(self) -> int:
         """The number of chains."""
-        return self._table.layout.num_chains
+        return self._posterior.num_chains
 
     @property
     def num_draws(self) -> tuple[int, ...]:
@@ -109,14 +110,14 @@ class Run:
 
     @property
     def total_draws(self) -> int:
-        """The draws that each chain is to have: fewer than were asked, once it has converged."""
+        """The target number of draws per chain. It is fewer than asked once a run has converged."""
         return self._posterior.total_draws
 
     @property
     def complete(self) -> bool:
         """Whether every chain has all its draws, or `until_converged` has stopped the run.
 
-        So is a fit that `patience` has stopped. A warmup alone is not a complete run.
+        A fit that `patience` has stopped is complete too. A warmup alone is not a complete run.
         """
         table = self._table
         if isinstance(table, ViewTable):
@@ -132,22 +133,24 @@ class Run:
 
     @property
     def segments(self) -> list["Run"]:
-        """A `Run` for each call of `run` on the object that wrote the store, this one too."""
+        """A `Run` for each call of `run` on the object that wrote the store, including this one."""
         if self._location is None:
             return [self]
-        places = _begun(self._store or self._location)
+        locations = _started_segments(self._store or self._location)
         own = self
         if self._follows_latest:  # refreshing a segment must not turn it into another
             own = Run(self._posterior, self._location, self._asked, self._store)
-        return [own if self._is_in(place) else self._related(place, None) for place in places]
+        return [
+            own if self._is_in(place) else self._open_related(place, None) for place in locations
+        ]
 
     @property
     def groups(self) -> dict[str, "Run"]:
-        """A `Run` for each other table beside it, by name, such as `"posterior_predictive"`."""
+        """A `Run` for each other table of its segment, by name, as in `"posterior_predictive"`."""
         if self._location is None:
             return {}
-        places = self._posterior.sibling_locations()
-        return {name: self._related(location, name) for name, location in places.items()}
+        locations = self._posterior.sibling_locations()
+        return {name: self._open_related(location, name) for name, location in locations.items()}
 
     @property
     def categories(self) -> dict[str, list[str]]:
@@ -157,7 +160,7 @@ class Run:
     def select(
         self, sites: Sites = None, chains: Positions = None, draws: Positions = None
     ) -> "Run":
-        """A part of the run. Nothing is read or copied.
+        """Select some sites, chains or draws. Nothing is read or copied.
 
         :param sites: names or patterns, such as `["mu", "beta_*"]` or `"~big"`.
         :param chains: an index, a slice, or a list of indices.
@@ -204,7 +207,7 @@ class Run:
 
         :param path: where to write it.
         :param if_exists: `"error"` or `"overwrite"`.
-        :param observed: whether it is to have the observations, and what gives them away. By
+        :param observed: whether to include the observations, and the results that reveal them. By
             default, only if the run's store has them from `keep_observed=True`.
         :raises FileExistsError: if the path is taken.
         :raises ValueError: if the run is a fit or is read from that path, or if it lacks the model
@@ -218,20 +221,19 @@ class Run:
         else:
             save_store(self._posterior, Target(Location(path), if_exists), observed)
 
-    def get_samples(self, group_by_chain: bool = False, lazy: bool | None = None) -> Any:
-        """The draws, as `LowMemMCMC.get_samples` returns them.
+    def get_samples(self, group_by_chain: bool = False, lazy: bool | None = None) -> PyTree:
+        """Return the draws, as `LowMemMCMC.get_samples` does.
 
         :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
             put end to end.
-        :param lazy: make every site a `DrawArray` whose arithmetic loads nothing. By default, the
-            option.
+        :param lazy: make every site a `DrawArray`. By default, the option of that name.
         :return: the draws that every chain has, by site.
         :raises StoreError: if the store is damaged, or has been overwritten or moved.
         """
         return self._posterior.get_samples(group_by_chain, lazy)
 
-    def get_extra_fields(self, group_by_chain: bool = False) -> dict[str, Any]:
-        """The collected fields of the kernel's state.
+    def get_extra_fields(self, group_by_chain: bool = False) -> dict[str, PyTree]:
+        """Return the collected fields of the kernel's state.
 
         :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
             put end to end.
@@ -240,15 +242,15 @@ class Run:
         return self._posterior.get_extra_fields(group_by_chain)
 
     def get_moments(self, group_by_chain: bool = False) -> dict[str, Moments]:
-        """The mean and variance of each site that is kept as `"moments"`, at the latest commit.
+        """Return the mean and variance of each site kept as `"moments"`, at the latest commit.
 
         :param group_by_chain: whether to give each chain's own. If not, they are pooled.
         :return: the `Moments` of each such site, by name.
         """
         return self._posterior.get_moments(group_by_chain)
 
-    def get_params(self) -> dict[str, Any]:
-        """The params of the fit in this store, as `fit` would return them at its latest commit.
+    def get_params(self) -> Params:
+        """Return the params of the fit in this store, as `fit` would at its latest commit.
 
         :return: the constrained params, by name.
         :raises ValueError: if the store has no fit, or one that release 0.1.0 wrote. Resume that to
@@ -261,7 +263,7 @@ class Run:
         remember_categories(RunFacts.stored(table).categories or {}, params := read_params(table))
         return params
 
-    def to_numpy(self, group_by_chain: bool = False) -> Any:
+    def to_numpy(self, group_by_chain: bool = False) -> PyTree:
         """Load all the draws as NumPy arrays.
 
         :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
@@ -274,13 +276,13 @@ class Run:
     def to_datatree(
         self,
         *,
-        coords: Mapping[str, Any] | None = None,
-        dims: Mapping[str, Sequence[str]] | None = None,
-        log_likelihood: bool | Mapping[str, Any] = False,
-        chunks: Any = None,
-        **groups: Mapping[str, Any],
-    ) -> Any:
-        """The run as a lazy `xarray.DataTree` in ArviZ's schema.
+        coords: Coords | None = None,
+        dims: Dims | None = None,
+        log_likelihood: bool | DrawsBySite = False,
+        chunks: Chunks = None,
+        **groups: DrawsBySite,
+    ) -> "DataTree":
+        """Export the run as a lazy `xarray.DataTree` in ArviZ's schema.
 
         It has the observed data if the store has it, or if the model was given.
 
@@ -325,8 +327,8 @@ class Run:
         exclude_deterministic: bool = False,
         rank_normalized: bool = False,
         quantiles: Quantiles | None = None,
-    ) -> Any:
-        """The statistics of `summary` as a table.
+    ) -> "DataFrame":
+        """Return the statistics of `summary` as a pandas table.
 
         The ends of the highest-density interval are `hpdi_low` and `hpdi_high`.
 
@@ -344,15 +346,15 @@ class Run:
         if self._posterior.unread and sites is None and not exclude_deterministic:
             say(f"{listing(self._posterior.unread)} is left out: give open_run the model for it.")
         asked = () if quantiles is None else quantiles
-        return data_frame(chosen, self._posterior.summarizer(prob, rank_normalized, asked))
+        return to_data_frame(chosen, self._posterior.summarizer(prob, rank_normalized, asked))
 
     def report(
         self,
         path: str | os.PathLike[str],
         *,
         sites: Sites = None,
-        coords: Mapping[str, Any] | None = None,
-        dims: Mapping[str, Sequence[str]] | None = None,
+        coords: Coords | None = None,
+        dims: Dims | None = None,
         observed: bool | None = None,
     ) -> Report:
         """Write one HTML page that says whether the run has converged, and shows why.
@@ -371,7 +373,7 @@ class Run:
         :raises ValueError: if `sites`, `coords` or `dims` do not fit the run.
         """
         return write_report(
-            self._posterior, self._standing(), path, sites, dims or {}, coords or {}, observed
+            self._posterior, self._status(), path, sites, dims or {}, coords or {}, observed
         )
 
     @property
@@ -381,20 +383,20 @@ class Run:
     def _is_in(self, segment: Location) -> bool:
         return str(segment) == str(self._location)
 
-    def _related(self, location: Location, table: str | None) -> "Run":
-        """Another table, which shares the model only if it was fitted to the same data."""
+    def _open_related(self, location: Location, table: str | None) -> "Run":
+        """Open another table. It gets this run's model only if it was fitted to the same data."""
         budget, call = self._posterior.draws.budget, self._posterior.call
-        posterior = _read(location, table, budget, self._store)
-        warn_of_flaws(_table_of(posterior))
+        posterior = _open_table(location, table, budget, self._store)
+        warn_if_marked(_disk_table(posterior))
         if call is not None and not call.changes():
             try:
-                is_shared = not _recognise(posterior, call).faults
+                is_shared = not _compare_with_run(posterior, call).faults
             except ValueError:  # it has no model
                 is_shared = False
             posterior = dataclasses.replace(posterior, call=call) if is_shared else posterior
         return Run(posterior, location, table, self._store or self._location)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update({name: state[name] for name in _PICKLED if name in state})
 
     def __repr__(self) -> str:
@@ -406,16 +408,19 @@ class Run:
         return f"Run({', '.join(filter(None, parts))})"
 
     def _repr_html_(self) -> str:
-        return notebook_table(self._posterior, self._standing())
+        return notebook_table(self._posterior, self._status())
 
     def _segment_in_words(self) -> str | None:
         with contextlib.suppress(OSError):  # the store may have gone
-            if self._location and len(places := _begun(self._store or self._location)) > 1:
-                number = next((n for n, place in enumerate(places) if self._is_in(place)), "?")
-                return f"segment {number} of 0 to {len(places) - 1}"
+            if (
+                self._location
+                and len(locations := _started_segments(self._store or self._location)) > 1
+            ):
+                number = next((n for n, place in enumerate(locations) if self._is_in(place)), "?")
+                return f"segment {number} of 0 to {len(locations) - 1}"
         return None
 
-    def _standing(self) -> RunStatus:
+    def _status(self) -> RunStatus:
         is_being_written = False
         with contextlib.suppress(OSError):
             if self._location and not self.complete:
@@ -436,8 +441,8 @@ def open_run(
     segment: int | None = None,
     *,
     model: Model | None = None,
-    model_args: Sequence[Any] = (),
-    model_kwargs: Mapping[str, Any] | None = None,
+    model_args: Sequence[object] = (),
+    model_kwargs: Mapping[str, object] | None = None,
     memory_budget: Bytes | None = None,
 ) -> Run:
     """Open a store: finished, killed or still being written. Nothing in it is unpickled or run.
@@ -457,23 +462,23 @@ def open_run(
     """
     store = Location(path)
     location = _choose_segment(store, segment)
-    posterior = _read(location, None, Budget.of(memory_budget), store)
-    warn_of_flaws(_table_of(posterior))
+    posterior = _open_table(location, None, Budget.of(memory_budget), store)
+    warn_if_marked(_disk_table(posterior))
     if model is not None:
         device = resolve_device(current_options().device)
-        info = _table_of(posterior).manifest.info
+        info = _disk_table(posterior).manifest.info
         model = Chunking.of(model, info=info).wrapped(model)
         call = ModelCall(model, *checked_call(model, model_args, model_kwargs), device)
-        verdict = _recognise(posterior, call)
-        if verdict.faults:
+        comparison = _compare_with_run(posterior, call)
+        if comparison.faults:
             earlier = ", or segment= for an earlier call's" * (str(location) != str(store))
             raise ValueError(
                 f"This is not the model and data of the run at {location}: "
-                f"{plain('; '.join(verdict.faults[:5]))}. Pass what was given to `run`{earlier}."
+                f"{plain('; '.join(comparison.faults[:5]))}. Pass what was given to `run`{earlier}."
             )
-        warn_if_misconstrained(_table_of(posterior), model, call.arguments)
-        if verdict.unchecked:
-            say(f"the model seems to be that of {location}. {verdict.caveat}")
+        warn_if_misconstrained(_disk_table(posterior), model, call.arguments)
+        if comparison.unchecked:
+            say(f"the model seems to be that of {location}. {comparison.caveat}")
         posterior = dataclasses.replace(posterior, call=call)
     elif model_args or model_kwargs:
         raise ValueError("model_args and model_kwargs need model= too.")
@@ -486,7 +491,7 @@ def open_run(
 def concat(
     runs: Iterable[Run], dim: Literal["chain", "draw"] = "chain", *, mix_posteriors: bool = False
 ) -> Run:
-    """Several runs of one model and one data set as one. Nothing is copied.
+    """Join several runs of one model and one data set. Nothing is copied.
 
     :param runs: each a `Run` with the same sites. A `LowMemMCMC` stands for its `to_run()`.
     :param dim: `"chain"` for more chains, or `"draw"` for chains that go on, as in `Run.segments`.
@@ -504,14 +509,14 @@ def concat(
     return Run(join([run._posterior for run in given], dim, mix_posteriors))
 
 
-def _read(
+def _open_table(
     location: Location,
     table: str | None,
     budget: Budget,
     store: Location | None,
     call: ModelCall | None = None,
 ) -> Posterior:
-    """A segment's table: by default its draws, or else its first, with prior checks last."""
+    """Open a segment's table: by default its draws, or else its first, with prior checks last."""
     catalog = Catalog.read(location)
     if catalog is None:
         what = "is not a numpyro-lowmem store" if location.names() else "holds no store"
@@ -526,28 +531,29 @@ def _read(
     return Posterior.stored(location, name, budget, call, store)
 
 
-def _begun(store: Location) -> list[Location]:
-    """The first segment, and the later ones that have a table."""
+def _started_segments(store: Location) -> list[Location]:
+    """Return the store's first segment, and the later ones that have a table."""
     return [store, *(place for place in segments(store)[1:] if Catalog.require(place).tables)]
 
 
 def _choose_segment(store: Location, segment: int | None) -> Location:
-    count = len(places := _begun(store))
+    count = len(locations := _started_segments(store))
     if not -count <= (number := -1 if segment is None else operator.index(segment)) < count:
-        _read(store, None, Budget.of(), store)  # there may be no store at all
+        _open_table(store, None, Budget.of(), store)  # there may be no store at all
         raise ValueError(f"There is no segment {number} in {store}: there are {count}.")
-    return places[number]
+    return locations[number]
 
 
-def _table_of(posterior: Posterior) -> DiskTable:
+def _disk_table(posterior: Posterior) -> DiskTable:
     return cast(DiskTable, posterior.draws.table)
 
 
-def _recognise(posterior: Posterior, call: ModelCall) -> Comparison:
-    table = _table_of(posterior)
-    verdict = compare_model(table.location, table.manifest.info, call.model, call.arguments)
-    if verdict.faults or verdict.is_proven or not lacks_readings(table.manifest.info):
-        return verdict
+def _compare_with_run(posterior: Posterior, call: ModelCall) -> Comparison:
+    """Compare a model and its data with the fingerprint of a stored run."""
+    table = _disk_table(posterior)
+    comparison = compare_model(table.location, table.manifest.info, call.model, call.arguments)
+    if comparison.faults or comparison.is_proven or not lacks_numeric_check(table.manifest.info):
+        return comparison
     if posterior.facts.model_digest == model_digest(call.model, call.arguments):
         return Comparison()
     raise ValueError(

@@ -1,34 +1,38 @@
-"""`Run.select`: some sites, chains and draws of a run."""
+"""`Run.select`: a view of some sites, chains and draws of a run."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import numpy as np
 
 from .._arrays.sources import Picked
-from .._collect.collect_fields import Sites, choose_sites, leaves_of, pruned
+from .._collect.collect_fields import Sites, choose_sites, leaves_of
 from .._runtime.messages import listing, say
+from .._runtime.types import Array
 from .._store.host import Draws
 from . import known_errors
 from .posterior import Posterior, RunFacts
 from .views import ViewTable
 
-Positions = int | slice | Sequence[int] | Any
+Positions = int | slice | Sequence[int] | Array | None
 """An index, a slice, a list of indices or a mask."""
 
-LEFT_OUT = "select"
-"""Why a site is absent."""
+_LEFT_OUT = "select"
+"""The cause, in `RunFacts.absent`, of a site that a selection leaves out."""
 
 
 def select(posterior: Posterior, sites: Sites, chains: Positions, draws: Positions) -> Posterior:
+    """Return a view of the given sites, chains and draws. `None` selects all."""
     view, facts = posterior.as_view()
-    chains, draws = _pick(chains, view.num_chains, "chain"), _pick(draws, view.num_draws, "draw")
+    chains, draws = (
+        _resolve_positions(chains, view.num_chains, "chain"),
+        _resolve_positions(draws, view.num_draws, "draw"),
+    )
     if len(set(chains)) < len(chains):
         raise ValueError(
             f"chains={np.asarray(chains).tolist()} has a chain twice, which would flatter R-hat."
         )
-    names = _names(view, facts)
+    names = _site_paths(view, facts)
     chosen = choose_sites(sites, names)
     summed = [number for number in view.schema.reduced if number in chosen or number not in names]
     has_sums = view.is_complete and np.array_equal(draws, range(view.num_draws))
@@ -42,7 +46,7 @@ def select(posterior: Posterior, sites: Sites, chains: Positions, draws: Positio
         say(f"{why}, so it is left out of this selection.")
 
     facts = _facts_without(facts, [view.sites[n] for n in view.sites if n not in kept], chosen)
-    view = view.with_fields(kept, _skeleton(view, facts, kept))
+    view = view.with_fields(kept, facts.prune(view.schema.skeleton, kept))
     view = dataclasses.replace(
         view,
         num_chains=len(chains),
@@ -52,7 +56,7 @@ def select(posterior: Posterior, sites: Sites, chains: Positions, draws: Positio
             for number, source in view.sources.items()
         },
         sums=[view.sums[chain] for chain in chains],
-        info=known_errors.of_selection(view.info, chains, draws),
+        info=known_errors.select_note(view.info, chains, draws),
     )
     return dataclasses.replace(
         posterior,
@@ -62,8 +66,8 @@ def select(posterior: Posterior, sites: Sites, chains: Positions, draws: Positio
     )
 
 
-def _pick(asked: Positions, size: int, what: str) -> range | np.ndarray:
-    """An index keeps its axis, as a run always has chains and draws."""
+def _resolve_positions(asked: Positions, size: int, axis: str) -> range | np.ndarray:
+    """Resolve an index into positions. An integer keeps its axis, as a run always has both axes."""
     picked: range | np.ndarray
     if asked is None or isinstance(asked, slice):
         picked = range(size)[asked or slice(None)]
@@ -71,22 +75,22 @@ def _pick(asked: Positions, size: int, what: str) -> range | np.ndarray:
         index = np.atleast_1d(np.asarray(asked))
         if index.ndim > 1 or (index.size and index.dtype.kind not in "biu"):
             raise TypeError(
-                f"{what}s must be an index, a slice, or a list of indices or a mask with one axis, "
+                f"{axis}s must be an index, a slice, or a list of indices or a mask with one axis, "
                 f"not {asked!r}."
             )
         try:
             picked = np.arange(size)[index] if index.size else index
         except IndexError as error:
-            raise IndexError(f"{what}s does not fit the run's {size} {what}s: {error}.") from None
+            raise IndexError(f"{axis}s does not fit the run's {size} {axis}s: {error}.") from None
     if not len(picked):
         raise ValueError(
-            f"{what}s={asked!r} selects no {what}. The run has {size}, counted from 0."
+            f"{axis}s={asked!r} selects no {axis}. The run has {size}, counted from 0."
         )
     return picked
 
 
-def _names(view: ViewTable, facts: RunFacts) -> dict[int | str, Collection[str]]:
-    """What each site answers to: by its field's number, or by its name if it is recomputed."""
+def _site_paths(view: ViewTable, facts: RunFacts) -> dict[int | str, Collection[str]]:
+    """Return the names that match each site, by field number, or by name for a recomputed site."""
     names: dict[int | str, Collection[str]] = {n: [name] for n, name in view.sites.items()}
     skeleton = view.schema.skeleton
     for leaf in leaves_of(skeleton[facts.sample_field] if facts.sample_field else skeleton, ""):
@@ -94,17 +98,15 @@ def _names(view: ViewTable, facts: RunFacts) -> dict[int | str, Collection[str]]
     return names | {name: [name] for name in facts.recomputed}
 
 
-def _facts_without(facts: RunFacts, gone: Sequence[str], chosen: Sequence[Any]) -> RunFacts:
+def _facts_without(
+    facts: RunFacts, dropped: Sequence[str], chosen: Sequence[int | str]
+) -> RunFacts:
+    """Return the facts of a selection that lacks the sites in `dropped`."""
     recomputed = {name: row for name, row in facts.recomputed.items() if name in chosen}
-    if recomputed and (needed := [name for name in gone if name in (facts.latents or ())]):
+    if recomputed and (needed := [name for name in dropped if name in (facts.latents or ())]):
         raise ValueError(
             f"{listing(recomputed)} is recomputed from the latents, so it needs {listing(needed)}. "
             "Select those too, or give open_run the model."
         )
-    absent = facts.absent | dict.fromkeys(gone, LEFT_OUT)
+    absent = facts.absent | dict.fromkeys(dropped, _LEFT_OUT)
     return dataclasses.replace(facts, absent=absent, recomputed=recomputed)
-
-
-def _skeleton(view: ViewTable, facts: RunFacts, kept: Collection[int]) -> Any:
-    skeleton = pruned(view.schema.skeleton, kept)
-    return skeleton if facts.sample_field is None else {facts.sample_field: {}} | skeleton

@@ -1,4 +1,7 @@
-"""The pointwise results of `loo`, as a table beside the draws that they were computed from."""
+"""The tables that a store keeps beside a run's draws: its observations, and results of `loo`.
+
+Each has one chain of one draw.
+"""
 
 import dataclasses
 import itertools
@@ -20,14 +23,107 @@ from .posterior import Posterior, RunFacts
 from .recompute import ModelCall
 from .views import ViewTable
 
+_LOO_PREFIX = "loo-"
+"""The start of the name of a LOO table. No prediction can have such a name."""
+NUMBERS = ("elpd", "se", "p", "good_k")
+"""The totals of a LOO, which the manifest holds as text since JSON has no NaN."""
 
-def single_draw(
+OBSERVED_TABLE = "observed-data"
+"""The name of the table of observations. No prediction can have this name."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StoredLoo:
+    """The stored LOO results of one site."""
+
+    site: str
+    elpd: float
+    se: float
+    p: float
+    good_k: float
+    n_samples: int
+    dims: Sequence[str | None]
+    pareto_k: Source
+    """Shaped (1, 1, *observations)."""
+
+
+def is_loo(table: str) -> bool:
+    return table.startswith(_LOO_PREFIX)
+
+
+def table_for(location: Location, site: str) -> str:
+    """Return the name of the table with this site's LOO results, or else an unused name."""
+    tables = Catalog.require(location).tables
+    for name in filter(is_loo, tables):
+        if read_manifest(location, name).info.get("loo", {}).get("site") == site:
+            return name
+    return next(name for n in itertools.count() if (name := f"{_LOO_PREFIX}{n}") not in tables)
+
+
+def as_table(
+    name: str, totals: Json, arrays: Mapping[str, np.ndarray], dims: Sequence[str], budget: Budget
+) -> Posterior:
+    """Wrap LOO results as a table. `totals` has the fields of `StoredLoo` that are not arrays."""
+    plates: dict[str, list[str | None]] = {array: [*dims] for array in arrays}
+    return _single_draw_table(name, arrays, {"kind": "loo", "loo": totals}, plates, budget)
+
+
+def stored_loos(tables: Mapping[str, Posterior]) -> list[StoredLoo]:
+    """Return the LOO results among a store's tables."""
+    return [
+        StoredLoo(
+            site=str(totals["site"]),
+            **{name: float(totals[name]) for name in NUMBERS},
+            dims=table.facts.dims.get("pareto_k", []),
+            n_samples=int(totals["n_samples"]),
+            pareto_k=as_source(table.lazy_samples()["pareto_k"]),
+        )
+        for name, table in tables.items()
+        if is_loo(name) and table.draws.count and (totals := table.info.get("loo"))
+    ]
+
+
+def observed_values(trace: ModelTrace) -> dict[str, np.ndarray]:
+    return {
+        name: to_host(site["value"])
+        for name, site in trace.items()
+        if site["type"] == "sample" and site["is_observed"] and np.size(site["value"])
+    }
+
+
+def find_observed(posterior: Posterior) -> Posterior | None:
+    """Return a run's observations, from its store or else from its model, if either has them."""
+    segment, budget = posterior.segment, posterior.draws.budget
+    if segment is not None and OBSERVED_TABLE in Catalog.require(segment).tables:
+        kept = Posterior.stored(segment, OBSERVED_TABLE, budget, None, None)
+        if kept.draws.count:
+            return kept
+    return None if posterior.call is None else observed_from_model(posterior.call, budget)
+
+
+def observed_from_model(call: ModelCall, budget: Budget) -> Posterior:
+    """Trace the model, and return its observations as a table."""
+    call.require_unchanged()
+    trace = trace_at_fixed_point(call.model, call.arguments)
+    values = observed_values(trace)
+    return _single_draw_table(
+        OBSERVED_TABLE, values, {"kind": "observed"}, plate_dims(trace), budget
+    )
+
+
+def load_observed(table: Posterior) -> dict[str, np.ndarray]:
+    """Load a table of observations."""
+    return {name: draws.to_numpy()[0, 0] for name, draws in table.lazy_samples().items()}
+
+
+def _single_draw_table(
     table: str,
     values: Mapping[str, np.ndarray],
     info: Json,
     dims: dict[str, list[str | None]],
     budget: Budget,
 ) -> Posterior:
+    """Wrap arrays as a table of one chain of one draw."""
     fields = (Field(n, table, x.shape, x.dtype.name, storable(x.dtype)) for n, x in values.items())
     view = ViewTable(
         schema=Schema(tuple(fields), {name: number for number, name in enumerate(values)}),
@@ -40,92 +136,3 @@ def single_draw(
         is_complete=True,
     )
     return Posterior(Draws(view, budget), RunFacts(dims=dims), table_name=table)
-
-
-_PREFIX = "loo-"
-"""No prediction can have a name that begins so."""
-NUMBERS = ("elpd", "se", "p", "good_k")
-"""In the manifest they are text, since JSON has no NaN."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class KeptLoo:
-    """What a store has of one site's LOO."""
-
-    site: str
-    elpd: float
-    se: float
-    p: float
-    good_k: float
-    n_samples: int
-    dims: Sequence[str | None]
-    pareto_k: Source
-    """It has one chain of one draw."""
-
-
-def is_loo(table: str) -> bool:
-    return table.startswith(_PREFIX)
-
-
-def table_for(location: Location, site: str) -> str:
-    """The table that has this site's results, or else a new name."""
-    tables = Catalog.require(location).tables
-    for name in filter(is_loo, tables):
-        if read_manifest(location, name).info.get("loo", {}).get("site") == site:
-            return name
-    return next(name for n in itertools.count() if (name := f"{_PREFIX}{n}") not in tables)
-
-
-def as_table(
-    name: str, totals: Json, arrays: Mapping[str, np.ndarray], dims: Sequence[str], budget: Budget
-) -> Posterior:
-    """`totals` has the fields of a `KeptLoo` that are not arrays."""
-    plates: dict[str, list[str | None]] = {array: [*dims] for array in arrays}
-    return single_draw(name, arrays, {"kind": "loo", "loo": totals}, plates, budget)
-
-
-def kept_in(tables: Mapping[str, Posterior]) -> list[KeptLoo]:
-    return [
-        KeptLoo(
-            site=str(totals["site"]),
-            **{name: float(totals[name]) for name in NUMBERS},
-            dims=table.facts.dims.get("pareto_k", []),
-            n_samples=int(totals["n_samples"]),
-            pareto_k=as_source(table.lazy_samples()["pareto_k"]),
-        )
-        for name, table in tables.items()
-        if is_loo(name) and table.draws.count and (totals := table.info.get("loo"))
-    ]
-
-
-TABLE = "observed-data"
-"""It has one chain of one draw. No prediction can have this name."""
-
-
-def observed_values(trace: ModelTrace) -> dict[str, np.ndarray]:
-    return {
-        name: to_host(site["value"])
-        for name, site in trace.items()
-        if site["type"] == "sample" and site["is_observed"] and np.size(site["value"])
-    }
-
-
-def table_of(posterior: Posterior) -> Posterior | None:
-    """A run's observations, from its store or else from its model, if either has them."""
-    segment, budget = posterior.segment, posterior.draws.budget
-    if segment is not None and TABLE in Catalog.require(segment).tables:
-        kept = Posterior.stored(segment, TABLE, budget, None, None)
-        if kept.draws.count:
-            return kept
-    return None if posterior.call is None else from_model(posterior.call, budget)
-
-
-def from_model(call: ModelCall, budget: Budget) -> Posterior:
-    call.require_unchanged()
-    trace = trace_at_fixed_point(call.model, call.arguments)
-    values = observed_values(trace)
-    return single_draw(TABLE, values, {"kind": "observed"}, plate_dims(trace), budget)
-
-
-def stored_values(table: Posterior) -> dict[str, np.ndarray]:
-    return {name: draws.to_numpy()[0, 0] for name, draws in table.lazy_samples().items()}

@@ -2,21 +2,21 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from .._arrays.sources import Source
-from .._collect.moments import joined_sums
+from .._collect.moments import merge_sums
 from .._pickles import stable
-from .._runtime.types import Json
+from .._runtime.types import Json, PyTree
 from .._store.schema import Commit, Layout, Readable, Schema
 
 
 @stable
 class Sums(NamedTuple):
-    """Where a chain's running moments are."""
+    """A reference to the running moments of one chain of a table."""
 
     table: Readable
     chain: int
@@ -24,7 +24,7 @@ class Sums(NamedTuple):
     """For each field of the view, its number in that table."""
 
     def renumbered(self, numbers: Mapping[int, int]) -> "Sums":
-        """For a view of the view. `numbers` leads from the new fields to the old."""
+        """Return the reference for a view of the view. `numbers` maps new fields to old."""
         own = {new: self.numbers[old] for new, old in numbers.items() if old in self.numbers}
         return self._replace(numbers=own)
 
@@ -32,18 +32,18 @@ class Sums(NamedTuple):
 @stable
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ViewTable:
-    """A table for reading, in which every chain is a lane."""
+    """A read-only table over the sources of other tables, in which every chain is a lane."""
 
     schema: Schema
     num_chains: int
     num_draws: int
     sources: Mapping[int, Source]
     sums: Sequence[Sequence[Sums]]
-    """For each chain, the pieces that it is made of. They are empty if no site is moments."""
+    """For each chain, the moments of its pieces. They are empty if no site is kept as moments."""
     info: Json
-    """What a copy's manifest is to say, beside the facts."""
+    """The `info` for the manifest of a saved copy, apart from the facts."""
     stores: frozenset[str]
-    """Those that it reads from, which must not be overwritten with it."""
+    """The stores that it reads from, which must not be overwritten with it."""
     is_complete: bool
     part_of: str | None = None
     """The id of the one stored table that it is selected from."""
@@ -60,9 +60,8 @@ class ViewTable:
 
     @property
     def sites(self) -> dict[int, str]:
-        """The names of the fields that are no statistics of the sampler, by number."""
-        fields = enumerate(self.schema.fields)
-        return {n: field.name for n, field in fields if not field.group.endswith("sample_stats")}
+        """The names of the sites, by field number."""
+        return site_names(self.schema)
 
     def source(self, field: int, count: int) -> Source:
         return self.sources[field]
@@ -82,11 +81,11 @@ class ViewTable:
             )
         arrays: dict[str, np.ndarray] = {}
         for number in self.schema.reduced:
-            arrays |= joined_sums(number, [(c, row, old[number]) for c, row, old in pieces])
+            arrays |= merge_sums(number, [(c, row, old[number]) for c, row, old in pieces])
         return Commit(count, arrays=arrays)
 
-    def with_fields(self, kept: Sequence[int], skeleton: Any) -> "ViewTable":
-        """Only these fields, in this order. `skeleton` is their tree, with their old numbers."""
+    def with_fields(self, kept: Sequence[int], skeleton: PyTree) -> "ViewTable":
+        """Return a view of these fields, in this order. `skeleton` has their old numbers."""
         old_of, new_of = dict(enumerate(kept)), {old: new for new, old in enumerate(kept)}
         schema = Schema(
             tuple(self.schema.fields[n] for n in kept), jax.tree.map(new_of.__getitem__, skeleton)
@@ -97,3 +96,13 @@ class ViewTable:
             sources={new: self.sources[old_of[new]] for new in schema.drawn},
             sums=[[p.renumbered(old_of) for p in ps if schema.reduced] for ps in self.sums],
         )
+
+
+def is_statistic(group: str) -> bool:
+    """Whether a field of this group is a statistic of the sampler, and not a site."""
+    return group.endswith("sample_stats")
+
+
+def site_names(schema: Schema) -> dict[int, str]:
+    """Return the names of a schema's sites, by field number."""
+    return {n: field.name for n, field in enumerate(schema.fields) if not is_statistic(field.group)}

@@ -1,5 +1,6 @@
 """`SampleCollector` in a hand-written loop, on both stores."""
 
+import pickle
 import subprocess
 import sys
 import threading
@@ -182,3 +183,14 @@ def test_harmful_rounding_gets_one_warning(values, text):
     with pytest.warns(LowMemWarning, match=text) as caught:
         collect(values.astype(np.float32), **NARROW)
     assert len(caught) == 1 and caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_closed_collector_pickles_without_naming_a_private_module(is_stored, store):
+    with SampleCollector(4, store=store if is_stored else None) as collector:
+        collector.append({"x": np.arange(3)})
+    pickled = pickle.dumps(collector)
+    assert b"numpyro_lowmem._" not in pickled
+    loaded = pickle.loads(pickled)
+    loaded.close()
+    assert loaded.num_draws == (3,) and loaded.get_samples()["x"].tolist() == [0, 1, 2]

@@ -34,7 +34,7 @@ from tests.support import KEY, Walk
 @pytest.fixture
 def verdict(tmp_path, monkeypatch):
     """The report of a run or of planted draws, without the time that its pictures take."""
-    monkeypatch.setattr(html, "page", lambda *_: "")
+    monkeypatch.setattr(html, "render_page", lambda *_: "")
 
     def of(run, **settings):
         if isinstance(run, dict):
@@ -44,7 +44,7 @@ def verdict(tmp_path, monkeypatch):
     return of
 
 
-def healths(sites, budget="1GB"):
+def diagnose(sites, budget="1GB"):
     return list(examine(find_sites(sites), Budget.of(budget)))
 
 
@@ -92,7 +92,7 @@ def test_chance_and_odd_distributions_raise_no_alarm(kind, verdict):
 
 def test_an_ess_that_numpyro_gives_as_negative_is_not_taken_for_a_low_one():
     x = HEALTHY["antithetic"]()
-    assert (summary({"x": x})["x"]["n_eff"] < 0).any() and healths({"x": x})[0].least_ess > 0
+    assert (summary({"x": x})["x"]["n_eff"] < 0).any() and diagnose({"x": x})[0].min_ess > 0
 
 
 @pytest.mark.parametrize("chains", [1, 2, 4])
@@ -100,9 +100,9 @@ def test_small_sites_keep_the_usual_limits_whatever_is_beside_them(chains):
     x = independent(71, chains=chains, draws=1000)
     x[0, :500, 2] += 0.7
     others = {f"s{n}": x[..., n] for n in range(5, 30)} | {"large": x[..., 30:]}
-    small, *scalars, large = healths({"beta": x[..., :5], **others})
-    assert {(h.tolerance.r_hat, h.ess_limit) for h in (small, *scalars)} == {(1.01, 100 * chains)}
-    assert small.high_r_hat == 1 and large.tolerance.r_hat > 1.01
+    small, *scalars, large = diagnose({"beta": x[..., :5], **others})
+    assert {(h.thresholds.r_hat, h.ess_limit) for h in (small, *scalars)} == {(1.01, 100 * chains)}
+    assert small.high_r_hat == 1 and large.thresholds.r_hat > 1.01
 
 
 def narrow(x):
@@ -201,7 +201,7 @@ def test_one_chain_is_a_caution(verdict):
 def test_the_figures_are_those_of_summary_whatever_the_budget():
     x = correlated(0.85, 30, 20, draws=300)
     stock = summary({"x": x})["x"]
-    (roomy,), (tight,) = healths({"x": x}), healths({"x": x}, "300kB")
+    (roomy,), (tight,) = diagnose({"x": x}), diagnose({"x": x}, "300kB")
     assert (roomy.worst, roomy.extremes) == (tight.worst, tight.extremes)
     assert roomy.ess_counts.tolist() == tight.ess_counts.tolist()
     assert roomy.worst_r_hat == stock["r_hat"].max()
@@ -212,7 +212,7 @@ def test_the_figures_are_those_of_summary_whatever_the_budget():
 def test_repeated_elements_count_each_and_one_that_only_begins_alike_is_not_taken_for_a_copy():
     x = independent(3)[..., np.arange(900) % 3]
     x[3, 100:, 700] += 5
-    (health,) = healths({"x": x})
+    (health,) = diagnose({"x": x})
     assert (health.ess_counts.sum(), health.high_r_hat, health.worst[0].position) == (900, 1, 700)
 
 

@@ -2,54 +2,55 @@
 
 import os
 import uuid
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..._collect.collect_fields import Sites
 from ..._runtime.messages import require_extra
-from ..posterior import Posterior
-from ..save import wants_observed
+from ..posterior import Coords, Dims, Posterior
+from ..redaction import wants_observed
 from ..status import RunStatus
-from .findings import Report, conclude
-from .html import OPENING
+from .findings import Report, build_report
 from .inspection import Inspection
 
 
 def write_report(
     posterior: Posterior,
-    standing: RunStatus,
+    status: RunStatus,
     file: str | os.PathLike[str],
     sites: Sites,
-    dims: Mapping[str, Sequence[str]],
-    coords: Mapping[str, Any],
+    dims: Dims,
+    coords: Coords,
     observed: bool | None,
 ) -> Report:
-    """A reader of the page sees the old one or the new one, and never a part."""
+    """Write the page and return its verdict. An old page is replaced atomically."""
     require_extra("matplotlib", "report")
-    from .html import page
+    from . import html
 
-    path = _destination(file)
-    run = Inspection(posterior, standing, sites, dims, coords, wants_observed(posterior, observed))
+    path = _check_destination(file, html.OPENING)
+    inspection = Inspection(
+        posterior, status, sites, dims, coords, wants_observed(posterior, observed)
+    )
     real = path.resolve()
     real.parent.mkdir(parents=True, exist_ok=True)
     draft = real.with_name(f".report-{uuid.uuid4().hex}")
     try:
-        draft.touch()  # a folder that cannot be written to is found out before the long pass
+        draft.touch()  # a folder that cannot be written to fails before the long pass
     except OSError as error:
         raise type(error)(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
     try:
-        findings = list(run.findings())
-        report = conclude(path, findings, run.undecided, not standing.is_complete, posterior.is_fit)
-        draft.write_text(page(run, report), encoding="utf-8")
+        findings = list(inspection.findings())
+        report = build_report(
+            path, findings, inspection.undecided, not status.is_complete, posterior.is_fit
+        )
+        draft.write_text(html.render_page(inspection, report), encoding="utf-8")
         draft.replace(real)
     finally:
         draft.unlink(missing_ok=True)
     return report
 
 
-def _destination(file: str | os.PathLike[str]) -> Path:
-    """Only a page is replaced, so that a slip in the name costs no script and no data."""
+def _check_destination(file: str | os.PathLike[str], opening: str) -> Path:
+    """Check the path. Only a page may be replaced, so that a typo destroys no script or data."""
     if "://" in os.fspath(file):
         raise ValueError(f"A report must be a local file, and {file} is not.")
     path = Path(file).expanduser()
@@ -57,7 +58,7 @@ def _destination(file: str | os.PathLike[str]) -> Path:
         return path
     if path.is_file():
         with path.open("rb") as old:
-            is_ours = old.read(len(OPENING)) in (b"", OPENING.encode())
+            is_ours = old.read(len(opening)) in (b"", opening.encode())
         if is_ours or path.suffix.lower() in (".html", ".htm"):
             return path
     what = "a directory" if path.is_dir() else "not a report"
