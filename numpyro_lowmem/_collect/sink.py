@@ -149,6 +149,7 @@ class Sink:
         """Queue a lane's next draws, from any thread. The future is done when they are written."""
         assert block.lane not in self._buffers
         self._received[block.lane] += block.count
+        self._queued[block.lane] = self._received[block.lane]
         return self._enqueue(block)
 
     def gather(
@@ -176,7 +177,7 @@ class Sink:
             copied += step
             self._received[lane] += step
             if held + step == size:
-                self._enqueue(Block(lane, size, self._buffers.pop(lane), commit=commits()))
+                self._enqueue(dataclasses.replace(self._pop_buffer(lane), commit=commits()))
 
     def is_whole_block(self, lane: int, count: int) -> bool:
         """Whether a lane's next `count` draws can go to `submit`, with no need for `gather`."""
@@ -184,8 +185,7 @@ class Sink:
 
     def commit_gathered(self, lane: int) -> None:
         """Write and commit the draws in a lane's buffer, even if there are none."""
-        held = self._received[lane] - self._queued[lane]
-        self._enqueue(Block(lane, held, self._buffers.pop(lane, [])))
+        self._enqueue(self._pop_buffer(lane))
 
     def check(self) -> None:
         """Raise the error of a write that has failed, so that no more is computed in vain."""
@@ -234,6 +234,10 @@ class Sink:
         start = self._queued[lane]
         return self.table.layout.next_stop(start, self.block_size) - start
 
+    def _pop_buffer(self, lane: int) -> Block:
+        held, self._queued[lane] = self._received[lane] - self._queued[lane], self._received[lane]
+        return Block(lane, held, self._buffers.pop(lane, []))
+
     def _commit_buffers(self) -> None:
         for lane in list(self._buffers):
             self.commit_gathered(lane)
@@ -242,7 +246,6 @@ class Sink:
         """Wait for the previous write, and hand a block to the writer's thread."""
         table = self._writable
         assert table is not None
-        self._queued[block.lane] += block.count
         if os.getpid() != self._pid:
             raise RuntimeError(
                 "This process is a fork of the one that collects these draws, and has no writer. "

@@ -21,6 +21,7 @@ from .tiled import Columns
 _LAG_STEPS = (8, 24, 56)
 # An element whose correlation is still above this at the end of a step goes straight to the FFT.
 _SLOW_DECAY = 0.35
+# Split R-hat is computed afresh where a half chain's variance cancels by more than this factor.
 _MAX_CANCELLATION = 8
 
 # From the first correlations and the chains' length, to the autocorrelation time and whether

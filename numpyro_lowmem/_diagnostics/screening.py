@@ -31,6 +31,7 @@ ESS_PER_CHAIN = 100
 SMALL_SITE = 20
 """A site of at most this many elements is held to the usual limits, whatever else the run has."""
 
+# The chance that a healthy run fails for some element of a large site.
 _FALSE_ALARM_RATE = 0.01
 
 # The proxy is not exact, so an element is suspect if it comes this near to the limit, and shows
@@ -47,6 +48,7 @@ _HalfMoments = tuple[np.ndarray, np.ndarray]
 """The mean and the variance of each element in each half chain."""
 
 WORST_KEPT = 8
+"""How many of a site's worst elements are kept, and of a run's are plotted."""
 
 R_HAT_EDGES = 1 + np.logspace(-4, 1, 41)
 """The edges of the histogram of R-hat. The first and last bins take all that lies beyond."""

@@ -205,15 +205,13 @@ def _write_table(posterior: Posterior, target: Target, has_observed: bool = Fals
     with contextlib.closing(writer), bar(view.num_chains * view.num_draws, "saving") as progress:
         for chain in range(view.num_chains):
             for start in range(0, view.num_draws, size):
-                batch_shape = (
-                    slice(chain, chain + 1),
-                    slice(start, min(start + size, view.num_draws)),
-                )
+                stop = min(start + size, view.num_draws)
+                rows = slice(chain, chain + 1), slice(start, stop)
                 for number, source in view.sources.items():
-                    values = source.read((*batch_shape, *everything(source.shape[2:])))
+                    values = source.read((*rows, *everything(source.shape[2:])))
                     block = {number: values.astype(fields[number].stored, copy=False)}
                     writer.write(chain, start, block)
-                progress.update(batch_shape[1].stop - start)
+                progress.update(stop - start)
             writer.commit(chain, view.last_commit(chain))
 
 

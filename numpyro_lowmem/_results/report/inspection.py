@@ -45,8 +45,8 @@ class PlottedElement:
         """Read the element's draws, shaped (chain, draw)."""
         site = self.diagnostics.site
         index = np.unravel_index(self.element.position, site.event) if site.event else ()
-        batch_shape = slice(0, site.chains), slice(0, site.draws)
-        values = site.source.read((*batch_shape, *(slice(int(at), int(at) + 1) for at in index)))
+        all_draws = slice(0, site.chains), slice(0, site.draws)
+        values = site.source.read((*all_draws, *(slice(int(at), int(at) + 1) for at in index)))
         return values.reshape(site.chains, site.draws)
 
 
