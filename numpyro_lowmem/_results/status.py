@@ -51,7 +51,7 @@ class RunStatus:
         return ", ".join(filter(None, [self.state, amount, self.segment]))
 
 
-class ArraySize(NamedTuple):
+class StoredSize(NamedTuple):
     """The size and form of one site, or of one statistic of the sampler."""
 
     name: str
@@ -62,20 +62,20 @@ class ArraySize(NamedTuple):
     """The size of the draws that every chain has, before any compression."""
 
 
-def array_sizes(posterior: Posterior) -> list[ArraySize]:
+def stored_sizes(posterior: Posterior) -> list[StoredSize]:
     """List a run's sites, and then its statistics."""
     count = posterior.num_chains * posterior.draws.count
     held = [
-        ArraySize(f.name, f.group, f.shape, f.kept_as, f.stored_nbytes * count)
+        StoredSize(f.name, f.group, f.shape, f.kept_as, f.stored_nbytes * count)
         for f in posterior.draws.table.schema.fields
     ]
     for name, row in posterior.facts.recomputed.items():
-        held.append(ArraySize(name, "posterior", tuple(row["shape"]), "recompute", 0))
+        held.append(StoredSize(name, "posterior", tuple(row["shape"]), "recompute", 0))
     return sorted(held, key=lambda array: is_statistic(array.group))
 
 
 def size_table(
-    arrays: Sequence[ArraySize], max_rows: int, label: Callable[[str], Content] = str
+    arrays: Sequence[StoredSize], max_rows: int, label: Callable[[str], Content] = str
 ) -> Element:
     """Tabulate the first arrays, and sum the rest in a last row. `label` formats a name."""
     rows: list[tuple[Content, ...]] = [
@@ -92,7 +92,7 @@ def notebook_table(posterior: Posterior, status: RunStatus) -> str:
     place = f" at {status.store}" if status.store else ""
     return for_notebook(
         tag("p", tag("b", "Run"), f"{place}: {status.describe(posterior.is_fit)}"),
-        size_table(array_sizes(posterior), _NOTEBOOK_ROWS),
+        size_table(stored_sizes(posterior), _NOTEBOOK_ROWS),
     )
 
 

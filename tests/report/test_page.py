@@ -12,7 +12,16 @@ import pytest
 from numpyro.infer import NUTS, Trace_ELBO
 from numpyro.infer.autoguide import AutoNormal
 
-from numpyro_lowmem import BatchedPredictive, LowMemMCMC, LowMemSVI, concat, loo, open_run, summary
+from numpyro_lowmem import (
+    BatchedPredictive,
+    LowMemMCMC,
+    LowMemSVI,
+    _upstream,
+    concat,
+    loo,
+    open_run,
+    summary,
+)
 from numpyro_lowmem._cli import main
 from tests.processes import Child
 from tests.report.pages import Page, found, independent, stored, titles
@@ -57,6 +66,7 @@ def test_the_command_writes_one_page_that_needs_nothing_else(fitted, tmp_path, c
     wanted = {"Histograms of R-hat and of the ESS", "Trace and ranks of sigma"}
     wanted |= {"Divergences, energy and tree depth", "Observed and predicted values"}
     assert wanted <= set(page.pictures)
+    assert page.tags.count("path") == sum(name == "d" for name, _ in page.attributes) > 0
 
     run = open_run(fitted)
     sigma = summary(run, rank_normalized=True)["sigma"]
@@ -76,6 +86,22 @@ def test_the_command_writes_one_page_that_needs_nothing_else(fitted, tmp_path, c
         f"{spreads.min():.4g} to {spreads.max():.4g}",
         f"{(spreads > Y.std()).sum()} of 30",
     ]
+
+
+def test_a_store_is_read_summarised_and_reported_on_without_jaxs_private_names(
+    fitted, tmp_path, monkeypatch
+):
+    def without_jax(module, name):
+        assert not module.startswith("jax"), f"{module}.{name} is needed"
+        return look_up(module, name)
+
+    look_up = _upstream.private
+    monkeypatch.setattr(_upstream, "private", without_jax)
+    run = open_run(fitted)
+    assert run.get_samples()["sigma"].shape == (4000,)
+    assert run.select(chains=0).summary_frame().loc["sigma", "r_hat"] < 1.01
+    assert summary(run)["sigma"]["r_hat"] < 1.01 and "observed_data" in run.to_datatree().children
+    assert run.report(tmp_path / "report.html").converged
 
 
 @pytest.mark.full

@@ -14,7 +14,7 @@ from ..._runtime.messages import Content, table, tag, to_html
 from ..._runtime.options import format_bytes
 from ..._store.reader import DiskTable
 from ..._version import __version__
-from ..status import array_sizes, counted, format_number, shorten, size_table
+from ..status import counted, format_number, shorten, size_table, stored_sizes
 from . import figures
 from .convergence import MIN_BFMI, SamplerStats, format_r_hat
 from .findings import Finding, Labeller, Report, join_words
@@ -339,7 +339,7 @@ def _pareto_check(run: Inspection, check: ParetoCheck) -> Iterator[Content]:
 def _sizes_section(run: Inspection) -> Iterator[Content]:
     yield tag("h2", "Sizes")
     held = sorted(
-        (array for own in run.tables.values() for array in array_sizes(own)),
+        (array for own in run.tables.values() for array in stored_sizes(own)),
         key=lambda array: -array.nbytes,
     )
     total = f"The draws take {format_bytes(sum(array.nbytes for array in held))} uncompressed."
@@ -391,8 +391,8 @@ def _sparkline(counts: np.ndarray, limit: float, description: str) -> Element:
     bars = "".join(f"M{at} 20v-{heights[at]:.0f}h1V20" for at in np.flatnonzero(counts))
     return tag(
         "svg",
-        tag("path", diag=bars),
-        tag("path", diag=f"M{limit:.1f} 0V20"),
+        tag("path", d=bars),
+        tag("path", d=f"M{limit:.1f} 0V20"),
         viewBox=f"0 0 {len(counts)} 20",
         preserveAspectRatio="none",
         role="img",

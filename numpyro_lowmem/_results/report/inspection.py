@@ -16,7 +16,7 @@ from ..._store.reader import DiskTable
 from .. import known_errors, side_tables
 from ..posterior import Coords, Dims, Posterior
 from ..select import select
-from ..status import RunStatus, array_sizes, counted, shorten
+from ..status import RunStatus, counted, shorten, stored_sizes
 from .convergence import (
     UNCLEAR,
     ConvergenceChecks,
@@ -69,7 +69,7 @@ class Inspection:
         shapes = {loo.site: loo.pareto_k.shape[2:] for loo in self._loos}
         plates: dict[str, Sequence[str | None]] = {loo.site: loo.dims for loo in self._loos}
         for table in reversed(self.tables.values()):
-            shapes |= {array.name: array.shape for array in array_sizes(table)}
+            shapes |= {array.name: array.shape for array in stored_sizes(table)}
             plates |= table.plates() if table is posterior else table.facts.dims
         self.labeller = Labeller(shapes, plates, dims, coords)
         self._shows_observed = shows_observed
