@@ -6,6 +6,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -85,6 +86,34 @@ VALIDATION = Hook("numpyro.distributions", "Distribution.validate_args")
 """How a distribution checks its arguments."""
 GUIDE_INITIALIZATION = Hook("numpyro.infer.autoguide", "initialize_model")
 """How an automatic guide finds its first values."""
+
+
+class _GuideMethodsHook(Hook):
+    """A hook on the call and the set-up of every automatic guide, a user's subclass included."""
+
+    def _install(self) -> None:
+        guides = [numpyro.infer.autoguide.AutoGuide]
+        for guide in guides:
+            guides += guide.__subclasses__()
+        for owner in {base for guide in guides for base in guide.__mro__}:
+            for name in ("__call__", "_setup_prototype"):
+                if inspect.isfunction(original := vars(owner).get(name)):
+                    self._undo.callback(setattr, owner, name, original)
+                    setattr(owner, name, self._method_dispatcher(original))
+
+    def _method_dispatcher(self, original: Function) -> Function:
+        @functools.wraps(original)
+        def dispatch(*args: object, **kwargs: object) -> object:
+            function = original
+            for wrapper in self._wrappers.get():
+                function = wrapper(function)
+            return function(*args, **kwargs)
+
+        return dispatch
+
+
+GUIDE_METHODS = _GuideMethodsHook("numpyro.infer.autoguide", "AutoGuide")
+"""How an automatic guide is called, and how it sets itself up."""
 
 
 _ignores_warnings = ContextVar("ignores_warnings", default=False)
