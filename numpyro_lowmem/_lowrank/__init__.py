@@ -1,1 +1,1 @@
-"""The low-rank Gaussian: its algebra, its optimiser and its tiled step. Plain NumPyro objects."""
+"""The low-rank Gaussian: its algebra, its optimiser and its tiled update."""

@@ -1,34 +1,37 @@
-"""The low-rank Gaussian as a NumPyro distribution and as a transform."""
+"""The low-rank Gaussian: its algebra, and a NumPyro distribution and transform.
+
+The algebra is that of N(0, I + F Fᵀ) for a tall factor F, and makes no other array of F's size.
+Derivatives are written out so that the gradient in F is one product F·A plus outer products, which
+`tiled_update.py` can then make and use a few rows at a time.
+"""
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve, solve_triangular
+from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.transforms import Transform
 
 from .._pickles import stable
 from .._runtime.budget import require_memory
+from .._runtime.types import PRNGKey
 
-# The Gaussian N(0, I + F Fᵀ) for a tall factor F, with no other array of F's size.
-#
-# Derivatives are written out so that the gradient in F is one product F·A plus outer products,
-# which `tiling.py` can then make and use a few rows at a time.
-
+_Pair = tuple[jax.Array, jax.Array]
 # A GPU would otherwise multiply in reduced precision.
 _EXACT = jax.lax.Precision.HIGHEST
 _GRAM_VALUES = 2**20
 
 
 def expand(factor: jax.Array, coefficients: jax.Array) -> jax.Array:
-    """F·e for each e along the last axis."""
+    """Return F·e for each e along the last axis."""
     return jnp.tensordot(coefficients, factor, (-1, 1), precision=_EXACT)
 
 
 def project(factor: jax.Array, vectors: jax.Array) -> jax.Array:
-    """Fᵀ·u for each u along the last axis."""
+    """Return Fᵀ·u for each u along the last axis."""
     return jnp.tensordot(vectors, factor, (-1, 0), precision=_EXACT)
 
 
@@ -38,7 +41,10 @@ def _cross(left: jax.Array, right: jax.Array) -> jax.Array:
 
 @jax.jit
 def gram(factor: jax.Array) -> jax.Array:
-    """FᵀF, summed over runs of rows: one product would pack a copy of F, and round more."""
+    """Return FᵀF, summed over runs of rows: one product would pack a copy of F, and round more.
+
+    `RowTiler` finds this function in a jaxpr by its name and its file.
+    """
     dim, rank = factor.shape
     return gram_by_rows(factor, min(max(_GRAM_VALUES // rank, rank), dim))
 
@@ -46,7 +52,7 @@ def gram(factor: jax.Array) -> jax.Array:
 def gram_by_rows(factor: jax.Array, rows: int) -> jax.Array:
     dim = len(factor)
 
-    def add(i: Any, total: jax.Array) -> jax.Array:
+    def add(i: jax.Array, total: jax.Array) -> jax.Array:
         piece = jax.lax.dynamic_slice_in_dim(factor, i * rows, rows)
         return total + _cross(piece, piece)
 
@@ -56,13 +62,13 @@ def gram_by_rows(factor: jax.Array, rows: int) -> jax.Array:
 
 @jax.jit
 def row_norms(factor: jax.Array) -> jax.Array:
-    """The diagonal of F Fᵀ."""
+    """Return the diagonal of F Fᵀ."""
     return jnp.einsum("dr,dr->d", factor, factor, precision=_EXACT)
 
 
 @jax.custom_jvp
-def capacitance(factor: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The Cholesky factor of I + FᵀF, and its log determinant, which is that of I + F Fᵀ too."""
+def capacitance(factor: jax.Array) -> _Pair:
+    """Return the Cholesky factor of I + FᵀF, and the log determinant that I + F Fᵀ shares."""
     rank = factor.shape[1]
     identity = jnp.eye(rank, dtype=factor.dtype)
     matrix = identity + gram(factor)
@@ -79,7 +85,7 @@ def inverse(tril: jax.Array) -> jax.Array:
 
 
 @capacitance.defjvp
-def _capacitance_jvp(primals: Any, tangents: Any) -> Any:
+def _capacitance_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[_Pair, _Pair]:
     (factor,), (change,) = primals, tangents
     tril, log_det = capacitance(factor)
     log_det_change = 2 * jnp.sum(jnp.matmul(factor, inverse(tril), precision=_EXACT) * change)
@@ -90,8 +96,8 @@ def _capacitance_jvp(primals: Any, tangents: Any) -> Any:
     return (tril, log_det), (tril_change, log_det_change)
 
 
-def _split(factor: jax.Array, tril: jax.Array, u: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The shortest (b, w) with u = F·b + w. By Woodbury's identity, w is (I + F Fᵀ)⁻¹ u."""
+def _split(factor: jax.Array, tril: jax.Array, u: jax.Array) -> _Pair:
+    """Return the shortest (b, w) with u = F·b + w. By Woodbury's identity, w is (I + F Fᵀ)⁻¹ u."""
     # Multiplying by the inverse would leave errors in b that F then magnifies.
     shared = project(factor, u)
     b = cho_solve((tril, True), shared.reshape(-1, len(tril)).T).T.reshape(shared.shape)
@@ -100,7 +106,7 @@ def _split(factor: jax.Array, tril: jax.Array, u: jax.Array) -> tuple[jax.Array,
 
 @jax.custom_jvp
 def mahalanobis(factor: jax.Array, tril: jax.Array, u: jax.Array) -> jax.Array:
-    """uᵀ(I + F Fᵀ)⁻¹u, where `tril` is from `capacitance(factor)`.
+    """Return uᵀ(I + F Fᵀ)⁻¹u, where `tril` is from `capacitance(factor)`.
 
     It is a sum of squares. Woodbury's usual difference cancels in float32 when F is large.
     """
@@ -109,7 +115,7 @@ def mahalanobis(factor: jax.Array, tril: jax.Array, u: jax.Array) -> jax.Array:
 
 
 @mahalanobis.defjvp
-def _mahalanobis_jvp(primals: Any, tangents: Any) -> Any:
+def _mahalanobis_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> _Pair:
     # b minimises the sum, so its own change, and with it that of `tril`, has no effect.
     b, w = _split(*primals)
     factor_change, _, u_change = tangents
@@ -118,8 +124,10 @@ def _mahalanobis_jvp(primals: Any, tangents: Any) -> Any:
 
 
 def square_root(factor: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """H and K such that I + F H Fᵀ is the symmetric root of I + F Fᵀ and I + F K Fᵀ its inverse,
-    and the root's log determinant."""
+    """Return H, K and the log determinant of the symmetric square root of I + F Fᵀ.
+
+    The root is I + F H Fᵀ, and its inverse is I + F K Fᵀ.
+    """
     values, vectors = jnp.linalg.eigh(gram(factor))
     values = jnp.maximum(values, 0)
     root = jnp.sqrt(1 + values)
@@ -132,7 +140,7 @@ def square_root(factor: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 
 def apply_root(factor: jax.Array, core: jax.Array, z: jax.Array) -> jax.Array:
-    """(I + F·core·Fᵀ) z, for a `core` from `square_root`."""
+    """Return (I + F·core·Fᵀ) z, for a `core` from `square_root`."""
     return z + expand(factor, jnp.matmul(project(factor, z), core, precision=_EXACT))
 
 
@@ -145,7 +153,7 @@ class ScaledLowRankNormal(Distribution):
     """
 
     # Checking the factor would make an array of its size.
-    arg_constraints: ClassVar[dict[str, Any]] = {
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {
         "loc": constraints.real_vector,
         "scale": constraints.independent(constraints.positive, 1),
     }
@@ -154,7 +162,12 @@ class ScaledLowRankNormal(Distribution):
     pytree_data_fields = ("loc", "factor", "scale")
 
     def __init__(
-        self, loc: Any, factor: Any, scale: Any, *, validate_args: bool | None = None
+        self,
+        loc: ArrayLike,
+        factor: ArrayLike,
+        scale: ArrayLike,
+        *,
+        validate_args: bool | None = None,
     ) -> None:
         self.loc, self.factor, self.scale = map(jnp.asarray, (loc, factor, scale))
         if self.factor.ndim != 2 or not self.loc.shape == self.scale.shape == self.factor.shape[:1]:
@@ -169,13 +182,13 @@ class ScaledLowRankNormal(Distribution):
     def has_rsample(self) -> bool:
         return True
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+    def sample(self, key: PRNGKey, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         factor_key, own_key = jax.random.split(key)
         dim, rank = self.factor.shape
         shared = expand(self.factor, jax.random.normal(factor_key, (*sample_shape, rank)))
         return self.loc + self.scale * (shared + jax.random.normal(own_key, (*sample_shape, dim)))
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> jax.Array:
+    def log_prob(self, value: jax.Array, intermediates: object = None) -> jax.Array:
         tril, log_det = capacitance(self.factor)
         distance = mahalanobis(self.factor, tril, (value - self.loc) / self.scale)
         return -(distance + log_det) / 2 - self._log_normaliser()
@@ -242,14 +255,16 @@ class LowRankAffine(Transform):
         self.forward, self.backward, log_det = square_root(factor)
         self.log_det = log_det + jnp.log(scale).sum()
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         return self.loc + self.scale * apply_root(self.factor, self.forward, jnp.asarray(x))
 
-    def _inverse(self, y: Any) -> jax.Array:
+    def _inverse(self, y: ArrayLike) -> jax.Array:
         return apply_root(self.factor, self.backward, (jnp.asarray(y) - self.loc) / self.scale)
 
-    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> jax.Array:
+    def log_abs_det_jacobian(
+        self, x: ArrayLike, y: ArrayLike, intermediates: object = None
+    ) -> jax.Array:
         return jnp.broadcast_to(self.log_det, jnp.shape(x)[:-1])
 
-    def tree_flatten(self) -> Any:
+    def tree_flatten(self) -> tuple[tuple[jax.Array, ...], object]:
         return tuple(getattr(self, name) for name in self._FIELDS), (self._FIELDS, {})

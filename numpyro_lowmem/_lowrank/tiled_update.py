@@ -1,7 +1,7 @@
-"""Evaluating a step so that no temporary array is as large as the low-rank factor.
+"""Evaluate a step so that no temporary array is as large as the low-rank factor.
 
 The factor's gradient, and whatever an optimiser makes of it, can be computed a few rows at a
-time. XLA does not do that across a matrix product, so this walks the step's jaxpr, puts off every
+time. XLA does not do that across a matrix product, so this walks the step's jaxpr, defers every
 operation whose result has the factor's shape, and runs those in loops over rows: once for each
 reduction, and once to update the state in place. Anything that it does not know is computed
 whole, so it changes the memory of a step and, beyond rounding, never its result.
@@ -10,14 +10,23 @@ whole, so it changes the memory of a step and, beyond rounding, never its result
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from .. import _upstream
+from .._runtime.types import PyTree
+from .._tracing.jaxpr import Traced
 from . import gaussian
+
+FactorShape = tuple[int, ...] | None
+"""The shape of a factor whose rows are to be tiled, or `None` if there is none."""
+_Operand: TypeAlias = "jax.Array | _Deferred"
+_Carry = TypeVar("_Carry")
 
 # The values in one tile. Smaller tiles lose more to XLA's threads than they gain from the cache.
 TILE_VALUES = 2**19
@@ -25,13 +34,13 @@ TILE_VALUES = 2**19
 _ACCELERATOR_TILES = 16
 _ACCELERATOR_TILE_VALUES = 2**22
 
-_ALGEBRA = gaussian.gram_by_rows.__code__.co_filename
+_GAUSSIAN_FILE = gaussian.gram_by_rows.__code__.co_filename
 _ELEMENTWISE = {
     *("abs", "add", "add_any", "and", "clamp", "convert_element_type", "copy", "div", "eq", "exp"),
     *("ge", "gt", "integer_pow", "is_finite", "le", "log", "lt", "max", "min", "mul", "ne", "neg"),
     *("not", "or", "pow", "rsqrt", "select_n", "sign", "sqrt", "square", "stop_gradient", "sub"),
 }
-_REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+_REDUCTIONS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "reduce_sum": jnp.add,
     "reduce_max": jnp.maximum,
     "reduce_min": jnp.minimum,
@@ -40,19 +49,28 @@ _REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
+def call_tiled(step: Traced, shape: FactorShape, state: PyTree, *rest: PyTree) -> PyTree:
+    """Call `step(state, *rest)` in tiles of the factor. Its results begin with the new state."""
+    if shape is None:
+        return step(state, *rest)
+    operands, old = step.operands(state, *rest), jax.tree.leaves(state)
+    return jax.tree.unflatten(step.structure, RowTiler(shape).evaluate(step.jaxpr, operands, old))
+
+
 @dataclasses.dataclass(eq=False)
 class _Deferred:
     """An array of the factor's shape, or its transpose, that has not been computed."""
 
-    equation: Any
-    operands: list[Any]
+    equation: JaxprEqn
+    operands: list[_Operand]
     axes: list[int | None]
     """Which axis of each operand runs over the rows, if any."""
-    whole: Any = None
+    whole: jax.Array | None = None
+    """The array, once something has needed all of it."""
 
     @property
-    def aval(self) -> Any:
-        return self.equation.outvars[0].aval
+    def aval(self) -> ShapedArray:
+        return _result_of(self.equation)
 
 
 class RowTiler:
@@ -65,27 +83,31 @@ class RowTiler:
         few = -(-self._dim // _ACCELERATOR_TILES)
         self._accelerator_rows = min(max(_ACCELERATOR_TILE_VALUES // rank, few), self._dim)
 
-    def evaluate(self, jaxpr: Any, arguments: Sequence[Any], replaces: Sequence[Any]) -> list[Any]:
-        """The jaxpr's outputs. Each may take over the memory of its entry in `replaces`."""
+    def evaluate(
+        self, jaxpr: Jaxpr, arguments: Sequence[jax.Array], replaces: Sequence[jax.Array]
+    ) -> list[jax.Array]:
+        """Return the jaxpr's outputs. Each may take over the memory of its entry in `replaces`."""
         outputs = self._run(jaxpr, [], list(arguments))
-        places = [
-            place
+        in_place = {
+            place: new
             for place, (new, old) in enumerate(zip(outputs, replaces, strict=False))
             if isinstance(new, _Deferred)
             and new.whole is None
             and (new.aval.shape, new.aval.dtype) == (old.shape, old.dtype)
-        ]
-        if places:
-            updated = self._update([outputs[i] for i in places], [replaces[i] for i in places])
-            for place, array in zip(places, updated, strict=True):
+        }
+        if in_place:
+            updated = self._update(list(in_place.values()), [replaces[i] for i in in_place])
+            for place, array in zip(in_place, updated, strict=True):
                 outputs[place] = array
-        return [self._whole(value) for value in outputs]
+        return [self._materialise(value) for value in outputs]
 
-    def _run(self, jaxpr: Any, constants: Sequence[Any], arguments: list[Any]) -> list[Any]:
+    def _run(
+        self, jaxpr: Jaxpr, constants: Sequence[jax.Array], arguments: list[_Operand]
+    ) -> list[_Operand]:
         variables = (*(jaxpr.constvars if constants else ()), *jaxpr.invars)
         known = dict(zip(variables, (*constants, *arguments), strict=True))
 
-        def read(atom: Any) -> Any:
+        def read(atom: Any) -> _Operand:
             return atom.val if hasattr(atom, "val") else known[atom]
 
         for equation in jaxpr.eqns:
@@ -93,28 +115,32 @@ class RowTiler:
             known.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _apply(self, equation: Any, operands: list[Any]) -> list[Any]:
+    def _apply(self, equation: JaxprEqn, operands: list[_Operand]) -> Sequence[_Operand]:
         name = equation.primitive.name
         makes_large = any(getattr(v.aval, "shape", None) in self._shapes for v in equation.outvars)
-        takes_deferred = any(isinstance(x, _Deferred) and x.whole is None for x in operands)
         takes_large = any(getattr(v.aval, "shape", None) in self._shapes for v in equation.invars)
         if (makes_large or takes_large) and (inner := _upstream.called_jaxpr(equation)):
-            if equation.params.get("name") == "gram" and _upstream.source_of(inner) == _ALGEBRA:
-                return [self._gram(self._whole(operands[0]))]
+            if (
+                equation.params.get("name") == "gram"
+                and _upstream.source_of(inner) == _GAUSSIAN_FILE
+            ):
+                return [self._gram(self._materialise(operands[0]))]
             return self._run(inner.jaxpr, inner.consts, operands)
         if makes_large and (axes := self._row_axes(equation)) is not None:
             return [_Deferred(equation, operands, axes)]
-        if takes_deferred and name in _REDUCTIONS and not makes_large:
-            return [self._reduce(equation, operands[0])]
-        return _upstream.bind(equation, [self._whole(x) for x in operands])
+        if name in _REDUCTIONS and not makes_large:
+            (operand,) = operands
+            if isinstance(operand, _Deferred) and operand.whole is None:
+                return [self._reduce(equation, operand)]
+        return _upstream.bind(equation, [self._materialise(x) for x in operands])
 
-    def _row_axes(self, equation: Any) -> list[int | None] | None:
-        """The operands' row axes, or `None` if rows of the result cannot be made apart."""
+    def _row_axes(self, equation: JaxprEqn) -> list[int | None] | None:
+        """Return the operands' row axes, or `None` if the result cannot be made row by row."""
         name, params = equation.primitive.name, equation.params
         if len(equation.outvars) != 1:
             return None
-        axis = equation.outvars[0].aval.shape.index(self._dim)
-        shapes = [atom.aval.shape for atom in equation.invars]
+        axis = _result_of(equation).shape.index(self._dim)
+        shapes = [getattr(atom.aval, "shape", ()) for atom in equation.invars]
         if name in _ELEMENTWISE:
             return [axis if shape and shape[axis] == self._dim else None for shape in shapes]
         if name == "transpose":
@@ -130,24 +156,26 @@ class RowTiler:
             return [own if s == side else None for s in (0, 1)]
         return None
 
-    def _whole(self, value: Any) -> Any:
+    def _materialise(self, value: _Operand) -> jax.Array:
         if not isinstance(value, _Deferred):
             return value
         if value.whole is None:
             (value.whole,) = _upstream.bind(
-                value.equation, [self._whole(x) for x in value.operands]
+                value.equation, [self._materialise(x) for x in value.operands]
             )
         return value.whole
 
     def _gram(self, factor: jax.Array) -> jax.Array:
-        """Chosen here and not in `gram`, since stored fits are recognised by its trace."""
-        in_few = functools.partial(gaussian.gram_by_rows, rows=self._accelerator_rows)
-        return lax.platform_dependent(factor, cpu=gaussian.gram, default=in_few)
+        """Pick `gram`'s tiles by platform. It cannot do so itself: its trace is fingerprinted."""
+        on_accelerator = functools.partial(gaussian.gram_by_rows, rows=self._accelerator_rows)
+        return lax.platform_dependent(factor, cpu=gaussian.gram, default=on_accelerator)
 
-    def _over_tiles(self, step: Callable[[int, Any, Any], Any], first: Any) -> Any:
-        """A loop over `step(rows, i, carry)`, with tiles that suit what it is compiled for."""
+    def _over_tiles(
+        self, step: Callable[[int, jax.Array, _Carry], _Carry], first: _Carry
+    ) -> _Carry:
+        """Loop over `step(rows, i, carry)`, with a size of tile that suits the platform."""
 
-        def loop(rows: int, first: Any) -> Any:
+        def loop(rows: int, first: _Carry) -> _Carry:
             return lax.fori_loop(0, -(-self._dim // rows), functools.partial(step, rows), first)
 
         return lax.platform_dependent(
@@ -156,11 +184,11 @@ class RowTiler:
             default=functools.partial(loop, self._accelerator_rows),
         )
 
-    def _tiles(
-        self, values: list[_Deferred], start: Any, rows: int, current: dict[int, Any]
-    ) -> list[Any]:
-        """Some rows of `values` from `start`. `current` maps arrays, by id, to their stand-ins."""
-        sliced: dict[tuple[int, int], Any] = {}
+    def _compute_tiles(
+        self, values: list[_Deferred], start: jax.Array, rows: int, current: dict[int, jax.Array]
+    ) -> list[jax.Array]:
+        """Compute `rows` rows of `values`. `current` maps arrays, by id, to their loop carries."""
+        sliced: dict[tuple[int, int], jax.Array] = {}
         order: dict[int, _Deferred] = {}
 
         def gather(node: _Deferred) -> None:
@@ -171,16 +199,16 @@ class RowTiler:
                     if id(operand) not in order:
                         gather(operand)
                 elif (id(operand), axis) not in sliced:
-                    array = current.get(id(operand), self._whole(operand))
+                    array = current.get(id(operand), self._materialise(operand))
                     sliced[id(operand), axis] = lax.dynamic_slice_in_dim(array, start, rows, axis)
             order[id(node)] = node
 
         for value in values:
             gather(value)
-        made: dict[int, Any] = {}
+        made: dict[int, jax.Array] = {}
         for key, node in order.items():
             operands = [
-                self._whole(x) if axis is None else made.get(id(x), sliced.get((id(x), axis)))
+                self._materialise(x) if axis is None else made.get(id(x), sliced.get((id(x), axis)))
                 for x, axis in zip(node.operands, node.axes, strict=True)
             ]
             shape = tuple(rows if size == self._dim else size for size in node.aval.shape)
@@ -188,31 +216,31 @@ class RowTiler:
             (made[key],) = _upstream.bind(node.equation, operands, **changes)
         return [made[id(value)] for value in values]
 
-    def _settle(self, values: list[_Deferred]) -> None:
+    def _materialise_shared(self, values: list[_Deferred]) -> None:
         """Compute, outside any loop, the operands that every tile needs whole."""
         seen, todo = set(), list(values)
         while todo:
             node = todo.pop()
             for operand, axis in zip(node.operands, node.axes, strict=True):
                 if axis is None:
-                    self._whole(operand)
+                    self._materialise(operand)
                 elif isinstance(operand, _Deferred) and id(operand) not in seen:
                     seen.add(id(operand))
                     todo.append(operand)
 
-    def _starts(self, i: Any, rows: int, axis: int) -> tuple[Any, Any]:
-        """A tile's first row, and which of its rows are new: the last overlaps the one before."""
+    def _tile_bounds(self, i: jax.Array, rows: int, axis: int) -> tuple[jax.Array, jax.Array]:
+        """Return a tile's first row and a mask of its new rows. The last tile overlaps another."""
         start = jnp.minimum(i * rows, self._dim - rows)
         return start, jnp.expand_dims(start + jnp.arange(rows) >= i * rows, 1 - axis)
 
-    def _reduce(self, equation: Any, value: _Deferred) -> Any:
-        self._settle([value])
-        axis, aval = value.aval.shape.index(self._dim), equation.outvars[0].aval
+    def _reduce(self, equation: JaxprEqn, value: _Deferred) -> jax.Array:
+        self._materialise_shared([value])
+        axis, aval = value.aval.shape.index(self._dim), _result_of(equation)
         combine, over_rows = _REDUCTIONS[equation.primitive.name], axis in equation.params["axes"]
 
-        def step(rows: int, i: Any, total: Any) -> Any:
-            start, is_new = self._starts(i, rows, axis)
-            (tile,) = self._tiles([value], start, rows, {})
+        def step(rows: int, i: jax.Array, total: jax.Array) -> jax.Array:
+            start, is_new = self._tile_bounds(i, rows, axis)
+            (tile,) = self._compute_tiles([value], start, rows, {})
             if over_rows and combine is jnp.add:  # the others do not mind a row twice
                 tile = jnp.where(is_new, tile, 0)
             (part,) = _upstream.bind(equation, [tile])
@@ -222,22 +250,24 @@ class RowTiler:
 
         return self._over_tiles(step, jnp.zeros(aval.shape, aval.dtype))
 
-    def _update(self, values: list[_Deferred], old: list[Any]) -> list[Any]:
-        self._settle(values)
+    def _update(self, values: list[_Deferred], old: list[jax.Array]) -> list[jax.Array]:
+        self._materialise_shared(values)
 
-        def step(rows: int, i: Any, arrays: list[Any]) -> list[Any]:
-            start, _ = self._starts(i, rows, 0)
+        def step(rows: int, i: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
+            start, _ = self._tile_bounds(i, rows, 0)
             axes = [array.shape.index(self._dim) for array in arrays]
 
-            def over_old(tile: Any, array: Any, axis: int) -> Any:
-                _, is_new = self._starts(i, rows, axis)
+            def merge(tile: jax.Array, array: jax.Array, axis: int) -> jax.Array:
+                _, is_new = self._tile_bounds(i, rows, axis)
                 return jnp.where(is_new, tile, lax.dynamic_slice_in_dim(array, start, rows, axis))
 
-            def new_tiles(arrays: list[Any]) -> list[Any]:
+            def new_tiles(arrays: list[jax.Array]) -> list[jax.Array]:
                 current = dict(zip(map(id, old), arrays, strict=True))
-                return list(map(over_old, self._tiles(values, start, rows, current), arrays, axes))
+                return list(
+                    map(merge, self._compute_tiles(values, start, rows, current), arrays, axes)
+                )
 
-            def no_tiles(arrays: list[Any]) -> list[Any]:
+            def no_tiles(arrays: list[jax.Array]) -> list[jax.Array]:
                 return [jnp.zeros(x.shape, x.dtype) for x in jax.eval_shape(new_tiles, arrays)]
 
             # The branch is always taken. It makes XLA finish every read before the first write;
@@ -248,3 +278,9 @@ class RowTiler:
             )
 
         return self._over_tiles(step, old)
+
+
+def _result_of(equation: JaxprEqn) -> ShapedArray:
+    aval = equation.outvars[0].aval
+    assert isinstance(aval, ShapedArray)
+    return aval

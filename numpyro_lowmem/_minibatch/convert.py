@@ -1,4 +1,4 @@
-"""A batch or a data set, in whatever form it was given, as the arrays that the model is passed."""
+"""Convert a batch or a data set, in any form that `fit` takes, to the model's arguments."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ import dis
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, Protocol, Self
 
 import jax
 import numpy as np
@@ -29,36 +29,53 @@ from .._runtime.devices import to_host
 from .._runtime.messages import listing, say, suggest
 from .._runtime.types import Arguments, Model, PyTree
 
-_BY_KEYWORD = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+_KEYWORD_KINDS = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
 _POSITIONAL_KINDS = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.POSITIONAL_ONLY
+_SAMPLED_ROWS = 4096
+# An array in a tuple is named by this and its position.
+_POSITION_PREFIX = "#"
+
+
+class Indexable(Protocol):
+    """A column whose rows can be read by index: an array in memory, in a file or in a store."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
+_RowType = tuple[np.dtype, tuple[int, ...]]
+"""The dtype of a column, and the shape of one row."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Keywords:
-    """The keywords of a model and its guide. By default, any may be passed and used."""
+class ModelSignature:
+    """The keywords that a model and its guide take. By default, any may be passed and used."""
 
     named: frozenset[str] = frozenset()
     unfilled: tuple[inspect.Parameter, ...] = ()
     """The model's arguments that only a column could still fill."""
     takes_others: bool = True
     reads_others: bool = True
-    """It is false for a `**unused` that the function's body never mentions."""
+    """Whether they may read their `**kwargs`. False for a `**unused` that the body never names."""
 
     @classmethod
-    def of(cls, svi: SVI, call: Arguments) -> "Keywords":
+    def of(cls, svi: SVI, call: Arguments) -> Self:
         functions = [svi.model, svi.guide]
         if create_plates := getattr(svi.guide, "create_plates", None):
             functions.append(create_plates)
         try:
             own = [list(inspect.signature(f).parameters.values()) for f in functions]
-            named = frozenset(name for function in functions for name in _names(function))
-        except (TypeError, ValueError):  # it has no signature
+            named = frozenset(name for function in functions for name in _keyword_names(function))
+        except (TypeError, ValueError):  # a function has no signature
             return cls()
         given = [p.name for p in own[0] if p.kind in _POSITIONAL_KINDS][: len(call.args)]
         given += [*call.kwargs, *svi.static_kwargs]
         return cls(
             named=named,
-            unfilled=tuple(p for p in own[0] if p.kind in _BY_KEYWORD and p.name not in given),
+            unfilled=tuple(p for p in own[0] if p.kind in _KEYWORD_KINDS and p.name not in given),
             takes_others=all(any(p.kind is p.VAR_KEYWORD for p in each) for each in own),
             reads_others=any(map(_reads_others, functions)),
         )
@@ -97,16 +114,16 @@ class Keywords:
         say(f"fit leaves out {listing(left_out)}, for which the model has no argument.")
 
 
-def _names(function: Model | None) -> Iterator[str]:
-    """Those of a function and of what it wraps, since a decorator may take some for itself."""
+def _keyword_names(function: Model | None) -> Iterator[str]:
+    """Yield the keywords of a function and of those that it wraps: a decorator may take some."""
     while function is not None:
         parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
-        yield from (p.name for p in parameters if p.kind in _BY_KEYWORD)
+        yield from (p.name for p in parameters if p.kind in _KEYWORD_KINDS)
         function = getattr(function, "__wrapped__", None)
 
 
-def _reads_others(function: Any) -> bool:
-    """Whether it may look at its `**kwargs`."""
+def _reads_others(function: Model) -> bool:
+    """Return whether a function may read its `**kwargs`."""
     if isinstance(function, AutoGuide):  # it hands them to the model
         return False
     function = inspect.unwrap(function)
@@ -122,11 +139,6 @@ def _reads_others(function: Any) -> bool:
     return False
 
 
-_SAMPLED_ROWS = 4096
-# What an array in a tuple is called, before its position.
-_BY_POSITION = "#"
-
-
 @jax.tree_util.register_pytree_node_class
 class Placeholder(Unusable):
     """An unusable column in a batch. It is a pytree without leaves, so nothing of it is copied."""
@@ -138,26 +150,26 @@ class Placeholder(Unusable):
         return (), (self.name, self.reason)
 
     @classmethod
-    def tree_unflatten(cls, fixed: tuple[str, str], _: object) -> "Placeholder":
+    def tree_unflatten(cls, fixed: tuple[str, str], _: object) -> Self:
         return cls(*fixed)
 
 
-class Converter:
-    """Converts the batches of one fit. The first decides what each column is."""
+class BatchConverter:
+    """Converts the batches of one fit. The first batch decides the type of each column."""
 
-    def __init__(self, keywords: Keywords, may_code: Callable[[str], bool]) -> None:
+    def __init__(self, signature: ModelSignature, may_code: Callable[[str], bool]) -> None:
         """`may_code` says whether a column's labels may become codes."""
-        self._keywords, self._may_code = keywords, may_code
-        self._first: dict[str, Any] | None = None
-        self._labels: dict[str, list[Any] | None] = {}
-        self.floated: list[str] = []
+        self._signature, self._may_code = signature, may_code
+        self._first: dict[str, Placeholder | _RowType] | None = None
+        self._labels: dict[str, list[object] | None] = {}
+        self.cast_to_float: list[str] = []
         """The columns of integers that the model gets as floats, since some are missing."""
 
     @property
     def categories(self) -> dict[str, list[str]]:
         """The labels so far of each coded column that the model may use, by its argument."""
-        free = enumerate(self._keywords.unfilled)
-        arguments = {f"{_BY_POSITION}{number}": parameter.name for number, parameter in free}
+        free = enumerate(self._signature.unfilled)
+        arguments = {f"{_POSITION_PREFIX}{number}": parameter.name for number, parameter in free}
         return {
             arguments.get(name, str(name)): storable(labels)
             for name, labels in self._labels.copy().items()
@@ -165,7 +177,7 @@ class Converter:
         }
 
     def convert(self, data: Any, is_whole: bool = False) -> tuple[PyTree, int]:
-        """A dict or a tuple of arrays, none of them loaded, and their number of rows.
+        """Return a dict or a tuple of arrays, none of them loaded, and their number of rows.
 
         Text gets codes only if the data `is_whole`, since they follow from all its labels.
         """
@@ -174,61 +186,73 @@ class Converter:
             if not len(data):  # its columns may be of any type
                 return {}, 0
             if self._first is None:
-                self._keywords.check(given)
-            given = {name: x for name, x in given.items() if self._keywords.takes(name)}
+                self._signature.check(given)
+            given = {name: x for name, x in given.items() if self._signature.takes(name)}
         elif isinstance(data, Mapping):
             given = dict(data)
         else:
             parts = data if isinstance(data, tuple | list) else (data,)
-            given = {f"{_BY_POSITION}{number}": x for number, x in enumerate(parts)}
+            given = {f"{_POSITION_PREFIX}{number}": x for number, x in enumerate(parts)}
         if is_whole:
-            given |= {name: _coded(x, name) for name, x in given.items() if self._may_use(name)}
-        arrays = {name: self._with_gaps(name, x, _indexable(x, name)) for name, x in given.items()}
-        arrays = {name: _if_narrow(values, name) for name, values in arrays.items()}
-        rows = _rows(arrays)
+            given |= {
+                name: _encode_text(x, name) for name, x in given.items() if self._may_use(name)
+            }
+        arrays = {
+            name: self._fill_with_nan(name, x, _indexable(x, name)) for name, x in given.items()
+        }
+        arrays = {name: _mark_if_too_wide(values, name) for name, values in arrays.items()}
+        rows = _common_length(arrays)
         if rows:
-            arrays = {n: self._like_the_first(n, x, given[n], rows) for n, x in arrays.items()}
-            if all(isinstance(values, Placeholder) for values in arrays.values()):
-                raise next(iter(arrays.values())).error()
+            arrays = {n: self._match_first_batch(n, x, given[n], rows) for n, x in arrays.items()}
+            unusable = [values for values in arrays.values() if isinstance(values, Placeholder)]
+            if len(unusable) == len(arrays):
+                raise unusable[0].error()
             if self._first is None:
-                self._first = {name: _kind(values) for name, values in arrays.items()}
+                self._first = {name: _row_type(values) for name, values in arrays.items()}
         is_named = is_table(data) or isinstance(data, Mapping)
         return arrays if is_named else tuple(arrays.values()), rows
 
     def _may_use(self, name: str) -> bool:
-        return str(name).startswith(_BY_POSITION) or self._keywords.may_use(name)
+        return str(name).startswith(_POSITION_PREFIX) or self._signature.may_use(name)
 
-    def _with_gaps(self, name: str, given: Any, values: Any) -> Any:
-        if self._first is not None and name not in self.floated:
+    def _fill_with_nan(
+        self, name: str, given: object, values: Indexable | Unusable
+    ) -> Indexable | Unusable:
+        """Cast a column to floats if it has missing values, or had some in the first batch."""
+        if self._first is not None and name not in self.cast_to_float:
             return values
         if (floats := gaps_as_nan(given, values)) is None:
-            is_whole = name in self.floated and isinstance(values, np.ndarray)
-            return values.astype(float) if is_whole else values
-        if name not in self.floated:
-            self.floated.append(name)
-            if self._keywords.may_use(name):
+            was_cast = name in self.cast_to_float
+            return values.astype(float) if was_cast and isinstance(values, np.ndarray) else values
+        if name not in self.cast_to_float:
+            self.cast_to_float.append(name)
+            if self._signature.may_use(name):
                 say(f"{name!r} has missing values, so the model gets floats, with NaN for those.")
         return floats
 
-    def _like_the_first(self, name: str, values: Any, given: Any, rows: int) -> Any:
-        if not isinstance(values, Unusable) and (fault := self._recoded(name, labels_of(given))):
-            values = Unusable(name, fault)
+    def _match_first_batch(
+        self, name: str, values: Indexable | Unusable, given: object, rows: int
+    ) -> Indexable | Unusable:
+        """Return a column in the form that it had in the first batch. Raise if it is unusable."""
+        if not isinstance(values, Unusable) and (
+            problem := self._check_labels(name, labels_of(given))
+        ):
+            values = Unusable(name, problem)
         if self._labels.get(name) is not None and not self._may_code(name):
             values = Unusable(name, "had no codes when the stored fit began. Start a new one")
         first = (self._first or {}).get(name)
         if isinstance(first, Placeholder):
             return first
-        is_unusable = isinstance(values, Unusable)
         if first is None:
-            return Placeholder(name, values.reason) if is_unusable else values
-        if not self._may_use(name) and (is_unusable or _kind(values) != first):
+            return Placeholder(name, values.reason) if isinstance(values, Unusable) else values
+        if not self._may_use(name) and (isinstance(values, Unusable) or _row_type(values) != first):
             return np.zeros((rows, *first[1]), first[0])  # nothing can read them
-        if is_unusable:
+        if isinstance(values, Unusable):
             raise values.error()
         return values
 
-    def _recoded(self, name: str, labels: list[Any] | None) -> str | None:
-        """The fault, if a code means something else than in an earlier batch."""
+    def _check_labels(self, name: str, labels: list[object] | None) -> str | None:
+        """Record a column's labels. Return the problem if a code has changed its meaning."""
         known = self._labels.setdefault(name, labels)
         if known is None or labels is None:
             is_same = known is labels
@@ -247,8 +271,8 @@ class Converter:
         )
 
 
-def rows_in(batch: Any) -> int:
-    """The rows of a batch, without converting it. 0 for one that `Converter` will refuse."""
+def count_rows(batch: object) -> int:
+    """Count a batch's rows without converting it. Return 0 if it will be refused."""
     if isinstance(batch, Mapping) and not is_table(batch):
         batch = tuple(batch.values())
     first = next(iter(batch), ()) if isinstance(batch, tuple | list) else batch
@@ -257,14 +281,14 @@ def rows_in(batch: Any) -> int:
     return len(first) if isinstance(first, Sized) else 0
 
 
-def _coded(values: Any, name: str) -> Any:
+def _encode_text(values: object, name: str) -> object:
     if isinstance(values, list | tuple) and values and isinstance(values[0], str):
         values = np.array(values, object)
-    return with_codes(values, name) if rows_in((values,)) else values
+    return with_codes(values, name) if count_rows((values,)) else values
 
 
-def _indexable(values: Any, name: str) -> Any:
-    """An array that can be indexed by rows, or an `Unusable`. What is on disk stays there."""
+def _indexable(values: Any, name: str) -> Indexable | Unusable:
+    """Return a column that can be indexed by rows. Data on disk stays there."""
     if isinstance(values, Unusable) or hasattr(values, "todense"):
         return column(values, name)
     if isinstance(values, jax.Array) or (is_table(values) and not isinstance(values, np.ndarray)):
@@ -273,28 +297,31 @@ def _indexable(values: Any, name: str) -> Any:
     if is_lazy and not is_column(values):
         return values
     if isinstance(values, str) or not hasattr(values, "__len__"):
-        return np.asarray(values)  # `_rows` refuses it
+        return np.asarray(values)  # `_common_length` refuses it
     return column(values, name)
 
 
-def _if_narrow(array: Any, name: str) -> Any:
-    """Spare the batches a column such as serial numbers. One that is used is judged on all rows."""
+def _mark_if_too_wide(array: Indexable | Unusable, name: str) -> Indexable | Unusable:
+    """Mark a column as unusable if a sample of it overflows 32 bits, as serial numbers do.
+
+    That keeps it out of the batches. A column that the model uses is checked later, on all rows.
+    """
     if isinstance(array, np.ndarray) and array.ndim:
         some = array[:: max(array.size // _SAMPLED_ROWS, 1)]
-        if fault := too_wide(some):
-            return Unusable(name, fault, len(array))
+        if problem := too_wide(some):
+            return Unusable(name, problem, len(array))
     return array
 
 
-def name_of(path: tuple[Any, ...]) -> str:
-    """What messages call the array at this path of a batch."""
-    return str(path[0].key) if hasattr(path[0], "key") else f"{_BY_POSITION}{path[0].idx}"
+def column_name(path: tuple[Any, ...]) -> str:
+    """Return the name that messages give to the array at this path of a batch."""
+    return str(path[0].key) if hasattr(path[0], "key") else f"{_POSITION_PREFIX}{path[0].idx}"
 
 
-def gaps_in(batch: PyTree) -> str:
-    """A sentence that names the batch's columns with a NaN, or nothing."""
+def describe_missing(batch: PyTree) -> str:
+    """Return a sentence that names the batch's columns with a NaN, or "" if there are none."""
     names = [
-        name_of(path)
+        column_name(path)
         for path, values in jax.tree.leaves_with_path(batch)
         if jax.dtypes.issubdtype(values.dtype, np.inexact) and np.isnan(values).any()
     ]
@@ -306,34 +333,38 @@ def gaps_in(batch: PyTree) -> str:
     )
 
 
-def is_of_values(error: Exception) -> bool:
-    """Whether it is NumPyro's "invalid loc parameter", or its "valid initial parameters"."""
+def is_validation_error(error: Exception) -> bool:
+    """Recognise NumPyro's "invalid loc parameter", and its "valid initial parameters"."""
     return "valid" in str(error)
 
 
 @contextlib.contextmanager
-def naming_gaps(batch: PyTree, floated: Sequence[str]) -> Iterator[None]:
-    """NumPyro's errors for a NaN in the data name no column, so this adds the names."""
+def naming_missing_values(batch: PyTree, cast_to_float: Sequence[str]) -> Iterator[None]:
+    """Add the columns' names to NumPyro's errors for a NaN in the data, which name none."""
     try:
         yield
     except (RuntimeError, ValueError) as error:
-        if is_of_values(error) and len(error.args) == 1 and (gaps := gaps_in(batch)):
-            error.args = (f"{error} {gaps}",)
+        if (
+            is_validation_error(error)
+            and len(error.args) == 1
+            and (missing := describe_missing(batch))
+        ):
+            error.args = (f"{error} {missing}",)
         raise
     except (TypeError, IndexError) as error:
-        if not floated or "integer" not in str(error):
+        if not cast_to_float or "integer" not in str(error):
             raise
         raise ValueError(
-            f"The model needs integers, and the column {listing(floated)} has missing values, "
-            "which only floats can hold. Fill them in, or drop those rows."
+            f"The model needs integers, and the column {listing(cast_to_float)} has missing "
+            "values, which only floats can hold. Fill them in, or drop those rows."
         ) from error
 
 
-def _kind(values: Any) -> Any:
+def _row_type(values: Any) -> Placeholder | _RowType:
     return values if isinstance(values, Placeholder) else (values.dtype, tuple(values.shape[1:]))
 
 
-def _rows(arrays: Mapping[str, Any]) -> int:
+def _common_length(arrays: Mapping[str, Indexable | Unusable]) -> int:
     shapes = [(len(x),) if isinstance(x, Unusable) else tuple(x.shape) for x in arrays.values()]
     if not shapes:
         raise ValueError("batches has no column that the model takes. Name them as its arguments.")

@@ -1,4 +1,4 @@
-"""Minibatches from data that stays on the host."""
+"""Data loaders: minibatches of one shape, from data that stays on the host."""
 
 import hashlib
 import itertools
@@ -18,12 +18,12 @@ from .._runtime.options import GiB, MiB, format_bytes, whole_number
 from .._runtime.stored_arrays import is_stored, native_dtype, read, take
 from .._runtime.types import PyTree
 from .._tracing.hashing import array_digest
-from .convert import Converter, Keywords, name_of, rows_in
-from .scratch_file import unpacked
+from .convert import BatchConverter, Indexable, ModelSignature, column_name, count_rows
+from .scratch_file import unpack_parquet
 
-MOST_BATCHES_PER_STACK = 256
+MAX_BATCHES_PER_STACK = 256
 
-_ROUNDS = 6
+_FEISTEL_ROUNDS = 6
 _SAMPLED_ROWS = 4096
 # Release 0.2.0 hashed only a sample of a larger column.
 _SAMPLED_ABOVE_BYTES = GiB
@@ -37,42 +37,44 @@ class DataLoader(Protocol):
 
     batch_size: int
     num_rows: int | None
-    converter: Converter
-    """It knows which columns have become floats or codes."""
+    converter: BatchConverter
+    """Knows which columns have become floats or codes."""
 
-    def stack(self, step: int, count: int, size: int) -> tuple[Any, int]:
-        """The batches of up to `count` steps from `step`, stacked in room for `size`, and how many
-        there are. Steps are asked for in order."""
+    def stack(self, step: int, count: int, size: int) -> tuple[PyTree, int]:
+        """Return the batches of up to `count` steps from `step`, and how many there are.
 
-    def example(self) -> Any:
-        """One batch, the same in every process."""
-
-    def require_narrowable(self, function: Callable[[PyTree], object]) -> None:
-        """Raise if a model that takes a batch would compute other values from it in 32 bits.
-
-        Arrays are judged at once, on all their rows, and an iterable's rows as they come.
+        They are stacked along a first axis of length `size`. Steps are asked for in order.
         """
 
-    def describe(self) -> dict[str, Any]:
-        """What tells this data from other data, as far as is known before the fit."""
+    def example(self) -> PyTree:
+        """Return one batch, the same in every process."""
 
-    def describe_sample(self) -> dict[str, Any]:
-        """What release 0.1.0 told it by."""
+    def check_downcast(self, function: Callable[[PyTree], object]) -> None:
+        """Raise if a function of a batch would compute other values from it in 32 bits.
+
+        Arrays are checked at once, on all their rows, and an iterable's rows as they come.
+        """
+
+    def describe(self) -> dict[str, PyTree]:
+        """Return the digests that identify the data, as far as it is known before the fit."""
+
+    def describe_v1(self) -> dict[str, PyTree]:
+        """Return the digests by which release 0.1.0 identified the data."""
 
     def unseen(self) -> list[str]:
-        """What neither `describe` nor `checksum` covers."""
+        """Describe the data that neither `describe` nor `checksum` covers."""
 
     def hash_by_sample(self) -> None:
-        """Describe a large column as release 0.2.0 did, for a fit that it began."""
+        """Make `describe` hash a sample of a large column, for a fit that release 0.2.0 began."""
 
     def checksum(self, step: int) -> int | None:
-        """Of the batches before `step`, if `describe` does not cover them. It is for a commit."""
+        """Return a checksum of the batches before `step`, or `None` if `describe` covers them."""
 
     def catch_up(self, step: int, checksum: int | None) -> bool:
-        """Pass over what a resumed fit has had, and say whether that has its commit's checksum."""
+        """Skip the batches that a resumed fit has had. Return whether they match its checksum."""
 
     def require_whole_epochs(self) -> None:
-        """Once the batches have run out, raise if they have belied `num_rows`."""
+        """Once the batches have run out, raise if their count contradicts `num_rows`."""
 
 
 def make_loader(
@@ -80,30 +82,30 @@ def make_loader(
     batch_size: int | None,
     num_rows: int | None,
     seed: np.ndarray,
-    keywords: Keywords | None = None,
+    signature: ModelSignature | None = None,
     store_dir: str | None = None,
     may_code: Callable[[str], bool] = lambda name: True,
 ) -> DataLoader:
-    """Arrays, a table and Parquet files are shuffled and cut. Anything else is iterated over."""
+    """Return a loader that shuffles arrays, a table or Parquet files, or iterates over the rest."""
     size = None if batch_size is None else whole_number(batch_size, "batch_size")
     rows = None if num_rows is None else whole_number(num_rows, "num_rows")
-    keywords = keywords or Keywords()
-    converter = Converter(keywords, may_code)
+    signature = signature or ModelSignature()
+    converter = BatchConverter(signature, may_code)
     if is_parquet(batches):
         batches = ParquetRows(batches, {})
     if isinstance(batches, ParquetRows):
         _check_sizes(size, rows, batches.num_rows)  # before the files are read
-        keywords.check(batches)
-        batches = {name: batches[name] for name in batches if keywords.may_use(name)}
+        signature.check(batches)
+        batches = {name: batches[name] for name in batches if signature.may_use(name)}
     if isinstance(batches, tuple) and all(
         isinstance(batch, Mapping) or is_arrow_table(batch) for batch in batches
     ):
         batches = list(batches)
     if isinstance(batches, ParquetColumn | tuple):
         parts = batches if isinstance(batches, tuple) else (batches,)
-        batches = tuple(unpacked(dict(enumerate(parts)), store_dir).values())
+        batches = tuple(unpack_parquet(dict(enumerate(parts)), store_dir).values())
     elif isinstance(batches, Mapping):
-        batches = unpacked(batches, store_dir)
+        batches = unpack_parquet(batches, store_dir)
     if hasattr(batches, "shape") or isinstance(batches, Mapping | tuple):
         return ArrayLoader(*converter.convert(batches, is_whole=True), size, rows, seed, converter)
     if not isinstance(batches, Iterable) and not callable(batches):
@@ -113,26 +115,26 @@ def make_loader(
         )
     if (known := _known_rows(batches)) is not None:
         rows = known if rows is None else rows
-        # What a list has dropped is never seen, so that must be a small share.
+        # A batch that a list has dropped is never seen, so it must be a small share of the rows.
         is_long = isinstance(batches, list) and len(batches) >= 10
-        _require_rows(rows, known, rows_in(batches[0]) if is_long else 0)
-    feed = IterableLoader(_epochs(batches, rows, converter), size, rows, converter)
-    if known is None and rows and _seems_to_differ(batches, rows, feed.first_rows):
-        _require_rows(rows, sum(map(rows_in, batches)), feed.first_rows)
-    return feed
+        _require_rows(rows, known, count_rows(batches[0]) if is_long else 0)
+    loader = IterableLoader(_iter_epochs(batches, rows, converter), size, rows, converter)
+    if known is None and rows and _length_disagrees(batches, rows, loader.first_rows):
+        _require_rows(rows, sum(map(count_rows, batches)), loader.first_rows)
+    return loader
 
 
 class ArrayLoader:
-    """Every row once an epoch, in a new order. Batches run on across epochs, so none is short."""
+    """Gives every row once an epoch, in a new order. Batches span epochs, so none is short."""
 
     def __init__(
         self,
-        data: Any,
+        data: PyTree,
         rows: int,
         batch_size: int | None,
         num_rows: int | None,
         seed: np.ndarray,
-        converter: Converter,
+        converter: BatchConverter,
     ) -> None:
         self.converter = converter
         self._data, batch_size = data, _check_sizes(batch_size, num_rows, rows)
@@ -140,33 +142,33 @@ class ArrayLoader:
         self.num_rows: int | None = rows
         self._may_sample = False
 
-    def stack(self, step: int, count: int, size: int) -> tuple[Any, int]:
+    def stack(self, step: int, count: int, size: int) -> tuple[PyTree, int]:
         places = np.arange(step * self.batch_size, (step + count) * self.batch_size)
         epochs, rows = np.divmod(places, self._rows)
         for epoch in range(epochs[0], epochs[-1] + 1):
             own = slice(*np.searchsorted(epochs, [epoch, epoch + 1]))
-            rows[own] = shuffled(rows[own], self._rows, [*self._seed, epoch])
+            rows[own] = permute(rows[own], self._rows, [*self._seed, epoch])
         # In order within a batch, rows are read faster and mean the same.
         rows = np.sort(rows.reshape(count, -1), axis=1).ravel()
-        return _stacked(self._take(rows), count, size), count
+        return _stack_rows(self._take(rows), count, size), count
 
-    def example(self) -> Any:
+    def example(self) -> PyTree:
         return self._take(np.arange(self.batch_size))
 
-    def require_narrowable(self, function: Callable[[PyTree], object]) -> None:
-        if (widths := _widths(function, self.example())) is None:
+    def check_downcast(self, function: Callable[[PyTree], object]) -> None:
+        if (widths := _make_width_check(function, self.example())) is None:
             return
-        columns = {name: _by_name(self._data)[name] for name in widths.names}
+        columns = {name: _columns_by_name(self._data)[name] for name in widths.names}
         end = self._rows + -self._rows % self.batch_size  # the last batch runs on into the first
         for start in range(0, end, widths.slab_rows):
             rows = start, min(start + widths.slab_rows, end)
             widths.add({name: _take_span(x, *rows) for name, x in columns.items()})
         widths.require_narrowable()
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, PyTree]:
         return {"batches": jax.tree.map(self._digest, self._data, is_leaf=is_lazy)}
 
-    def describe_sample(self) -> dict[str, Any]:
+    def describe_v1(self) -> dict[str, PyTree]:
         return {"batches": jax.tree.map(array_digest, self._take(self._sampled_rows()))}
 
     def unseen(self) -> list[str]:
@@ -191,10 +193,10 @@ class ArrayLoader:
     def _sampled_rows(self) -> np.ndarray:
         return np.unique(np.linspace(0, self._rows - 1, _SAMPLED_ROWS).astype(np.int64))
 
-    def _is_sampled(self, column: Any) -> bool:
+    def _is_sampled(self, column: Indexable) -> bool:
         return self._may_sample and self._rows * _row_bytes(column) > _SAMPLED_ABOVE_BYTES
 
-    def _digest(self, column: Any) -> str:
+    def _digest(self, column: Indexable) -> str:
         if self._is_sampled(column):
             pieces: Iterable[np.ndarray] = [take(column, self._sampled_rows())]
         else:
@@ -206,19 +208,19 @@ class ArrayLoader:
             hashed.update(array_digest(piece).encode())
         return f"{self._rows} rows #{hashed.hexdigest()[:16]}"
 
-    def _take(self, rows: np.ndarray) -> Any:
+    def _take(self, rows: np.ndarray) -> PyTree:
         return jax.tree.map(lambda column: take(column, rows), self._data, is_leaf=is_lazy)
 
 
 class IterableLoader:
-    """The iterable's rows in its own order, cut to one size. It is started again when it ends."""
+    """Gives an iterable's rows in its own order, in batches of one size, epoch after epoch."""
 
     def __init__(
         self,
-        source: Iterator[tuple[Any, int]],
+        source: Iterator[tuple[PyTree, int]],
         batch_size: int | None,
         num_rows: int | None,
-        converter: Converter,
+        converter: BatchConverter,
     ) -> None:
         """`source` gives each batch with its number of rows."""
         self._source, self.converter = source, converter
@@ -226,35 +228,35 @@ class IterableLoader:
         if first is None:
             raise ValueError("batches is empty. If it is a generator, it may have been used up.")
         self._first, self.first_rows = first
-        self._held = [first]
+        self._buffer = [first]
         self._step, self._rows_seen = 0, self.first_rows
         self._has_repeated = False
         """Whether the first row has come again, as it does in a stream of several epochs."""
-        # The reader runs ahead of the commits, so the recent steps' are kept.
+        # The reader runs ahead of the commits, so the recent steps' checksums are kept.
         self._checksums = {0: 0}
         self.batch_size, self.num_rows = batch_size or self.first_rows, num_rows
         self._widths: BatchWidths | None = None
         self._fill(self.batch_size)
         self._example = self._peek(self.batch_size)
 
-    def stack(self, step: int, count: int, size: int) -> tuple[Any, int]:
+    def stack(self, step: int, count: int, size: int) -> tuple[PyTree, int]:
         assert step == self._step
         rows, count = self._pop(count)
         if count and self._widths is not None:
-            self._widths.add(_by_name(rows))
+            self._widths.add(_columns_by_name(rows))
             self._widths.require_narrowable()
-        return (_stacked(rows, count, size) if count else None), count
+        return (_stack_rows(rows, count, size) if count else None), count
 
-    def example(self) -> Any:
+    def example(self) -> PyTree:
         return self._example
 
-    def require_narrowable(self, function: Callable[[PyTree], object]) -> None:
-        self._widths = _widths(function, self._example)
+    def check_downcast(self, function: Callable[[PyTree], object]) -> None:
+        self._widths = _make_width_check(function, self._example)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, PyTree]:
         return {"the first batch": jax.tree.map(array_digest, self._example)}
 
-    describe_sample = describe
+    describe_v1 = describe
 
     def unseen(self) -> list[str]:
         return []
@@ -282,35 +284,42 @@ class IterableLoader:
             )
 
     def _fill(self, rows: int) -> int:
-        held = sum(count for _, count in self._held)
-        while held < rows and (item := next(self._source, None)):
-            if _row_kinds(item[0]) != _row_kinds(self._first):
+        """Read until `rows` rows are buffered or the source ends. Return the number buffered."""
+        buffered = sum(count for _, count in self._buffer)
+        while buffered < rows and (item := next(self._source, None)):
+            if (found := _describe_rows(item[0])) != (first := _describe_rows(self._first)):
                 raise ValueError(
-                    f"A batch has rows of {_row_kinds(item[0])}, but the first had "
-                    f"{_row_kinds(self._first)}. Only the number of rows may change; pad the rest."
+                    f"A batch has rows of {found}, but the first had {first}. Only the number of "
+                    "rows may change; pad the rest."
                 )
-            self._held.append(item)
-            held, self._rows_seen = held + item[1], self._rows_seen + item[1]
+            self._buffer.append(item)
+            buffered, self._rows_seen = buffered + item[1], self._rows_seen + item[1]
             self._has_repeated = self._has_repeated or _has_first_row(item[0], self._first)
-        return held
+        return buffered
 
-    def _peek(self, rows: int) -> Any:
-        if len(self._held) > 1:
-            joined = jax.tree.map(lambda *parts: np.concatenate(parts), *(b for b, _ in self._held))
-            self._held = [(joined, sum(count for _, count in self._held))]
-        return jax.tree.map(lambda column: column[:rows], self._held[0][0])
+    def _peek(self, rows: int) -> PyTree:
+        if len(self._buffer) > 1:
+            joined = jax.tree.map(
+                lambda *parts: np.concatenate(parts), *(b for b, _ in self._buffer)
+            )
+            self._buffer = [(joined, sum(count for _, count in self._buffer))]
+        return jax.tree.map(lambda column: column[:rows], self._buffer[0][0])
 
-    def _pop(self, count: int) -> tuple[Any, int]:
-        held = self._fill(count * self.batch_size)
-        count = min(count, held // self.batch_size)
+    def _pop(self, count: int) -> tuple[PyTree, int]:
+        buffered = self._fill(count * self.batch_size)
+        count = min(count, buffered // self.batch_size)
         used = count * self.batch_size
         rows = self._peek(used)
-        self._held = [(jax.tree.map(lambda column: column[used:], self._held[0][0]), held - used)]
+        self._buffer = [
+            (jax.tree.map(lambda column: column[used:], self._buffer[0][0]), buffered - used)
+        ]
         for start in range(0, used, self.batch_size):
-            self._count_batch([x[start : start + self.batch_size] for x in jax.tree.leaves(rows)])
+            self._update_checksum(
+                [x[start : start + self.batch_size] for x in jax.tree.leaves(rows)]
+            )
         return rows, count
 
-    def _count_batch(self, columns: list[np.ndarray]) -> None:
+    def _update_checksum(self, columns: list[np.ndarray]) -> None:
         checksum = self._checksums[self._step]
         for column in columns:
             checksum = zlib.crc32(
@@ -318,18 +327,18 @@ class IterableLoader:
             )
         self._step += 1
         self._checksums[self._step] = checksum
-        self._checksums.pop(self._step - 3 * MOST_BATCHES_PER_STACK, None)
+        self._checksums.pop(self._step - 3 * MAX_BATCHES_PER_STACK, None)
 
 
-def shuffled(rows: np.ndarray, total: int, seed: list[int]) -> np.ndarray:
-    """Where a seeded permutation of `range(total)` sends `rows`, without holding the permutation.
+def permute(rows: np.ndarray, total: int, seed: list[int]) -> np.ndarray:
+    """Apply a seeded permutation of `range(total)` to `rows`, without holding the permutation.
 
     It is a Feistel network on the next even power of two, repeated until it lands below `total`.
     """
     half = max((total - 1).bit_length() + 1, 2) // 2
     mask = np.uint64((1 << half) - 1)
-    keys = np.random.SeedSequence(seed).generate_state(_ROUNDS, np.uint64)
-    result: Any = rows.astype(np.uint64)
+    keys = np.random.SeedSequence(seed).generate_state(_FEISTEL_ROUNDS, np.uint64)
+    result: np.ndarray = rows.astype(np.uint64)
     todo = np.arange(len(rows))
     while todo.size:
         left, right = result[todo] >> half, result[todo] & mask
@@ -343,7 +352,7 @@ def shuffled(rows: np.ndarray, total: int, seed: list[int]) -> np.ndarray:
 
 
 def _check_sizes(batch_size: int | None, num_rows: int | None, rows: int) -> int:
-    """The batch size, if it and `num_rows` suit data of that many rows."""
+    """Return the batch size, or raise if it or `num_rows` does not suit data of `rows` rows."""
     if batch_size is None or batch_size > rows:
         raise ValueError(
             f"Give a batch_size of at most {rows:,}, the number of rows, not {batch_size}."
@@ -355,16 +364,16 @@ def _check_sizes(batch_size: int | None, num_rows: int | None, rows: int) -> int
     return batch_size
 
 
-def _known_rows(batches: Any) -> int | None:
-    """The rows of an epoch, where they can be counted without reading any."""
+def _known_rows(batches: object) -> int | None:
+    """Return the rows of an epoch, if they can be counted without reading any."""
     if isinstance(batches, list):
-        return sum(map(rows_in, batches)) or None
+        return sum(map(count_rows, batches)) or None
     file: Any = getattr(batches, "__self__", None)  # of `ParquetFile.iter_batches`
     return file.metadata.num_rows if is_instance(file, "pyarrow.parquet", "ParquetFile") else None
 
 
-def _seems_to_differ(batches: Any, num_rows: int, batch_rows: int) -> bool:
-    """Whether a loader's length speaks against `num_rows`, so that a count is worth its time."""
+def _length_disagrees(batches: object, num_rows: int, batch_rows: int) -> bool:
+    """Return whether `len(batches)` casts doubt on `num_rows`, so that counting is worthwhile."""
     if not isinstance(batches, Sized) or not isinstance(batches, Iterable):
         return False
     try:
@@ -375,7 +384,7 @@ def _seems_to_differ(batches: Any, num_rows: int, batch_rows: int) -> bool:
 
 
 def _agrees(num_rows: int, found: int, batch_rows: int) -> bool:
-    """A loader may drop its last, short batch, or pad it."""
+    """Compare a count of rows with `num_rows`. A loader may drop or pad its last batch."""
     whole, rest = divmod(num_rows, batch_rows or 1)
     is_rounded = whole > 0 and found in (num_rows - rest, num_rows + -rest % (batch_rows or 1))
     return is_rounded or abs(found - num_rows) <= _ROWS_TOLERANCE * num_rows
@@ -389,7 +398,11 @@ def _require_rows(num_rows: int, found: int, batch_rows: int) -> None:
         )
 
 
-def _epochs(batches: Any, num_rows: int | None, converter: Converter) -> Iterator[tuple[Any, int]]:
+def _iter_epochs(
+    batches: Iterable[object] | Callable[[], Iterable[object]],
+    num_rows: int | None,
+    converter: BatchConverter,
+) -> Iterator[tuple[PyTree, int]]:
     earlier = 0
     for epoch in itertools.count():
         seen = 0
@@ -411,31 +424,31 @@ def _has_first_row(batch: PyTree, first: PyTree) -> bool:
     return bool(np.all(alike, axis=0).any())
 
 
-def _take_span(column: Any, start: int, stop: int) -> np.ndarray:
-    """`take` for consecutive rows, which needs no index where the column can be sliced."""
+def _take_span(column: Indexable, start: int, stop: int) -> np.ndarray:
+    """Read consecutive rows, wrapping at the end. A column that can be sliced needs no index."""
     if stop <= column.shape[0] and (isinstance(column, np.ndarray) or is_stored(column)):
         return read(column, start, stop)
     return take(column, np.arange(start, stop) % column.shape[0])
 
 
-def _by_name(batch: PyTree) -> dict[str, Any]:
-    return {name_of(path): x for path, x in jax.tree.leaves_with_path(batch, is_leaf=is_lazy)}
+def _columns_by_name(batch: PyTree) -> dict[str, np.ndarray]:
+    return {column_name(path): x for path, x in jax.tree.leaves_with_path(batch, is_leaf=is_lazy)}
 
 
-def _widths(function: Callable[[PyTree], object], batch: PyTree) -> BatchWidths | None:
-    """`None` if there is nothing to judge."""
-    if not may_narrow(columns := _by_name(batch)):
+def _make_width_check(function: Callable[[PyTree], object], batch: PyTree) -> BatchWidths | None:
+    """Return the check of a batch's 64-bit columns, or `None` if none needs checking."""
+    if not may_narrow(columns := _columns_by_name(batch)):
         return None
     structure = jax.tree.structure(batch)
     widths = BatchWidths(lambda arrays: function(jax.tree.unflatten(structure, arrays)), columns)
     return widths if widths.names else None
 
 
-def _row_bytes(column: Any) -> int:
+def _row_bytes(column: Indexable) -> int:
     return max(take(column, np.zeros(1, np.int64)).nbytes, 1)
 
 
-def _stacked(rows: Any, count: int, size: int) -> Any:
+def _stack_rows(rows: PyTree, count: int, size: int) -> PyTree:
     def stack(column: np.ndarray) -> np.ndarray:
         dtype = jax.dtypes.canonicalize_dtype(column.dtype)
         out = aligned_empty((size, len(column) // count, *column.shape[1:]), dtype)
@@ -445,13 +458,13 @@ def _stacked(rows: Any, count: int, size: int) -> Any:
     return jax.tree.map(stack, rows)
 
 
-def _native_copy(column: Any) -> np.ndarray:
+def _native_copy(column: Indexable) -> np.ndarray:
     array = np.array(column)
     return array.astype(native_dtype(array), copy=False)
 
 
-def _row_kinds(columns: Any) -> Any:
-    def kind(column: Any) -> str:
+def _describe_rows(columns: PyTree) -> PyTree:
+    def kind(column: Indexable) -> str:
         is_unusable = isinstance(column, Unusable)
         return "unusable" if is_unusable else f"{column.dtype}{list(column.shape[1:])}"
 

@@ -1,4 +1,4 @@
-"""Scaling a minibatch's likelihood up to the whole data set."""
+"""Scale a minibatch's likelihood up to the whole data set, or refuse where no scale is right."""
 
 import dataclasses
 import math
@@ -13,90 +13,89 @@ from numpyro.primitives import Messenger
 
 from .. import _patches
 from .._runtime.messages import listing
-from .._runtime.types import SiteMessage
+from .._runtime.types import Model, ModelTrace, PyTree, SiteMessage
 from .._tiling.graph import Graph, Value
 from .._tracing.jaxpr import Traced
 from .._tracing.model_trace import arrays_in, at_fixed_point, log_prob_of
-from .row_analysis import Growth, RowAxes, Statistic, Term
+from .row_analysis import GrowthAnalysis, GrowthTerm, RowAxes, RowStatistic
 
-Invoke = Callable[[Callable[..., Any], Any], Any]
+BatchModel = Callable[[PyTree], object]
+"""A model or a guide, as a function of a batch alone."""
+
+_RTOL = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
 class BatchUse:
-    """What one sample site does with a minibatch."""
+    """How one sample site depends on a minibatch."""
 
     shape: tuple[int, ...]
     is_observed: bool
     plates: frozenset[str]
     plate_scale: float
-    """From plates that subsample as many rows as the batch has."""
+    """The scale from plates that subsample as many rows as the batch has."""
     own_scale: float | None
-    """From `handlers.scale`. `None` if that is an array of weights."""
+    """The scale from `handlers.scale`, or `None` if that is an array of weights."""
     reads_batch: bool
     reads_subsample: bool
     """Whether it uses the random indices of a plate that subsamples the rows."""
     has_rows: bool
     """Whether an axis of its value or of its log density is known to run over the rows."""
-    statistic: Statistic | None
+    statistic: RowStatistic | None
     """How its log density depends on a fold over the rows, if it does."""
 
 
 class SiteAnalysis(NamedTuple):
+    """The sample sites of a model or a guide, traced on a batch of one size."""
+
     sites: dict[str, BatchUse]
     densities: dict[str, Value]
     """The sites' scaled log densities."""
-    growth: Growth
+    growth: GrowthAnalysis
 
-    def terms(self, name: str, twice: "SiteAnalysis | None") -> set[Term]:
-        """Those of a site's log density. `twice` is of another size of batch, if there is one."""
+    def terms(self, name: str, twice: "SiteAnalysis | None") -> set[GrowthTerm]:
+        """Return the terms of a site's log density. `twice` is the analysis of another size."""
         other = twice if twice is not None and name in twice.sites else self
         return self.growth.terms(self.densities[name], other.densities[name], other.growth)
 
 
-class _Unknown(Messenger):
+class _AddTracedZero(Messenger):
     """Adds a traced zero to params and latents, so that none passes for a constant of the model."""
 
-    def __init__(self, zero: Any) -> None:
+    def __init__(self, zero: jax.Array) -> None:
         super().__init__()
         self._zero = zero
 
-    def postprocess_message(self, msg: dict[str, Any]) -> None:
+    def postprocess_message(self, msg: SiteMessage) -> None:
         if msg["type"] == "param" or (msg["type"] == "sample" and not msg["is_observed"]):
-            msg["value"] = jax.tree.map(self._added, msg["value"])
+            msg["value"] = jax.tree.map(self._add_zero, msg["value"])
 
-    def _added(self, leaf: Any) -> Any:
-        is_number = isinstance(leaf, float | np.number | np.ndarray | jax.Array)
-        return (
-            leaf + self._zero
-            if is_number and jnp.issubdtype(jnp.result_type(leaf), np.number)
-            else leaf
-        )
+    def _add_zero(self, leaf: object) -> object:
+        if not isinstance(leaf, float | np.number | np.ndarray | jax.Array):
+            return leaf
+        return leaf + self._zero if jnp.issubdtype(jnp.result_type(leaf), np.number) else leaf
 
 
 class _MarkSubsamples(Messenger):
     """Makes the indices of each plate that subsamples `rows` rows depend on `mark`."""
 
-    def __init__(self, rows: int, mark: Any) -> None:
+    def __init__(self, rows: int, mark: jax.Array) -> None:
         super().__init__()
         self._rows, self._mark = rows, mark
 
-    def process_message(self, msg: dict[str, Any]) -> None:
+    def process_message(self, msg: SiteMessage) -> None:
         if msg["type"] == "plate" and msg["value"] is None and msg["args"][1] == self._rows:
             msg["value"] = jnp.arange(self._rows) + self._mark
 
 
-def analyse_sites(
-    function: Callable[..., Any], invoke: Invoke, batch: Any, rows: int
-) -> SiteAnalysis:
+def analyse_sites(function: BatchModel, batch: PyTree, rows: int) -> SiteAnalysis:
     """Trace a model or a guide on a batch of that many rows, and describe its sample sites."""
-    trace: dict[str, Any] = {}
+    trace: ModelTrace = {}
 
-    def marked(mark: Any, zero: Any, batch: Any) -> list[Any]:
-        with _patches.ignoring_warnings(), _Unknown(zero):
-            # `init` gives the model's warnings
+    def marked(mark: jax.Array, zero: jax.Array, batch: PyTree) -> list[jax.typing.ArrayLike]:
+        with _patches.ignoring_warnings(), _AddTracedZero(zero):  # `init` gave the warnings
             with handlers.trace() as own, handlers.seed(rng_seed=0), _MarkSubsamples(rows, mark):
-                invoke(function, batch)
+                function(batch)
             trace.update(own)
             samples = [site for site in own.values() if site["type"] == "sample"]
             states = [site["value"] for site in own.values() if site["type"] == "mutable"]
@@ -121,7 +120,7 @@ def analyse_sites(
         ratios = {
             f: trace[f.name]["args"][0] / f.size for f in frames if f.name in trace and f.size
         }
-        scale = 1.0 if site["scale"] is None else site["scale"]
+        scale: Any = 1.0 if site["scale"] is None else site["scale"]
         is_number = not isinstance(scale, jax.core.Tracer) and np.ndim(scale) == 0
         reads_mark, _, *reads = traced.only([number]).used
         sites[name] = BatchUse(
@@ -136,49 +135,45 @@ def analyse_sites(
             statistics.get(density),
         )
     densities = dict(zip(names, graph.outputs, strict=False))
-    return SiteAnalysis(sites, densities, Growth(graph, columns, axes.has_rows))
+    return SiteAnalysis(sites, densities, GrowthAnalysis(graph, columns, axes.has_rows))
 
 
-def _log_density(site: SiteMessage) -> Any:
+def _log_density(site: SiteMessage) -> jax.Array:
     return log_prob_of(site) * (1.0 if site["scale"] is None else site["scale"])
-
-
-_CLOSE = 1e-3
 
 
 class ScaleSites(Messenger):
     """Multiplies the log densities of some sites."""
 
-    def __init__(self, fn: Callable[..., Any], factors: Mapping[str, float]) -> None:
+    def __init__(self, fn: Model, factors: Mapping[str, float]) -> None:
         super().__init__(fn)
         self.factors = factors
 
-    def process_message(self, msg: dict[str, Any]) -> None:
+    def process_message(self, msg: SiteMessage) -> None:
         if msg["type"] == "sample" and msg["name"] in self.factors:
             own = msg.get("scale")
             msg["scale"] = self.factors[msg["name"]] * (1.0 if own is None else own)
 
 
 def row_scales(
-    model: Callable[..., Any],
-    guide: Callable[..., Any],
-    invoke: Invoke,
-    batch: Any,
+    model: BatchModel,
+    guide: BatchModel,
+    batch: PyTree,
     batch_size: int,
     num_rows: int | None,
     rescale: bool,
     is_automatic: bool = False,
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """The factors for the model's sites and for the guide's, by name.
+    """Return the scale factors for the model's sites and for the guide's, by name.
 
     A site is *per row* if it is observed and depends on the rows, or if it has an axis that runs
     over them. Another is scaled too if it is a multiple of the batch's length.
-    `invoke(function, batch)` calls a model or a guide, which may be an automatic one.
+    `is_automatic` says that the guide is an `AutoGuide`, whose terms need no analysis.
     """
     model = at_fixed_point(model)
-    given = _survey_compilable(model, invoke, batch, batch_size)
+    given = _analyse_model(model, batch, batch_size)
     sites = given.sites
-    once, twice = _at_two_sizes(model, invoke, batch, batch_size, given)
+    once, twice = _analyse_two_sizes(model, batch, batch_size, given)
     if twice is not None and twice.sites.keys() >= sites.keys():
         grows = {name for name in sites if twice.sites[name].shape != sites[name].shape}
     else:
@@ -194,10 +189,12 @@ def row_scales(
     observed = {n for n, s in sites.items() if s.is_observed and (s.reads_batch or n in folded)}
     per_row = [name for name in sites if name in grows or name in observed]
     local = [name for name in per_row if not sites[name].is_observed]
-    guided = analyse_sites(guide, invoke, batch, batch_size).sites if local else {}
-    if unfit := [name for name in local if name in guided and not guided[name].reads_batch]:
+    guide_sites = analyse_sites(guide, batch, batch_size).sites if local else {}
+    if unread := [
+        name for name in local if name in guide_sites and not guide_sites[name].reads_batch
+    ]:
         raise ValueError(
-            f"The latent {listing(unfit)} has one element for each row of a minibatch, but the "
+            f"The latent {listing(unread)} has one element for each row of a minibatch, but the "
             "rows change at every step, so its fit would mean nothing. Give it an element for "
             "every row of the data, and index it with a column of row numbers (AutoNormal and "
             "AutoLowRank can fit that), or use an amortised guide that computes it from the batch."
@@ -210,58 +207,63 @@ def row_scales(
             "already chosen the rows. Use the batch as it is: write obs=y, not obs=y[indices]."
         )
     # These are the sites that the model itself divides by the batch's size.
-    steady = {n for n in observed if {x.degree for x in once.terms(n, twice)} == {0}}
+    self_scaled = {n for n in observed if {x.degree for x in once.terms(n, twice)} == {0}}
     for name, statistic in folded.items() if batch_size != num_rows else ():
-        if statistic.feeds_rows or name not in per_row:
-            raise ValueError(
-                f"{name!r} depends on a {statistic.fold} over the rows, as in x / x.max(). `fit` "
-                "would take it over each minibatch, and so fit another model. Compute it from the "
-                "whole data set, and pass it in model_kwargs."
-            )
-        if statistic.is_curved and rescale and name not in steady:
-            raise ValueError(
-                f"The log density of {name!r} is a function of a {statistic.fold} over the rows, "
-                "so no scaling makes a minibatch's stand for the whole data set's. Give each row a "
-                "term of its own, fit without batches, or pass scale_likelihood=False."
-            )
+        _check_statistic(name, statistic, name in per_row, rescale and name not in self_scaled)
     if not rescale:
         return {}, {}
-    of_model, of_guide = per_row, [name for name in per_row if name in guided]
+    of_model, of_guide = per_row, [name for name in per_row if name in guide_sites]
     if batch_size != num_rows:
         if twice is None:
-            _refuse_length(once, model, invoke, batch)
-        of_model = _growing(once, twice, per_row)
+            _check_no_length(once, model, batch)
+        of_model = _sites_to_scale(once, twice, per_row)
         if not is_automatic:
-            own = analyse_sites(guide, invoke, batch, batch_size)
-            guided = own.sites
-            of_guide = _growing(*_at_two_sizes(guide, invoke, batch, batch_size, own), of_guide)
+            own = analyse_sites(guide, batch, batch_size)
+            guide_sites = own.sites
+            of_guide = _sites_to_scale(*_analyse_two_sizes(guide, batch, batch_size, own), of_guide)
     in_model, in_guide = (
-        {n: _factor(n, uses[n], n in steady, batch_size, num_rows) for n in names if n in uses}
-        for uses, names in ((sites, of_model), (guided, of_guide))
+        {
+            n: _scale_factor(n, uses[n], n in self_scaled, batch_size, num_rows)
+            for n in names
+            if n in uses
+        }
+        for uses, names in ((sites, of_model), (guide_sites, of_guide))
     )
     return in_model, in_guide
 
 
-def _at_two_sizes(
-    function: Callable[..., Any], invoke: Invoke, batch: Any, rows: int, given: SiteAnalysis
+def _check_statistic(name: str, statistic: RowStatistic, is_per_row: bool, is_scaled: bool) -> None:
+    """Raise if a site's use of a fold over the rows would be wrong on a minibatch."""
+    if statistic.feeds_rows or not is_per_row:
+        raise ValueError(
+            f"{name!r} depends on a {statistic.fold} over the rows, as in x / x.max(). `fit` "
+            "would take it over each minibatch, and so fit another model. Compute it from the "
+            "whole data set, and pass it in model_kwargs."
+        )
+    if statistic.is_nonlinear and is_scaled:
+        raise ValueError(
+            f"The log density of {name!r} is a function of a {statistic.fold} over the rows, "
+            "so no scaling makes a minibatch's stand for the whole data set's. Give each row a "
+            "term of its own, fit without batches, or pass scale_likelihood=False."
+        )
+
+
+def _analyse_two_sizes(
+    function: BatchModel, batch: PyTree, rows: int, given: SiteAnalysis
 ) -> tuple[SiteAnalysis, SiteAnalysis | None]:
-    """The surveys of a batch and, if the function takes it, of one of twice the rows."""
+    """Return the analyses of a batch and, if the function takes it, of twice as many rows."""
     try:
         # A batch of one row is traced otherwise, as its axis is broadcast.
-        once = given if rows > 1 else analyse_sites(function, invoke, batch, 2)
-        return once, analyse_sites(function, invoke, batch, 2 * max(rows, 2))
-    except Exception:  # it has the batch's size written into it
+        once = given if rows > 1 else analyse_sites(function, batch, 2)
+        return once, analyse_sites(function, batch, 2 * max(rows, 2))
+    except Exception:  # the batch's size is written into the function
         return given, None
 
 
-def _refuse_length(
-    once: SiteAnalysis, model: Callable[..., Any], invoke: Invoke, batch: Any
-) -> None:
+def _check_no_length(once: SiteAnalysis, model: BatchModel, batch: PyTree) -> None:
     """Refuse a use of the batch's length in a model that does not take a larger batch."""
     try:
-        single = analyse_sites(
-            model, invoke, batch, 1
-        )  # one row is broadcast to a plate of any size
+        single = analyse_sites(model, batch, 1)  # one row is broadcast to a plate of any size
     except Exception:
         return
     for name, site in once.sites.items():
@@ -274,8 +276,10 @@ def _refuse_length(
             )
 
 
-def _growing(once: SiteAnalysis, twice: SiteAnalysis | None, per_row: list[str]) -> list[str]:
-    """The sites that need a factor. Refuse one that no factor makes the whole data set's."""
+def _sites_to_scale(
+    once: SiteAnalysis, twice: SiteAnalysis | None, per_row: list[str]
+) -> list[str]:
+    """Return the sites that need a factor. Raise for a site that no factor scales to all rows."""
     names = []
     for name, site in once.sites.items():
         terms = once.terms(name, twice)
@@ -284,11 +288,11 @@ def _growing(once: SiteAnalysis, twice: SiteAnalysis | None, per_row: list[str])
             continue
         fitting = [0.0, 1.0]
         if twice is not None and name in twice.sites and (site.own_scale or 1) > 1:
-            # `_factor` checks the number itself, which need not halve, as in N // len(y).
+            # `_scale_factor` checks the number itself, which need not halve, as in N // len(y).
             fitting.append(
                 1 + math.log2((twice.sites[name].own_scale or 1) / (site.own_scale or 1))
             )
-        if not any(all(abs(own - each) <= _CLOSE for own in degrees) for each in fitting):
+        if not any(all(abs(own - each) <= _RTOL for own in degrees) for each in fitting):
             raise ValueError(
                 f"The log density of {name!r} does not grow in step with the rows, so no scaling "
                 "makes a minibatch's stand for the whole data set's. Put any term that does not "
@@ -301,12 +305,12 @@ def _growing(once: SiteAnalysis, twice: SiteAnalysis | None, per_row: list[str])
     return names
 
 
-def _factor(
-    name: str, site: BatchUse, is_steady: bool, batch_size: int, num_rows: int | None
+def _scale_factor(
+    name: str, site: BatchUse, is_self_scaled: bool, batch_size: int, num_rows: int | None
 ) -> float:
     """Return the factor that scales a site to all rows. Weights and tempering come on top."""
     scale = site.plate_scale if site.plate_scale > 1 else max(site.own_scale or 1, 1)
-    if scale == 1 and is_steady:  # inside its weights or its own arithmetic, by a number unseen
+    if scale == 1 and is_self_scaled:  # by weights or arithmetic, so the factor is unknown
         return 1.0
     if num_rows is None:
         if scale > 1:
@@ -316,7 +320,7 @@ def _factor(
             "size an iterator does not tell. Pass num_rows=."
         )
     wanted = num_rows / batch_size
-    if scale > 1 and not math.isclose(scale, wanted, rel_tol=_CLOSE):
+    if scale > 1 and not math.isclose(scale, wanted, rel_tol=_RTOL):
         raise ValueError(
             f"The model scales {name!r} by {scale:g}, but {num_rows:,} rows in batches of "
             f"{batch_size:,} need {wanted:g}. Remove the model's scaling, which `fit` then does "
@@ -326,7 +330,7 @@ def _factor(
 
 
 def describe_scales(factors: Mapping[str, float]) -> str:
-    """One line that lets the user check what was done."""
+    """Describe the factors in one line, for the user to check."""
     return "; ".join(
         f"{name!r} is scaled by {factor:g}"
         if factor != 1
@@ -335,11 +339,9 @@ def describe_scales(factors: Mapping[str, float]) -> str:
     )
 
 
-def _survey_compilable(
-    model: Callable[..., Any], invoke: Invoke, batch: Any, rows: int
-) -> SiteAnalysis:
+def _analyse_model(model: BatchModel, batch: PyTree, rows: int) -> SiteAnalysis:
     try:
-        return analyse_sites(model, invoke, batch, rows)
+        return analyse_sites(model, batch, rows)
     except jax.errors.JAXTypeError as error:
         raise ValueError(
             "`fit` compiles the model for any batch, so the model cannot take Python or NumPy "

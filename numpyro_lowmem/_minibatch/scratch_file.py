@@ -1,4 +1,4 @@
-"""Unpacking Parquet's columns into a scratch file, from which rows can be taken in any order.
+"""Unpack Parquet's columns into a scratch file, from which rows can be taken in any order.
 
 Parquet is decoded a page at a time, so it cannot be shuffled where it lies. Shuffling only its row
 groups would bias the fit of any file that is sorted.
@@ -8,7 +8,7 @@ import math
 import tempfile
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,20 +19,22 @@ from .._runtime.stored_arrays import pieces
 from .._store.cleanup import choose_directory
 from .._store.errors import NoRoomError
 
+Name = TypeVar("Name")
+
 _PIECE_BYTES = 8 * MiB
 
 
-def unpacked(columns: Mapping[Any, Any], store_dir: str | None) -> dict[Any, Any]:
-    """The same columns, with those of Parquet files copied into one scratch file."""
+def unpack_parquet(columns: Mapping[Name, object], store_dir: str | None) -> dict[Name, object]:
+    """Return the same columns, with those of Parquet files copied into one scratch file."""
     packed = {name: x for name, x in columns.items() if isinstance(x, ParquetColumn)}
     if not packed:
         return dict(columns)
     nbytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in packed.values())
-    scratch = _Scratch(nbytes, store_dir)
+    scratch = _ScratchFile(nbytes, store_dir)
     return {**columns, **{name: _unpack(x, scratch) for name, x in packed.items()}}
 
 
-def _unpack(column: ParquetColumn, scratch: "_Scratch") -> "ScratchColumn | Unusable":
+def _unpack(column: ParquetColumn, scratch: "_ScratchFile") -> "ScratchColumn | Unusable":
     offset = scratch.file.seek(0, 2)
     for piece in pieces(column, _PIECE_BYTES):
         if fault := too_wide(piece):
@@ -42,7 +44,7 @@ def _unpack(column: ParquetColumn, scratch: "_Scratch") -> "ScratchColumn | Unus
     return ScratchColumn(scratch, offset, column)
 
 
-class _Scratch:
+class _ScratchFile:
     """A file without a name, which is gone with its last reference or with the process."""
 
     def __init__(self, nbytes: int, store_dir: str | None) -> None:
@@ -64,13 +66,13 @@ class ScratchColumn:
 
     chunks = None
 
-    def __init__(self, scratch: _Scratch, offset: int, like: ParquetColumn) -> None:
+    def __init__(self, scratch: _ScratchFile, offset: int, like: ParquetColumn) -> None:
         self.shape, self.dtype, self.categories = like.shape, like.dtype, like.categories
         self._scratch, self._offset = scratch, offset
         self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
 
     def __getitem__(self, which: np.ndarray | slice) -> np.ndarray:
-        """Rows in rising order. Little is mapped at a time, so that little stays resident."""
+        """Read rows, given in rising order. Small windows are mapped, so little stays resident."""
         rows = np.arange(*which.indices(self.shape[0])) if isinstance(which, slice) else which
         taken = np.empty((len(rows), *self.shape[1:]), self.dtype)
         span, done = max(_PIECE_BYTES // max(self._row_bytes, 1), 1), 0

@@ -1,1 +1,1 @@
-"""`LowMemSVI`, `AutoLowRank` and the minibatch feed."""
+"""Variational inference: `LowMemSVI`, `AutoLowRank` and the drop-in autoguides."""

@@ -3,23 +3,21 @@
 They keep stock's names, by which a stored fit knows its guide.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 from numpyro.infer import autoguide
 
 from .. import _upstream
 from .._pickles import stable
-from .._runtime.types import Arguments, PRNGKey
+from .._runtime.types import Arguments, Params, PRNGKey
 from .guide_supports import FollowsSupports
 from .sample_posterior import BatchedSampling, Sampler
+from .support_handlers import SiteValues
 
 
 @stable
 class AutoGuideList(BatchedSampling, FollowsSupports, autoguide.AutoGuideList):
     __doc__ = autoguide.AutoGuideList.__doc__
 
-    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def __call__(self, *args: object, **kwargs: object) -> SiteValues:
         is_first = self.prototype_trace is None
         drawn = super().__call__(*args, **kwargs)
         # Stock checks this only if its own `__call__` has set the list up.
@@ -101,12 +99,12 @@ class AutoLaplaceApproximation(
 ):
     __doc__ = autoguide.AutoLaplaceApproximation.__doc__
 
-    def _sampler(self, params: Mapping[str, Any], args: Any, kwargs: Any) -> Sampler:
+    def _sampler(self, params: Params, call: Arguments) -> Sampler:
         posterior = self.get_posterior(params)  # the Hessian is computed once, not in each batch
 
-        def sample(key: PRNGKey, shape: tuple[int, ...]) -> dict[str, Any]:
+        def sample(key: PRNGKey, shape: tuple[int, ...]) -> SiteValues:
             draws = _upstream.constrain_latent(self, posterior.sample(key, shape), params)
-            return self._for_arguments(draws, params, Arguments(args, kwargs), key)
+            return self._recompute_for_call(draws, params, call, key)
 
         return sample
 

@@ -1,8 +1,7 @@
-"""What decides a fit, for its fingerprint."""
+"""The fingerprint of a fit, by which a stored fit is resumed or refused."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,45 +18,67 @@ from .._job.job import Job
 from .._minibatch.loader import DataLoader
 from .._runtime.devices import to_host
 from .._runtime.messages import listing
-from .._runtime.types import Arguments, Device, Json, PRNGKey, PyTree
+from .._runtime.types import Arguments, Device, Json, Params, PRNGKey, PyTree, Shape
 from .._store.manifest import Manifest
 from .._store.reader import DiskTable
 from .._store.target import mismatch
 from .._tracing.hashing import constructor_settings, describe, tree_digest
 from .._tracing.jaxpr import Traced
-from .loop import Loop, PendingState
-from .support_analysis import Supports, auxiliary_name
+from .initial_state import PendingState, with_static_kwargs
+from .loop import Loop, LossRules
+from .support_analysis import Supports
+from .support_handlers import auxiliary_name
+from .update import Optimiser
 
 # The optimiser is tried at these steps of its schedule, on params of at most this size.
-_STEPS = (0, 30, 1000, 20_000)
-_MOST_VALUES, _LONGEST_AXIS = 2**20, 256
+_SCHEDULE_STEPS = (0, 30, 1000, 20_000)
+_MAX_VALUES, _MAX_AXIS = 2**20, 256
 # Adam's correction of its bias loses digits in float32.
 _OPTIMISER_TOLERANCE = 1e-3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Fit:
-    """What one call of `fit` or `run` was given, and what it has made of that."""
+class FitRequest:
+    """The arguments of one call of `run` or `fit`."""
 
-    svi: SVI
-    """As the user made it."""
-    chunking: Chunking
-    scaled: SVI
-    """With a model and a guide whose likelihood stands for the whole data set."""
     rng_key: PRNGKey
     num_steps: int
     call: Arguments
-    """Without a batch."""
-    example_call: Arguments
-    init_params: PyTree
-    feed: DataLoader | None
-    loop: Loop
+    """The model's arguments, without a batch."""
+    rules: LossRules
+    init_params: Params | None
     init_state: SVIState | None = None
     forward_mode: bool = False
+    loader: DataLoader | None = None
+    scale_likelihood: bool = False
+    is_run: bool = False
+    """Whether it is stock's `run`, which must keep stock's losses and take all stock's models."""
 
 
-class _Params(Inputs):
-    """The params around their first values, but for a factor that is too large to copy."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FitSetup:
+    """A request, with everything that was prepared for its first step."""
+
+    request: FitRequest
+    svi: SVI
+    """The user's own object."""
+    scaled: SVI
+    """The copy that takes the steps. Its likelihood stands for the whole data set."""
+    chunking: Chunking
+    example_call: Arguments
+    """The model's arguments, with one batch."""
+    first: PendingState
+    loop: Loop
+    eager_losses: list[jax.Array]
+    """The loss of a first step that the loop could not take, if there was one."""
+
+    @property
+    def loop_steps(self) -> int:
+        return self.request.num_steps - len(self.eager_losses)
+
+
+class _ParamInputs(Inputs):
+    """Points near the first params. A low-rank factor is too large to copy, and is held fixed."""
 
     def __init__(self, svi: SVI, first: PendingState, factor_shape: tuple[int, ...] | None) -> None:
         self._constrain, self._mutable = svi.constrain_fn, first.mutable_state
@@ -67,31 +88,33 @@ class _Params(Inputs):
         self.varied = {n: x for n, x in first.params.items() if n not in self.held}
 
     def at(self, point: int) -> dict[str, PyTree]:
-        def moved(first: Any, step: Any) -> Any:
+        def perturb(first: jax.Array, step: jax.Array) -> PyTree:
             return (to_host(first) + step / 4).astype(first.dtype)
 
         return {
-            _key(name): jax.tree.map(moved, tree, numeric.scattered_tree(tree, name, point))
+            _param_label(name): jax.tree.map(
+                perturb, tree, numeric.scattered_tree(tree, name, point)
+            )
             for name, tree in self.varied.items()
         }
 
     def substituted(self, point: Mapping[str, PyTree], held: PyTree) -> dict[str, PyTree]:
-        params = self._constrain({name: point[_key(name)] for name in self.varied} | held)
+        params = self._constrain({name: point[_param_label(name)] for name in self.varied} | held)
         # A module writes into the dict that holds its state.
         return params | jax.tree.map(lambda leaf: leaf, self._mutable or {})
 
 
-def run_spec(fit: Fit, first: PendingState, device: Device | None) -> RunSpec:
-    """Call it before the first state is made, and so before the loop has changed its params."""
-    svi, feed, (args, kwargs) = fit.svi, fit.feed, fit.example_call
-    call = Arguments(args, {**kwargs, **svi.static_kwargs})
-    params = _Params(svi, first, fit.loop.factor_shape)
+def run_spec(fit: FitSetup, device: Device | None) -> RunSpec:
+    """Describe a fit. Call this before the loop starts, since that overwrites the first params."""
+    svi, loader, first = fit.svi, fit.request.loader, fit.first
+    call = with_static_kwargs(svi, fit.example_call)
+    params = _ParamInputs(svi, first, fit.loop.factor_shape)
     model, trace = model_function("the model", fit.scaled.model, call, params)
     guide, _ = model_function("the guide", fit.scaled.guide, call, params, draws=True)
     # Our wrappers, which scale the likelihood, hide the user's objects.
     model = dataclasses.replace(model, source=svi.model)
     guide = dataclasses.replace(guide, source=svi.guide)
-    step = UserStep(trace=lambda: _step(fit, first), is_ours=guide.is_ours)
+    step = UserStep(trace=lambda: _trace_step(fit), is_ours=guide.is_ours)
     functions = [model, guide, _optimiser_function(svi.optim, first.params)]
     enumerates = bool(svi.loss.can_infer_discrete and discrete_latents(trace))
     if not _is_from(svi.loss, "numpyro."):
@@ -102,12 +125,12 @@ def run_spec(fit: Fit, first: PendingState, device: Device | None) -> RunSpec:
     objects = {name: type(owner).__name__ for name, owner in known.items()}
     for name, owner in known.items():
         objects |= constructor_settings(owner, f"{name}'s ")
-    fixed = Arguments(fit.call.args, {**fit.call.kwargs, **svi.static_kwargs})
+    fixed = with_static_kwargs(svi, fit.request.call)
     return RunSpec(
         kind="svi",
         chunking=fit.chunking,
         device=device,
-        settings=_described(_settings(fit) | ({} if feed is None else feed.describe())),
+        settings=_describe_all(_settings(fit) | ({} if loader is None else loader.describe())),
         objects=objects,
         call=call,
         data=described_data(fixed, svi.model, svi.guide),
@@ -116,17 +139,17 @@ def run_spec(fit: Fit, first: PendingState, device: Device | None) -> RunSpec:
         enumerates=enumerates,
         start={f"the first value of {name!r}": tree for name, tree in params.varied.items()},
         only_in_steps=[
-            f"the optimiser's schedule away from steps {', '.join(map(str, _STEPS))}",
+            f"the optimiser's schedule away from steps {', '.join(map(str, _SCHEDULE_STEPS))}",
             "the random key that each site gets",
         ],
-        unseen=[] if feed is None else feed.unseen(),
-        info={"facts": {"categories": {} if feed is None else feed.converter.categories}},
-        released=lambda: _released_fingerprint(fit, device),
+        unseen=[] if loader is None else loader.unseen(),
+        info={"facts": {"categories": {} if loader is None else loader.converter.categories}},
+        released=lambda: _v1_fingerprint(fit, device),
         conflicts=lambda table, _: _conflicts(fit, table),
     )
 
 
-def _key(name: str) -> str:
+def _param_label(name: str) -> str:
     return f"the param {name!r}"
 
 
@@ -134,39 +157,40 @@ def _is_from(owner: object, *packages: str) -> bool:
     return type(owner).__module__.startswith(packages)
 
 
-def _settings(fit: Fit) -> dict[str, Any]:
-    given = {"rng_key": fit.rng_key, "init_params": fit.init_params, **vars(fit.loop.rules)}
-    if fit.init_state is not None:
-        given["init_state"] = tree_digest(fit.init_state)
-    return given if fit.feed is None else given | {"batch_size": fit.feed.batch_size}
+def _settings(fit: FitSetup) -> dict[str, object]:
+    request = fit.request
+    given = {"rng_key": request.rng_key, "init_params": request.init_params, **vars(request.rules)}
+    if request.init_state is not None:
+        given["init_state"] = tree_digest(request.init_state)
+    return given if request.loader is None else given | {"batch_size": request.loader.batch_size}
 
 
-def _described(given: Mapping[str, Any]) -> dict[str, str]:
+def _describe_all(given: Mapping[str, object]) -> dict[str, str]:
     return {key: text for name, x in given.items() for key, text in describe(x, name).items()}
 
 
-def _step(fit: Fit, first: PendingState) -> Traced:
+def _trace_step(fit: FitSetup) -> Traced:
     args, kwargs = fit.example_call
     method = fit.scaled.update if fit.loop.rules.guarded else fit.scaled.stable_update
-    mode = {"forward_mode_differentiation": fit.forward_mode}
-    return Traced.of(lambda state: method(state, *args, **mode, **kwargs), first.shapes)
+    mode = {"forward_mode_differentiation": fit.request.forward_mode}
+    return Traced.of(lambda state: method(state, *args, **mode, **kwargs), fit.first.shapes)
 
 
-def _optimiser_function(optimiser: Any, params: PyTree) -> UserFunction:
-    """Three steps down a bowl, with gradients that grow until any clipping sets in."""
+def _optimiser_function(optimiser: Optimiser, params: Params) -> UserFunction:
+    """Describe an optimiser by three steps on a quadratic, whose gradients grow until clipped."""
 
-    def shrunk(leaf: Any) -> jax.ShapeDtypeStruct:
-        is_large = leaf.size > _MOST_VALUES
-        shape = [min(size, _LONGEST_AXIS) for size in leaf.shape] if is_large else leaf.shape
+    def shrink(leaf: jax.Array) -> Shape:
+        is_large = leaf.size > _MAX_VALUES
+        shape = [min(size, _MAX_AXIS) for size in leaf.shape] if is_large else leaf.shape
         return jax.ShapeDtypeStruct(shape, leaf.dtype)
 
     def point(number: int) -> dict[str, PyTree]:
-        shapes = jax.tree.map(shrunk, params)
+        shapes = jax.tree.map(shrink, params)
         start, bottom = (numeric.scattered_tree(shapes, n, number) for n in ("start", "bottom"))
-        return {"start": start, "bottom": bottom, "step": jnp.int32(_STEPS[number])}
+        return {"start": start, "bottom": bottom, "step": jnp.int32(_SCHEDULE_STEPS[number])}
 
     def compute(point: dict[str, PyTree], _: None) -> Results:
-        def at_step(leaf: Any) -> Any:
+        def at_step(leaf: jax.Array) -> jax.Array:
             is_count = jnp.shape(leaf) == () and jnp.issubdtype(jnp.result_type(leaf), jnp.integer)
             return leaf + point["step"].astype(jnp.result_type(leaf)) if is_count else leaf
 
@@ -192,17 +216,14 @@ def _optimiser_function(optimiser: Any, params: PyTree) -> UserFunction:
     )
 
 
-def _loss_function(fit: Fit, call: Arguments, params: _Params, enumerates: bool) -> UserFunction:
-    loss: Callable[..., Any] = fit.svi.loss.loss
+def _loss_function(
+    fit: FitSetup, call: Arguments, params: _ParamInputs, enumerates: bool
+) -> UserFunction:
+    loss, model, guide = fit.svi.loss.loss, fit.scaled.model, fit.scaled.guide
 
     def compute(point: dict[str, PyTree], held: PyTree) -> Results:
-        given = (
-            jax.random.key(0),
-            params.substituted(point, held),
-            fit.scaled.model,
-            fit.scaled.guide,
-        )
-        value = loss(*given, *call.args, **call.kwargs)
+        key, values = jax.random.key(0), params.substituted(point, held)
+        value = loss(key, values, model, guide, *call.args, **call.kwargs)
         return Results({"the loss": value}, {}, value)
 
     return UserFunction(
@@ -216,39 +237,40 @@ def _loss_function(fit: Fit, call: Arguments, params: _Params, enumerates: bool)
     )
 
 
-def _conflicts(fit: Fit, table: DiskTable) -> list[str]:
-    if table.layout.num_draws > fit.num_steps:
+def _conflicts(fit: FitSetup, table: DiskTable) -> list[str]:
+    if table.layout.num_draws > fit.loop_steps:
         return [f"it is for {table.layout.num_draws} steps, and num_steps can only grow"]
-    (header,) = table.headers
-    if fit.feed is not None and not fit.feed.catch_up(header.count, header.notes.get("batches")):
+    (header,), loader = table.headers, fit.request.loader
+    if loader is not None and not loader.catch_up(header.count, header.notes.get("batches")):
         return [f"the batches of its first {header.count:,} steps were others"]
     return []
 
 
-def _released_fingerprint(fit: Fit, device: Device | None) -> Json:
-    given = _settings(fit) | {"model_args": fit.call.args, "model_kwargs": fit.call.kwargs}
+def _v1_fingerprint(fit: FitSetup, device: Device | None) -> Json:
+    (args, kwargs), loader = fit.request.call, fit.request.loader
+    given = _settings(fit) | {"model_args": args, "model_kwargs": kwargs}
     return {
-        "settings": _described(given | ({} if fit.feed is None else fit.feed.describe_sample())),
+        "settings": _describe_all(given | ({} if loader is None else loader.describe_v1())),
         "program": v1.program_digests([fit.loop.step_traced]),
         "environment": environment(device),
     }
 
 
-def began_with_samples(stored: Manifest | None) -> bool:
-    """Whether release 0.2.0 knew a large column by a sample. No other fit leaves data unseen."""
+def began_with_sampled_digests(stored: Manifest | None) -> bool:
+    """Return whether release 0.2.0 hashed a sample of a column. No other fit leaves data unseen."""
     return stored is not None and bool(stored.info.get("fingerprint", {}).get("unseen"))
 
 
-def coded_from_the_start(stored: Manifest | None) -> Callable[[str], bool]:
-    """Whether a column may have codes. Up to 0.2.0, text had none, and was not in the batches."""
+def stored_code_filter(stored: Manifest | None) -> Callable[[str], bool]:
+    """Return a test of whether a column may get codes. Up to 0.2.0, text was not in the batches."""
     if stored is None:
         return lambda name: True
     known = stored.info.get("fingerprint", {}).get("settings", {})
     return lambda name: any(x.endswith((f"[{name!r}]", f"[{str(name)[1:]}]")) for x in known)
 
 
-def require_followed_from_the_start(job: Job, supports: Iterable[Supports]) -> None:
-    """Refuse a stored fit whose guide took a dependent support for a fixed one."""
+def check_stored_supports(job: Job, supports: Iterable[Supports]) -> None:
+    """Raise if a stored fit's guide took a dependent support for a fixed one."""
     if job.stored is None or job.stored.info.get("kind") != "svi":
         return
     stored = str(job.stored.info.get("fingerprint"))

@@ -4,31 +4,35 @@ import copy
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 from numpyro.infer import ELBO, SVI, Trace_ELBO
+from numpyro.infer.svi import SVIState
+from tqdm import tqdm
 
 from .._collect.collect_fields import leaves_of, select
 from .._collect.output import Output
 from .._collect.sink import Block, restore_state
 from .._fingerprint.spec import RunSpec
 from .._job.job import Job
-from .._minibatch.convert import gaps_in
+from .._minibatch.convert import describe_missing
 from .._minibatch.prefetch import BatchStack, Prefetcher
 from .._pickles import stable
 from .._runtime.devices import as_host_array, is_key, to_host
 from .._runtime.forecast import tree_bytes
 from .._runtime.messages import bars_allowed, progress_bar, warn, warn_and_go_on
+from .._runtime.types import Params
 from .._store.reader import describe_params
-from .loop import MOST_STEPS_PER_CALL, Loop
+from .loop import MAX_STEPS_PER_CALL, Loop
 
 
-def reproducible(loss: Any) -> Any:
-    """`Trace_ELBO` adds its sites in the order of a set, which differs from process to process.
+def make_reproducible(loss: ELBO) -> ELBO:
+    """Return a loss that adds its sites in the same order in every process.
 
-    The last bits of the loss then do too, and a resumed fit would not repeat an unbroken one.
+    `Trace_ELBO` adds them in the order of a set. The last bits of the loss then differ from process
+    to process, and a resumed fit would not repeat an unbroken one.
     """
     return _SortedSum(loss) if type(loss) is Trace_ELBO and loss.sum_sites else loss
 
@@ -39,19 +43,20 @@ class _SortedSum(ELBO):
         self._by_site = copy.copy(loss)
         self._by_site.sum_sites = False
 
-    def loss_with_mutable_state(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def loss_with_mutable_state(self, /, *args: object, **kwargs: object) -> dict[str, object]:
         result = self._by_site.loss_with_mutable_state(*args, **kwargs)
         terms = (result["loss"][site] for site in sorted(result["loss"]))
         return {**result, "loss": sum(terms, start=0.0)}
 
 
-def report_bad_step(step: int, loss: Any, outcome: str) -> None:
-    """`step` counts from 0. `outcome` ends in a word such as "before"."""
-    is_finite = np.isfinite(np.asarray(loss)).all()
+def report_bad_step(step: int, loss: ArrayLike, outcome: str) -> None:
+    """Warn of a step that is not finite, counted from 0. `outcome` ends in "before" or the like."""
+    value = np.asarray(loss)
+    cause = "The update is not finite" if np.isfinite(value).all() else f"The loss is {value}"
     warn_and_go_on(
-        f"{'The update is not finite' if is_finite else f'The loss is {loss}'} at step {step + 1} "
-        f"(losses[{step}]). {outcome} that step. Check the data for NaNs. Try a smaller step "
-        "size, clipped gradients, or stable_update, which skips such steps."
+        f"{cause} at step {step + 1} (losses[{step}]). {outcome} that step. Check the data for "
+        "NaNs. Try a smaller step size, clipped gradients, or stable_update, which skips such "
+        "steps."
     )
 
 
@@ -62,7 +67,7 @@ class LossWatch:
         self._step = 0
         self._has_reported = False
 
-    def see(self, loss: Any) -> None:
+    def observe(self, loss: ArrayLike) -> None:
         if not self._has_reported and not np.isfinite(np.asarray(loss)).all():
             self._has_reported = True
             outcome = "States are never overwritten, so you can go on from one before"
@@ -73,7 +78,7 @@ class LossWatch:
 @stable
 @dataclasses.dataclass(frozen=True)
 class FitProgress:
-    """Where a fit stands. It is valid only during the callback."""
+    """The progress of a fit, as its callback sees it. It is valid only during the callback."""
 
     step: int
     """The steps taken so far."""
@@ -85,10 +90,10 @@ class FitProgress:
     """The exponential moving average of the losses."""
     best_step: int
     """The step at which the smoothed loss was lowest."""
-    _params: Callable[[], Any] = dataclasses.field(repr=False)
+    _params: Callable[[], Params] = dataclasses.field(repr=False)
 
-    def get_params(self) -> dict[str, Any]:
-        """The current params.
+    def get_params(self) -> Params:
+        """Return the current params.
 
         :return: a copy, which may be kept.
         """
@@ -105,13 +110,15 @@ class FitDriver:
     job: Job
     loop: Loop
     num_steps: int
-    stacks: Prefetcher
+    eager_losses: list[jax.Array]
+    """The losses of steps that were taken before the loop's first. They are not stored."""
+    prefetcher: Prefetcher
     svi: SVI
-    on_bad_step: Callable[[int, Any], bool] | None = None
-    """Told the step and the loss that were refused. A true result goes on without the guard.
-    Without it, the fit reports the step and stops."""
+    on_bad_step: Callable[[int, ArrayLike], None] | None = None
+    """Called with the step and the loss that the guard refused, after which the fit goes on
+    unguarded. With `None`, the fit reports the step and stops."""
     show_bar: bool
-    callback: Callable[[FitProgress], Any] | None = None
+    callback: Callable[[FitProgress], object] | None = None
     callback_every: int = 1
 
     def __post_init__(self) -> None:
@@ -119,8 +126,8 @@ class FitDriver:
         self._has_store, self._guard = False, True
         self._stopped: str | None = None
 
-    def open(self, subject: Callable[[], RunSpec]) -> None:
-        """Open the job's store, and put its last commit into the loop."""
+    def open(self, make_spec: Callable[[], RunSpec]) -> None:
+        """Open the job's store, and restore the loop from its last commit."""
         draw = {"loss": self.loop.loss}
         output = Output(
             selection=select(draw, leaves_of(draw, self.job.target.table), ()),
@@ -128,11 +135,11 @@ class FitDriver:
             num_draws=self.num_steps,
             target=self.job.target,
             # Four bytes a step are not worth a smaller block, whatever the budget.
-            budget=self.job.budget.at_least(64 * MOST_STEPS_PER_CALL),
-            block_size=MOST_STEPS_PER_CALL,
+            budget=self.job.budget.at_least(64 * MAX_STEPS_PER_CALL),
+            block_size=MAX_STEPS_PER_CALL,
             state_bytes=tree_bytes(self.loop.shapes),
         )
-        table = self.job.open(output, subject).table
+        table = self.job.open(output, make_spec).table
         self._has_store = True
         if (commit := table.last_commit(0)).count:
             self.loop.carry = restore_state(self.loop.shapes, commit)
@@ -141,32 +148,32 @@ class FitDriver:
             self._losses = np.array(table.source(0, commit.count).read(rows)[0])
 
     def run(self) -> tuple[np.ndarray, str | None]:
-        """The losses, and why the fit ended early if it did."""
-        if 0 < self.loop.step < self.num_steps:  # whatever stopped it is asked again
-            self._stopped = self._pause()
-            self._note_patience()
-        if not self._is_over:
-            with self.stacks.reading(self.loop.step, self.num_steps):
-                self.job.run(self._work, self._progress)
-        return self._so_far(), self._stopped if self.loop.step < self.num_steps else None
+        """Take the steps. Return the losses, and the reason if the fit ended early."""
+        if 0 < self.loop.step < self.num_steps:  # resumed, and the reason to stop may still hold
+            self._stopped = self._reason_to_stop()
+            self._record_convergence()
+        if not self._is_finished:
+            with self.prefetcher.reading(self.loop.step, self.num_steps):
+                self.job.run(self._take_steps, self._progress)
+        return self._losses_so_far(), self._stopped if self.loop.step < self.num_steps else None
 
-    def result_params(self) -> dict[str, Any]:
-        """The best so far if those are kept, and otherwise the latest."""
+    def result_params(self) -> Params:
+        """Return the best params so far if those are kept, and otherwise the latest."""
         carry = self.loop.carry
         if self.loop.rules.keep_best and math.isfinite(carry.lowest):
             return self.svi.constrain_fn(carry.best)
         return self.svi.get_params(carry.state)
 
     @property
-    def _is_over(self) -> bool:
+    def _is_finished(self) -> bool:
         return self._stopped is not None or self.loop.step >= self.num_steps
 
-    def _work(self) -> bool:
+    def _take_steps(self) -> bool:
         job, loop, enabled = self.job, self.loop, self.show_bar and bars_allowed()
         with progress_bar(self.num_steps, "fit", enabled=enabled, initial=loop.step) as bar:
-            while not (self._is_over or job.is_stopping()):
+            while not (self._is_finished or job.is_stopping()):
                 try:
-                    stack = self.stacks.holding(loop.step, job.is_stopping)
+                    stack = self.prefetcher.stack_for(loop.step, job.is_stopping)
                 except Exception:
                     self._commit()
                     raise
@@ -174,25 +181,26 @@ class FitDriver:
                     self._stopped = self._advance(stack, bar)
                     if self._has_store and job.policy.is_due(loop.pace.seconds):
                         self._commit()
-                    self._stopped = self._stopped or self._pause()
+                    self._stopped = self._stopped or self._reason_to_stop()
                 elif not job.is_stopping():
-                    self._stopped = self._run_out()
+                    self._stopped = self._on_batches_exhausted()
         self._commit()
-        self._note_patience()
-        return self._is_over
+        self._record_convergence()
+        return self._is_finished
 
-    def _note_patience(self) -> None:
+    def _record_convergence(self) -> None:
         """Tell readers of the store that a fit which `patience` has stopped is finished."""
         if self._stopped == "patience":
-            self._note("converged_at", self.loop.step)
+            self._record_fact("converged_at", self.loop.step)
 
-    def _note(self, fact: str, value: object) -> None:
+    def _record_fact(self, fact: str, value: object) -> None:
         if (writer := self.job.sink.writer if self._has_store else None) is not None:
             facts = writer.table.manifest.info.get("facts", {})
             if facts.get(fact) != value:
                 writer.amend(writer.table.manifest.info | {"facts": facts | {fact: value}})
 
-    def _advance(self, stack: BatchStack, bar: Any) -> str | None:
+    def _advance(self, stack: BatchStack, bar: tqdm) -> str | None:
+        """Make one call of the loop. Return the reason if the fit must stop."""
         start, end = self.loop.step, stack.end
         if self.callback is not None:
             end = min(end, start - start % self.callback_every + self.callback_every)
@@ -204,19 +212,20 @@ class FitDriver:
         if finite := [loss for loss in losses[-100:].tolist() if math.isfinite(loss)]:
             bar.set_postfix_str(f"loss {sum(finite) / len(finite):.4f}", refresh=False)
         bar.update(len(losses))
-        if refused is not None:
-            if self.on_bad_step is None:
-                gaps = gaps_in(jax.tree.map(lambda rows: rows[step - stack.first], stack.batches))
-                outcome = f"{gaps} The fit stops, and returns the state before"
-                report_bad_step(step, refused, outcome.lstrip())
-            if self.on_bad_step is None or not self.on_bad_step(step, refused):
-                return "non-finite"
-            self._guard = False
+        if refused is None:
+            return None
+        if self.on_bad_step is None:
+            batch = jax.tree.map(lambda rows: rows[step - stack.first], stack.batches)
+            outcome = f"{describe_missing(batch)} The fit stops, and returns the state before"
+            report_bad_step(step, refused, outcome.lstrip())
+            return "non-finite"
+        self.on_bad_step(step, refused)
+        self._guard = False
         return None
 
-    def _run_out(self) -> str:
+    def _on_batches_exhausted(self) -> str:
         self._commit()
-        self.stacks.require_whole_epochs()
+        self.prefetcher.require_whole_epochs()
         warn(
             f"The batches ran out after {self.loop.step:,} of {self.num_steps:,} steps. Pass what "
             "can be iterated over again, such as a list, or a function that starts the batches "
@@ -224,7 +233,8 @@ class FitDriver:
         )
         return "batches"
 
-    def _pause(self) -> str | None:
+    def _reason_to_stop(self) -> str | None:
+        """Check the patience, and call the callback if it is due."""
         loop, step = self.loop, self.loop.step
         if loop.is_out_of_patience:
             return "patience"
@@ -234,7 +244,7 @@ class FitDriver:
         progress = FitProgress(
             step=step,
             total_steps=self.num_steps,
-            losses=self._so_far(),
+            losses=self._losses_so_far(),
             smoothed_loss=float(loop.carry.smoothed),
             best_step=int(loop.carry.best_step),
             _params=lambda: jax.tree.map(jax.numpy.copy, self.svi.get_params(loop.carry.state)),
@@ -246,23 +256,27 @@ class FitDriver:
             self._commit()
             raise
 
-    def _so_far(self) -> np.ndarray:
+    def _losses_so_far(self) -> np.ndarray:
         losses = self._losses[: self.loop.step]
         losses.flags.writeable = False
         return losses
 
     def _commit(self) -> None:
-        """It waits for the write, since the loop's next call overwrites the carry."""
+        """Commit the new losses and the carry, and wait: the next call overwrites the carry."""
         if not self._has_store:
             return
         sink, step = self.job.sink, self.loop.step
         if new := step - sink.counts[0]:
-            if categories := self.stacks.categories:  # an iterable's may have grown
-                self._note("categories", categories)
+            if categories := self.prefetcher.categories:  # an iterable's may have grown
+                self._record_fact("categories", categories)
             state = jax.tree.leaves(self.loop.carry)
             params, named = describe_params(self.result_params(), state)
-            notes = {"batches": self.stacks.checksum(step), "params": params, "guard": self._guard}
-            losses = [self._so_far()[-new:]]
+            notes = {
+                "batches": self.prefetcher.checksum(step),
+                "params": params,
+                "guard": self._guard,
+            }
+            losses = [self._losses_so_far()[-new:]]
             with self.loop.watch.measuring("waiting_on_store"):
                 sink.submit(Block(0, new, losses, notes=notes, state=state, named=named))
                 sink.flush()
@@ -276,11 +290,11 @@ class FitDriver:
 @stable
 @dataclasses.dataclass(frozen=True, eq=False)
 class FitResult:
-    """What `LowMemSVI.fit` returns."""
+    """The result of `LowMemSVI.fit`."""
 
-    params: dict[str, Any]
+    params: Params
     """The best params with `keep_best`, and otherwise the last."""
-    state: Any
+    state: SVIState
     """The last good `SVIState`."""
     losses: jax.Array
     """One for each step that was taken."""
@@ -301,7 +315,8 @@ jax.tree_util.register_dataclass(
 )
 
 
-def on_host(leaf: Any) -> Any:
+def copy_to_host(leaf: object) -> object:
+    """Copy a JAX array or key to the host, and return any other leaf as it is."""
     if not isinstance(leaf, jax.Array):
         return leaf
     values = as_host_array(to_host(leaf))

@@ -6,14 +6,15 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.stages import Compiled
+from jax.typing import ArrayLike
 from numpyro import handlers
-from numpyro.infer import SVI
+from numpyro.infer import ELBO, SVI
 from numpyro.infer.autoguide import AutoGuide
 from numpyro.infer.svi import SVIRunResult, SVIState
 
@@ -25,17 +26,17 @@ from .._chunked.chunking import Chunking
 from .._fingerprint.environment import in_force
 from .._job.job import Job, assigned
 from .._memory.auto_chunk import chunking_if_needed, forecast_with_chunks
-from .._minibatch.convert import Keywords, is_of_values, naming_gaps
+from .._minibatch.convert import ModelSignature, is_validation_error, naming_missing_values
 from .._minibatch.loader import DataLoader, make_loader
 from .._minibatch.prefetch import Prefetcher
-from .._minibatch.scaling import ScaleSites, describe_scales, row_scales
+from .._minibatch.scaling import BatchModel, ScaleSites, describe_scales, row_scales
 from .._pickles import stable
 from .._runtime.devices import move_to, to_host
 from .._runtime.forecast import Forecast
 from .._runtime.messages import say
 from .._runtime.options import current_options, whole_number
 from .._runtime.timing import Timing
-from .._runtime.types import Arguments, Device, DeviceName, Json, Model, PRNGKey, PyTree
+from .._runtime.types import Arguments, Device, DeviceName, Json, Model, Params, PRNGKey, PyTree
 from .._store.backends import StorePath
 from .._store.location import Location
 from .._store.target import IfExists, Target
@@ -43,37 +44,32 @@ from .._tracing.compile import ProgramCache, checked_call, require_model_argumen
 from .._tracing.leaks import held
 from .._tracing.model_trace import unchunked
 from .fingerprint import (
-    Fit,
-    began_with_samples,
-    coded_from_the_start,
-    require_followed_from_the_start,
+    FitRequest,
+    FitSetup,
+    began_with_sampled_digests,
+    check_stored_supports,
     run_spec,
+    stored_code_filter,
 )
 from .fit import (
     FitDriver,
     FitProgress,
     FitResult,
     LossWatch,
-    on_host,
+    copy_to_host,
+    make_reproducible,
     report_bad_step,
-    reproducible,
 )
-from .loop import (
-    Loop,
-    PendingState,
-    Rules,
-    StateChanges,
-    Update,
-    factor_shape,
-    first_state,
-    owned_copy,
-    stock_init,
-)
-from .memory import advisor_of, check_init_memory, forecast
-from .support_analysis import Supports, depends_on_batch
-from .update import CompiledSteps, StepCall
+from .initial_state import PendingState, copy_tree, init_pending, stock_init, with_static_kwargs
+from .loop import Loop, LossRules, StateStructureError, Update
+from .memory import check_init_memory, forecast, make_advisor
+from .support_analysis import Supports, batch_dependence_error
+from .update import CompiledSteps, StepCall, StepResult
 
-Started = tuple[PendingState, Loop]
+Tree = TypeVar("Tree")
+
+# Only release 0.1.0 had the last.
+_NOT_PICKLED = ("_steps", "_loops", "_watch", "_compiling")
 
 
 @stable
@@ -108,17 +104,19 @@ class LowMemSVI(SVI):
     _supports: Sequence[Supports] = ()
     _chunking: Chunking | None = None
     _chunked_as: Json | None = None
-    """How the latest `run` or `fit` was chunked unasked. Steps that go on from it are too."""
+    """How the latest `run` or `fit` was chunked automatically. Later steps are chunked alike."""
 
     def __init__(
-        self, model: Model, guide: Model, optim: Any, loss: Any, **static_kwargs: Any
+        self, model: Model, guide: Model, optim: object, loss: ELBO, **static_kwargs: object
     ) -> None:
         super().__init__(model, guide, optim, loss, **static_kwargs)
         self._options = current_options()
-        self._forget_programs()
+        self._reset_programs()
 
-    def init(self, rng_key: PRNGKey, *args: Any, init_params: PyTree = None, **kwargs: Any) -> Any:
-        """The first state, for a loop over `update`.
+    def init(
+        self, rng_key: PRNGKey, *args: object, init_params: Params | None = None, **kwargs: object
+    ) -> SVIState:
+        """Return the first state, for a loop over `update`.
 
         :param rng_key: a key from `jax.random.key`.
         :param args: the model's arguments.
@@ -136,15 +134,15 @@ class LowMemSVI(SVI):
             self._in_chunks(chunking),
         ):
             check_init_memory(self, rng_key, init_params, call, device, takes_steps=False)
-            return move_to(self._first(rng_key, init_params, call, device).make(), device)
+            return move_to(self._init_pending(rng_key, init_params, call, device).make(), device)
 
     def update(
         self,
         svi_state: SVIState,
-        *args: Any,
+        *args: object,
         forward_mode_differentiation: bool = False,
-        **kwargs: Any,
-    ) -> tuple[Any, Any]:
+        **kwargs: object,
+    ) -> tuple[SVIState, jax.Array]:
         """Take one step. It is traced at every call, and compiled when the trace has changed.
 
         :param svi_state: from `init` or from the step before. It stays valid.
@@ -153,20 +151,20 @@ class LowMemSVI(SVI):
         :param kwargs: the model's keywords.
         :return: the new state, and the loss.
         """
-        asked = StepCall("update", forward_mode_differentiation, Arguments(args, kwargs))
-        state, loss = self._step(asked, svi_state)
+        step_call = StepCall("update", forward_mode_differentiation, Arguments(args, kwargs))
+        state, loss = self._step(step_call, svi_state)
         if not _upstream.is_tracing():
-            self._watch.see(loss)
+            self._watch.observe(loss)
         return state, loss
 
     def stable_update(
         self,
         svi_state: SVIState,
-        *args: Any,
+        *args: object,
         forward_mode_differentiation: bool = False,
-        **kwargs: Any,
-    ) -> tuple[Any, Any]:
-        """`update`, but a step whose loss or params are not finite is skipped.
+        **kwargs: object,
+    ) -> tuple[SVIState, jax.Array]:
+        """Take one step as `update` does, but skip it if its loss or params are not finite.
 
         :param svi_state: from `init` or from the step before. It stays valid.
         :param args: the model's arguments.
@@ -174,11 +172,11 @@ class LowMemSVI(SVI):
         :param kwargs: the model's keywords.
         :return: the new state and the loss, or else the old params and NaN.
         """
-        asked = StepCall("stable_update", forward_mode_differentiation, Arguments(args, kwargs))
-        return self._step(asked, svi_state)
+        step_call = StepCall("stable_update", forward_mode_differentiation, Arguments(args, kwargs))
+        return self._step(step_call, svi_state)
 
-    def evaluate(self, svi_state: SVIState, *args: Any, **kwargs: Any) -> Any:
-        """The loss at a state, with no step taken.
+    def evaluate(self, svi_state: SVIState, *args: object, **kwargs: object) -> jax.Array:
+        """Return the loss at a state, without taking a step.
 
         :param svi_state: from `init` or from the step before. It stays valid.
         :param args: the model's arguments.
@@ -191,13 +189,13 @@ class LowMemSVI(SVI):
         self,
         rng_key: PRNGKey,
         num_steps: int,
-        *args: Any,
+        *args: object,
         progress_bar: bool = True,
         stable_update: bool = False,
         forward_mode_differentiation: bool = False,
         init_state: SVIState | None = None,
-        init_params: PyTree = None,
-        **kwargs: Any,
+        init_params: Params | None = None,
+        **kwargs: object,
     ) -> SVIRunResult:
         """Take `num_steps` steps, many to a compiled call.
 
@@ -226,65 +224,29 @@ class LowMemSVI(SVI):
                 **kwargs,
             )
         self.last_good_state = None
-        target = assigned(Target(table="fit"), self._options, "fit")
-        with self._job(Arguments(args, kwargs), target) as job, contextlib.ExitStack() as stack:
-            call, stepper = move_to(Arguments(args, kwargs), job.device), self
-            rules, taken = Rules(guarded=not stable_update), list[jax.Array]()
+        call, target = Arguments(args, kwargs), assigned(Target(table="fit"), self._options, "fit")
+        request = FitRequest(
+            rng_key=rng_key,
+            num_steps=num_steps,
+            call=call,
+            rules=LossRules(guarded=not stable_update),
+            init_params=init_params,
+            init_state=init_state,
+            forward_mode=forward_mode_differentiation,
+            is_run=True,
+        )
+        with self._driving(request, target, progress_bar) as driver:
+            loop, eager_losses = driver.loop, driver.eager_losses
 
-            def start(chunking: Chunking) -> Started:
-                nonlocal stepper
-                stack.close()
-                stack.enter_context(self._in_chunks(chunking))
-                first = self._first_of(rng_key, init_state, init_params, call, job.device)
-                if target.root is not None:
-                    stepper = copy.copy(self)
-                    stepper.loss = reproducible(self.loss)
-                update = stepper._update(call, stable_update, forward_mode_differentiation)
-                try:
-                    return first, self._loop(job, update, first, None, rules, call)
-                except StateChanges:  # only the first step does that, and stock takes it as it is
-                    state, loss = update(first.make(), None)
-                    first, taken[:] = PendingState.copying(self, state), [loss]
-                    return first, self._loop(job, update, first, None, rules, call)
-
-            first, loop = self._chunking_if_needed(start, job, call)
-
-            def on_bad_step(step: int, loss: Any) -> bool:
+            def on_bad_step(step: int, loss: ArrayLike) -> None:
                 self._require_valid_start(step, call)
-                self.last_good_state = owned_copy(loop.carry.state)
+                self.last_good_state = copy_tree(loop.carry.state)
                 outcome = "The run goes on, as in stock; svi.last_good_state is the state before"
-                report_bad_step(step + len(taken), loss, outcome)
-                return True
+                report_bad_step(step + len(eager_losses), loss, outcome)
 
-            fitting = FitDriver(
-                job=job,
-                loop=loop,
-                num_steps=num_steps - len(taken),
-                stacks=Prefetcher(None, job.budget, job.device),
-                svi=self,
-                on_bad_step=on_bad_step,
-                show_bar=progress_bar,
-            )
-            if target.root is not None and fitting.num_steps:
-                fit = Fit(
-                    svi=self,
-                    chunking=self._chunking or Chunking(),
-                    scaled=stepper,
-                    rng_key=rng_key,
-                    num_steps=fitting.num_steps,
-                    call=call,
-                    example_call=call,
-                    init_params=init_params,
-                    feed=None,
-                    loop=loop,
-                    init_state=init_state,
-                    forward_mode=forward_mode_differentiation,
-                )
-                require_followed_from_the_start(job, self._supports)
-                fitting.open(functools.partial(run_spec, fit, first, job.device))
-            del first
-            losses, _ = fitting.run()
-            losses = np.concatenate([taken, losses]) if taken else losses
+            driver.on_bad_step = on_bad_step
+            losses, _ = driver.run()
+            losses = np.concatenate([eager_losses, losses]) if eager_losses else losses
             state = loop.carry.state
             return SVIRunResult(self.get_params(state), state, jnp.asarray(losses))
 
@@ -293,25 +255,25 @@ class LowMemSVI(SVI):
         rng_key: PRNGKey,
         num_steps: int,
         *,
-        model_args: Sequence[Any] = (),
-        model_kwargs: Mapping[str, Any] | None = None,
-        batches: Any = None,
+        model_args: Sequence[object] = (),
+        model_kwargs: Mapping[str, object] | None = None,
+        batches: object = None,
         batch_size: int | None = None,
         num_rows: int | None = None,
         scale_likelihood: bool = True,
         keep_best: bool = False,
         smoothing: int = 50,
         patience: int | None = None,
-        callback: Callable[[FitProgress], Any] | None = None,
+        callback: Callable[[FitProgress], object] | None = None,
         callback_every: int = 100,
         store: StorePath | None = None,
         if_exists: IfExists = "error",
         device: DeviceName | None = None,
-        init_params: PyTree = None,
+        init_params: Params | None = None,
         stable_update: bool = False,
         progress_bar: bool = True,
     ) -> FitResult:
-        """`run`, with minibatches, the best params, early stopping and resume.
+        """Take steps as `run` does, with minibatches, the best params, early stopping and resume.
 
         :param rng_key: a key from `jax.random.key`.
         :param num_steps: the most steps. A larger number extends a stored fit.
@@ -323,7 +285,7 @@ class LowMemSVI(SVI):
             the arguments of their names. All these are shuffled from the key. Or an iterable of
             batches, or a function that returns one, which is taken in its own order.
         :param batch_size: the rows in a batch. For an iterable, by default those of its first.
-        :param num_rows: the rows of the whole data set, for an iterable that is not a list.
+        :param num_rows: the rows of the full_call data set, for an iterable that is not a list.
         :param scale_likelihood: scale each per-row site by `num_rows / batch_size`, unless the
             model already does.
         :param keep_best: return the params at which the smoothed loss was lowest.
@@ -340,7 +302,7 @@ class LowMemSVI(SVI):
             the fit.
         :param progress_bar: whether to show a bar.
         :return: a `FitResult`.
-        :raises ValueError: if the batches do not suit the model or belie `num_rows`, or it is
+        :raises ValueError: if the batches do not suit the model or contradict `num_rows`, or it is
             called under `jit` or `vmap`.
         :raises MemoryError: if one step cannot fit. It names the cause and the remedy.
         :raises FileExistsError: if the store is there already and `if_exists` is `"error"`, or the
@@ -352,7 +314,7 @@ class LowMemSVI(SVI):
             raise ValueError("`fit` cannot run under jit or vmap. Use `run` there.")
         num_steps = whole_number(num_steps, "num_steps")
         callback_every = whole_number(callback_every, "callback_every")
-        rules = Rules(
+        rules = LossRules(
             bool(keep_best),
             whole_number(smoothing, "smoothing"),
             None if patience is None else whole_number(patience, "patience"),
@@ -365,75 +327,33 @@ class LowMemSVI(SVI):
         target = Target(None if store is None else Location(store), if_exists, table="fit")
         target = assigned(target, self._options, "fit")
         stored = target.inspect()  # before the first batch is taken from a generator
-        call, feed = checked_call(None, model_args, model_kwargs), None
+        call, loader = checked_call(None, model_args, model_kwargs), None
         if batches is not None:
-            keywords = Keywords.of(self, call)
+            signature = ModelSignature.of(self, call)
             store_dir = current_options().over(self._options).store_dir
             rows = num_rows if scale_likelihood else None  # it serves nothing else
-            seed, may_code = to_host(rng_key), coded_from_the_start(stored)
-            feed = make_loader(batches, batch_size, rows, seed, keywords, store_dir, may_code)
-
-        with self._job(call, target, device, batches) as job, contextlib.ExitStack() as stack:
-            call, stacks = move_to(call, job.device), Prefetcher(feed, job.budget, job.device)
-            example = _joined(call, None if feed is None else jax.device_put(feed.example()))
-            scaled = self
-
-            def start(chunking: Chunking) -> Started:
-                nonlocal scaled
-                stack.close()
-                stack.enter_context(self._in_chunks(chunking))
-                with self._naming_columns(call, feed):
-                    first = self._first_of(rng_key, None, init_params, example, job.device)
-                scaled = copy.copy(self)
-                scaled.loss = reproducible(self.loss)
-                if feed is not None:
-                    self._require_supports_apart_from(feed, call)
-                    with unchunked():
-                        scaled.model, scaled.guide = self._scaled(
-                            call, feed, first, scale_likelihood
-                        )
-                update = scaled._update(call, stable_update, False)
-                return first, self._loop(job, update, first, stacks.shapes, rules, example)
-
-            first, loop = self._chunking_if_needed(start, job, example)
-            fitting = FitDriver(
-                job=job,
-                loop=loop,
-                num_steps=num_steps,
-                stacks=stacks,
-                svi=self,
-                show_bar=progress_bar,
-                callback=callback,
-                callback_every=callback_every,
-            )
-            if target.root is not None:
-                if feed is not None and began_with_samples(job.stored):
-                    feed.hash_by_sample()
-                fit = Fit(
-                    svi=self,
-                    chunking=self._chunking or Chunking(),
-                    scaled=scaled,
-                    rng_key=rng_key,
-                    num_steps=num_steps,
-                    call=call,
-                    example_call=example,
-                    init_params=init_params,
-                    feed=feed,
-                    loop=loop,
-                )
-                require_followed_from_the_start(job, self._supports)
-                fitting.open(functools.partial(run_spec, fit, first, job.device))
-            del first
-            losses, stopped = fitting.run()
-            last = loop.carry
-            params = fitting.result_params()
+            seed, may_code = to_host(rng_key), stored_code_filter(stored)
+            loader = make_loader(batches, batch_size, rows, seed, signature, store_dir, may_code)
+        request = FitRequest(
+            rng_key=rng_key,
+            num_steps=num_steps,
+            call=call,
+            rules=rules,
+            init_params=init_params,
+            loader=loader,
+            scale_likelihood=scale_likelihood,
+        )
+        with self._driving(request, target, progress_bar, device, batches) as driver:
+            driver.callback, driver.callback_every = callback, callback_every
+            losses, stopped = driver.run()
+            last, params = driver.loop.carry, driver.result_params()
             best_step = int(last.best_step if math.isfinite(last.lowest) else last.step)
-            remember_categories(categories := stacks.categories, params, self.model)
-            labels = tuple((name, tuple(own)) for name, own in categories.items())
+            remember_categories(categories := driver.prefetcher.categories, params, self.model)
+            labels = tuple((name, tuple(values)) for name, values in categories.items())
             return FitResult(params, last.state, jnp.asarray(losses), best_step, stopped, labels)
 
-    def forecast(self, *args: Any, **kwargs: Any) -> Forecast:
-        """What `run` will need with these arguments of the model. For `fit`, give one batch.
+    def forecast(self, *args: object, **kwargs: object) -> Forecast:
+        """Estimate the memory of `run` with these model arguments. For `fit`, give one batch.
 
         It compiles a step, but makes no large array, and leaves the guide as it was.
 
@@ -442,57 +362,41 @@ class LowMemSVI(SVI):
         :return: a `Forecast`. What would not fit is among its `problems`, and is not raised.
         """
         call = Arguments(args, kwargs)
-        require_model_arguments(self.model, self._with_static_kwargs(call))
+        require_model_arguments(self.model, with_static_kwargs(self, call))
         with in_force(self._options, data=(call, self.static_kwargs)) as device:
 
-            def of(chunking: Chunking) -> Forecast:
+            def attempt(chunking: Chunking) -> Forecast:
                 with self._in_chunks(chunking):
                     return forecast(self, move_to(call, device), device)
 
-            chunking, whole = self._chunking_of(call), self._with_static_kwargs(call)
-            return forecast_with_chunks(of, chunking, self.model, whole, device)
+            chunking, full_call = self._chunking_of(call), with_static_kwargs(self, call)
+            return forecast_with_chunks(attempt, chunking, self.model, full_call, device)
 
     @staticmethod
-    def to_host(result: Any) -> Any:
+    def to_host(result: Tree) -> Tree:
         """Copy results off an accelerator.
 
         :param result: the result of a fit, a state or params.
         :return: the same, with every array on the host.
         """
-        return jax.tree.map(on_host, result)
+        return jax.tree.map(copy_to_host, result)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: x for name, x in vars(self).items() if name not in _NOT_PICKLED}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         # Stock may have pickled it, with `install` now leading its name here.
         self._options = current_options()
         self.__dict__.update({name: x for name, x in state.items() if name not in _NOT_PICKLED})
-        self._forget_programs()
+        self._reset_programs()
 
-    def _forget_programs(self) -> None:
+    def _reset_programs(self) -> None:
         self._steps, self._watch = CompiledSteps(), LossWatch()
         self._loops: ProgramCache[Compiled] = ProgramCache()
 
     @contextlib.contextmanager
-    def _job(
-        self,
-        call: Arguments,
-        target: Target | None = None,
-        device: DeviceName | None = None,
-        batches: Any = None,
-    ) -> Iterator[Job]:
-        """It works on the chosen device, or else on that of the data."""
-        data = call, self.static_kwargs, batches
-        with Job(self._options, target=target, device=device, data=data) as job:
-            try:
-                yield job
-            finally:
-                self.timing = job.watch.read()
-
-    @contextlib.contextmanager
     def _in_chunks(self, chunking: Chunking) -> Iterator[None]:
-        """Make one call with this chunking. A guide that sets itself up keeps a chunked model."""
+        """Apply a chunking inside the block. A guide that is set up there keeps a chunked model."""
         guides = held(AutoGuide, self.guide) if chunking.is_unasked else []
         places = [(self, "model"), *([(guide, "model") for guide in guides] or [(self, "guide")])]
         unset = [guide for guide in guides if guide.prototype_trace is None]
@@ -507,177 +411,243 @@ class LowMemSVI(SVI):
                     guide.model = chunking.wrapped(guide.model)
 
     def _chunking_of(self, call: Arguments, stored: Json | None = None) -> Chunking:
-        return Chunking.of(self.model, self.guide, call=self._with_static_kwargs(call), info=stored)
-
-    def _chunking_if_needed(
-        self, start: Callable[[Chunking], Started], job: Job, call: Arguments
-    ) -> Started:
-        chunking = self._chunking_of(call, job.stored_info)
-        whole = self._with_static_kwargs(call)
-        started = chunking_if_needed(start, chunking, self.model, whole, job.stored is None)
-        assert self._chunking is not None
-        self._chunking.announce()
-        self._chunked_as = self._chunking.info if self._chunking.is_unasked else None
-        return started
-
-    def _require_valid_start(self, step: int, call: Arguments) -> None:
-        """An automatic guide raises so as it sets itself up, but not where that is traced."""
-        is_traced = self._chunking and self._chunking.is_on and isinstance(self.guide, AutoGuide)
-        if not step and is_traced and (row := bad_row(self.model, self._with_static_kwargs(call))):
-            raise RuntimeError(f"Cannot find valid initial parameters. {row}")
-
-    def _step(self, asked: StepCall, state: SVIState) -> tuple[Any, Any]:
-        is_unasked = self._chunked_as or has_lazy_columns(self._with_static_kwargs(asked.call))
-        if self._chunking is None and is_unasked:
-            with self._in_chunks(self._chunking_of(asked.call, self._chunked_as)):
-                return self._step(asked, state)
-        # The loss of a fitted guide is right on any data.
-        for supports in self._supports if asked.method != "evaluate" else ():
-            unknown = supports.require_same(self.model, self._with_static_kwargs(asked.call))
-            state = state._replace(optim_state=supports.checked(unknown, state.optim_state))
-        if _upstream.is_tracing() or _upstream.runs_eagerly():
-            return asked.by_stock(self, state)
-        with in_force(self._options, data=asked.call) as device:
-            state, call = move_to((state, asked.call), device)
-            asked = dataclasses.replace(asked, call=call)
-            if current_options().jit_updates is False:
-                return jax.block_until_ready(asked.by_stock(self, state))
-            return self._steps.take(self, asked, state)
-
-    def _with_static_kwargs(self, call: Arguments) -> Arguments:
-        return Arguments(call.args, call.kwargs | self.static_kwargs)
+        return Chunking.of(self.model, self.guide, call=with_static_kwargs(self, call), info=stored)
 
     @contextlib.contextmanager
-    def _naming_columns(self, call: Arguments, feed: DataLoader | None) -> Iterator[None]:
-        """Have an error of `init` name the column whose gaps or whose narrowing caused it."""
-        if feed is None:
+    def _driving(
+        self,
+        request: FitRequest,
+        target: Target,
+        show_bar: bool,
+        device: DeviceName | None = None,
+        batches: object = None,
+    ) -> Iterator[FitDriver]:
+        """Set up a call of `run` or `fit`, and yield its driver, restored from any store.
+
+        The call computes on the chosen device, or else on that of the data.
+        """
+        data, loader = (request.call, self.static_kwargs, batches), request.loader
+        with (
+            Job(self._options, target=target, device=device, data=data) as job,
+            contextlib.ExitStack() as stack,
+        ):
+            stack.callback(lambda: setattr(self, "timing", job.watch.read()))
+            request = dataclasses.replace(request, call=move_to(request.call, job.device))
+            prefetcher = Prefetcher(loader, job.budget, job.device)
+            setup = self._set_up_with_chunking(request, job, prefetcher.shapes, stack)
+            driver = FitDriver(
+                job=job,
+                loop=setup.loop,
+                num_steps=setup.loop_steps,
+                eager_losses=setup.eager_losses,
+                prefetcher=prefetcher,
+                svi=self,
+                show_bar=show_bar,
+            )
+            if target.root is not None and setup.loop_steps:
+                if loader is not None and began_with_sampled_digests(job.stored):
+                    loader.hash_by_sample()
+                check_stored_supports(job, self._supports)
+                driver.open(functools.partial(run_spec, setup, job.device))
+            del setup  # it holds the first params
+            yield driver
+
+    def _set_up_with_chunking(
+        self, request: FitRequest, job: Job, stack_shapes: PyTree, scope: contextlib.ExitStack
+    ) -> FitSetup:
+        """Set up a fit, again in chunks if a step does not fit. They stay on until `scope` ends."""
+        batch = None if request.loader is None else jax.device_put(request.loader.example())
+        example, chunks = _with_batch(request.call, batch), contextlib.ExitStack()
+        scope.enter_context(chunks)
+
+        def attempt(chunking: Chunking) -> FitSetup:
+            chunks.close()
+            chunks.enter_context(self._in_chunks(chunking))
+            return self._set_up(request, job, example, stack_shapes, chunking)
+
+        chunking = self._chunking_of(example, job.stored_info)
+        full_call = with_static_kwargs(self, example)
+        setup = chunking_if_needed(attempt, chunking, self.model, full_call, job.stored is None)
+        setup.chunking.announce()
+        self._chunked_as = setup.chunking.info if setup.chunking.is_unasked else None
+        return setup
+
+    def _set_up(
+        self,
+        request: FitRequest,
+        job: Job,
+        example: Arguments,
+        stack_shapes: PyTree,
+        chunking: Chunking,
+    ) -> FitSetup:
+        """Find the first state, scale the likelihood, and trace the loop."""
+        with self._naming_columns(request):
+            first = self._first_state(request, example, job.device)
+        scaled = self
+        if not request.is_run or job.target.root is not None:
+            scaled = copy.copy(self)
+            scaled.loss = make_reproducible(self.loss)
+        if request.loader is not None:
+            self._check_batch_supports(request.loader, request.call)
+            with unchunked():
+                scaled.model, scaled.guide = self._scale_to_all_rows(request, request.loader, first)
+        is_stable = not request.rules.guarded
+        update = scaled._update_function(request.call, is_stable, request.forward_mode)
+        make_loop = functools.partial(
+            Loop,
+            svi=self,
+            update=update,
+            stack=stack_shapes,
+            rules=request.rules,
+            device=job.device,
+            watch=job.watch,
+            cache=self._loops,
+            advisor=make_advisor(self, example),
+        )
+        try:
+            loop, eager_losses = make_loop(first=first), []
+        except StateStructureError:  # only the first step does that, and stock takes it as it is
+            if not request.is_run:
+                raise
+            state, loss = update(first.make(), None)
+            first = PendingState.from_state(self, state)
+            loop, eager_losses = make_loop(first=first), [loss]
+        if job.stored is None:
+            loop.check_memory()
+        return FitSetup(
+            request=request,
+            svi=self,
+            scaled=scaled,
+            chunking=chunking,
+            example_call=example,
+            first=first,
+            loop=loop,
+            eager_losses=eager_losses,
+        )
+
+    def _first_state(
+        self, request: FitRequest, call: Arguments, device: Device | None
+    ) -> PendingState:
+        """Return the state that was given, or else that of our `init` or of a subclass's."""
+        state, rng_key, init_params = request.init_state, request.rng_key, request.init_params
+        if state is None and type(self).init is LowMemSVI.init:
+            check_init_memory(self, rng_key, init_params, call, device, takes_steps=True)
+            return self._init_pending(rng_key, init_params, call, device)
+        if state is None:
+            state = self.init(rng_key, *call.args, init_params=init_params, **call.kwargs)
+        return PendingState.from_state(self, move_to(state, device))
+
+    def _init_pending(
+        self, rng_key: PRNGKey, init_params: Params | None, call: Arguments, device: Device | None
+    ) -> PendingState:
+        self._steps.begin_fit()
+        self._watch = LossWatch()
+        return init_pending(self, *move_to((rng_key, init_params, call), device))
+
+    def _of_batch(self, function: Model, call: Arguments) -> BatchModel:
+        """Return a model or a guide as a function of a batch alone."""
+
+        def of_batch(batch: PyTree) -> object:
+            args, kwargs = _with_batch(call, batch)
+            return function(*args, **kwargs, **self.static_kwargs)
+
+        return of_batch
+
+    @contextlib.contextmanager
+    def _naming_columns(self, request: FitRequest) -> Iterator[None]:
+        """Make an error of `init` name the column whose missing values or downcast caused it."""
+        if (loader := request.loader) is None:
             yield
             return
-
-        def model(batch: PyTree) -> object:
-            args, kwargs = self._with_static_kwargs(_joined(call, batch))
-            return self.model(*args, **kwargs)
-
-        with naming_gaps(feed.example(), feed.converter.floated):
+        with naming_missing_values(loader.example(), loader.converter.cast_to_float):
             try:
                 yield
             except (RuntimeError, ValueError) as error:
-                if is_of_values(error):
+                if is_validation_error(error):
                     with contextlib.suppress(jax.errors.JAXTypeError):
-                        feed.require_narrowable(model)
+                        loader.check_downcast(self._of_batch(self.model, request.call))
                 raise
 
-    def _require_supports_apart_from(self, feed: DataLoader, call: Arguments) -> None:
+    def _check_batch_supports(self, loader: DataLoader, call: Arguments) -> None:
+        """Raise if the support of an automatic guide's latent is computed from the batch."""
+
         def check(batch: PyTree) -> None:
-            whole = self._with_static_kwargs(_joined(call, batch))
+            full_call = with_static_kwargs(self, _with_batch(call, batch))
             for supports in self._supports:
-                if unknown := supports.require_same(self.model, whole):
-                    raise depends_on_batch(unknown)
+                if unknown := supports.require_same(self.model, full_call):
+                    raise batch_dependence_error(unknown)
 
-        if self._supports and feed.batch_size != feed.num_rows:
-            jax.eval_shape(check, feed.example())
+        if self._supports and loader.batch_size != loader.num_rows:
+            jax.eval_shape(check, loader.example())
 
-    def _update(self, call: Arguments, stable: bool, forward: bool) -> Update:
+    def _scale_to_all_rows(
+        self, request: FitRequest, loader: DataLoader, first: PendingState
+    ) -> tuple[Model, Model]:
+        """Return the model and the guide, with per-row sites that stand for the whole data set."""
+        params = self.constrain_fn(first.params)
+
+        def at_first_state(function: Model) -> BatchModel:
+            def substituted(batch: PyTree) -> object:
+                # A module writes into the dict that holds its state, so each call gets its own.
+                state = jax.tree.map(lambda leaf: leaf, first.mutable_state or {})
+                given = handlers.substitute(function, params | state)
+                return self._of_batch(given, request.call)(batch)
+
+            return substituted
+
+        model, guide = at_first_state(self.model), at_first_state(self.guide)
+        is_automatic, size = isinstance(self.guide, AutoGuide), loader.batch_size
+        rescale = request.scale_likelihood
+        in_model, in_guide = row_scales(
+            model, guide, loader.example(), size, loader.num_rows, rescale, is_automatic
+        )
+        readers = [model] if is_automatic else [model, guide]
+        loader.check_downcast(lambda batch: [function(batch) for function in readers])
+        if in_model:
+            say(f"in batches of {size:,}, {describe_scales(in_model)}.")
+        return ScaleSites(self.model, in_model), ScaleSites(self.guide, in_guide)
+
+    def _require_valid_start(self, step: int, call: Arguments) -> None:
+        """Raise the error of an automatic guide's set-up, which it cannot raise when traced."""
+        is_traced = self._chunking and self._chunking.is_on and isinstance(self.guide, AutoGuide)
+        if not step and is_traced and (row := bad_row(self.model, with_static_kwargs(self, call))):
+            raise RuntimeError(f"Cannot find valid initial parameters. {row}")
+
+    def _step(self, step_call: StepCall, state: SVIState) -> StepResult:
+        is_unasked = self._chunked_as or has_lazy_columns(with_static_kwargs(self, step_call.call))
+        if self._chunking is None and is_unasked:
+            with self._in_chunks(self._chunking_of(step_call.call, self._chunked_as)):
+                return self._step(step_call, state)
+        # The loss of a fitted guide is right on any data.
+        for supports in self._supports if step_call.method != "evaluate" else ():
+            unknown = supports.require_same(self.model, with_static_kwargs(self, step_call.call))
+            state = state._replace(
+                optim_state=supports.add_runtime_check(unknown, state.optim_state)
+            )
+        if _upstream.is_tracing() or _upstream.runs_eagerly():
+            return step_call.run_stock(self, state)
+        with in_force(self._options, data=step_call.call) as device:
+            state, call = move_to((state, step_call.call), device)
+            step_call = dataclasses.replace(step_call, call=call)
+            if current_options().jit_updates is False:
+                return jax.block_until_ready(step_call.run_stock(self, state))
+            return self._steps.take(self, step_call, state)
+
+    def _update_function(self, call: Arguments, stable: bool, forward: bool) -> Update:
         method = self.stable_update if stable else self.update
 
         def update(state: SVIState, batch: PyTree) -> tuple[SVIState, jax.Array]:
-            args, kwargs = _joined(call, batch)
+            args, kwargs = _with_batch(call, batch)
             return method(state, *args, forward_mode_differentiation=forward, **kwargs)
 
         return update if self._chunking is None else self._chunking.cut(update, is_step=True)
 
-    def _first(
-        self, rng_key: PRNGKey, init_params: PyTree, call: Arguments, device: Device | None
-    ) -> PendingState:
-        self._steps.begin_fit()
-        self._watch = LossWatch()
-        return first_state(self, *move_to((rng_key, init_params, call), device))
-
-    def _first_of(
-        self,
-        rng_key: PRNGKey,
-        init_state: SVIState | None,
-        init_params: PyTree,
-        call: Arguments,
-        device: Device | None,
-    ) -> PendingState:
-        """The state that was given, or else that of our `init` or of a subclass's."""
-        if init_state is None and type(self).init is LowMemSVI.init:
-            check_init_memory(self, rng_key, init_params, call, device, takes_steps=True)
-            return self._first(rng_key, init_params, call, device)
-        if init_state is None:
-            init_state = self.init(rng_key, *call.args, init_params=init_params, **call.kwargs)
-        return PendingState.copying(self, move_to(init_state, device))
-
-    def _loop(
-        self,
-        job: Job,
-        update: Update,
-        first: PendingState,
-        stack: PyTree,
-        rules: Rules,
-        call: Arguments,
-    ) -> Loop:
-        """`call` names the data, should the step be too large."""
-        loop = Loop(
-            update=update,
-            params_of=lambda state: self.optim.get_params(state.optim_state),
-            first=first,
-            stack=stack,
-            rules=rules,
-            factor_shape=factor_shape(self.guide, first.params),
-            device=job.device,
-            watch=job.watch,
-            cache=self._loops,
-            advisor=advisor_of(self, call),
-        )
-        if job.stored is None:
-            loop.refuse_if_hopeless()
-        return loop
-
-    def _scaled(
-        self, call: Arguments, feed: DataLoader, first: PendingState, rescale: bool
-    ) -> tuple[Model, Model]:
-        """The model and the guide, with per-row sites that stand for the whole data set."""
-        params = self.constrain_fn(first.params)
-
-        def at_first_state(function: Model) -> Model:
-            def substituted(*args: Any, **kwargs: Any) -> object:
-                # A module writes into the dict that holds its state, so each call gets its own.
-                state = jax.tree.map(lambda leaf: leaf, first.mutable_state or {})
-                return handlers.substitute(function, params | state)(*args, **kwargs)
-
-            return substituted
-
-        def invoke(function: Model, batch: PyTree) -> object:
-            args, kwargs = _joined(call, batch)
-            return function(*args, **kwargs, **self.static_kwargs)
-
-        model, guide = at_first_state(self.model), at_first_state(self.guide)
-        is_automatic = isinstance(self.guide, AutoGuide)
-        in_model, in_guide = row_scales(
-            model,
-            guide,
-            invoke,
-            feed.example(),
-            feed.batch_size,
-            feed.num_rows,
-            rescale,
-            is_automatic,
-        )
-        own = [model] if is_automatic else [model, guide]
-        feed.require_narrowable(lambda batch: [invoke(function, batch) for function in own])
-        if in_model:
-            say(f"in batches of {feed.batch_size:,}, {describe_scales(in_model)}.")
-        return ScaleSites(self.model, in_model), ScaleSites(self.guide, in_guide)
-
 
 # The last is what release 0.1.0 had.
-_NOT_PICKLED = ("_steps", "_loops", "_watch", "_compiling")
 
 
-def _joined(call: Arguments, batch: PyTree) -> Arguments:
-    """The model's arguments, with a batch."""
+def _with_batch(call: Arguments, batch: PyTree) -> Arguments:
+    """Return the model's arguments with a batch added."""
     if not isinstance(batch, dict):
         return Arguments((*call.args, *(batch or ())), call.kwargs)
     if both := sorted(set(call.kwargs) & set(batch)):

@@ -18,8 +18,8 @@ from numpyro.contrib.module import flax_module
 from numpyro.infer import Trace_ELBO, autoguide
 
 from numpyro_lowmem import LowMemSVI, LowMemWarning, ResumeError, open_run
-from numpyro_lowmem._minibatch import loader as feeds
-from numpyro_lowmem._minibatch.loader import make_loader, shuffled
+from numpyro_lowmem._minibatch import loader
+from numpyro_lowmem._minibatch.loader import make_loader, permute
 from tests.processes import Child
 from tests.support import KEY, assert_identical, snapshot
 
@@ -42,7 +42,7 @@ def make(model=plain, guide=None, step_size=0.05):
 
 @pytest.mark.parametrize("total", [1, 2, 3, 64, 65, 1000, 4097])
 def test_the_shuffle_is_a_permutation_that_depends_on_its_seed(total):
-    orders = [shuffled(np.arange(total), total, [seed]) for seed in range(2)]
+    orders = [permute(np.arange(total), total, [seed]) for seed in range(2)]
     assert all(sorted(order) == list(range(total)) for order in orders)
     if total >= 1000:
         assert np.abs(np.corrcoef([*orders, np.arange(total)])[np.triu_indices(3, 1)]).max() < 0.1
@@ -58,9 +58,9 @@ def test_every_kind_of_array_gives_each_row_once_an_epoch(tmp_path):
 
 
 def test_an_iterable_is_cut_to_one_shape_and_started_again():
-    feed = make_loader([np.arange(4), np.arange(4, 7)], None, 7, np.zeros(2))
-    assert feed.catch_up(1, None)
-    ((stack,), count) = feed.stack(1, 3, 3)
+    batches = make_loader([np.arange(4), np.arange(4, 7)], None, 7, np.zeros(2))
+    assert batches.catch_up(1, None)
+    ((stack,), count) = batches.stack(1, 3, 3)
     assert count == 3 and stack.ravel().tolist() == [4, 5, 6, 0, 1, 2, 3, 4, 5, 6, 0, 1]
 
 
@@ -309,8 +309,8 @@ def test_another_fit_is_refused(store):
 
 @pytest.mark.full
 def test_an_edit_of_any_row_of_a_large_column_is_noticed(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(feeds, "_SAMPLED_ABOVE_BYTES", 100)
-    monkeypatch.setattr(feeds, "_BYTES_PER_READ", 4096)
+    monkeypatch.setattr(loader, "_SAMPLED_ABOVE_BYTES", 100)
+    monkeypatch.setattr(loader, "_BYTES_PER_READ", 4096)
     y = np.tile(Y, 50)
     edited = np.where(np.arange(len(y)) == 1, 0, y)  # a row that a sample leaves out
     resumable(store, 10, y)
@@ -318,7 +318,7 @@ def test_an_edit_of_any_row_of_a_large_column_is_noticed(store, tmp_path, monkey
         resumable(store, 20, edited)
 
     with monkeypatch.context() as patch:  # as release 0.2.0 began it
-        patch.setattr("numpyro_lowmem._svi.svi.began_with_samples", lambda _: True)
+        patch.setattr("numpyro_lowmem._svi.svi.began_with_sampled_digests", lambda _: True)
         resumable(older := tmp_path / "older", 10, y)
     assert len(resumable(older, 20, y).losses) == 20
     with pytest.raises(ResumeError, match="batches"):

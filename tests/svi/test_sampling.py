@@ -73,5 +73,5 @@ def test_positions_beyond_32_bits_carry():
     high, low = jax.jit(sample_posterior._wide_product)(a.astype("u4"), b.astype("u4"))
     np.testing.assert_array_equal(np.asarray(high, "u8") << 32 | np.asarray(low, "u8"), a * b)
     with jax.enable_x64(True):
-        sliced = jax.random.bits(sample_posterior.key_for_draw(KEY, jnp.uint32(2)), (5,), "u8")
+        sliced = jax.random.bits(sample_posterior._slice_key(KEY, jnp.uint32(2)), (5,), "u8")
         np.testing.assert_array_equal(sliced, jax.random.bits(KEY, (3, 5), "u8")[2])

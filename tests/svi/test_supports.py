@@ -287,7 +287,7 @@ def test_a_mended_fit_resumes_and_one_with_fixed_supports_does_not(store, tmp_pa
     first = fit(5, store)
     assert_identical(fit(10, store).losses[:5], first.losses)
     with monkeypatch.context() as patch:  # as release 0.2.0 fitted it
-        patch.setattr("numpyro_lowmem._svi.support_analysis._parents", lambda *_: {})
+        patch.setattr("numpyro_lowmem._svi.support_analysis._trace_parents", lambda *_: {})
         patch.setattr("numpyro_lowmem._svi.support_analysis.Supports.require_same", lambda *_: {})
         make(nested, stock.AutoNormal(nested)).fit(
             KEY, 5, store=(older := tmp_path / "older"), if_exists="resume", stable_update=True
@@ -295,3 +295,55 @@ def test_a_mended_fit_resumes_and_one_with_fixed_supports_does_not(store, tmp_pa
     assert "part_auto_loc" in open_run(older).get_params()
     with pytest.raises(ResumeError, match="support of 'part'.*are wrong"):
         fit(10, older)
+
+
+class HandWritten(stock.AutoNormal):
+    """It uses none of stock's methods to draw."""
+
+    def __call__(self):
+        return self.draw()
+
+    def draw(self):
+        if self.prototype_trace is None:
+            self._setup_prototype()
+        for name in "top", "part":
+            support = self.prototype_trace[name]["fn"].support
+            numpyro.sample(
+                name, dist.Delta(dist.biject_to(support)(numpyro.param(f"_{name}", 0.0)))
+            )
+
+
+@pytest.mark.parametrize(
+    "family, expose, is_set_up",
+    [
+        (HandWritten, lambda guide: lambda: guide(), True),
+        (HandWritten, lambda guide: lambda: guide.draw(), False),
+        (HandWritten, lambda guide: guide.draw, True),
+        (stock.AutoNormal, lambda guide: guide.__call__, True),
+    ],
+    ids=["own call", "own method", "bound method", "bound call"],
+)
+def test_a_guide_is_found_however_it_is_called(family, expose, is_set_up):
+    guide = family(nested)
+    if is_set_up:
+        handlers.seed(guide, 0)()
+    with pytest.raises(ValueError, match="support of 'part' depends on 'top'"):
+        make(nested, expose(guide)).init(KEY)
+
+
+def test_a_guide_that_is_only_consulted_is_left_alone_and_no_hook_stays():
+    def calls():
+        return [dict(vars(cls)) for cls in (stock.AutoGuide, stock.AutoNormal, HandWritten)]
+
+    earlier = stock.AutoNormal(nested)
+    svi = make(nested, earlier, SVI)
+    params, before = svi.get_params(svi.init(KEY)), calls()
+
+    def guide():
+        with handlers.block():
+            start = handlers.seed(earlier, 0)() | earlier.median(params)
+        for name in "top", "part":
+            numpyro.sample(name, dist.Delta(numpyro.param(f"_{name}", start[name])))
+
+    make(nested, guide).init(KEY)
+    assert type(earlier) is stock.AutoNormal and calls() == before

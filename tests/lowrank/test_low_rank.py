@@ -15,7 +15,7 @@ from scipy import stats
 
 from numpyro_lowmem import AutoLowRank, LowMemMCMC, LowMemSVI, LowMemWarning, factored_adam, options
 from numpyro_lowmem._lowrank.gaussian import LowRankAffine, ScaledLowRankNormal
-from numpyro_lowmem._lowrank.optim import default_rank
+from numpyro_lowmem._svi.low_rank_guide import default_rank
 from tests.support import KEY, regression
 
 # The dimension, the rank, the size of the factor, and the decades that the scales span.

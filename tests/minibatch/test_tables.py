@@ -18,7 +18,7 @@ from numpyro.infer import Trace_ELBO, autoguide
 
 from numpyro_lowmem import LowMemSVI, LowMemWarning, ResumeError, open_rows
 from numpyro_lowmem._minibatch import scratch_file
-from numpyro_lowmem._minibatch.convert import Keywords
+from numpyro_lowmem._minibatch.convert import ModelSignature
 from numpyro_lowmem._minibatch.loader import make_loader
 from numpyro_lowmem._rows import parquet
 from numpyro_lowmem._runtime.columns import column, raw_columns
@@ -57,10 +57,10 @@ def fit(model, batches, steps=10, **settings):
 
 
 def taken(batches, model=model, num_rows=None, steps=16):
-    keywords = Keywords.of(make(model), Arguments((), {}))
-    feed = make_loader(batches, 8, num_rows, np.zeros(2, int), keywords)
-    stack, count = feed.stack(0, steps, steps)
-    return {name: stack[name][:count].ravel().tolist() for name in ARRAYS}, feed.num_rows
+    signature = ModelSignature.of(make(model), Arguments((), {}))
+    loader = make_loader(batches, 8, num_rows, np.zeros(2, int), signature)
+    stack, count = loader.stack(0, steps, steps)
+    return {name: stack[name][:count].ravel().tolist() for name in ARRAYS}, loader.num_rows
 
 
 @pytest.fixture
@@ -239,4 +239,4 @@ def test_a_misspelt_column_does_not_pass_for_one_that_is_not_needed():
         fit(model, FRAME.rename(columns={"group": "groups"}))
     with pytest.raises(TypeError, match="column 'target'.*and no column fills its 'y'"):
         fit(optional, FRAME.rename(columns={"y": "target"}))
-    Keywords.of(make(optional), Arguments((), {"y": None})).check(["target", "group"])
+    ModelSignature.of(make(optional), Arguments((), {"y": None})).check(["target", "group"])

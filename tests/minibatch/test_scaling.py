@@ -45,7 +45,8 @@ def model_of(code):
 
 def scales(model, size=SIZE, rescale=True, num_rows=ROWS, guide=lambda **_: None):
     batch = {name: x[:size] for name, x in DATA.items()}
-    return row_scales(model, guide, lambda f, rows: f(**rows), batch, size, num_rows, rescale)[0]
+    functions = (lambda rows: model(**rows)), (lambda rows: guide(**rows))
+    return row_scales(*functions, batch, size, num_rows, rescale)[0]
 
 
 UNSCALED = [

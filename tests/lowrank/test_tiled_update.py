@@ -10,7 +10,7 @@ from numpyro.infer import SVI, Trace_ELBO
 
 from numpyro_lowmem import AutoLowRank, LowMemSVI, factored_adam
 from numpyro_lowmem._lowrank import tiled_update
-from numpyro_lowmem._svi import loop, loop as factor
+from numpyro_lowmem._svi import loop
 from tests.support import KEY
 
 DIM, RANK = 1003, 100
@@ -23,7 +23,7 @@ def model():
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(factor, "TILED_BYTES", 0)
+    monkeypatch.setattr(loop, "_MIN_TILED_BYTES", 0)
     monkeypatch.setattr(tiled_update, "TILE_VALUES", 20 * RANK)
     monkeypatch.setattr("numpyro_lowmem._lowrank.gaussian._GRAM_VALUES", 1)
 
