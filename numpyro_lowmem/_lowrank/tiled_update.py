@@ -10,7 +10,7 @@ whole, so it changes the memory of a step and, beyond rounding, never its result
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from .. import _upstream
 from .._runtime.types import PyTree
-from .._tracing.jaxpr import Traced
+from .._tracing.jaxpr import Atom, Traced, aval_of, is_literal
 from . import gaussian
 
 FactorShape = tuple[int, ...] | None
@@ -70,7 +70,7 @@ class _Deferred:
 
     @property
     def aval(self) -> ShapedArray:
-        return _result_of(self.equation)
+        return aval_of(self.equation.outvars[0])
 
 
 class RowTiler:
@@ -107,8 +107,8 @@ class RowTiler:
         variables = (*(jaxpr.constvars if constants else ()), *jaxpr.invars)
         known = dict(zip(variables, (*constants, *arguments), strict=True))
 
-        def read(atom: Any) -> _Operand:
-            return atom.val if hasattr(atom, "val") else known[atom]
+        def read(atom: Atom) -> _Operand:
+            return atom.val if is_literal(atom) else known[atom]
 
         for equation in jaxpr.eqns:
             results = self._apply(equation, [read(atom) for atom in equation.invars])
@@ -139,8 +139,8 @@ class RowTiler:
         name, params = equation.primitive.name, equation.params
         if len(equation.outvars) != 1:
             return None
-        axis = _result_of(equation).shape.index(self._dim)
-        shapes = [getattr(atom.aval, "shape", ()) for atom in equation.invars]
+        axis = aval_of(equation.outvars[0]).shape.index(self._dim)
+        shapes = [aval_of(atom).shape for atom in equation.invars]
         if name in _ELEMENTWISE:
             return [axis if shape and shape[axis] == self._dim else None for shape in shapes]
         if name == "transpose":
@@ -235,7 +235,7 @@ class RowTiler:
 
     def _reduce(self, equation: JaxprEqn, value: _Deferred) -> jax.Array:
         self._materialise_shared([value])
-        axis, aval = value.aval.shape.index(self._dim), _result_of(equation)
+        axis, aval = value.aval.shape.index(self._dim), aval_of(equation.outvars[0])
         combine, over_rows = _REDUCTIONS[equation.primitive.name], axis in equation.params["axes"]
 
         def step(rows: int, i: jax.Array, total: jax.Array) -> jax.Array:
@@ -278,9 +278,3 @@ class RowTiler:
             )
 
         return self._over_tiles(step, old)
-
-
-def _result_of(equation: JaxprEqn) -> ShapedArray:
-    aval = equation.outvars[0].aval
-    assert isinstance(aval, ShapedArray)
-    return aval

@@ -7,7 +7,7 @@ import dis
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -27,6 +27,7 @@ from .._runtime.columns import (
 )
 from .._runtime.devices import to_host
 from .._runtime.messages import listing, say, suggest
+from .._runtime.stored_arrays import RowSource
 from .._runtime.types import Arguments, Model, PyTree
 
 _KEYWORD_KINDS = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
@@ -34,16 +35,6 @@ _POSITIONAL_KINDS = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.P
 _SAMPLED_ROWS = 4096
 # An array in a tuple is named by this and its position.
 _POSITION_PREFIX = "#"
-
-
-class Indexable(Protocol):
-    """A column whose rows can be read by index: an array in memory, in a file or in a store."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> np.dtype: ...
 
 
 _RowType = tuple[np.dtype, tuple[int, ...]]
@@ -216,8 +207,8 @@ class BatchConverter:
         return str(name).startswith(_POSITION_PREFIX) or self._signature.may_use(name)
 
     def _fill_with_nan(
-        self, name: str, given: object, values: Indexable | Unusable
-    ) -> Indexable | Unusable:
+        self, name: str, given: object, values: RowSource | Unusable
+    ) -> RowSource | Unusable:
         """Cast a column to floats if it has missing values, or had some in the first batch."""
         if self._first is not None and name not in self.cast_to_float:
             return values
@@ -231,8 +222,8 @@ class BatchConverter:
         return floats
 
     def _match_first_batch(
-        self, name: str, values: Indexable | Unusable, given: object, rows: int
-    ) -> Indexable | Unusable:
+        self, name: str, values: RowSource | Unusable, given: object, rows: int
+    ) -> RowSource | Unusable:
         """Return a column in the form that it had in the first batch. Raise if it is unusable."""
         if not isinstance(values, Unusable) and (
             problem := self._check_labels(name, labels_of(given))
@@ -287,7 +278,7 @@ def _encode_text(values: object, name: str) -> object:
     return with_codes(values, name) if count_rows((values,)) else values
 
 
-def _indexable(values: Any, name: str) -> Indexable | Unusable:
+def _indexable(values: Any, name: str) -> RowSource | Unusable:
     """Return a column that can be indexed by rows. Data on disk stays there."""
     if isinstance(values, Unusable) or hasattr(values, "todense"):
         return column(values, name)
@@ -301,7 +292,7 @@ def _indexable(values: Any, name: str) -> Indexable | Unusable:
     return column(values, name)
 
 
-def _mark_if_too_wide(array: Indexable | Unusable, name: str) -> Indexable | Unusable:
+def _mark_if_too_wide(array: RowSource | Unusable, name: str) -> RowSource | Unusable:
     """Mark a column as unusable if a sample of it overflows 32 bits, as serial numbers do.
 
     That keeps it out of the batches. A column that the model uses is checked later, on all rows.
@@ -364,7 +355,7 @@ def _row_type(values: Any) -> Placeholder | _RowType:
     return values if isinstance(values, Placeholder) else (values.dtype, tuple(values.shape[1:]))
 
 
-def _common_length(arrays: Mapping[str, Indexable | Unusable]) -> int:
+def _common_length(arrays: Mapping[str, RowSource | Unusable]) -> int:
     shapes = [(len(x),) if isinstance(x, Unusable) else tuple(x.shape) for x in arrays.values()]
     if not shapes:
         raise ValueError("batches has no column that the model takes. Name them as its arguments.")

@@ -15,10 +15,10 @@ from .._rows.parquet import ParquetColumn, ParquetRows, is_parquet
 from .._runtime.columns import Unusable, is_arrow_table, is_instance
 from .._runtime.devices import aligned_empty
 from .._runtime.options import GiB, MiB, format_bytes, whole_number
-from .._runtime.stored_arrays import is_stored, native_dtype, read, take
+from .._runtime.stored_arrays import RowSource, is_stored, native_dtype, read, take
 from .._runtime.types import PyTree
 from .._tracing.hashing import array_digest
-from .convert import BatchConverter, Indexable, ModelSignature, column_name, count_rows
+from .convert import BatchConverter, ModelSignature, column_name, count_rows
 from .scratch_file import unpack_parquet
 
 MAX_BATCHES_PER_STACK = 256
@@ -63,18 +63,23 @@ class DataLoader(Protocol):
 
     def unseen(self) -> list[str]:
         """Describe the data that neither `describe` nor `checksum` covers."""
+        return []
 
     def hash_by_sample(self) -> None:
         """Make `describe` hash a sample of a large column, for a fit that release 0.2.0 began."""
+        return
 
     def checksum(self, step: int) -> int | None:
         """Return a checksum of the batches before `step`, or `None` if `describe` covers them."""
+        return None
 
     def catch_up(self, step: int, checksum: int | None) -> bool:
         """Skip the batches that a resumed fit has had. Return whether they match its checksum."""
+        return True
 
     def require_whole_epochs(self) -> None:
         """Once the batches have run out, raise if their count contradicts `num_rows`."""
+        return
 
 
 def make_loader(
@@ -124,7 +129,7 @@ def make_loader(
     return loader
 
 
-class ArrayLoader:
+class ArrayLoader(DataLoader):
     """Gives every row once an epoch, in a new order. Batches span epochs, so none is short."""
 
     def __init__(
@@ -181,22 +186,13 @@ class ArrayLoader:
     def hash_by_sample(self) -> None:
         self._may_sample = True
 
-    def checksum(self, step: int) -> None:
-        return None
-
-    def catch_up(self, step: int, checksum: int | None) -> bool:
-        return True
-
-    def require_whole_epochs(self) -> None:
-        pass
-
     def _sampled_rows(self) -> np.ndarray:
         return np.unique(np.linspace(0, self._rows - 1, _SAMPLED_ROWS).astype(np.int64))
 
-    def _is_sampled(self, column: Indexable) -> bool:
+    def _is_sampled(self, column: RowSource) -> bool:
         return self._may_sample and self._rows * _row_bytes(column) > _SAMPLED_ABOVE_BYTES
 
-    def _digest(self, column: Indexable) -> str:
+    def _digest(self, column: RowSource) -> str:
         if self._is_sampled(column):
             pieces: Iterable[np.ndarray] = [take(column, self._sampled_rows())]
         else:
@@ -212,7 +208,7 @@ class ArrayLoader:
         return jax.tree.map(lambda column: take(column, rows), self._data, is_leaf=is_lazy)
 
 
-class IterableLoader:
+class IterableLoader(DataLoader):
     """Gives an iterable's rows in its own order, in batches of one size, epoch after epoch."""
 
     def __init__(
@@ -257,12 +253,6 @@ class IterableLoader:
         return {"the first batch": jax.tree.map(array_digest, self._example)}
 
     describe_v1 = describe
-
-    def unseen(self) -> list[str]:
-        return []
-
-    def hash_by_sample(self) -> None:
-        pass
 
     def checksum(self, step: int) -> int:
         return self._checksums[step]
@@ -424,7 +414,7 @@ def _has_first_row(batch: PyTree, first: PyTree) -> bool:
     return bool(np.all(alike, axis=0).any())
 
 
-def _take_span(column: Indexable, start: int, stop: int) -> np.ndarray:
+def _take_span(column: RowSource, start: int, stop: int) -> np.ndarray:
     """Read consecutive rows, wrapping at the end. A column that can be sliced needs no index."""
     if stop <= column.shape[0] and (isinstance(column, np.ndarray) or is_stored(column)):
         return read(column, start, stop)
@@ -444,7 +434,7 @@ def _make_width_check(function: Callable[[PyTree], object], batch: PyTree) -> Ba
     return widths if widths.names else None
 
 
-def _row_bytes(column: Indexable) -> int:
+def _row_bytes(column: RowSource) -> int:
     return max(take(column, np.zeros(1, np.int64)).nbytes, 1)
 
 
@@ -458,13 +448,13 @@ def _stack_rows(rows: PyTree, count: int, size: int) -> PyTree:
     return jax.tree.map(stack, rows)
 
 
-def _native_copy(column: Indexable) -> np.ndarray:
+def _native_copy(column: RowSource) -> np.ndarray:
     array = np.array(column)
     return array.astype(native_dtype(array), copy=False)
 
 
 def _describe_rows(columns: PyTree) -> PyTree:
-    def kind(column: Indexable) -> str:
+    def kind(column: RowSource) -> str:
         is_unusable = isinstance(column, Unusable)
         return "unusable" if is_unusable else f"{column.dtype}{list(column.shape[1:])}"
 

@@ -8,7 +8,7 @@ computed from the batch's length.
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -307,8 +307,8 @@ def _constant_terms(value: Value, other: Value) -> set[GrowthTerm]:
 
 def _body_literals(node: Node) -> set[bytes]:
     """Return the float literals in the bodies of a loop, a branch or a call."""
-    atoms: list[Any] = [x for each in list(all_equations([node.equation]))[1:] for x in each.invars]
-    numbers = (np.asarray(x.val) for x in atoms if is_literal(x) and not x.aval.shape)
+    atoms = (x for each in list(all_equations([node.equation]))[1:] for x in each.invars)
+    numbers = (np.asarray(x.val) for x in atoms if is_literal(x) and not np.shape(x.val))
     return {x.tobytes() for x in numbers if jnp.issubdtype(x.dtype, jnp.inexact)}
 
 

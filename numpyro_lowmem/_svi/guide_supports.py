@@ -148,7 +148,8 @@ class FollowsSupports(_upstream.SetUpHooks):
         call, shape = Arguments(args, kwargs), tuple(sample_shape)
         if self._has_dependent_latents():
             draws = self._unconstrained_draws(rng_key, params, call, shape)
-            return self._recompute_for_call(self._postprocess(draws, params), params, call, rng_key)
+            draws = self._finish_draws(draws, params)
+            return self._recompute_for_call(draws, params, call, rng_key)
         with self._substitute_params(params):
             draws = self._stock_draws(rng_key, params, call, shape)
         checked = self._recompute_for_call(draws, params, call, rng_key)
@@ -198,7 +199,7 @@ class FollowsSupports(_upstream.SetUpHooks):
         self._is_part = self._is_examined = False
 
     def _on_constrained(self, values: SiteValues, params: Params) -> SiteValues:
-        return self._postprocess(values, params) if self._dependent else values
+        return self._finish_draws(values, params) if self._dependent else values
 
     def _has_dependent_latents(self) -> bool:
         """Return whether any support is dependent. The first call after set-up analyses them."""
@@ -294,7 +295,7 @@ class FollowsSupports(_upstream.SetUpHooks):
 
         return latents | self._map_draws(compute, latents | {_MODEL_KEY: keys})
 
-    def _postprocess(self, values: SiteValues, params: Params) -> SiteValues:
+    def _finish_draws(self, values: SiteValues, params: Params) -> SiteValues:
         if _unconstrained.get():
             return values
         return self._add_deterministics(self._constrain_draws(values, params), params)
@@ -322,9 +323,8 @@ class FollowsSupports(_upstream.SetUpHooks):
         model = self._fitted_model(params)
 
         def constrain(draw: SiteValues) -> SiteValues:
-            return {
-                name: x for name, (x, _) in self._constrain_draw(model, draw, preferred).items()
-            }
+            constrained = self._constrain_draw(model, draw, preferred)
+            return {name: value for name, (value, _) in constrained.items()}
 
         return values | self._map_draws(constrain, values)
 
@@ -345,9 +345,8 @@ class FollowsSupports(_upstream.SetUpHooks):
         """Return the model with its fitted params, and with no latent subsampled."""
         sites = self.prototype_trace
         plates = {f.name for s in sites.values() if is_latent(s) for f in s["cond_indep_stack"]}
-        return DisableSubsampling(
-            handlers.substitute(self.model, self._model_params(params)), plates
-        )
+        fitted = handlers.substitute(self.model, self._model_params(params))
+        return DisableSubsampling(fitted, plates)
 
     def _batch_shape(self, draws: SiteValues) -> tuple[int, ...]:
         name = next(iter(self._dependent or draws))
@@ -477,12 +476,8 @@ def _leaf_guides(guide: object) -> list[object]:
 
 
 def _point_estimates(guide: object) -> set[str]:
-    return {
-        n
-        for leaf in _leaf_guides(guide)
-        if isinstance(leaf, AutoDelta)
-        for n in fitted_latents(leaf)
-    }
+    deltas = (leaf for leaf in _leaf_guides(guide) if isinstance(leaf, AutoDelta))
+    return {name for delta in deltas for name in fitted_latents(delta)}
 
 
 def _require_followable(guide: AutoGuide, dependent: Parents) -> None:
@@ -546,11 +541,8 @@ def require_mended(guide: object) -> None:
 
     Upgrading the guide here would hide that its params may come from a fit that was wrong too.
     """
-    if (
-        isinstance(guide, AutoGuide)
-        and not follows_supports(guide)
-        and (fixed := find_parents(guide))
-    ):
+    is_stock = isinstance(guide, AutoGuide) and not follows_supports(guide)
+    if is_stock and (fixed := find_parents(guide)):
         raise ValueError(
             f"The support of {listing(fixed)} depends on other sites, and this automatic guide "
             "fixes it at its first value, so its draws would be wrong. Fit the guide with "

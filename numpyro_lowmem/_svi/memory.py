@@ -111,9 +111,7 @@ def check_init_memory(
 
     def check() -> None:
         if (found := _forecast_dense_guide(init, estimator)) is None:
-            start = _estimate_init(
-                init, estimator, is_exact=False
-            )  # a low-rank guide refuses for itself
+            start = _estimate_init(init, estimator, is_exact=False)  # AutoLowRank checks its rank
             _check_init_estimate(start, estimator.advisor)
             room = free_bytes(start.device)
             if not (takes_steps and is_in_doubt(start.peak_bytes * _count_particles(svi), room)):

@@ -455,7 +455,7 @@ class LowMemSVI(SVI):
     def _set_up_with_chunking(
         self, request: FitRequest, job: Job, stack_shapes: PyTree, scope: contextlib.ExitStack
     ) -> FitSetup:
-        """Set up a fit, again in chunks if a step does not fit. They stay on until `scope` ends."""
+        """Set up a fit, again in chunks if a step is too large. `scope` ends the chunking."""
         batch = None if request.loader is None else jax.device_put(request.loader.example())
         example, chunks = _with_batch(request.call, batch), contextlib.ExitStack()
         scope.enter_context(chunks)

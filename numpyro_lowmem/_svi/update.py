@@ -1,6 +1,6 @@
 """`update`, `stable_update` and `evaluate`: traced at every call, compiled if the trace is new.
 
-The model's arguments stay concrete while it is traced, so it sees what it would in an eager call:
+The model's arguments stay concrete in the trace, so the model sees the same as in an eager call:
 globals, attributes, data frames and float64. Whatever it takes from them reaches the trace as a
 constant or a float, and both are passed to the compiled step. Taking the gradient is the slow part
 of tracing, so a call traces only the loss and the optimiser's update, and the compiled step is put
