@@ -1,1 +1,1 @@
-"""The user's executor, and how its workers write to a store under the client's claim."""
+"""Running tasks on the user's executor, whose workers write under the client's lease."""

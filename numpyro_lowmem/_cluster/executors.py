@@ -1,4 +1,7 @@
-"""Running tasks on the user's executor, with the model and its data sent to each worker once."""
+"""Running tasks on the user's executor, with the model and its data sent once to each worker.
+
+`Workers` is the client's side. `_serve` runs each task on a worker, under the client's settings.
+"""
 
 import concurrent.futures as futures
 import contextlib
@@ -12,9 +15,9 @@ import socket
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeGuard, TypeVar
 
 import cloudpickle
 import jax
@@ -30,96 +33,24 @@ from .._runtime.stored_arrays import by_path
 from .._runtime.types import Device
 from .._store.cleanup import pickling_for_workers
 
-
-class Work(Protocol):
-    """What all the tasks of a call share. It is pickled once."""
-
-    def prepare(self) -> Any:
-        """Called once in each worker's process. Its tasks share the result."""
-
-
-class _MapsByPath(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        reduced = by_path(value) if isinstance(value, np.ndarray) else None
-        return reduced or super().reducer_override(value)
-
-
-def pickled(work: Work, parts: dict[str, Any], maps_by_path: bool) -> bytes:
-    """`parts` names what the user put into `work`, for the error if it cannot be pickled."""
-
-    def dumps(value: Any) -> bytes:
-        with io.BytesIO() as file, pickling_for_workers():
-            pickler = _MapsByPath if maps_by_path else cloudpickle.Pickler
-            pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
-            return file.getvalue()
-
-    try:
-        return dumps(work)
-    except MemoryError:
-        raise
-    except Exception as error:
-        culprit = "the call"
-        for name, part in reversed(parts.items()):
-            try:
-                dumps(part)
-            except Exception:
-                culprit = name
-        raise TypeError(
-            f"Cannot send {culprit} to the executor's workers, as it cannot be pickled: {error}. "
-            "Keep locks, open files and connections out of it and out of the globals that it "
-            "uses, or move the model to a module that the workers can import."
-        ) from error
-
-
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
-_WORTH_SAYING = 2048 * MiB
-_MOST_WORKERS = 1024
+_NOTABLE_BYTES = 2048 * MiB
+_MAX_WORKERS = 1024
 
-_held: list[socket.socket] = []
+# Kept open until the process ends.
+_number_locks: list[socket.socket] = []
 
-
-def take_memory_as_needed() -> None:
-    """By default each process takes three quarters of a GPU, and leaves the next one short.
-
-    This holds for a JAX that has not started yet, here or in a process that is started from here.
-    """
-    os.environ.setdefault(_PREALLOCATE, "false")
-
-
-def say_what_the_client_holds() -> None:
-    """What JAX has taken of an accelerator, it never gives back."""
-    if (nbytes := reserved_bytes()) > _WORTH_SAYING:
-        say(
-            f"this process holds {format_bytes(nbytes)} of its accelerator that it does not use, "
-            f"and that workers on this machine cannot have. Start it with {_PREALLOCATE}=false."
-        )
-
-
-@functools.cache
-def own_accelerator() -> Device | None:
-    """Where a worker sees several, the one that its number on this machine gives it."""
-    devices = [device for device in jax.local_devices() if is_accelerator(device)]
-    if len(devices) < 2 or sys.platform != "linux":
-        return None
-    return devices[_own_number() % len(devices)]
-
-
-def _own_number() -> int:
-    """The least number that no other worker of this user holds.
-
-    The name of an abstract socket is a lock that needs no file and ends with its process. Nothing
-    listens on it.
-    """
-    _held.append(lock := socket.socket(socket.AF_UNIX))
-    for number in range(_MOST_WORKERS):
-        with contextlib.suppress(OSError):
-            lock.bind(f"\0numpyro-lowmem-worker-{os.getuid()}-{number}")
-            return number
-    return os.getpid()
-
-
-# A task that loses its worker this often in a row, with nothing gained, is what kills them.
+# A task that loses its worker this many times in a row, with no progress, is what kills them.
 _MOST_LOSSES = 4
+
+Result = TypeVar("Result")
+Task = Callable[[Callable[[], Any]], object]
+"""A small callable that a worker calls with a function that returns the prepared `Work`."""
+
+_model_lock = threading.RLock()
+_validation: ContextVar[bool] = ContextVar("numpyro_lowmem_validation")
+_prepared: dict[str, object] = {}
+"""The prepared work in this worker's process, by the id of its call."""
 
 
 @stable
@@ -127,12 +58,34 @@ class WorkerError(RuntimeError):
     """An executor's workers cannot do their tasks. What they have committed is safe."""
 
 
-Task = Callable[[Callable[[], Any]], Any]
-"""Small, and called on a worker with a function that returns the prepared work."""
+class _NeedsPayload(Exception):
+    """This worker has not been sent the call's work yet."""
 
 
-def check_executor(executor: Any) -> Any:
-    """Return an `executor` argument that can be used, or say why it cannot."""
+class Work(Protocol):
+    """The state that all the tasks of a call share. It is pickled once."""
+
+    def prepare(self) -> object:
+        """Set up once in each worker process, and return what its tasks share."""
+
+
+class DaskClient(Protocol):
+    """The part of `dask.distributed.Client` that is used here. Dask is an optional dependency."""
+
+    asynchronous: bool
+    status: str
+    get_executor: Callable[..., futures.Executor]
+    nthreads: Callable[[], dict[str, int]]
+    run: Callable[..., dict[str, Any]]
+    scatter: Callable[..., object]
+    submit: Callable[..., object]
+
+
+ExecutorLike = futures.Executor | DaskClient
+
+
+def check_executor(executor: ExecutorLike | None) -> ExecutorLike | None:
+    """Validate an `executor` argument and return it."""
     if executor is None:
         return None
     if _is_dask(executor) and executor.asynchronous:
@@ -149,35 +102,80 @@ def check_executor(executor: Any) -> Any:
             'deadlocks. Make it with mp_context=multiprocessing.get_context("spawn").'
         )
     if not isinstance(executor, futures.ThreadPoolExecutor):
-        take_memory_as_needed()
+        _disable_preallocation()
     return executor
 
 
-class Workers:
-    """The tasks of one call. The executor places them; this sends again those that it loses."""
+def pickled(work: Work, parts: Mapping[str, object], maps_by_path: bool) -> bytes:
+    """Pickle `work` for the workers.
 
-    def __init__(self, executor: Any) -> None:
-        self._executor, self._is_dask = executor, _is_dask(executor)
-        self._id, self._settings = uuid.uuid4().hex, _ClientSettings.here()
+    :param parts: the user's objects in `work` by description, so that an error can name the one
+        that cannot be pickled.
+    """
+
+    def dumps(value: object) -> bytes:
+        with io.BytesIO() as file, pickling_for_workers():
+            pickler = _MapsByPath if maps_by_path else cloudpickle.Pickler
+            pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+            return file.getvalue()
+
+    try:
+        return dumps(work)
+    except MemoryError:
+        raise
+    except Exception as error:
+        culprit = "the call"
+        for name, part in reversed(list(parts.items())):
+            try:
+                dumps(part)
+            except Exception:
+                culprit = name
+        raise TypeError(
+            f"Cannot send {culprit} to the executor's workers, as it cannot be pickled: {error}. "
+            "Keep locks, open files and connections out of it and out of the globals that it "
+            "uses, or move the model to a module that the workers can import."
+        ) from error
+
+
+class _MapsByPath(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles memory maps by their paths, and not by their contents."""
+
+    def reducer_override(self, value: object) -> object:
+        reduced = by_path(value) if isinstance(value, np.ndarray) else None
+        return reduced or super().reducer_override(value)
+
+
+class Workers:
+    """Runs the tasks of one call on an executor, and resubmits those whose worker dies."""
+
+    def __init__(self, executor: ExecutorLike) -> None:
+        self._executor, self._dask = executor, executor if _is_dask(executor) else None
+        self._id, self._settings = uuid.uuid4().hex, _ClientSettings.current()
         self.payload = b""
-        """What each worker is sent once. Set it before the first task."""
-        self._pool = executor.get_executor(pure=False) if self._is_dask else executor
-        self._shared: Any = None
-        self._may_scatter = self._is_dask
+        """The pickled `Work`, which each worker is sent once. Set it before the first task."""
+        self._pool = (
+            executor
+            if isinstance(executor, futures.Executor)
+            else executor.get_executor(pure=False)
+        )
+        self._shared: object = None
+        """Dask's future of the payload."""
+        self._may_scatter = self._dask is not None
         self._waiting: dict[Hashable, Task] = {}
-        self._running: dict[futures.Future[Any], tuple[Hashable, Task, Any]] = {}
+        self._running: dict[futures.Future[object], tuple[Hashable, Task, futures.Executor]] = {}
         self._losses: dict[Hashable, int] = {}
-        self._window = None if self._is_dask else _upstream.pool_size(executor)
-        self._copies_due = self._window or 0
+        self._pool_size = None if self._dask else _upstream.pool_size(executor)
+        self._payloads_due = self._pool_size or 0
+        """How many more tasks carry the payload unasked. A worker that misses it asks for it."""
         self._require_open()
         if not isinstance(executor, futures.ThreadPoolExecutor):
-            say_what_the_client_holds()
+            _report_reserved_memory()
 
     def _require_open(self) -> None:
         try:
-            if self._is_dask and self._executor.status != "running":
-                raise RuntimeError(self._executor.status)
-            if not self._is_dask:
+            if self._dask and self._dask.status != "running":
+                raise RuntimeError(self._dask.status)
+            if not self._dask:
                 self._pool.submit(int)
         except futures.BrokenExecutor as error:
             self._replace_pool(error, "this process pool was broken before the call")
@@ -194,25 +192,25 @@ class Workers:
         for future in self._running:
             future.cancel()
         _forget(self._id)
-        if self._is_dask:
+        if self._dask:
             with contextlib.suppress(Exception):  # the cluster may be why the call has ended
-                self._executor.run(_forget, self._id, on_error="ignore")
+                self._dask.run(_forget, self._id, on_error="ignore")
         elif self._pool is not self._executor:
             self._pool.shutdown(wait=False, cancel_futures=True)
         self._shared = None
 
     @property
     def size(self) -> int:
-        """How many tasks can run at once, as far as is known."""
-        return (sum(self._executor.nthreads().values()) if self._is_dask else self._window) or 1
+        """The number of tasks that can run at once, as far as is known."""
+        return (sum(self._dask.nthreads().values()) if self._dask else self._pool_size) or 1
 
     def keys(self) -> set[Hashable]:
-        """The tasks that have not ended."""
+        """Return the keys of the tasks that have not ended."""
         return {*self._waiting, *(key for key, _, _ in self._running.values())}
 
-    def ask_all(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
-        """The answers to a small question, from every worker that can be reached."""
-        if not self._is_dask:
+    def ask_all(self, function: Callable[..., Result], *arguments: object) -> list[Result]:
+        """Call a cheap function on every worker that can be reached, and return the results."""
+        if not self._dask:
             asked = [self._send(function, *arguments) for _ in range(self.size)]
             try:
                 return [future.result() for future in asked]
@@ -221,27 +219,29 @@ class Workers:
                     "The executor's workers died as they started. A script that spawns processes "
                     'needs its work under `if __name__ == "__main__":`.'
                 ) from error
-        if not self._executor.nthreads():
+        if not self._dask.nthreads():
             say("waiting for the cluster's first worker.")
             return [self._pool.submit(function, *arguments).result()]
-        return list(self._executor.run(function, *arguments).values())
+        return list(self._dask.run(function, *arguments).values())
 
     def submit(self, key: Hashable, task: Task) -> None:
+        """Queue a task. `finished` passes it to the executor."""
         self._waiting[key] = task
 
     def drop_waiting(self) -> bool:
-        """Forget the tasks that the executor has not been given, and say if it has any."""
+        """Drop the tasks that the executor has not been given, and return whether any still run."""
         self._waiting.clear()
         return bool(self._running)
 
     def note_progress(self) -> None:
+        """Reset the count of lost workers, since the call is advancing."""
         self._losses.clear()
 
     def finished(self, seconds: float) -> Iterator[tuple[Any, Any]]:
-        """Wait for at most this long, and yield the key and the result of each task that ended."""
-        while self._waiting and len(self._running) < (self._window or sys.maxsize):
+        """Wait for at most `seconds`, and yield the key and the result of each finished task."""
+        while self._waiting and len(self._running) < (self._pool_size or sys.maxsize):
             key = next(iter(self._waiting))
-            self._start(key, self._waiting.pop(key), self._copies_due > 0 or self._is_dask)
+            self._start(key, self._waiting.pop(key), self._payloads_due > 0 or bool(self._dask))
         for future in futures.wait(self._running, seconds, futures.FIRST_COMPLETED).done:
             key, task, pool = self._running.pop(future)
             try:
@@ -257,38 +257,44 @@ class Workers:
                 yield key, result
 
     def _start(self, key: Hashable, task: Task, with_payload: bool) -> None:
-        payload = None
+        payload: object = None
         if with_payload:
-            payload = self._on_cluster() if self._is_dask else self.payload
-        self._copies_due -= with_payload
+            payload = self._share_payload(self._dask) if self._dask else self.payload
+        self._payloads_due -= with_payload
         future = self._send(_serve, self._id, self._settings, payload, task)
         self._running[future] = (key, task, self._pool)
 
-    def _on_cluster(self) -> Any:
-        """Scattering bypasses the scheduler, but what was scattered dies with its workers."""
-        if self._shared is None and self._may_scatter and self._executor.nthreads():
+    def _share_payload(self, client: DaskClient) -> object:
+        """Put the payload on the cluster once, and return its future.
+
+        Scattering bypasses the scheduler, but scattered data dies with its workers. So after a loss
+        the payload is submitted instead.
+        """
+        if self._shared is None and self._may_scatter and client.nthreads():
             with contextlib.suppress(OSError):  # a worker has just gone
-                self._shared = self._executor.scatter(self.payload, broadcast=True, hash=False)
+                self._shared = client.scatter(self.payload, broadcast=True, hash=False)
         if self._shared is None:
             self._may_scatter = False
             with _patches.ignoring_warnings():
-                self._shared = self._executor.submit(bytes, self.payload, pure=False)
+                self._shared = client.submit(bytes, self.payload, pure=False)
         return self._shared
 
-    def _send(self, *call: Any) -> futures.Future[Any]:
+    def _send(self, function: Callable[..., Result], *arguments: object) -> futures.Future[Result]:
         try:
-            return self._pool.submit(*call)
+            return self._pool.submit(function, *arguments)
         except futures.BrokenExecutor as error:
             self._replace_pool(error)
-            return self._pool.submit(*call)
+            return self._pool.submit(function, *arguments)
 
     def _is_loss(self, error: Exception) -> bool:
-        if self._is_dask:
+        """Return whether an error means that the task's worker died."""
+        if self._dask:
             lost = (futures.CancelledError, sys.modules["distributed"].KilledWorker)
             return isinstance(error, lost)
         return isinstance(error, futures.BrokenExecutor)
 
-    def _recover(self, key: Hashable, task: Task, pool: Any, error: Exception) -> None:
+    def _recover(self, key: Hashable, task: Task, pool: futures.Executor, error: Exception) -> None:
+        """Requeue a task whose worker died, unless that has happened too often."""
         self._losses[key] = self._losses.get(key, 0) + 1
         if self._losses[key] >= _MOST_LOSSES:
             raise WorkerError(
@@ -298,14 +304,14 @@ class Workers:
             ) from error
         if self._may_scatter:
             self._shared, self._may_scatter = None, False
-        if not self._is_dask and pool is self._pool:
+        if not self._dask and pool is self._pool:
             self._replace_pool(error)
         self._waiting = {key: task, **self._waiting}
 
     def _replace_pool(
         self, error: Exception, cause: str = "a worker died and broke its pool"
     ) -> None:
-        """One dead process breaks a `ProcessPoolExecutor` for good, so another is made like it."""
+        """Replace a `ProcessPoolExecutor`, which one dead process breaks for good."""
         fresh = _upstream.pool_like(self._executor)
         if fresh is None:
             raise WorkerError(
@@ -315,17 +321,12 @@ class Workers:
         say(f"{cause}; going on with a new pool like it.")
         if self._pool is not self._executor:
             self._pool.shutdown(wait=False)
-        self._pool, self._copies_due = fresh, self._window or 0
-
-
-def _is_dask(executor: Any) -> bool:
-    module = sys.modules.get("distributed")
-    return module is not None and isinstance(executor, module.Client)
+        self._pool, self._payloads_due = fresh, self._pool_size or 0
 
 
 @dataclasses.dataclass(frozen=True)
 class _ClientSettings:
-    """Those that decide a draw or a refusal. A worker takes them for the task's thread alone."""
+    """The client's settings that affect draws or refusals. A worker applies them per thread."""
 
     x64: bool
     prng_impl: str
@@ -336,7 +337,7 @@ class _ClientSettings:
     client: tuple[str, int]
 
     @classmethod
-    def here(cls) -> "_ClientSettings":
+    def current(cls) -> "_ClientSettings":
         names = ("default_prng_impl", "threefry_partitionable", "default_matmul_precision")
         prng, partitionable, precision = (getattr(jax.config, f"jax_{name}") for name in names)
         return cls(
@@ -361,46 +362,87 @@ class _ClientSettings:
             yield
 
 
-class _NeedsPayload(Exception):
-    """This worker has not been sent the call's work yet."""
-
-
-_tracing = threading.RLock()
-_validation: ContextVar[bool] = ContextVar("numpyro_lowmem_validation")
-_prepared: dict[str, Any] = {}
-
-
 @contextlib.contextmanager
 def tracing_turn() -> Iterator[None]:
-    """NumPyro's handler stack is global, so only one of a worker's threads may run a model."""
-    with _tracing, _patches.validating(_validation.get()):
+    """Hold the lock under which a worker's threads run a model, with the client's validation.
+
+    NumPyro's handler stack is global, so only one thread may run a model at a time.
+    """
+    with _model_lock, _patches.validating(_validation.get()):
         yield
 
 
-def _serve(call: str, settings: _ClientSettings, payload: bytes | None, task: Task) -> Any:
-    def prepared() -> Any:
+def _serve(call: str, settings: _ClientSettings, payload: bytes | None, task: Task) -> object:
+    """Run a task on a worker, first preparing the call's work if this process has not yet."""
+
+    def prepared() -> object:
         with tracing_turn():
             if call not in _prepared:
                 if payload is None:
                     raise _NeedsPayload
                 _prepared.clear()  # a pool's worker cannot be told that a call has ended
-                _prepared[call] = _unpickled(payload).prepare()
+                _prepared[call] = _unpickle_work(payload).prepare()
             return _prepared[call]
 
     _validation.set(settings.validation)
     device = None
-    if settings.client != _process_name():  # a thread of the client's stays where that is
-        take_memory_as_needed()
-        device = None if jax.config.jax_default_device else own_accelerator()  # type: ignore[attr-defined]
+    if settings.client != _process_name():  # the client's own threads keep its device
+        _disable_preallocation()
+        device = None if jax.config.jax_default_device else _worker_accelerator()  # type: ignore[attr-defined]
     with settings.applied(), computing_on(device):
         return task(prepared)
+
+
+def _disable_preallocation() -> None:
+    """Stop JAX from taking three quarters of a GPU, which leaves the next process short.
+
+    This affects only a JAX that has not started yet, in this process or in its children.
+    """
+    os.environ.setdefault(_PREALLOCATE, "false")
+
+
+def _report_reserved_memory() -> None:
+    """Tell the user if the client holds much unused GPU memory, which JAX never returns."""
+    if (nbytes := reserved_bytes()) > _NOTABLE_BYTES:
+        say(
+            f"this process holds {format_bytes(nbytes)} of its accelerator that it does not use, "
+            f"and that workers on this machine cannot have. Start it with {_PREALLOCATE}=false."
+        )
+
+
+@functools.cache
+def _worker_accelerator() -> Device | None:
+    """Return this worker's accelerator by its number, or `None` unless there are several."""
+    devices = [device for device in jax.local_devices() if is_accelerator(device)]
+    if len(devices) < 2 or sys.platform != "linux":
+        return None
+    return devices[_worker_number() % len(devices)]
+
+
+def _worker_number() -> int:
+    """Reserve and return the lowest number that no other worker of this user holds.
+
+    The name of an abstract socket is a lock that needs no file and ends with its process. Nothing
+    listens on it.
+    """
+    _number_locks.append(lock := socket.socket(socket.AF_UNIX))
+    for number in range(_MAX_WORKERS):
+        with contextlib.suppress(OSError):
+            lock.bind(f"\0numpyro-lowmem-worker-{os.getuid()}-{number}")
+            return number
+    return os.getpid()
+
+
+def _is_dask(executor: object) -> TypeGuard[DaskClient]:
+    module = sys.modules.get("distributed")
+    return module is not None and isinstance(executor, module.Client)
 
 
 def _process_name() -> tuple[str, int]:
     return platform.node(), os.getpid()
 
 
-def _unpickled(payload: bytes) -> Work:
+def _unpickle_work(payload: bytes) -> Work:
     try:
         return pickle.loads(payload)
     except (AttributeError, ImportError) as error:

@@ -1,4 +1,4 @@
-"""What a call runs under: the options, the device, and the versions of the libraries."""
+"""The environment of a call: its options, its device, and the versions of the libraries."""
 
 import contextlib
 import functools
@@ -20,17 +20,19 @@ from .._runtime.options import Options, current_options, layered
 from .._runtime.signals import require_own_threads
 from .._runtime.types import Device, PyTree
 
-_OURS = __name__.partition(".")[0]
+_PACKAGE = __name__.partition(".")[0]
+# Debian's Python installs into the second.
+_INSTALL_DIRECTORIES = ("site-packages", "dist-packages")
 
 
 @contextlib.contextmanager
 def in_force(
     remembered: Options, explicit: Options | None = None, data: PyTree = None
 ) -> Iterator[Device | None]:
-    """Apply the settings of one call, and yield its device if one has been chosen.
+    """Apply the options of one call, and yield its device, or `None` if none is chosen.
 
-    The call's `explicit` arguments come first, then the options of the caller, and then those that
-    its object has `remembered` from when it was made. Without a device, it is that of the `data`.
+    The call's `explicit` arguments take precedence, then the caller's options, and then those that
+    its object `remembered` when it was made. The device defaults to that of `data`.
     """
     require_own_threads("JAX")
     chosen = (explicit or Options()).over(current_options().over(remembered))
@@ -40,7 +42,7 @@ def in_force(
 
 
 def environment(device: Device | None) -> dict[str, str]:
-    """What decides the last bits of a computation."""
+    """Return the versions and the device, which decide how a computation rounds."""
     device = device or default_device()
     on_cpu = device.platform == "cpu"
     return {
@@ -52,12 +54,12 @@ def environment(device: Device | None) -> dict[str, str]:
 
 
 def is_cpu(environment: Mapping[str, str]) -> bool:
-    """Whether an `environment` is that of a CPU."""
+    """Return whether a stored or current environment is that of a CPU."""
     return environment["device"].endswith(" cores")
 
 
 def tracing_conditions(device: Device | None) -> dict[str, str]:
-    """What, apart from the user's own code and data, decides how that code is traced."""
+    """Return everything but the user's code and data that affects how that code is traced."""
     return {
         **library_versions(),
         "jaxlib": jaxlib.__version__,
@@ -68,9 +70,9 @@ def tracing_conditions(device: Device | None) -> dict[str, str]:
 
 
 def library_versions() -> dict[str, str]:
-    """The version of each installed library that is loaded and built on JAX, such as Optax.
+    """Return the version of each loaded library that is built on JAX, such as Optax.
 
-    This package is left out: with it, an upgrade would excuse a small edit of the user's model.
+    This package is left out, or upgrading it would excuse a small edit of the user's model.
     """
     packages = {"jax"}
     for name, module in list(sys.modules.items()):
@@ -78,7 +80,7 @@ def library_versions() -> dict[str, str]:
         names = object.__getattribute__(module, "__dict__") if type(module) is ModuleType else {}
         if names.get("jax") is jax or names.get("jnp") is jax.numpy:
             packages.add(name.partition(".")[0])
-    versions = {name: _version(name) for name in sorted(packages - {_OURS})}
+    versions = {name: _version(name) for name in sorted(packages - {_PACKAGE})}
     return {name: version for name, version in versions.items() if version is not None}
 
 
@@ -86,7 +88,9 @@ def _version(package: str) -> str | None:
     names = getattr(sys.modules.get(package), "__dict__", {})
     if isinstance(version := names.get("__version__"), str):
         return version
-    return _installed_version(package) if "site-packages" in str(names.get("__file__")) else None
+    # A user's own module may share its name with an installed distribution.
+    is_installed = any(name in str(names.get("__file__")) for name in _INSTALL_DIRECTORIES)
+    return _installed_version(package) if is_installed else None
 
 
 @functools.cache

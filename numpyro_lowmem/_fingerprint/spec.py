@@ -1,4 +1,4 @@
-"""What a driver tells the job about its call, for the call's fingerprint."""
+"""The types in which a driver describes its call for fingerprinting, and gets the comparison."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -16,11 +16,11 @@ Kind = Literal["mcmc", "prediction", "svi", "map"]
 
 
 class Results(NamedTuple):
-    """What a user's function computes, under labels for people: "the log density of 'y'"."""
+    """The results of a user's function, by readable labels such as "the log density of 'y'"."""
 
     values: dict[str, PyTree]
     draws: dict[str, PyTree]
-    """These depend on a random stream, so their dataflow is compared and not their numbers."""
+    """Results that depend on a random stream. Only their dataflow is compared, not their values."""
     objective: jax.Array | None = None
     """The scalar whose gradient is compared."""
 
@@ -30,39 +30,39 @@ class UserFunction:
     """A model, a guide, an optimiser, a loss or a `postprocess_fn`, as a function of arrays."""
 
     name: str
-    """As in a sentence: "the model"."""
+    """The name as messages use it, such as "the model"."""
     compute: Callable[[dict[str, PyTree], PyTree], Results]
-    """Takes a point and `held`."""
+    """Computes the results from a point and `held`."""
     point: Callable[[int], dict[str, PyTree]]
-    """Gives the inputs, by name, at each of the points at which versions are compared."""
+    """Returns the inputs, by name, at the numbered point of the numeric check."""
     held: PyTree = None
     """Inputs that are too large to vary or to differentiate."""
     sites: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The kind and the shape of each sample site, in the order in which they are met."""
     written_order: str = ""
-    """A hash of the order in which the code has the sites that it draws, if it draws any."""
+    """A hash of the order in which the source code samples its latents, if it draws any."""
     tolerance: float = 1e-4
-    """How far rounding may move its values, over their size."""
+    """The relative change of its values that rounding may cause."""
     is_traced_alike: bool = True
-    """False if the same code is traced otherwise in each process, as enumeration is."""
+    """False if the same code gives another trace in each process, as enumeration does."""
     source: object = None
     """The user's own object, from which its code can be reached."""
     is_ours: bool = False
-    """Whether its code is this package's, as that of `AutoLowRank` is, and so may be rewritten."""
+    """Whether this is our own code, such as `AutoLowRank`, which a release may rewrite."""
     calls: str | None = None
     """The name of another function that is traced as a part of this one."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class UserStep:
-    """The user's functions as a kernel, a prediction or a fit puts them together."""
+    """The user's functions as a kernel, a prediction or a fit composes them."""
 
     trace: Callable[[], Traced]
-    """Under `unchunked` it must trace anew."""
+    """Traces the step. Under `unchunked` it must not return a cached trace."""
     is_ours: bool = False
-    """Whether it has our kernel or our guide in it, which a later release may rewrite."""
+    """Whether the step contains our kernel or our guide, which a release may rewrite."""
     trace_without_ours: Callable[[], Traced] | None = None
-    """The same with a fixed stand-in for our code, if the user has put code around that."""
+    """Traces the step with a fixed stub for our code, if the user has wrapped that code."""
     source: object = None
     """As in `UserFunction`."""
 
@@ -78,50 +78,50 @@ class RunSpec:
     kind: Kind
     device: Device | None
     settings: Mapping[str, str]
-    """These must match exactly."""
+    """Values that must match exactly."""
     call: Arguments
     functions: Sequence[UserFunction]
     objects: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The settings of a kernel, a guide or a loss. Another version may have more or fewer."""
     data: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """Arguments and closed-over arrays. They may differ where it is proven that they are unused."""
+    """Arguments and closed-over arrays. They may differ if the traces prove them unused."""
     steps: Mapping[str, UserStep | Traced] = dataclasses.field(default_factory=dict)
-    """The functions as NumPyro puts them together, with none of our loop around them.
+    """The functions as NumPyro composes them, without our loop.
 
-    A bare `Traced` has no code of ours in it.
+    A bare `Traced` contains none of our code.
     """
     enumerates: bool = False
     """Whether the `steps` sum latents out. Funsor does that in the order of a set."""
     start: Mapping[str, PyTree] = dataclasses.field(default_factory=dict)
-    """Where the work begins."""
+    """The initial values."""
     surroundings: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """What else may change the last bits of the results."""
+    """The driver's additions to the environment, which may change how results round."""
     only_in_steps: Sequence[str] = ()
-    """Code of the user's that no function above shows, and so goes unchecked in other versions."""
+    """Descriptions of user code that only `steps` show, and so is unchecked in other versions."""
     unseen: Sequence[str] = ()
-    """What is never checked."""
+    """Descriptions of whatever is never checked."""
     chunking: Chunking = dataclasses.field(default_factory=Chunking)
     info: Json = dataclasses.field(default_factory=dict)
-    """What the manifest says of the call, beside its fingerprint."""
+    """Entries for the manifest's `info`, beside the fingerprint."""
     released: Callable[[], Json] = dict
     """Makes the fingerprint that release 0.1.0 would have taken."""
     conflicts: Callable[[DiskTable, bool], list[str]] = _no_conflicts
-    """Why a stored table with this fingerprint still cannot be resumed.
+    """Returns the reasons why a stored table with this fingerprint still cannot be resumed.
 
-    It is also told whether the dataflow has proven the functions to be the same.
+    Its second argument is whether the dataflow has proven the functions to be the same.
     """
 
 
 @dataclasses.dataclass(kw_only=True)
 class Comparison:
-    """Whether two calls are the same, and how sure that is."""
+    """The differences between two calls, and the limits of the check."""
 
     faults: list[str] = dataclasses.field(default_factory=list)
     """How the calls differ. They are the same if there is none."""
     drift: list[str] = dataclasses.field(default_factory=list)
-    """How their surroundings differ, which may change the last bits of the results."""
+    """How their environments differ, which may change the last bits of the results."""
     unchecked: list[str] = dataclasses.field(default_factory=list)
-    """What may have changed unseen."""
+    """Descriptions of the changes that the check could not have detected."""
     is_proven: bool = False
     """Whether the dataflow has shown the user's functions to be the same."""
 

@@ -1,20 +1,18 @@
-"""The fingerprints of release 0.1.0, by which the stores that it wrote are recognised.
+"""The fingerprints of release 0.1.0, which are needed to resume the stores that it wrote.
 
-Their keys, their labels and their arithmetic are stored data, and must stay as they are. They count
-a program's operations and do not see its wiring, so a store gets today's fingerprint once it has
-been resumed.
+Their keys, labels and arithmetic are stored data, and must never change. They count a program's
+operations without seeing its dataflow, so a store gets a current fingerprint once it is resumed.
 """
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import numpy as np
 
 from .. import _patches
-from .._runtime.types import Arguments, Json, Model, ModelTrace, PyTree
+from .._runtime.types import Arguments, Array, Json, Model, ModelTrace, PyTree, SiteMessage
 from .._tracing.hashing import UNORDERED, array_digest, closed_over, data_digests, differences
 from .._tracing.jaxpr import AnyJaxpr, JaxprStats, Traced
 from .._tracing.model_trace import fixed_point, trace_at_fixed_point
@@ -24,19 +22,20 @@ from .spec import Comparison
 # Operations that only move values. Their number varies with weak types and the order of sets.
 _PLUMBING = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose"}
 _PLUMBING |= {"jit", "pjit", "debug_callback", "debug_print"}
-# Of the summed magnitudes: far above float32's rounding, on any device.
+# Relative to the summed magnitudes, and far above float32's rounding on any device.
 _TOLERANCE = 1e-4
 
 
 def is_v1(fingerprint: Json) -> bool:
+    """Return whether release 0.1.0 wrote this fingerprint."""
     return "version" not in fingerprint
 
 
 def census_digests(jaxprs: Sequence[AnyJaxpr], ignored: Iterable[str] = ()) -> dict[str, str]:
-    """Hashes of how often each operation occurs, and of the constants in the jaxprs."""
-    census, skipped = JaxprStats(*jaxprs), {*_PLUMBING, *ignored}
-    operations = sorted(item for item in census.operations.items() if item[0][0] not in skipped)
-    constants = sorted(set(map(array_digest, census.constants.values())))
+    """Return hashes of the jaxprs' operation counts and of their constants."""
+    stats, skipped = JaxprStats(*jaxprs), {*_PLUMBING, *ignored}
+    operations = sorted(item for item in stats.operations.items() if item[0][0] not in skipped)
+    constants = sorted(set(map(array_digest, stats.constants.values())))
     return {
         name: hashlib.sha256(repr(listed).encode()).hexdigest()[:16]
         for name, listed in (("operations", operations), ("constants", constants))
@@ -44,33 +43,33 @@ def census_digests(jaxprs: Sequence[AnyJaxpr], ignored: Iterable[str] = ()) -> d
 
 
 def program_digests(functions: Sequence[Traced]) -> dict[str, str]:
-    """The `program` of a prediction or a fit."""
+    """Return the `program` entry of a prediction or a fit."""
     data = sorted(array_digest(value) for traced in functions for value in traced.constants)
     return {**census_digests([traced.jaxpr for traced in functions]), "data": array_digest(data)}
 
 
 def model_identity(model: Model, call: Arguments) -> Json:
-    """The `model` of a run whose kernel has one."""
+    """Return the `model` entry of a run whose kernel has a model."""
     probe: Json = {"sites": {}, "numbers": {}}
-    with contextlib.suppress(Exception):  # the point is ours
+    with contextlib.suppress(Exception):  # a model need not work at our point
         probe = _probe_trace(trace_at_fixed_point(model, call))
     return {**probe, "closed_over": closed_over(model), "data": data_digests(call)}
 
 
-def potential_identity(potential: Callable[[PyTree], Any] | None, position: PyTree) -> Json:
-    """The `model` of a run whose kernel has none."""
+def potential_identity(potential: Callable[[PyTree], jax.Array] | None, position: PyTree) -> Json:
+    """Return the `model` entry of a run whose kernel has only a potential."""
     numbers = {}
     if potential is not None:
-        with contextlib.suppress(Exception):  # the point is ours
-            numbers["the potential"] = _condense(potential(fixed_point(position)))
+        with contextlib.suppress(Exception):  # a model need not work at our point
+            numbers["the potential"] = _weighted_sums(potential(fixed_point(position)))
     return {"sites": {}, "numbers": numbers, "closed_over": closed_over(potential), "data": []}
 
 
 def compare_v1(was: Json, now: Json) -> Comparison:
-    """`Fingerprint.compare`, for these fingerprints. Only MCMC's have a kernel and a model."""
+    """Compare two of these fingerprints. Only those of MCMC have a kernel and a model."""
     before, here = was["environment"], now["environment"]
-    verdict = Comparison(drift=differences(before, here))
-    faults = verdict.faults
+    comparison = Comparison(drift=differences(before, here))
+    faults = comparison.faults
     # Sets among the arguments were hashed in the order of their process.
     unordered = {name for name, text in now["settings"].items() if str(text).endswith(UNORDERED)}
     old, new = ({k: v for k, v in x["settings"].items() if k not in unordered} for x in (was, now))
@@ -88,21 +87,21 @@ def compare_v1(was: Json, now: Json) -> Comparison:
         small = (
             "a small change of the model" if "model" in was else "the code, or data that it uses"
         )
-        verdict.unchecked.append(f"{small}, as release 0.1.0 stored too little for that")
-        return verdict
+        comparison.unchecked.append(f"{small}, as release 0.1.0 stored too little for that")
+        return comparison
     if not faults and was["program"] != now["program"]:
         faults.append(
             "the traced program differs: the code of the model, the kernel, the guide, the "
             "optimiser, the loss or postprocess_fn has changed, or data or a constant that it uses"
         )
-    elif not faults and not verdict.drift and was.get("start") != now.get("start"):
+    elif not faults and not comparison.drift and was.get("start") != now.get("start"):
         faults.append("the initial state differs")
-    verdict.unchecked.append("swapped operands and indices, which release 0.1.0 did not store")
-    return verdict
+    comparison.unchecked.append("swapped operands and indices, which release 0.1.0 did not store")
+    return comparison
 
 
 def model_differences(was: Json, model: Model, call: Arguments) -> list[str]:
-    """How a model and its data differ from the `model` of a stored run."""
+    """Return how a model and its data differ from the `model` entry of a stored run."""
     now = model_identity(model, call)
     faults = _site_differences(was, now) + _closed_over_differences(was, now)
     if was["data"] != now["data"]:
@@ -127,17 +126,17 @@ def _site_differences(was: Json, now: Json) -> list[str]:
 
 
 def _probe_trace(trace: ModelTrace) -> Json:
-    """Each site's shape and data, and its log density or value."""
+    """Return each site's shape and data, and a digest of its log density or value."""
     sites, numbers = {}, {}
     subsampled = any(site["type"] == "plate" and site["args"][1] for site in trace.values())
     with _patches.ignoring_warnings():
         for name, site in trace.items():
             if site["type"] == "deterministic":
-                numbers[f"the value of {name!r}"] = _condense(site["value"])
+                numbers[f"the value of {name!r}"] = _weighted_sums(site["value"])
             elif site["type"] == "sample":
                 kind = "observed" if site["is_observed"] else "latent"
                 sites[f"site {name!r}"] = f"{kind}{list(np.shape(site['value']))}"
-                numbers[f"the log density of {name!r}"] = _condense(_log_density(site))
+                numbers[f"the log density of {name!r}"] = _weighted_sums(_log_density(site))
                 # Floats may have been computed, and so rounded, inside the model.
                 exact = np.asarray(site["value"]).dtype.kind in "biu"
                 if site["is_observed"] and exact and not subsampled:
@@ -145,8 +144,8 @@ def _probe_trace(trace: ModelTrace) -> Json:
     return {"sites": sites, "numbers": numbers}
 
 
-def _condense(tree: PyTree) -> list[float]:
-    """A weighted sum of the finite values, and the same of their magnitudes."""
+def _weighted_sums(tree: PyTree) -> list[float]:
+    """Return a weighted sum of the finite values, and one of their magnitudes."""
     total = size = 0.0
     for leaf in jax.tree.leaves(tree):
         values = np.asarray(leaf).real.astype(np.float64).ravel()
@@ -156,6 +155,6 @@ def _condense(tree: PyTree) -> list[float]:
     return [float(total), float(size)]
 
 
-def _log_density(site: Mapping[str, Any]) -> Any:
+def _log_density(site: SiteMessage) -> Array:
     density = site["fn"].log_prob(site["value"])
     return density if site["scale"] is None else np.asarray(density) * np.asarray(site["scale"])

@@ -1,1 +1,1 @@
-"""The life of one call: its options, its fingerprint, its store, its commits and its end."""
+"""The life cycle of one call: its options, fingerprint, store, commits and interruption."""

@@ -42,22 +42,23 @@ from .._tracing.float64 import x64_if
 from .._tracing.jaxpr import JaxprStats, Traced
 from .function import DrawFunction, Rows, row_bytes
 
-# Saving less memory than this is not worth any time.
-_SLIGHT_BYTES = 8 * MiB
+# Saving less memory than this is not worth giving up any overlap.
+_NEGLIGIBLE_BYTES = 8 * MiB
 
 
 class CompiledBatch(NamedTuple):
-    """The compiled function, what makes a block for it to fill, and how threads may call it."""
+    """The compiled function of a batch, with its block allocator and its rules for threads."""
 
     call: Compiled
     new_block: Callable[[], list[jax.Array]]
     is_threadable: bool
-    """Whether batches may be computed side by side."""
-    guard: AbstractContextManager[object]
+    """Whether several threads may compute batches at once."""
+    lock: AbstractContextManager[object]
+    """Held during each call, where concurrent calls could deadlock XLA."""
 
 
 class Mapper:
-    """Computes a function for some rows of its inputs. Call `fit` first."""
+    """Computes a `DrawFunction` for batches of rows. Call `fit` first."""
 
     def __init__(
         self,
@@ -73,22 +74,25 @@ class Mapper:
         require_own_threads("JAX")
         self.function = function = function.in_chunks()
         self.vectorize = vectorize
-        # Each holds what it has read ahead, so each mapper needs its own.
+        # A reader buffers what it has read ahead, so mappers cannot share one.
         self.rows = {name: copy.copy(rows[name]) for name in function.inputs}
-        self.census = JaxprStats(*(stage.jaxpr for stage in function.stages))
+        self.stats = JaxprStats(*function.jaxprs)
         self.size = 0
         """The most draws in a batch."""
         self.budget, self._cache = budget, cache
         constants = [stage.constants for stage in function.stages]
         self.device = device or device_of(constants)
-        """The chosen one, or else that of the data which the function closes over."""
+        """The chosen device, or else that of the data which the function closes over."""
         self.is_on_accelerator = is_accelerator(self.device)
-        # Passed in, as stock's `lax.map` passes them. Compiled in, XLA would round otherwise.
+        # These are arguments, as in stock's `lax.map`. XLA rounds embedded constants differently.
         with x64_if(function.in_float64):
             self._constants = jax.device_put(constants, self.device)
 
     def fit(self, most: int, exact: bool = False) -> int:
-        """Choose the batch size, at most `most`, and compile. With `exact`, try that first."""
+        """Compile for the largest batch up to `most` that fits, and return its size.
+
+        With `exact`, the budget is ignored, and only running out of device memory reduces the size.
+        """
         size = most
         if not exact:
             inputs = min(BLOCK_BYTES, self.budget.batch_inputs, buffer_bytes(self.device))
@@ -96,26 +100,30 @@ class Mapper:
                 most,
                 inputs // max(self.input_bytes, 1),
                 min(2 * BLOCK_BYTES, self.budget.between_stages) // max(self.between_bytes, 1),
-                self._room() // max(self._intermediate_bytes() * self.vectorize, 1),
+                self._room_bytes() // max(self._intermediate_bytes() * self.vectorize, 1),
             )
         self._compile(max(size, 1))
-        while not exact and self.size > 1 and self._needs() > self._room() + self.least_bytes:
+        while (
+            not exact
+            and self.size > 1
+            and self._batch_bytes() > self._room_bytes() + self.least_bytes
+        ):
             self._compile(self.size // 2)
         return self.size
 
     @property
     def input_bytes(self) -> int:
-        """What it reads for one draw."""
+        """The size of one draw's inputs."""
         return sum(rows.row_bytes for rows in self.rows.values())
 
     @property
     def between_bytes(self) -> int:
-        """What its earlier stages hand on for one draw."""
+        """The size of the arrays that pass between the stages for one draw."""
         return sum(row_bytes(stage.leaf_shapes) for stage in self.function.stages[:-1])
 
     @property
     def copied_bytes(self) -> int:
-        """The data that was in NumPy, and is now on the device too."""
+        """The size of the NumPy data that has been copied to the device."""
         return sum(stage.host_bytes for stage in self.function.stages)
 
     @property
@@ -124,42 +132,42 @@ class Mapper:
 
     @property
     def least_bytes(self) -> int:
-        """The model's own step, which no batch size can shrink."""
+        """The memory of a single draw, which no batch size can reduce."""
         results = self.between_bytes + row_bytes(self.function.results)
         return self._intermediate_bytes() + 2 * results
 
     @property
-    def most_threads(self) -> int:
-        """How many batches may run at once. Threads share the cores of one CPU device."""
+    def max_threads(self) -> int:
+        """The number of batches that may run at once, sharing the cores of one CPU device."""
         placed = jax.tree.leaves(self._compiled.call.output_shardings)
         is_spread = any(len(sharding.device_set) > 1 for sharding in placed)
         if self.is_on_accelerator or is_spread or not self._compiled.is_threadable:
             return 1
-        each = self._needs() + self.size * self.input_bytes
-        return max(min(usable_cores(), self._room() // max(each, 1)), 1)
+        each = self._batch_bytes() + self.size * self.input_bytes
+        return max(min(usable_cores(), self._room_bytes() // max(each, 1)), 1)
 
     @property
     def can_overlap(self) -> bool:
         """Whether the budget has room to read one batch and write another while one is computed."""
-        computing = 0 if self.is_on_accelerator else self._needs()
+        computing = 0 if self.is_on_accelerator else self._batch_bytes()
         # The store holds two copies of what it writes.
         moving = 2 * self.size * (self.input_bytes + row_bytes(self.function.results))
-        return self.size > 1 or computing + moving <= max(self.budget.overlapped, _SLIGHT_BYTES)
+        return self.size > 1 or computing + moving <= max(self.budget.overlapped, _NEGLIGIBLE_BYTES)
 
     def read(self, start: int, stop: int) -> list[np.ndarray]:
-        """The inputs of a batch."""
+        """Read the inputs of a batch."""
         held = self.budget.batch_inputs // max(len(self.rows), 1)
         return [rows.read(start, stop - start, self.size, held) for rows in self.rows.values()]
 
     def call(self, block: list[jax.Array], inputs: list[np.ndarray], count: int) -> list[jax.Array]:
-        """Fill the first `count` rows of a block from `pool`, which is used up, and wait."""
-        with self._compiled.guard, x64_if(self.function.in_float64):
+        """Fill the first `count` rows of a block from `pool`, and wait. The block is donated."""
+        with self._compiled.lock, x64_if(self.function.in_float64):
             return jax.block_until_ready(
                 self._compiled.call(block, self._constants, inputs, np.int32(count))
             )
 
     def compute(self, start: int, stop: int) -> Iterator[list[np.ndarray]]:
-        """The results for some rows, batch by batch, with nothing overlapped or reused."""
+        """Yield the results for some rows, batch by batch, with no overlap or reuse of blocks."""
         require_own_threads("JAX")
         while start < stop:
             count = min(self.size, stop - start)
@@ -174,16 +182,16 @@ class Mapper:
 
     def shrink(self, error: Exception) -> None:
         """Halve the batch if the device has run out of memory. Any other error is raised."""
-        self._compile(self._smaller(self.size, error))
+        self._compile(self._smaller_size(self.size, error))
 
-    def _smaller(self, size: int, error: Exception) -> int:
-        """The batch size to try after this one has failed."""
+    def _smaller_size(self, size: int, error: Exception) -> int:
+        """Return the batch size to try after `size` has failed with `error`, or raise."""
         if not is_out_of_memory(error):
             raise error
         if size == 1:
             can_move = self.is_on_accelerator and host_device() is not None
             elsewhere = ', or compute under options(device="cpu")' if can_move else ""
-            needs = self._needs() if self.size == 1 else self.least_bytes
+            needs = self._batch_bytes() if self.size == 1 else self.least_bytes
             raise MemoryError(
                 f"The device ran out of memory on a single draw, which needs about "
                 f"{format_bytes(needs)}. Return fewer sites{elsewhere}."
@@ -191,19 +199,19 @@ class Mapper:
         warn(f"The device ran out of memory on {size} draws; going on with {size // 2}.")
         return size // 2
 
-    def _needs(self) -> int:
+    def _batch_bytes(self) -> int:
         # One block is filled and one is written. An accelerator has a third on its way out.
         blocks = 2 + self.is_on_accelerator
         return self.temporary_bytes + blocks * self.size * row_bytes(self.function.results)
 
     def _intermediate_bytes(self) -> int:
-        """Every value that the stages' own equations make for one draw."""
-        equations = (equation for stage in self.function.stages for equation in stage.jaxpr.eqns)
-        made: Iterator[Any] = (var.aval for equation in equations for var in equation.outvars)
-        return row_bytes([aval for aval in made if hasattr(aval, "dtype")])
+        """Return the size of all values that the stages' top-level equations make for a draw."""
+        equations = (equation for jaxpr in self.function.jaxprs for equation in jaxpr.eqns)
+        avals: Iterator[Any] = (var.aval for equation in equations for var in equation.outvars)
+        return row_bytes([aval for aval in avals if hasattr(aval, "dtype")])
 
-    def _room(self) -> int:
-        """What a batch may take of the device. On the CPU, that comes out of the budget."""
+    def _room_bytes(self) -> int:
+        """Return the device memory that a batch may take. On the CPU, the budget limits it."""
         if self.is_on_accelerator:
             return free_bytes(self.device) // 2
         return min(self.budget.batch, available_memory() // 2, 8 * BLOCK_BYTES)
@@ -218,7 +226,7 @@ class Mapper:
                 compiled = self._cache.get(self._key(size), functools.partial(self._build, size))
                 break
             except Exception as error:
-                size = self._smaller(size, error)
+                size = self._smaller_size(size, error)
         self.size, self._compiled, self.pool = size, compiled, BlockPool(compiled.new_block)
         release_freed_memory()
 
@@ -233,8 +241,11 @@ class Mapper:
         width = size if self.vectorize else None
 
         def predict_batch(
-            block: list[jax.Array], constants: Any, inputs: list[jax.Array], count: Any
-        ) -> Any:
+            block: list[jax.Array],
+            constants: list[list[jax.Array]],
+            inputs: list[jax.Array],
+            count: jax.Array,
+        ) -> list[jax.Array]:
             known = dict(zip(names, inputs, strict=True))
             results: list[jax.Array] = []
             for stage, own, read in zip(stages, constants, reads, strict=True):
@@ -251,26 +262,31 @@ class Mapper:
         with computing_on(self.device), x64_if(self.function.in_float64):
             examples = block, self._constants, inputs, np.int32(0)
             compiled = compile_for(predict_batch, *examples, donate=0)
-            census = self.census
+            stats = self.stats
             if self.vectorize:  # one matrix a draw is then a batch of matrices
-                census = JaxprStats(jax.make_jaxpr(predict_batch)(*examples))
+                stats = JaxprStats(jax.make_jaxpr(predict_batch)(*examples))
             return CompiledBatch(
                 compiled,
                 zeros_for(compiled, 0, block),
-                why_not_in_threads(census) is None,
-                deadlock_guard(census),
+                why_not_in_threads(stats) is None,
+                deadlock_guard(stats),
             )
 
 
 def _map_stage(
-    stage: Traced, inputs: list[jax.Array], into: list[jax.Array], width: int | None, count: Any
+    stage: Traced,
+    inputs: list[jax.Array],
+    into: list[jax.Array],
+    width: int | None,
+    count: jax.Array,
 ) -> list[jax.Array]:
+    """Map a stage over a batch `into` a block, by `vmap` if there is a `width`."""
     if width is not None and into:
         # The results are written into the block, or JAX would drop it and allocate another.
         pairs = zip(into, jax.vmap(lambda xs: stage(*xs), axis_size=width)(inputs), strict=True)
         return [jax.lax.dynamic_update_slice_in_dim(rows, x, 0, 0) for rows, x in pairs]
 
-    def fill(i: Any, into: list[jax.Array]) -> list[jax.Array]:
+    def fill(i: jax.Array, into: list[jax.Array]) -> list[jax.Array]:
         values = stage(*(jax.lax.dynamic_index_in_dim(rows, i, keepdims=False) for rows in inputs))
         return [
             jax.lax.dynamic_update_index_in_dim(rows, jnp.asarray(value, rows.dtype), i, 0)

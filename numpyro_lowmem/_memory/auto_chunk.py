@@ -1,4 +1,4 @@
-"""Trying a call again in chunks, where a step over all the rows does not fit."""
+"""Retrying a call in chunks when a step over all the rows does not fit in memory."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import numpy as np
 from numpyro import handlers
-from numpyro.infer import init_to_uniform
 
 from .._chunked.arguments import has_files
 from .._chunked.chunking import Chunking
@@ -15,11 +14,12 @@ from .._runtime.devices import free_bytes
 from .._runtime.forecast import DoesNotFit, Forecast
 from .._runtime.types import Arguments, Device, Model
 from .._tracing.abstract import trace_abstractly
+from .estimate import at_initial_values
 
 Result = TypeVar("Result")
 
-_FOR_FILES = "To compute on a TensorStore, Zarr or HDF5 array, use numpyro_lowmem.chunked(model)."
-_WILL_CHUNK = "A step over all the rows would not fit, so the call takes them in chunks."
+_FILES_NOTE = "To compute on a TensorStore, Zarr or HDF5 array, use numpyro_lowmem.chunked(model)."
+_CHUNKING_NOTE = "A step over all the rows would not fit, so the call takes them in chunks."
 
 
 def chunking_if_needed(
@@ -29,22 +29,24 @@ def chunking_if_needed(
     call: Arguments,
     is_new: bool = True,
 ) -> Result:
-    """Return what `attempt` does. If it raises `DoesNotFit`, it is made again with chunks.
+    """Return `attempt(chunking)`, retrying with stronger chunking while it raises `DoesNotFit`.
 
-    :param is_new: false for a call that resumes, which is computed as it began.
+    :param is_new: false for a resumed call, which must be computed as it began.
     """
     try:
         return attempt(chunking)
     except TypeError as error:
         if has_files(call) and not chunking.is_on:
-            error.add_note(_FOR_FILES)
+            error.add_note(_FILES_NOTE)
         raise
     except DoesNotFit as error:
-        other = chunking.stronger(call, max(error.forecast.step_bytes, error.forecast.device_bytes))
-        if other is None or not is_new or _is_beyond_chunks(model, call):
+        stronger = chunking.stronger(
+            call, max(error.forecast.step_bytes, error.forecast.device_bytes)
+        )
+        if stronger is None or not is_new or _chunks_cannot_help(model, call):
             raise _with_notes(error, chunking) from None
     release_freed_memory()
-    return chunking_if_needed(attempt, other, model, call)
+    return chunking_if_needed(attempt, stronger, model, call)
 
 
 def forecast_with_chunks(
@@ -54,15 +56,15 @@ def forecast_with_chunks(
     call: Arguments,
     device: Device | None,
 ) -> Forecast:
-    """The forecast for the attempt with which `chunking_if_needed` would end."""
+    """Return the forecast for the last attempt that `chunking_if_needed` would make."""
 
     def attempt(chunking: Chunking) -> Forecast:
-        found = forecast(chunking)
-        is_full = found.step_bytes + found.held_bytes > available_memory()
-        if not found.fits and (is_full or found.device_bytes > free_bytes(device)):
-            raise DoesNotFit(found)
-        notes = (_WILL_CHUNK,) * bool(chunking.announcement) + chunking.notes
-        return dataclasses.replace(found, notes=found.notes + notes)
+        estimate = forecast(chunking)
+        is_full = estimate.step_bytes + estimate.held_bytes > available_memory()
+        if not estimate.fits and (is_full or estimate.device_bytes > free_bytes(device)):
+            raise DoesNotFit(estimate)
+        notes = (_CHUNKING_NOTE,) * bool(chunking.announcement) + chunking.notes
+        return dataclasses.replace(estimate, notes=estimate.notes + notes)
 
     try:
         return chunking_if_needed(attempt, chunking, model, call)
@@ -70,29 +72,32 @@ def forecast_with_chunks(
         return error.forecast
 
 
-def _is_beyond_chunks(model: Model | None, call: Arguments) -> bool:
-    """Whether NumPy's own work in a model cannot fit, or an observation counts once for each row.
+def _chunks_cannot_help(model: Model | None, call: Arguments) -> bool:
+    """Return whether the model's NumPy code cannot fit, or an observed site is rows x rows.
 
-    So it is where a column meets a flat array. Chunks would make that slip fit, and run for days.
+    The latter happens when a column broadcasts against a flat array. Chunks would make that mistake
+    fit in memory, and run for days.
     """
 
+    if model is None:
+        return False
+
     def has_square_site(call: Arguments) -> bool:
-        seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=init_to_uniform)
-        sites = handlers.trace(seeded).get_trace(*call.args, **call.kwargs).values()
+        sites = (
+            handlers.trace(at_initial_values(model)).get_trace(*call.args, **call.kwargs).values()
+        )
         observed = (site for site in sites if site["type"] == "sample" and site["is_observed"])
         pairs = [(np.shape(site["value"]), site["fn"].shape()) for site in observed]
         return any(
-            max(own, default=1) > 1
-            and np.broadcast_shapes(own, of_fn).count(max(own)) > own.count(max(own))
-            for own, of_fn in pairs
+            max(observed_shape, default=1) > 1
+            and np.broadcast_shapes(observed_shape, fn_shape).count(max(observed_shape))
+            > observed_shape.count(max(observed_shape))
+            for observed_shape, fn_shape in pairs
         )
 
     try:
-        return (
-            model is not None
-            and trace_abstractly(has_square_site, call, [model, call], None, free_bytes(None))[0]
-        )
-    except Exception as error:  # the attempt in chunks raises any other again
+        return trace_abstractly(has_square_site, call, [model, call], None, free_bytes(None))[0]
+    except Exception as error:  # the attempt in chunks raises any other error again
         return isinstance(error, MemoryError)
 
 

@@ -1,4 +1,8 @@
-"""Sizing a call from abstract traces, so as to refuse it before it takes any memory."""
+"""Estimating a call's memory from abstract traces, and advising on a call that does not fit.
+
+`MemoryEstimator` traces the functions that the call will run, so that the call can be refused
+before it allocates anything. `MemoryAdvisor` words the cause and the remedy.
+"""
 
 import contextlib
 import dataclasses
@@ -6,7 +10,7 @@ import functools
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 from numpyro import handlers
@@ -26,21 +30,28 @@ from .._tracing.leaks import held
 from .._tracing.liveness import ArraySize, EagerMemory, footprint
 from .._tracing.references import may_be_large, reachable
 
-Shapes = dict[str, list[tuple[int, ...]]]
-"""Those of the arrays in each of the model's arguments, by its name."""
+ArgumentShapes = dict[str, list[tuple[int, ...]]]
+"""The shapes of the arrays in each of the model's arguments, by the argument's name."""
 
-# An axis that is shorter than this may have the length of an argument by chance.
-_LEAST_ROWS = 100
-_OVER_STATE = 4
-_TAKE_LESS = (
+# A shorter axis may equal an argument's length by chance, so it is not taken for the rows.
+_MIN_ROWS = 100
+# An array up to this many times the size of the latents or params is attributed to them.
+_STATE_MULTIPLE = 4
+_DEFAULT_REMEDY = (
     "Take the rows a few at a time with numpyro_lowmem.chunked, or compute fewer chains or "
     "particles at once. `forecast` shows what a step needs."
 )
 _USE_CHUNKS = "numpyro_lowmem.chunked(model) takes a few at a time."
-_WITHOUT_TUNING = (
+_AUTOTUNING_NOTE = (
     "Compiling for a GPU also takes a copy of each product's operands, to time it: "
     "XLA_FLAGS=--xla_gpu_autotune_level=0 turns that off."
 )
+
+Result = TypeVar("Result")
+
+# A step rarely takes more than this many times the memory of the start. One that does is
+# refused after the real start.
+_STEP_OVER_START = 4
 
 
 class Batch(NamedTuple):
@@ -50,48 +61,67 @@ class Batch(NamedTuple):
     advice: str = ""
 
 
+class MemoryEstimate(NamedTuple, Generic[Result]):
+    """The result of a traced function, and the memory that it would take if run eagerly."""
+
+    result: Result
+    """Its arrays are tracers, so use only their shapes."""
+    memory: EagerMemory
+    device: Device | None
+    """The chosen device, or else that of the data."""
+
+
+class _Untraceable(Exception):
+    """Ends an estimate. The real call then goes on, or raises its own error."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MemoryAdvisor:
-    """Finds the cause of a step's size from the shape of its largest array."""
+    """Explains why a step is too large, from the shape of its largest array."""
 
     model: Model | None
     call: Arguments
     otherwise: str
-    """The remedy where the cause is neither the rows nor the batch."""
+    """The remedy when the cause is neither the rows nor the batch."""
     batch: Batch = dataclasses.field(default_factory=Batch)
     for_rows: str = ""
-    """A sentence with what this driver offers for many rows, beside `chunked`."""
+    """The driver's own remedy for many rows, offered beside `chunked`."""
 
     @functools.cached_property
     def chunked(self) -> Chunked | None:
-        """It may be inside a function of the user's, or one of a Gibbs kernel."""
+        """The chunked model, if any, even inside a user's function or a Gibbs kernel."""
         return next((x for x in reachable(self.model) if isinstance(x, Chunked)), None)
 
     def of_step(self, largest: ArraySize, needed: int, room: int, state_bytes: int = 0) -> str:
-        """For a step that has `needed` bytes in `room`. `state_bytes` are the latents' own."""
+        """Return the cause and the remedy for a step of `needed` bytes that exceeds `room`.
+
+        :param state_bytes: the size of the latents or the params.
+        """
         width, advice = self.batch
         if width > 1 and needed // width <= room:
-            return f"{_described(largest)}. {advice}"
+            return f"{_describe_largest(largest)}. {advice}"
         shape = list(largest.shape)
         if width > 1 and width in shape:
             shape.remove(width)
-        return f"{self._of_one(largest, shape, state_bytes)} {advice * (width > 1)}".rstrip()
+        return f"{self._advise(largest, shape, state_bytes)} {advice * (width > 1)}".rstrip()
 
     def of_start(self, largest: ArraySize, state_bytes: int = 0) -> str:
-        """For the eager start of a call, which computes no batch."""
-        return self._of_one(largest, list(largest.shape), state_bytes)
+        """Return the cause and the remedy for a call's eager start, which has no batch."""
+        return self._advise(largest, list(largest.shape), state_bytes)
 
-    def _of_one(self, largest: ArraySize, shape: list[int], state_bytes: int) -> str:
-        """`shape` is that of the largest array in one copy of the step."""
+    def _advise(self, largest: ArraySize, shape: list[int], state_bytes: int) -> str:
+        """Advise on one copy of the step, in which the largest array has this `shape`."""
         if self.model is None or is_of_state(largest, state_bytes):
             return self.otherwise
-        shapes, long = self._shapes(), [n for n in shape if n >= _LEAST_ROWS]
+        shapes, long = self._argument_shapes(), [n for n in shape if n >= _MIN_ROWS]
         lengths = {own[0] for found in shapes.values() for own in found}
         rows = max(lengths.intersection(long), default=0)
         if long.count(rows) > 1:
-            return f"{_described(largest)}: rows x rows. {_of_square(shapes, rows)}"
+            return f"{_describe_largest(largest)}: rows x rows. {_advise_on_square(shapes, rows)}"
         if self.chunked is not None:
-            advice = f"{_of_chunks(self.chunked, rows, self.otherwise)} {self.for_rows}".rstrip()
+            advice = (
+                f"{_advise_on_chunks(self.chunked, rows, self.otherwise)} {self.for_rows}".rstrip()
+            )
         elif rows:
             advice = (
                 f"The step holds all {rows:,} rows at once. {_USE_CHUNKS} {self.for_rows}".rstrip()
@@ -101,31 +131,153 @@ class MemoryAdvisor:
             advice += self.otherwise
         else:
             advice = f"An axis of it may run over rows of data. {_USE_CHUNKS} {self.otherwise}"
-        return f"{_described(largest)}. {advice}"
+        return f"{_describe_largest(largest)}. {advice}"
 
-    def _shapes(self) -> Shapes:
+    def _argument_shapes(self) -> ArgumentShapes:
         given = dict(zip(_positional_names(self.model), self.call.args, strict=False))
         return {name: list(_shapes_in(x)) for name, x in {**given, **self.call.kwargs}.items()}
 
 
-def of_exhaustion(error: BaseException, device: Device | None, remedy: str = _TAKE_LESS) -> str:
-    """The cause and the remedy, for an error that says that XLA has run out of memory."""
-    detail = str(error).strip().partition("\n")[0][:200].rstrip(".")
-    tuning = _WITHOUT_TUNING if is_accelerator(device) else ""
-    return f"The device ran out of memory ({detail}). {remedy} {tuning}".rstrip()
+class MemoryEstimator:
+    """Traces parts of one call without allocating their arrays."""
+
+    def __init__(
+        self,
+        advisor: MemoryAdvisor,
+        device: Device | None,
+        *,
+        guide: Model | None = None,
+        uses: object = None,
+    ) -> None:
+        """`uses` is whatever runs beside the advisor's model, such as a kernel or a loss."""
+        self.advisor, self.device, self._guide = advisor, device, guide
+        self._roots = advisor.model, advisor.call, guide, uses
+
+    def forecast(self, estimate: Callable[[], Forecast]) -> Forecast | None:
+        """Return the forecast that `estimate` returns or raises, or `None` if tracing fails."""
+        try:
+            return estimate()
+        except DoesNotFit as error:
+            return error.forecast
+        except _Untraceable:
+            return None
+
+    def require_room(self, check: Callable[[], None], is_dense: bool = False) -> None:
+        """Call `check`, which raises `DoesNotFit`, unless the model is too small to need it.
+
+        :param is_dense: whether the call makes a matrix of latents x latents, which can be too
+            large even for a small model.
+        """
+        if not checks_memory():
+            return
+        is_large = may_be_large(*self._roots)
+        if is_dense and not is_large and self.advisor.model is not None:
+            with unheard(), contextlib.suppress(Exception):  # the real call raises it again
+                call_once(self.advisor.model, self.advisor.call)
+        if is_large or is_dense:
+            with contextlib.suppress(_Untraceable):
+                check()
+
+    def trace(self, function: Callable[[Arguments], Result]) -> MemoryEstimate[Result]:
+        """Trace a function of the model's arguments, on a copy of the guide."""
+        if _upstream.runs_eagerly():
+            raise _Untraceable
+        advisor = self.advisor
+        try:
+            result, memory = trace_abstractly(
+                function, advisor.call, self._roots, self._guide, free_bytes(self.device)
+            )
+        except MemoryError as error:
+            if not (wanted := ArraySize.of(error)).nbytes:  # only NumPy's error has a shape
+                raise
+            needed = max(wanted.nbytes, 2 * min(wanted.nbytes, available_memory()))
+            raise DoesNotFit.on_host(needed, advisor.of_start(wanted)) from None
+        except Exception as error:  # the code needs an array's values, or has a bug
+            if isinstance(error, jax.errors.UnexpectedTracerError):
+                self._check_memoised(*self._roots)
+            if not _is_input_error(error):
+                cause = f"{type(error).__name__}: {_first_line(error)}"
+                say(f"this call could not be sized beforehand. {cause}")
+            raise _Untraceable from error
+        self._check_memoised(*memory.constants)
+        return MemoryEstimate(result, memory, self.device or device_of(memory.constants))
+
+    def _check_memoised(self, *roots: object) -> None:
+        """Raise if the model memoised an array that cannot fit, and so has stayed a tracer."""
+        tracers: Sequence[object] = held(jax.core.Tracer, *roots)
+        largest = max(map(ArraySize.of, tracers), default=ArraySize())
+        if largest.nbytes > free_bytes(self.device):
+            remedy = (
+                f"The model keeps an array of shape {largest.shape}, "
+                f"{format_bytes(largest.nbytes)}, for its next call."
+            )
+            raise DoesNotFit.needing(largest.nbytes, self.device, remedy) from None
+
+
+@contextlib.contextmanager
+def compiling_step(
+    jaxpr: AnyJaxpr, advisor: MemoryAdvisor, device: Device | None, state_bytes: int
+) -> Iterator[None]:
+    """Raise `DoesNotFit` if compiling a step in this context fails because of its size.
+
+    XLA rejects some steps outright, as when a scatter has 2**31 indices, and on a GPU it can run
+    out of memory as it tunes them.
+    """
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        step, room = footprint([jaxpr]), free_bytes(device)
+        if step.largest.nbytes <= room and not (is_out_of_memory(error) and checks_memory()):
+            raise
+        remedy = advisor.of_step(step.largest, step.nbytes, room, state_bytes)
+        found = DoesNotFit.needing(step.nbytes, device, remedy).forecast
+        if found.fits:  # our count leaves out the compiler's own memory
+            found = found.with_problems((explain_out_of_memory(error, device, remedy),))
+        raise DoesNotFit(found) from None
+
+
+def explain_out_of_memory(
+    error: BaseException, device: Device | None, remedy: str = _DEFAULT_REMEDY
+) -> str:
+    """Return a message with the cause and the remedy for XLA's out-of-memory error."""
+    detail = _first_line(error).rstrip(".")
+    autotuning = _AUTOTUNING_NOTE if is_accelerator(device) else ""
+    return f"The device ran out of memory ({detail}). {remedy} {autotuning}".rstrip()
+
+
+def is_in_doubt(start_bytes: int, room: int) -> bool:
+    """Return whether a start of `start_bytes` is large enough to estimate the step beforehand.
+
+    Otherwise the step is estimated after the real start, which costs little.
+    """
+    return _STEP_OVER_START * start_bytes > room
 
 
 def is_of_state(largest: ArraySize, state_bytes: int) -> bool:
-    """Whether the latents or the params can account for an array, whatever the data."""
-    return largest.nbytes <= _OVER_STATE * state_bytes
+    """Return whether the latents or the params explain an array's size, whatever the data."""
+    return largest.nbytes <= _STATE_MULTIPLE * state_bytes
 
 
-def _described(largest: ArraySize) -> str:
+def at_initial_values(model: Model) -> Model:
+    """Return the model with its latents at `init_to_uniform`'s values for a fixed key."""
+    return handlers.substitute(handlers.seed(model, 0), substitute_fn=init_to_uniform)
+
+
+def call_once(model: Model, call: Arguments) -> None:
+    """Call a model or a guide for the side effects of a first call, such as memoising."""
+    at_initial_values(model)(*call.args, **call.kwargs)
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:200]
+
+
+def _describe_largest(largest: ArraySize) -> str:
     return f"Its largest array has shape {largest.shape}, {format_bytes(largest.nbytes)}"
 
 
-def _of_chunks(model: Chunked, rows: int, otherwise: str) -> str:
-    """`rows` is their number if the largest array has them all, and else 0."""
+def _advise_on_chunks(model: Chunked, rows: int, otherwise: str) -> str:
+    """Advise on a chunked model. `rows` is 0 unless the largest array has all the rows."""
     if model.size is not None and model.size >= rows:
         return f"The model takes {model.size:,} rows at once: give chunked a smaller size=."
     if not rows:
@@ -138,7 +290,8 @@ def _of_chunks(model: Chunked, rows: int, otherwise: str) -> str:
     )
 
 
-def _of_square(shapes: Shapes, rows: int) -> str:
+def _advise_on_square(shapes: ArgumentShapes, rows: int) -> str:
+    """Advise on an array of rows x rows, naming the arguments that may have caused it."""
     columns = [name for name, found in shapes.items() if (rows, 1) in found]
     flat = [name for name, found in shapes.items() if (rows,) in found]
     if columns and flat:
@@ -153,8 +306,8 @@ def _of_square(shapes: Shapes, rows: int) -> str:
     )
 
 
-def _positional_names(model: Any) -> list[str]:
-    """Those of the function inside any handlers, which take only `*args`."""
+def _positional_names(model: Model | None) -> list[str]:
+    """Return the model's positional parameters, looking inside handlers, which take `*args`."""
     while model is not None:
         try:
             parameters = inspect.signature(model).parameters.values()
@@ -168,147 +321,19 @@ def _positional_names(model: Any) -> list[str]:
     return []
 
 
-def _shapes_in(value: Any) -> Iterator[tuple[int, ...]]:
+def _shapes_in(value: object) -> Iterator[tuple[int, ...]]:
     if isinstance(shape := getattr(value, "shape", None), tuple):
         yield from [shape] if shape else ()
-    elif isinstance(value, Mapping | list | tuple) and len(value) < _LEAST_ROWS:
+    elif isinstance(value, Mapping | list | tuple) and len(value) < _MIN_ROWS:
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from _shapes_in(part)
 
 
-Result = TypeVar("Result")
+def _is_input_error(error: Exception) -> bool:
+    """Return whether this package raised `error` to reject the input, as the real call will.
 
-# A step that takes more than so many times its start is rare, and is refused after the start.
-_STEP_OVER_START = 4
-
-
-class _Untraceable(Exception):
-    """Ends the sizing of a call. The real call then goes on, or raises for itself."""
-
-
-class MemoryEstimate(NamedTuple, Generic[Result]):
-    """What a traced function returned, and what it would have taken if it had run eagerly."""
-
-    result: Result
-    """Of its arrays, only the shapes are of use."""
-    memory: EagerMemory
-    device: Device | None
-    """The chosen one, or else that of the data."""
-
-
-class MemoryEstimator:
-    """Traces parts of one call, with none of its arrays made."""
-
-    def __init__(
-        self,
-        advisor: MemoryAdvisor,
-        device: Device | None,
-        *,
-        guide: Model | None = None,
-        uses: object = None,
-    ) -> None:
-        """`uses` is whatever else runs beside the advisor's model, such as a kernel or a loss."""
-        self.advisor, self.device, self._guide = advisor, device, guide
-        self._roots = advisor.model, advisor.call, guide, uses
-
-    def forecast(self, size: Callable[[], Forecast]) -> Forecast | None:
-        """Return what `size` returns or refuses with, or `None` if the code cannot be traced."""
-        try:
-            return size()
-        except DoesNotFit as error:
-            return error.forecast
-        except _Untraceable:
-            return None
-
-    def require_room(self, check: Callable[[], None], is_dense: bool = False) -> None:
-        """Call `check`, which raises `DoesNotFit`, unless the model is too small to need it.
-
-        :param is_dense: whether there is a matrix of the latents, which a small model can make
-            too large.
-        """
-        if not checks_memory():
-            return
-        is_large = may_be_large(*self._roots)
-        if is_dense and not is_large and self.advisor.model is not None:
-            with unheard(), contextlib.suppress(Exception):  # the real call raises it again
-                call_once(self.advisor.model, self.advisor.call)
-        if is_large or is_dense:
-            with contextlib.suppress(_Untraceable):
-                check()
-
-    def trace(self, function: Callable[[Arguments], Result]) -> MemoryEstimate[Result]:
-        """Trace a function of the model's arguments. It runs on a copy of the guide."""
-        if _upstream.runs_eagerly():
-            raise _Untraceable
-        advisor = self.advisor
-        try:
-            result, memory = trace_abstractly(
-                function, advisor.call, self._roots, self._guide, free_bytes(self.device)
-            )
-        except MemoryError as error:
-            if not (wanted := ArraySize.of(error)).nbytes:  # only NumPy's has a shape
-                raise
-            needed = max(wanted.nbytes, 2 * min(wanted.nbytes, available_memory()))
-            raise DoesNotFit.on_host(needed, advisor.of_start(wanted)) from None
-        except Exception as error:  # it needs the values of an array, or someone is at fault
-            if isinstance(error, jax.errors.UnexpectedTracerError):
-                self._refuse_what_is_kept(*self._roots)
-            if not _is_our_refusal(error):
-                line = str(error).strip().partition("\n")[0][:200]
-                say(f"this call could not be sized beforehand. {type(error).__name__}: {line}")
-            raise _Untraceable from error
-        self._refuse_what_is_kept(*memory.constants)
-        return MemoryEstimate(result, memory, self.device or device_of(memory.constants))
-
-    def _refuse_what_is_kept(self, *roots: object) -> None:
-        """An array that a model memoised in an earlier trace stays a tracer if it cannot fit."""
-        kept: Sequence[object] = held(jax.core.Tracer, *roots)
-        if (largest := max(map(ArraySize.of, kept), default=ArraySize())).nbytes > free_bytes(
-            self.device
-        ):
-            remedy = f"The model keeps an array of shape {largest.shape}, "
-            remedy += f"{format_bytes(largest.nbytes)}, for its next call."
-            raise DoesNotFit.needing(largest.nbytes, self.device, remedy) from None
-
-
-def _is_our_refusal(error: Exception) -> bool:
-    """Whether this package has objected to the call's input, as it will again in the real call."""
+    The answer only suppresses a note that would precede that error. The estimate ends either way.
+    """
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     is_ours = str(frame.f_globals.get("__name__")).startswith("numpyro_lowmem.")
     return is_ours and isinstance(error, ValueError)
-
-
-def call_once(model: Model, call: Arguments) -> None:
-    """Call a model or a guide with some values of its latents, for what it does on a first call."""
-    seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=init_to_uniform)
-    seeded(*call.args, **call.kwargs)
-
-
-@contextlib.contextmanager
-def compiling_step(
-    jaxpr: AnyJaxpr, advisor: MemoryAdvisor, device: Device | None, state_bytes: int
-) -> Iterator[None]:
-    """Raise `DoesNotFit` where compiling a step fails for its size.
-
-    XLA rejects some steps outright, as when a scatter has 2**31 indices, and on a GPU it can run
-    out of memory as it tunes them.
-    """
-    try:
-        yield
-    except jax.errors.JaxRuntimeError as error:
-        step, room = footprint([jaxpr]), free_bytes(device)
-        if step.largest.nbytes <= room and not (is_out_of_memory(error) and checks_memory()):
-            raise
-        remedy = advisor.of_step(step.largest, step.nbytes, room, state_bytes)
-        found = DoesNotFit.needing(step.nbytes, device, remedy).forecast
-        if found.fits:  # by our count, which leaves out what the compiler itself takes
-            found = found.with_problems((of_exhaustion(error, device, remedy),))
-        raise DoesNotFit(found) from None
-
-
-def is_in_doubt(start_bytes: int, room: int) -> bool:
-    """Whether a step is worth sizing in a trace, after a start that takes so much.
-
-    Any other is sized after the real start, which then costs little.
-    """
-    return _STEP_OVER_START * start_bytes > room

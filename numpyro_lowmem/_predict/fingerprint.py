@@ -1,4 +1,4 @@
-"""What decides a call's predictions, for its fingerprint."""
+"""The description of a prediction for its fingerprint. The labels here are stored data."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from .._fingerprint.environment import environment
 from .._fingerprint.functions import Inputs, model_function
 from .._fingerprint.numeric import SCALES
 from .._fingerprint.spec import RunSpec, UserStep
-from .._map.function import Rows, describe_draws, hashed, input_name
+from .._map.function import Rows, describe_draws, hash_source, input_name
 from .._runtime.types import Device, Json, PyTree
 from .._tracing.hashing import describe
 from .._tracing.jaxpr import Traced
@@ -18,40 +18,18 @@ from .._tracing.model_trace import is_unchunked
 from .draw import TracedPrediction
 
 
-class _Given(Inputs):
-    """The posterior's draws. A few of them are the points at which versions are compared."""
-
-    def __init__(self, traced: TracedPrediction) -> None:
-        samples, needed = traced.asked.samples, set(traced.function.inputs)
-        is_lone = samples.count == 1  # its function holds the result, and reads nothing
-        self._rows: dict[str, Rows] = {
-            name: traced.rows[input_name(name)]
-            for name in samples.arrays
-            if (is_lone or input_name(name) in needed) and name in traced.sites
-        }
-        self._count = samples.count
-        self.known = frozenset(samples.arrays) if traced.asked.draw.guide is None else frozenset()
-
-    def at(self, point: int) -> dict[str, PyTree]:
-        row = point * self._count // len(SCALES)
-        return {repr(name): rows.read(row, 1, 1, 0)[0] for name, rows in self._rows.items()}
-
-    def substituted(self, point: Mapping[str, PyTree], held: PyTree) -> dict[str, PyTree]:
-        return {name: point[repr(name)] for name in self._rows}
-
-
 def run_spec(traced: TracedPrediction, device: Device | None, info: Json | None) -> RunSpec:
-    """Without `info` it is only for comparing, on a worker, which has been sent the draws."""
-    asked, draw = traced.asked, traced.asked.draw
+    """Describe a prediction. A worker passes no `info`, and skips the draws that it was sent."""
+    prediction, draw = traced.prediction, traced.prediction.draw
     params = draw.first_params
-    named = {"the model": (draw.model, _Given(traced)), "the guide": (draw.guide, None)}
+    named = {"the model": (draw.model, _PosteriorInputs(traced)), "the guide": (draw.guide, None)}
     functions = [
         model_function(name, handlers.substitute(model, params), draw.call, given, draws=True)[0]
         for name, (model, given) in named.items()
         if model is not None
     ]
     settings = {
-        **describe(asked.rng_key, "the key"),
+        **describe(prediction.rng_key, "the key"),
         **describe(draw.params, "params"),
         "the guide": "absent" if draw.guide is None else "given",
         "infer_discrete": str(draw.infer_discrete),
@@ -60,7 +38,9 @@ def run_spec(traced: TracedPrediction, device: Device | None, info: Json | None)
     is_our_guide = any(function.is_ours for function in functions)
 
     def stage(number: int) -> Traced:
-        return (asked.trace(is_checked=True) if is_unchunked() else traced).function.stages[number]
+        return (prediction.trace(is_checked=True) if is_unchunked() else traced).function.stages[
+            number
+        ]
 
     steps = {"the prediction": UserStep(trace=lambda: stage(-1))}
     if len(traced.function.stages) > 1:
@@ -68,26 +48,50 @@ def run_spec(traced: TracedPrediction, device: Device | None, info: Json | None)
     return RunSpec(
         kind="prediction",
         device=device,
-        settings=settings | ({} if info is None else _draws_by_name(traced, with_sites=True)),
+        settings=settings | ({} if info is None else _describe_inputs(traced, with_sites=True)),
         call=draw.call,
         data=described_data(draw.call, draw.model, draw.guide),
         functions=functions,
         # Stock computes a lone draw eagerly, so all that its function holds is the result.
-        steps=steps if asked.samples.count > 1 else {},
+        steps=steps if prediction.samples.count > 1 else {},
         enumerates=draw.infer_discrete,
         only_in_steps=[
             "how a distribution of your own draws",
             "the random key that each site gets",
         ],
-        chunking=asked.chunking,
+        chunking=prediction.chunking,
         info=info or {},
-        released=lambda: _released_fingerprint(traced, device),
+        released=lambda: _v1_fingerprint(traced, device),
     )
 
 
-def _draws_by_name(traced: TracedPrediction, with_sites: bool) -> dict[str, str]:
-    """The draws that it reads."""
-    samples, described = traced.asked.samples, {}
+class _PosteriorInputs(Inputs):
+    """The posterior's draws, a few of which serve as the points of the numeric check."""
+
+    def __init__(self, traced: TracedPrediction) -> None:
+        samples, needed = traced.prediction.samples, set(traced.function.inputs)
+        is_lone = samples.count == 1  # its function holds the result, and reads nothing
+        self._rows: dict[str, Rows] = {
+            name: traced.rows[input_name(name)]
+            for name in samples.arrays
+            if (is_lone or input_name(name) in needed) and name in traced.sites
+        }
+        self._count = samples.count
+        self.known = (
+            frozenset(samples.arrays) if traced.prediction.draw.guide is None else frozenset()
+        )
+
+    def at(self, point: int) -> dict[str, PyTree]:
+        row = point * self._count // len(SCALES)
+        return {repr(name): rows.read_one(row) for name, rows in self._rows.items()}
+
+    def substituted(self, point: Mapping[str, PyTree], held: PyTree) -> dict[str, PyTree]:
+        return {name: point[repr(name)] for name in self._rows}
+
+
+def _describe_inputs(traced: TracedPrediction, with_sites: bool) -> dict[str, str]:
+    """Identify the draws of each site that the prediction reads."""
+    samples, described = traced.prediction.samples, {}
     is_lone = with_sites and samples.count == 1
     for name, draws in samples.arrays.items():
         if (label := input_name(name)) not in traced.function.inputs and not is_lone:
@@ -97,12 +101,18 @@ def _draws_by_name(traced: TracedPrediction, with_sites: bool) -> dict[str, str]
     return described
 
 
-def _released_fingerprint(traced: TracedPrediction, device: Device | None) -> Json:
-    asked, (args, kwargs) = traced.asked, traced.asked.draw.call
-    call = {"key": asked.rng_key, "args": args, "kwargs": kwargs, "params": asked.draw.params}
-    settings = describe(call, "the call's ") | _draws_by_name(traced, with_sites=False)
+def _v1_fingerprint(traced: TracedPrediction, device: Device | None) -> Json:
+    """Return the fingerprint that release 0.1.0 would have taken."""
+    prediction, (args, kwargs) = traced.prediction, traced.prediction.draw.call
+    call = {
+        "key": prediction.rng_key,
+        "args": args,
+        "kwargs": kwargs,
+        "params": prediction.draw.params,
+    }
+    settings = describe(call, "the call's ") | _describe_inputs(traced, with_sites=False)
     if keys := [name for name in traced.function.inputs if name.endswith("'s keys")]:
-        settings["the key of each draw"] = hashed(traced.rows[keys[-1]].source)
+        settings["the key of each draw"] = hash_source(traced.rows[keys[-1]].source)
     return {
         "settings": settings,
         "program": v1.program_digests(traced.function.stages),

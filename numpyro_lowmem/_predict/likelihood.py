@@ -1,16 +1,19 @@
 """`log_likelihood`, a batch of draws at a time."""
 
-from typing import Any
+from collections.abc import Collection
 
+import jax.numpy as jnp
+import numpy as np
 from numpyro.infer import log_likelihood as stock_log_likelihood
+from numpyro.primitives import Messenger
 
 from .. import _upstream
 from .._arrays.origin import Origin, remember
 from .._chunked.chunking import Chunking
 from .._fingerprint.environment import in_force
-from .._map.function import DrawFunction, Samples, as_dict
+from .._map.function import DrawFunction, DrawsLike, Samples, get_draws_dict
 from .._map.map_draws import map_draws
-from .._map.pointwise import RecomputeDeterministic, trace_likelihood
+from .._map.pointwise import trace_likelihood
 from .._map.validation import RequireLatents, require_fitted_categories
 from .._memory.auto_chunk import chunking_if_needed
 from .._pickles import stable
@@ -18,21 +21,24 @@ from .._results.recompute import ModelCall
 from .._runtime.devices import move_to
 from .._runtime.matmul_precision import full_products
 from .._runtime.options import Options
-from .._runtime.types import Arguments, Device, Model
-from .._tracing.hashing import describe
+from .._runtime.types import Arguments, Array, Device, Model, PyTree, SiteMessage
+from .._tracing.hashing import data_digests, describe
 from .._tracing.model_trace import plate_dims
 from .memory import check_tracing_memory
+
+# A stored value within this many ulps of the model's own is kept, so as to give stock's bits.
+_ULPS = 16
 
 
 @stable
 def log_likelihood(
     model: Model,
-    posterior_samples: Any,
-    *args: Any,
+    posterior_samples: DrawsLike,
+    *args: object,
     parallel: bool = False,
     batch_ndims: int = 1,
-    **kwargs: Any,
-) -> dict[str, Any]:
+    **kwargs: object,
+) -> dict[str, PyTree]:
     """`numpyro.infer.log_likelihood` with the same results, computed a batch at a time.
 
     Keywords go to the model, so the budget and the device come from `options`. Unlike stock, it
@@ -49,34 +55,33 @@ def log_likelihood(
     :raises ValueError: if a latent has no draws, or ones that are smaller than its site.
     :raises MemoryError: if one step cannot fit. It names the cause and the remedy.
     """
-    arrays = as_dict(posterior_samples, group_by_chain=batch_ndims == 2)
+    arrays = get_draws_dict(posterior_samples, group_by_chain=batch_ndims == 2)
     samples = Samples.of(arrays, batch_ndims)
     call = Arguments(args, kwargs)
     require_fitted_categories(model, call, samples)
-    stale = _copied_from_a_run(model, samples, call)
+    stale = _find_stale_sites(model, samples, call)
 
-    def guarded(chunking: Chunking) -> RequireLatents:
-        fresh = RecomputeDeterministic(
+    def wrap_model(chunking: Chunking) -> RequireLatents:
+        fresh = _RecomputeDeterministic(
             chunking.wrapped(model), samples, Arguments(args, kwargs), stale
         )
         return RequireLatents(fresh, samples, redraw=None)
 
-    def as_stock(guard: RequireLatents, call: Arguments) -> dict[str, Any]:
+    def as_stock(checker: RequireLatents, call: Arguments) -> dict[str, PyTree]:
         settings = {"parallel": parallel, "batch_ndims": batch_ndims}
         with full_products():
-            return stock_log_likelihood(guard, arrays, *call.args, **settings, **call.kwargs)
+            return stock_log_likelihood(checker, arrays, *call.args, **settings, **call.kwargs)
 
-    def of_one(chunking: Chunking, call: Arguments) -> dict[str, Any]:
-        """Stock runs a lone draw eagerly."""
-        guard = guarded(chunking)
-        return chunking.first_call(lambda: as_stock(guard, call), None, call, guard)  # type: ignore[no-any-return]
+    def compute_lone_draw(chunking: Chunking, call: Arguments) -> dict[str, PyTree]:
+        """Compute eagerly, as stock does for a single draw."""
+        checker = wrap_model(chunking)
+        return chunking.first_call(lambda: as_stock(checker, call), None, call, checker)  # type: ignore[no-any-return]
 
-    def with_room(chunking: Chunking, device: Device | None = None) -> Chunking:
+    def require_room(chunking: Chunking, device: Device | None = None) -> Chunking:
         def trace(call: Arguments) -> DrawFunction:
             if samples.count > 1:
-                return trace_likelihood(guarded(chunking), samples, call)
-            lone = of_one(chunking, call)
-            return DrawFunction.of(lambda _: lone, {})
+                return trace_likelihood(wrap_model(chunking), samples, call)
+            return DrawFunction.constant(compute_lone_draw(chunking, call))
 
         own = chunking.wrapped(model)
         check_tracing_memory(trace, own, call, device, samples.count, chunking)
@@ -85,15 +90,15 @@ def log_likelihood(
 
     chunking = Chunking.of(model, call=call)
     if _upstream.is_tracing() or _upstream.runs_eagerly():
-        return as_stock(guarded(chunking), call)
+        return as_stock(wrap_model(chunking), call)
     if samples.count == 1:
-        return of_one(chunking_if_needed(with_room, chunking, model, call), call)
+        return compute_lone_draw(chunking_if_needed(require_room, chunking, model, call), call)
     with in_force(Options(), data=(args, kwargs)) as device:
         call = move_to(call, device)
-        guard = guarded(
-            chunking_if_needed(lambda own: with_room(own, device), chunking, model, call)
+        checker = wrap_model(
+            chunking_if_needed(lambda own: require_room(own, device), chunking, model, call)
         )
-        function = trace_likelihood(guard, samples, call)
+        function = trace_likelihood(checker, samples, call)
         mapped = map_draws(
             function,
             samples,
@@ -103,12 +108,12 @@ def log_likelihood(
             vectorize=parallel,
         )
     layout = mapped.draws.table.layout
-    origin = Origin(layout.num_chains, layout.num_draws, plate_dims(guard.sites))
+    origin = Origin(layout.num_chains, layout.num_draws, plate_dims(checker.sites))
     return remember(mapped.tree(), origin)
 
 
-def _copied_from_a_run(model: Model, samples: Samples, call: Arguments) -> set[str]:
-    """The deterministic sites that were sliced or copied from a run with other arguments."""
+def _find_stale_sites(model: Model, samples: Samples, call: Arguments) -> set[str]:
+    """Return the deterministic sites sliced or copied from a run that had other arguments."""
     unknown = samples.arrays.keys() - samples.sampled
     runs = ModelCall.of_model(model) if unknown and not _upstream.is_tracing() else []
     now = describe(call, "") if runs else {}
@@ -117,3 +122,58 @@ def _copied_from_a_run(model: Model, samples: Samples, call: Arguments) -> set[s
     at = (0,) * len(samples.batch_shape)
     first = {name: x[at] if at else x for name, x in samples.arrays.items()}
     return {name for run in others for name in run.has_computed(first) if name in unknown}
+
+
+class _RecomputeDeterministic(Messenger):
+    """Runs a model, and recomputes each deterministic site whose value in the draws is stale.
+
+    Stock substitutes every site of the draws, so a stored `mu` would hide a new `x`. A value that
+    is not known to come from a run may be meant to override the model's, so it stays if its shape
+    fits.
+    """
+
+    def __init__(
+        self, fn: Model, samples: Samples, call: Arguments, stale: Collection[str]
+    ) -> None:
+        """`stale` names the sites that have no origin, but are known to come from a run."""
+        super().__init__(fn)
+        self._stale = stale
+        self._samples, self._call, self._is_traced = samples, call, _upstream.is_tracing()
+        self._own: dict[str, PyTree] = {}
+        self._has_unfitted = False
+
+    def process_message(self, msg: SiteMessage) -> None:
+        is_given = msg.get("name") in self._samples.arrays
+        if msg["type"] == "deterministic" and is_given:
+            self._own[msg["name"]] = msg["value"]
+        self._has_unfitted |= msg["type"] == "param" and msg["value"] is None and not is_given
+
+    def postprocess_message(self, msg: SiteMessage) -> None:
+        if msg["type"] != "deterministic" or (own := self._own.pop(msg["name"], None)) is None:
+            return
+        if not hasattr(own, "shape") or (stored := msg["value"]) is own:
+            return
+        if msg["name"] in self._stale:
+            msg["value"] = (
+                _stored_where_close(stored, own) if np.shape(stored) == own.shape else own
+            )
+        elif msg["name"] not in self._samples.sampled:
+            sizes = zip(np.shape(stored)[::-1], own.shape[::-1], strict=False)
+            msg["value"] = stored if all(a in (1, b) or b == 1 for a, b in sizes) else own
+        elif np.shape(stored) != own.shape:
+            msg["value"] = own
+        # The run may have had other values of the params than their initial ones.
+        elif not (self._has_unfitted and self._is_fitted_data(msg["name"])):
+            msg["value"] = _stored_where_close(stored, own)
+
+    def _is_fitted_data(self, name: str) -> bool:
+        fitted = self._samples.origins[name].data
+        return self._is_traced or fitted is None or fitted == data_digests(self._call)
+
+
+def _stored_where_close(stored: Array, own: Array) -> Array:
+    if not jnp.issubdtype(dtype := jnp.result_type(stored), jnp.floating):
+        return own
+    largest = jnp.max(jnp.abs(stored), initial=0, where=jnp.isfinite(stored))
+    is_close = jnp.abs(stored - own) <= _ULPS * jnp.finfo(dtype).eps * largest
+    return jnp.where(is_close, stored, own)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from numpyro import handlers
+from numpyro.distributions import Distribution
 
 from .._arrays.draw_array import budget_for
 from .._arrays.origin import Origin, origin_of
@@ -18,7 +19,7 @@ from .._diagnostics.psis import Pointwise
 from .._diagnostics.summary import relative_efficiency
 from .._fingerprint.compare import compare_model
 from .._fingerprint.environment import in_force
-from .._map.function import DrawFunction, Samples, as_dict
+from .._map.function import DrawFunction, DrawsLike, Samples, get_draws_dict
 from .._map.pointwise import trace_marginal_likelihood
 from .._map.validation import RequireLatents
 from .._memory.auto_chunk import chunking_if_needed
@@ -31,7 +32,7 @@ from .._runtime.budget import Budget
 from .._runtime.devices import move_to
 from .._runtime.messages import listing, plain, require_extra, suggest, warn
 from .._runtime.options import Bytes, Options
-from .._runtime.types import Arguments, Device, DeviceName, Model, PRNGKey, PyTree
+from .._runtime.types import Arguments, Device, DeviceName, Model, Params, PRNGKey, PyTree
 from .._store.backends import StorePath
 from .._store.location import Location
 from .._store.target import Target
@@ -42,6 +43,8 @@ from .._tracing.model_trace import plate_dims, trace_given
 from .loo_passes import PsisPasses, RowTiles
 from .memory import check_tracing_memory
 from .predictive import segment_of_run
+
+_FITTED_MODEL_ONLY = "LOO is valid only for the model that was fitted."
 
 
 @stable
@@ -105,7 +108,7 @@ class Loo:
         return bool((self.pareto_k > self.good_k).any())
 
     def warn_if_unreliable(self) -> None:
-        """Give again the warnings that `loo` gave of a high or a missing Pareto k."""
+        """Repeat the warnings that `loo` gave about a high or a missing Pareto k."""
         total = self.pareto_k.size
         if self.warning:
             warn(
@@ -126,7 +129,7 @@ class Loo:
             )
 
     def to_arviz(self) -> Any:
-        """The estimate in ArviZ's form.
+        """Convert the estimate to ArviZ's form.
 
         :return: the `ELPDData` of the installed ArviZ, which `az.compare` takes.
         :raises ImportError: without the `arviz` extra.
@@ -162,99 +165,14 @@ class Loo:
         )
 
 
-_ONLY_AS_FITTED = "LOO is valid only for the model that was fitted."
-
-
-def missing_params(
-    model: Model, guard: RequireLatents, source: object, draws: Samples, call: Arguments
-) -> dict[str, PyTree]:
-    """Return the run's values of the params that have none. Raise if one may not be the run's.
-
-    :param model: the model with the user's params, which `guard` has seen run.
-    :param source: what the user gave for the draws.
-    """
-    sites = guard.sites.items()
-    names = [name for name, site in sites if site["type"] == "param" and name not in draws.arrays]
-    if not names:
-        return {}
-    fitted = _params_of_run(source, draws, call)
-    if not set(names) <= set(fitted) and _is_stored_model(source, model, call, names):
-        return {}
-    if unknown := [name for name in guard.unfitted if name not in fitted]:
-        raise ValueError(
-            f"The param {listing(unknown)} has no fitted value, and the draws do not say which "
-            f"they were made with. {_ONLY_AS_FITTED} Pass those values as params=."
-        )
-    own = _constant_params(model, draws, call)
-    given = (name for name in own if name in fitted and name not in guard.unfitted)
-    if other := [name for name in given if not _is_same(own[name], fitted[name])]:
-        raise ValueError(
-            f"The draws were made with another value of the param {listing(other)}. "
-            f"{_ONLY_AS_FITTED} Leave it out of params=, or sample again with this value."
-        )
-    return {name: fitted[name] for name in guard.unfitted}
-
-
-def _params_of_run(source: object, draws: Samples, call: Arguments) -> dict[str, PyTree]:
-    """Those of the model that was sampled, where that is at hand."""
-    if (run := ModelCall.behind(draws.origin)) is not None:
-        return {} if run.changes() else _constant_params(run.model, draws, run.arguments)
-    if (model := getattr(getattr(source, "sampler", None), "model", None)) is not None:
-        with contextlib.suppress(TypeError):  # stock's `MCMC` may have run it with other arguments
-            return _constant_params(model, draws, call)
-    return {}
-
-
-def _is_stored_model(source: object, model: Model, call: Arguments, names: list[str]) -> bool:
-    """Whether a store's fingerprint confirms the model. It raises if that tells of another."""
-    if not isinstance(source, Run) or (segment := source._posterior.segment) is None:
-        return False
-    try:
-        faults = compare_model(segment, source._posterior.info, model, call).faults
-    except ValueError:  # it has no record of a model that can be compared
-        return False
-    if faults:
-        raise ValueError(
-            f"With these values of the param {listing(names)}, this is not the model that the "
-            f"draws were made with: {plain(faults[0])}. {_ONLY_AS_FITTED} Pass the run's values as "
-            "params=."
-        )
-    return True
-
-
-def _constant_params(model: Model, draws: Samples, call: Arguments) -> dict[str, PyTree]:
-    """The values of a model's params, but for those that start at random or from a latent."""
-
-    def params(key: PRNGKey, draw: Mapping[str, Any]) -> dict[str, PyTree]:
-        sites = trace_given(handlers.seed(model, key), draw, call).items()
-        return {name: site["value"] for name, site in sites if site["type"] == "param"}
-
-    inputs = jax.random.key(0), draws.of_row({n: rows.row for n, rows in draws.rows().items()})
-    traced, found = Traced.of(params, *inputs), {}
-    for name, tree in jax.tree.unflatten(traced.structure, range(len(traced.leaf_shapes))).items():
-        leaves, structure = jax.tree.flatten(tree)
-        if not any((part := traced.only(leaves)).used):
-            found[name] = jax.tree.unflatten(structure, part(*inputs))
-    return found
-
-
-def _is_same(one: PyTree, other: PyTree) -> bool:
-    """Up to rounding, since a value may have been through a file or another precision."""
-    first, second = jax.tree.leaves(one), jax.tree.leaves(other)
-    return len(first) == len(second) and all(
-        np.shape(a) == np.shape(b) and np.allclose(a, b, 1e-6, 0, equal_nan=True)
-        for a, b in zip(first, second, strict=True)
-    )
-
-
 @stable
 def loo(
     model: Model,
-    samples: Any,
+    samples: DrawsLike,
     *,
-    model_args: tuple[Any, ...] = (),
-    model_kwargs: Mapping[str, Any] | None = None,
-    params: Mapping[str, Any] | None = None,
+    model_args: tuple[object, ...] = (),
+    model_kwargs: Mapping[str, object] | None = None,
+    params: Mapping[str, PyTree] | None = None,
     site: str | None = None,
     reff: float | None = None,
     memory_budget: Bytes | None = None,
@@ -287,14 +205,16 @@ def loo(
     :raises MemoryError: if one draw cannot fit. It names the cause and the remedy.
     :raises StoreError: if `store` cannot be written, as while it is being sampled into.
     """
-    arrays = as_dict(samples, group_by_chain=True)
+    arrays = get_draws_dict(samples, group_by_chain=True)
     origin = origin_of(arrays.values())
-    front = origin and (origin.num_chains, origin.num_draws)
-    if any(np.ndim(x) < 2 or (front and np.shape(x)[:2] != front) for x in arrays.values()):
+    batch_shape = origin and (origin.num_chains, origin.num_draws)
+    if any(
+        np.ndim(x) < 2 or (batch_shape and np.shape(x)[:2] != batch_shape) for x in arrays.values()
+    ):
         raise ValueError("loo needs draws grouped by chain: get_samples(group_by_chain=True).")
     draws, call = Samples.of(arrays, 2), checked_call(model, model_args, model_kwargs)
     budget = budget_for(arrays, memory_budget)
-    target = None if store is None else _beside_the_run(Location(store), draws)
+    target = None if store is None else _target_in_run(Location(store), draws)
     if not isinstance(params, Mapping | None):
         raise TypeError(
             f"params must be a dict, such as result.params, not {type(params).__name__}."
@@ -302,43 +222,42 @@ def loo(
     with in_force(Options(), Options(device=device), (call, params)) as device:
         call, params = move_to((call, dict(params or {})), device)
         _require_fitted_data(origin, call)
-        with_room = functools.partial(_with_room, model, params, draws, call, site, device)
-        owner, model = (
-            model,
-            chunking_if_needed(with_room, Chunking.of(model, call=call), model, call),
-        )
-        guard, traced = _trace(model, params, draws, call)
-        site = _choose_site(site, list(traced.shapes), guard)
-        _require_fitted_latents(origin, guard, draws)
-        if missing := missing_params(_with_params(model, params), guard, samples, draws, call):
+        require_room = functools.partial(_require_room, model, params, draws, call, site, device)
+        owner = model
+        model = chunking_if_needed(require_room, Chunking.of(model, call=call), model, call)
+        checker, traced = _trace(model, params, draws, call)
+        site = _choose_site(site, list(traced.shapes), checker)
+        _require_fitted_latents(origin, checker, draws)
+        if missing := _missing_params(_with_params(model, params), checker, samples, draws, call):
             params |= move_to(missing, device)
-            guard, traced = _trace(model, params, draws, call)
+            checker, traced = _trace(model, params, draws, call)
         if reff is None:
-            is_latent = (name for name, msg in guard.sites.items() if msg["type"] == "sample")
+            is_latent = (name for name, msg in checker.sites.items() if msg["type"] == "sample")
             latents = {name: draws.arrays[name] for name in is_latent if name in draws.arrays}
             reff = relative_efficiency(latents, budget)
         shape = traced.shapes[site].shape
-        dims = plate_dims(guard.sites).get(site, [])[: len(shape)]
-        smoother = PsisPasses(reff, budget, cache_of(owner), device)
-        if (tiles := RowTiles.of(traced.only_site(site))) is None:
-            found = smoother.whole(traced.only_site(site), draws)
+        dims = plate_dims(checker.sites).get(site, [])[: len(shape)]
+        passes = PsisPasses(reff, budget, cache_of(owner), device)
+        function = traced.only_site(site)
+        if (tiles := RowTiles.of(function)) is None:
+            found = passes.whole(function, draws)
         else:
-            found = smoother.by_rows(tiles, traced.shapes[site], draws)
+            found = passes.by_rows(tiles, traced.shapes[site], draws)
         result = Loo.of(site, shape, dims, found, draws.count, reff)
-        result = result if tiles is None else _with_rows_on(tiles.axis, result)
+        result = result if tiles is None else _restore_row_axis(tiles.axis, result)
     if target is not None:
-        _keep(result, target, budget)
+        _save(result, target, budget)
     result.warn_if_unreliable()
     return result
 
 
-def _beside_the_run(root: Location, draws: Samples) -> Target:
+def _target_in_run(root: Location, draws: Samples) -> Target:
     target = Target(root, segment=segment_of_run(root, draws))
     root.require_writable()
     return target
 
 
-def _keep(result: Loo, target: Target, budget: Budget) -> None:
+def _save(result: Loo, target: Target, budget: Budget) -> None:
     totals = {name: getattr(result, name) for name in ("site", "n_samples")}
     totals |= {name: str(float(getattr(result, name))) for name in side_tables.NUMBERS}
     arrays = {"elpd_i": result.elpd_i, "pareto_k": result.pareto_k}
@@ -346,29 +265,29 @@ def _keep(result: Loo, target: Target, budget: Budget) -> None:
     save_beside(side_tables.as_table(name, totals, arrays, result.dims, budget), target)
 
 
-def _with_params(model: Model, params: dict[str, Any]) -> Model:
+def _with_params(model: Model, params: Params) -> Model:
     return handlers.substitute(model, params) if params else model
 
 
 def _trace(
-    model: Model, params: dict[str, Any], draws: Samples, call: Arguments
+    model: Model, params: Params, draws: Samples, call: Arguments
 ) -> tuple[RequireLatents, DrawFunction]:
-    guard = RequireLatents(
+    checker = RequireLatents(
         _with_params(model, params), draws, None, params=params, deterministic=True
     )
-    return guard, trace_marginal_likelihood(guard, draws, call)
+    return checker, trace_marginal_likelihood(checker, draws, call)
 
 
-def _with_room(
+def _require_room(
     model: Model,
-    params: dict[str, Any],
+    params: Params,
     draws: Samples,
     call: Arguments,
     site: str | None,
     device: Device | None,
     chunking: Chunking,
 ) -> Model:
-    """The model, in chunks if `chunking` says so. It raises if a draw cannot fit."""
+    """Return the model as `chunking` wraps it. Raise `DoesNotFit` if one draw cannot fit."""
     model = chunking.wrapped(model)
 
     def trace(call: Arguments) -> DrawFunction:
@@ -380,36 +299,13 @@ def _with_room(
     return model
 
 
-def _require_fitted_data(origin: Origin | None, call: Arguments) -> None:
-    if origin is not None and origin.data and origin.data != data_digests(call):
-        raise ValueError(
-            "The arrays in model_args and model_kwargs are not those of the run. LOO is valid only "
-            "for the data that was fitted: on other data it cannot be kept or compared. Pass "
-            "what was given to `run`, or score new data with log_likelihood."
-        )
-
-
-def _require_fitted_latents(origin: Origin | None, guard: RequireLatents, draws: Samples) -> None:
-    """Mixing up models is the usual slip in a comparison, and gives numbers that look sound."""
-    if origin is None:
-        return
-    latents = (name for name, site in guard.sites.items() if site["type"] == "sample")
-    if any(name in draws.sampled and name not in origin.latents for name in latents):
-        return  # the run was of a reparameterised form, which computed this latent from its own
-    if unused := [name for name in origin.latents if name not in guard.sites]:
-        raise ValueError(
-            f"The run has the latent {listing(unused)}, which this model does not. LOO is valid "
-            "only for the model that was fitted: pass that one, with the arguments that it had."
-        )
-
-
-def _choose_site(site: str | None, observed: list[str], guard: RequireLatents) -> str:
+def _choose_site(site: str | None, observed: list[str], checker: RequireLatents) -> str:
     if site is not None:
         if site not in observed:
             raise ValueError(f"The model has no observed site {site!r}. {suggest(site, observed)}")
         return site
     # A factor is an observed site too, but not data that could be left out.
-    data = [name for name in observed if not _is_factor(guard.sites[name]["fn"])]
+    data = [name for name in observed if not _is_factor(checker.sites[name]["fn"])]
     if not data:
         raise ValueError(
             "The model has no observed site with these arguments. Pass the data in model_args or "
@@ -422,15 +318,123 @@ def _choose_site(site: str | None, observed: list[str], guard: RequireLatents) -
     return data[0]
 
 
-def _is_factor(distribution: Any) -> bool:
+def _is_factor(distribution: Distribution) -> bool:
     return tuple(distribution.event_shape)[-1:] == (0,)
 
 
-def _with_rows_on(axis: int, result: Loo) -> Loo:
-    """Its arrays have been filled as if the rows were their first axis."""
+def _restore_row_axis(axis: int, result: Loo) -> Loo:
+    """Rearrange a result whose arrays were filled as if the rows were their first axis."""
 
     def arranged(values: np.ndarray) -> np.ndarray:
         return np.moveaxis(values.reshape(np.moveaxis(values, axis, 0).shape), 0, axis)
 
     elpd_i, pareto_k = arranged(result.elpd_i), arranged(result.pareto_k)
     return dataclasses.replace(result, elpd_i=elpd_i, pareto_k=pareto_k)
+
+
+def _require_fitted_data(origin: Origin | None, call: Arguments) -> None:
+    if origin is not None and origin.data and origin.data != data_digests(call):
+        raise ValueError(
+            "The arrays in model_args and model_kwargs are not those of the run. LOO is valid only "
+            "for the data that was fitted: on other data it cannot be kept or compared. Pass "
+            "what was given to `run`, or score new data with log_likelihood."
+        )
+
+
+def _require_fitted_latents(origin: Origin | None, checker: RequireLatents, draws: Samples) -> None:
+    """Raise if the run has a latent that the model lacks.
+
+    Mixing up models is the usual mistake in a comparison, and gives numbers that look sound.
+    """
+    if origin is None:
+        return
+    latents = (name for name, site in checker.sites.items() if site["type"] == "sample")
+    if any(name in draws.sampled and name not in origin.latents for name in latents):
+        return  # the run was of a reparameterised form, which computed this latent from its own
+    if unused := [name for name in origin.latents if name not in checker.sites]:
+        raise ValueError(
+            f"The run has the latent {listing(unused)}, which this model does not. LOO is valid "
+            "only for the model that was fitted: pass that one, with the arguments that it had."
+        )
+
+
+def _missing_params(
+    model: Model, checker: RequireLatents, source: object, draws: Samples, call: Arguments
+) -> dict[str, PyTree]:
+    """Return the run's values for the params not given. Raise if one may not be the run's.
+
+    :param model: the model with the user's params, which `checker` has recorded.
+    :param source: the user's `samples` argument.
+    """
+    sites = checker.sites.items()
+    names = [name for name, site in sites if site["type"] == "param" and name not in draws.arrays]
+    if not names:
+        return {}
+    fitted = _params_of_run(source, draws, call)
+    if not set(names) <= set(fitted) and _is_stored_model(source, model, call, names):
+        return {}
+    if unknown := [name for name in checker.unfitted if name not in fitted]:
+        raise ValueError(
+            f"The param {listing(unknown)} has no fitted value, and the draws do not say which "
+            f"they were made with. {_FITTED_MODEL_ONLY} Pass those values as params=."
+        )
+    own = _constant_params(model, draws, call)
+    given = (name for name in own if name in fitted and name not in checker.unfitted)
+    if other := [name for name in given if not _allclose(own[name], fitted[name])]:
+        raise ValueError(
+            f"The draws were made with another value of the param {listing(other)}. "
+            f"{_FITTED_MODEL_ONLY} Leave it out of params=, or sample again with this value."
+        )
+    return {name: fitted[name] for name in checker.unfitted}
+
+
+def _params_of_run(source: object, draws: Samples, call: Arguments) -> dict[str, PyTree]:
+    """Return the params of the model that was sampled, if that model is still available."""
+    if (run := ModelCall.behind(draws.origin)) is not None:
+        return {} if run.changes() else _constant_params(run.model, draws, run.arguments)
+    if (model := getattr(getattr(source, "sampler", None), "model", None)) is not None:
+        with contextlib.suppress(TypeError):  # stock's `MCMC` may have run it with other arguments
+            return _constant_params(model, draws, call)
+    return {}
+
+
+def _is_stored_model(source: object, model: Model, call: Arguments, names: list[str]) -> bool:
+    """Return whether a store's fingerprint confirms the model. Raise if it shows another."""
+    if not isinstance(source, Run) or (segment := source._posterior.segment) is None:
+        return False
+    try:
+        faults = compare_model(segment, source._posterior.info, model, call).faults
+    except ValueError:  # it has no record of a model that can be compared
+        return False
+    if faults:
+        raise ValueError(
+            f"With these values of the param {listing(names)}, this is not the model that the "
+            f"draws were made with: {plain(faults[0])}. {_FITTED_MODEL_ONLY} Pass the run's "
+            "values as params=."
+        )
+    return True
+
+
+def _constant_params(model: Model, draws: Samples, call: Arguments) -> dict[str, PyTree]:
+    """Return the values of a model's params, except those that depend on a key or a latent."""
+
+    def params(key: PRNGKey, draw: Mapping[str, PyTree]) -> dict[str, PyTree]:
+        sites = trace_given(handlers.seed(model, key), draw, call).items()
+        return {name: site["value"] for name, site in sites if site["type"] == "param"}
+
+    inputs = jax.random.key(0), draws.by_site(draws.row_shapes())
+    traced, found = Traced.of(params, *inputs), {}
+    for name, tree in jax.tree.unflatten(traced.structure, range(len(traced.leaf_shapes))).items():
+        leaves, structure = jax.tree.flatten(tree)
+        if not any((part := traced.only(leaves)).used):
+            found[name] = jax.tree.unflatten(structure, part(*inputs))
+    return found
+
+
+def _allclose(one: PyTree, other: PyTree) -> bool:
+    """Compare up to rounding, since a value may have been saved or cast."""
+    first, second = jax.tree.leaves(one), jax.tree.leaves(other)
+    return len(first) == len(second) and all(
+        np.shape(a) == np.shape(b) and np.allclose(a, b, 1e-6, 0, equal_nan=True)
+        for a, b in zip(first, second, strict=True)
+    )

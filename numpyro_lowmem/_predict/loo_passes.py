@@ -3,10 +3,10 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
+import jax
 import numpy as np
 
 from .._collect.output import BLOCK_BYTES
@@ -22,17 +22,24 @@ from .._tiling.primitive import Windows, tiling_of
 from .._tracing.compile import ProgramCache
 from .._tracing.float64 import x64_if
 
+# Tails take half the budget, but no more than this: another pass costs less than a crash.
+_MAX_TAIL_BYTES = 1024 * MiB
+# Tiles of rows repeat no work, so larger ones would gain almost nothing.
+_MAX_ROW_TAIL_BYTES = 128 * MiB
+
 
 @dataclasses.dataclass(frozen=True)
 class RowTiles:
+    """Cuts the log-likelihood of a chunked model into tiles of rows, each computed on its own."""
+
     function: DrawFunction
     windows: Windows
     axis: int
-    """That of the rows in the site's log-likelihood."""
+    """The axis of the rows in the site's log-likelihood."""
 
     @classmethod
     def of(cls, function: DrawFunction) -> "RowTiles | None":
-        """`None` unless its one result is a chunked model's, with a part for each row."""
+        """Return `None` unless a chunked model computes the one result row by row."""
         (stage,) = function.stages
         if (tiling := tiling_of(stage)) is None:
             return None
@@ -41,19 +48,19 @@ class RowTiles:
         return None if windows.axis is None else cls(function, windows, windows.axis)
 
     def spans(
-        self, bytes_per_row: int, most_bytes: int, device_bytes: int
+        self, bytes_per_row: int, host_bytes: int, device_bytes: int
     ) -> list[tuple[int, int]]:
-        """Each tile's first row, and the one after its last.
+        """Return each tile's range of rows.
 
-        A tile takes at most `most_bytes` of the host, and its data `device_bytes` of the device.
+        A tile takes at most `host_bytes` of the host, and its data `device_bytes` of the device.
         """
         count, data = self.windows.rows, self.windows.data_bytes
-        share = max((bytes_per_row + 2 * data) / most_bytes, data / max(device_bytes, 1))
+        share = max((bytes_per_row + 2 * data) / host_bytes, data / max(device_bytes, 1))
         tiles = max(min(math.ceil(count * share), count), 1)
         return list(itertools.pairwise(count * number // tiles for number in range(tiles + 1)))
 
     def traced(self, draws: Samples, start: int, stop: int) -> tuple[DrawFunction, Samples]:
-        """The function for these rows, and the part of the draws that it reads."""
+        """Return the function for these rows, and the part of the draws that it reads."""
         sites, parts = {input_name(name): name for name in draws.arrays}, {}
         for number, axis in self.windows.windowed.items():
             name = sites[self.function.reads[0][number]]
@@ -66,15 +73,9 @@ class RowTiles:
         )
 
 
-# Tails take half the budget, but no more than this: another pass costs less than a crash.
-_MOST_TAIL_BYTES = 1024 * MiB
-# A tile of rows computes nothing twice, so a larger one would gain next to nothing.
-_MOST_ROW_TAIL_BYTES = 128 * MiB
-
-
 @dataclasses.dataclass(frozen=True)
 class PsisPasses:
-    """Each method yields a result for each tile, in order."""
+    """Streams the log-likelihood through PSIS, and yields a result for each tile, in order."""
 
     reff: float
     budget: Budget
@@ -82,23 +83,23 @@ class PsisPasses:
     device: Device | None
 
     def whole(self, function: DrawFunction, draws: Samples) -> Iterator[Pointwise]:
-        """Every pass computes all the observations, and keeps those of its tile."""
+        """Compute all the observations in every pass, and keep those of the pass's tile."""
         mapper = self._mapper(function, draws)
         tiles = self._tiles(mapper, draws)
-        with bar(draws.count * len(tiles), "loo") as shown:
+        with bar(draws.count * len(tiles), "loo") as progress:
             for tile in tiles:
-                yield self._one_pass(mapper, draws, tile, 0, shown)
+                yield self._one_pass(mapper, draws, tile, 0, progress.update)
 
     def by_rows(self, tiles: RowTiles, whole: Shape, draws: Samples) -> Iterator[Pointwise]:
-        """The observations come row by row, whichever axis of `whole` has the rows."""
+        """Compute one tile of rows in each pass. Results come with the rows as the first axis."""
         each = self._tail_bytes(draws, whole) * whole.size // tiles.windows.rows
-        room = self.budget.halved().halved().at_most(_MOST_ROW_TAIL_BYTES)
+        room = self.budget.halved().halved().at_most(_MAX_ROW_TAIL_BYTES)
         spans = tiles.spans(each, room.nbytes, buffer_bytes(self.device))
-        with bar(draws.count * len(spans), "loo") as shown:
+        with bar(draws.count * len(spans), "loo") as progress:
             for span in spans:
                 mapper = self._mapper(*tiles.traced(draws, *span))
                 for tile in self._tiles(mapper, draws):  # several only if two rows do not fit
-                    yield self._one_pass(mapper, draws, tile, tiles.axis, shown)
+                    yield self._one_pass(mapper, draws, tile, tiles.axis, progress.update)
 
     def _mapper(self, function: DrawFunction, draws: Samples) -> Mapper:
         half, (row,) = self.budget.halved(), function.results  # the other half is for the tails
@@ -111,17 +112,22 @@ class PsisPasses:
         chains, per_chain = draws.batch_shape
         return bytes_per_observation(chains, per_chain, self.reff, row.dtype)
 
-    def _for_tails(self, mapper: Mapper) -> Budget:
-        """Where a single draw takes more than the mapper's half, the tails make way."""
+    def _tail_budget(self, mapper: Mapper) -> Budget:
+        """Return half the budget, or a quarter if one draw takes more than the mapper's half."""
         return self.budget.halved() if mapper.can_overlap else self.budget.halved().halved()
 
     def _tiles(self, mapper: Mapper, draws: Samples) -> list[slice]:
-        (row,), room = mapper.function.results, self._for_tails(mapper).at_most(_MOST_TAIL_BYTES)
+        (row,), room = mapper.function.results, self._tail_budget(mapper).at_most(_MAX_TAIL_BYTES)
         width = even_split(row.size, max(room.nbytes // self._tail_bytes(draws, row), 1))
         return [slice(start, min(start + width, row.size)) for start in range(0, row.size, width)]
 
     def _one_pass(
-        self, mapper: Mapper, draws: Samples, tile: slice, first_axis: int, shown: Any
+        self,
+        mapper: Mapper,
+        draws: Samples,
+        tile: slice,
+        first_axis: int,
+        on_progress: Callable[[int], object],
     ) -> Pointwise:
         (row,), (chains, per_chain) = mapper.function.results, draws.batch_shape
         release_freed_memory()
@@ -131,15 +137,15 @@ class PsisPasses:
             tile.stop - tile.start,
             reff=self.reff,
             dtype=row.dtype,
-            memory_budget=self._for_tails(mapper),
+            memory_budget=self._tail_budget(mapper),
         )
         with ThreadPoolExecutor(1, thread_name_prefix="lowmem-psis") as thread:
-            last: Future[Any] = thread.submit(int)
+            last: Future[None] = thread.submit(lambda: None)
 
-            def consume(start: int, count: int, arrays: list[Any]) -> Future[Any]:
+            def consume(start: int, count: int, arrays: list[jax.Array]) -> Future[None]:
                 nonlocal last
                 last.result()
-                shown.update(count)
+                on_progress(count)
                 block = to_host(arrays[0])[:count]
                 block = np.moveaxis(block, 1 + first_axis, 1) if first_axis else block
                 last = thread.submit(psis.update, block.reshape(count, row.size)[:, tile])

@@ -1,4 +1,4 @@
-"""What a prediction will need, from its abstract trace and from its compiled batch."""
+"""Memory forecasts and checks for a prediction, from its abstract trace and its compiled batch."""
 
 import contextlib
 import dataclasses
@@ -28,39 +28,39 @@ from .draw import Prediction, TracedPrediction
 _REMEDY = "One draw takes most of that: return fewer sites, or use a larger machine."
 
 
-def forecast(
+def forecast_prediction(
     prediction: Prediction,
     job: Job,
     output_of: Callable[[TracedPrediction], Output],
     cache: ProgramCache[CompiledBatch],
     exact: bool,
 ) -> Forecast:
-    """The data is not copied, and a lone draw, which stock runs eagerly, is not computed."""
+    """Forecast a prediction, without copying its data or computing even a lone draw."""
     draw, count = prediction.draw, prediction.samples.count
-    sizer = _sizer(draw.model, draw.call, job.device, draw.guide, draw.params)
+    estimator = _estimator(draw.model, draw.call, job.device, draw.guide, draw.params)
 
-    def of_call(call: Arguments, tracing_bytes: int = 0) -> Forecast:
+    def forecast_call(call: Arguments, tracing_bytes: int = 0) -> Forecast:
         traced = _with_call(prediction, call).trace()
         mapper = traced.mapper(job, cache)
-        return _of_mapper(mapper, output_of(traced), exact, sizer.advisor, tracing_bytes)
+        return _forecast_mapper(mapper, output_of(traced), exact, estimator.advisor, tracing_bytes)
 
-    def size() -> Forecast:
+    def estimate() -> Forecast:
         peak = 0
         if count > 1:
-            _memoise(sizer, draw.guide, draw.params)
+            _memoise(estimator, draw.guide, draw.params)
         else:
-            _, memory, device = sizer.trace(lambda call: _function(prediction, call))
+            _, memory, device = estimator.trace(lambda call: _trace_function(prediction, call))
             if (peak := memory.peak_bytes(free_bytes(device), is_exact=True)) > free_bytes(device):
-                raise DoesNotFit.needing(peak, device, sizer.advisor.of_start(memory.largest))
-        return sizer.trace(lambda call: of_call(call, peak)).result
+                raise DoesNotFit.needing(peak, device, estimator.advisor.of_start(memory.largest))
+        return estimator.trace(lambda call: forecast_call(call, peak)).result
 
-    return sizer.forecast(size) or of_call(draw.call)
+    return estimator.forecast(estimate) or forecast_call(draw.call)
 
 
-def check_guide_memory(prediction: Prediction, device: Device | None) -> None:
-    """Raise if a single draw cannot fit."""
+def check_draw_memory(prediction: Prediction, device: Device | None) -> None:
+    """Raise `DoesNotFit` if a single draw of a prediction cannot fit."""
     draw, count = prediction.draw, prediction.samples.count
-    trace = functools.partial(_function, prediction)
+    trace = functools.partial(_trace_function, prediction)
     check_tracing_memory(
         trace, draw.model, draw.call, device, count, prediction.chunking, draw.guide, draw.params
     )
@@ -76,25 +76,35 @@ def check_tracing_memory(
     guide: Model | None = None,
     params: PyTree = None,
 ) -> None:
-    """Raise if `trace`, or one of the `count` draws of the function that it returns, cannot fit."""
-    sizer = _sizer(model, call, device, guide, params)
+    """Raise `DoesNotFit` if `trace`, or one draw of the function that it returns, cannot fit.
+
+    :param count: the number of draws. A lone draw is computed by `trace` itself.
+    """
+    estimator = _estimator(model, call, device, guide, params)
 
     def check() -> None:
         if count > 1:
-            _memoise(sizer, guide, params)
-        _require_room_for_a_draw(sizer.trace(lambda c: trace(c).in_chunks(chunking)), sizer.advisor)
+            _memoise(estimator, guide, params)
+        _require_room_for_a_draw(
+            estimator.trace(lambda c: trace(c).in_chunks(chunking)), estimator.advisor
+        )
 
-    sizer.require_room(check)
+    estimator.require_room(check)
 
 
-def check_memory(prediction: Prediction, mapper: Mapper, output: Output, exact: bool) -> None:
-    """Raise if the host's memory must run out. An accelerator says so itself, and is retried."""
+def check_batch_memory(prediction: Prediction, mapper: Mapper, output: Output, exact: bool) -> None:
+    """Raise `DoesNotFit` if a batch must exhaust the host's memory.
+
+    An accelerator reports that itself, and the batch is then retried at half the size.
+    """
     if mapper.is_on_accelerator or not checks_memory():
         return
     draws = output.placement.block_size if mapper.vectorize else 1
-    if draws * mapper.census.intermediate_bytes <= available_memory():
+    if draws * mapper.stats.intermediate_bytes <= available_memory():
         return
-    found = _of_mapper(mapper, output, exact, _advisor(prediction.draw.model, prediction.draw.call))
+    found = _forecast_mapper(
+        mapper, output, exact, _advisor(prediction.draw.model, prediction.draw.call)
+    )
     if found.step_bytes + found.held_bytes > available_memory():
         raise DoesNotFit(found)
 
@@ -107,32 +117,37 @@ def _advisor(model: Model, call: Arguments) -> MemoryAdvisor:
     return MemoryAdvisor(model=model, call=call, otherwise=_REMEDY)
 
 
-def _function(prediction: Prediction, call: Arguments) -> DrawFunction:
+def _trace_function(prediction: Prediction, call: Arguments) -> DrawFunction:
     return _with_call(prediction, call).trace().function
 
 
-def _sizer(
+def _estimator(
     model: Model, call: Arguments, device: Device | None, guide: Model | None, params: PyTree
 ) -> MemoryEstimator:
     return MemoryEstimator(_advisor(model, call), device, guide=guide, uses=params)
 
 
-def _memoise(sizer: MemoryEstimator, guide: Model | None, params: PyTree) -> None:
-    """Trace a first call outside the function of a draw, from which no array could be computed."""
+def _memoise(estimator: MemoryEstimator, guide: Model | None, params: PyTree) -> None:
+    """Trace a first call on its own, so that the arrays which it memoises can be computed.
+
+    Inside the trace of a draw, they could not be.
+    """
 
     def first_calls(call: Arguments) -> None:
-        for function in filter(None, (guide, sizer.advisor.model)):
+        for function in filter(None, (guide, estimator.advisor.model)):
             # It may need a draw's own values. Any other error comes again in the draw's trace.
             with contextlib.suppress(Exception):
                 call_once(handlers.substitute(function, params or {}), call)
 
-    sizer.trace(first_calls)
+    estimator.trace(first_calls)
 
 
-def _require_room_for_a_draw(sized: MemoryEstimate[DrawFunction], advisor: MemoryAdvisor) -> None:
-    """It compiles only where a rough bound leaves a doubt."""
-    function, memory, device = sized
-    room, inner = free_bytes(device), footprint(stage.jaxpr for stage in function.stages)
+def _require_room_for_a_draw(
+    estimate: MemoryEstimate[DrawFunction], advisor: MemoryAdvisor
+) -> None:
+    """Raise if one draw cannot fit, compiling it only if a rough bound leaves that in doubt."""
+    function, memory, device = estimate
+    room, inner = free_bytes(device), footprint(function.jaxprs)
     needed = memory.peak_bytes(room, is_exact=False)
     beside = _copied_bytes(function) + row_bytes(function.results)
     if needed <= room < beside + inner.nbytes:
@@ -155,16 +170,16 @@ def _temporary_bytes(stage: Traced) -> int:
     return scratch_bytes(one_draw, avals, footprint([stage.jaxpr]).nbytes)
 
 
-def _of_mapper(
+def _forecast_mapper(
     mapper: Mapper, output: Output, exact: bool, advisor: MemoryAdvisor, tracing_bytes: int = 0
 ) -> Forecast:
-    """It compiles a batch, and does not run it."""
+    """Forecast a prediction by compiling a batch, without running it."""
     try:
         size = mapper.fit(output.placement.block_size, exact)
     except MemoryError as error:
         found = DoesNotFit.needing(mapper.least_bytes, mapper.device, _REMEDY).forecast
         return found.with_problems((str(error),))
-    count, threads = output.num_chains * output.num_draws, mapper.most_threads
+    count, threads = output.num_chains * output.num_draws, mapper.max_threads
     batches = -(-count // size)
     threads = min(threads, batches)
     between = size * mapper.between_bytes
@@ -175,7 +190,7 @@ def _of_mapper(
     held += min(threads + 2, batches) * size * mapper.input_bytes
     copied = _copied_bytes(mapper.function)
     step = max(threads * temporary + copied, tracing_bytes)
-    outlook, compiling = output.outlook(), compile_bytes(mapper.census.size, evaluates=False)
+    outlook, compiling = output.outlook(), compile_bytes(mapper.stats.size, evaluates=False)
     # Stock holds all that it reads, all that the guide draws and all that it returns.
     stock = sum(site.stock_nbytes for site in outlook["sites"].values())
     stock += count * (mapper.input_bytes + between // size) + compiling + copied
@@ -194,6 +209,6 @@ def _of_mapper(
     width = size if mapper.vectorize else 1
     advice = f"A batch holds {width:,} draws at once: pass parallel=False or a smaller batch_size."
     advisor = dataclasses.replace(advisor, batch=Batch(width, advice))
-    largest = footprint(stage.jaxpr for stage in mapper.function.stages).largest
+    largest = footprint(mapper.function.jaxprs).largest
     remedy = advisor.of_step(largest, found.device_bytes, free_bytes(mapper.device))
     return found.with_problems(memory_problems(found, mapper.device, remedy, mapper.copied_bytes))

@@ -1,12 +1,11 @@
-"""`BatchedPredictive`: stock's interface on top of the batched map."""
+"""`BatchedPredictive`: stock's `Predictive` on top of the batched map, and its place in a store."""
 
 import copy
 import dataclasses
 import functools
 import math
 import re
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 from numpyro import handlers
@@ -16,14 +15,14 @@ from numpyro.infer.autoguide import AutoGuide
 from .. import _upstream
 from .._arrays.origin import Origin, remember
 from .._chunked.chunking import Chunking
-from .._cluster.executors import check_executor
+from .._cluster.executors import ExecutorLike, check_executor
 from .._collect.collect_fields import CollectFields, parse_rules
 from .._collect.moments import Moments, read_moments
 from .._collect.output import Output
 from .._job.job import Job, assigned
-from .._map.function import HasSamples, Samples, as_dict
-from .._map.map_draws import Mapped, fill
-from .._map.mapper import CompiledBatch, Mapper
+from .._map.function import DrawsLike, HasSamples, Samples, get_draws_dict
+from .._map.map_draws import Mapped, describe_progress, map_into, output_for
+from .._map.mapper import CompiledBatch
 from .._map.validation import require_fitted_categories
 from .._memory.auto_chunk import chunking_if_needed, forecast_with_chunks
 from .._pickles import stable
@@ -31,7 +30,7 @@ from .._runtime.devices import move_to, resolve_device
 from .._runtime.forecast import DoesNotFit, Forecast
 from .._runtime.options import Bytes, current_options, parse_bytes, whole_number
 from .._runtime.timing import Timing
-from .._runtime.types import Arguments, DeviceName, Model, PRNGKey, PyTree
+from .._runtime.types import Arguments, DeviceName, Model, Params, PRNGKey, PyTree
 from .._store import host
 from .._store.backends import Address, StorePath
 from .._store.location import Location
@@ -42,95 +41,13 @@ from .._svi.guide_supports import require_mended
 from .._tracing.compile import ProgramCache, require_model_arguments
 from .._tracing.liveness import footprint
 from .._tracing.model_trace import plate_dims
-from .draw import (
-    OneDraw,
-    Prediction,
-    TracedPrediction,
-    Withholding,
-    latents_to_redraw,
-    sites_below,
-    without,
-)
+from .draw import DrawPredictor, Prediction, TracedPrediction
 from .fingerprint import run_spec
-from .memory import check_guide_memory, check_memory, forecast
-from .remote import TASKS_PER_WORKER, PredictionWork, Ranges
+from .memory import check_batch_memory, check_draw_memory, forecast_prediction
+from .redraw import HideGuideSites, downstream_sites, latents_to_redraw
+from .remote import TASKS_PER_WORKER, PredictionWork, RangeScheduler
 
-_TAKEN = {"posterior", "sample_stats", "draws", "segments", "fit"}
-
-
-def check_group(group: str | None) -> str | None:
-    if group is not None and (
-        not re.fullmatch(r"[a-z][a-z0-9_]*", str(group)) or group in _TAKEN or "warmup" in group
-    ):
-        raise ValueError(
-            f"group={group!r} cannot name predictions. Use lower-case letters, digits and '_', as "
-            "in 'posterior_predictive' or 'predictions', and not a name of the run's own groups."
-        )
-    if group is not None and is_reserved_here(group):
-        raise ValueError(f"group={group!r} is the name of a device on Windows. Choose another.")
-    return group
-
-
-def choose_target(first: Target, group: str, call: int, samples: Samples) -> Target:
-    """The place of an object's `call`-th predictions.
-
-    In a store of their own, each call is a segment, as in `LowMemMCMC`. In a store that holds
-    anything else, which is never touched, each call is another group.
-    """
-    root = first.root
-    catalog = None if root is None else Catalog.read(root)
-    if root is None or catalog is None or set(catalog.tables) <= {group}:
-        return dataclasses.replace(first, table=group, segment=call, joins=call > 0)
-    name = f"{group}_{call}" if call else group
-    is_resumed = first.if_exists == "resume" and name in catalog.tables
-    if samples.arrays and samples.origin is None and not is_resumed and len(_runs_in(root)) > 1:
-        raise ValueError(
-            f"{root} holds several runs, and these draws do not say which they came from. Pass "
-            "the MCMC, its Run, or a selection of that, or store the predictions at a new path."
-        )
-    return dataclasses.replace(
-        first, table=name, segment=_segment_of(root, samples, group), joins=True
-    )
-
-
-def segment_of_run(root: Location, samples: Samples) -> int:
-    """The segment that the draws are read from, for results that belong beside them."""
-    runs = {} if Catalog.read(root) is None else _runs_in(root)
-    if samples.origin is None or samples.origin.table_id not in runs:
-        raise ValueError(
-            f"store= must be the store that these draws are read from, and {root} is not. A "
-            "selected or joined run has none: save it, and open the copy."
-        )
-    return runs[samples.origin.table_id]
-
-
-def _segment_of(root: Location, samples: Samples, group: str) -> int:
-    """The segment of a run's store that the draws came from."""
-    runs, origin = _runs_in(root), samples.origin
-    if not runs or origin is None:
-        return 0
-    if origin.table_id in runs:
-        return runs[origin.table_id]
-    if origin.part_of not in runs:
-        raise ValueError(
-            f"{root} holds another run than the one that these draws came from. Store the "
-            "predictions with their own run, or at a new path."
-        )
-    if group.startswith("posterior"):
-        raise ValueError(
-            f"These draws are a selection of those in {root}, and readers would pair {group!r} "
-            'with all of them. Give it a name of its own, such as group="check".'
-        )
-    return runs[origin.part_of]
-
-
-def _runs_in(root: Location) -> dict[str | None, int]:
-    """The segment of each table of draws, by its id."""
-    return {
-        read_manifest(place, "draws").id: number
-        for number, place in enumerate(segments(root))
-        if "draws" in Catalog.require(place).tables
-    }
+_RUN_GROUPS = {"posterior", "sample_stats", "draws", "segments", "fit"}
 
 
 @stable
@@ -177,15 +94,15 @@ class BatchedPredictive(Predictive):
 
     timing: Timing | None = None
     """Where the time of the latest call went. Print it for a table."""
-    _executor: Any = None
+    _executor: ExecutorLike | None = None
 
     def __init__(
         self,
         model: Model,
-        posterior_samples: Any = None,
+        posterior_samples: DrawsLike | None = None,
         *,
         guide: Model | None = None,
-        params: dict[str, Any] | None = None,
+        params: Params | None = None,
         num_samples: int | None = None,
         return_sites: Sequence[str] | None = None,
         infer_discrete: bool = False,
@@ -202,13 +119,15 @@ class BatchedPredictive(Predictive):
         group: str | None = None,
         redraw: Collection[str] | str = (),
         progress_bar: bool = True,
-        executor: Any = None,
+        executor: ExecutorLike | None = None,
     ) -> None:
         if isinstance(return_sites, str):
             raise TypeError(f"return_sites must be a list of names: [{return_sites!r}].")
+        if posterior_samples is not None:
+            posterior_samples = _posterior_draws(posterior_samples, batch_ndims == 2)
         super().__init__(
             model,
-            None if posterior_samples is None else _held(posterior_samples, batch_ndims == 2),
+            posterior_samples,
             guide=guide,
             params=params,
             num_samples=num_samples,
@@ -234,12 +153,13 @@ class BatchedPredictive(Predictive):
         group: str | None = None,
         redraw: Collection[str] | str = (),
     ) -> None:
+        """Set the attributes that stock's class lacks. Their names are stored in pickles."""
         self._batch_size = None if batch_size is None else whole_number(batch_size, "batch_size")
         self._rules = parse_rules(collect_fields)
         self._target = Target(None if store is None else Location(store), if_exists)
         self._memory_budget = None if memory_budget is None else parse_bytes(memory_budget)
         self._device = resolve_device(device)
-        self._group = check_group(group)
+        self._group = _check_group(group)
         self._redraw = (redraw,) if isinstance(redraw, str) else tuple(redraw)
         self._options = current_options()
         self._calls = 0
@@ -252,8 +172,8 @@ class BatchedPredictive(Predictive):
         """The store of the latest predictions, temporary or not. `None` if they are in memory."""
         return self._path
 
-    def __call__(self, rng_key: PRNGKey, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Predict.
+    def __call__(self, rng_key: PRNGKey, *args: object, **kwargs: object) -> dict[str, PyTree]:
+        """Return the predictions for each draw.
 
         :param rng_key: a key from `jax.random.key`.
         :param args: the model's arguments. Leave out the observations that are to be predicted.
@@ -269,7 +189,7 @@ class BatchedPredictive(Predictive):
         :raises WorkerError: if an executor's workers keep failing.
         """
         if _upstream.is_tracing() or _upstream.runs_eagerly():
-            return self._as_stock(rng_key, args, kwargs)
+            return self._as_stock(rng_key, Arguments(args, kwargs))
         samples, call = self._samples(), Arguments(args, kwargs)
         target = assigned(self._target, self._options, "prediction")
         with self._job(target, samples, call) as job:
@@ -288,8 +208,8 @@ class BatchedPredictive(Predictive):
         # Outside the job, since the kind of array suits the caller's default device.
         return remember(mapped.tree(), origin)
 
-    def forecast(self, *args: Any, **kwargs: Any) -> Forecast:
-        """What a call will need with these arguments, which are its own without the key.
+    def forecast(self, *args: object, **kwargs: object) -> Forecast:
+        """Forecast what a call will need. It takes the call's arguments, without the key.
 
         It compiles a batch, but computes none and leaves the store alone.
 
@@ -302,15 +222,15 @@ class BatchedPredictive(Predictive):
         with self._job(self._target, samples, call) as job:
             output_of, exact = functools.partial(self._output, job), self._batch_size is not None
 
-            def of(chunking: Chunking) -> Forecast:
+            def attempt(chunking: Chunking) -> Forecast:
                 prediction = self._prediction(job, samples, jax.random.key(0), call, chunking)
-                return forecast(prediction, job, output_of, self._programs, exact)
+                return forecast_prediction(prediction, job, output_of, self._programs, exact)
 
             chunking = Chunking.of(self.model, self.guide, call=call)
-            return forecast_with_chunks(of, chunking, self.model, call, job.device)
+            return forecast_with_chunks(attempt, chunking, self.model, call, job.device)
 
     def get_moments(self, group_by_chain: bool = False) -> dict[str, Moments]:
-        """The mean and variance of each site that the latest call kept as `"moments"`.
+        """Return the mean and variance of each site that the latest call kept as `"moments"`.
 
         :param group_by_chain: whether to give each chain's own. If not, they are pooled.
         :return: the `Moments` of each such site, by name.
@@ -320,11 +240,11 @@ class BatchedPredictive(Predictive):
             raise RuntimeError('Call the predictive first, with a site kept as "moments".')
         return read_moments(self._gathered.draws.table, group_by_chain)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_programs": None, "_gathered": None, "_executor": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_rules" not in state:  # stock pickled it, and `install` has led its name here
+    def __setstate__(self, state: dict[str, object]) -> None:
+        if "_rules" not in state:  # stock pickled it, and `install` has redirected its class here
             self._configure()
             self._progress_bar = True
         self.__dict__.update(state, _programs=ProgramCache())
@@ -333,19 +253,19 @@ class BatchedPredictive(Predictive):
         batch_shape = _upstream.batch_shape(self)
         return Samples.of(self.posterior_samples, len(batch_shape), batch_shape)
 
-    def _one_draw(
+    def _predictor(
         self, samples: Samples, params: PyTree, call: Arguments, chunking: Chunking
-    ) -> tuple[OneDraw, Samples, tuple[str, ...]]:
-        """One draw's computation, the draws less what is redrawn, and the sites that are."""
+    ) -> tuple[DrawPredictor, Samples, tuple[str, ...]]:
+        """Return the predictor, the draws without the redrawn sites, and those sites' names."""
         require_fitted_categories(self.model, call, samples, self.params)
-        many_params = self.guide is not None and self.batch_ndims != 0 and self.params != {}
-        if many_params and self.batch_ndims != 1:
+        has_batched_params = self.guide is not None and self.batch_ndims != 0 and self.params != {}
+        if has_batched_params and self.batch_ndims != 1:
             raise NotImplementedError("With a guide and params, batch_ndims must be 0 or 1.")
-        draw = OneDraw(
+        draw = DrawPredictor(
             model=chunking.wrapped(self.model),
             guide=self.guide if isinstance(self.guide, AutoGuide) else chunking.wrapped(self.guide),
             params=params,
-            many_params=many_params,
+            has_batched_params=has_batched_params,
             return_sites=self.return_sites,
             infer_discrete=self.infer_discrete,
             exclude_deterministic=_upstream.excludes_deterministic(self),
@@ -355,31 +275,32 @@ class BatchedPredictive(Predictive):
             return draw, samples, ()
         model = handlers.substitute(draw.model, draw.first_params)
         redraw = latents_to_redraw(self._redraw, model, samples, call)
-        samples = without(samples, redraw)
+        samples = samples.without(redraw)
         if samples.arrays and not draw.exclude_deterministic:
-            samples = without(samples, sites_below(redraw, model, samples, call))
-        guide = None if draw.guide is None else Withholding(draw.guide, redraw)
+            samples = samples.without(downstream_sites(redraw, model, samples, call))
+        guide = None if draw.guide is None else HideGuideSites(draw.guide, redraw)
         return dataclasses.replace(draw, guide=guide), samples, redraw
 
-    def _as_stock(self, rng_key: PRNGKey, args: Any, kwargs: Any) -> dict[str, Any]:
+    def _as_stock(self, rng_key: PRNGKey, call: Arguments) -> dict[str, PyTree]:
+        """Run stock's own `Predictive` with our checks, where batches are not possible."""
         if self._rules or self._target.root is not None or self._executor is not None:
             raise ValueError(
                 "Under jit or vmap, or with compilation off, this is stock NumPyro's Predictive, "
                 "which cannot honour store or collect_fields, nor an executor. Call it outside, "
                 "or leave them out."
             )
-        stock, call = copy.copy(self), Arguments(args, kwargs)
-        draw, samples, redraw = self._one_draw(
+        stock = copy.copy(self)
+        draw, samples, redraw = self._predictor(
             self._samples(), self.params, call, Chunking.of(self.model, call=call)
         )
         stock.posterior_samples = samples.arrays
-        stock.model, stock.guide = draw.guarded(samples, redraw)
-        return Predictive.__call__(stock, rng_key, *args, **kwargs)
+        stock.model, stock.guide = draw.with_checks(samples, redraw)
+        return Predictive.__call__(stock, rng_key, *call.args, **call.kwargs)
 
     def _job(self, target: Target, samples: Samples, call: Arguments) -> Job:
         is_posterior = bool(samples.arrays) or self.guide is not None
         group = self._group or ("posterior_predictive" if is_posterior else "prior_predictive")
-        target = choose_target(target, group, 0 if target.is_assigned else self._calls, samples)
+        target = _choose_target(target, group, 0 if target.is_assigned else self._calls, samples)
         return Job(
             self._options,
             target=target,
@@ -392,7 +313,7 @@ class BatchedPredictive(Predictive):
         self, job: Job, samples: Samples, rng_key: PRNGKey, call: Arguments, chunking: Chunking
     ) -> Prediction:
         rng_key, params, call = move_to((rng_key, self.params, call), job.device)
-        draw, samples, redraw = self._one_draw(samples, params, call, chunking)
+        draw, samples, redraw = self._predictor(samples, params, call, chunking)
         return Prediction(
             draw=draw,
             samples=samples,
@@ -405,13 +326,9 @@ class BatchedPredictive(Predictive):
         )
 
     def _output(self, job: Job, traced: TracedPrediction) -> Output:
-        samples, by_workers = traced.asked.samples, self._executor is not None
-        output = Output(
-            selection=traced.selection,
-            num_chains=samples.num_chains,
-            num_draws=samples.count // samples.num_chains,
-            target=job.target,
-            budget=job.budget,
+        samples, by_workers = traced.prediction.samples, self._executor is not None
+        output = dataclasses.replace(
+            output_for(job, samples, traced.selection),
             block_size=self._batch_size,
             by_workers=by_workers,
             shares_lanes=by_workers,
@@ -429,19 +346,19 @@ class BatchedPredictive(Predictive):
             work = PredictionWork(prediction, exact)
             job.hire(self._executor, work, parts | {"the guide": draw.guide}, prediction.chunking)
         if is_new and job.workers is None:
-            check_guide_memory(prediction, job.device)
+            check_draw_memory(prediction, job.device)
         traced = prediction.trace()
         require_mended(self.guide)
         output = self._output(job, traced)
         mapper = traced.mapper(job, self._programs) if job.workers is None else None
         if is_new and mapper is not None:
-            check_memory(prediction, mapper, output, exact)
+            check_batch_memory(prediction, mapper, output, exact)
         elif is_new and not prediction.chunking.is_on:
-            needed = footprint(stage.jaxpr for stage in traced.function.stages).nbytes
+            needed = footprint(traced.function.jaxprs).nbytes
             if job.workers_lack_room(needed):
                 raise DoesNotFit.for_workers(needed)
         prediction.chunking.announce()
-        dims = {} if draw.many_params else plate_dims(traced.sites)
+        dims = {} if draw.has_batched_params else plate_dims(traced.sites)
         try:
             info = {"facts": {"dims": dims}}
             sink = job.open(output, lambda: run_spec(traced, job.device, info))
@@ -455,36 +372,23 @@ class BatchedPredictive(Predictive):
             ) from error
         self._gathered = None
         job.watch.end_setup(())
-        if min(sink.counts) < output.num_draws:
-            self._fill(job, mapper, exact)
+        label = "predicting" if self._progress_bar else None
+        if mapper is not None:
+            map_into(job, mapper, label, exact)
+        elif min(sink.counts) < output.num_draws:
+            scheduler = RangeScheduler(job)
+            job.run(lambda: scheduler.fill(label), lambda: describe_progress(job))
         mapped = Mapped(sink.draws(job.budget), prediction.samples.batch_shape)
-        self._calls, self._path = (
-            self._calls + 1,
-            None if sink.location is None else sink.location.path,
-        )
+        self._calls += 1
+        self._path = None if sink.location is None else sink.location.path
         if output.schema.reduced:
             self._gathered = mapped  # otherwise the results live only as long as the user's dict
         return mapped, Origin(output.num_chains, output.num_draws, dims)
 
-    def _fill(self, job: Job, mapper: Mapper | None, exact: bool) -> None:
-        label, sink = "predicting" if self._progress_bar else None, job.sink
 
-        def progress() -> str | None:
-            done, total = sum(sink.counts), len(sink.counts) * sink.table.layout.num_draws
-            return f"{done} of {total} draws" if done and sink.location else None
-
-        if mapper is None:
-            ranges = Ranges(job)
-            job.run(lambda: ranges.fill(label), progress)
-            return
-        with job.watch.measuring("compiling"):
-            mapper.fit(sink.block_size, exact)
-        job.run(lambda: fill(job, mapper, label), progress)
-
-
-def _held(samples: Any, group_by_chain: bool) -> Any:
-    """The draws. Those of a small run are loaded, so that they outlast its store."""
-    draws = as_dict(samples, group_by_chain)
+def _posterior_draws(samples: DrawsLike, group_by_chain: bool) -> Mapping[str, PyTree]:
+    """Return the draws by site. A small run's are loaded, so that they outlast its store."""
+    draws = get_draws_dict(samples, group_by_chain)
     if isinstance(samples, HasSamples) and not draws:
         raise ValueError(
             "This run has no draws of any site, so the predictions would be those of the prior. "
@@ -494,3 +398,81 @@ def _held(samples: Any, group_by_chain: bool) -> Any:
     if isinstance(samples, HasSamples) and nbytes <= host.LOADED_SITE_BYTES:
         return samples.get_samples(group_by_chain=group_by_chain)
     return draws
+
+
+def _check_group(group: str | None) -> str | None:
+    """Validate a `group` argument and return it."""
+    if group is None:
+        return None
+    is_valid = re.fullmatch(r"[a-z][a-z0-9_]*", str(group))
+    if not is_valid or group in _RUN_GROUPS or "warmup" in group:
+        raise ValueError(
+            f"group={group!r} cannot name predictions. Use lower-case letters, digits and '_', as "
+            "in 'posterior_predictive' or 'predictions', and not a name of the run's own groups."
+        )
+    if is_reserved_here(group):
+        raise ValueError(f"group={group!r} is the name of a device on Windows. Choose another.")
+    return group
+
+
+def _choose_target(first: Target, group: str, call: int, samples: Samples) -> Target:
+    """Return where an object stores the predictions of its `call`-th call.
+
+    In a store of their own, each call is a segment, as in `LowMemMCMC`. In a store that holds
+    anything else, each call adds a group, and the rest is never touched.
+    """
+    root = first.root
+    catalog = None if root is None else Catalog.read(root)
+    if root is None or catalog is None or set(catalog.tables) <= {group}:
+        return dataclasses.replace(first, table=group, segment=call, joins=call > 0)
+    name = f"{group}_{call}" if call else group
+    is_resumed = first.if_exists == "resume" and name in catalog.tables
+    lacks_origin = bool(samples.arrays) and samples.origin is None
+    if lacks_origin and not is_resumed and len(_run_segments(root)) > 1:
+        raise ValueError(
+            f"{root} holds several runs, and these draws do not say which they came from. Pass "
+            "the MCMC, its Run, or a selection of that, or store the predictions at a new path."
+        )
+    return dataclasses.replace(
+        first, table=name, segment=_segment_of(root, samples, group), joins=True
+    )
+
+
+def segment_of_run(root: Location, samples: Samples) -> int:
+    """Return the segment of `root` that holds the draws. Raise if they are stored elsewhere."""
+    runs = {} if Catalog.read(root) is None else _run_segments(root)
+    if samples.origin is None or samples.origin.table_id not in runs:
+        raise ValueError(
+            f"store= must be the store that these draws are read from, and {root} is not. A "
+            "selected or joined run has none: save it, and open the copy."
+        )
+    return runs[samples.origin.table_id]
+
+
+def _segment_of(root: Location, samples: Samples, group: str) -> int:
+    """Return the segment of a run's store that the draws came from, or were selected from."""
+    runs, origin = _run_segments(root), samples.origin
+    if not runs or origin is None:
+        return 0
+    if origin.table_id in runs:
+        return runs[origin.table_id]
+    if origin.part_of not in runs:
+        raise ValueError(
+            f"{root} holds another run than the one that these draws came from. Store the "
+            "predictions with their own run, or at a new path."
+        )
+    if group.startswith("posterior"):
+        raise ValueError(
+            f"These draws are a selection of those in {root}, and readers would pair {group!r} "
+            'with all of them. Give it a name of its own, such as group="check".'
+        )
+    return runs[origin.part_of]
+
+
+def _run_segments(root: Location) -> dict[str | None, int]:
+    """Return the segment number of each table of draws, by the table's id."""
+    return {
+        read_manifest(place, "draws").id: number
+        for number, place in enumerate(segments(root))
+        if "draws" in Catalog.require(place).tables
+    }

@@ -1,4 +1,4 @@
-"""Ranges of predictions as an executor's tasks. Workers write shards, and the client commits."""
+"""Prediction on an executor. Workers write ranges of draws, and the client commits them."""
 
 import dataclasses
 import math
@@ -12,7 +12,7 @@ from .._cluster.executors import tracing_turn
 from .._collect.collect_fields import reduced_bytes
 from .._fingerprint.compare import Fingerprint
 from .._job.job import Job, WorkerJob
-from .._map.map_draws import bar, fill_spans, spans_of
+from .._map.map_draws import bar, block_spans, fill_spans
 from .._map.mapper import CompiledBatch, Mapper
 from .._store.reader import DiskTable
 from .._store.schema import Commit
@@ -26,7 +26,7 @@ TASKS_PER_WORKER = 8
 
 @dataclasses.dataclass
 class PredictionWork:
-    """What a worker is sent once. Each of its threads then maps with buffers of its own."""
+    """The prediction that each worker is sent once. Each of its threads gets its own `Mapper`."""
 
     prediction: Prediction
     is_size_exact: bool
@@ -34,27 +34,28 @@ class PredictionWork:
     is_checked: bool = False
 
     def prepare(self) -> "PredictionWork":
-        self._traced, self._own = self.prediction.trace(is_checked=True), threading.local()
+        self._traced, self._local = self.prediction.trace(is_checked=True), threading.local()
         self._cache: ProgramCache[CompiledBatch] = ProgramCache()
         return self
 
-    def mapper(self, shift: WorkerJob, block_size: int, clients: Fingerprint) -> Mapper:
-        if not hasattr(self._own, "mapper"):
+    def mapper(self, job: WorkerJob, block_size: int, expected: Fingerprint) -> Mapper:
+        """Return this thread's mapper. The first thread also checks the client's fingerprint."""
+        if not hasattr(self._local, "mapper"):
             with tracing_turn():
                 if not self.is_checked:
-                    shift.require_same(clients, run_spec(self._traced, shift.device, None))
+                    job.require_same(expected, run_spec(self._traced, job.device, None))
                     self.is_checked = True
-                mapper = self._traced.mapper(shift, self._cache)
+                mapper = self._traced.mapper(job, self._cache)
                 mapper.fit(block_size, self.is_size_exact)
-            self._own.mapper = mapper
-        return self._own.mapper
+            self._local.mapper = mapper
+        return self._local.mapper
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RangeTask:
-    """Draws `start` to `stop` of a chain. No other task writes to their shards."""
+    """Computes draws `start` to `stop` of a chain. No other task writes to their shards."""
 
-    delegation: WriteToken
+    write_token: WriteToken
     fingerprint: Fingerprint
     memory_budget: int | None
     chain: int
@@ -62,34 +63,32 @@ class RangeTask:
     stop: int
 
     def __call__(self, prepare: Callable[[], PredictionWork]) -> Outcome:
-        shift = WorkerJob(self.delegation, self.memory_budget)
-        return shift.serve(lambda shift: self._predict(prepare(), shift))
+        job = WorkerJob(self.write_token, self.memory_budget)
+        return job.serve(lambda job: self._predict(prepare(), job))
 
-    def _predict(self, work: PredictionWork, shift: WorkerJob) -> None:
-        table = shift.table()
-        writer, size = (
-            RangeWriter(table, shift.permit, self.chain, self.start),
-            table.layout.block_size,
-        )
-        shift.watch.end_setup(())
-        with shift.watch.measuring("compiling"):
-            mapper = work.mapper(shift, size, self.fingerprint)
-        shift.write_to(writer, size, reduced_bytes(table.schema))
-        # Only the client commits, and only what a task has reported. So a task is not long.
-        deadline = time.monotonic() + shift.policy.longest_gap
+    def _predict(self, work: PredictionWork, job: WorkerJob) -> None:
+        table = job.table()
+        size = table.layout.block_size
+        writer = RangeWriter(table, job.permit, self.chain, self.start)
+        job.watch.end_setup(())
+        with job.watch.measuring("compiling"):
+            mapper = work.mapper(job, size, self.fingerprint)
+        job.write_to(writer, size, reduced_bytes(table.schema))
+        # The client commits only when a task returns, so a task must not run for long.
+        deadline = time.monotonic() + job.policy.longest_gap
 
-        def is_over() -> bool:
-            has_begun = shift.sink.taken[self.chain] > self.start
-            return shift.is_stopping() or (has_begun and time.monotonic() > deadline)
+        def should_stop() -> bool:
+            has_begun = job.sink.taken[self.chain] > self.start
+            return job.is_stopping() or (has_begun and time.monotonic() > deadline)
 
-        spans = spans_of(table.layout, self.chain, self.start, self.stop)
-        fill_spans(shift, mapper, spans, show=bool, threads=1, is_stopping=is_over)
-        shift.sink.close()
-        shift.outcome.reached = writer.last_commit(self.chain)
+        spans = block_spans(table.layout, self.chain, self.start, self.stop)
+        fill_spans(job, mapper, spans, on_progress=bool, threads=1, is_stopping=should_stop)
+        job.sink.close()
+        job.outcome.reached = writer.last_commit(self.chain)
 
 
-class Ranges:
-    """The client's account of what workers have written, and of how much can be committed."""
+class RangeScheduler:
+    """Splits a prediction into ranges for the workers, and commits finished ranges in order."""
 
     def __init__(self, job: Job) -> None:
         assert job.workers is not None
@@ -97,47 +96,48 @@ class Ranges:
         self._table = table = cast(DiskTable, job.sink.table)
         layout, job.watch.workers = table.layout, job.workers.size
         shards = (spec.shard[1] for spec in table.manifest.arrays.values())
-        grain, tasks = math.lcm(layout.block_size, *shards), TASKS_PER_WORKER * job.workers.size
+        unit, tasks = math.lcm(layout.block_size, *shards), TASKS_PER_WORKER * job.workers.size
         self._total = layout.num_chains * layout.num_draws
-        self._length = grain * max(round(self._total / max(tasks, 4 * TASKS_PER_WORKER) / grain), 1)
+        self._length = unit * max(round(self._total / max(tasks, 4 * TASKS_PER_WORKER) / unit), 1)
         self._written: dict[tuple[int, int], Commit] = {}
 
     def fill(self, label: str | None) -> bool:
-        """Have the workers compute what the table lacks. True if it is then full."""
+        """Have the workers compute the table's missing draws. Return whether it is then full."""
 
         def on_done(key: tuple[int, int], reached: Commit) -> None:
             self._written[key] = reached
             self._commit(key[0])
             ahead = sum(done.count - start for (_, start), done in self._written.items())
-            shown.update(sum(self._table.counts) + ahead - shown.n)
+            progress.update(sum(self._table.counts) + ahead - progress.n)
 
-        def on_news(is_void: bool) -> None:
-            if is_void:
+        def on_refresh(discards: bool) -> None:
+            if discards:
                 self._written.clear()
 
-        with bar(self._total, label, sum(self._table.counts)) as shown:
-            self._dispatch.run(self._todo, on_done, on_news)
+        with bar(self._total, label, sum(self._table.counts)) as progress:
+            self._dispatch.run(self._list_tasks, on_done, on_refresh)
         return sum(self._table.counts) == self._total
 
-    def _todo(self) -> dict[tuple[int, int], RangeTask]:
+    def _list_tasks(self) -> dict[tuple[int, int], RangeTask]:
         tasks, total = {}, self._table.layout.num_draws
         for chain, count in enumerate(self._table.counts):
             for first in range(count - count % self._length, total, self._length):
                 done, stop = self._written.get((chain, first)), min(first + self._length, total)
                 if (start := max(count, done.count if done else first)) < stop:
                     tasks[chain, first] = RangeTask(
-                        delegation=self._dispatch.delegation,
+                        write_token=self._dispatch.delegation,
                         fingerprint=self._job.fingerprint,
                         memory_budget=self._job.budget_for_workers,
                         chain=chain,
                         start=start,
                         stop=stop,
                     )
-                if self._table.schema.reduced:  # a reducer takes its draws strictly in order
+                if self._table.schema.reduced:  # running moments need the draws in order
                     break
         return tasks
 
     def _commit(self, chain: int) -> None:
+        """Commit the written ranges that directly follow a chain's last commit."""
         count, latest = self._table.counts[chain], None
         while done := self._written.pop((chain, count - count % self._length), None):
             if done.count > count:

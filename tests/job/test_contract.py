@@ -16,7 +16,7 @@ from numpyro import infer
 from numpyro.infer import autoguide
 
 from numpyro_lowmem import BatchedPredictive, LowMemWarning, ResumeError, open_run
-from numpyro_lowmem._fingerprint import environment as surroundings
+from numpyro_lowmem._fingerprint import environment
 from tests.job import drivers
 from tests.job.drivers import DRAWS, STEPS, Script, X, Y
 from tests.processes import Child
@@ -27,14 +27,14 @@ each_driver = pytest.mark.parametrize("driver", DRIVERS)
 
 
 @pytest.fixture(params=["the same", "other cores", "another version"])
-def environment(request, monkeypatch):
+def changed_environment(request, monkeypatch):
     """A function that moves the test into it, and returns what expects its warning."""
 
     def move():
         if request.param == "the same":
             return contextlib.nullcontext
         if request.param == "other cores":
-            monkeypatch.setattr(surroundings, "usable_cores", lambda: 999)
+            monkeypatch.setattr(environment, "usable_cores", lambda: 999)
         else:
             monkeypatch.setattr(numpyro, "__version__", "0.22.99")
         return functools.partial(pytest.warns, LowMemWarning, match="Resuming in other surround")
@@ -80,17 +80,17 @@ EDITS = {
 @pytest.mark.full_but("other cores-another column-predict")
 @each_driver
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_is_refused(edit, driver, environment, finished):
+def test_an_edit_is_refused(edit, driver, changed_environment, finished):
     (changes, text), (store, _) = EDITS[edit], finished(driver)
-    environment()
+    changed_environment()
     assert_refused(getattr(Script(**changes), driver), store, text)
 
 
 @pytest.mark.full_but("other cores-predict")
 @each_driver
-def test_a_harmless_change_is_no_edit(driver, environment, finished):
+def test_a_harmless_change_is_no_edit(driver, changed_environment, finished):
     store, results = finished(driver)
-    environment()
+    changed_environment()
     # Each script has new function objects, at new addresses.
     script = Script(is_reordered=True, has_dead_code=True, notes={"a", "b"}, budget="50MB")
     assert_identical(getattr(script, driver)(store), results)
@@ -143,23 +143,23 @@ OWN_EDITS = {
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("environment", ["the same", "another version"], indirect=True)
+@pytest.mark.parametrize("changed_environment", ["the same", "another version"], indirect=True)
 @pytest.mark.parametrize("edit", OWN_EDITS)
-def test_an_edit_of_a_drivers_own_parts_is_refused(edit, environment, finished):
+def test_an_edit_of_a_drivers_own_parts_is_refused(edit, changed_environment, finished):
     drivers = {"the prior": "sample", "the kernel": "sample", "the draws": "predict"}
     store, _ = finished(drivers.get(edit, "fit"))
-    environment()
+    changed_environment()
     assert_refused(OWN_EDITS[edit], store)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("environment", ["the same", "another version"], indirect=True)
-def test_an_edit_of_postprocess_fn_is_refused(environment, store):
+@pytest.mark.parametrize("changed_environment", ["the same", "another version"], indirect=True)
+def test_an_edit_of_postprocess_fn_is_refused(changed_environment, store):
     def sample(store, a, b):
         Script().sample(store, postprocess_fn=lambda z: {"gap": z[a] - z[b]})
 
     sample(store, "level", "slope")
-    environment()
+    changed_environment()
     assert_refused(lambda store: sample(store, "slope", "level"), store, "postprocess_fn")
 
 
@@ -196,9 +196,9 @@ def test_a_loop_whose_order_changes_is_no_edit_but_is_mentioned(store, capsys):
 
 
 @pytest.mark.full_but("other cores")
-def test_open_run_holds_a_model_to_the_same_standard(environment, finished):
+def test_open_run_holds_a_model_to_the_same_standard(changed_environment, finished):
     store, results = finished("sample")
-    environment()
+    changed_environment()
     run = open_run(store, model=Script(is_reordered=True).model(), model_args=(X, Y))
     assert_identical(run.get_samples(), results)
     with pytest.raises(ValueError, match="'y'|'slope'"):
@@ -229,11 +229,11 @@ def killed(tmp_path_factory):
 @pytest.mark.full
 @each_driver
 def test_a_slow_job_commits_by_the_clock_and_resumes_after_a_kill(
-    driver, environment, killed, store
+    driver, changed_environment, killed, store
 ):
     shutil.copytree(killed(driver), store)
     assert 0 < drivers.committed(store) < STEPS / 2
-    expecting = environment()
+    expecting = changed_environment()
     assert_refused(getattr(Script(paced=True, column=1), driver), store)
     with expecting():
         resumed = getattr(Script(paced=True), driver)(store)
@@ -257,7 +257,7 @@ def test_a_signal_commits_says_how_to_go_on_and_then_acts(number, driver, store,
     assert re.search(f'stopped by {number.name}, with {done} of .*if_exists="resume"', text)
     expecting = contextlib.nullcontext()
     if number == signal.SIGTERM:  # as when a scheduler requeues a job on another machine
-        monkeypatch.setattr(surroundings, "usable_cores", lambda: 999)
+        monkeypatch.setattr(environment, "usable_cores", lambda: 999)
         expecting = pytest.warns(LowMemWarning, match="999 cores")
     with expecting:
         assert_identical(getattr(Script(paced=True), driver)(store), unbroken(driver))

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,8 @@ import numpyro.distributions as dist
 import pytest
 
 from numpyro_lowmem import LowMemMCMC, LowRankNUTS, ResumeError, chunked
-from numpyro_lowmem._fingerprint.functions import Constants
+from numpyro_lowmem._fingerprint import environment
+from numpyro_lowmem._fingerprint.functions import ConstantNamer
 from numpyro_lowmem._kernels import nuts
 from numpyro_lowmem._tracing.references import UserCode
 from tests.job.drivers import Script, X
@@ -167,13 +169,31 @@ def test_on_an_accelerator_data_may_be_added_up_in_another_order(driver, given, 
 
 
 def test_among_many_rounded_values_one_that_is_edited_is_seen():
-    first = Constants({}, {}, on_accelerator=True)
+    first = ConstantNamer({}, {}, on_accelerator=True)
     name = first.name(scattered(1, 100_000, 8))
 
     def named(array):
-        return Constants(first.sketches, first.stripes, on_accelerator=True).name(array)
+        return ConstantNamer(first.sketches, first.stripes, on_accelerator=True).name(array)
 
     again = scattered(2, 100_000, 8)
     assert named(again) == name
     for place in np.flatnonzero(np.abs(again) > 1)[::20_000]:
         assert named(again.at[place].multiply(1.002)) != name
+
+
+@pytest.mark.parametrize(
+    ("directory", "is_installed"),
+    [("site-packages", True), ("dist-packages", True), ("project", False)],
+)
+def test_an_installed_library_without_a_version_attribute_has_its_version_recorded(
+    directory, is_installed, tmp_path, monkeypatch
+):
+    """Or else an upgrade of it would be taken for an edit of the model, and refused."""
+    name, root = f"library_in_{directory.replace('-', '_')}", tmp_path / directory
+    (metadata := root / f"{name}-1.2.dist-info").mkdir(parents=True)
+    (metadata / "METADATA").write_text(f"Name: {name}\nVersion: 1.2\n")
+    module = types.ModuleType(name)
+    module.jax, module.__file__ = jax, str(root / f"{name}.py")
+    monkeypatch.syspath_prepend(root)
+    monkeypatch.setitem(sys.modules, name, module)
+    assert environment.tracing_conditions(None).get(name) == ("1.2" if is_installed else None)

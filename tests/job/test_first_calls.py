@@ -11,6 +11,7 @@ import pytest
 from numpyro.infer import HMC, MCMC, SVI, Predictive, Trace_ELBO, autoguide
 
 import numpyro_lowmem as lowmem
+from numpyro_lowmem._memory import estimate
 from numpyro_lowmem._runtime.forecast import DoesNotFit
 from tests.support import KEY, assert_identical
 
@@ -137,6 +138,20 @@ def test_a_first_call_that_needs_values_is_told_of_and_keeps_no_tracer(capsys):
     fit(model, True)
     assert top == {"scale": 2}
     assert "could not be sized beforehand. ConcretizationTypeError" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_input_error", [False, True])
+def test_where_a_trace_failed_decides_only_whether_that_is_mentioned(
+    is_input_error, monkeypatch, capsys
+):
+    def model(y):
+        if isinstance(jnp.zeros(()), jax.core.Tracer):
+            raise ValueError("only eagerly")
+        observe(y, 1.0)
+
+    monkeypatch.setattr(estimate, "_is_input_error", lambda error: is_input_error)
+    assert_identical(predict(model, True, count=1), predict(model, False, count=1))
+    assert ("could not be sized" in capsys.readouterr().err) != is_input_error
 
 
 def test_a_failure_inside_jax_is_not_silent(monkeypatch, capsys):

@@ -152,14 +152,14 @@ class Keyboard:
 def interrupt_at_random(make, folder, trials):
     cell, rng = make(), np.random.default_rng(0)
     expected = cell(folder / "whole")
-    (survey := Keyboard(folder / "survey")).watch(cell, folder / "survey")
+    (dry_run := Keyboard(folder / "dry_run")).watch(cell, folder / "dry_run")
     # Most moments are those at which the store is claimed, or is about to be, or has just been.
-    first, last = survey.claimed[0], survey.claimed[-1]
+    first, last = dry_run.claimed[0], dry_run.claimed[-1]
     spans = [(first - 40, first + 20), (first, last), (last - 60, last + 10), (first, last)]
     held = []
     for trial in range(trials):
-        low, high = (*spans, (0, survey.count))[trial % 5]
-        store, moment = folder / str(trial), int(rng.integers(low, min(high, survey.count)))
+        low, high = (*spans, (0, dry_run.count))[trial % 5]
+        store, moment = folder / str(trial), int(rng.integers(low, min(high, dry_run.count)))
         keyboard = Keyboard(store, moment, presses=1 + trial % 2)
         held.append(keyboard.watch(cell, store))
         assert not (store / CLAIM_KEY).exists(), (trial, moment)

@@ -88,7 +88,7 @@ def meaning(expression, family):
     return FAMILIES[family].logpdf(DATA["y"], means)
 
 
-def subject(expression, family):
+def run_spec(expression, family):
     def model(x, y):
         a, b = (numpyro.sample(name, dist.Normal().expand([3, 3])) for name in "ab")
         mean = evaluate(expression, {"a": a, "b": b, "x": jnp.asarray(x)}, jnp)
@@ -103,14 +103,14 @@ def check(seed, changes_version, monkeypatch):
     """Returns the kinds of change that were tried."""
     rng, tried = random.Random(seed), set()
     expression, family = grow(rng, 4), rng.choice(list(FAMILIES))
-    written = json.dumps(Fingerprint.take(subject(expression, family)).to_json())
+    written = json.dumps(Fingerprint.take(run_spec(expression, family)).to_json())
     stored = Fingerprint.from_json(json.loads(written))
 
     def faults(*model):
         with monkeypatch.context() as patch:
             if changes_version:
                 patch.setattr(jax, "__version__", "9.9")
-            return stored.compare(Fingerprint.take(subject(*model), stored)).faults
+            return stored.compare(Fingerprint.take(run_spec(*model), stored)).faults
 
     assert not faults(expression, family)
     for kind, operations in KINDS.items():
@@ -167,7 +167,7 @@ def with_last_column(values):
     ],
 )
 def test_on_other_cores_an_array_may_differ_only_by_rounding(was, now, is_refused, monkeypatch):
-    def subject(array):
+    def run_spec(array):
         def model():
             numpyro.deterministic("scaled", numpyro.sample("a", dist.Normal()) * array)
 
@@ -175,7 +175,7 @@ def test_on_other_cores_an_array_may_differ_only_by_rounding(was, now, is_refuse
         functions = [model_function("the model", model, call)[0]]
         return RunSpec(kind="mcmc", device=None, settings={}, call=call, functions=functions)
 
-    stored = Fingerprint.take(subject(was))
-    assert stored.compare(Fingerprint.take(subject(now), stored)).faults
+    stored = Fingerprint.take(run_spec(was))
+    assert stored.compare(Fingerprint.take(run_spec(now), stored)).faults
     monkeypatch.setattr(environment, "usable_cores", lambda: 999)
-    assert bool(stored.compare(Fingerprint.take(subject(now), stored)).faults) == is_refused
+    assert bool(stored.compare(Fingerprint.take(run_spec(now), stored)).faults) == is_refused

@@ -59,20 +59,20 @@ def fitter(model, guide=None, cls=LowMemSVI, particles=1):
     return cls(model, guide or AutoDelta(model), numpyro.optim.SGD(1e-4), Trace_ELBO(particles))
 
 
-def advice(subject, *data):
+def advice(driver, *data):
     """That of the forecast, after checking that the call is refused with the same."""
-    (problem,) = subject.forecast(*data).problems
+    (problem,) = driver.forecast(*data).problems
     remedy = problem.partition("is free. ")[2]
-    steps = [1] if isinstance(subject, LowMemSVI) else []
+    steps = [1] if isinstance(driver, LowMemSVI) else []
     with pytest.raises(DoesNotFit, match="not started") as refusal:
-        getattr(subject, "run", subject)(KEY, *steps, *data)
+        getattr(driver, "run", driver)(KEY, *steps, *data)
     assert remedy in str(refusal.value) and remedy in refusal.value.forecast.problems[0]
     return remedy
 
 
 @pytest.mark.full_but("SVI")
 @pytest.mark.parametrize(
-    "subject",
+    "driver",
     [
         lambda: sampler(NUTS(crowded)),
         lambda: sampler(DiscreteHMCGibbs(NUTS(switched))),
@@ -80,9 +80,9 @@ def advice(subject, *data):
     ],
     ids=["NUTS", "Gibbs", "SVI"],
 )
-def test_rows_that_chunks_cannot_part_are_refused_with_the_line(subject):
-    assert "all 500,000 rows" in advice(subject(), X, Y)
-    assert re.search(r"test_sizing.py:\d+ .*`cumsum` holds all", str(subject().forecast(X, Y)))
+def test_rows_that_chunks_cannot_part_are_refused_with_the_line(driver):
+    assert "all 500,000 rows" in advice(driver(), X, Y)
+    assert re.search(r"test_sizing.py:\d+ .*`cumsum` holds all", str(driver().forecast(X, Y)))
 
 
 @pytest.mark.full

@@ -26,7 +26,7 @@ from numpyro_lowmem import (
 )
 from numpyro_lowmem._map import mapper
 from numpyro_lowmem._map.mapper import Mapper
-from numpyro_lowmem._store import host as reading, reader
+from numpyro_lowmem._store import host, reader
 from tests.support import KEY, X, Y, assert_identical, regression
 
 pytestmark = pytest.mark.filterwarnings("ignore:`exclude_deterministic`:FutureWarning")
@@ -151,7 +151,7 @@ def test_stored_draws_are_read_once_and_only_if_they_are_needed(store, monkeypat
     with SampleCollector(20, num_chains=2, store=store) as collector:
         for chain in range(2):
             collector.append({name: values[chain] for name, values in given.items()}, chain)
-    monkeypatch.setattr(reading, "LOADED_SITE_BYTES", 0)
+    monkeypatch.setattr(host, "LOADED_SITE_BYTES", 0)
     monkeypatch.setattr(DrawArray, "to_numpy", None)
     sizes, read = [], reader.DiskSource.read
     monkeypatch.setattr(
@@ -159,7 +159,7 @@ def test_stored_draws_are_read_once_and_only_if_they_are_needed(store, monkeypat
     )
     with monkeypatch.context() as lazy:
         run = open_run(store)
-        lazy.setattr(reading, "LOADED_SITE_BYTES", 10**6)
+        lazy.setattr(host, "LOADED_SITE_BYTES", 10**6)
         ours = BatchedPredictive(regression, run, batch_size=3)(KEY, X, None)
     assert sum(sizes) == given["beta"].size + given["sigma"].size
     flat = {name: values.reshape(40, *values.shape[2:]) for name, values in given.items()}
@@ -211,13 +211,13 @@ def test_the_work_runs_on_the_device_and_no_result_stays_there(device, monkeypat
     monkeypatch.setattr(
         Mapper, "call", lambda *args: places.update((out := call(*args))[0].devices()) or out
     )
-    host = jax.devices("cpu")[0]
-    x = jax.device_put(X, host)
+    cpu = jax.devices("cpu")[0]
+    x = jax.device_put(X, cpu)
     ours = BatchedPredictive(lambda: regression(x, None), draws(11), device=device, batch_size=4)(
         KEY
     )
     assert places == {jax.devices("gpu")[0] if device == "gpu" else jax.devices("cpu")[1]}
-    assert ours["y"].devices() == {host}
+    assert ours["y"].devices() == {cpu}
     np.testing.assert_allclose(
         ours["y"], Predictive(regression, draws(11))(KEY, X, None)["y"], 1e-4
     )
