@@ -1,1 +1,1 @@
-"""`chunked`: a model's log density, and all else that it computes, a chunk of rows at a time."""
+"""Compute NumPyro models a chunk of rows at a time, with the transformation in `_tiling`."""

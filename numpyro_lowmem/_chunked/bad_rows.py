@@ -1,33 +1,34 @@
-"""Finding the row at which a site is invalid. NumPyro checks only values that are not traced."""
+"""Find the row at which a site is invalid. NumPyro checks only values that are not traced."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from numpyro import handlers
 from numpyro.distributions import MaskedDistribution, constraints
 from numpyro.infer import init_to_uniform
 from numpyro.primitives import Messenger
 
 from .. import _patches, _upstream
-from .._runtime.types import Arguments, Model, SiteMessage
-from .._tiling.primitive import run
+from .._runtime.types import Arguments, Model, Params, SiteMessage
+from .._tiling.primitive import run_compiled
 from .._tiling.transform import cut
 from .._tracing.jaxpr import Traced
 from .._tracing.model_trace import unchunked
 
 
 class FirstFault(NamedTuple):
-    """Where a condition first fails along its longest axis, or else that axis's length."""
+    """The first index along its longest axis at which a condition fails, or `length` if none."""
 
-    position: Any
-    length: Any
+    position: ArrayLike
+    length: ArrayLike
 
     @classmethod
-    def of(cls, holds: Any) -> "FirstFault":
+    def of(cls, holds: ArrayLike) -> "FirstFault":
         holds = jnp.atleast_1d(holds)
         axis = int(np.argmax(holds.shape))
         positions = jax.lax.broadcasted_iota(np.int32, holds.shape, axis)
@@ -35,25 +36,26 @@ class FirstFault(NamedTuple):
         return cls(jnp.where(holds, length, positions).min(initial=length), length)
 
 
-Faults = dict[str, FirstFault]
-"""By the sentence to say of each, which lacks its index and its full stop."""
+Faults: TypeAlias = dict[str, FirstFault]
+"""The outcome of each check, by its error message without the index and the full stop."""
 
 
 def described(faults: Faults) -> str | None:
-    """The first of the faults that is one. With a batch of chains, any chain's counts."""
+    """Return the message of the first check that failed, in any chain of a batch, or `None`."""
     for text, (position, length) in faults.items():
         if not isinstance(position, jax.core.Tracer) and np.any(np.less(position, length)):
-            return (
-                f"{text}, first at index {np.min(position)}." if np.max(length) > 1 else f"{text}."
-            )
+            where = f", first at index {np.min(position)}" if np.max(length) > 1 else ""
+            return f"{text}{where}."
     return None
 
 
-def parameter_faults(site: SiteMessage, only_traced: bool = True) -> Faults:
-    """Those of the parameters that NumPyro validates, or without `only_traced` of all."""
-    distribution: Any = site["fn"] if site["type"] == "sample" else None
+def _check_parameters(site: SiteMessage, only_traced: bool = True) -> Faults:
+    """Check a site's parameters: all, or only those that NumPyro skips for being traced."""
+    distribution = site["fn"] if site["type"] == "sample" else None
     faults = {}
-    while isinstance(getattr(distribution, "arg_constraints", None), dict):
+    while distribution is not None:
+        if not isinstance(getattr(distribution, "arg_constraints", None), dict):
+            break
         is_checked = not only_traced or _upstream.validates(distribution)
         for name, value in distribution.get_args().items() if is_checked else ():
             constraint = distribution.arg_constraints[name]
@@ -70,23 +72,23 @@ def parameter_faults(site: SiteMessage, only_traced: bool = True) -> Faults:
 
 
 class ParameterWatch(Messenger):
-    """Collects the `faults` of the parameters that each site has when it is first met."""
+    """A handler that checks each site's traced parameters, the first time it sees the site."""
 
     def __init__(self) -> None:
         super().__init__()
         self.faults: Faults = {}
 
     def postprocess_message(self, msg: SiteMessage) -> None:
-        self.faults = parameter_faults(msg) | self.faults
+        self.faults = _check_parameters(msg) | self.faults
 
     def require_valid(self) -> None:
-        """Raise as NumPyro does for an eager call. Call it once the faults have their values."""
+        """Raise as NumPyro does for an eager call. Call it once `faults` has been computed."""
         if fault := described(self.faults):
             raise ValueError(fault)
 
 
-def bad_row(model: Model, call: Arguments, latents: Mapping[str, Any] | None = None) -> str | None:
-    """A sentence on the first row with an invalid parameter, or a density that is not finite."""
+def bad_row(model: Model, call: Arguments, latents: Params | None = None) -> str | None:
+    """Describe the first row with an invalid parameter or a non-finite density, if any."""
     order: list[str] = []
 
     def faults() -> list[FirstFault]:
@@ -95,7 +97,7 @@ def bad_row(model: Model, call: Arguments, latents: Mapping[str, Any] | None = N
         with _patches.validating(False):
             trace = handlers.trace(given).get_trace(*call.args, **call.kwargs)
         sites = [site for site in trace.values() if site["type"] == "sample"]
-        found = {k: v for site in sites for k, v in parameter_faults(site, False).items()}
+        found = {k: v for site in sites for k, v in _check_parameters(site, False).items()}
         for site in sites:
             is_finite = jnp.isfinite(site["fn"].log_prob(site["value"]))
             if site["is_observed"] and not isinstance(site["fn"], MaskedDistribution):
@@ -109,7 +111,7 @@ def bad_row(model: Model, call: Arguments, latents: Mapping[str, Any] | None = N
     with contextlib.suppress(Exception), jax.core.eval_context(), _patches.only_handlers([]):
         with _patches.ignoring_warnings(), unchunked():
             traced = Traced.of(cut(faults))
-        return described(dict(zip(order, run(traced), strict=True)))
+        return described(dict(zip(order, run_compiled(traced), strict=True)))
     return None
 
 

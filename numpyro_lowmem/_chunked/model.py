@@ -1,4 +1,4 @@
-"""`chunked`, and the model that it returns."""
+"""`chunked`, and the class of the model that it returns."""
 
 import contextlib
 import contextvars
@@ -6,42 +6,42 @@ import functools
 import inspect
 import pickle
 import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import cloudpickle
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpyro.primitives import Messenger
 
 from .. import _upstream
 from .._pickles import stable
 from .._runtime.options import whole_number
-from .._runtime.stored_arrays import is_stored
+from .._runtime.stored_arrays import RowSource, is_stored
 from .._runtime.types import Arguments, Model, SiteMessage
 from .._tiling.streaming import placeholder, streamed
 from .._tiling.transform import Tiling
-from .._tracing.model_trace import is_unchunked
+from .._tracing.model_trace import is_unchunked, unchunked
 from .._tracing.references import largest_size
-from .arguments import Lookup, StoredColumns, check_names, row_counts
+from .arguments import LookupTable, StoredColumns, check_row_names, row_counts
 from .bad_rows import ParameterWatch, naming_rows
-from .recording import recorded
+from .recording import call_in_chunks
 
-_MOST_LEFT_TO_NUMPY = 2**17
+# With a larger array in the data, draws that are given in NumPy are moved to JAX.
+_MAX_NUMPY_SIZE = 2**17
 
-declared_rows: contextvars.ContextVar[set[int]] = contextvars.ContextVar("declared_rows")
-"""Where a model that runs `unchunked` notes its numbers of rows, for whoever cuts the trace."""
+_collected_rows: contextvars.ContextVar[set[int]] = contextvars.ContextVar("collected_rows")
 
 
 @stable
 def chunked(
     model: Model, rows: str | Iterable[str] | None = None, size: int | None = None
 ) -> Model:
-    """The same model, computed a chunk of rows at a time, so that a step takes little memory.
+    """Wrap a model so that it is computed a chunk of rows at a time, and takes little memory.
 
-    It has the signature, the sites and the log density of `model`, and goes wherever that does. It
-    is exact for any model: the model is traced on its own arguments, and that program is cut. An
-    operation that needs all the rows, such as a sort, is computed whole.
+    The result has the signature, the sites and the log density of `model`, and can be used in its
+    place. It is exact for any model: the model is traced on its own arguments, and that program is
+    cut. An operation that needs all the rows, such as a sort, is computed whole.
 
     :param model: a NumPyro model or a guide, or a `potential_fn`.
     :param rows: the names of arguments whose first axis runs over the rows. By default the rows are
@@ -56,7 +56,7 @@ def chunked(
 
 @stable
 class Chunked:
-    """What `chunked` returns."""
+    """A model that is computed in chunks of rows. `chunked` makes it."""
 
     model: Model
     traces_files = True
@@ -64,8 +64,9 @@ class Chunked:
     def __init__(self, model: Model, rows: str | Iterable[str] | None, size: int | None) -> None:
         if not callable(model):
             raise TypeError(f"chunked takes the model itself, not {type(model).__name__}.")
-        is_one = isinstance(rows, str) or not isinstance(rows, Iterable)
-        names: Any = () if rows is None else (rows,) if is_one else tuple(rows)
+        if isinstance(rows, str) or not isinstance(rows, Iterable):
+            rows = () if rows is None else (rows,)
+        names = tuple(rows)
         if not all(isinstance(name, str) for name in names):
             raise ValueError(
                 "rows must name the arguments whose first axis runs over the rows, as in "
@@ -73,110 +74,122 @@ class Chunked:
             )
         if isinstance(model, Chunked):
             model = model.model
-        check_names(model, names)
+        check_row_names(model, names)
         functools.update_wrapper(self, model, updated=())
         self.model, self.rows = model, tuple(dict.fromkeys(names))
         self.size = None if size is None else whole_number(size, "size")
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         call = Arguments(args, kwargs)
         counts = row_counts(self.model, call, self.rows)
         stored = StoredColumns(self.model, call, self.rows, self.traces_files)
-        columns: dict[int, tuple[Any, Any]] = {}
+        placeholders: dict[int, tuple[jax.Array, RowSource]] = {}
 
-        def run() -> Any:
+        def run() -> object:
             arrays = list(map(placeholder, stored.columns.values()))
             pairs = zip(arrays, stored.columns.values(), strict=True)
-            columns.update((id(array), (array, column)) for array, column in pairs)
+            placeholders.update((id(array), (array, column)) for array, column in pairs)
             given = stored.call_with(arrays)
-            with stored.naming(), _DrawsInJax(self.model, call):
+            with stored.explaining_errors(), _DrawsInJax(self.model, call):
                 return self.model(*given.args, **given.kwargs)
 
-        def give_columns(sites: list[SiteMessage]) -> None:
-            """An observed memory map stands for itself in a trace, and is not loaded."""
+        def restore_memory_maps(sites: list[SiteMessage]) -> None:
+            """Put an observed memory map back in its site, so that it is not loaded."""
             for site in sites:
-                array, column = columns.get(id(site["value"]), (None, None))
-                if isinstance(column, np.ndarray) and column.dtype == array.dtype:
-                    site["value"] = column
+                if id(site["value"]) in placeholders:
+                    array, column = placeholders[id(site["value"])]
+                    if isinstance(column, np.ndarray) and column.dtype == array.dtype:
+                        site["value"] = column
 
         stored.require_narrowable()
         if is_unchunked():
-            declared_rows.get(set()).update(counts)
+            _collected_rows.get(set()).update(counts)
             return run()
         watch = ParameterWatch()
         roots = self.model, call, watch, *_upstream.active_handlers()
         # Under a transformation NumPyro validates nothing either.
         with naming_rows(self, call), contextlib.nullcontext() if _upstream.is_tracing() else watch:
-            result = recorded(run, roots, Tiling(counts, self.size), tidy=give_columns)
+            result = call_in_chunks(run, roots, Tiling(counts, self.size), restore_memory_maps)
         watch.require_valid()
         return result
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Callable[..., Model], tuple[object, ...]]:
         """After `model = chunked(model, ...)`, `pickle` cannot find the function by its name."""
         function = inspect.unwrap(self.model)
         module = sys.modules.get(getattr(function, "__module__", None) or "")
         if getattr(module, getattr(function, "__qualname__", ""), function) is function:
             return Chunked, (self.model, self.rows, self.size)
-        return pickle.loads, (cloudpickle.dumps(_Parts(self)),)
+        return pickle.loads, (cloudpickle.dumps(_PlainReduce(self)),)
 
     def __repr__(self) -> str:
         return f"chunked({self.model!r}, rows={self.rows!r}, size={self.size!r})"
 
 
-class _DrawsInJax(Messenger):
-    """With a draw in NumPy, `x @ weights` would be NumPy's work on all rows, which no trace sees.
-
-    With little data it stays in NumPy, so that the result has stock's last digits.
-    """
-
-    def __init__(self, model: Model, call: Arguments) -> None:
-        super().__init__()
-        self._roots = model, call
-        self._open: set[int] = set()
-        """The messages that have left the model without a value."""
-
-    @functools.cached_property
-    def _has_much_data(self) -> bool:
-        return largest_size(*self._roots) > _MOST_LEFT_TO_NUMPY
-
-    def process_message(self, msg: SiteMessage) -> None:
-        if msg["type"] in ("sample", "param") and msg["value"] is None:
-            self._open.add(id(msg))
-
-    def postprocess_message(self, msg: SiteMessage) -> None:
-        is_given = id(msg) in self._open
-        self._open.discard(id(msg))
-        if is_given and isinstance(value := msg["value"], np.ndarray) and value.ndim:
-            msg["value"] = jax.numpy.asarray(value) if self._has_much_data else Lookup.of(value)
-
-
 @stable
 class Unasked(Chunked):
-    """A model that a driver has chunked."""
+    """A model that a driver has chunked without being asked."""
 
     def __init__(self, model: Model, traces_files: bool) -> None:
         super().__init__(model, None, None)
         self.traces_files = traces_files
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Callable[..., Model], tuple[object, ...]]:
         return Unasked, (self.model, self.traces_files)
 
 
-def as_given(model: Any) -> Any:
-    """The user's own model, for what is known by its identity."""
+def as_given(model: Model | None) -> Model | None:
+    """Undo a driver's chunking, for callers that recognise the user's model by its identity."""
     return model.model if isinstance(model, Unasked) else model
 
 
-class _Parts:
-    """Pickles as a chunked model, with its function left to the pickler."""
+def has_streamed_rows(call: Arguments) -> bool:
+    """Return whether a chunked model would stream any array of the call."""
+    return any(streamed(jax.tree.leaves(call, is_leaf=is_stored)))
+
+
+@contextlib.contextmanager
+def collecting_rows(counts: set[int]) -> Iterator[None]:
+    """Run chunked models `unchunked`, and add the lengths that their `rows` name to `counts`."""
+    token = _collected_rows.set(counts)
+    try:
+        with unchunked():
+            yield
+    finally:
+        _collected_rows.reset(token)
+
+
+class _DrawsInJax(Messenger):
+    """Moves substituted NumPy draws to JAX, or `x @ weights` would run untraced on all the rows.
+
+    With little data they stay in NumPy, so that the result has stock's last digits.
+    """
+
+    def __init__(self, model: Model, call: Arguments) -> None:
+        super().__init__()
+        self._roots = model, call
+        self._pending: set[int] = set()
+        """The ids of the messages that left the model without a value."""
+
+    @functools.cached_property
+    def _has_much_data(self) -> bool:
+        return largest_size(*self._roots) > _MAX_NUMPY_SIZE
+
+    def process_message(self, msg: SiteMessage) -> None:
+        if msg["type"] in ("sample", "param") and msg["value"] is None:
+            self._pending.add(id(msg))
+
+    def postprocess_message(self, msg: SiteMessage) -> None:
+        is_substituted = id(msg) in self._pending
+        self._pending.discard(id(msg))
+        if is_substituted and isinstance(value := msg["value"], np.ndarray) and value.ndim:
+            msg["value"] = jnp.asarray(value) if self._has_much_data else LookupTable.wrap(value)
+
+
+class _PlainReduce:
+    """Pickles as a `Chunked`, without the detour through `cloudpickle`, which would recurse."""
 
     def __init__(self, chunked: Chunked) -> None:
-        self._parts = chunked.model, chunked.rows, chunked.size
+        self._arguments = chunked.model, chunked.rows, chunked.size
 
-    def __reduce__(self) -> Any:
-        return Chunked, self._parts
-
-
-def has_streamed_rows(call: Arguments) -> bool:
-    """Whether a chunked model leaves some arrays of the call where they are."""
-    return any(streamed(jax.tree.leaves(call, is_leaf=is_stored)))
+    def __reduce__(self) -> tuple[Callable[..., Model], tuple[object, ...]]:
+        return Chunked, self._arguments

@@ -1,1 +1,1 @@
-"""Rows in files and in minibatches: reading them, and what narrowing and coding do to them."""
+"""Columns of data: lazy Parquet files, codes for text, and the check for JAX's 32 bits."""

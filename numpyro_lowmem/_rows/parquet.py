@@ -1,4 +1,4 @@
-"""`open_rows`: Parquet files as columns that are read when their rows are asked for."""
+"""`open_rows`: Parquet files as lazy columns, which read a range of rows on demand."""
 
 import bisect
 import contextlib
@@ -6,10 +6,11 @@ import dataclasses
 import itertools
 import os
 import urllib.parse
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .._pickles import stable
 from .._runtime.columns import (
@@ -23,14 +24,19 @@ from .._runtime.columns import (
 )
 from .._runtime.messages import listing, require_extra, say, suggest
 from .._runtime.options import MiB
-from .categories import Categories, encoded, sorted_categories
+from .categories import Categories, encode, sorted_categories
 
-Path = str | os.PathLike[str]
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import pyarrow.fs
+    import pyarrow.parquet as pq
+
+Path: TypeAlias = str | os.PathLike[str]
 
 _PIECE_BYTES = MiB
-# Each chain that runs in a thread reads at a place of its own.
-_MOST_CURSORS = 8
-_CHANGES = "changes its type, or the length of its lists. Cast or pad it to one"
+# Each chain that runs in a thread reads at its own position.
+_MAX_CURSORS = 8
+_TYPE_CHANGES = "changes its type, or the length of its lists. Cast or pad it to one"
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -55,24 +61,24 @@ def open_rows(
 
 
 def is_parquet(source: object) -> bool:
-    """Whether it is a path or a `ParquetFile`, or a list of them."""
+    """Return whether a source is a path or pyarrow's `ParquetFile`, or a list of them."""
     paths = source if isinstance(source, list | tuple) and source else [source]
-    return all(isinstance(path, str | os.PathLike) or _is_open(path) for path in paths)
+    return all(isinstance(path, str | os.PathLike) or _is_pyarrow_file(path) for path in paths)
 
 
-def _is_open(path: object) -> bool:
+def _is_pyarrow_file(path: object) -> bool:
     return is_instance(path, "pyarrow.parquet", "ParquetFile")
 
 
 @stable
-class ParquetRows(Mapping[str, Any]):
-    """What `open_rows` returns. A column is examined when it is first asked for."""
+class ParquetRows(Mapping[str, "ParquetColumn | Unusable"]):
+    """The mapping that `open_rows` returns. Each column is opened at its first use."""
 
-    def __init__(self, paths: Any, categories: Categories) -> None:
+    def __init__(self, paths: object, categories: Categories) -> None:
         if not is_parquet(paths):
             raise TypeError(f"open_rows takes a path or a list of paths, not {paths!r}.")
         paths = paths if isinstance(paths, list | tuple) else [paths]
-        self._files = [file for path in paths for file in _files_at(path)]
+        self._files = [file for path in paths for file in _open_files(path)]
         self.num_rows = sum(file.metadata.num_rows for file in self._files)
         if not self.num_rows:
             raise ValueError(f"There are no rows of Parquet in {listing(map(str, paths))}.")
@@ -107,13 +113,15 @@ class ParquetRows(Mapping[str, Any]):
 
 @stable
 class ParquetFile:
-    """One file, with the values that its folders give to the partition columns."""
+    """One Parquet file, with the values that its folders give to the partition columns."""
 
-    def __init__(self, source: Any, filesystem: Any = None) -> None:
+    def __init__(
+        self, source: "str | pq.ParquetFile", filesystem: "pyarrow.fs.FileSystem | None" = None
+    ) -> None:
         self._source, self._filesystem = source, filesystem
         self._version = self._stat()
-        self.metadata: Any = None
-        self.partitions: dict[str, Any] = {}
+        self.metadata: pq.FileMetaData = None
+        self.partitions: dict[str, pa.Scalar] = {}
         with self._open() as file:
             self.metadata, self.schema = file.metadata, file.schema_arrow
 
@@ -125,12 +133,12 @@ class ParquetFile:
         info = self._filesystem and self._filesystem.get_file_info(self._source)
         return info and (info.size, info.mtime_ns)
 
-    def _open(self) -> contextlib.AbstractContextManager[Any]:
+    def _open(self) -> contextlib.AbstractContextManager["pq.ParquetFile"]:
         if self._filesystem is None:
             return contextlib.nullcontext(self._source)
         if self._stat() != self._version:
             raise ValueError(f"{self._source} has changed since open_rows opened it. Open it anew.")
-        # With a buffer it reads page by page, and without one a row group at a time.
+        # With a buffer pyarrow reads page by page, and without one a row group at a time.
         return require_extra("pyarrow.parquet", "arrow").ParquetFile(
             self._source,
             metadata=self.metadata,
@@ -139,13 +147,14 @@ class ParquetFile:
             pre_buffer=False,
         )
 
-    def pieces(self, name: str, first_group: int) -> Iterator[Any]:
-        """A column's rows from a row group on, as Arrow arrays."""
+    def pieces(self, name: str, first_group: int) -> Iterator["pa.Array"]:
+        """Yield a column's rows as Arrow arrays, from the start of a row group."""
         with self._open() as file:
             for number in range(first_group, file.num_row_groups):
                 if not (group := file.metadata.row_group(number)).num_rows:
                     continue
-                size = max(_PIECE_BYTES * group.num_rows // (8 * self._values(name, group)), 1)
+                nbytes = 8 * self._count_values(name, group)
+                size = max(_PIECE_BYTES * group.num_rows // nbytes, 1)
                 if name in self.schema.names:
                     batches = file.iter_batches(size, [number], [name], use_threads=False)
                     yield from (batch.column(name) for batch in batches)
@@ -154,17 +163,18 @@ class ParquetFile:
                 for start in range(0, group.num_rows, size):
                     yield repeat(self.partitions[name], min(size, group.num_rows - start))
 
-    def _values(self, name: str, group: Any) -> int:
-        """How many numbers a column has in a row group: with lists, several in each row."""
+    def _count_values(self, name: str, group: "pq.RowGroupMetaData") -> int:
+        """Count a column's numbers in a row group. A column of lists has several in each row."""
         kind = self.schema.field(name).type if name in self.schema.names else None
         is_nested = kind is not None and getattr(kind, "storage_type", kind).num_fields
         leaves = map(group.column, range(group.num_columns) if is_nested else ())
-        own = (leaf.num_values for leaf in leaves if leaf.path_in_schema.startswith(f"{name}."))
-        return max(sum(own), group.num_rows)
+        counts = (x.num_values for x in leaves if x.path_in_schema.startswith(f"{name}."))
+        return max(sum(counts), group.num_rows)
 
 
-def _files_at(path: Any) -> list[ParquetFile]:
-    if _is_open(path):
+def _open_files(path: "Path | pq.ParquetFile") -> list[ParquetFile]:
+    """Open a file, or all the files in a folder with their Hive partitions."""
+    if _is_pyarrow_file(path):
         return [ParquetFile(path)]
     pa, datasets = (require_extra(module, "arrow") for module in ("pyarrow", "pyarrow.dataset"))
     root = os.fspath(path) if "://" in os.fspath(path) else os.path.abspath(path)
@@ -177,11 +187,11 @@ def _files_at(path: Any) -> list[ParquetFile]:
             "data frame, or map them with np.load(path, mmap_mode='r')."
         ) from error
     # Arrow's own partitions take 1.5 for text, and refuse a column that is in the files as well.
-    below = len(root.rpartition("://")[2].rstrip("/"))
-    folders = [[x.partition("=") for x in f[below:].split("/")[:-1]] for f in dataset.files]
-    keys = [{key: urllib.parse.unquote(x) for key, sign, x in own if sign} for own in folders]
-    for name in dict.fromkeys(key for own in keys for key in own):
-        text = [None if own.get(name) == _NO_PARTITION else own.get(name) for own in keys]
+    prefix = len(root.rpartition("://")[2].rstrip("/"))
+    folders = [[x.partition("=") for x in f[prefix:].split("/")[:-1]] for f in dataset.files]
+    by_file = [{key: urllib.parse.unquote(x) for key, sign, x in each if sign} for each in folders]
+    for name in dict.fromkeys(key for keys in by_file for key in keys):
+        text = [None if keys.get(name) == _NO_PARTITION else keys.get(name) for keys in by_file]
         values = pa.array(text, "string")
         for kind in "int64", "float64", "bool":
             with contextlib.suppress(pa.ArrowInvalid):
@@ -194,11 +204,11 @@ def _files_at(path: Any) -> list[ParquetFile]:
 
 @dataclasses.dataclass
 class _Cursor:
-    """The piece that a read has ended in, and those after it."""
+    """A read position: the decoded piece in which a read ended, and the pieces after it."""
 
     start: int
     piece: np.ndarray
-    rest: Iterator[Any]
+    rest: Iterator["pa.Array"]
 
     @property
     def end(self) -> int:
@@ -207,9 +217,11 @@ class _Cursor:
 
 @stable
 class ParquetColumn:
-    """A column of Parquet files. A read that goes on from an earlier one decodes nothing twice."""
+    """A lazy column of Parquet files. Consecutive reads decode nothing twice."""
 
-    def __init__(self, files: list[ParquetFile], name: str, labels: Sequence[Any] | None) -> None:
+    def __init__(
+        self, files: list[ParquetFile], name: str, labels: Sequence[Hashable] | None
+    ) -> None:
         if files[0].names.count(name) > 1:
             raise NotNumbers("is in the file twice. Drop or rename one")
         self._files, self.name = files, name
@@ -220,16 +232,16 @@ class ParquetColumn:
         ]
         self._starts = [0, *itertools.accumulate(rows for *_, rows in self._groups)]
         self._cursors: dict[int, _Cursor] = {}
-        self.categories = self._labels(labels)
+        self.categories = self._find_categories(labels)
         """The label of each code, or `None` for a column of numbers."""
         self._codes = {label: code for code, label in enumerate(self.categories or ())}
         kinds = {file.schema.field(name).type for file in files if name in file.schema.names}
         # Any piece may have a missing value or a list of another length, but floats can hold NaN.
         is_plain = len(kinds) == 1 and str(kinds.pop()) in ("float", "double")
         pieces = itertools.islice(self._pieces(0), 1 if is_plain else None)
-        (self.dtype, row), *others = {(x.dtype, x.shape[1:]) for x in map(self._numbers, pieces)}
+        (self.dtype, row), *others = {(x.dtype, x.shape[1:]) for x in map(self._decode, pieces)}
         if others:
-            raise NotNumbers(_CHANGES)
+            raise NotNumbers(_TYPE_CHANGES)
         self.shape = (self._starts[-1], *row)
 
     def _refuse(self, *others: object) -> NoReturn:
@@ -241,18 +253,19 @@ class ParquetColumn:
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = __pow__ = _refuse
     __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = __lt__ = __gt__ = _refuse
 
-    def _labels(self, given: Sequence[Any] | None) -> list[Any] | None:
+    def _find_categories(self, given: Sequence[Hashable] | None) -> list[Hashable] | None:
+        """Return the column's categories, in the order `given` if there is one."""
         first = next(self._pieces(0))
         if holds_text(first):
-            return sorted_categories(self._pieces(0), self.name) if given is None else list(given)
-        numbers_of(first)
+            return list(sorted_categories(self._pieces(0), self.name) if given is None else given)
+        numbers_of(first)  # raises for a type that JAX cannot take
         if labels_of(first) is None:
             return None
         if given is not None:  # a manifest holds labels as text
-            own = {str(x): x for piece in self._pieces(0) for x in labels_of(piece) or ()}
-            return [own.get(str(label), label) for label in given]
+            by_text = {str(x): x for piece in self._pieces(0) for x in labels_of(piece) or ()}
+            return [by_text.get(str(label), label) for label in given]
         # Each row group has a dictionary of its own.
-        known: dict[Any, int] = {}
+        known: dict[Hashable, int] = {}
         is_renumbered = False
         for piece in self._pieces(0):
             codes = [known.setdefault(label, len(known)) for label in labels_of(piece) or ()]
@@ -266,15 +279,15 @@ class ParquetColumn:
             )
         return list(known)
 
-    def _pieces(self, group: int) -> Iterator[Any]:
+    def _pieces(self, group: int) -> Iterator["pa.Array"]:
         first, within, _ = self._groups[group]
         for number, file in enumerate(self._files[first:]):
             yield from file.pieces(self.name, 0 if number else within)
 
-    def _numbers(self, piece: Any) -> np.ndarray:
+    def _decode(self, piece: "pa.Array") -> np.ndarray:
         if (holds_text(piece) or labels_of(piece) is not None) != (self.categories is not None):
-            raise NotNumbers(_CHANGES)
-        return numbers_of(piece) if self.categories is None else encoded(piece, self._codes)
+            raise NotNumbers(_TYPE_CHANGES)
+        return numbers_of(piece) if self.categories is None else encode(piece, self._codes)
 
     @property
     def chunks(self) -> tuple[int, ...]:
@@ -301,19 +314,19 @@ class ParquetColumn:
         cursor = self._cursor_before(start)
         while True:
             if (low := max(start, cursor.start)) < (high := min(stop, cursor.end)):
-                own = slice(low - cursor.start, high - cursor.start)
-                taken[low - start : high - start] = cursor.piece[own]
+                part = slice(low - cursor.start, high - cursor.start)
+                taken[low - start : high - start] = cursor.piece[part]
             if cursor.end >= stop:
                 break
-            cursor.start, cursor.piece = cursor.end, self._numbers(next(cursor.rest))
+            cursor.start, cursor.piece = cursor.end, self._decode(next(cursor.rest))
         if stop < len(self):
             self._cursors[id(cursor)] = cursor
-        for key in list(self._cursors)[:-_MOST_CURSORS]:
+        for key in list(self._cursors)[:-_MAX_CURSORS]:
             self._cursors.pop(key, None)
         return taken
 
     def _cursor_before(self, row: int) -> _Cursor:
-        """Take the nearest for this thread, or make one at the start of the row's group."""
+        """Remove and return the nearest cursor, or make one at the start of the row's group."""
         group = bisect.bisect_right(self._starts, row) - 1
 
         def is_near(cursor: _Cursor) -> bool:
@@ -325,10 +338,10 @@ class ParquetColumn:
             return cursor
         return _Cursor(self._starts[group], np.empty(0), self._pieces(group))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_cursors": {}}
 
     def __repr__(self) -> str:

@@ -1,28 +1,45 @@
-"""Loops and branches: putting one together again, and the rule that cuts one by its rows.
+"""The tiling rules for `scan`, `while` and `cond`, and how to rebuild them around new bodies.
 
-A loop whose turns treat each row by itself, as a recursion over time for many subjects does, can
-run from its first turn to its last for one chunk of rows after another.
+A loop that treats each row independently, such as a recursion over time for many subjects, can run
+from its first iteration to its last on one chunk of rows after another.
 """
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
-from .._tracing.jaxpr import AnyJaxpr, scan_layout, variables
-from .graph import Graph, Node, Value, has_axis
+from .._runtime.types import Array
+from .._tracing.jaxpr import AnyJaxpr, scan_layout
+from .graph import Graph, Node, Value, abstract_inputs, has_long_axis
 from .rules import Chunk, Dimension, Fold, dimensions
 
-Call = Callable[[int, list[Any]], list[Any]]
-"""Computes one of a node's `bodies`, by its number."""
+CallBody: TypeAlias = Callable[[int, list[Any]], list[Array]]
+"""Computes one of a node's `bodies`, given its index and its inputs."""
+
+# For each primitive, the groups of operands in which it is jointly linear while the rest are fixed.
+_ALL = None
+_LINEAR: dict[str, Sequence[Sequence[int] | None]] = {
+    **dict.fromkeys(("add", "add_any", "sub", "neg", "convert_element_type", "cumsum"), (_ALL,)),
+    **dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev"), (_ALL,)),
+    **dict.fromkeys(("concatenate", "pad", "slice", "split", "stack", "unstack"), (_ALL,)),
+    **dict.fromkeys(("reduce_sum", "div", "gather", "dynamic_slice"), ([0],)),
+    **dict.fromkeys(("mul", "dot_general"), ([0], [1])),
+    **{"select_n": ([1, 2],), "scatter-add": ([0, 2],), "dynamic_update_slice": ([0, 1],)},
+    "triangular_solve": ([1],),
+}
+
+
+class _CoupledRows(Exception):
+    """The rows cannot be shown to be independent."""
 
 
 def bodies(node: Node) -> list[AnyJaxpr]:
-    """Those of a scan, a branch or a `while`, whose test comes first. Other nodes have none."""
+    """Return the jaxprs of a `scan`, a `cond` or a `while` (its test first), or else none."""
     if node.name == "cond" and not node.params.get("branches_platforms"):
         return list(node.params["branches"])
     names = {"scan": ["jaxpr"], "while": ["cond_jaxpr", "body_jaxpr"]}.get(node.name, [])
@@ -30,7 +47,7 @@ def bodies(node: Node) -> list[AnyJaxpr]:
 
 
 def invariants(node: Node) -> range:
-    """The operands that reach the bodies as they are."""
+    """Return the indices of the operands that reach the bodies unchanged."""
     if node.name == "cond":
         return range(1, len(node.operands))
     if node.name == "scan":
@@ -38,12 +55,15 @@ def invariants(node: Node) -> range:
     return range(node.params["cond_nconsts"] + node.params["body_nconsts"])
 
 
-def rebuilt(node: Node, operands: Sequence[Any], call: Call, length: int = 0) -> list[Any]:
-    """Apply a loop or a branch, with `call` for its bodies. Its `invariants` may be any objects."""
-    fixed = [operands[number] for number in invariants(node)]
+def rebuild(node: Node, operands: Sequence[Any], call: CallBody, length: int = 0) -> list[Array]:
+    """Apply a loop or a branch with `call` in place of its bodies, and a scan with this `length`.
+
+    The `invariants` among the operands may be any objects, since only `call` reads them.
+    """
+    fixed = [operands[index] for index in invariants(node)]
     if node.name == "cond":
-        ways = [functools.partial(call, n, fixed) for n in range(len(bodies(node)))]
-        return list(lax.switch(operands[0], ways))
+        branches = [functools.partial(call, n, fixed) for n in range(len(bodies(node)))]
+        return list(lax.switch(operands[0], branches))
     rest = list(operands[len(fixed) :])
     if node.name == "while":
         middle = node.params["cond_nconsts"]
@@ -54,102 +74,90 @@ def rebuilt(node: Node, operands: Sequence[Any], call: Call, length: int = 0) ->
         )
     carried = scan_layout(node.equation).num_carried
 
-    def turn(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+    def step(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
         results = call(0, [*fixed, *carry, *xs])
         return results[:carried], results[carried:]
 
     settings = {name: node.params[name] for name in ("reverse", "unroll")}
     length = length or node.params["length"]
-    carry, ys = lax.scan(turn, rest[:carried], rest[carried:], length, **settings)
+    carry, ys = lax.scan(step, rest[:carried], rest[carried:], length, **settings)
     return [*carry, *ys]
 
 
 def _while(
-    test: Callable[[list[Any]], Any], body: Callable[[list[Any]], list[Any]], first: list[Any]
-) -> list[Any]:
-    """Under `vmap` a test has an element for each copy, and a copy that has ended stands still."""
+    test: Callable[[list[Array]], Array],
+    body: Callable[[list[Array]], list[Array]],
+    initial: list[Array],
+) -> list[Array]:
+    """Run a `while`. Under `vmap` its test is an array, and finished elements keep their carry."""
 
-    def turn(carry: list[Any]) -> list[Any]:
-        goes_on, results = test(carry), body(carry)
-        if not jnp.ndim(goes_on):
+    def step(carry: list[Array]) -> list[Array]:
+        is_active, results = test(carry), body(carry)
+        if not jnp.ndim(is_active):
             return results
-        axes = range(goes_on.ndim)
-        masks = [lax.broadcast_in_dim(goes_on, jnp.shape(x), axes) for x in carry]
+        axes = range(is_active.ndim)
+        masks = [lax.broadcast_in_dim(is_active, jnp.shape(x), axes) for x in carry]
         return list(map(lax.select, masks, results, carry))
 
-    return lax.while_loop(lambda carry: jnp.any(test(carry)), turn, first)
+    return lax.while_loop(lambda carry: jnp.any(test(carry)), step, initial)
 
 
 def dimensions_of(node: Node, lengths: Sequence[int]) -> list[Dimension]:
-    """`dimensions`, with those of a loop or a branch that have one of these lengths."""
+    """Return the dimensions of any node. Those of control flow are sought among `lengths`."""
     if not bodies(node) or node.equation.effects:
         return dimensions(node)
     found = []
     for length in lengths:
         is_over_rows = node.name == "scan" and node.params["length"] == length
         try:
-            found.append(_over_rows(node) if is_over_rows else _by_row(node, length))
-        except _Coupled:
+            found.append(_cut_scan_axis(node) if is_over_rows else _cut_bodies(node, length))
+        except _CoupledRows:
             continue
     return found
 
 
-class _Coupled(Exception):
-    """Nothing shows that the rows are independent."""
-
-
-_EVERY = None
-# Groups of operands, in each of which an operation is linear while the others are fixed.
-_LINEAR: dict[str, Sequence[Sequence[int] | None]] = {
-    **dict.fromkeys(("add", "add_any", "sub", "neg", "convert_element_type", "cumsum"), (_EVERY,)),
-    **dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev"), (_EVERY,)),
-    **dict.fromkeys(("concatenate", "pad", "slice", "split", "stack", "unstack"), (_EVERY,)),
-    **dict.fromkeys(("reduce_sum", "div", "gather", "dynamic_slice"), ([0],)),
-    **dict.fromkeys(("mul", "dot_general"), ([0], [1])),
-    **{"select_n": ([1, 2],), "scatter-add": ([0, 2],), "dynamic_update_slice": ([0, 1],)},
-    "triangular_solve": ([1],),
-}
-
-
-def _axis(value: Value, length: int) -> int | None:
-    """Inside a body, the rows are known by their number alone."""
+def _row_axis(value: Value, length: int) -> int | None:
+    """Return the axis of the rows. Inside a body, only its length identifies it."""
     if value.shape.count(length) > 1:
-        raise _Coupled
+        raise _CoupledRows
     return value.shape.index(length) if length in value.shape else None
 
 
-def _once(array: Any, chunk: Chunk) -> Any:
-    """A shared term as a partial sum: it counts in the first chunk only."""
-    return jnp.where(chunk.start == 0, array, jnp.zeros_like(array))
+def _count_once(arrays: Sequence[Array], terms: Collection[int], chunk: Chunk) -> list[Array]:
+    """Turn the shared `terms` into partial sums, by zeroing them in all chunks but the first."""
+    return [
+        jnp.where(chunk.start == 0, x, jnp.zeros_like(x)) if n in terms else x
+        for n, x in enumerate(arrays)
+    ]
 
 
-class _Body:
-    """A body that can be computed for a chunk.
+class _ChunkedBody:
+    """A body that can be computed on one chunk. The constructor raises `_CoupledRows` otherwise.
 
     Each value has an axis of rows, or is the same in all chunks, or is a partial sum: its true
-    value is the sum of what it is in each chunk. `partial` numbers the inputs that are such sums.
+    value is the sum over all chunks. `partial` has the indices of the inputs that are such sums.
     """
 
     def __init__(self, jaxpr: AnyJaxpr, length: int, partial: set[int]) -> None:
-        self._inputs = [Value(var.aval) for var in variables(jaxpr)[1]]
+        self._inputs = abstract_inputs(jaxpr)
         self._graph = Graph(jaxpr, self._inputs, lambda other: other == length)
-        self._length, self._partial = length, {self._inputs[number] for number in partial}
+        self._length, self._partial = length, {self._inputs[index] for index in partial}
         values = [x for node in self._graph.nodes for x in node.operands] + self._graph.outputs
         if any(x.is_streamed or (x.is_data and length in x.shape) for x in values):
-            raise _Coupled
-        self._steps = [(node, *self._step(node)) for node in self._graph.nodes]
+            raise _CoupledRows
+        self._steps = [(node, *self._plan(node)) for node in self._graph.nodes]
         self.partial = {n for n, x in enumerate(self._graph.outputs) if x in self._partial}
-        """The outputs that are partial sums."""
+        """The indices of the outputs that are partial sums."""
 
-    def _step(self, node: Node) -> tuple[Dimension | None, set[int]]:
-        """How to compute a node, and which of its shared operands are terms of a partial sum."""
+    def _plan(self, node: Node) -> tuple[Dimension | None, set[int]]:
+        """Return the node's dimension, and the shared operands that it adds to a partial sum."""
         partial = {n for n, x in enumerate(node.operands) if x in self._partial}
-        operands = [_axis(x, self._length) for x in node.operands]
-        results = [_axis(x, self._length) for x in node.results]
+        operands = [_row_axis(x, self._length) for x in node.operands]
+        results = [_row_axis(x, self._length) for x in node.results]
         if all(axis is None for axis in (*operands, *results)):
-            if has_axis(node.equation, lambda length: length == self._length):
-                raise _Coupled  # its own body has rows, which are better cut there
-            return None, self._linear(node, partial) if partial else set()
+            if has_long_axis(node.equation, lambda length: length == self._length):
+                raise _CoupledRows  # its own body has rows, which are better cut there
+            return None, self._shared_terms(node, partial) if partial else set()
         for found in dimensions_of(node, [self._length]):
             kept = [axis if isinstance(axis, int) else None for axis in found.results]
             if (list(found.operands), kept) != (operands, results):
@@ -162,68 +170,69 @@ class _Body:
             if not partial and set(roles.values()) <= {Fold.SUM, Fold.SAME}:
                 self._partial.update(x for x, fold in roles.items() if fold is Fold.SUM)
                 return found, set()
-        raise _Coupled
+        raise _CoupledRows
 
-    def _linear(self, node: Node, partial: set[int]) -> set[int]:
+    def _shared_terms(self, node: Node, partial: set[int]) -> set[int]:
+        """Pass partial sums through a node that is linear in them, and return its other terms."""
         is_float = jnp.issubdtype(node.results[0].aval.dtype, jnp.inexact)
         for group in _LINEAR.get(node.name, ()) if is_float else ():
-            terms = set(range(len(node.operands)) if group is _EVERY else group)
+            terms = set(range(len(node.operands)) if group is _ALL else group)
             if partial <= terms and (node.name != "select_n" or len(node.operands) == 3):
                 self._partial.update(node.results)
                 return terms - partial
-        raise _Coupled
+        raise _CoupledRows
 
-    def __call__(self, inputs: list[Any], chunk: Chunk, partial: set[int]) -> list[Any]:
-        """The outputs, of which those in `partial` are to be partial sums."""
-        known = dict(zip(self._inputs, inputs, strict=True))
+    def __call__(self, inputs: list[Array], chunk: Chunk, partial: set[int]) -> list[Array]:
+        """Compute the outputs for a chunk, those with an index in `partial` as partial sums."""
+        env = dict(zip(self._inputs, inputs, strict=True))
         for node, dimension, terms in self._steps:
-            operands = _with_once([known.get(x, x.array) for x in node.operands], terms, chunk)
+            operands = _count_once([env.get(x, x.array) for x in node.operands], terms, chunk)
             results = dimension.compute(operands, chunk) if dimension else node.apply(operands)
-            known.update(zip(node.results, results, strict=True))
-        outputs = [known.get(x, x.array) for x in self._graph.outputs]
-        return _with_once(outputs, partial - self.partial, chunk)
+            env.update(zip(node.results, results, strict=True))
+        outputs = [env.get(x, x.array) for x in self._graph.outputs]
+        return _count_once(outputs, partial - self.partial, chunk)
 
 
-def _with_once(arrays: Sequence[Any], numbers: set[int], chunk: Chunk) -> list[Any]:
-    return [_once(x, chunk) if n in numbers else x for n, x in enumerate(arrays)]
-
-
-def _by_row(node: Node, length: int) -> Dimension:
-    operands = [_axis(x, length) for x in node.operands]
-    axes = [_axis(x, length) for x in node.results]
+def _cut_bodies(node: Node, length: int) -> Dimension:
+    """Cut a loop or a branch whose bodies treat each row independently."""
+    operands = [_row_axis(x, length) for x in node.operands]
+    axes = [_row_axis(x, length) for x in node.results]
     if all(axis is None for axis in (*operands, *axes)):
-        raise _Coupled
+        raise _CoupledRows
     fixed, jaxprs = len(invariants(node)), bodies(node)
     carried = len(node.results) * (node.name == "while")
-    firsts = [fixed] * len(jaxprs)
+    carry_offsets = [fixed] * len(jaxprs)
     if node.name == "scan":
         carried = scan_layout(node.equation).num_carried
     elif node.name == "while":
-        firsts = [node.params["cond_nconsts"], node.params["body_nconsts"]]
-    tests, partial, carry = int(node.name == "while"), set[int](), None
+        carry_offsets = [node.params["cond_nconsts"], node.params["body_nconsts"]]
+    num_tests, partial, carry = int(node.name == "while"), set[int](), None
+    # A carry that leaves the body as a partial sum enters it as one: iterate to a fixed point.
     while carry != (carry := {n for n in partial if n < carried}):
-        pairs = zip(jaxprs, firsts, strict=True)
-        parts = [_Body(jaxpr, length, {first + n for n in carry}) for jaxpr, first in pairs]
-        partial = partial.union(*(part.partial for part in parts[tests:]))
-    if tests and parts[0].partial:
-        raise _Coupled
+        pairs = zip(jaxprs, carry_offsets, strict=True)
+        chunked_bodies = [
+            _ChunkedBody(jaxpr, length, {offset + n for n in carry}) for jaxpr, offset in pairs
+        ]
+        partial = partial.union(*(body.partial for body in chunked_bodies[num_tests:]))
+    if num_tests and chunked_bodies[0].partial:
+        raise _CoupledRows
 
-    def compute(pieces: list[Any], chunk: Chunk) -> list[Any]:
-        def call(number: int, inputs: list[Any]) -> list[Any]:
-            return parts[number](inputs, chunk, partial if number >= tests else set())
+    def compute(pieces: Sequence[Array], chunk: Chunk) -> list[Array]:
+        def call(index: int, inputs: list[Array]) -> list[Array]:
+            return chunked_bodies[index](inputs, chunk, partial if index >= num_tests else set())
 
         sums = {fixed + n for n in partial if n < carried}
-        return rebuilt(node, _with_once(pieces, sums, chunk), call)
+        return rebuild(node, _count_once(pieces, sums, chunk), call)
 
     folds = (Fold.SUM if n in partial else Fold.SAME for n in range(len(axes)))
     results = [fold if axis is None else axis for axis, fold in zip(axes, folds, strict=True)]
     return Dimension(length, operands, results, compute, is_positional=True)
 
 
-def _over_rows(node: Node) -> Dimension:
-    """A scan with a turn for each row, as in `lax.map`. It may carry sums that no turn reads."""
+def _cut_scan_axis(node: Node) -> Dimension:
+    """Cut a scan over the rows, as in `lax.map`. It may carry only sums that no step reads."""
     (jaxpr,), (fixed, carried) = bodies(node), scan_layout(node.equation)
-    inputs = [Value(var.aval) for var in variables(jaxpr)[1]]
+    inputs = abstract_inputs(jaxpr)
     graph = Graph(jaxpr, inputs, lambda length: False)
     users = collections.defaultdict(list)
     for user in graph.nodes:
@@ -233,17 +242,17 @@ def _over_rows(node: Node) -> Dimension:
         while len(users[value]) == 1 and value not in graph.outputs:
             (user,) = users[value]
             if user.name not in ("add", "add_any") or user.results[0].shape != value.shape:
-                raise _Coupled
+                raise _CoupledRows
             (value,) = user.results
         is_number = jnp.issubdtype(value.aval.dtype, jnp.number)
         if value is not output or users[value] or graph.outputs.count(value) > 1 or not is_number:
-            raise _Coupled
+            raise _CoupledRows
     length = node.params["length"]
 
-    def compute(pieces: list[Any], chunk: Chunk) -> list[Any]:
-        pieces = _with_once(pieces, set(range(fixed, fixed + carried)), chunk)
+    def compute(pieces: Sequence[Array], chunk: Chunk) -> list[Array]:
+        pieces = _count_once(pieces, set(range(fixed, fixed + carried)), chunk)
         body = jaxpr_as_fun(jaxpr)
-        return rebuilt(node, pieces, lambda _, given: body(*given), chunk.span(length)[1])
+        return rebuild(node, pieces, lambda _, given: body(*given), chunk.span(length)[1])
 
     operands = [None] * (fixed + carried) + [0] * (len(inputs) - fixed - carried)
     results: list[int | Fold] = [Fold.SUM] * carried

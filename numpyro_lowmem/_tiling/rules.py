@@ -1,8 +1,18 @@
-"""The table of rules: along which dimensions each operation can be cut.
+"""The table of rules, which says along which dimensions each primitive can be cut.
 
 A *dimension* is one index of an operation, as in `einsum`. Given a range of that index from each
-operand that has it, the operation gives that range of each result that has it, and a part of each
-result that has not. An operation that is not in the table has none, and is computed whole.
+operand that has it, the operation gives that range of each result that has it, and a part to fold
+into each other result. A primitive without a rule is computed whole, which is always right.
+
+To support another primitive, add its name to the rule or the table that fits it, such as that of
+`_elementwise`, or write a rule that yields its dimensions:
+
+    @_rule("transpose")
+    def _transpose(node):
+        for result_axis, axis in enumerate(_ints(node.params["permutation"])):
+            yield _dimension(node, [axis], result_axis)
+
+Then add an example to `tests/tiling/test_rules.py`, which checks every dimension numerically.
 """
 
 import dataclasses
@@ -10,18 +20,19 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._runtime.types import Array
 from .graph import Node, Value
 
 
 class Fold(enum.Enum):
-    """How the parts of a result come together."""
+    """How the chunks' parts of a result are combined."""
 
     SUM = "sum"
     PRODUCT = "product"
@@ -30,97 +41,104 @@ class Fold(enum.Enum):
     ALL = "all"
     ANY = "any"
     SCATTER = "scatter"
-    """Each part is scattered onto those before it, and the first onto the first operand."""
+    """Each part is scattered onto the one before it, and the first onto the first operand."""
     SAME = "same"
-    """Each part is the whole, since it owes nothing to the rows."""
+    """Each part is the whole result, which does not depend on the rows."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
-    """`size` of `count` rows, from the row `start`, which may be traced."""
+    """`size` consecutive rows out of `count`, from the row `start`."""
 
-    start: Any
+    start: int | jax.Array
     size: int
     count: int
 
-    def span(self, length: int) -> tuple[Any, int]:
-        """Its start and its size on an axis that has one element for each row, or several."""
-        each = length // self.count
-        return self.start if each == 1 else self.start * each, self.size * each
-
-
-Compute = Callable[[list[Any], Chunk], list[Any]]
+    def span(self, length: int) -> tuple[int | jax.Array, int]:
+        """Return the start and the size on an axis that has one or more elements for each row."""
+        per_row = length // self.count
+        return self.start if per_row == 1 else self.start * per_row, self.size * per_row
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dimension:
+    """One way to cut an operation."""
+
     length: int
     operands: Sequence[int | None]
-    """Its axis in each operand. One without it is needed whole."""
+    """The axis to cut in each operand, or `None` for an operand that is needed whole."""
     results: Sequence[int | Fold]
-    """Its axis in each result, or how that is folded."""
-    compute: Compute
-    """From a chunk of each operand to a chunk, or a part, of each result."""
+    """The matching axis in each result, or the fold of a result that has none."""
+    compute: Callable[[Sequence[Array], Chunk], list[Array]]
+    """Applies the operation to one chunk of its operands."""
     linear_in: int | None = None
-    """For a sum, an operand in which it is linear."""
+    """For a sum, the index of an operand in which the sum is linear."""
     is_positional: bool = False
-    """Whether the results depend on where the rows stand."""
+    """Whether the results depend on the rows' positions, and not only on their values."""
 
 
-Rule = Callable[[Node], Iterator[Dimension]]
+Rule: TypeAlias = Callable[[Node], Iterator[Dimension]]
 RULES: dict[str, Rule] = {}
+"""The rule for each primitive, by name."""
 
 
 def dimensions(node: Node) -> list[Dimension]:
-    """Those along which an operation can be cut."""
+    """Return the dimensions along which a node can be cut. A node with effects has none."""
     rule = None if node.equation.effects else RULES.get(node.name)
     return [] if rule is None else list(rule(node))
 
 
-def _rule(names: str) -> Callable[[Rule], Rule]:
+def _rule(*names: str) -> Callable[[Rule], Rule]:
+    """Register a rule. Each string has one or more names of primitives."""
+
     def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names.split(), rule))
+        RULES.update(dict.fromkeys(" ".join(names).split(), rule))
         return rule
 
     return register
 
 
-def _along(
+def _dimension(
     node: Node,
     operands: Sequence[int | None],
     result: int | Fold,
-    sized: tuple[str, int] | None = None,
-    **traits: Any,
+    size_param: tuple[str, int] | None = None,
+    linear_in: int | None = None,
 ) -> Dimension:
-    """A dimension that is alike in all results. `sized` is the entry of a parameter that has it."""
+    """Make a dimension that applies the node's own primitive to each chunk.
+
+    :param operands: the axis in each operand.
+    :param result: the axis, or the fold, in every result.
+    :param size_param: the parameter and its entry that must be set to the chunk's size, if any.
+    """
     pairs = [*zip(node.operands, operands, strict=True), (node.results[0], result)]
     length = next(value.shape[axis] for value, axis in pairs if isinstance(axis, int))
 
-    def compute(pieces: list[Any], chunk: Chunk) -> list[Any]:
-        if sized is None:
+    def compute(pieces: Sequence[Array], chunk: Chunk) -> list[Array]:
+        if size_param is None:
             return node.apply(pieces)
-        name, entry = sized
+        name, entry = size_param
         sizes = node.params[name]
-        return node.apply(pieces, **{name: _put(sizes, entry, chunk.span(sizes[entry])[1])})
+        return node.apply(pieces, **{name: _with_size(sizes, entry, chunk.span(sizes[entry])[1])})
 
-    return Dimension(length, operands, [result] * len(node.results), compute, **traits)
-
-
-def _put(items: Sequence[Any], place: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:place], item, *items[place + 1 :])
+    return Dimension(length, operands, [result] * len(node.results), compute, linear_in)
 
 
-def _ints(axes: Any) -> list[int]:
+def _with_size(sizes: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
+    return (*sizes[:axis], size, *sizes[axis + 1 :])
+
+
+def _ints(axes: int | Sequence[int]) -> list[int]:
+    """Return a parameter that has one axis, or several, as a list."""
     return np.ravel(axes).astype(int).tolist()
 
 
-def _others(value: Value, axes: Any = ()) -> list[int]:
-    """The axes of a value, but for some."""
+def _axes_except(value: Value, axes: int | Sequence[int] = ()) -> list[int]:
     return [axis for axis in range(len(value.shape)) if axis not in _ints(axes)]
 
 
-def _in_each(node: Node, axis: int, length: int) -> list[int | None]:
-    """The axis, for each operand that is not broadcast along it."""
+def _operand_axes(node: Node, axis: int, length: int) -> list[int | None]:
+    """Return the axis for each operand, or `None` for one that is broadcast along it."""
     return [axis if x.shape[axis : axis + 1] == (length,) else None for x in node.operands]
 
 
@@ -137,10 +155,10 @@ def _in_each(node: Node, axis: int, length: int) -> list[int | None]:
 """)
 def _elementwise(node: Node) -> Iterator[Dimension]:
     for axis, length in enumerate(node.results[0].shape):
-        yield _along(node, _in_each(node, axis, length), axis)
+        yield _dimension(node, _operand_axes(node, axis, length), axis)
 
 
-# The axes at the front of the first operand over which an operation is a batch.
+# The number of leading batch axes, from the node and the rank of its first operand.
 _BATCH_AXES: dict[str, Callable[[Node, int], int]] = {
     **dict.fromkeys(("cholesky", "eigh", "lu", "qr", "svd"), lambda node, rank: rank - 2),
     "random_unwrap": lambda node, rank: rank,
@@ -150,13 +168,13 @@ _BATCH_AXES: dict[str, Callable[[Node, int], int]] = {
 }
 
 
-@_rule(" ".join(_BATCH_AXES))
+@_rule(*_BATCH_AXES)
 def _batched(node: Node) -> Iterator[Dimension]:
     for axis in range(_BATCH_AXES[node.name](node, len(node.operands[0].shape))):
-        yield _along(node, [axis] * len(node.operands), axis)
+        yield _dimension(node, [axis] * len(node.operands), axis)
 
 
-# The parameter with the axes that an operation works along. It leaves the others alone.
+# The parameter that names the axes along which a primitive works. Any other axis can be cut.
 _WORKING_AXES = {
     **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), "axis"),
     **{"concatenate": "dimension", "sort": "dimension", "rev": "dimensions"},
@@ -164,10 +182,10 @@ _WORKING_AXES = {
 }
 
 
-@_rule(" ".join(_WORKING_AXES))
+@_rule(*_WORKING_AXES)
 def _along_other_axes(node: Node) -> Iterator[Dimension]:
-    for axis in _others(node.operands[0], node.params[_WORKING_AXES[node.name]]):
-        yield _along(node, [axis] * len(node.operands), axis)
+    for axis in _axes_except(node.operands[0], node.params[_WORKING_AXES[node.name]]):
+        yield _dimension(node, [axis] * len(node.operands), axis)
 
 
 _FOLDS = {
@@ -177,57 +195,57 @@ _FOLDS = {
 _REMOVED_AXES = {"squeeze": "dimensions", "unstack": "axis"}
 
 
-@_rule(" ".join([*_FOLDS, *_REMOVED_AXES, "argmax argmin reduce_xor"]))
+@_rule(*_FOLDS, *_REMOVED_AXES, "argmax argmin reduce_xor")
 def _reduction(node: Node) -> Iterator[Dimension]:
     removed = _ints(node.params[_REMOVED_AXES.get(node.name, "axes")])
-    for place, axis in enumerate(_others(node.operands[0], removed)):
-        yield _along(node, [axis], place)
+    for result_axis, axis in enumerate(_axes_except(node.operands[0], removed)):
+        yield _dimension(node, [axis], result_axis)
     for axis in removed if node.name in _FOLDS else ():
         fold = _FOLDS[node.name]
-        yield _along(node, [axis], fold, linear_in=0 if fold is Fold.SUM else None)
+        yield _dimension(node, [axis], fold, linear_in=0 if fold is Fold.SUM else None)
 
 
 @_rule("stack")
 def _stack(node: Node) -> Iterator[Dimension]:
-    for axis, place in enumerate(_others(node.results[0], node.params["axis"])):
-        yield _along(node, [axis] * len(node.operands), place)
+    for axis, result_axis in enumerate(_axes_except(node.results[0], node.params["axis"])):
+        yield _dimension(node, [axis] * len(node.operands), result_axis)
 
 
 @_rule("transpose")
 def _transpose(node: Node) -> Iterator[Dimension]:
-    for place, axis in enumerate(_ints(node.params["permutation"])):
-        yield _along(node, [axis], place)
+    for result_axis, axis in enumerate(_ints(node.params["permutation"])):
+        yield _dimension(node, [axis], result_axis)
 
 
 @_rule("broadcast_in_dim")
 def _broadcast(node: Node) -> Iterator[Dimension]:
-    places = _ints(node.params["broadcast_dimensions"])
-    for place, length in enumerate(node.results[0].shape):
-        axis = places.index(place) if place in places else None
+    result_axes = _ints(node.params["broadcast_dimensions"])
+    for result_axis, length in enumerate(node.results[0].shape):
+        axis = result_axes.index(result_axis) if result_axis in result_axes else None
         is_kept = axis is not None and node.operands[0].shape[axis] == length
-        yield _along(node, [axis if is_kept else None], place, ("shape", place))
+        yield _dimension(node, [axis if is_kept else None], result_axis, ("shape", result_axis))
 
 
 @_rule("reshape")
 def _reshape(node: Node) -> Iterator[Dimension]:
-    """Two axes run together if as many elements lie before each. One may merge the rows."""
+    """Two axes match if as many elements precede each. One may have several for each row."""
     (operand,), shape = node.operands, node.results[0].shape
-    order = _ints(node.params["dimensions"] or _others(operand))
+    order = _ints(node.params["dimensions"] or _axes_except(operand))
     before = [operand.shape[axis] for axis in order]
-    for number, axis in enumerate(order):
-        for place, length in enumerate(shape):
-            shorter, longer = sorted((before[number], length))
-            is_aligned = math.prod(before[:number]) == math.prod(shape[:place])
+    for index, axis in enumerate(order):
+        for result_axis, length in enumerate(shape):
+            shorter, longer = sorted((before[index], length))
+            is_aligned = math.prod(before[:index]) == math.prod(shape[:result_axis])
             if is_aligned and shorter > 1 and longer % shorter == 0:
-                found = _along(node, [axis], place, ("new_sizes", place))
+                found = _dimension(node, [axis], result_axis, ("new_sizes", result_axis))
                 yield dataclasses.replace(found, length=shorter)
 
 
 @_rule("slice")
 def _slice(node: Node) -> Iterator[Dimension]:
-    for axis in _others(node.operands[0]):
-        if node.results[0].shape[axis] == node.operands[0].shape[axis]:
-            yield _along(node, [axis], axis, ("limit_indices", axis))
+    for axis, length in enumerate(node.operands[0].shape):
+        if node.results[0].shape[axis] == length:
+            yield _dimension(node, [axis], axis, ("limit_indices", axis))
 
 
 @_rule("dynamic_slice dynamic_update_slice")
@@ -237,51 +255,52 @@ def _dynamic_slice(node: Node) -> Iterator[Dimension]:
     part = node.operands[1] if is_update else node.results[0]
     for axis, length in enumerate(node.operands[0].shape):
         if part.shape[axis] == length:
-            sized = None if is_update else ("slice_sizes", axis)
-            yield _along(node, _in_each(node, axis, length), axis, sized)
+            size_param = None if is_update else ("slice_sizes", axis)
+            yield _dimension(node, _operand_axes(node, axis, length), axis, size_param)
 
 
 @_rule("pad")
 def _pad(node: Node) -> Iterator[Dimension]:
     for axis, padding in enumerate(node.params["padding_config"]):
         if not any(padding):
-            yield _along(node, [axis, None], axis)
+            yield _dimension(node, [axis, None], axis)
 
 
 @_rule("tile")
 def _tile(node: Node) -> Iterator[Dimension]:
     for axis, times in enumerate(node.params["reps"]):
         if times == 1:
-            yield _along(node, [axis], axis)
+            yield _dimension(node, [axis], axis)
         elif node.operands[0].shape[axis] == 1:
-            yield _along(node, [None], axis, ("reps", axis))
+            yield _dimension(node, [None], axis, ("reps", axis))
 
 
 @_rule("iota")
 def _iota(node: Node) -> Iterator[Dimension]:
     shape, counted = node.results[0].shape, node.params["dimension"]
-    yield from (_along(node, [], n, ("shape", n)) for n in _others(node.results[0], counted))
+    for axis in _axes_except(node.results[0], counted):
+        yield _dimension(node, [], axis, ("shape", axis))
 
-    def compute(_: list[Any], chunk: Chunk) -> list[Any]:
+    def compute(_: Sequence[Array], chunk: Chunk) -> list[Array]:
         return [_positions(shape, counted, counted, chunk).astype(node.params["dtype"])]
 
     yield Dimension(shape[counted], [], [counted], compute, is_positional=True)
 
 
 def _positions(shape: Sequence[int], counted: int, cut: int, chunk: Chunk) -> jax.Array:
-    """A chunk, along the axis `cut`, of an array of the positions along the axis `counted`."""
+    """Return a chunk, along the axis `cut`, of the indices along the axis `counted`."""
     start, size = chunk.span(shape[cut])
-    positions = lax.broadcasted_iota(np.uint32, _put(shape, cut, size), counted)
+    positions = lax.broadcasted_iota(np.uint32, _with_size(shape, cut, size), counted)
     return positions + jnp.asarray(start, np.uint32) if counted == cut else positions
 
 
 @_rule("iota_2x32_shape")
 def _random_counters(node: Node) -> Iterator[Dimension]:
-    """Each element's place in the flattened array, as the two halves of a 64-bit number."""
+    """The primitive gives each element's flat index, as the two halves of a 64-bit number."""
     shape = node.results[0].shape
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
-    def compute(cut: int, _: list[Any], chunk: Chunk) -> list[Any]:
+    def compute(cut: int, _: Sequence[Array], chunk: Chunk) -> list[Array]:
         low: Any = np.uint32(0)
         high = low
         for axis, stride in enumerate(strides):
@@ -294,28 +313,29 @@ def _random_counters(node: Node) -> Iterator[Dimension]:
         return [jnp.broadcast_to(high, low.shape), low]
 
     for axis, length in enumerate(shape):
-        yield Dimension(length, [], [axis] * 2, functools.partial(compute, axis), None, True)
+        compute_along = functools.partial(compute, axis)
+        yield Dimension(length, [], [axis] * 2, compute_along, is_positional=True)
 
 
 @_rule("dot_general")
-def _product(node: Node) -> Iterator[Dimension]:
+def _dot_general(node: Node) -> Iterator[Dimension]:
     summed, batch = ([_ints(axes) for axes in pair] for pair in node.params["dimension_numbers"])
-    left, right = (_others(x, summed[n] + batch[n]) for n, x in enumerate(node.operands))
+    left, right = (_axes_except(x, summed[n] + batch[n]) for n, x in enumerate(node.operands))
     kept = [*zip(*batch, strict=True), *((a, None) for a in left), *((None, b) for b in right)]
-    for place, axes in enumerate(kept):
-        yield _along(node, axes, place)
+    for result_axis, axes in enumerate(kept):
+        yield _dimension(node, axes, result_axis)
     smaller = int(node.operands[1].nbytes < node.operands[0].nbytes)
     for axes in zip(*summed, strict=True):
-        yield _along(node, axes, Fold.SUM, linear_in=smaller)
+        yield _dimension(node, axes, Fold.SUM, linear_in=smaller)
 
 
 @_rule("conv_general_dilated")
 def _convolution(node: Node) -> Iterator[Dimension]:
     images, filters, result = map(_ints, node.params["dimension_numbers"])
     if node.params["batch_group_count"] == 1:
-        yield _along(node, [images[0], None], result[0])
+        yield _dimension(node, [images[0], None], result[0])
     if node.params["feature_group_count"] == 1:  # in the filters' gradient, these are the rows
-        yield _along(node, [images[1], filters[1]], Fold.SUM, linear_in=0)
+        yield _dimension(node, [images[1], filters[1]], Fold.SUM, linear_in=0)
 
 
 @_rule("reduce_window_max reduce_window_min reduce_window_sum select_and_scatter_add")
@@ -324,67 +344,69 @@ def _pooling(node: Node) -> Iterator[Dimension]:
     steps = [node.params[name] for name in names if name in node.params]
     for axis, padding in enumerate(node.params["padding"]):
         if not any(padding) and all(step[axis] == 1 for step in steps):
-            yield _along(node, [axis] * len(node.operands), axis)
+            yield _dimension(node, [axis] * len(node.operands), axis)
 
 
 @_rule("triangular_solve")
 def _triangular_solve(node: Node) -> Iterator[Dimension]:
     batch = len(node.operands[0].shape) - 2
-    yield from (_along(node, [axis, axis], axis) for axis in range(batch))
+    yield from (_dimension(node, [axis, axis], axis) for axis in range(batch))
     free = batch + bool(node.params["left_side"])
-    yield _along(node, [None, free], free)
+    yield _dimension(node, [None, free], free)
 
 
-def _indexing(
+def _indexing_axes(
     node: Node, picked: Value
 ) -> Iterator[tuple[int | None, int | None, int, int | None]]:
-    """Each dimension of a gather or a scatter, whose first operands are a table and indices.
+    """Yield each dimension of a gather or a scatter, whose first operands are a table and indices.
 
-    It yields its axis in the table, in the indices and in the `picked` elements, and which entry
-    of an index, if any, is just the row's position, as in `p[arange(n), y]`.
+    Each is the axis in the table, in the indices and in the `picked` elements, and then the entry
+    of the index vector that is just the row's position, as in `p[arange(n), y]`, if there is one.
     """
     table, indices = node.operands[:2]
     windows, removed, indexed, *batch = node.params["dimension_numbers"]
     paired = dict(zip(_ints(batch[1]), _ints(batch[0]), strict=True))
-    for axis, place in enumerate(_others(picked, windows)):
-        own = (
+    for axis, result_axis in enumerate(_axes_except(picked, windows)):
+        by_position = (
             (along, entry)
             for entry, along in enumerate(_ints(indexed))
             if along in removed
             and table.shape[along] == indices.shape[axis]
-            and _counts_rows(indices, axis, entry)
+            and _is_arange(indices, axis, entry)
         )
-        along, entry = (paired[axis], None) if axis in paired else next(own, (None, None))
-        yield along, axis, place, entry
-    kept = _others(table, [*removed, *batch[0]])
-    for axis, place in zip(kept, _ints(windows), strict=True):
-        if axis not in indexed and picked.shape[place] == table.shape[axis]:
-            yield axis, None, place, None
+        along, entry = (paired[axis], None) if axis in paired else next(by_position, (None, None))
+        yield along, axis, result_axis, entry
+    kept = _axes_except(table, [*removed, *batch[0]])
+    for axis, result_axis in zip(kept, _ints(windows), strict=True):
+        if axis not in indexed and picked.shape[result_axis] == table.shape[axis]:
+            yield axis, None, result_axis, None
 
 
 @_rule("gather")
 def _gather(node: Node) -> Iterator[Dimension]:
-    for table, indices, place, entry in _indexing(node, node.results[0]):
-        sized = None if indices is not None or table is None else ("slice_sizes", table)
-        yield _from_own_start(_along(node, [table, indices], place, sized), entry)
+    for table, indices, result_axis, entry in _indexing_axes(node, node.results[0]):
+        size_param = None if indices is not None or table is None else ("slice_sizes", table)
+        yield _shift_indices(_dimension(node, [table, indices], result_axis, size_param), entry)
 
 
 @_rule("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub")
 def _scatter(node: Node) -> Iterator[Dimension]:
-    for *axes, entry in _indexing(node, node.operands[2]):
+    for *axes, entry in _indexing_axes(node, node.operands[2]):
         if axes[0] is not None:
-            yield _from_own_start(_along(node, axes, axes[0]), entry)
-        elif node.name != "scatter":  # of several values for one place, any may be the one set
+            yield _shift_indices(_dimension(node, axes, axes[0]), entry)
+        elif (
+            node.name != "scatter"
+        ):  # of several values for one result_axis, any may be the one set
             linear_in = 2 if node.name in ("scatter-add", "scatter-sub") else None
-            yield _along(node, axes, Fold.SCATTER, linear_in=linear_in)
+            yield _dimension(node, axes, Fold.SCATTER, linear_in=linear_in)
 
 
-def _from_own_start(dimension: Dimension, entry: int | None) -> Dimension:
-    """Have one entry of each index count from the chunk's first row."""
+def _shift_indices(dimension: Dimension, entry: int | None) -> Dimension:
+    """Make one entry of each index vector relative to the chunk's first row."""
     if entry is None:
         return dimension
 
-    def compute(pieces: list[Any], chunk: Chunk) -> list[Any]:
+    def compute(pieces: Sequence[Array], chunk: Chunk) -> list[Array]:
         start = jnp.asarray(chunk.span(dimension.length)[0], pieces[1].dtype)
         shift = start * (np.arange(pieces[1].shape[-1]) == entry)
         return dimension.compute([pieces[0], pieces[1] - shift, *pieces[2:]], chunk)
@@ -392,55 +414,45 @@ def _from_own_start(dimension: Dimension, entry: int | None) -> Dimension:
     return dataclasses.replace(dimension, compute=compute, is_positional=True)
 
 
-def _counts_rows(value: Value, axis: int, entry: int | None = None) -> bool:
-    """Whether each element is known to be its own position along an axis.
+def _is_arange(value: Value, axis: int, entry: int | None = None) -> bool:
+    """Return whether each element is known to equal its own index along an axis.
 
-    With an `entry`, that is asked only of the elements with this position along the last axis.
+    With an `entry`, only the elements at that index of the last axis are considered.
     """
-    node, length = value.node, value.shape[axis]
-    if (
-        not jnp.issubdtype(value.aval.dtype, jnp.integer)
-        or jnp.iinfo(value.aval.dtype).max < length
-    ):
+    node, length, dtype = value.node, value.shape[axis], value.aval.dtype
+    if not jnp.issubdtype(dtype, jnp.integer) or jnp.iinfo(dtype).max < length:
         return False
     if node is None:
-        if not _is_known(value):
+        if not value.is_concrete or value.is_streamed:
             return False
-        array = np.asarray(value.array)[
-            ..., slice(None) if entry is None else slice(entry, entry + 1)
-        ]
-        return bool((np.moveaxis(array, axis, -1) == np.arange(length)).all())
+        entries = slice(None) if entry is None else slice(entry, entry + 1)
+        array = np.moveaxis(np.asarray(value.array)[..., entries], axis, -1)
+        return bool((array == np.arange(length)).all())
     if node.name == "iota":
         return bool(node.params["dimension"] == axis)
     if node.name == "concatenate" and node.params["dimension"] == len(value.shape) - 1:
         parts = [x for x in node.operands for _ in range(x.shape[-1])]
-        return entry is not None and _counts_rows(parts[entry], axis)
+        return entry is not None and _is_arange(parts[entry], axis)
     if node.name == "select_n" and _is_never_negative(*node.operands[:2]):
-        return _counts_rows(node.operands[1], axis)
+        return _is_arange(node.operands[1], axis)
     if node.name in ("broadcast_in_dim", "convert_element_type", "reshape"):
         axes = (d.operands[0] for d in dimensions(node) if d.results[0] == axis)
         operand = node.operands[0]
         return any(
-            n is not None and operand.shape[n] == length and _counts_rows(operand, n) for n in axes
+            n is not None and operand.shape[n] == length and _is_arange(operand, n) for n in axes
         )
     return False
 
 
-def _is_known(value: Value) -> bool:
-    """Whether it is a constant that is at hand."""
-    is_held = value.node is None and value.is_data and not value.is_streamed
-    return is_held and not isinstance(value.array, jax.core.Tracer)
-
-
 def _is_never_negative(test: Value, index: Value) -> bool:
-    """JAX wraps negative indices around, which leaves positions as they are."""
+    """Recognise JAX's wrapping of negative indices, which leaves row positions unchanged."""
     if test.node is None or test.node.name != "lt":
-        return is_zero(test)  # NumPy has made the test
-    return test.node.operands[0] is index and is_zero(test.node.operands[1])
+        return _is_zero(test)  # NumPy has evaluated the test already
+    return test.node.operands[0] is index and _is_zero(test.node.operands[1])
 
 
-def is_zero(value: Value) -> bool:
-    """Whether it is known to be 0 throughout."""
+def _is_zero(value: Value) -> bool:
+    """Return whether every element is known to be 0."""
     if value.node is not None:
-        return value.node.name == "broadcast_in_dim" and is_zero(value.node.operands[0])
-    return _is_known(value) and not np.any(np.asarray(value.array))
+        return value.node.name == "broadcast_in_dim" and _is_zero(value.node.operands[0])
+    return value.is_concrete and not value.is_streamed and not np.any(np.asarray(value.array))

@@ -1,124 +1,70 @@
-"""`cut`: the transformation, and the interpreter that carries it out."""
+"""The transformation `cut`, its interpreter, and its choice of the rows and the chunk size."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn
 
 from .. import _upstream
 from .._runtime.devices import is_accelerator
 from .._runtime.options import KiB, MiB
-from .._runtime.stored_arrays import place_of
-from .._runtime.types import PyTree
-from .._tracing.jaxpr import AnyJaxpr, Traced, is_literal, variables
+from .._runtime.stored_arrays import read
+from .._runtime.types import Array, PyTree
+from .._tracing.jaxpr import AnyJaxpr, Atom, Traced, is_literal, variables
 from .._tracing.liveness import ArraySize
 from . import chunk_loop
-from .control_flow import bodies, invariants, rebuilt
-from .graph import Graph, Node, Value, all_equations, has_axis
+from .chunk_loop import PassRows
+from .control_flow import bodies, invariants, rebuild
+from .graph import Frame, Graph, Node, Value, abstract_inputs, all_equations, has_long_axis
+from .repeated_rows import DistinctCache, deduplicate, has_repeated_rows
 from .schedule import Pass, PassSchedule
-from .streaming import placeholder, placeholder_of, streamed
+from .streaming import jax_dtype, placeholder, placeholder_source, rows_first, streamed
 
-# The largest value in a chunk. On a CPU a few of them fit the cache of one core, and XLA would
-# spread a larger one over threads, at three times the cost. On an accelerator each operation has
-# enough to do.
+# The size of the largest value in a chunk. On a CPU a few such values fit one core's cache, and XLA
+# would spread a larger one over threads, at three times the cost. On an accelerator this gives each
+# operation enough work.
 _CPU_BYTES, _ACCELERATOR_BYTES = 512 * KiB, 64 * MiB
-# A value of this size is cut even if no data has its length.
+# A value above this size is cut even if no data has its length.
 _LARGE_BYTES, _LARGE_ON_ACCELERATOR = 4 * MiB, 256 * MiB
-# A shorter axis of data is taken for the rows only if it is the longest.
-_LEAST_OTHER_ROWS = 1024
+# A shorter axis of the data counts as rows only if it is the longest.
+_MIN_OTHER_ROWS = 1024
 
 
-def _arrays(atoms: Iterable[Any]) -> Iterator[ArraySize]:
-    return (ArraySize.of(atom.aval) for atom in atoms)
+class UncutOperation(NamedTuple):
+    """An operation that needs a value for all the rows at once."""
 
-
-def large_values(
-    equations: Sequence[JaxprEqn], state: int, on_accelerator: bool
-) -> list[ArraySize]:
-    """The results that are worth cutting, the largest first. `state` is the state's bytes."""
-    least = max(_LARGE_ON_ACCELERATOR if on_accelerator else _LARGE_BYTES, 2 * state)
-    made = {x for equation in equations for x in _arrays(equation.outvars) if x.nbytes > least}
-    return sorted(made, reverse=True)
-
-
-def row_counts(
-    given: Iterable[int], data: Sequence[ArraySize], large: Sequence[ArraySize]
-) -> list[int]:
-    """The lengths to cut, the preferred one first: those `given`, or else those of the data."""
-    counts = sorted(set(given), reverse=True)
-    if not counts:
-        longest = sorted({max(x.shape) for x in data if x.shape}, reverse=True)
-        counts = longest[:1] + [n for n in longest[1:] if n >= _LEAST_OTHER_ROWS]
-    for value in large:
-        if max(value.shape) > 1 and not any(
-            n >= _LEAST_OTHER_ROWS and n in value.shape for n in counts
-        ):
-            counts.append(max(value.shape))
-    return [n for n in dict.fromkeys(counts) if n > 1]
-
-
-def with_merged(counts: Sequence[int], equations: Sequence[JaxprEqn]) -> dict[int, int]:
-    """The rows in an axis of each length. A reshape may merge the rows with the axes after them."""
-    rows_of = {count: count for count in counts}
-    for equation in equations:
-        if equation.primitive.name != "reshape":
-            continue
-        shapes = [x.shape for x in _arrays([*equation.invars[:1], *equation.outvars])]
-        for one, other in (shapes, shapes[::-1]):
-            for rows in (rows_of[length] for length in one if length in rows_of):
-                merged = [n for n in other if n > rows and not n % rows and n not in one]
-                rows_of = dict.fromkeys(merged, rows) | rows_of
-    return {length: rows for rows in counts for length in rows_of if rows_of[length] == rows}
-
-
-def default_size(
-    lengths: Sequence[int], equations: Sequence[JaxprEqn], on_accelerator: bool
-) -> int:
-    """A power of two or 1.5 times one. The first of the axes' `lengths` is the number of rows."""
-    widest, shared = 1, 0
-    for equation in equations:
-        arrays = list(_arrays([*equation.invars, *equation.outvars]))
-        own = [x.nbytes for x in arrays if any(length in lengths for length in x.shape)]
-        widest = max(widest, max(own, default=0) // lengths[0])
-        if own and equation.primitive.name in ("dot_general", "conv_general_dilated"):
-            others = (x.nbytes for x in arrays if not set(lengths).intersection(x.shape))
-            shared = max(shared, max(others, default=0))
-    # Each chunk adds to a shared matrix's gradient, which should not be most of its work.
-    nbytes = max(_ACCELERATOR_BYTES if on_accelerator else _CPU_BYTES, 2 * shared)
-    most = max(nbytes // widest, 2)
-    unit = 1 << most.bit_length() - 2
-    return most // unit * unit
+    frames: list[Frame]
+    name: str
+    value: ArraySize
 
 
 @dataclasses.dataclass
 class Tiling:
-    """How programs are to be cut, and a record of what came of it."""
+    """The settings for cutting programs, and a record of the outcome."""
 
     rows: set[int] = dataclasses.field(default_factory=set)
     """The lengths of the axes to cut. By default, those of the data and of large values."""
     size: int | None = None
     """The rows in a chunk. By default it follows from the shapes and the kind of device."""
     on_accelerator: bool | None = None
-    """Whether an accelerator will compute the program. By default, JAX's own device tells."""
+    """Whether an accelerator will run the program. By default, JAX's default device decides."""
     sizes: dict[int, int] = dataclasses.field(default_factory=dict)
-    """The size for each number of rows. One that is here already is kept."""
-    held: list[tuple[list[tuple[str, int]], str, ArraySize]] = dataclasses.field(
-        default_factory=list
-    )
-    """For each operation that holds all the rows: its call stack, its name and that value."""
-    distinct: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
-    """The distinct rows of streamed columns, which take long to find."""
+    """The chunk size chosen for each number of rows. An existing entry is kept."""
+    uncut: list[UncutOperation] = dataclasses.field(default_factory=list)
+    distinct: DistinctCache = dataclasses.field(default_factory=dict)
 
 
 def cut(function: Callable[..., PyTree], tiling: Tiling | None = None) -> Callable[..., PyTree]:
-    """The same function, which goes through its rows a chunk at a time.
+    """Transform a function so that it goes through its rows a chunk at a time.
 
-    Its arguments are its state, and what it closes over is its data. The result is exact, up to the
-    order of sums, because an operation without a rule is computed whole. It has no derivative:
-    differentiate first, or see `primitive.py`.
+    Its arguments are its state, and the arrays that it closes over are its data. The result is
+    exact, up to the order of sums, because an operation without a rule is computed whole. It cannot
+    be differentiated: differentiate first, or use `primitive.in_chunks`.
     """
 
     def in_chunks(*arguments: PyTree) -> PyTree:
@@ -128,177 +74,259 @@ def cut(function: Callable[..., PyTree], tiling: Tiling | None = None) -> Callab
 
 
 def evaluate(traced: Traced, arguments: PyTree, tiling: Tiling | None = None) -> PyTree:
-    """`cut`, for a function that has been traced."""
-    inputs = inputs_of(traced, traced.operands(arguments))
-    results = Interpreter(traced.jaxpr, inputs, tiling or Tiling()).run(traced.jaxpr, inputs)
-    return jax.tree.unflatten(traced.structure, results)
+    """Call a traced function in chunks, as `cut` does."""
+    interpreter = Interpreter(traced, traced.operands(arguments), tiling or Tiling())
+    return jax.tree.unflatten(traced.structure, interpreter.run())
 
 
 def is_faster_cut(traced: Traced, arguments: PyTree, tiling: Tiling) -> bool:
-    """Whether cutting spares it values far larger than a cache, or its rows repeat."""
-    inputs = inputs_of(traced, traced.operands(arguments))
-    found = Interpreter(traced.jaxpr, inputs, tiling)
+    """Return whether cutting avoids values far larger than a cache, or skips repeated rows."""
+    interpreter = Interpreter(traced, traced.operands(arguments), tiling)
     arrays = (x for x in traced.constants if isinstance(x, jax.Array))
     if any(not isinstance(x, jax.core.Tracer) and len(x.devices()) > 1 for x in arrays):
         return False  # each device has its share of the rows already
-    if found.largest_bytes:
-        jax.eval_shape(lambda: found.run(traced.jaxpr, inputs))
-        return all(2 * value.nbytes < found.largest_bytes for *_, value in tiling.held)
-    if not found.rows_of:
-        return False
-    rows = next(iter(found.rows_of))
-    data = [x for x in inputs if x.is_data and rows in x.shape]
-    if rows < chunk_loop.LEAST_ROWS or not data or not all(map(chunk_loop.is_known, data)):
-        return False
-    return chunk_loop.distinct_rows([_rows_first(x, x.shape.index(rows)) for x in data]) is not None
-
-
-def inputs_of(traced: Traced, operands: Sequence[Any]) -> list[Value]:
-    count = len(traced.constants)
-    is_streamed = streamed(traced.constants) + [False] * (len(operands) - count)
-    return [
-        Value(var.aval, array=operands[n], is_data=n < count, is_streamed=is_streamed[n])
-        for n, var in enumerate(variables(traced.jaxpr)[1])
-    ]
+    if interpreter.largest_bytes:
+        jax.eval_shape(lambda: interpreter.run())
+        return all(2 * uncut.value.nbytes < interpreter.largest_bytes for uncut in tiling.uncut)
+    rows = next(iter(interpreter.rows_of), 0)
+    return has_repeated_rows(interpreter.inputs, rows)
 
 
 class Interpreter:
-    """Computes a jaxpr, and the bodies of its loops, by their schedules."""
+    """Evaluates a traced function, and the bodies of its control flow, by their schedules."""
 
-    def __init__(self, jaxpr: AnyJaxpr, inputs: Sequence[Value], tiling: Tiling) -> None:
-        self._tiling = tiling
-        equations = list(all_equations(_upstream.lower_jaxpr(jaxpr).eqns))
+    def __init__(self, traced: Traced, operands: Sequence[object], tiling: Tiling) -> None:
+        """Choose the axes to cut, and add their chunk sizes to `tiling`."""
+        self._jaxpr, self._tiling = traced.jaxpr, tiling
+        self.inputs = abstract_inputs(traced.jaxpr)
+        for value, operand in zip(self.inputs, operands, strict=True):
+            value.array = operand
+        for value, is_streamed in zip(self.inputs, streamed(traced.constants), strict=False):
+            value.is_data, value.is_streamed = True, is_streamed
+        equations = list(all_equations(_upstream.lower_jaxpr(traced.jaxpr).eqns))
         on_accelerator = tiling.on_accelerator
         on_accelerator = is_accelerator(None) if on_accelerator is None else on_accelerator
-        read = [e for e in equations if placeholder_of(_upstream.callback_of(e)) is not None]
-        data = [x.aval for x in inputs if x.is_data] + [e.outvars[0].aval for e in read]
-        data += [atom.aval for e in equations for atom in e.invars if is_literal(atom)]
-        results = sum(ArraySize.of(atom.aval).nbytes for atom in variables(jaxpr)[2])
-        state = max(sum(x.nbytes for x in inputs if not x.is_data), results)
-        large = large_values(equations, state, on_accelerator)
-        counts = row_counts(tiling.rows, list(map(ArraySize.of, data)), large)
+        state_bytes = max(
+            sum(x.nbytes for x in self.inputs if not x.is_data),
+            sum(x.nbytes for x in _sizes(traced.jaxpr.outvars)),
+        )
+        large = _large_values(equations, state_bytes, on_accelerator)
         self.largest_bytes = large[0].nbytes if large else 0
-        """Those of the largest value that is worth cutting."""
-        self.rows_of = with_merged(counts, equations)
+        """The size of the largest value that is worth cutting."""
+        counts = _choose_row_counts(tiling.rows, _data_sizes(self.inputs, equations), large)
+        self.rows_of = _rows_by_length(counts, equations)
         for count in counts:
-            lengths = [length for length, rows in self.rows_of.items() if rows == count]
             if count not in tiling.sizes:
-                default = default_size(lengths, equations, on_accelerator)
-                tiling.sizes[count] = tiling.size or default
+                lengths = [length for length, rows in self.rows_of.items() if rows == count]
+                size = tiling.size or _default_chunk_size(lengths, equations, on_accelerator)
+                tiling.sizes[count] = size
 
-    def is_long(self, length: int) -> bool:
-        """Whether an axis may have the rows, alone or merged with other axes."""
-        return bool(length) and any(not length % rows for rows in self.rows_of)
+    def run(self) -> list[Array]:
+        """Return the traced function's outputs."""
+        return self._run_jaxpr(self._jaxpr, self.inputs)
 
-    def run(self, jaxpr: AnyJaxpr, inputs: Sequence[Value]) -> list[Any]:
-        """The outputs of the jaxpr, or of one of its bodies."""
-        graph = Graph(jaxpr, inputs, self.is_long)
-        schedule = PassSchedule(graph, self.rows_of)
-        for node, value in schedule.held.items():
-            self._tiling.held.append((node.frames, node.name, ArraySize.of(value.aval)))
-        return list(map(self.carry_out(schedule.tasks, schedule), graph.outputs))
+    def schedule(self, jaxpr: AnyJaxpr, inputs: Sequence[Value]) -> PassSchedule:
+        return PassSchedule(Graph(jaxpr, inputs, self._is_long), self.rows_of)
 
-    def carry_out(
+    def run_tasks(
         self, tasks: Sequence[Node | Pass], schedule: PassSchedule
-    ) -> Callable[[Value], Any]:
-        """Run tasks of a schedule. Return the function that gives each whole value."""
-        known: dict[Value, Any] = {}
+    ) -> Callable[[Value], Array]:
+        """Run tasks of a schedule, and return a function that looks up each whole value."""
+        env: dict[Value, Array] = {}
 
-        def whole(value: Value) -> Any:
-            if value not in known:
-                known[value] = placeholder(value.array) if value.is_streamed else value.array
-            return known[value]
+        def whole(value: Value) -> Array:
+            if value not in env:
+                env[value] = placeholder(value.array) if value.is_streamed else value.array
+            return env[value]
 
-        def as_input(value: Value) -> Value:
+        def as_body_input(value: Value) -> Value:
             if value.node is None:
                 return value
-            return Value(value.aval, array=known[value], is_data=value in schedule.heavy)
+            return Value(value.aval, array=env[value], is_data=value in schedule.heavy)
 
         for task in tasks:
             if isinstance(task, Pass):
-                results = chunk_loop.run_pass(
-                    task, self._rows(task, whole), self._tiling.sizes[task.rows], whole
-                )
-                known.update(zip(task.targets, results, strict=True))
-                continue
-            if bodies(task) and has_axis(task.equation, self.is_long):
+                rows = deduplicate(task, self._tiling.distinct) or _all_rows(task, whole)
+                results = chunk_loop.run_pass(task, rows, self._tiling.sizes[task.rows], whole)
+            elif bodies(task) and has_long_axis(task.equation, self._is_long):
                 fixed, operands = invariants(task), enumerate(task.operands)
-                results = self._descend(
-                    task, [(as_input if n in fixed else whole)(x) for n, x in operands]
-                )
+                given = [as_body_input(x) if n in fixed else whole(x) for n, x in operands]
+                results = self._run_control_flow(task, given)
             else:
                 results = task.apply(list(map(whole, task.operands)))
-            known.update(zip(task.results, results, strict=True))
+            made = task.targets if isinstance(task, Pass) else task.results
+            env.update(zip(made, results, strict=True))
         return whole
 
-    def _descend(self, node: Node, operands: list[Any]) -> list[Any]:
-        """A loop or a branch that cannot be cut itself may have bodies that can."""
+    def _is_long(self, length: int) -> bool:
+        """Return whether an axis may have the rows, alone or merged with other axes."""
+        return bool(length) and any(not length % rows for rows in self.rows_of)
 
-        def call(number: int, given: list[Any]) -> list[Any]:
-            jaxpr = bodies(node)[number]
+    def _run_jaxpr(self, jaxpr: AnyJaxpr, inputs: Sequence[Value]) -> list[Array]:
+        schedule = self.schedule(jaxpr, inputs)
+        for node, x in schedule.uncut.items():
+            self._tiling.uncut.append(UncutOperation(node.frames, node.name, ArraySize.of(x.aval)))
+        return list(map(self.run_tasks(schedule.tasks, schedule), schedule.graph.outputs))
+
+    def _run_control_flow(self, node: Node, operands: list[Value | Array]) -> list[Array]:
+        """Run a loop or a branch that cannot be cut itself, and cut its bodies instead."""
+
+        def call(index: int, given: list[Value | Array]) -> list[Array]:
+            jaxpr = bodies(node)[index]
             pairs = zip(variables(jaxpr)[1], given, strict=True)
             inputs = [x if isinstance(x, Value) else Value(var.aval, array=x) for var, x in pairs]
-            return self.run(jaxpr, inputs)
+            return self._run_jaxpr(jaxpr, inputs)
 
-        return rebuilt(node, operands, call)
-
-    def _rows(self, own: Pass, whole: Callable[[Value], Any]) -> chunk_loop.Slices:
-        """The rows of a pass: all of them, or the distinct ones with their counts."""
-        if chunk_loop.only_sums(own) and (found := self._distinct(own)) is not None:
-            columns, counts = found
-            held: dict[chunk_loop.Source, Any] = {
-                (x, axis): np.moveaxis(column, 0, axis).astype(x.aval.dtype)
-                for (x, axis), column in zip(own.sources, columns, strict=True)
-            }
-            return chunk_loop.Slices(
-                len(counts), held, {}, counts.astype(jax.dtypes.canonicalize_dtype(int))
-            )  # type: ignore[arg-type]
-        read = {(x, axis) for x, axis in own.sources if own.is_read(x, axis)}
-        return chunk_loop.Slices(
-            own.rows,
-            held={(x, axis): whole(x) for x, axis in own.sources if (x, axis) not in read},
-            streamed={(x, a): _rows_first(x, a) for x, a in own.sources if (x, a) in read},
-        )
-
-    def _distinct(self, own: Pass) -> tuple[list[np.ndarray], np.ndarray] | None:
-        if not all(own.is_read(x, axis) for x, axis in own.sources if x.is_streamed):
-            return None
-        columns = [_rows_first(*source) for source in own.sources]
-        if not all(value.is_streamed for value, _ in own.sources):
-            return chunk_loop.distinct_rows(columns)
-        key, found = tuple(map(place_of, columns)), self._tiling.distinct
-        if key not in found:
-            found[key] = columns, chunk_loop.distinct_rows(columns)  # the key needs them alive
-        return found[key][1]  # type: ignore[no-any-return]
+        return rebuild(node, operands, call)
 
 
-def _rows_first(value: Value, axis: int) -> Any:
-    """A view of a value's data. One on an accelerator is fetched a slab at a time."""
-    array = value.array
-    if isinstance(array, np.ndarray):
-        return np.moveaxis(np.asarray(array), axis, 0)
-    return _OnHost(array, axis) if isinstance(array, jax.Array) else array
+def _all_rows(loop: Pass, whole: Callable[[Value], Array]) -> PassRows:
+    return PassRows(
+        loop.rows,
+        in_memory={(x, a): whole(x) for x, a in loop.sources if not loop.streams(x, a)},
+        streamed={(x, a): rows_first(x.array, a) for x, a in loop.sources if loop.streams(x, a)},
+    )
 
 
-@dataclasses.dataclass(frozen=True)
-class _OnHost:
-    """The rows of a JAX array, which slicing inside a trace would only record."""
+class Windows:
+    """Computes a traced function's only result for one range of rows at a time.
 
-    array: jax.Array
-    axis: int
+    That is possible if the function's last pass fills the result in, and then `axis` is set.
+    """
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        shape = list(self.array.shape)
-        return (shape.pop(self.axis), *shape)
+    def __init__(self, traced: Traced, tiling: Tiling) -> None:
+        self._traced, self._tiling = traced, tiling
+        self._avals = [x.aval for x in abstract_inputs(traced.jaxpr)[len(traced.constants) :]]
+        _, arguments, schedule = self._plan(self._avals)
+        last, (result,) = schedule.tasks[-1] if schedule.tasks else None, schedule.graph.outputs
+        step = last.targets.get(result) if isinstance(last, Pass) else None
+        axis = step and step.axis_of(result)
+        self.axis = axis if isinstance(axis, int) else None
+        """The axis of the rows in the result, or `None` if it cannot be computed in windows."""
+        if self.axis is None or not isinstance(last, Pass):
+            return
+        self.rows = last.rows
+        self.data_bytes = sum(x.nbytes for x, _ in last.sources if x.is_data) // last.rows
+        """The size of one row of the data."""
+        needed_whole = set(last.shared)
+        for task in schedule.tasks[:-1]:
+            nodes = [step.node for step in task.steps] if isinstance(task, Pass) else [task]
+            needed_whole.update(x for node in nodes for x in node.operands)
+        self.windowed: dict[int, int] = {}
+        """The arguments of which a window needs only its own rows: the axis, by their index."""
+        for index, argument in enumerate(arguments):
+            axes = [axis for x, axis in last.sources if x is argument]
+            if len(axes) == 1 and argument not in needed_whole:
+                self.windowed[index] = axes[0]
 
-    @property
-    def dtype(self) -> Any:
-        return self.array.dtype
+    def _plan(self, arguments: Sequence[object]) -> tuple[Interpreter, list[Value], PassSchedule]:
+        constants = self._traced.constants
+        interpreter = Interpreter(self._traced, [*constants, *arguments], self._tiling)
+        schedule = interpreter.schedule(self._traced.jaxpr, interpreter.inputs)
+        return interpreter, interpreter.inputs[len(constants) :], schedule
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        if not is_accelerator(next(iter(self.array.devices()))):
-            return np.moveaxis(np.asarray(self.array), self.axis, 0)[rows]
-        with jax.ensure_compile_time_eval():
-            piece = jax.lax.slice_in_dim(self.array, rows.start, rows.stop, axis=self.axis)
-        return np.moveaxis(np.asarray(piece), self.axis, 0)
+    def traced(self, start: int, stop: int) -> Traced:
+        """Trace the function for these rows.
+
+        The rows and `start` become constants, so that windows of one length share a program.
+        """
+
+        def window(arrays: list[Array]) -> list[Array]:
+            interpreter, arguments, schedule = self._plan(arrays)
+            *earlier, last = schedule.tasks
+            assert isinstance(last, Pass)
+            whole = interpreter.run_tasks(earlier, schedule)
+            sliced_already = {arguments[index] for index in self.windowed}
+            offset = jnp.asarray(np.array([start], np.int32))[0]
+
+            def take_rows(value: Value, axis: int) -> Array:
+                per_row = value.shape[axis] // self.rows
+                if value in sliced_already:
+                    return value.array
+                if isinstance(value.array, np.ndarray) or last.streams(value, axis):
+                    array = np.moveaxis(np.asarray(value.array), axis, 0) if axis else value.array
+                    rows = np.array(read(array, start * per_row, stop * per_row), jax_dtype(array))
+                    return np.moveaxis(rows, 0, axis)
+                size = (stop - start) * per_row
+                return lax.dynamic_slice_in_dim(whole(value), offset * per_row, size, axis)
+
+            in_memory = {source: take_rows(*source) for source in last.sources}
+            rows = PassRows(stop - start, in_memory, offset=offset)
+            return chunk_loop.run_pass(last, rows, self._tiling.sizes[self.rows], whole)
+
+        avals = list(self._avals)
+        for index, axis in self.windowed.items():
+            shape = list(avals[index].shape)
+            shape[axis] = shape[axis] // self.rows * (stop - start)
+            avals[index] = jax.ShapeDtypeStruct(shape, avals[index].dtype)
+        return Traced.of(window, avals)
+
+
+def _sizes(atoms: Iterable[Atom]) -> list[ArraySize]:
+    return [ArraySize.of(atom.aval) for atom in atoms]
+
+
+def _data_sizes(inputs: Sequence[Value], equations: Sequence[JaxprEqn]) -> list[ArraySize]:
+    """Return the sizes of a program's constants, placeholders and literals."""
+    atoms: list[Atom] = [e.outvars[0] for e in equations if placeholder_source(e) is not None]
+    atoms += [atom for equation in equations for atom in equation.invars if is_literal(atom)]
+    return [ArraySize.of(x.aval) for x in inputs if x.is_data] + _sizes(atoms)
+
+
+def _large_values(
+    equations: Sequence[JaxprEqn], state_bytes: int, on_accelerator: bool
+) -> list[ArraySize]:
+    """Return the intermediate values that are worth cutting, the largest first."""
+    threshold = max(_LARGE_ON_ACCELERATOR if on_accelerator else _LARGE_BYTES, 2 * state_bytes)
+    large = {x for equation in equations for x in _sizes(equation.outvars) if x.nbytes > threshold}
+    return sorted(large, reverse=True)
+
+
+def _choose_row_counts(
+    given: Iterable[int], data: Sequence[ArraySize], large: Sequence[ArraySize]
+) -> list[int]:
+    """Return the lengths to cut, the preferred one first.
+
+    Those `given`, or else the data's, are followed by those that the large values need.
+    """
+    counts = sorted(set(given), reverse=True)
+    if not counts:
+        longest = sorted({max(x.shape) for x in data if x.shape}, reverse=True)
+        counts = longest[:1] + [n for n in longest[1:] if n >= _MIN_OTHER_ROWS]
+    for value in large:
+        if not any(n >= _MIN_OTHER_ROWS and n in value.shape for n in counts):
+            counts.append(max(value.shape))
+    return [n for n in dict.fromkeys(counts) if n > 1]
+
+
+def _rows_by_length(counts: Sequence[int], equations: Sequence[JaxprEqn]) -> dict[int, int]:
+    """Map each length of axis to its number of rows. A reshape may merge rows with later axes."""
+    rows_of = {count: count for count in counts}
+    for equation in equations:
+        if equation.primitive.name != "reshape":
+            continue
+        shapes = [x.shape for x in _sizes([*equation.invars[:1], *equation.outvars])]
+        for one, other in (shapes, shapes[::-1]):
+            for rows in (rows_of[length] for length in one if length in rows_of):
+                merged = [n for n in other if n > rows and not n % rows and n not in one]
+                rows_of = dict.fromkeys(merged, rows) | rows_of
+    return {length: rows for rows in counts for length in rows_of if rows_of[length] == rows}
+
+
+def _default_chunk_size(
+    lengths: Sequence[int], equations: Sequence[JaxprEqn], on_accelerator: bool
+) -> int:
+    """Return a power of two, or 1.5 times one. The first of `lengths` is the number of rows."""
+    widest_row, shared_bytes = 1, 0
+    for equation in equations:
+        arrays = _sizes([*equation.invars, *equation.outvars])
+        over_rows = [x.nbytes for x in arrays if any(length in lengths for length in x.shape)]
+        widest_row = max(widest_row, max(over_rows, default=0) // lengths[0])
+        if over_rows and equation.primitive.name in ("dot_general", "conv_general_dilated"):
+            others = (x.nbytes for x in arrays if not set(lengths).intersection(x.shape))
+            shared_bytes = max(shared_bytes, max(others, default=0))
+    # Each chunk adds to a shared matrix's gradient, which should not be most of its work.
+    nbytes = max(_ACCELERATOR_BYTES if on_accelerator else _CPU_BYTES, 2 * shared_bytes)
+    limit = max(nbytes // widest_row, 2)
+    unit = 1 << limit.bit_length() - 2
+    return limit // unit * unit

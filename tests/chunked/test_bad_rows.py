@@ -1,5 +1,8 @@
 """A bad row is named by its site and its index."""
 
+import threading
+import warnings
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -49,3 +52,23 @@ def test_a_missing_observation_is_named(driver):
     flux = np.where(np.arange(ROWS) == BAD, np.nan, 0.0)
     with pytest.raises(RuntimeError, match=f"'flux'.* index {BAD}"):
         DRIVERS[driver](chunked(model, size=256), flux, np.ones(ROWS))
+
+
+def test_a_warning_of_log_prob_waits_for_the_density_and_spares_other_threads():
+    class Noisy(dist.Normal):
+        def log_prob(self, value):
+            warnings.warn("from the density", FutureWarning, stacklevel=1)
+            other = threading.Thread(target=warnings.warn, args=["from another thread"])
+            other.start()
+            other.join()
+            return super().log_prob(value)
+
+    def noisy(y):
+        numpyro.sample("y", Noisy(), obs=y)
+
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        site = numpyro.handlers.trace(chunked(noisy, size=4)).get_trace(np.zeros(9))["y"]
+    assert [str(x.message) for x in seen] == ["from another thread"]
+    with pytest.warns(FutureWarning, match="from the density"):
+        site["fn"].log_prob(site["value"])

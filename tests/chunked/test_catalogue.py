@@ -58,8 +58,8 @@ def test_a_form_is_exact_and_holds_no_rows(name, x64):
         for var in equation.outvars
         if ROWS in var.aval.shape and var.aval.size > (latents if latents >= ROWS else 0)
     }
-    holds_rows = bool(chunking.held or made - FILLING)
-    assert name in COUPLED or holds_rows == (name in HOLD_ROWS), (chunking.held, made)
+    holds_rows = bool(chunking.uncut or made - FILLING)
+    assert name in COUPLED or holds_rows == (name in HOLD_ROWS), (chunking.uncut, made)
 
 
 def test_there_are_many_forms_and_few_of_them_hold_rows():

@@ -60,15 +60,17 @@ def test_a_program_gets_the_rows_as_jax_would_convert_them(tmp_path, monkeypatch
     kinds = "?", "u1", "i8", ">i4", "f2", "f8", "c16"
     columns = [mapped(tmp_path / f"{n}.npy", values.astype(kind)) for n, kind in enumerate(kinds)]
     columns += [values.astype(jnp.bfloat16), np.asfortranarray(values), values[::-1], values[:, :0]]
-    reader = streaming.Reader(tuple(columns), 4, 12)
-    for got, column in zip(jax.jit(jax.vmap(reader.at))(jnp.arange(3) * 4), columns, strict=True):
+    reader = streaming.SlabReader(tuple(columns), 4, 12)
+    for got, column in zip(
+        jax.jit(jax.vmap(reader.read_at))(jnp.arange(3) * 4), columns, strict=True
+    ):
         expected = jnp.asarray(column.astype(column.dtype.newbyteorder("=")))
         np.testing.assert_array_equal(got.reshape(column.shape), expected, strict=True)
 
 
 def test_a_read_that_comes_short_is_an_error():
     with pytest.raises(jax.errors.JaxRuntimeError, match="size 1"):
-        jax.block_until_ready(jax.jit(streaming.Reader((np.ones(5),), 4, 5).at)(4))
+        jax.block_until_ready(jax.jit(streaming.SlabReader((np.ones(5),), 4, 5).read_at)(4))
 
 
 def test_float64_files_are_read_under_a_context_that_enables_x64(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 from jax.scipy.special import logsumexp
 
-from numpyro_lowmem._tiling import chunk_loop, streaming
+from numpyro_lowmem._tiling import repeated_rows, streaming
 from numpyro_lowmem._tiling.graph import all_equations
 from numpyro_lowmem._tiling.transform import Tiling, cut
 
@@ -95,13 +95,13 @@ def test_a_function_of_sums_takes_more_passes_and_holds_no_rows():
     chunked = cut(jax.value_and_grad(function), tiling := Tiling(size=64))
     assert_same(jax.jit(chunked)(0.5), jax.value_and_grad(function)(0.5), 1e-5)
     assert (1000,) not in made_shapes(chunked, 0.5)
-    assert not tiling.held
+    assert not tiling.uncut
 
 
 def test_an_operation_without_a_rule_is_recorded_with_its_line():
     x = np.arange(100, dtype="f4")
     jax.make_jaxpr(cut(lambda w: jnp.sort(w * x)[7], tiling := Tiling(size=8)))(1.0)
-    frames, _, value = next(held for held in tiling.held if held[1] == "sort")
+    frames, _, value = next(x for x in tiling.uncut if x.name == "sort")
     assert value.shape == (100,)
     assert __file__ in dict(frames)
 
@@ -189,10 +189,10 @@ def test_the_search_for_repeated_rows_gives_up_after_one_slab():
             self.reads += 1
             return np.arange(rows.start, rows.stop, dtype="f4")
 
-    assert chunk_loop.distinct_rows([column := Column()]) is None
+    assert repeated_rows.find_distinct_rows([column := Column()]) is None
     assert column.reads == 1
 
 
 def test_rows_with_one_hash_are_not_taken_for_the_same(monkeypatch):
-    monkeypatch.setattr(chunk_loop, "_hashed", lambda words: np.zeros(len(words), np.uint64))
-    assert chunk_loop.distinct_rows([answers()[1]]) is None
+    monkeypatch.setattr(repeated_rows, "_hash_rows", lambda words: np.zeros(len(words), np.uint64))
+    assert repeated_rows.find_distinct_rows([answers()[1]]) is None
