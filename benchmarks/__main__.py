@@ -6,88 +6,76 @@ import json
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
+from . import record, tables
 from .harness import ROOT, Session
 from .summing_up import VERDICTS, figures, in_words, machine, measurements
 
 # Each is a function of a `Session`, named as "module:function".
 SUITES = {
     "cohort": "sampling:cohort",
-    "storing": "sampling:storing",
     "schools": "sampling:schools",
-    "growth": "sampling:growth",
-    "reuse": "sampling:reuse",
     "cohort-full": "sampling:cohort_full",
-    "reference": "reference:suite",
-    "precision": "precision:suite",
-    "release": "release:workloads",
-    "release-low-rank": "release:low_rank",
-    "release-nuts": "release:nuts",
-    "coins": "prediction:coins",
-    "analysis": "prediction:analysis",
-    "report": "reports:suite",
-    "verdicts": "verdicts:suite",
-    "areas": "areas:suite",
-    "budgets": "budgets:suite",
-    "pymc": "libraries:suite",
-    "factors": "variational:factors",
-    "wide": "variational:wide",
-    "neutra": "variational:neutra",
-    "spectrum": "variational:spectrum",
-    "updates": "repeated:updates",
-    "leaks": "repeated:leaks",
-    "minibatches": "variational:minibatches",
-    "convergence": "variational:convergence",
-    "spectrum-nuts": "speed:spectrum",
-    "fits": "speed:fits",
+    "peers": "peers:suite",
+    "spectrum": "speed:spectrum",
     "data": "speed:data",
     "scaling": "speed:scaling",
-    "restart": "restarts:suite",
-    "crowd": "chunks:crowd",
-    "crowd-full": "chunks:crowd_full",
-    "ledger": "chunks:ledger",
-    "chunks-release": "chunks_release:suite",
-    "survey": "unedited:survey",
-    "pymc-softmax": "unedited:pymc_softmax",
-    "chunked-reference": "reference:chunked_suite",
-    "efficiency": "efficiency:suite",
-    "exactness": "exactness:suite",
-    "answers": "answers:suite",
-    "leapfrog": "kernel:leapfrog",
-    "correlated": "kernel:correlated",
-    "kernel-cohort": "kernel:cohort",
-    "kernel-schools": "kernel:schools",
-    "kernel-faults": "faults:kernel_suite",
-    "forecasts": "forecasts:suite",
-    "hopeless": "forecasts:hopeless",
-    "workers": "cluster:workers",
-    "client": "cluster:client",
-    "bucket": "cluster:bucket",
-    "checkpoint": "cluster:checkpoint",
+    "restart": "speed:restart",
+    "leaks": "leaks:suite",
     "faults": "faults:suite",
+    "reference": "reference:suite",
+    "precision": "precision:suite",
+    "release": "release:suite",
+    "release-posteriors": "release:posteriors",
+    "efficiency": "efficiency:suite",
+    "time-to-ess": "time_to_ess:suite",
+    "exactness": "exactness:suite",
+    "kernel": "kernel:suite",
+    "coins": "prediction:coins",
+    "analysis": "analysis:suite",
+    "false-alarms": "analysis:false_alarms",
+    "areas": "areas:suite",
+    "budgets": "budgets:suite",
+    "crowd": "chunks:crowd",
+    "ledger": "chunks:ledger",
+    "survey": "chunks:survey",
+    "pymc": "libraries:suite",
+    "factors": "variational:factors",
+    "updates": "variational:updates",
+    "wide": "variational:wide",
+    "fits": "variational:fits",
+    "minibatches": "variational:minibatches",
+    "convergence": "variational:convergence",
+    "forecasts": "forecasts:suite",
+    "cluster": "cluster:cluster",
+    "bucket": "cluster:bucket",
 }
 # Their figures are counts and errors from fixed seeds, so another pass would give the same.
-SEEDED = {"verdicts", "reference", "chunked-reference", "efficiency", "exactness", "convergence"}
-SEEDED |= {"precision", "pymc-softmax"}
+SEEDED = {"false-alarms", "reference", "efficiency", "exactness", "convergence", "precision"}
 LONG_MINUTES = 10
 
 
-def main() -> int:
+def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
-    parser.add_argument("--quick", action="store_true", help="small sizes; targets do not apply")
+    size = parser.add_mutually_exclusive_group()
+    size.add_argument("--quick", action="store_true", help="small sizes; targets do not apply")
+    size.add_argument(
+        "--record", action="store_true", help="keep the figures, and rewrite docs/benchmarks.md"
+    )
     parser.add_argument(
         "--repeats",
         type=int,
         help=f"passes of a suite: 3, or 1 if the first takes {LONG_MINUTES} minutes",
     )
     parser.add_argument(
-        "--shorten", type=int, default=1, help="divide the iterations of spectrum-nuts, fits, wide"
+        "--shorten", type=int, default=1, help="divide the iterations of spectrum, fits, wide"
     )
     parser.add_argument("--no-plots", action="store_true", help="do without matplotlib")
     parser.add_argument("--out", type=Path, default=ROOT / "benchmarks" / "results")
-    settings = parser.parse_args()
+    settings = parser.parse_args(arguments)
     if unknown := set(settings.suites) - set(SUITES):
         parser.error(f"unknown suites {sorted(unknown)}: choose from {', '.join(SUITES)}")
 
@@ -98,6 +86,9 @@ def main() -> int:
         own, results = figures(sessions), measurements(sessions)
         report = {"quick": settings.quick, "machine": machine(), "rows": own, "results": results}
         (settings.out / f"{name}.json").write_text(json.dumps(report))
+        if settings.record:
+            record.add_run(name, report)
+            tables.write_page()
         if not settings.no_plots:
             plot(sessions[-1], settings.out / f"{name}.png")
         rows += own
@@ -109,11 +100,14 @@ def main() -> int:
     return int(any(row["met"] is False for row in rows))
 
 
+def load_suite(name: str) -> Callable[[Session], None]:
+    module, _, function = SUITES[name].partition(":")
+    return getattr(importlib.import_module(f"benchmarks.{module}"), function)
+
+
 def passes(name: str, settings: argparse.Namespace) -> list[Session]:
     """Run a suite from start to end several times, with its contenders in alternating order."""
-    module, _, function = SUITES[name].partition(":")
-    suite = getattr(importlib.import_module(f"benchmarks.{module}"), function)
-    sessions = []
+    suite, sessions = load_suite(name), []
     for number in range(settings.repeats or (1 if settings.quick or name in SEEDED else 3)):
         print(f"{name}, pass {number + 1}", flush=True)
         began = time.monotonic()

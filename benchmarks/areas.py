@@ -14,6 +14,7 @@ from .harness import MiB, Result, Session
 
 BUDGET_MIB = 100e6 / MiB
 _CHECKED_AREAS = 200
+PLAIN_MEAN = "np.exp(u).mean(0) with no option"
 EXPRESSIONS = {
     "(u > 0).mean(0)": lambda u, w: (u > 0).mean(0),
     "np.exp(u).mean(0)": lambda u, w: np.exp(u).mean(0),
@@ -27,11 +28,16 @@ def step(folder: Path, name: str, store: str, areas: int, draws: int) -> Iterato
 
     data = workload.make_data(areas)
     yield
-    with options(memory_budget=workload.BUDGET):
-        if name == "fit":
-            workload.fit(data, Path(store), draws)
-            return
-        found = getattr(workload, name)(run := open_run(store), data, folder)
+    if name == PLAIN_MEAN:
+        # A script as it is written for stock. The run is told its budget, and nothing else.
+        run = open_run(store, memory_budget=workload.BUDGET)
+        found = np.asarray(np.exp(run.get_samples()["u"]).mean(0))
+    else:
+        with options(memory_budget=workload.BUDGET):
+            if name == "fit":
+                workload.fit(data, Path(store), draws)
+                return
+            found = getattr(workload, name)(run := open_run(store), data, folder)
     peak, began = peak_rss(), time.perf_counter()
     error = float(np.max(_errors(name, found, run, data, folder)))
     yield {"error": error, "peak_until_then": peak, "untimed_s": time.perf_counter() - began}
@@ -68,7 +74,7 @@ def _errors(name: str, found: np.ndarray, run: Any, data: Any, folder: Path) -> 
             )
         u, found = np.concatenate(u[:, ::10] if name == "thinned_copy" else u), found[..., first]
         expected = {
-            "mean_odds_ratio": np.exp(u).mean(0, np.float64),
+            **dict.fromkeys(("mean_odds_ratio", PLAIN_MEAN), np.exp(u).mean(0, np.float64)),
             "quantiles_of_odds_ratio": np.quantile(np.exp(u), [0.05, 0.5, 0.95], axis=0),
             "interval_of_odds_ratio": hpdi(np.exp(u), 0.9),
         }.get(name, (u > 0).mean(0))
@@ -76,14 +82,14 @@ def _errors(name: str, found: np.ndarray, run: Any, data: Any, folder: Path) -> 
 
 
 def expression(folder: Path, who: str, text: str, store: str) -> Iterator[Any]:
-    import dask.array
-
     from numpyro_lowmem import open_run
 
     run = open_run(store, memory_budget="100MB")
-    u = run.get_samples(lazy=True)["u"]
+    u = run.get_samples(lazy=who != "ours")["u"]
     stored, weights = u.nbytes, np.linspace(0, 1, u.shape[1], dtype="f4")
     if who == "Dask":
+        import dask.array
+
         u = dask.array.from_zarr(f"{store}/posterior/u", chunks="auto")
     read = psutil.Process().io_counters().read_chars
     yield
@@ -97,16 +103,18 @@ def suite(session: Session) -> None:
     from examples.areas import STEPS
 
     areas, draws = session.size(50_000, 2000), session.size(3000, 200)
-    steps = {name: {"name": name} for name in ("fit", *(step.__name__ for step in STEPS))}
+    steps = (PLAIN_MEAN, *(step.__name__ for step in STEPS))
 
     def analysis(count: int) -> dict[str, Result]:
-        store = str(session.scratch / f"{count}.zarr")
-        named = {f"{name}, {count} draws": settings for name, settings in steps.items()}
-        found = session.measure("areas:step", named, store=store, areas=areas, draws=count)
+        store, found = str(session.scratch / f"{count}.zarr"), {}
+        # The fit comes first even in a pass whose contenders run in reverse.
+        for names in (("fit",), steps):
+            named = {f"{name}, {count} draws": {"name": name} for name in names}
+            found |= session.measure("areas:step", named, store=store, areas=areas, draws=count)
         if count == draws:
             _expressions(session, store)
         shutil.rmtree(store)
-        return dict(zip(steps, found.values(), strict=True))
+        return dict(zip(("fit", *steps), found.values(), strict=True))
 
     # With so few draws, a step takes little but what loading libraries and compiling take.
     least = analysis(4)
@@ -119,11 +127,12 @@ def suite(session: Session) -> None:
 
 
 def _expressions(session: Session, store: str) -> None:
+    peers = {"NumPy": "loading it for NumPy"} | ({"Dask": "Dask"} if session.has("dask") else {})
     for text in EXPRESSIONS:
-        contenders = {f"{text}, {who}": {"who": who} for who in ("ours", "NumPy", "Dask")}
-        ours, *peers = session.measure(
-            "areas:expression", contenders, text=text, store=store
-        ).values()
+        contenders = {f"{text}, {who}": {"who": who} for who in ("ours", *peers)}
+        results = session.measure("areas:expression", contenders, text=text, store=store)
+        ours, *others = results.values()
+        session.judge(f"{text}: seconds", ours.wall)
         session.judge(f"{text}: bytes read / stored", ours.extra["read"], 1.02)
-        for peer, result in zip(("loading it for NumPy", "Dask"), peers, strict=True):
+        for peer, result in zip(peers.values(), others, strict=True):
             session.judge(f"{text}: time / {peer}", ours.wall / result.wall, 1)

@@ -1,5 +1,8 @@
-"""Chunked models against whole ones: *crowd*, whose step does not fit, and *ledger*, whose data
-does not."""
+"""Chunked models against whole ones.
+
+*crowd* has a step that does not fit, *ledger* has data that does not fit, and *survey* has rows
+that repeat.
+"""
 
 import collections
 import contextlib
@@ -156,11 +159,11 @@ def _judge_gradient(session: Session, name: str, ours: Result, **limits: float) 
 
 def crowd(session: Session) -> None:
     stock, ours = _against_stock(session, "crowd", session.size(1_000_000, 20_000))
+    session.judge("crowd: net peak, MiB, stock", stock.net)
+    session.judge("crowd: net peak, MiB, ours", ours.net)
     session.judge("crowd: net peak / stock's", ours.net / stock.net, 1 / 8)
     _judge_gradient(session, "crowd", ours, cpu=0.4, wall=0.6)
 
-
-def crowd_full(session: Session) -> None:
     settings = {"rows": session.size(20_000_000, 100_000)}
     (ours,) = session.measure("chunks:analysis", {"unedited": settings}, 1).values()
     what = "crowd in full, NUTS, a prediction and a tile of loo: net peak, MiB"
@@ -185,3 +188,60 @@ def ledger(session: Session) -> None:
     growth = allocated / tenth.extra["allocated"]
     session.judge("ledger from files: that / the same with a tenth of the rows", growth, 1.1)
     _judge_gradient(session, "ledger from files", mapped, wall=1.3)
+
+
+def survey_run(folder: Path, rows: int, draws: int) -> Iterator[Any]:
+    """`LowRankNUTS` on the rows, and stock on counts of them, in float64, as the reference."""
+    import jax
+    import numpyro
+    from numpyro.diagnostics import effective_sample_size
+    from numpyro.infer import MCMC, NUTS
+    from numpyro.infer.util import initialize_model
+
+    from examples import survey
+    from numpyro_lowmem import LowMemMCMC, LowRankNUTS
+
+    def counted(cells: Any) -> None:
+        answers = numpyro.distributions.Binomial(
+            cells["size"].values, logits=survey.logits_of(cells)
+        )
+        numpyro.sample("answer", answers, obs=cells["sum"].values)
+
+    frame, key = survey.make_data(rows), jax.random.key(0)
+    size = {"num_warmup": 500, "num_samples": draws, "num_chains": 2, "progress_bar": False}
+    yield
+    ours = LowMemMCMC(LowRankNUTS(survey.model), chain_method="sequential", **size)
+    ours.run(key, frame)
+    wall, cpu = time.perf_counter(), time.process_time()
+
+    start, potential, *_ = initialize_model(key, survey.model, model_args=(frame,))
+    gradient, times = jax.jit(jax.value_and_grad(potential)), []
+    for _ in range(16):
+        began = time.perf_counter()
+        jax.block_until_ready(gradient(start.z))
+        times.append(time.perf_counter() - began)
+
+    cells = frame.groupby([*survey.LEVELS, "sex"], observed=True).answer.agg(["sum", "size"])
+    with jax.enable_x64(True):
+        stock = MCMC(NUTS(counted, dense_mass=True), chain_method="sequential", **size)
+        stock.run(key, cells.reset_index())
+    worst = 0.0
+    for name, reference in stock.get_samples(True).items():
+        both = [np.asarray(x, float) for x in (ours.get_samples(True)[name], reference)]
+        error = np.sqrt(sum(x.var((0, 1)) / effective_sample_size(x) for x in both))
+        worst = max(worst, np.max(np.abs(both[0].mean((0, 1)) - both[1].mean((0, 1))) / error))
+    yield {
+        "ours_ms": 1e3 * ours.timing.sampling / ours.timing.gradients,
+        "stock_ms": 1e3 * float(np.median(times)),
+        "worst": float(worst),
+        "untimed_s": time.perf_counter() - wall,
+        "untimed_cpu_s": time.process_time() - cpu,
+    }
+
+
+def survey(session: Session) -> None:
+    size = {"rows": session.size(1_000_000, 50_000), "draws": session.size(1000, 200)}
+    (ours,) = session.measure("chunks:survey_run", {"LowRankNUTS": size}).values()
+    ratio = ours.extra["ours_ms"] / ours.extra["stock_ms"]
+    session.judge("survey: a leapfrog step's time / that of stock's gradient", ratio, 1 / 30)
+    session.judge("survey: worst mean, in Monte Carlo standard errors", ours.extra["worst"], 4)

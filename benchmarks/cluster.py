@@ -9,8 +9,12 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
+
 from .child import peak_rss
 from .harness import MiB, Session
+
+_CHECKPOINT_MEMORY = 19 * 2**30
 
 
 def _pin(core: int) -> None:
@@ -50,7 +54,7 @@ def chains(folder: Path, workers: int, workload: str, draws: int) -> Iterator[An
     yield extra | {"sampling_s": mcmc.timing.sampling}
 
 
-def workers(session: Session) -> None:
+def cluster(session: Session) -> None:
     one, two = session.measure(
         "cluster:chains",
         {"one worker": {"workers": 1}, "two workers": {"workers": 2}},
@@ -59,14 +63,15 @@ def workers(session: Session) -> None:
     ).values()
     speedup = one.extra["run_s"] / two.extra["run_s"]
     session.judge("4 chains: one worker's time / two workers'", speedup, at_least=1.6)
+    speedup = one.extra["sampling_s"] / two.extra["sampling_s"]
+    session.judge("4 chains: the same without setup and compiling", speedup)
 
-
-def client(session: Session) -> None:
     draws = session.size(200, 20)
     contenders = {"few": {"draws": draws}, "ten times as many": {"draws": 10 * draws}}
     few, many = session.measure(
         "cluster:chains", contenders, 1, workers=2, workload="cohort"
     ).values()
+    session.judge("cohort on Dask: the client's peak, MiB", few.extra["client_peak"])
     growth = many.extra["client_peak"] / few.extra["client_peak"]
     session.judge("cohort on Dask: the client's peak with ten times the draws / peak", growth, 1.05)
 
@@ -122,16 +127,6 @@ def s3_server(session: Session) -> Iterator[bool]:
             server.stop()
 
 
-def bucket(session: Session) -> None:
-    with s3_server(session) as is_there:
-        if not is_there:
-            return
-        contender = {"ours": {"blocks": session.size(50, 4)}}
-        (result,) = session.measure("cluster:stream", contender, 1).values()
-    for name, value in result.extra.items():
-        session.judge(f"S3 on loopback: {name}", value)
-
-
 def large_checkpoint(folder: Path, values: int) -> Iterator[Any]:
     """Running moments of 24 bytes a value are committed, and a second collector goes on."""
     import numpy as np
@@ -153,12 +148,27 @@ def large_checkpoint(folder: Path, values: int) -> Iterator[Any]:
     yield {"gib": sum(sizes) / 2**30, "largest_mib": max(sizes) / MiB, "is_right": bool(is_right)}
 
 
-def checkpoint(session: Session) -> None:
-    with s3_server(session) as is_there:
-        if not is_there:
-            return
-        contender = {"ours": {"values": session.size(228_000_000, 12_000_000)}}
-        (result,) = session.measure("cluster:large_checkpoint", contender, 1).values()
+def _rates(session: Session) -> None:
+    (result,) = session.measure(
+        "cluster:stream", {"ours": {"blocks": session.size(50, 4)}}
+    ).values()
+    for name, value in result.extra.items():
+        session.judge(f"S3 on loopback: {name}", value)
+
+
+def _checkpoint(session: Session) -> None:
+    if not session.quick and psutil.virtual_memory().available < _CHECKPOINT_MEMORY:
+        print("  The large checkpoint is left out: it needs 19 GiB of free memory.")
+        return
+    contender = {"ours": {"values": session.size(228_000_000, 12_000_000)}}
+    (result,) = session.measure("cluster:large_checkpoint", contender).values()
     resumed = result.extra["gib"] * result.extra["is_right"]
     session.judge("a checkpoint in a bucket that was resumed exactly, GiB", resumed, at_least=5.05)
     session.judge("its largest object, MiB", result.extra["largest_mib"], 5 * 1024)
+
+
+def bucket(session: Session) -> None:
+    for part in (_rates, _checkpoint):
+        with s3_server(session) as is_running:
+            if is_running:
+                part(session)

@@ -4,7 +4,6 @@ It counts and does not time, so two contenders run at once. The peers' low-rank 
 density in float64, because in float32 they fail on some of these models.
 """
 
-import importlib.util
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -97,7 +96,7 @@ def suite(session: Session) -> None:
     sources = {**files_of(*POSTERIORS), "cohort": "cohort"}
     if session.quick:
         sources = dict(list(sources.items())[:1])
-    peers = [name for package, name in _PEERS.items() if importlib.util.find_spec(package)]
+    peers = [name for package, name in _PEERS.items() if session.has(package)]
     samplers = ["stock", "stock, 400", *peers, *_OURS]
 
     def files(model: str, sampler: str) -> list[str]:
@@ -126,14 +125,20 @@ def suite(session: Session) -> None:
     }
     for kind in ("bulk", "tail"):
         _judge_rates(session, runs, kind)
+    worst: dict[str, list[float]] = {sampler: [] for sampler in _OURS}
     for model, source in sources.items():
         stock = estimates([long[model]]) if model in long else {}
         for sampler in _OURS:
             found = gaps(estimates(files(model, sampler)), stock, source)
-            what = f"{model}, {sampler}: of {found.size} means and deviations, in standard errors,"
-            session.judge(f"{what} the worst", float(np.abs(found).max()), 4)
+            worst[sampler].append(float(np.abs(found).max()))
+            what = f"{model}, {sampler}: of the means and deviations, in standard errors,"
+            session.judge(f"{what} the worst", worst[sampler][-1], 4, note=f"of {found.size}")
             session.judge(f"{what} the root mean square", float(np.sqrt(np.mean(found**2))))
         _judge_divergences(session, model, {name: runs[name][model] for name in samplers})
+    for sampler, each in worst.items():
+        session.judge(
+            f"any model, {sampler}: worst mean or deviation, in standard errors", max(each), 4
+        )
 
 
 def _judge_rates(session: Session, runs: dict[str, dict[str, list[Result]]], kind: str) -> None:

@@ -17,7 +17,7 @@ import numpyro.distributions as dist
 from scipy import stats
 
 from numpyro_lowmem import LowRankNUTS
-from numpyro_lowmem._kernels import trajectory, trajectory as turning
+from numpyro_lowmem._kernels import trajectory
 
 from .harness import Session
 
@@ -37,7 +37,7 @@ def planted(fault: str | None) -> Iterator[None]:
     energy = trajectory.kinetic_energy
     faults = {
         "a U-turn test of one end": (
-            turning,
+            trajectory,
             "_has_turned",
             lambda _, last, total: (last * total).sum(-1) <= 0,
         ),
@@ -144,6 +144,8 @@ def suite(session: Session) -> None:
     }
     for fault, names in faults.items():
         contenders |= {f"{name}, {fault}": {**contenders[name], "fault": fault} for name in names}
-    for name, result in session.measure("exactness:job", contenders, at_once=2).items():
-        target = {"at_least" if "fault" in contenders[name] else "at_most": 4}
-        session.judge(f"{name}: worst bias, in standard errors", result.extra["worst"], **target)
+    results = session.measure("exactness:job", contenders, at_once=2)
+    found = {name: result.extra["worst"] for name, result in results.items()}
+    faulty = [found.pop(name) for name, settings in contenders.items() if "fault" in settings]
+    session.judge("worst bias, in standard errors", max(found.values()), 4)
+    session.judge_extremes("the same with a planted fault", faulty, at_least=4)

@@ -22,9 +22,10 @@ import numpy as np
 from .child import use_devices
 from .cluster import s3_server
 from .harness import Session
-from .victims import Setup, work
 
 METHODS = ("sequential", "vectorized", "parallel")
+WARMUP, DRAWS, BLOCK, STEPS = 150, 200, 8, 400
+SURVIVED = "kills that lost no commit, and were resumed to the same bits"
 
 # A fork of a server that has imported the libraries, and started no thread, begins at once.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -35,6 +36,110 @@ class Kill(NamedTuple):
     place: str
     committed: dict[int, int]
     """For each lane, the count of the last commit that the victim saw succeed."""
+
+
+class Setup(NamedTuple):
+    """The kind of call that is killed."""
+
+    method: str = "sequential"
+    """A chain method, or "predict" or "fit"."""
+    low_rank: bool = False
+    part_bytes: int = 0
+    """If given, a checkpoint that is larger than this goes to a bucket in parts."""
+    lock_files: bool = False
+
+
+def work(store: str, setup: Setup) -> float:
+    """Start or resume the call that gets killed. Return the seconds from its first step on."""
+    from numpyro_lowmem._store import lease, records
+
+    where: dict[str, Any] = {"store": store, "if_exists": "resume"}
+    if setup.part_bytes:
+        records.PART_BYTES = setup.part_bytes
+    if setup.lock_files:
+        where["store"] = {"driver": "file", "path": store, "file_io_locking": {"mode": "lockfile"}}
+        lease.LEASE_SECONDS = 0.5  # for which each dead lock is watched
+    timing = {"predict": _predict, "fit": _fit}.get(setup.method, _sample)(setup, **where).timing
+    return timing.total - timing.setup - timing.compiling
+
+
+def _model() -> None:
+    import numpyro
+    import numpyro.distributions as dist
+
+    scale = numpyro.sample("scale", dist.LogNormal())
+    x = numpyro.sample("x", dist.Normal().expand([20]))
+    numpyro.deterministic("large", scale * np.linspace(0, 1, 500)[:, None] * x)
+    numpyro.deterministic("summed", scale * x)
+
+
+def _sample(setup: Setup, **where: Any) -> Any:
+    import jax
+    from numpyro.infer import NUTS
+
+    from numpyro_lowmem import LowMemMCMC, LowRankNUTS
+
+    mcmc = LowMemMCMC(
+        (LowRankNUTS if setup.low_rank else NUTS)(_model, max_tree_depth=4),
+        num_warmup=WARMUP,
+        num_samples=DRAWS,
+        num_chains=2,
+        chain_method=setup.method,
+        progress_bar=False,
+        collect_fields={"z.summed": "moments"},
+        block_size=BLOCK,
+        callback=lambda progress: False,  # commits after every block of warmup too
+        **where,
+    )
+    mcmc.run(jax.random.key(0))
+    return mcmc
+
+
+def _predict(setup: Setup, **where: Any) -> Any:
+    import jax
+
+    from numpyro_lowmem import BatchedPredictive
+
+    predictive = BatchedPredictive(
+        _model,
+        {"scale": np.linspace(1, 2, 2 * DRAWS, dtype="f4").reshape(2, DRAWS)},
+        batch_ndims=2,
+        collect_fields={"summed": "moments"},
+        memory_budget="3MB",  # for blocks of about eight draws
+        **where,
+    )
+    predictive(jax.random.key(0))
+    return predictive
+
+
+def _fit(setup: Setup, **where: Any) -> Any:
+    import jax
+    import numpyro
+    import numpyro.distributions as dist
+    from numpyro.infer import Trace_ELBO
+
+    from numpyro_lowmem import AutoLowRank, LowMemSVI
+
+    def regression(x: Any, y: Any) -> None:
+        weights = numpyro.sample("weights", dist.Normal().expand([20]).to_event())
+        with numpyro.plate("rows", len(x)):
+            numpyro.sample("y", dist.Normal(x @ weights), obs=y)
+
+    x = np.random.default_rng(0).standard_normal((1000, 20), np.float32)
+    guide = AutoLowRank(regression, rank=3)
+    svi = LowMemSVI(regression, guide, numpyro.optim.Adam(0.01), Trace_ELBO())
+    svi.fit(
+        jax.random.key(0),
+        STEPS,
+        batches={"x": x, "y": x[:, 0]},
+        batch_size=64,
+        keep_best=True,
+        callback=lambda progress: False,
+        callback_every=5,
+        progress_bar=False,
+        **where,
+    )
+    return svi
 
 
 def victim(store: str, setup: Setup, pipe: Connection) -> None:
@@ -154,35 +259,32 @@ def job(folder: Path, kills: int, seed: int, in_bucket: bool, **setup: Any) -> I
     yield dict(sorted(places.items()))
 
 
-def kernel_suite(session: Session) -> None:
-    contenders = {m: {"method": m, "low_rank": True, "kills": 17} for m in METHODS}
-    _judge(session, "LowRankNUTS", _kill(session, contenders, in_bucket=False), 50)
+def _kill(
+    session: Session, where: str, contenders: dict[str, dict[str, Any]], least: int
+) -> collections.Counter[str]:
+    """Run a campaign on each contender, and return the count of kills at each place."""
+    named = {
+        f"{name}, {where}": {**own, "seed": seed, "kills": session.size(own["kills"], 3)}
+        for seed, (name, own) in enumerate(contenders.items())
+    }
+    results = session.measure("faults:job", named, at_once=2, in_bucket=where == "a bucket")
+    places = sum((collections.Counter(r.extra) for r in results.values()), collections.Counter())
+    session.judge(f"{where}: {SURVIVED}", places.total(), at_least=least)
+    return places
 
 
 def suite(session: Session) -> None:
+    kernel = {method: {"method": method, "low_rank": True, "kills": 17} for method in METHODS}
+    _kill(session, "LowRankNUTS", kernel, 50)
     drivers = {method: {"method": method, "kills": math.ceil(50 / 3)} for method in METHODS}
     drivers |= {name: {"method": name, "kills": 50} for name in ("predict", "fit")}
     locked = {"sequential, with lock files": {"lock_files": True, "kills": 20}}
-    _judge(session, "a directory", _kill(session, drivers | locked, in_bucket=False), 150)
+    places = _kill(session, "a directory", drivers | locked, 150)
     split = {"fit, in parts": {"method": "fit", "part_bytes": 500, "kills": 20}}
-    with s3_server(session) as is_there:
-        kills = _kill(session, drivers | split, in_bucket=True) if is_there else 0
-    _judge(session, "a bucket", kills, 150)
-
-
-def _kill(session: Session, contenders: dict[str, dict[str, Any]], in_bucket: bool) -> int:
-    named = {
-        f"{name}{', in a bucket' * in_bucket}": {
-            **own,
-            "seed": seed,
-            "kills": session.size(own["kills"], 3),
-        }
-        for seed, (name, own) in enumerate(contenders.items())
-    }
-    results = session.measure("faults:job", named, at_once=2, in_bucket=in_bucket)
-    return sum(sum(result.extra.values()) for result in results.values())
-
-
-def _judge(session: Session, where: str, kills: int, least: int) -> None:
-    what = f"{where}: kills that lost no commit, and were resumed to the same bits"
-    session.judge(what, kills, at_least=least)
+    with s3_server(session) as is_running:
+        if is_running:
+            places += _kill(session, "a bucket", drivers | split, 150)
+    session.judge(f"a directory and a bucket: {SURVIVED}", places.total(), at_least=300)
+    for stage in ("writing", "committing"):
+        count = sum(kills for place, kills in places.items() if place.endswith(stage))
+        session.judge(f"kills while {stage}", count)

@@ -111,48 +111,54 @@ def job(folder: Path, name: str, shrink: int, forecasts: bool) -> Iterator[Any]:
         settings = {**settings, "store": folder / "run.zarr"}
     warnings.simplefilter("ignore")
     with options(store_dir=folder):
-        subject, data = _build(kind, size // shrink, settings)
+        driver, data = _build(kind, size // shrink, settings)
     yield
     if forecasts:
-        found = subject.forecast(*data)
+        found = driver.forecast(*data)
         parts = ("peak", "held", "step", "compile", "disk")
         yield {part: getattr(found, f"{part}_bytes") / MiB for part in parts} | {"fits": found.fits}
     key = jax.random.key(0)
-    if isinstance(subject, BatchedPredictive):
-        result = subject(key, *data)
+    if isinstance(driver, BatchedPredictive):
+        result = driver(key, *data)
     else:
-        result = subject.run(key, *((4,) if isinstance(subject, LowMemSVI) else ()), *data)
+        result = driver.run(key, *((4,) if isinstance(driver, LowMemSVI) else ()), *data)
     yield {"disk": sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / MiB}
     del result  # only now may a temporary store go
 
 
-def suite(session: Session) -> None:
+def _jobs_that_fit(session: Session) -> None:
     from numpyro_lowmem._runtime.options import parse_bytes
 
+    peaks, disk_errors, budget_shares = {}, [], []
     for name, (_, _, settings) in JOBS.items():
         contenders = {f"{name}, forecast": {"forecasts": True}, name: {"forecasts": False}}
-        told, real = session.measure(
-            "forecasts:job", contenders, 1, name=name, shrink=session.size(1, 20)
-        ).values()
+        shrink = session.size(1, 20)
+        told, real = session.measure("forecasts:job", contenders, name=name, shrink=shrink).values()
         session.results.pop(f"forecasts:job {name}, forecast")
-        what = f"{name} ({real.net / 1024:.2f} GiB)"
-        session.judge(f"{what}: forecast / net peak", told.extra["peak"] / real.net, 1.2, 0.9)
+        peaks[name], size = told.extra["peak"] / real.net, f"of {real.net / 1024:.2f} GiB"
+        session.judge(f"{name}: forecast / net peak", peaks[name], 1.2, 0.9, note=size)
         if real.extra["disk"]:
-            ratio = told.extra["disk"] / real.extra["disk"]
-            session.judge(f"{what}: forecast / disk", ratio, 1.02, 0.98)
+            disk_errors.append(abs(told.extra["disk"] / real.extra["disk"] - 1))
         if "memory_budget" in settings:
             allowed = parse_bytes(settings["memory_budget"]) / MiB
-            allowed += told.extra["step"] + told.extra["compile"]
-            session.judge(
-                f"{what}: net peak / (budget + step + compilation)", real.net / allowed, 1
-            )
+            budget_shares.append(real.net / (allowed + told.extra["step"] + told.extra["compile"]))
+    del peaks["a large step"]  # the docs show it by itself
+    what, count = "all but a large step: forecast / net peak", f"over {len(peaks)} jobs"
+    session.judge_extremes(what, peaks.values(), at_most=1.2, at_least=0.9, note=count)
+    session.judge("worst relative error in the size on disk", max(disk_errors), 0.02)
+    session.judge("worst net peak / (budget + step + compilation)", max(budget_shares), 1)
 
 
-def hopeless(session: Session) -> None:
-    for name in HOPELESS:
-        contender = {name: {"name": name, "shrink": session.size(1, 200), "forecasts": True}}
-        (told,) = session.measure("forecasts:job", contender, 1).values()
-        what = f"{name} ({told.extra['peak'] / 1024:.0f} GiB)"
-        session.judge(f"{what}: said to fit", told.extra["fits"], 0)
-        session.judge(f"{what}: the forecast's own net peak, MiB", told.net, 300)
-        session.judge(f"{what}: the forecast's own seconds", told.wall, 10)
+def _jobs_that_cannot_fit(session: Session) -> None:
+    contenders, shrink = {name: {"name": name} for name in HOPELESS}, session.size(1, 200)
+    results = session.measure("forecasts:job", contenders, shrink=shrink, forecasts=True).values()
+    what = "jobs that cannot fit"
+    session.judge(f"{what}: said to fit", sum(told.extra["fits"] for told in results), 0)
+    peaks, seconds = [told.net for told in results], [told.wall for told in results]
+    session.judge_extremes(f"{what}: the forecast's own net peak, MiB", peaks, at_most=300)
+    session.judge_extremes(f"{what}: the forecast's own seconds", seconds, at_most=10)
+
+
+def suite(session: Session) -> None:
+    _jobs_that_fit(session)
+    _jobs_that_cannot_fit(session)

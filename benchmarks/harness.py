@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import json
 import math
 import os
 import sys
 import tempfile
 import time
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -55,6 +57,13 @@ class Session:
     def size(self, full: int, quick: int) -> int:
         return quick if self.quick else full
 
+    def has(self, package: str) -> bool:
+        """Return whether an optional package is installed, and say so if it is not."""
+        is_installed = importlib.util.find_spec(package) is not None
+        if not is_installed:
+            print(f"  {package} is not installed, so its figures are left out.")
+        return is_installed
+
     def measure(
         self,
         job: str,
@@ -78,10 +87,34 @@ class Session:
         return results
 
     def judge(
-        self, what: str, value: float, at_most: float | None = None, at_least: float | None = None
+        self,
+        what: str,
+        value: float,
+        at_most: float | None = None,
+        at_least: float | None = None,
+        *,
+        note: str = "",
     ) -> None:
-        """Record a figure, with its target if it has one."""
-        self.rows.append({"what": what, "value": value, "at_most": at_most, "at_least": at_least})
+        """Add a figure, with its target if it has one.
+
+        `what` is the figure's key in the record, so no measured value may be part of it. Whatever
+        varies from run to run goes in `note`.
+        """
+        self.rows.append(
+            {"what": what, "value": value, "at_most": at_most, "at_least": at_least, "note": note}
+        )
+
+    def judge_extremes(self, what: str, values: Collection[float], **settings: Any) -> None:
+        """Add the least and the most of several like figures, which is all that the docs show."""
+        if values:
+            self.judge(f"{what}, least", min(values), **settings)
+            self.judge(f"{what}, most", max(values), **settings)
+
+    def judge_costs(self, workload: str, results: dict[str, Result]) -> None:
+        """Add each contender's own peak and time."""
+        for name, result in results.items():
+            self.judge(f"{workload}: peak, MiB, {name}", result.peak)
+            self.judge(f"{workload}: seconds, {name}", result.wall)
 
     def _run(self, job: str, settings: dict[str, Any]) -> Result:
         # NumPyro hides its bars under CI, and the bars' cost is part of what is measured.

@@ -1,4 +1,4 @@
-"""`LowRankNUTS`'s time and memory, on models that are very large or very small."""
+"""`LowRankNUTS`'s time and memory on models with very many latents."""
 
 import time
 from collections.abc import Iterator
@@ -7,12 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from . import peers
 from .child import peak_rss
 from .harness import Session
-from .sampling import cohort_size
 
-_OURS = {"where": "disk", "chain_method": "parallel", "low_rank": {}}
 # The posterior's variance along each of five directions, relative to the rest.
 _VARIANCES = (1e-3, 1e-2, 100.0, 400.0, 1000.0)
 
@@ -44,15 +41,14 @@ def gaussian(folder: Path, kernel: str, latents: int, warmup: int, draws: int) -
     yield {**figures, "untimed_s": time.perf_counter() - began}
 
 
-def leapfrog(session: Session) -> None:
+def _leapfrog(session: Session) -> None:
     contenders = {name: {"kernel": name} for name in ("ours", "stock")}
     size = {"latents": session.size(1_000_000, 200_000), "warmup": 30, "draws": 20}
     ours, stock = session.measure("kernel:gaussian", contenders, **size).values()
     ratio = ours.extra["leapfrog_ms"] / stock.extra["leapfrog_ms"]
     session.judge("a million latents: time of a leapfrog / stock's", ratio, 0.45)
-    for phase in ("sampling", "warmup"):
-        vectors = ours.extra[f"vectors_{phase}"]
-        session.judge(f"a million latents: temporary vectors in {phase}", vectors, 16)
+    vectors = max(ours.extra["vectors_sampling"], ours.extra["vectors_warmup"])
+    session.judge("a million latents: temporary vectors, in warmup or sampling", vectors, 16)
     session.judge("a million latents: net peak / stock's", ours.net / stock.net, 1)
 
 
@@ -90,7 +86,7 @@ def five_correlations(folder: Path, latents: int, rank: int, draws: int) -> Iter
     }
 
 
-def correlated(session: Session) -> None:
+def _correlated(session: Session) -> None:
     size = {"latents": session.size(100_000, 2000), "draws": session.size(1000, 200)}
     (ours,) = session.measure("kernel:five_correlations", {"ours": {"rank": 8}}, 1, **size).values()
     session.judge("five correlations: worst R-hat", ours.extra["r_hat"], 1.01)
@@ -99,27 +95,6 @@ def correlated(session: Session) -> None:
     session.judge("five correlations: net peak, MiB", ours.net, 512)
 
 
-def cohort(session: Session, depth: int = 2) -> None:
-    """As in the `storing` suite, unless a `depth` is given."""
-    size = {"workload": "cohort", "depth": depth, **cohort_size(session)}
-    contenders = {"ours": _OURS, "ours, rank 8": {**_OURS, "low_rank": {"rank": 8}}}
-    results = session.measure("sampling:sample", contenders, **size)
-    nutpie = {name: peer for name, peer in peers.installed().items() if name == "nutpie"}
-    for peer in session.measure("peers:sample", nutpie, **size).values():
-        for name, ours in results.items():
-            rates = [r.extra["median_ess"] / r.wall for r in (ours, peer)]
-            what, target = f"cohort at depth {depth}, {name}", 1 if name == "ours" else None
-            session.judge(f"{what}: median ESS/s / nutpie's", rates[0] / rates[1], at_least=target)
-            session.judge(f"{what}: peak / nutpie's", ours.peak / peer.peak, target)
-
-
-def schools(session: Session) -> None:
-    size = {"num_chains": 4, "num_warmup": 1000, "num_samples": session.size(10_000, 1000)}
-    threads = {"where": "memory", "chain_method": "parallel"}
-    contenders = {"ours": {**threads, "low_rank": {}}, "our stock NUTS": threads}
-    others = session.measure("sampling:sample", contenders, workload="schools", **size)
-    ours = others.pop("ours")
-    blackjax = {name: peer for name, peer in peers.installed().items() if name == "blackjax"}
-    others |= session.measure("peers:sample", blackjax, workload="schools", **size)
-    for name, other in others.items():
-        session.judge(f"schools: time of LowRankNUTS / {name}", ours.wall / other.wall, 1)
+def suite(session: Session) -> None:
+    _leapfrog(session)
+    _correlated(session)

@@ -1,49 +1,20 @@
-"""The same model through BlackJAX and nutpie, for memory and effective draws per second.
+"""*cohort* and *schools* by BlackJAX and nutpie, beside ours: memory, time and effective draws.
 
-Both get NumPyro's own log density and keep the same sites. They are the `peers` extra.
+Both peers get NumPyro's own log density and keep the same sites. They are the `peers` extra.
 """
 
-import importlib.util
-import time
+import importlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .child import peak_rss
-
-# Of a large site, this many elements count towards the effective sample size.
-_ELEMENTS = 100
+from .harness import Result, Session
+from .sampling import OURS, cohort_size, judge_ess, measure_ess, schools_size
 
 
-def installed() -> dict[str, dict[str, Any]]:
-    found = [name for name in ("blackjax", "nutpie") if importlib.util.find_spec(name)]
-    if len(found) < 2:
-        print("  Some peers are not run: pip install '.[peers]'")
-    return {name: {"peer": name} for name in found}
-
-
-def efficiency(draws: dict[str, Any], latents: Any) -> dict[str, float]:
-    """The least and the median effective sample size of the latents, and the cost of finding it."""
-    from numpyro.diagnostics import effective_sample_size
-
-    began, peak = time.perf_counter(), peak_rss()
-    parts = (
-        draws[name][:, :, :_ELEMENTS] if draws[name].ndim > 2 else draws[name] for name in latents
-    )
-    sizes = np.concatenate([np.ravel(effective_sample_size(np.asarray(x))) for x in parts])
-    return {
-        "least_ess": float(np.nanmin(sizes)),
-        "median_ess": float(np.nanmedian(sizes)),
-        "untimed_s": time.perf_counter() - began,
-        "peak_until_then": peak,
-    }
-
-
-def sample(
-    folder: Path, peer: str, workload: str, people: int = 0, depth: int = 2, **size: int
-) -> Iterator[Any]:
+def sample(folder: Path, peer: str, workload: str, people: int = 0, **size: int) -> Iterator[Any]:
     import jax
     from numpyro.infer.util import initialize_model
 
@@ -51,7 +22,7 @@ def sample(
 
     importlib.import_module(peer)
     if workload == "cohort":
-        model, data = cohort.model, cohort.make_data(people)
+        model, data, depth = cohort.model, cohort.make_data(people), 2
     else:
         model, data, depth = schools.model, (schools.ERROR, schools.EFFECT), 10
     yield
@@ -59,7 +30,7 @@ def sample(
     run = {"blackjax": _blackjax, "nutpie": _nutpie}[peer]
     start = found.param_info.z
     draws = run(folder, found.potential_fn, found.postprocess_fn, start, depth, **size)
-    yield efficiency(draws, start)
+    yield measure_ess(draws, start)
 
 
 def _blackjax(
@@ -166,3 +137,46 @@ def _nutpie(
         zarr_store=nutpie.zarr_store.LocalStore(str(folder / "nutpie.zarr")),
     )
     return dict(trace["posterior"].data_vars)
+
+
+def _compare(
+    session: Session, workload: str, ours: dict[str, dict[str, Any]], **size: int
+) -> dict[str, Result]:
+    peers = {name: {"peer": name} for name in ("blackjax", "nutpie") if session.has(name)}
+    results = session.measure("sampling:sample", ours, workload=workload, **size)
+    results |= session.measure("peers:sample", peers, workload=workload, **size)
+    session.judge_costs(workload, results)
+    judge_ess(session, workload, results)
+    return results
+
+
+def _cohort(session: Session) -> None:
+    stored = OURS["disk, threads"]
+    kernels = {"LowRankNUTS": {}, "LowRankNUTS, rank 8": {"rank": 8}}
+    ours = {"memory, threads": OURS["memory, threads"], "disk, threads": stored}
+    ours |= {name: {**stored, "low_rank": arguments} for name, arguments in kernels.items()}
+    results = _compare(session, "cohort", ours, **cohort_size(session))
+    if (nutpie := results.get("nutpie")) is None:
+        return
+    nuts = results["disk, threads"]
+    session.judge("cohort to disk, threads: peak / nutpie", nuts.peak / nutpie.peak, 1)
+    session.judge("cohort to disk, threads: time / nutpie", nuts.wall / nutpie.wall, 1)
+    for name, target in zip(kernels, (1, None), strict=True):
+        own, theirs = (r.extra["median_ess"] / r.wall for r in (results[name], nutpie))
+        session.judge(f"cohort, {name}: median ESS/s / nutpie's", own / theirs, at_least=target)
+        session.judge(f"cohort, {name}: peak / nutpie's", results[name].peak / nutpie.peak, target)
+
+
+def _schools(session: Session) -> None:
+    threads = OURS["memory, threads"]
+    ours = {"memory, threads": threads, "LowRankNUTS": {**threads, "low_rank": {}}}
+    results = _compare(session, "schools", ours, **schools_size(session))
+    for name in ("memory, threads", "blackjax"):
+        if name in results:
+            ratio = results["LowRankNUTS"].wall / results[name].wall
+            session.judge(f"schools: time of LowRankNUTS / {name}", ratio, 1)
+
+
+def suite(session: Session) -> None:
+    _cohort(session)
+    _schools(session)

@@ -115,5 +115,5 @@ def suite(session: Session) -> None:
         found = estimates([settings["keep"]])
         gaps = [abs(x.values - exact[name].extra[site]) / x.errors for site, x in found.items()]
         dtype = results[f"{name}, {kernel}"].extra["dtype"]
-        what = f"{name}, {kernel}, in {dtype}: worst mean or deviation, in standard errors"
-        session.judge(what, max(float(gap.max()) for gap in gaps), 4)
+        what = f"{name}, {kernel}: worst mean or deviation, in standard errors"
+        session.judge(what, max(float(gap.max()) for gap in gaps), 4, note=dtype)

@@ -80,14 +80,6 @@ def chunked_fit(folder: Path, file: str, draws: int) -> Iterator[Any]:
     yield {"worst": max(errors), "means": len(errors), "rms": np.sqrt(np.mean(np.square(errors)))}
 
 
-def suite(session: Session) -> None:
-    _compare(session, "fit", "eight_schools", "arK", "kidiq")
-
-
-def chunked_suite(session: Session) -> None:
-    _compare(session, "chunked_fit", "radon", "diamonds")
-
-
 def files_of(*names: str) -> dict[str, str]:
     """The file of each posterior, or none if their directory is not known."""
     if "POSTERIORDB" not in os.environ:
@@ -98,10 +90,15 @@ def files_of(*names: str) -> dict[str, str]:
     return {name: str(Path(os.environ["POSTERIORDB"]).resolve() / f"{name}.json") for name in names}
 
 
-def _compare(session: Session, job: str, *names: str) -> None:
+def _worst_means(session: Session, job: str, *names: str) -> dict[str, float]:
     files = {name: {"file": file} for name, file in files_of(*names).items()}
     results = session.measure(f"reference:{job}", files, draws=session.size(2500, 500))
-    for name, result in results.items():
-        session.judge(
-            f"{name}: worst mean, in Monte Carlo standard errors", result.extra["worst"], 4
-        )
+    return {name: result.extra["worst"] for name, result in results.items()}
+
+
+def suite(session: Session) -> None:
+    what = "worst mean, in Monte Carlo standard errors"
+    if stored := _worst_means(session, "fit", "eight_schools", "arK", "kidiq"):
+        session.judge(f"three posteriors, from a store: {what}", max(stored.values()), 4)
+    for name, worst in _worst_means(session, "chunked_fit", "radon", "diamonds").items():
+        session.judge(f"{name}, chunked: {what}", worst, 4)

@@ -1,6 +1,6 @@
-"""`LowMemMCMC` against stock `MCMC`.
+"""`LowMemMCMC` against stock `MCMC`, on *cohort* and *schools*.
 
-*cohort* runs with `max_tree_depth=2`, so these measure storage and not convergence.
+*cohort* runs with `max_tree_depth=2`, so it measures storage and not convergence.
 """
 
 import functools
@@ -11,21 +11,27 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
-from . import peers
-from .child import peak_rss
+from .child import peak_rss, use_devices
 from .harness import MiB, Result, Session
 
-# Stock runs one chain at a time. So do "memory" and "disk"; ours always have their bars on.
-CONTENDERS = {
+# Chains run one at a time unless stated. With one device, so do stock's "parallel" chains.
+STOCK = {
     "stock, defaults": {"where": "stock", "progress_bar": True, "chain_method": "parallel"},
     "stock": {"where": "stock"},
+    "stock, vectorized": {"where": "stock", "chain_method": "vectorized"},
+    "stock, on devices": {"where": "stock", "chain_method": "parallel", "devices": 4},
     "stock, batches to disk": {"where": "batches"},
+}
+# Ours always have their bars on.
+OURS = {
     "memory": {"where": "memory"},
     "disk": {"where": "disk"},
     "memory, threads": {"where": "memory", "chain_method": "parallel"},
+    "disk, threads": {"where": "disk", "chain_method": "parallel"},
 }
+# Of a large site, this many elements count towards the effective sample size.
+_ESS_ELEMENTS = 100
 _BATCHES = 20
 
 
@@ -38,10 +44,12 @@ def sample(
     chain_method: str = "sequential",
     progress_bar: bool = False,
     low_rank: dict[str, Any] | None = None,
-    depth: int = 2,
+    devices: int = 1,
     **settings: Any,
 ) -> Iterator[Any]:
     """With `low_rank`, the kernel is `LowRankNUTS` with those arguments."""
+    if devices > 1:
+        use_devices(devices)
     import jax
     from numpyro.infer import MCMC, NUTS
 
@@ -51,7 +59,7 @@ def sample(
         from numpyro_lowmem import LowMemMCMC, LowRankNUTS
     make = NUTS if low_rank is None else functools.partial(LowRankNUTS, **low_rank)
     if workload == "cohort":
-        kernel, data = make(cohort.model, max_tree_depth=depth), cohort.make_data(people)
+        kernel, data = make(cohort.model, max_tree_depth=2), cohort.make_data(people)
     else:
         kernel, data = make(schools.model), (schools.ERROR, schools.EFFECT)
     spent = {} if where != "disk" else _time_checkpoints()
@@ -81,8 +89,26 @@ def sample(
         mcmc.print_summary()
         extra["summary_s"] = time.perf_counter() - began
     elif chain_method == "parallel" and settings.get("num_chains"):
-        extra |= peers.efficiency(mcmc.get_samples(group_by_chain=True), mcmc.last_state.z)
+        extra |= measure_ess(mcmc.get_samples(group_by_chain=True), mcmc.last_state.z)
     yield extra
+
+
+def measure_ess(draws: dict[str, Any], latents: Any) -> dict[str, float]:
+    """Return the latents' least and median effective sample size, which is kept off the clock."""
+    from numpyro.diagnostics import effective_sample_size
+
+    began, peak = time.perf_counter(), peak_rss()
+    parts = (
+        draws[name][:, :, :_ESS_ELEMENTS] if draws[name].ndim > 2 else draws[name]
+        for name in latents
+    )
+    sizes = np.concatenate([np.ravel(effective_sample_size(np.asarray(x))) for x in parts])
+    return {
+        "least_ess": float(np.nanmin(sizes)),
+        "median_ess": float(np.nanmedian(sizes)),
+        "untimed_s": time.perf_counter() - began,
+        "peak_until_then": peak,
+    }
 
 
 def _time_checkpoints() -> dict[str, float]:
@@ -113,24 +139,35 @@ def _time_checkpoints() -> dict[str, float]:
 
 
 def _compare(session: Session, workload: str, most: float, **size: int) -> dict[str, Result]:
-    """Every contender and peer. `most` is the target for default arguments on both sides."""
-    results = session.measure("sampling:sample", CONTENDERS, workload=workload, **size)
-    others = session.measure("peers:sample", peers.installed(), workload=workload, **size)
-    expert = min(results["stock"].wall, results["stock, batches to disk"].wall)
+    """Run every contender. `most` is the target for default arguments on both sides."""
+    results = session.measure("sampling:sample", STOCK | OURS, workload=workload, **size)
+    session.judge_costs(workload, results)
+    sequential = min(results["stock"].wall, results["stock, batches to disk"].wall)
     for name, target in (("memory", 1.05), ("disk", 1.05), ("memory, threads", 0.8)):
-        session.judge(
-            f"{workload}: time, {name} / tuned stock", results[name].wall / expert, target
-        )
+        ratio = results[name].wall / sequential
+        session.judge(f"{workload}: time, {name} / tuned stock", ratio, target)
+    quickest = min(results[name].wall for name in STOCK)
+    for name in ("memory, threads", "disk, threads"):
+        ratio = results[name].wall / quickest
+        session.judge(f"{workload}: time, {name} / stock's quickest", ratio, 0.8)
     ours, disk = results["memory, threads"], results["disk"]
     defaults = ours.wall / results["stock, defaults"].wall
     session.judge(f"{workload}: time with default arguments / stock's", defaults, most)
     share = disk.extra["checkpoint_s"] / disk.wall
     session.judge(f"{workload}: share of the time in checkpoints", share, 0.03)
-    for name, result in (results | others).items():
-        for kind in ("least", "median") if "least_ess" in result.extra else ():
+    judge_ess(session, workload, {n: results[n] for n in ("stock, defaults", "memory, threads")})
+    return results
+
+
+def judge_ess(session: Session, workload: str, results: dict[str, Result]) -> None:
+    for name, result in results.items():
+        for kind in ("least", "median"):
             rate = result.extra[f"{kind}_ess"] / result.wall
             session.judge(f"{workload}: {kind} effective draws a second, {name}", rate)
-    return results | others
+
+
+def schools_size(session: Session) -> dict[str, int]:
+    return {"num_chains": 4, "num_warmup": 1000, "num_samples": session.size(10_000, 1000)}
 
 
 def cohort_size(session: Session) -> dict[str, int]:
@@ -150,41 +187,13 @@ def cohort(session: Session) -> None:
     for name in ("memory", "memory, threads"):
         share = results[name].net / results[name].extra["draws_mib"]
         session.judge(f"cohort: net peak in {name} / draws", share, 1.15)
-
-
-def storing(session: Session) -> None:
-    """Ours to a store with default arguments, against stock and the peer that also has a store."""
-    size = {"workload": "cohort", **cohort_size(session)}
-    contenders = {
-        "stock": {"where": "stock"},
-        "ours": {"where": "disk", "chain_method": "parallel"},
-    }
-    stock, ours = session.measure("sampling:sample", contenders, **size).values()
+    stock, ours = results["stock"], results["disk, threads"]
     session.judge("cohort to disk, threads: peak / stock", ours.peak / stock.peak, 1 / 8)
     session.judge("cohort to disk, threads: time / stock", ours.wall / stock.wall, 0.8)
-    nutpie = {name: peer for name, peer in peers.installed().items() if name == "nutpie"}
-    for peer in session.measure("peers:sample", nutpie, **size).values():
-        session.judge("cohort to disk, threads: peak / nutpie", ours.peak / peer.peak, 1)
-        session.judge("cohort to disk, threads: time / nutpie", ours.wall / peer.wall, 1)
 
 
 def schools(session: Session) -> None:
-    draws = session.size(10_000, 1000)
-    _compare(session, "schools", 0.5, num_chains=4, num_warmup=1000, num_samples=draws)
-
-
-def growth(session: Session) -> None:
-    draws = session.size(400, 100)
-    results = session.measure(
-        "sampling:sample",
-        {"few": {"num_samples": draws}, "ten times as many": {"num_samples": 10 * draws}},
-        workload="cohort",
-        where="disk",
-        people=session.size(40_000, 4_000),
-        num_warmup=session.size(500, 50),
-    )
-    few, many = results.values()
-    session.judge("cohort: peak with ten times the draws / peak", many.peak / few.peak, 1.05)
+    _compare(session, "schools", 0.5, **schools_size(session))
 
 
 def cohort_full(session: Session) -> None:
@@ -206,58 +215,3 @@ def cohort_full(session: Session) -> None:
         num_samples=draws,
     ).values()
     session.judge("cohort at full size, with print_summary: peak, GiB", result.peak / 1024, 1.25)
-
-
-def repeat(folder: Path, people: int, runs: int, new_data: bool) -> Iterator[Any]:
-    import jax
-    from numpyro.infer import NUTS
-
-    from examples import cohort
-    from numpyro_lowmem import LowMemMCMC
-
-    compiled: list[str] = []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, _, fun_name="", **__: (
-            compiled.append(fun_name) if event.endswith("backend_compile_duration") else None
-        )
-    )
-    male, diagnosis = cohort.make_data(people)
-    yield
-
-    mcmc = LowMemMCMC(
-        NUTS(cohort.model, max_tree_depth=2),
-        num_warmup=10,
-        num_samples=20 if new_data else 250,  # over 32 MiB a site, which is then not loaded
-        store=None if new_data else folder / "run.zarr",
-        jit_model_args=new_data,
-    )
-    rss, batches = [], []
-    for run in range(runs):
-        if new_data:
-            mcmc.run(jax.random.key(run), np.roll(male, run), np.roll(diagnosis, run))
-        else:
-            mcmc.run(jax.random.key(run), male, diagnosis)
-            mcmc.post_warmup_state = mcmc.last_state
-            batches.append((mcmc.get_samples()["state"], mcmc.get_samples()["state"][-1].copy()))
-        rss.append(psutil.Process().memory_info().rss / MiB)
-    assert all(np.array_equal(lazy[-1], last) for lazy, last in batches)
-    fifth = runs // 5
-    yield {
-        "growth": max(rss[-fifth:]) / max(rss[fifth : 2 * fifth]),
-        "compilations": sum("advance" in name for name in compiled),
-        "rss": [round(size) for size in rss[::fifth]],
-    }
-
-
-def reuse(session: Session) -> None:
-    results = session.measure(
-        "sampling:repeat",
-        {
-            "ten batches": {"runs": 10, "new_data": False},
-            "fifty fits": {"runs": session.size(50, 10), "new_data": True},
-        },
-        people=session.size(40_000, 4_000),
-    )
-    for name, result in results.items():
-        session.judge(f"{name}: RSS in the last fifth / the second", result.extra["growth"], 1.05)
-        session.judge(f"{name}: compilations of the sampler", result.extra["compilations"], 1)

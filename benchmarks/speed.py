@@ -1,5 +1,8 @@
-"""Time against stock with its defaults and as an expert would tune it, and how time scales."""
+"""MCMC's time and memory with large constants, large data, many sites, and after a restart."""
 
+import os
+import shutil
+import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +11,9 @@ from typing import Any
 import numpy as np
 
 from .harness import Session
+from .sampling import cohort_size
+
+_DRAWS_BEFORE = 100
 
 
 def spectrum_nuts(folder: Path, who: str, passed: bool, length: int, scale: float) -> Iterator[Any]:
@@ -48,42 +54,10 @@ def spectrum(session: Session) -> None:
             length=session.size(2500, 500),
             scale=scale,
         ).values()
+        contenders = {"stock, defaults": stock, "stock": expert, "ours": ours}
+        session.judge_costs(f"{label}, {how}", contenders)
         session.judge(f"{label}, {how}: time / stock", ours.wall / stock.wall, 0.7)
         session.judge(f"{label}, {how}: time / stock without a bar", ours.wall / expert.wall, 1.05)
-
-
-def fit(folder: Path, who: str, workload: str, size: int, steps: int) -> Iterator[Any]:
-    import jax
-    import numpyro
-    from numpyro.infer import SVI, Trace_ELBO, autoguide
-
-    from examples import coins, spectrum
-    from numpyro_lowmem import LowMemSVI
-
-    if workload == "coins":
-        model, guide, data = coins.model, coins.guide, (size, jax.device_put(coins.make_data(size)))
-    else:
-        model, data = spectrum.model, jax.block_until_ready(spectrum.make_data(size))
-        guide = autoguide.AutoMultivariateNormal(model)
-    svi = (LowMemSVI if who == "ours" else SVI)(
-        model, guide, numpyro.optim.Adam(0.005), Trace_ELBO()
-    )
-    yield
-    svi.run(jax.random.key(0), steps, *data, progress_bar=who == "ours").losses.block_until_ready()
-
-
-def fits(session: Session) -> None:
-    """*wide* is in the suite "factors", against a jitted `update`."""
-    for workload, size, steps in (
-        ("spectrum", session.size(2500, 500), session.size(5000, 500)),
-        ("coins", session.size(100_000, 5000), session.size(10_000 // session.shorten, 100)),
-    ):
-        contenders = {f"{who}, {workload}": {"who": who} for who in ("expert", "ours")}
-        expert, ours = session.measure(
-            "speed:fit", contenders, workload=workload, size=size, steps=steps
-        ).values()
-        what = f"{workload}, {steps:,} steps of SVI: time / stock without a bar"
-        session.judge(what, ours.wall / expert.wall, 1.05)
 
 
 def regression(
@@ -115,12 +89,13 @@ def regression(
     )
     mcmc.run(jax.random.key(0), *((x, y) if passed else ()))
     mcmc.get_samples()["weights"].block_until_ready()
-    yield {"data_mib": (x.nbytes + y.nbytes) / 2**20, "jax": jax.__version__}
+    yield {"data_mib": (x.nbytes + y.nbytes) / 2**20, "jax": "{}.{}".format(*jax.__version_info__)}
 
 
 def data(session: Session) -> None:
     contenders = {
         "stock": {"who": "stock", "passed": False},
+        "stock, jit_model_args": {"who": "stock", "passed": True, "jitted": True},
         "ours, closed over": {"who": "ours", "passed": False},
         "ours, passed in": {"who": "ours", "passed": True},
         "ours, jit_model_args": {"who": "ours", "passed": True, "jitted": True},
@@ -128,7 +103,7 @@ def data(session: Session) -> None:
     rows = session.size(2_500_000, 250_000)
     for name, result in session.measure("speed:regression", contenders, rows=rows).items():
         what = f"a regression on 1 GB, JAX {result.extra['jax']}, {name}: net peak / data"
-        session.judge(what, result.net / result.extra["data_mib"], None if name == "stock" else 1.3)
+        session.judge(what, result.net / result.extra["data_mib"], 1.3 if "ours" in name else None)
 
 
 def normals(
@@ -170,3 +145,67 @@ def scaling(session: Session) -> None:
     sizes = {f"stock, {name}": contenders[name] for name in ("base", "ten times the sites")}
     few, many = session.measure("speed:normals", sizes, who="stock").values()
     session.judge("stock, ten times the sites: time / its base's", many.wall / few.wall)
+    session.judge_costs(
+        "ten times the sites", {"ours": dict(others)["ten times the sites"], "stock": many}
+    )
+
+    draws = session.size(400, 100)
+    few, many = session.measure(
+        "sampling:sample",
+        {"few": {"num_samples": draws}, "ten times as many": {"num_samples": 10 * draws}},
+        workload="cohort",
+        where="disk",
+        people=session.size(40_000, 4_000),
+        num_warmup=session.size(500, 50),
+    ).values()
+    session.judge("cohort: peak with ten times the draws / peak", many.peak / few.peak, 1.05)
+
+
+def resume(
+    folder: Path, workload: str, store: str, cache: str | None, people: int, **size: int
+) -> Iterator[Any]:
+    """Begin or resume a run, and soon stop it. The imports count too."""
+    born = time.monotonic()
+    if cache is not None:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    import jax
+    from numpyro.infer import NUTS
+
+    from examples import cohort, schools
+    from numpyro_lowmem import LowMemMCMC
+    from numpyro_lowmem._mcmc.scheduler import Lane
+
+    if workload == "cohort":
+        kernel, data = NUTS(cohort.model, max_tree_depth=2), cohort.make_data(people)
+    else:
+        kernel, data = NUTS(schools.model), (schools.ERROR, schools.EFFECT)
+    moments, record = [], Lane.record
+    Lane.record = lambda *arguments: moments.append(time.monotonic()) or record(*arguments)
+    yield
+
+    def has_drawn(progress: Any) -> bool:
+        return bool(moments) and min(progress.num_draws) >= _DRAWS_BEFORE
+
+    mcmc = LowMemMCMC(kernel, store=store, if_exists="resume", callback=has_drawn, **size)
+    mcmc.run(jax.random.key(0), *data)
+    yield {"first_s": moments[0] - born}
+
+
+def restart(session: Session) -> None:
+    sizes = {
+        "schools": {"people": 0, "num_chains": 4, "num_warmup": 1000, "num_samples": 10_000},
+        "cohort": cohort_size(session),
+    }
+    for workload, size in sizes.items():
+        store, copy, cache = (str(session.scratch / f"{workload}-{part}") for part in "abc")
+        first = {f"{workload}, begun": {"store": store, "cache": cache}}
+        session.measure("speed:resume", first, workload=workload, **size)
+        shutil.copytree(store, copy)
+        resumed = {
+            f"{workload}, cold": {"store": copy, "cache": None},
+            f"{workload}, cached": {"store": store, "cache": cache},
+        }
+        cold, cached = session.measure("speed:resume", resumed, workload=workload, **size).values()
+        ratio = cached.extra["first_s"] / cold.extra["first_s"]
+        session.judge(f"{workload}, resumed: time to a new draw, with the cache / cold", ratio, 0.5)

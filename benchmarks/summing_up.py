@@ -15,7 +15,7 @@ VERDICTS = {True: "met", False: "MISSED", None: ""}
 
 
 def figures(sessions: Sequence[Session]) -> list[dict[str, Any]]:
-    """A ratio is taken within each pass, and its median is what meets the target or not."""
+    """Join the passes' figures. Each is judged by its median over the passes."""
     rows = []
     for same in zip(*(session.rows for session in sessions), strict=True):
         values = [float(r["value"]) for r in same]
@@ -27,6 +27,7 @@ def figures(sessions: Sequence[Session]) -> list[dict[str, Any]]:
                 "value": value,
                 "values": values,
                 "target": target,
+                "note": same[values.index(statistics.median_low(values))]["note"],
                 "met": None if sessions[0].quick else met,
             }
         )
@@ -36,14 +37,14 @@ def figures(sessions: Sequence[Session]) -> list[dict[str, Any]]:
 def against_target(
     value: float, most: float | None, least: float | None
 ) -> tuple[str, bool | None]:
-    """The target in words, and whether the value meets it, if there is one."""
+    """Return the target in words, and whether the value meets it, if there is one."""
     bounds = [f"{sign} {x:g}" for sign, x in ((">=", least), ("<=", most)) if x is not None]
     met = (most is None or value <= most) and (least is None or value >= least)
     return ", ".join(bounds), bool(met) if bounds else None
 
 
 def measurements(sessions: Sequence[Session]) -> dict[str, dict[str, list[Any]]]:
-    """For each contender, what was measured of it in each pass."""
+    """Return each contender's measurements, as lists over the passes."""
     found: dict[str, dict[str, list[Any]]] = {}
     for session in sessions:
         for name, result in session.results.items():

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import psutil
 
-from .harness import MiB, Session
+from .harness import MiB, Result, Session
+from .leaks import dataset, regression
 
 
 def _classes(who: str) -> tuple[Any, Any]:
@@ -32,7 +33,10 @@ def _optimiser(who: str, step_size: Any) -> Any:
 def low_rank(
     folder: Path, who: str, latents: int, rank: int, steps: int, how: str
 ) -> Iterator[Any]:
-    """*wide*, by `run` on one batch or by a plain loop. Steps are timed without compilation."""
+    """Time steps on *wide*, without compilation.
+
+    `how` is "run" on one batch, or a "loop" or "jitted loop" over `update` with new batches.
+    """
     import jax
     from numpyro.infer import Trace_ELBO
 
@@ -62,9 +66,23 @@ def low_rank(
         Loop.advance = timed
         svi.run(key, steps, **batch)
         steps -= marks[0]
+    elif how == "run":
+
+        def restart_clock(event: str, _: float, fun_name: str = "", **__: object) -> None:
+            if event.endswith("backend_compile_duration") and "scan" in fun_name:
+                clocks.clear()
+                tick()
+
+        state = svi.init(key, **batch)
+        jax.block_until_ready(svi.get_params(state))  # `run` ends with this, now compiled
+        # Without a bar, stock's `run` is one `scan`, whose steps begin once it is compiled.
+        jax.monitoring.register_event_duration_secs_listener(restart_clock)
+        jax.block_until_ready(svi.run(key, steps, init_state=state, progress_bar=False, **batch))
+        assert clocks, "JAX did not report compiling the loop"
+        tick()
     else:
         state = svi.init(key, **batch)
-        update = jax.jit(svi.update) if how == "run" else svi.update
+        update = jax.jit(svi.update) if how == "jitted loop" else svi.update
         for _ in range(steps + 1):
             state, _ = jax.block_until_ready(update(state, **wide.random_batch(data, rng)))
             tick()
@@ -74,16 +92,83 @@ def low_rank(
 
 def factors(session: Session) -> None:
     latents, rank = session.size(1_000_000, 100_000), 64
-    contenders = {"stock": {"who": "stock", "steps": 5}, "ours": {"who": "ours", "steps": 20}}
-    contenders["factored"] = {"who": "factored", "steps": 10}
-    results = session.measure(
-        "variational:low_rank", contenders, latents=latents, rank=rank, how="run"
+    contenders = {
+        "stock": {"who": "stock", "how": "jitted loop", "steps": 5},
+        # Its `scan` begins with a copy of the state, which many steps make negligible.
+        "stock's run": {"who": "stock", "how": "run", "steps": session.size(40, 10)},
+        "ours": {"who": "ours", "how": "run", "steps": 20},
+        "factored": {"who": "factored", "how": "run", "steps": 10},
+    }
+    results = session.measure("variational:low_rank", contenders, latents=latents, rank=rank)
+    for name, result in results.items():
+        size, target = result.net * MiB / (4 * latents * rank), {"ours": 4, "factored": 2.5}
+        what = f"D = {latents:,}, rank 64, {name}"
+        session.judge(f"{what}: net peak, in factors", size, target.get(name))
+        session.judge(f"{what}: seconds a step", result.extra["step_s"])
+        session.judge(f"{what}: CPU seconds a step", result.extra["step_cpu_s"])
+    for clock, field, target in (("CPU", "step_cpu_s", 0.4), ("wall", "step_s", None)):
+        ours, jitted, run = (results[n].extra[field] for n in ("ours", "stock", "stock's run"))
+        what = f"the same: {clock} time of a step"
+        session.judge(f"{what} / stock's quickest", ours / min(jitted, run), target)
+        session.judge(f"{what} / stock jitted", ours / jitted, target)
+        session.judge(f"{what} / stock's run without a bar", ours / run)
+
+
+def small_loop(folder: Path, who: str, how: str, steps: int) -> Iterator[Any]:
+    """A new batch and an annealed weight at every step. The first step is not timed."""
+    import jax
+    import numpyro
+    from numpyro import infer
+
+    from numpyro_lowmem import LowMemSVI
+
+    def model(x: Any, y: Any, weight: float) -> None:
+        with numpyro.handlers.scale(scale=weight):
+            regression(x, y)
+
+    guide = infer.autoguide.AutoNormal(model)
+    svi = (infer.SVI if who == "stock" else LowMemSVI)(
+        model, guide, numpyro.optim.Adam(0.01), infer.Trace_ELBO()
     )
-    for name, target in (("stock", None), ("ours", 4), ("factored", 2.5)):
-        size = results[name].net * MiB / (4 * latents * rank)
-        session.judge(f"D = {latents:,}, rank 64, {name}: net peak, in factors", size, target)
-    ratio = results["ours"].extra["step_cpu_s"] / results["stock"].extra["step_cpu_s"]
-    session.judge("the same: CPU time of a step / stock jitted", ratio, 0.4)
+    batches = [(*dataset(step, 100, 5), (step + 1) / (steps + 1)) for step in range(steps + 1)]
+    update = jax.jit(svi.update) if how == "jitted loop" else svi.update
+    yield
+    state = svi.init(jax.random.key(0), *batches[0])
+    state, loss = jax.block_until_ready(update(state, *batches[0]))
+    began = time.perf_counter()
+    for batch in batches[1:]:
+        state, loss = update(state, *batch)
+    yield {"loss": float(loss), "step_s": (time.perf_counter() - began) / steps}
+
+
+def _compare_loops(
+    session: Session, model: str, results: dict[str, Result], least_speedup: float
+) -> None:
+    step = {name: result.extra["step_s"] for name, result in results.items()}
+    for name, result in results.items():
+        session.judge(f"{model}, {name}: ms a step", 1000 * step[name])
+        session.judge(f"{model}, {name}: peak, GiB", result.peak / 1024)
+    what = f"{model}: a step of the plain loop"
+    speedup = step["stock"] / step["ours"]
+    session.judge(f"{what}, stock's time / ours", speedup, at_least=least_speedup)
+    session.judge(f"{what}, jitted stock's time / ours", step["stock, jitted"] / step["ours"])
+
+
+def updates(session: Session) -> None:
+    loops = {
+        "stock": {"who": "stock", "how": "loop"},
+        "stock, jitted": {"who": "stock", "how": "jitted loop"},
+        "ours": {"who": "ours", "how": "loop"},
+    }
+    results = session.measure("variational:small_loop", loops, steps=session.size(300, 30))
+    _compare_loops(session, "a small model", results, 3)
+    gap = abs(results["ours"].extra["loss"] / results["stock"].extra["loss"] - 1)
+    session.judge("a small model: relative difference of the last loss", gap, 1e-4)
+
+    loops = {name: {**own, "steps": 3 if name == "stock" else 30} for name, own in loops.items()}
+    latents = session.size(2_198_596, 100_000)
+    results = session.measure("variational:low_rank", loops, latents=latents, rank=30)
+    _compare_loops(session, "wide", results, 5)
 
 
 def wide_script(folder: Path, latents: int, steps: int) -> Iterator[Any]:
@@ -92,22 +177,6 @@ def wide_script(folder: Path, latents: int, steps: int) -> Iterator[Any]:
     data = wide.make_data(latents)
     yield
     assert np.isfinite(wide.fit(data, steps)["effect"]).all()
-
-
-def wide(session: Session) -> None:
-    latents = session.size(2_198_596, 100_000)
-    loops = {"stock": {"who": "stock", "steps": 3}, "ours": {"who": "ours", "steps": 30}}
-    results = session.measure("variational:low_rank", loops, latents=latents, rank=30, how="loop")
-    speedup = results["stock"].extra["step_s"] / results["ours"].extra["step_s"]
-    session.judge("wide: a step of the plain loop, stock's time / ours", speedup, at_least=5)
-    script = {
-        "the script": {
-            "latents": latents,
-            "steps": (steps := session.size(1000 // session.shorten, 10)),
-        }
-    }
-    (result,) = session.measure("variational:wide_script", script).values()
-    session.judge(f"wide, {steps:,} steps and quantiles: peak, GiB", result.peak / 1024, 2.5)
 
 
 def reparameterised(folder: Path, latents: int) -> Iterator[Any]:
@@ -132,32 +201,54 @@ def reparameterised(folder: Path, latents: int) -> Iterator[Any]:
     ).all()
 
 
-def neutra(session: Session) -> None:
-    contender = {"ours": {"latents": session.size(100_000, 10_000)}}
+def wide(session: Session) -> None:
+    steps = session.size(1000 // session.shorten, 10)
+    script = {"the script": {"latents": session.size(2_198_596, 100_000), "steps": steps}}
+    (result,) = session.measure("variational:wide_script", script).values()
+    session.judge(f"wide, {steps:,} steps and quantiles: peak, GiB", result.peak / 1024, 2.5)
+    contender = {"NeuTra": {"latents": session.size(100_000, 10_000)}}
     (result,) = session.measure("variational:reparameterised", contender).values()
     session.judge("NeuTra with NUTS, rank 16: peak, GiB", result.peak / 1024, 1.5)
 
 
-def dense(folder: Path, who: str, length: int, steps: int) -> Iterator[Any]:
+def fit(
+    folder: Path, who: str, workload: str, size: int, steps: int, has_bar: bool
+) -> Iterator[Any]:
     import jax
-    from numpyro.infer import Trace_ELBO, autoguide
+    import numpyro
+    from numpyro.infer import SVI, Trace_ELBO, autoguide
 
-    from examples import spectrum
+    from examples import coins, spectrum
+    from numpyro_lowmem import LowMemSVI
 
-    data = jax.block_until_ready(spectrum.make_data(length))
-    guide = autoguide.AutoMultivariateNormal(spectrum.model)
-    svi = _classes(who)[0](spectrum.model, guide, _optimiser(who, 0.005), Trace_ELBO())
-    yield
-    yield {"loss": float(svi.run(jax.random.key(0), steps, *data).losses[-100:].mean())}
-
-
-def spectrum(session: Session) -> None:
-    size = {"length": session.size(2500, 500), "steps": session.size(5000, 500)}
-    results = session.measure(
-        "variational:dense", {w: {"who": w} for w in ("stock", "ours")}, **size
+    if workload == "coins":
+        model, guide, data = coins.model, coins.guide, (size, jax.device_put(coins.make_data(size)))
+    else:
+        model, data = spectrum.model, jax.block_until_ready(spectrum.make_data(size))
+        guide = autoguide.AutoMultivariateNormal(model)
+    svi = (LowMemSVI if who == "ours" else SVI)(
+        model, guide, numpyro.optim.Adam(0.005), Trace_ELBO()
     )
-    speedup = results["stock"].wall / results["ours"].wall
-    session.judge("spectrum: run, stock's time / ours", speedup, at_least=10)
+    yield
+    svi.run(jax.random.key(0), steps, *data, progress_bar=has_bar).losses.block_until_ready()
+
+
+def fits(session: Session) -> None:
+    """Compare `run` on guides that are not low-rank. Suite `factors` has the low-rank guide."""
+    ways = {"stock": {"who": "stock", "has_bar": False}, "ours": {"who": "ours", "has_bar": True}}
+    with_bar = {"stock, defaults": {"who": "stock", "has_bar": True}}
+    for workload, others, size, steps in (
+        ("spectrum", with_bar, session.size(2500, 500), session.size(5000, 500)),
+        ("coins", {}, session.size(100_000, 5000), session.size(10_000 // session.shorten, 100)),
+    ):
+        settings = {"workload": workload, "size": size, "steps": steps}
+        results = session.measure("variational:fit", others | ways, **settings)
+        what, ours = f"{workload}, {steps:,} steps of SVI", results["ours"].wall
+        session.judge_costs(what, results)
+        session.judge(f"{what}: time / stock without a bar", ours / results["stock"].wall, 1.05)
+        for name in others:
+            speedup = results[name].wall / ours
+            session.judge(f"{what}: stock's time with its bar / ours", speedup, at_least=10)
 
 
 def mapped(folder: Path, rows: int, budget: int) -> Iterator[Any]:

@@ -10,7 +10,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 
-from benchmarks import repeated
+from benchmarks import leaks
 from benchmarks.child import peak_rss
 from numpyro_lowmem import BatchedPredictive, open_run
 from tests.processes import run
@@ -69,15 +69,15 @@ QUICK = {("vectorized", False), ("a device per chain", True), ("prediction", Fal
     "way, is_reused",
     [
         pytest.param(way, is_reused, marks=() if (way, is_reused) in QUICK else pytest.mark.slow)
-        for way in repeated.WAYS
+        for way in leaks.WAYS
         for is_reused in (False, True)
     ],
 )
 def test_a_fit_leaves_neither_its_data_nor_a_program_behind(way, is_reused):
-    reused, counts, data = repeated.fitter(way, 2, None) if is_reused else None, [], []
+    reused, counts, data = leaks.fitter(way, 2, None) if is_reused else None, [], []
     for seed in range(2):
-        x, y = repeated.dataset(seed, 37, 2)
-        (reused or repeated.fitter(way, 2, None))(x, y)
+        x, y = leaks.dataset(seed, 37, 2)
+        (reused or leaks.fitter(way, 2, None))(x, y)
         data.append(weakref.ref(x))
         del x, y
         counts.append(executables())

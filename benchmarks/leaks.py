@@ -1,9 +1,8 @@
-"""Calls that a script repeats: many fits in one process, and a plain loop over `update`."""
+"""Whether memory grows when a script fits again and again in one process."""
 
 import ctypes
 import gc
 import shutil
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,9 @@ from .harness import MiB, Session
 
 SETTLED = 10
 """By this fit, the libraries' own caches have filled."""
-WAYS = (
-    *("sequential", "threads", "vectorized", "a device per chain"),
-    *("prediction", "run", "fit", "update"),
-)
+CHAIN_WAYS = ("sequential", "threads", "vectorized", "a device per chain")
+SVI_WAYS = ("run", "fit", "update")
+WAYS = (*CHAIN_WAYS, "prediction", *SVI_WAYS)
 
 
 def regression(x: Any, y: Any = None) -> None:
@@ -38,7 +36,7 @@ def dataset(seed: int, rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]
 
 
 def fitter(way: str, columns: int, store: Path | None) -> Callable[[Any, Any], object]:
-    """A new object of a driver's, as a function that fits a data set with it."""
+    """Build a driver, and return a function that fits a data set with it."""
     import jax
     from numpyro import infer, optim
 
@@ -49,7 +47,7 @@ def fitter(way: str, columns: int, store: Path | None) -> Callable[[Any, Any], o
         draws = {"weights": np.ones((8, columns), np.float32), "noise": np.ones(8, np.float32)}
         predictive = BatchedPredictive(regression, draws, **kept)
         return lambda x, y: predictive(key, x)
-    if way in ("run", "fit", "update"):
+    if way in SVI_WAYS:
         guide = infer.autoguide.AutoNormal(regression)
         svi = LowMemSVI(regression, guide, optim.Adam(1e-4), infer.Trace_ELBO())
         return {
@@ -70,7 +68,7 @@ def fitter(way: str, columns: int, store: Path | None) -> Callable[[Any, Any], o
 
 
 def resident() -> float:
-    """In MiB, once what is free has been given back."""
+    """Return the resident MiB, after giving freed memory back to the system."""
     gc.collect()
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     return psutil.Process().memory_info().rss / MiB
@@ -95,45 +93,65 @@ def many_fits(folder: Path, way: str, fits: int) -> Iterator[Any]:
     yield dict(zip(("mib", "executables", "mappings"), growth.round(3).tolist(), strict=True))
 
 
-def leaks(session: Session) -> None:
-    fits = session.size(200, 20)
-    contenders = {way: {"way": way} for way in WAYS}
-    results = session.measure("repeated:many_fits", contenders, fits=fits)
-    for name, result in results.items():
-        session.judge(f"{fits} fits, {name}: MiB a fit after the tenth", result.extra["mib"], 1)
-
-
-def plain_loop(folder: Path, who: str, steps: int) -> Iterator[Any]:
-    """A new batch and an annealed weight at every step. The first step is not timed."""
+def repeated_runs(folder: Path, people: int, runs: int, new_data: bool) -> Iterator[Any]:
     import jax
-    import numpyro
-    from numpyro import infer
+    from numpyro.infer import NUTS
 
-    from numpyro_lowmem import LowMemSVI
+    from examples import cohort
+    from numpyro_lowmem import LowMemMCMC
 
-    def model(x: Any, y: Any, weight: float) -> None:
-        with numpyro.handlers.scale(scale=weight):
-            regression(x, y)
-
-    guide = infer.autoguide.AutoNormal(model)
-    svi = (infer.SVI if who == "stock" else LowMemSVI)(
-        model, guide, numpyro.optim.Adam(0.01), infer.Trace_ELBO()
+    compiled: list[str] = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, _, fun_name="", **__: (
+            compiled.append(fun_name) if event.endswith("backend_compile_duration") else None
+        )
     )
-    batches = [(*dataset(step, 100, 5), (step + 1) / (steps + 1)) for step in range(steps + 1)]
+    male, diagnosis = cohort.make_data(people)
     yield
-    state = svi.init(jax.random.key(0), *batches[0])
-    state, loss = jax.block_until_ready(svi.update(state, *batches[0]))
-    began = time.perf_counter()
-    for batch in batches[1:]:
-        state, loss = svi.update(state, *batch)
-    yield {"loss": float(loss), "step_ms": 1000 * (time.perf_counter() - began) / steps}
+
+    mcmc = LowMemMCMC(
+        NUTS(cohort.model, max_tree_depth=2),
+        num_warmup=10,
+        num_samples=20 if new_data else 250,  # over 32 MiB a site, which is then not loaded
+        store=None if new_data else folder / "run.zarr",
+        jit_model_args=new_data,
+    )
+    rss, batches = [], []
+    for run in range(runs):
+        if new_data:
+            mcmc.run(jax.random.key(run), np.roll(male, run), np.roll(diagnosis, run))
+        else:
+            mcmc.run(jax.random.key(run), male, diagnosis)
+            mcmc.post_warmup_state = mcmc.last_state
+            batches.append((mcmc.get_samples()["state"], mcmc.get_samples()["state"][-1].copy()))
+        rss.append(psutil.Process().memory_info().rss / MiB)
+    assert all(np.array_equal(lazy[-1], last) for lazy, last in batches)
+    fifth = runs // 5
+    yield {
+        "growth": max(rss[-fifth:]) / max(rss[fifth : 2 * fifth]),
+        "compilations": sum("advance" in name for name in compiled),
+        "rss": [round(size) for size in rss[::fifth]],
+    }
 
 
-def updates(session: Session) -> None:
-    contenders = {who: {"who": who} for who in ("stock", "ours")}
-    results = session.measure("repeated:plain_loop", contenders, steps=session.size(300, 30))
-    stock, ours = results["stock"].extra, results["ours"].extra
-    speedup = stock["step_ms"] / ours["step_ms"]
-    session.judge("a small model: a step of the plain loop, stock's time / ours", speedup, None, 3)
-    gap = abs(ours["loss"] / stock["loss"] - 1)
-    session.judge("the same: relative difference of the last loss", gap, 1e-4)
+def suite(session: Session) -> None:
+    fits = session.size(200, 20)
+    results = session.measure("leaks:many_fits", {way: {"way": way} for way in WAYS}, fits=fits)
+    growth = {way: result.extra["mib"] for way, result in results.items()}
+    for way in WAYS:
+        session.judge(f"{fits} fits, {way}: MiB a fit after the tenth", growth[way], 1)
+    for driver, ways in (("MCMC", CHAIN_WAYS), ("SVI", SVI_WAYS)):
+        what = f"{fits} fits, {driver}: MiB a fit after the tenth"
+        session.judge_extremes(what, [growth[way] for way in ways], at_most=1)
+
+    results = session.measure(
+        "leaks:repeated_runs",
+        {
+            "ten batches": {"runs": 10, "new_data": False},
+            "fifty fits": {"runs": session.size(50, 10), "new_data": True},
+        },
+        people=session.size(40_000, 4_000),
+    )
+    for name, result in results.items():
+        session.judge(f"{name}: RSS in the last fifth / the second", result.extra["growth"], 1.05)
+        session.judge(f"{name}: compilations of the sampler", result.extra["compilations"], 1)

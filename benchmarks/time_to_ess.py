@@ -4,7 +4,7 @@ Each sampler runs until its draws so far are enough. The clock stops while they 
 """
 
 import functools
-import importlib.util
+import importlib
 import math
 import time
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _MOST_DRAWS, _BLOCK = 20_000, 50
 _PATIENCE = 3
 
 
-class Judge:
+class StoppingRule:
     """Tells when to stop, and keeps its own time off the clock."""
 
     def __init__(self, goal: float, limit: float) -> None:
@@ -57,19 +57,19 @@ def job(folder: Path, source: str, sampler: str, seed: int, **until: float) -> I
     if sampler in samplers.ADAPTATIONS:
         importlib.import_module("nutpie")
     yield
-    judge = Judge(**until)
+    rule = StoppingRule(**until)
     if sampler in samplers.ADAPTATIONS:
-        _watch_nutpie(*samplers.start_nutpie(sampler, model, data, seed, _MOST_DRAWS), judge)
+        _watch_nutpie(*samplers.start_nutpie(sampler, model, data, seed, _MOST_DRAWS), rule)
     else:
         mcmc = samplers.mcmc_of(
             sampler,
             model,
             _MOST_DRAWS,
             block_size=_BLOCK,
-            callback=lambda now: judge.is_over(min(now.num_draws), lambda: _as_numpy(now)),
+            callback=lambda now: rule.is_over(min(now.num_draws), lambda: _as_numpy(now)),
         )
         mcmc.run(jax.random.key(seed), **data)
-    yield judge.report
+    yield rule.report
 
 
 def on_devices(folder: Path, source: str, sampler: str, seed: int, draws: int) -> Iterator[Any]:
@@ -92,24 +92,24 @@ def _as_numpy(progress: Any) -> dict[str, np.ndarray]:
     return {name: np.asarray(x) for name, x in progress.get_samples(group_by_chain=True).items()}
 
 
-def _watch_nutpie(running: Any, latents: list[str], judge: Judge) -> None:
+def _watch_nutpie(running: Any, latents: list[str], rule: StoppingRule) -> None:
     is_over = False
     while not is_over:
-        time.sleep(max(0.2, 0.03 * judge.seconds))
-        before = judge.seconds
+        time.sleep(max(0.2, 0.03 * rule.seconds))
+        before = rule.seconds
         running.pause()
         posterior = running.inspect().get("posterior")
         draws = {} if posterior is None else {name: posterior[name].values for name in latents}
         # The chains that are behind are padded with NaN.
         first = next(iter(draws.values()), np.empty((1, 0)))
         count = int(np.isfinite(first).all((0, *range(2, first.ndim))).sum())
-        judge.report["untimed_s"] += judge.seconds - before
+        rule.report["untimed_s"] += rule.seconds - before
         so_far = {name: x[:, :count] for name, x in draws.items()}
-        is_over = judge.is_over(count, so_far.copy) or count == _MOST_DRAWS
+        is_over = rule.is_over(count, so_far.copy) or count == _MOST_DRAWS
         running.resume()
-    before = judge.seconds
+    before = rule.seconds
     running.cancel()
-    judge.report["untimed_s"] += judge.seconds - before
+    rule.report["untimed_s"] += rule.seconds - before
 
 
 class Answer(NamedTuple):
@@ -122,20 +122,23 @@ class Answer(NamedTuple):
     seed: int
     draws: int
 
+    @property
+    def note(self) -> str:
+        return "unfinished" if self.shortfall else ""
+
 
 def _median(session: Session, model: str, sampler: str, goal: int, **settings: Any) -> Answer:
     """Over the seeds. Once most have fallen short, the rest cannot change that."""
     answers: list[Answer] = []
     for seed in SEEDS:
         own = {f"{model}, {sampler}, seed {seed}": {"sampler": sampler, "seed": seed}}
-        (run,) = session.measure("answers:job", own, goal=goal, **settings).values()
+        (run,) = session.measure("time_to_ess:job", own, goal=goal, **settings).values()
         shortfall = max(goal - run.extra["ess"], 0)
         answers.append(Answer(shortfall, run.wall, sampler, seed, run.extra["draws"]))
         if sum(answer.shortfall > 0 for answer in answers) > len(SEEDS) / 2:
             break
     median = sorted(answers)[len(SEEDS) // 2]
-    unfinished = ", and not yet there" if median.shortfall else ""
-    session.judge(f"{model}, {sampler}: seconds{unfinished}", median.seconds)
+    session.judge(f"{model}, {sampler}: seconds", median.seconds, note=median.note)
     return median
 
 
@@ -148,16 +151,17 @@ def _compare(session: Session, model: str, source: str) -> None:
         return min(median(sampler, limit=_PATIENCE * ours.seconds) for sampler in samplers)
 
     def judge(rival: str, answer: Answer, target: float) -> None:
-        bound = ", at most" if answer.shortfall else ""
-        session.judge(f"{model}: time / {rival}{bound}", ours.seconds / answer.seconds, target)
+        session.judge(f"{model}, {rival}: seconds", answer.seconds, note=answer.note)
+        ratio, bound = ours.seconds / answer.seconds, "at most" if answer.shortfall else ""
+        session.judge(f"{model}: time / {rival}", ratio, target, note=bound)
 
     stock = best("stock", "stock, dense")
     judge("stock's best, under LowMemMCMC", stock, 0.5)
     same = {"sampler": stock.sampler, "seed": stock.seed, "draws": max(stock.draws, 1)}
     own = {f"{model}, {stock.sampler}, on devices": same}
-    (run,) = session.measure("answers:on_devices", own, source=source).values()
+    (run,) = session.measure("time_to_ess:on_devices", own, source=source).values()
     judge("stock's best, on a device for each chain", stock._replace(seconds=run.wall), 0.5)
-    if importlib.util.find_spec("nutpie"):
+    if session.has("nutpie"):
         judge("nutpie's best", best("nutpie", "nutpie, low rank"), 1)
 
 
