@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .harness import Result, Session
-from .sampling import OURS, cohort_size, judge_ess, measure_ess, schools_size
+from .sampling import OURS, STOCK, cohort_size, judge_ess, measure_ess, schools_size
 
 
 def sample(folder: Path, peer: str, workload: str, people: int = 0, **size: int) -> Iterator[Any]:
@@ -140,10 +140,11 @@ def _nutpie(
 
 
 def _compare(
-    session: Session, workload: str, ours: dict[str, dict[str, Any]], **size: int
+    session: Session, workload: str, drivers: dict[str, dict[str, Any]], **size: int
 ) -> dict[str, Result]:
+    stock = {"stock, defaults": STOCK["stock, defaults"]}
     peers = {name: {"peer": name} for name in ("blackjax", "nutpie") if session.has(name)}
-    results = session.measure("sampling:sample", ours, workload=workload, **size)
+    results = session.measure("sampling:sample", stock | drivers, workload=workload, **size)
     results |= session.measure("peers:sample", peers, workload=workload, **size)
     session.judge_costs(workload, results)
     judge_ess(session, workload, results)

@@ -145,24 +145,27 @@ def headline() -> Iterator[Row]:
     yield "The same", "seconds", stock, median("coins", "coins: seconds, disk")
     job = "A softmax on a million rows, ours [in chunks](#chunks-of-rows)"
     yield job, "net peak, MiB", *pair("crowd", "crowd: net peak, MiB, {}", "ours")
+    ours = median("crowd", "crowd: a gradient's wall time a row / stock's in memory")
+    yield "A gradient of that model", "relative time", "1", ours
     job = "A [low-rank guide](#variational-inference) over a million latents"
     key = _FACTORS + ", {}: net peak, in factors"
     yield job, "net peak, in factors of 244 MiB", *pair("factors", key, "ours")
     yield "A step of that guide", "relative CPU time", "1", median("factors", _QUICKEST_STEP)
 
 
-def _contenders(suite: str, workload: str, names: dict[str, str], *with_ess: str) -> Iterator[Row]:
-    yield f"*{workload}*", "Peak, MiB", "Seconds", "Median ESS/s"
+def _side_by_side(names: dict[str, str], columns: dict[str, str], suite: str = "") -> Iterator[Row]:
+    """Give each contender's own figures, from `suite` or else from each workload's own suite."""
+    workloads = ("cohort", "schools")
+    yield "", *(f"*{workload}*, {label}" for workload in workloads for label in columns.values())
     for name, label in names.items():
-        costs = (ref(suite, f"{workload}: {cost}, {name}") for cost in ("peak, MiB", "seconds"))
-        rate = ref(suite, f"{workload}: median effective draws a second, {name}")
-        yield label, *costs, rate if name in (with_ess or names) else ""
+        keys = ((each, f"{each}: {key}, {name}") for each in workloads for key in columns)
+        yield label, *(ref(suite or workload, key) for workload, key in keys)
 
 
-def drivers(workload: str) -> Iterator[Row]:
+def sampling() -> Iterator[Row]:
     names = {name: f"Stock, {label}" for name, label in STOCK.items()}
     names |= {name: f"Ours, {label}" for name, label in OURS.items()}
-    return _contenders(workload, workload, names, "stock, defaults", "memory, threads")
+    return _side_by_side(names, {"peak, MiB": "peak MiB", "seconds": "seconds"})
 
 
 def sampling_ratios() -> Iterator[Row]:
@@ -182,16 +185,16 @@ def sampling_ratios() -> Iterator[Row]:
         "To a store: time over sequential stock's": "cohort to disk, threads: time / stock",
         "To a store: peak over stock's": "cohort to disk, threads: peak / stock",
         "In memory: net peak over the draws": "cohort: net peak in memory, threads / draws",
-        "Sequential, in memory: the same": "cohort: net peak in memory / draws",
+        "Sequential, in memory: net peak over the draws": "cohort: net peak in memory / draws",
     }.items():
         yield text, ref("cohort", key), ref("cohort", key).only("target"), "", ""
 
 
-def peers(workload: str) -> Iterator[Row]:
-    names = {"memory, threads": "Ours, NUTS in memory"}
-    names |= {"disk, threads": "Ours, NUTS to a store"} if workload == "cohort" else {}
-    names |= {"LowRankNUTS": "Ours, `LowRankNUTS`", "blackjax": "BlackJAX, in memory"}
-    return _contenders("peers", workload, names | {"nutpie": "nutpie, to its Zarr store"})
+def peers() -> Iterator[Row]:
+    names = {"stock, defaults": "Stock", "memory, threads": "Ours, in memory"}
+    names |= {"blackjax": "BlackJAX, in memory", "nutpie": "nutpie, to its Zarr store"}
+    columns = {"peak, MiB": "peak MiB", "seconds": "seconds"}
+    return _side_by_side(names, columns | {"median effective draws a second": "ESS/s"}, "peers")
 
 
 def peer_ratios() -> Iterator[Row]:
@@ -226,15 +229,15 @@ def long_runs() -> Iterator[Row]:
     for name, text in (("ten batches", "Ten batches to a store"), ("fifty fits", "Fifty fits")):
         key = f"{name}: RSS in the last fifth / the second"
         yield row("leaks", f"{text}: late memory over early", key)
-        yield row("leaks", "The same: compilations", f"{name}: compilations of the sampler")
     for name in ("schools", "cohort"):
-        text = f"Resuming *{name}*: time to a new draw, with JAX's compilation cache over without"
+        text = f"*{name}*: time to resume, with JAX's compilation cache over without"
         yield row("restart", text, f"{name}, resumed: time to a new draw, with the cache / cold")
+    text = "NUTS to a store: the worst error of a mean, on three of posteriordb's posteriors"
+    key = "three posteriors, from a store: worst mean, in Monte Carlo standard errors"
+    yield row("reference", text, key)
     survived = "kills that lost no commit, and were resumed to the same bits"
     text = "`kill -9` of runs, predictions and fits, half on a directory and half on a bucket"
     yield row("faults", text, f"a directory and a bucket: {survived}")
-    yield row("faults", "Those that fell in a write", "kills while writing")
-    yield row("faults", "Those that fell in a commit", "kills while committing")
     yield row("faults", "Kills of `LowRankNUTS`, in warmup or sampling", f"LowRankNUTS: {survived}")
 
 
@@ -354,9 +357,6 @@ def kernel() -> Iterator[Row]:
             "a million latents: time of a leapfrog / stock's"
         ),
         "The same: net peak over stock's": "a million latents: net peak / stock's",
-        "The same: temporary vectors": (
-            "a million latents: temporary vectors, in warmup or sampling"
-        ),
         "100,000 latents with five strong correlations, rank 8, to a store: worst R-hat": (
             "five correlations: worst R-hat"
         ),
@@ -379,13 +379,10 @@ def after_sampling() -> Iterator[Row]:
         "Time to a simulated disk of 314 MB/s, over stock's": (
             "time to a simulated disk of 314 MB/s / stock"
         ),
-        "The compressed store, MB": "the store's size, MB",
     }.items():
         yield row("coins", text, f"coins: {key}")
     text = "Summary of every site, prediction and LOO from *cohort*'s store: peak, GiB"
     yield row("analysis", text, "cohort: summary, prediction and LOO: peak, GiB")
-    text = "Bytes that the summary reads, over those stored"
-    yield row("analysis", text, "cohort: bytes read by summary / stored")
     for name, text in (("summary", "Summary: NumPyro's"), ("LOO", "LOO: ArviZ's")):
         speedup = ref("analysis", f"cohort: {name}, the peer's time (extrapolated) / ours")
         ours = median("analysis", f"cohort: {name}, our seconds")
@@ -396,8 +393,6 @@ def after_sampling() -> Iterator[Row]:
             ", a budget of 100 MiB: net peak, MiB"
         ),
         "The report's time over the summary's": ", a budget of 100 MiB: time / summary's",
-        "The same under the default budget": ", the default budget: time / summary's",
-        "The report's size, MB": ": its size, MB",
     }.items():
         yield row("analysis", text, f"cohort's report{key}")
     text = "The report's alarms in 100 sound simulated runs of 100,000 elements, ESS 600"
@@ -430,7 +425,6 @@ def expressions() -> Iterator[Row]:
         "seconds": "Seconds",
         "time / loading it for NumPy": "Over loading it for NumPy (≤ 1)",
         "time / Dask": "Over Dask on zarr-python (≤ 1)",
-        "bytes read / stored": "Bytes read over stored",
     }
     yield "From the store of 3,000 draws", *columns.values()
     for text in ("(u > 0).mean(0)", "np.exp(u).mean(0)", "u @ w"):
@@ -482,30 +476,12 @@ def chunks() -> Iterator[Row]:
     worst = "worst mean, in Monte Carlo standard errors"
     text = "The worst mean against stock's NUTS on the counts in float64, in standard errors"
     yield row("survey", text, f"survey: {worst}")
-    text = "NUTS in chunks of 1,024 rows: the worst of 26 means of diamonds, against posteriordb"
+    text = "NUTS in chunks of 1,024 rows: the worst mean of diamonds, against posteriordb"
     yield row("reference", text, f"diamonds, chunked: {worst}")
-    text = "The worst of 777 of radon, against a long run of stock's"
+    text = "That of radon, against a long run of stock's"
     yield row("reference", text, f"radon, chunked: {worst}")
-
-
-def reference() -> Iterator[Row]:
-    yield MEASURES
-    text = "NUTS to a store: the worst mean of three posteriors from posteriordb"
-    key = "three posteriors, from a store: worst mean, in Monte Carlo standard errors"
-    yield row("reference", text, key)
-
-
-def chunks_release() -> Iterator[Row]:
-    columns = {
-        "a gradient's cpu time / the release's": "A gradient's CPU time (≤ 1.1)",
-        "peak / the release's": "Peak (≤ 1.1)",
-        "time to start / the whole model's": "Time to start (≤ 2)",
-    }
-    yield "Model and driver", *columns.values()
-    for name in ("crowd", "ledger"):
-        for driver, label in (("our driver", "ours"), ("stock", "stock's")):
-            keys = (f"{name}, under {driver}: {key}" for key in columns)
-            yield f"*{name}*, {label}", *(ref("release", key) for key in keys)
+    text = "*crowd* in PyMC, 1,000,000 rows: XLA's count of a gradient's temporaries, over stock's"
+    yield row("pymc", text, "PyMC's softmax, chunked under our drivers: temporaries / stock's")
 
 
 def pymc() -> Iterator[Row]:
@@ -516,14 +492,6 @@ def pymc() -> Iterator[Row]:
             stock = ref("pymc", f"{size} effects: stock's peak, MiB")
             keys = (f"{size} effects {way}: {cost} / stock's" for cost in ("peak", "time"))
             yield f"{label}, ours {way}", stock, *(ref("pymc", key) for key in keys)
-
-
-def pymc_softmax() -> Iterator[Row]:
-    yield MEASURES
-    yield row("pymc", "Stock's, MiB", "PyMC's softmax: stock's temporaries, MiB")
-    for whose in ("our drivers", "stock's"):
-        key = f"PyMC's softmax, chunked under {whose}: temporaries / stock's"
-        yield row("pymc", f"Chunked under {whose}, over that", key)
 
 
 def factors() -> Iterator[Row]:
@@ -561,7 +529,7 @@ def variational() -> Iterator[Row]:
         speedup = ref("updates", f"{what}, stock's time / ours")
         cell = (speedup, *both("updates", model + ", {}: ms a step", "ms"))
         yield row("updates", f"{label}, a plain loop over `update`: stock's time over ours", cell)
-        text = "The same, with stock's `update` jitted"
+        text = "The same with stock's `update` jitted"
         yield row("updates", text, f"{what}, jitted stock's time / ours")
     ours, stock = (ref("updates", f"wide, {name}: peak, GiB") for name in ("ours", "stock"))
     yield row("updates", "The peak of that loop, GiB", (ours, "; stock ", stock))
@@ -597,9 +565,6 @@ def forecasts() -> Iterator[Row]:
     for text, figure in {
         "Forecast over the measured net peak": both_ends(peak("all but a large step")),
         "The same for NUTS on 5,000,000 latents, to a store": peak("a large step"),
-        "For *cohort* to a store": peak("cohort to disk"),
-        "For NUTS on *crowd*, 300,000 rows": peak("crowd, 300,000 rows"),
-        "For NUTS on *crowd*, 1,000,000 rows": peak("crowd, 1,000,000 rows"),
         "The worst error in the size on disk": (
             ref("forecasts", "worst relative error in the size on disk", is_percent=True)
         ),
@@ -630,27 +595,21 @@ def clusters() -> Iterator[Row]:
         "MiB/s read": "S3 on loopback: read_mib_s",
         "Writes a block": "S3 on loopback: writes_per_block",
         "Reads a block": "S3 on loopback: reads_per_block",
-        "Times that each byte is written": "S3 on loopback: bytes_written",
         "A checkpoint of running moments that is committed, resumed and read, GiB": (
             "a checkpoint in a bucket that was resumed exactly, GiB"
         ),
-        "Its largest object, MiB": "its largest object, MiB",
     }.items():
         yield row("bucket", text, key)
 
 
 def build_tables() -> dict[str, list[Row]]:
     """Return the rows of each table, of which the first is its header."""
-    plain = (
-        *(headline, sampling_ratios, peer_ratios, long_runs, spectrum, data, scaling, reference),
-        *(precision, release, efficiency, time_to_ess, kernel, after_sampling, areas, expressions),
-        *(budgets, chunks, chunks_release, pymc, pymc_softmax, factors, variational, forecasts),
-        clusters,
+    builders = (
+        *(headline, sampling, sampling_ratios, peers, peer_ratios, long_runs, spectrum, data),
+        *(scaling, precision, release, efficiency, time_to_ess, kernel, after_sampling, areas),
+        *(expressions, budgets, chunks, pymc, factors, variational, forecasts, clusters),
     )
-    tables = {table.__name__.replace("_", "-"): list(table()) for table in plain}
-    for workload in ("cohort", "schools"):
-        tables |= {workload: list(drivers(workload)), f"peers-{workload}": list(peers(workload))}
-    return tables
+    return {table.__name__.replace("_", "-"): list(table()) for table in builders}
 
 
 def all_refs(tables: Mapping[str, list[Row]]) -> list[Ref]:
@@ -685,7 +644,11 @@ def _format_table(rows: list[Row], figures: Figures) -> str:
     def has_figure(cells: Row) -> bool:
         return not _refs(*cells) or any(format_cell(cell) for cell in cells if _refs(cell))
 
-    lines = [f"| {' | '.join(map(format_cell, cells))} |\n" for cells in filter(has_figure, rows)]
+    lines, suite = [], None
+    for cells in filter(has_figure, rows):
+        first, *others = map(format_cell, cells)
+        is_repeat, suite = rows[0][0] == "Suite" and first == suite, first
+        lines.append(f"| {' | '.join(['' if is_repeat else first, *others])} |\n")
     header, *body = lines
     return "".join([header, "|---" * len(rows[0]) + "|\n", *body]) if body else ""
 
