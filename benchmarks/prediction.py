@@ -58,7 +58,7 @@ def coins(session: Session) -> None:
     size, draws = session.size(100_000, 5_000), session.size(2000, 200)
     places = {where: {"where": where} for where in ("stock", "memory", "disk")}
     places["slow disk"] = {"where": "disk", "is_slow": True}
-    # Stock's `parallel=True` is left out: it holds the temporaries of all the draws at once.
+    # Stock's `parallel=True` is left out: it is slower, and XLA counts 66 GB of temporaries.
     places["stock, jitted"] = {"where": "stock", "is_jitted": True}
     results = session.measure("prediction:predict", places, coins=size, draws=draws)
     (few,) = session.measure(

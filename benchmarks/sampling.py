@@ -112,28 +112,26 @@ def measure_ess(draws: dict[str, Any], latents: Any) -> dict[str, float]:
 
 
 def _time_checkpoints() -> dict[str, float]:
-    """The wall time of commits, and of the fingerprint that is taken once before sampling.
+    """Start timing commits, and the fingerprint that is taken once before sampling.
 
     Commits overlap sampling, so this overstates what they cost.
     """
     from numpyro_lowmem._fingerprint.compare import Fingerprint
-    from numpyro_lowmem._mcmc import driver
     from numpyro_lowmem._store.writer import DiskWriter
 
     spent = {"checkpoint_s": 0.0, "fingerprint_s": 0.0}
 
     def timed(function: Any, name: str) -> Any:
-        def wrapper(*args: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
             began = time.perf_counter()
             try:
-                return function(*args)
+                return function(*args, **kwargs)
             finally:
                 spent[name] += time.perf_counter() - began
 
         return wrapper
 
     DiskWriter.commit = timed(DiskWriter.commit, "checkpoint_s")
-    driver.subject_of = timed(driver.subject_of, "fingerprint_s")
     Fingerprint.take = timed(Fingerprint.take, "fingerprint_s")
     return spent
 

@@ -1,8 +1,10 @@
 """The benchmarks' page agrees with their record, and the record with the suites."""
 
+import ast
 import collections
 import contextlib
 import json
+import pkgutil
 import shutil
 from unittest import mock
 
@@ -10,7 +12,7 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command, record, tables
-from benchmarks.harness import Result, Session
+from benchmarks.harness import ROOT, Result, Session
 from benchmarks.summing_up import against_target
 
 # What is read of a contender's figures other than by their names.
@@ -115,6 +117,21 @@ def test_every_recorded_figure_has_its_suites_key_and_target(targets):
             assert (suite, key) in targets, f"no rerun would replace it: edit {suite}.json"
             if not key.endswith("divergences"):  # whose target depends on stock's count
                 assert figure.get("target", "") == targets[suite, key], key
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/*.py")), ids=lambda path: path.name)
+def test_the_private_names_that_a_benchmark_uses_exist(path):
+    """Jobs import them in their own processes, which no other test starts."""
+    nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+    imported = {
+        alias.asname or alias.name: pkgutil.resolve_name(f"{node.module}.{alias.name}")
+        for node in nodes
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("numpyro_lowmem._")
+        for alias in node.names
+    }
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in imported:
+            assert hasattr(imported[node.value.id], node.attr), ast.unparse(node)
 
 
 def test_a_recorded_run_replaces_its_figures_and_keeps_the_others(page, tmp_path, monkeypatch):
