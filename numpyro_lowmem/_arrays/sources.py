@@ -1,4 +1,8 @@
-"""Cutting an array of draws into tiles that fit a budget and line up with its chunks."""
+"""`Source`, the interface to one site's draws, with its views and the ways to read one.
+
+A source is read by regions. This file cuts arrays into tiles that fit a budget and line up with
+their chunks, and translates NumPy's indices into regions.
+"""
 
 import collections
 import contextvars
@@ -7,23 +11,32 @@ import math
 import operator
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from types import EllipsisType
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .._pickles import stable
 from .._runtime.budget import usable_cores
 from .._runtime.devices import aligned_empty
 
-# A part of an array. Each axis has a slice with both ends and a positive step, or else sorted
-# distinct positions.
 Region = tuple[slice | np.ndarray, ...]
+"""Part of an array. Each axis has a slice with both ends and a positive step, or else sorted
+distinct positions."""
+Pick = range | np.ndarray | int | None
+"""Positions along an axis, in any order; one position, which drops the axis; or a new axis."""
+IndexItem = slice | np.ndarray | EllipsisType | None
+"""One entry of a NumPy index. An integer is an array with no axes."""
+
+_in_reader_thread = contextvars.ContextVar("numpyro_lowmem_in_reader_thread", default=False)
 
 
 class Source(Protocol):
     """The draws of one site, shaped (chain, draw, *event), wherever they are kept.
 
-    Several threads may read it at once.
+    Several threads may read a source at once. A source that is built on others lists them as
+    `inputs`. One that is computed from a model, or built on others, has a method `by_element`.
     """
 
     @property
@@ -34,22 +47,32 @@ class Source(Protocol):
 
     @property
     def chunks(self) -> tuple[int, ...]:
-        """The least that a read fetches. A read that is aligned to it wastes nothing."""
+        """The shape of the smallest unit that is fetched. Aligned reads waste nothing."""
 
     def read(self, selection: Region) -> np.ndarray:
-        """The outer product of the axes' selections, in `dtype`. It may be a read-only view."""
+        """Read the outer product of the axes' selections. The result may be read-only."""
 
 
 @stable
 class MemorySource:
     """A `Source` over a NumPy array, widened to `dtype` as it is read."""
 
-    def __init__(self, values: np.ndarray, dtype: Any = None) -> None:
+    copied_bytes = 0
+    """The memory that is held only for the sake of an expression."""
+
+    def __init__(self, values: np.ndarray, dtype: DTypeLike | None = None) -> None:
         self._values = values.view()
         self._values.flags.writeable = False
         self.shape: tuple[int, ...] = values.shape
         self.dtype: np.dtype = values.dtype if dtype is None else np.dtype(dtype)
         self.chunks: tuple[int, ...] = (1,) * values.ndim
+
+    @classmethod
+    def of_copy(cls, values: np.ndarray) -> "MemorySource":
+        """Wrap an array that only an expression holds."""
+        source = cls(values)
+        source.copied_bytes = values.nbytes
+        return source
 
     @property
     def is_whole_view(self) -> bool:
@@ -69,18 +92,18 @@ class MemorySource:
 
 
 def by_element(source: Source) -> Source:
-    """`source`, ready to be read a few elements at a time. One that is computed is first kept."""
+    """Prepare a source for reads of a few elements at a time. Computed sites are stored first."""
     prepare = getattr(source, "by_element", None)
     return source if prepare is None else prepare()
 
 
 def positions(axis: slice | np.ndarray) -> np.ndarray:
-    """The positions that one axis of a `Region` picks."""
+    """Return the positions that one axis of a `Region` selects."""
     return np.arange(axis.start, axis.stop, axis.step) if isinstance(axis, slice) else axis
 
 
 def extent(selection: Region) -> tuple[int, ...]:
-    """The shape of what `selection` reads."""
+    """Return the shape of a region."""
     return tuple(
         len(range(axis.start, axis.stop, axis.step or 1)) if isinstance(axis, slice) else len(axis)
         for axis in selection
@@ -88,7 +111,7 @@ def extent(selection: Region) -> tuple[int, ...]:
 
 
 def within(selection: Region, part: Sequence[slice]) -> Region:
-    """The region of an array that a part of what `selection` reads comes from."""
+    """Translate `part`, which is relative to `selection`, into a region of the whole array."""
 
     def of_axis(outer: slice | np.ndarray, inner: slice) -> slice | np.ndarray:
         if not isinstance(outer, slice):
@@ -100,16 +123,25 @@ def within(selection: Region, part: Sequence[slice]) -> Region:
 
 
 def everything(shape: Sequence[int]) -> tuple[slice, ...]:
-    """The selection of a whole array."""
+    """Return the region that covers a whole array."""
     return tuple(slice(0, size) for size in shape)
+
+
+def nbytes_of(source: Source | np.ndarray) -> int:
+    return math.prod(source.shape) * source.dtype.itemsize
+
+
+def read_all(source: Source) -> np.ndarray:
+    """Read a whole source. The result may be read-only."""
+    return source.read(everything(source.shape))
 
 
 def tile_shape(
     shape: Sequence[int], chunks: Sequence[int], most: int, whole: Collection[int] = ()
 ) -> tuple[int, ...]:
-    """A tile of at most `most` values that spans the axes in `whole`, in whole chunks if it can.
+    """Choose a tile of at most `most` values that spans the axes in `whole`.
 
-    It is larger than `most` only where the axes in `whole` alone are.
+    The tile is made of whole chunks if possible. It exceeds `most` only if those axes alone do.
     """
     tile = [
         max(size if axis in whole else min(size, chunk), 1)
@@ -125,7 +157,7 @@ def tile_shape(
 
 
 def tiles(shape: Sequence[int], tile: Sequence[int]) -> Iterator[tuple[slice, ...]]:
-    """The selections that cover `shape` with `tile`, in C order."""
+    """Yield the regions that cover `shape` with tiles of shape `tile`, in C order."""
     return itertools.product(
         *(
             [slice(start, min(start + step, size)) for start in range(0, size, step)]
@@ -134,37 +166,45 @@ def tiles(shape: Sequence[int], tile: Sequence[int]) -> Iterator[tuple[slice, ..
     )
 
 
-_is_ahead = contextvars.ContextVar("numpyro_lowmem_reads_ahead", default=False)
+def iter_tiles(
+    shape: Sequence[int], chunks: Sequence[int], most: int, whole: Collection[int] = ()
+) -> Iterator[tuple[slice, ...]]:
+    """Yield the regions that cover `shape` with the tile that `tile_shape` chooses."""
+    return tiles(shape, tile_shape(shape, chunks, most, whole))
 
 
 def read_ahead(
     source: Source, regions: Iterable[Region], threads: int = 2
 ) -> Generator[np.ndarray, None, None]:
-    """The regions' values in order, with up to `threads` more of them in memory."""
+    """Yield the regions' values in order, prefetching up to `threads` of them."""
     regions, threads = iter(regions), min(threads, usable_cores())
     first = list(itertools.islice(regions, 2))
     regions = itertools.chain(first, regions)
-    if min(len(first), threads) < 2 or _is_ahead.get() or not _suits_threads(source):
+    if (
+        min(len(first), threads) < 2
+        or _in_reader_thread.get()
+        or not _benefits_from_threads(source)
+    ):
         yield from map(source.read, regions)
         return
 
     def read(region: Region) -> np.ndarray:
-        _is_ahead.set(True)
+        _in_reader_thread.set(True)
         return source.read(region)
 
-    waiting: collections.deque[Future[np.ndarray]] = collections.deque()
+    pending: collections.deque[Future[np.ndarray]] = collections.deque()
     with ThreadPoolExecutor(threads, "numpyro-lowmem-reader") as pool:
         for region in regions:
             # The context has the options, and NumPy's `errstate`.
-            waiting.append(pool.submit(contextvars.copy_context().run, read, region))
-            if len(waiting) > threads:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
+            pending.append(pool.submit(contextvars.copy_context().run, read, region))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
-def _suits_threads(source: Source) -> bool:
-    """Memory gains nothing. A computed site traces its model, which only one thread may do."""
+def _benefits_from_threads(source: Source) -> bool:
+    # Memory gains nothing. A computed site traces its model, which only one thread may do.
     return not (isinstance(source, MemorySource) or _is_computed(source))
 
 
@@ -173,9 +213,11 @@ def _is_computed(source: Source) -> bool:
     return hasattr(source, "by_element") if inputs is None else any(map(_is_computed, inputs))
 
 
-def split_index(index: Any, shape: tuple[int, ...]) -> tuple[Region, tuple[Any, ...]]:
+def split_index(
+    index: object, shape: tuple[int, ...]
+) -> tuple[Region, tuple[IndexItem | int, ...]]:
     """Return `(selection, rest)` such that `array[index]` is `read(selection)[rest]`."""
-    items = [_normalise(item) for item in (index if isinstance(index, tuple) else (index,))]
+    items = _index_items(index)
     spare = len(shape) - sum(map(_axes_used, items))
     if spare < 0:
         raise IndexError(f"too many indices for an array of shape {shape}")
@@ -185,13 +227,13 @@ def split_index(index: Any, shape: tuple[int, ...]) -> tuple[Region, tuple[Any, 
         items.extend([slice(None)] * spare)
 
     selection: list[slice | np.ndarray] = []
-    rest: list[Any] = []
+    rest: list[IndexItem | int] = []
     for item in items:
         axis = len(selection)
         if item is Ellipsis:
             selection.extend(slice(0, size) for size in shape[axis : axis + spare])
             rest.append(item)
-        elif _axes_used(item) == 0:
+        elif item is None or _axes_used(item) == 0:
             rest.append(item)
         elif isinstance(item, slice):
             picked = range(shape[axis])[item]
@@ -202,19 +244,19 @@ def split_index(index: Any, shape: tuple[int, ...]) -> tuple[Region, tuple[Any, 
             rest.append(slice(None, None, 1 if picked.step > 0 else -1))
         else:
             for offset, wanted in enumerate(_integer_arrays(item, shape[axis:])):
-                distinct, inverse = _distinct(wanted, axis + offset, shape[axis + offset])
+                distinct, inverse = _unique_positions(wanted, axis + offset, shape[axis + offset])
                 selection.append(distinct)
                 rest.append(inverse)
     return tuple(selection), tuple(rest)
 
 
-def spelled_out(index: Any, shape: tuple[int, ...]) -> list[Any] | None:
-    """For each axis a range, positions or one position, and `None` for each new axis.
+def expand_index(index: object, shape: tuple[int, ...]) -> list[Pick] | None:
+    """Expand an index into a `Pick` for each axis.
 
     The result is `None` where NumPy would pair several index arrays up, or move an axis.
     """
-    items = [_normalise(item) for item in (index if isinstance(index, tuple) else (index,))]
-    split_index(tuple(items), shape)  # it raises what NumPy would
+    items = _index_items(index)
+    split_index(tuple(items), shape)  # raises NumPy's errors
     arrays = {n: item for n, item in enumerate(items) if isinstance(item, np.ndarray)}
     lists = [item for item in arrays.values() if item.ndim or item.dtype == bool]
     if lists and (len(lists) > 1 or lists[0].ndim != 1 or max(arrays) - min(arrays) >= len(arrays)):
@@ -223,14 +265,16 @@ def spelled_out(index: Any, shape: tuple[int, ...]) -> list[Any] | None:
     items[at : at + 1] = [slice(None)] * (len(shape) - sum(map(_axes_used, items)))
     sizes = iter(shape)
 
-    def pick(item: Any) -> Any:
+    def pick(item: IndexItem) -> Pick:
+        if item is None or item is Ellipsis:
+            return None
         size = next(sizes)
         if isinstance(item, slice):
             return range(size)[item]
         places = np.flatnonzero(item) if item.dtype == bool else item.astype(np.intp)
         return np.where(places < 0, places + size, places) if places.ndim else int(places) % size
 
-    return [None if item is None else pick(item) for item in items]
+    return list(map(pick, items))
 
 
 def read_merged(source: Source, selection: Region) -> np.ndarray:
@@ -244,14 +288,23 @@ def read_merged(source: Source, selection: Region) -> np.ndarray:
     out = np.empty(shape, source.dtype)
     for chain in np.unique(chain_of).tolist():
         first, last = np.searchsorted(chain_of, [chain, chain + 1])
-        own: Any = draw_of[first:last]
-        if isinstance(rows, slice):
-            own = slice(int(own[0]), int(own[-1]) + 1, rows.step)
+        own = _in_form_of(rows, draw_of[first:last])
         out[first:last] = source.read((slice(chain, chain + 1), own, *event))[0]
     return out
 
 
-def _normalise(item: Any) -> Any:
+def _in_form_of(axis: slice | np.ndarray, places: np.ndarray) -> slice | np.ndarray:
+    """Turn a shifted run of an axis's positions back into a slice, if the axis is a slice."""
+    if isinstance(axis, slice):
+        return slice(int(places[0]), int(places[-1]) + 1, axis.step)
+    return places
+
+
+def _index_items(index: object) -> list[IndexItem]:
+    return [_index_item(item) for item in (index if isinstance(index, tuple) else (index,))]
+
+
+def _index_item(item: object) -> IndexItem:
     if item is None or item is Ellipsis or isinstance(item, slice):
         return item
     array = np.asarray(item)
@@ -265,7 +318,7 @@ def _normalise(item: Any) -> Any:
     return array
 
 
-def _axes_used(item: Any) -> int:
+def _axes_used(item: IndexItem) -> int:
     if item is None or item is Ellipsis:
         return 0
     return item.ndim if isinstance(item, np.ndarray) and item.dtype == bool else 1
@@ -281,7 +334,9 @@ def _integer_arrays(item: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarra
     return np.nonzero(item)
 
 
-def _distinct(wanted: np.ndarray, axis: int, size: int) -> tuple[slice | np.ndarray, Any]:
+def _unique_positions(
+    wanted: np.ndarray, axis: int, size: int
+) -> tuple[slice | np.ndarray, np.ndarray | int]:
     outside = wanted[(wanted < -size) | (wanted >= size)]
     if outside.size:
         raise IndexError(f"index {outside[0]} is out of bounds for axis {axis} with size {size}")
@@ -292,22 +347,18 @@ def _distinct(wanted: np.ndarray, axis: int, size: int) -> tuple[slice | np.ndar
     return distinct, inverse.reshape(wanted.shape)
 
 
-Pick = range | np.ndarray | int | None
-"""Positions along an axis, in any order; one position, which drops the axis; or a new axis."""
-
-
 @stable
 class Picked:
-    """Some positions of each axis. The chain axis and the draw axis must stay."""
+    """A view of selected positions of each axis. The chain axis and the draw axis must stay."""
 
     def __init__(self, source: Source, picks: Sequence[Pick]) -> None:
         self._source, self._picks = source, tuple(picks)
-        shape, chunks, grains = [], [], iter(source.chunks)
+        shape, chunks, source_chunks = [], [], iter(source.chunks)
         for pick in picks:
-            grain = 1 if pick is None else next(grains)
+            chunk = 1 if pick is None else next(source_chunks)
             if not isinstance(pick, int):
                 shape.append(1 if pick is None else len(pick))
-                chunks.append(max(min(_grain(pick, grain), shape[-1]), 1))
+                chunks.append(max(min(_picks_per_chunk(pick, chunk), shape[-1]), 1))
         self.shape: tuple[int, ...] = tuple(shape)
         self.chunks: tuple[int, ...] = tuple(chunks)
         self.dtype: np.dtype = source.dtype
@@ -319,20 +370,20 @@ class Picked:
     def read(self, selection: Region) -> np.ndarray:
         if 0 in (shape := extent(selection)):
             return np.empty(shape, self.dtype)
-        asked: list[slice | np.ndarray] = []
+        region: list[slice | np.ndarray] = []
         orders: list[np.ndarray | None] = []
         parts = iter(selection)
         for pick in self._picks:
             if pick is None:
                 next(parts)
             elif isinstance(pick, int):
-                asked.append(slice(pick, pick + 1))
+                region.append(slice(pick, pick + 1))
                 orders.append(None)
             else:
-                region, order = _in_order(pick, next(parts))
-                asked.append(region)
+                along_axis, order = _sorted_selection(pick, next(parts))
+                region.append(along_axis)
                 orders.append(order)
-        values = self._source.read(tuple(asked))
+        values = self._source.read(tuple(region))
         for axis, order in enumerate(orders):
             values = values if order is None else values.take(order, axis)
         return values.reshape(shape)
@@ -343,7 +394,7 @@ class Picked:
 
 @stable
 class OneChain:
-    """All chains end to end, as a single one."""
+    """A view of all chains end to end, as a single chain."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -365,7 +416,7 @@ class OneChain:
 
 @stable
 class Joined:
-    """Several sources, one after another along the chain axis or the draw axis."""
+    """A concatenation of sources along the chain axis or the draw axis."""
 
     def __init__(self, sources: Sequence[Source], axis: int) -> None:
         self._sources, self._axis = tuple(sources), axis
@@ -389,11 +440,7 @@ class Joined:
         for source, start, (first, last) in zip(self._sources, self._starts, cuts, strict=False):
             if first == last:
                 continue
-            own: slice | np.ndarray = places[first:last] - start
-            if isinstance(wanted, slice):
-                own = slice(
-                    int(places[first]) - start, int(places[last - 1]) - start + 1, wanted.step
-                )
+            own = _in_form_of(wanted, places[first:last] - start)
             values = source.read((*selection[:axis], own, *selection[axis + 1 :]))
             if last - first == len(places):
                 return values
@@ -408,8 +455,8 @@ def one_chain(source: Source) -> Source:
     return source if source.shape[0] == 1 else OneChain(source)
 
 
-def _grain(pick: range | np.ndarray | None, chunk: int) -> int:
-    """How many neighbouring picks share a chunk. Scattered ones are best read all at once."""
+def _picks_per_chunk(pick: range | np.ndarray | None, chunk: int) -> int:
+    """Count the neighbouring positions that share a chunk. Unsorted ones are read all at once."""
     if pick is None or chunk == 1:
         return 1
     if isinstance(pick, range):
@@ -417,10 +464,10 @@ def _grain(pick: range | np.ndarray | None, chunk: int) -> int:
     return chunk if (np.diff(pick) >= 0).all() else len(pick)
 
 
-def _in_order(
+def _sorted_selection(
     pick: range | np.ndarray, part: slice | np.ndarray
 ) -> tuple[slice | np.ndarray, np.ndarray | None]:
-    """What to read for a part of a pick, and how to arrange it if it is not in order."""
+    """Return the sorted positions to read for part of a pick, and the order to put them in."""
     if isinstance(pick, range) and isinstance(part, slice) and (run := pick[part]).step > 0:
         return slice(run[0], run[-1] + 1, run.step), None
     places = positions(part)

@@ -157,7 +157,7 @@ class _DaskSource:
         self.shape, self.dtype, self.ndim = source.shape, source.dtype, len(source.shape)
 
     def __getitem__(self, index: object) -> np.ndarray:
-        return DrawArray(self._source, is_lazy=False)[index]
+        return DrawArray(self._source)._read(index)
 
     def __getstate__(self) -> dict[str, object]:
         with pickling_for_workers():  # they read a large temporary store, and are sent no copy

@@ -461,7 +461,7 @@ class Posterior:
         sites: dict[str, DrawArray | Array] = {}
         room = self.draws.budget.loaded_computed_sites if self.call and not lazy else 0
         for name, source in self._computed_sources.items():
-            sites[name] = draws = DrawArray(source, not group_by_chain, self.draws.budget, lazy)
+            sites[name] = draws = DrawArray(source, not group_by_chain, self.draws.budget)
             if draws.nbytes < min(host.LOADED_SITE_BYTES, room):
                 sites[name], room = as_host_array(draws.to_numpy()), room - draws.nbytes
         return sites

@@ -142,16 +142,16 @@ class Draws:
             lambda n: self.lazy(n, group_by_chain), part(self.table.schema.skeleton)
         )
 
-    def lazy(self, number: int, group_by_chain: bool, defers: bool | None = None) -> DrawArray:
+    def lazy(self, number: int, group_by_chain: bool) -> DrawArray:
         source = self.table.source(number, self.count)
-        return DrawArray(source, not group_by_chain, self.budget, defers)
+        return DrawArray(source, not group_by_chain, self.budget)
 
     def _array(self, number: int, group_by_chain: bool, lazy: bool | None) -> Any:
         field = self.table.schema.fields[number]
         nbytes = field.nbytes * self.table.layout.num_chains * self.count
         stays_lazy = number in self._lazy or (_must_stay(nbytes) and not field.key_impl)
-        if (lazy and not field.key_impl) or (stays_lazy and lazy is not None):
-            return self.lazy(number, group_by_chain, lazy)
+        if lazy and not field.key_impl:
+            return self.lazy(number, group_by_chain)
         key = number, group_by_chain, stays_lazy
         if key not in self._arrays or _was_donated(self._arrays[key]):
             self._arrays[key] = (self.lazy if stays_lazy else self._load)(number, group_by_chain)
@@ -188,9 +188,9 @@ class Draws:
         return Draws, (self.table, self.budget)
 
 
-def chosen_laziness(lazy: bool | None) -> bool | None:
-    """The argument, else the option. `None` if neither is given."""
-    return current_options().lazy if lazy is None else bool(lazy)
+def chosen_laziness(lazy: bool | None) -> bool:
+    """Whether every site is to be a `DrawArray`: the argument, else the option."""
+    return bool(current_options().lazy if lazy is None else lazy)
 
 
 def delivered(values: np.ndarray) -> Any:
@@ -268,10 +268,10 @@ class DonatableTable(HostTable):
 class DonatableDraws(Draws):
     """Draws whose large sites, by chain, reach a compiled function in memory that XLA owns."""
 
-    def lazy(self, number: int, group_by_chain: bool, defers: bool | None = None) -> DrawArray:
+    def lazy(self, number: int, group_by_chain: bool) -> DrawArray:
         if self.table.in_memory or not group_by_chain:
-            return super().lazy(number, group_by_chain, defers)
-        return _DonatableArray(self.table.source(number, self.count), False, self.budget, defers)
+            return super().lazy(number, group_by_chain)
+        return _DonatableArray(self.table.source(number, self.count), False, self.budget)
 
     def _load(self, number: int, group_by_chain: bool) -> Any:
         table = self.table
@@ -293,13 +293,13 @@ class _DonatableArray(DrawArray):
         # One call of a compiled function asks for the leaf several times.
         leaf = self._owned() if self._owned else None
         if leaf is None or leaf.is_deleted():
-            self._tell_if_large(self.nbytes)
+            self._warn_if_large(self.nbytes)
             leaf = _read(self._source)
             self._owned = weakref.ref(leaf)
         return leaf
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DrawArray, (self._source, self._merged, self._budget, self._is_lazy)
+        return DrawArray, (self._source, self._merged, self._budget)
 
 
 jax.tree_util.register_pytree_node(

@@ -190,7 +190,8 @@ class DiskTable:
     def _overwritten(self) -> StoreError:
         return StoreError(
             f"The store at {self.location} was overwritten, moved or deleted after these draws "
-            "were opened. Open it again with open_run."
+            "were opened. Open it again with open_run. To keep draws, or arithmetic on them, "
+            "beyond the life of their store, load them first with np.asarray."
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -226,6 +227,12 @@ class DiskSource:
     def is_pickled_as_an_array(self) -> bool:
         """Whether a `DrawArray` of it is pickled as a plain array, as the script expects."""
         return self._table.is_assigned and not is_pickling_for_workers()
+
+    @property
+    def is_pickled_as_a_path(self) -> bool:
+        """Whether a pickled expression can refer to the store, in place of holding its values."""
+        is_named = not self._table.is_assigned and self._table.temporary is None
+        return is_named or is_pickling_for_workers()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._table.is_pickled_as_a_copy(math.prod(self.shape) * self.dtype.itemsize):

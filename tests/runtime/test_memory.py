@@ -150,14 +150,14 @@ def test_loading_is_checked_unless_that_is_off_for_the_block_or_the_process(
 ):
     monkeypatch.setattr(host, "LOADED_SITE_BYTES", MiB)
     draws = walk(size=5000, store=store).get_samples()["a"]
-    expected, machine.available = draws[:], 1000
+    expected, machine.available = np.array(draws), 1000
     with pytest.raises(MemoryError, match=r"options\(check_memory=False\)"):
-        draws[:]
+        np.array(draws)
     for setting in (options, lowmem.install):
         with setting(check_memory=False):
-            assert_identical(draws[:], expected)
+            assert_identical(np.array(draws), expected)
             with options(check_memory=True), pytest.raises(MemoryError):
-                draws[:]
+                np.array(draws)
 
 
 @pytest.mark.full

@@ -129,7 +129,7 @@ def test_nans_booleans_and_keywords_behave_as_in_numpy():
                 getattr(np, name)(lazy(values), 0), getattr(np, name)(values, 0)
             )
         flags = values > 100
-        assert lazy(flags).sum() == flags.sum() and lazy(flags).mean() == flags.mean()
+        assert lazy(flags).sum() == flags.sum() and lazy(flags).mean() == np.float32(flags.mean())
         assert lazy(values).std(0, ddof=1)[0] == pytest.approx(values.std(0, ddof=1)[0])
         assert np.percentile(lazy(values), [10, 90], axis=1).shape == (2, 200)
         assert lazy(values).sum(where=flags) == values.sum(where=flags)
@@ -154,10 +154,10 @@ SMALL = np.random.default_rng(1).uniform(size=(20, 3)).astype(np.float32)
         lambda x: 2 * x - x / 3,
         lambda x: x > 0.5,
         lambda x: jnp.ones(3) + x,
-        lambda x: np.ones((2, 20)) @ x,
+        lambda x: np.eye(2, 20, dtype="f4") @ x,
         lambda x: np.concatenate([x, x]),
         lambda x: np.stack(list(x)),
-        lambda x: x.reshape(-1).astype(int),
+        lambda x: x.reshape(-1).astype("i4"),
         lambda x: x.T,
         lambda x: np.exp(x),
         lambda x: jnp.exp(x),
@@ -185,10 +185,10 @@ def test_it_is_read_only_and_augmented_assignment_rebinds():
 
 
 @pytest.mark.parametrize(
-    "use", [np.asarray, jnp.exp, lambda x: x + 1, lambda x: x[1:], lambda x: x.T]
+    "use", [np.asarray, jnp.exp, lambda x: np.asarray(np.exp(x)), lambda x: x[None], lambda x: x.T]
 )
 def test_what_cannot_fit_fails_with_the_size_and_the_alternative(use):
     huge = lazy(np.broadcast_to(np.float32(1), (10**6, 10**6)))
     assert (len(huge), np.shape(huge), huge[5, :3].tolist()) == (10**6, (10**6, 10**6), [1, 1, 1])
-    with pytest.raises(MemoryError, match=r"TiB.*lazy=True.*Index the part"):
+    with pytest.raises(MemoryError, match=r"TiB.*Run.map.*Index the part"):
         use(huge)

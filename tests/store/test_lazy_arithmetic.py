@@ -5,6 +5,7 @@ import pickle
 import tracemalloc
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -98,6 +99,7 @@ def test_a_random_expression_loads_nothing_and_has_numpys_values(seed, run, read
         name, by_chain = rng.choice(list(SITES)), bool(rng.integers(2))
         x = run.get_samples(by_chain, lazy=True)[name]
         values = SITES[name].reshape(x.shape)
+        x, values = np.positive(x), np.positive(values)  # a NumPy result follows NumPy's rules
         reads.clear()
         for _ in range(rng.integers(1, 6)):
             operation = random_operation(rng, values, 1 if x._merged else 2)
@@ -110,12 +112,12 @@ def test_a_random_expression_loads_nothing_and_has_numpys_values(seed, run, read
         with options(memory_budget=4000):
             for reduction in (np.mean, np.std, np.max, np.any, np.all):
                 np.testing.assert_allclose(reduction(x, axis), reduction(values, axis), **close)
-        as_floats, expected = x.astype("f8"), np.asarray(x).astype("f8")
+        as_floats, expected = x.astype("f8"), x.to_numpy().astype("f8")
         np.testing.assert_allclose(np.median(as_floats, axis), np.median(expected, axis), **close)
 
 
 def test_sites_combine_whatever_their_chains(run):
-    lazy = run.get_samples(lazy=True)
+    lazy = {name: np.positive(x) for name, x in run.get_samples(lazy=True).items()}
     plain = {name: x.reshape(lazy[name].shape) for name, x in SITES.items()}
     for expression in (
         lambda z: z["x"] * z["s"][:, None, None] + z["n"][:, None],
@@ -158,33 +160,38 @@ def test_an_operand_is_copied_and_a_long_expression_is_no_deeper(run):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(y)), x)
 
 
-def test_only_lazy_makes_expressions_and_an_argument_beats_the_option(large, capsys):
+def test_arithmetic_is_lazy_by_default_and_loading_beyond_the_budget_says_so(large, capsys, reads):
     run, _ = large
-    u = run.get_samples()["u"]
-    assert type(u[:5] + 1) is np.ndarray and not capsys.readouterr().err
-    assert type(u + 1) is type(u > 0) is np.ndarray
+    for u in (run.get_samples()["u"], run.get_samples(lazy=False)["u"]):
+        assert type(u[:500] + 1) is type(np.exp(u)) is type(u > 0) is DrawArray
+    assert not reads and not capsys.readouterr().err
+    u.ravel(), u.ravel()
     (line,) = capsys.readouterr().err.splitlines()
-    assert "lazy=True" in line and "8.0 MiB" in line
+    assert "Run.map" in line and "8.0 MiB" in line
+
+
+def test_lazy_makes_every_site_a_draw_array_and_an_argument_beats_the_option(run):
+    assert isinstance(run.get_samples()["x"], jax.Array)
     with options(lazy=True):
-        assert isinstance(u + 1, DrawArray)
-        assert type(run.get_samples(lazy=False)["u"][:5]) is np.ndarray
-        under_option = run.get_samples()["u"]
-    assert isinstance(under_option + 1, DrawArray)
+        assert isinstance(run.get_samples()["x"], DrawArray)
+        assert isinstance(run.get_samples(lazy=False)["x"], jax.Array)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(
     "analysis",
     [
+        lambda u: np.exp(u).mean(0),
         lambda u: (u > 0).mean(0),
         lambda u: np.where(u > 0, np.exp(u), u * u).std(0),
-        lambda u: np.asarray(u @ np.ones(20_000)),
+        lambda u: np.asarray(np.abs(u) @ np.ones(20_000)),
+        lambda u: np.asarray(abs(u) @ np.ones(20_000)),
         lambda u: hpdi(np.exp(u)),
     ],
 )
 def test_an_expression_reads_each_value_once_within_the_budget(analysis, large, reads):
     run, values = large
-    u = run.get_samples(lazy=True)["u"]
+    u = run.get_samples()["u"]
     tracemalloc.start()
     found = analysis(u)
     peak = tracemalloc.get_traced_memory()[1]
@@ -258,10 +265,10 @@ def test_a_reduction_of_nothing_gives_numpys_value_warning_or_error(run):
             rng.integers(4)
         ]
         index, expression = (*[slice(None)] * emptied, nothing), rng.choice(expressions)
-        ours = expression(run.get_samples(is_grouped, lazy=True)[site][index])
+        ours = expression(np.positive(run.get_samples(is_grouped, lazy=True)[site])[index])
         theirs = expression(values[index])
         assert isinstance(ours, DrawArray)
-        np.testing.assert_array_equal(ours, theirs, strict=True)
+        np.testing.assert_array_equal(ours.to_numpy(), theirs, strict=True)
         for reduction in reductions if not theirs.size else ():  # a sum over no terms is zeros
             axes = [None, (), *range(-1, theirs.ndim), (0, -1)]
             how = {"axis": axes[rng.integers(len(axes))], "keepdims": bool(rng.integers(2))}
