@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 WEED ?= $(abspath $(VENV))/seaweedfs/bin/weed
 export WEED
 
-.PHONY: demo docs test test-full test-slow test-services test-patches test-all test-install lint s3 bench bench-quick gpu-check clean
+.PHONY: demo docs test test-full test-slow test-services test-patches test-all test-install test-newest lint s3 bench bench-quick gpu-check clean
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/prevalence.py
@@ -59,6 +59,9 @@ docs: $(VENV)/.dev
 
 test-install:
 	PYTHON=$(PYTHON) bash tests/install.sh $(ARGS)
+
+test-newest:
+	bash tests/newest.sh $(ARGS)
 
 bench: $(VENV)/.dask
 	$(BIN)/python -m benchmarks $(ARGS)

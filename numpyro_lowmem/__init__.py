@@ -4,10 +4,10 @@ Names load on first use, so importing the package imports neither JAX nor NumPyr
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from . import _pickles
-from ._runtime import signals as _forks  # noqa: F401 (it has to see every fork)
+from ._runtime import signals as _signals  # noqa: F401 (its hooks must see every fork)
 from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ _HOMES = {
 if not TYPE_CHECKING:  # or a misspelt name would pass the type checker
     __all__ = ["__version__", *sorted(_HOMES)]
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         try:
             if name == "infer":
                 return importlib.import_module(".infer", __name__)
@@ -93,7 +93,7 @@ if not TYPE_CHECKING:  # or a misspelt name would pass the type checker
             if (pickled := _pickles.find(name)) is not None:
                 return pickled
         except AttributeError as error:
-            # Python would take this for a name that we lack, and hide the cause.
+            # Python would report a missing name of ours, and hide the cause.
             raise ImportError(
                 f"Importing {__name__}.{name} failed: {error}\n"
                 "The installed packages may not fit each other. Upgrade the one that the traceback "

@@ -5,8 +5,8 @@
 
 import contextlib
 import functools
-import importlib
 import inspect
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import numpyro
+from numpyro.distributions import Distribution
 from numpyro.primitives import Messenger
 
 from . import _upstream
@@ -29,23 +30,33 @@ class Hook:
 
     While any call uses the hook, a dispatcher takes the function's place. Other threads get the
     original's behaviour from it. The last call to leave puts the original back.
+
+    :param optional: whether the hook only saves time or memory. If the library has moved the
+        function, such a hook does nothing, and any other raises.
     """
 
-    def __init__(self, module: str, path: str) -> None:
-        self._module = module
-        *self._owners, self._name = path.split(".")
+    def __init__(self, module: str, path: str, *, optional: bool = False) -> None:
+        self.module, self.path, self._optional = module, path, optional
         self._wrappers: ContextVar[tuple[Wrapper, ...]] = ContextVar(path, default=())
         self._users: set[object] = set()
         self._undo = contextlib.ExitStack()
 
+    def exists(self) -> bool:
+        """Return whether the installed library has the function."""
+        try:
+            _upstream.private(self.module, self.path)
+        except ImportError:
+            return False
+        return True
+
     @contextlib.contextmanager
     def wrapped(self, wrapper: Wrapper) -> Iterator[None]:
-        """Have this thread call `wrapper(original)` in place of the original."""
+        """Make this thread call `wrapper(original)` in place of the original."""
         outer, user = self._wrappers.get(), object()
         try:
             self._wrappers.set(outer if wrapper in outer else (*outer, wrapper))
             with _lock:
-                if not self._users:
+                if not self._users and (not self._optional or self.exists()):
                     self._install()
                 self._users.add(user)
             yield
@@ -57,11 +68,12 @@ class Hook:
                     self._undo.close()
 
     def _install(self) -> None:
-        first = (*self._owners, self._name)[0]
-        _upstream.private(self._module, first)  # so that its absence is explained
-        owner = functools.reduce(getattr, self._owners, importlib.import_module(self._module))
-        original = _upstream.attribute(owner, self._name)
+        found = _upstream.private(self.module, self.path)
+        *parents, name = self.path.split(".")
+        owner = functools.reduce(getattr, parents, sys.modules[self.module])
+        self._replace(owner, name, vars(owner).get(name, found))  # `install` may swap `found`
 
+    def _replace(self, owner: object, name: str, original: Function) -> None:
         @functools.wraps(original)
         def dispatch(*args: object, **kwargs: object) -> object:
             function = original
@@ -69,58 +81,45 @@ class Hook:
                 function = wrapper(function)
             return function(*args, **kwargs)
 
-        self._undo.callback(setattr, owner, self._name, original)
-        setattr(owner, self._name, dispatch)
-
-
-CONVERSION = Hook("jax._src.dtypes", "canonicalize_value")
-"""How JAX makes an operand of a NumPy array."""
-PRECISION = Hook("jax._src.lax.lax", "canonicalize_precision")
-"""How a matrix product finds its precision."""
-CONTROL_FLOW = {
-    name: Hook("jax.extend.core.primitives", f"{name}.impl")
-    for name in ("scan_p", "while_p", "cond_p")
-}
-"""How JAX runs a loop or a branch outside `jit`."""
-VALIDATION = Hook("numpyro.distributions", "Distribution.validate_args")
-"""How a distribution checks its arguments."""
-GUIDE_INITIALIZATION = Hook("numpyro.infer.autoguide", "initialize_model")
-"""How an automatic guide finds its first values."""
+        self._undo.callback(setattr, owner, name, original)
+        setattr(owner, name, dispatch)
 
 
 class _GuideMethodsHook(Hook):
-    """A hook on the call and the set-up of every automatic guide, a user's subclass included."""
+    """A hook on the call and the setup of every automatic guide, including a user's subclass."""
 
     def _install(self) -> None:
-        guides = [numpyro.infer.autoguide.AutoGuide]
+        guides = [_upstream.private(self.module, self.path)]
         for guide in guides:
             guides += guide.__subclasses__()
         for owner in {base for guide in guides for base in guide.__mro__}:
             for name in ("__call__", "_setup_prototype"):
                 if inspect.isfunction(original := vars(owner).get(name)):
-                    self._undo.callback(setattr, owner, name, original)
-                    setattr(owner, name, self._method_dispatcher(original))
-
-    def _method_dispatcher(self, original: Function) -> Function:
-        @functools.wraps(original)
-        def dispatch(*args: object, **kwargs: object) -> object:
-            function = original
-            for wrapper in self._wrappers.get():
-                function = wrapper(function)
-            return function(*args, **kwargs)
-
-        return dispatch
+                    self._replace(owner, name, original)
 
 
+CONVERSION = Hook("jax._src.dtypes", "canonicalize_value")
+"""Converts a NumPy operand. Its cache gives stale values after a change in place, or of x64."""
+PRECISION = Hook("jax._src.lax.lax", "canonicalize_precision")
+"""Resolves a matrix product's precision. On a CPU, any but the default changes stock's bits."""
+CONTROL_FLOW = {
+    name: Hook("jax.extend.core.primitives", f"{name}.impl", optional=True)
+    for name in ("scan_p", "while_p", "cond_p")
+}
+"""Run a loop or a branch outside `jit`. JAX keeps each program that they compile."""
+VALIDATION = Hook("numpyro.distributions", "Distribution.validate_args", optional=True)
+"""Checks a distribution's arguments, which for a large matrix takes seconds and copies."""
+GUIDE_INITIALIZATION = Hook("numpyro.infer.autoguide", "initialize_model")
+"""Finds an automatic guide's initial values."""
 GUIDE_METHODS = _GuideMethodsHook("numpyro.infer.autoguide", "AutoGuide")
-"""How an automatic guide is called, and how it sets itself up."""
+"""Call an automatic guide, and set it up."""
 
 
 _ignores_warnings = ContextVar("ignores_warnings", default=False)
 
 
 class _WhileIgnoring:
-    """A warning filter's pattern, which matches all that is said inside `ignoring_warnings`."""
+    """A warning filter's pattern that matches every message inside `ignoring_warnings`."""
 
     def match(self, text: str) -> bool:
         return _ignores_warnings.get()
@@ -140,32 +139,26 @@ def ignoring_warnings() -> Iterator[None]:
             filters.remove(entry)
 
 
-# NumPyro keeps the rest for the whole process, as its own handlers do. So only one thread at a
-# time may run a model's Python code.
+# The state below is global in NumPyro, as its handler stack is. So, as in stock, only one thread at
+# a time may run a model's Python code.
 
 
 @contextlib.contextmanager
 def validating(flag: bool) -> Iterator[None]:
-    """`numpyro.validation_enabled` of NumPyro 0.21 does not restore what it found."""
-    before, put = (
-        _upstream.validates(),
-        numpyro.distributions.Distribution.set_default_validate_args,
-    )
-    put(flag)
+    """Turn validation on or off. NumPyro 0.21's `validation_enabled` does not restore it."""
+    before = _upstream.validates()
+    Distribution.set_default_validate_args(flag)
     try:
         yield
     finally:
-        put(before)
+        Distribution.set_default_validate_args(before)
 
 
 @contextlib.contextmanager
 def only_handlers(handlers: list[Messenger]) -> Iterator[None]:
-    """Put these in the place of the active handlers."""
-    stack, before = (
-        _upstream.private("numpyro.primitives", "_PYRO_STACK"),
-        _upstream.active_handlers(),
-    )
-    stack[:] = handlers
+    """Replace the active effect handlers inside the block."""
+    stack = _upstream.private("numpyro.primitives", "_PYRO_STACK")
+    before, stack[:] = list(stack), handlers
     try:
         yield
     finally:
@@ -174,8 +167,8 @@ def only_handlers(handlers: list[Messenger]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def plain_plates() -> Iterator[None]:
-    """While NumPyro enumerates, it has `plate` make another class, which has global state."""
-    plate: Any = numpyro.plate
+    """Make `plate` an ordinary plate. Enumeration swaps in a class that has global state."""
+    plate = numpyro.plate
     if (patched := vars(plate).get("__new__")) is None:
         yield
         return

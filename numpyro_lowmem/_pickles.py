@@ -1,43 +1,41 @@
 """The names under which this package's objects are pickled.
 
 A pickle names each class by its module, so moving a class would break the pickles that users have
-saved. `stable` therefore has a class pickled as an attribute of `numpyro_lowmem` itself: a public
-one under its own name, and any other with a leading underscore. Release 0.1.0 wrote private paths,
-and those of them that have gone are kept alive here.
+saved. Whatever can be pickled is therefore marked `@stable`:
 
-These names, and the attributes of these classes, are stored data. Never remove one.
+- A function or an inner class is pickled as an attribute of `numpyro_lowmem` itself. One that is
+  not public has a leading underscore there, and an entry in `_INNER`.
+- A public class is pickled under its real module, since `inspect.getsource` finds its file that
+  way. Release 0.1.0 did so for everything. Each such module is listed in `_MODULES`, and forwards
+  the names that have left it, even once its file is gone.
+
+To move or rename an inner object, change the value of its entry in `_INNER`. To move a public
+class, add its new module to `_MODULES`. The keys, the modules, and the attributes of these classes
+are stored data: never remove one.
 """
 
 import importlib
-import pkgutil
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any, TypeVar
+from types import ModuleType, SimpleNamespace
+from typing import TypeVar
 
 _PACKAGE = __name__.partition(".")[0]
 
-# What is pickled without being public: its stored name, and the module that has it now. The name
-# that it has there follows a colon, if that is another.
+Named = TypeVar("Named", bound=Callable[..., object])
+
+# These are public in `infer.autoguide`. Release 0.2.0 pickled them as inner classes.
+_GUIDES = (
+    *("AutoBNAFNormal", "AutoBatchedLowRankMultivariateNormal", "AutoBatchedMultivariateNormal"),
+    *("AutoDAIS", "AutoDelta", "AutoDiagonalNormal", "AutoGuideList", "AutoIAFNormal"),
+    *("AutoLaplaceApproximation", "AutoMultivariateNormal", "AutoNormal", "AutoSemiDAIS"),
+    "AutoSurrogateLikelihoodDAIS",
+)
+
+# Each inner object's stored name, and its present "module" or "module:new_name".
 _INNER = {
-    **dict.fromkeys(
-        (
-            "AutoBNAFNormal",
-            "AutoBatchedLowRankMultivariateNormal",
-            "AutoBatchedMultivariateNormal",
-            "AutoDAIS",
-            "AutoDelta",
-            "AutoDiagonalNormal",
-            "AutoGuideList",
-            "AutoIAFNormal",
-            "AutoLaplaceApproximation",
-            "AutoMultivariateNormal",
-            "AutoNormal",
-            "AutoSemiDAIS",
-            "AutoSurrogateLikelihoodDAIS",
-        ),
-        "_svi.autoguides",
-    ),
+    **dict.fromkeys(_GUIDES, "_svi.autoguides"),
     "ArraySpec": "_store.schema",
     "Bucket": "_store.backends",
     "Budget": "_runtime.budget",
@@ -99,59 +97,76 @@ _INNER = {
     "one_output": "_arrays.expressions",
 }
 
-# The modules that pickles of release 0.1.0 name, and that have since moved or gone.
-_MOVED = {
+# The modules that pickles name: first those of release 0.1.0 that are gone, then the homes of
+# public classes.
+_MODULES = {
     *("_collect.rules", "_diagnostics.table", "_mcmc.segments", "_predict.loo_result"),
     *("_registry.installing", "_results.computed", "_results.model_call", "_runtime.executors"),
     *("_store.arrays", "_store.disk", "_store.draw_array", "_store.protocol", "_store.reading"),
     *("_store.services", "_store.tiles", "_svi.fitting", "_svi.gaussian", "_svi.guide"),
     *("_svi.losses", "_svi.optim", "_svi.result", "_svi.self_compiling"),
+    *("_arrays.draw_array", "_cluster.executors", "_collect.collector", "_collect.moments"),
+    *("_kernels.nuts", "_mcmc.callbacks", "_mcmc.mcmc", "_predict.loo", "_predict.predictive"),
+    *("_results.report.findings", "_results.run", "_runtime.forecast", "_runtime.messages"),
+    *("_runtime.timing", "_store.errors", "_svi.autoguides", "_svi.fit", "_svi.low_rank_guide"),
+    "_svi.svi",
 }
-# An empty cache, which its owner drops on loading.
-_UNUSED = {"SelfCompiling": "types:SimpleNamespace"}
-
-Named = TypeVar("Named")
 
 
-def stable(named: Named) -> Named:
-    """Have a class or a function pickled under a name that will not change."""
-    target: Any = named
+def stable(target: Named) -> Named:
+    """Mark a class or a function as pickled, so that its pickles survive a move or a rename."""
+    vars(sys.modules[target.__module__]).setdefault("__getattr__", forward)
+    name = target.__name__
+    stored = next((key for key in _INNER if _locate(key)[1] == name), None)
+    if isinstance(target, type) and (stored is None or name in _GUIDES):
+        return target
     target.__module__ = _PACKAGE
-    for stored, home in _INNER.items():
-        if (home.partition(":")[2] or stored) == target.__name__:
-            target.__qualname__ = f"_{stored}"
-    return named
+    if stored is not None:
+        target.__qualname__ = f"_{stored}"
+    return target
 
 
-def find(stable_name: str) -> Any:
-    """What `stable` gave this name with a leading underscore, or `None`."""
-    name = stable_name[1:]
-    if not stable_name.startswith("_") or name not in _INNER:
+def find(attribute: str) -> object | None:
+    """Return the inner object that is pickled as `numpyro_lowmem.<attribute>`, if there is one."""
+    if not attribute.startswith("_") or attribute[1:] not in _INNER:
         return None
-    module, _, renamed = _INNER[name].partition(":")
-    return pkgutil.resolve_name(f"{_PACKAGE}.{module}:{renamed or name}")
+    return _load(*_locate(attribute[1:]))
 
 
-def _released(name: str) -> Any:
-    if name in _UNUSED:
-        return pkgutil.resolve_name(_UNUSED[name])
-    if name.startswith("__"):
-        raise AttributeError(name)
-    return find(f"_{name}") or getattr(importlib.import_module(_PACKAGE), name)
+def forward(name: str) -> object:
+    """Find a pickled name where it is now. This is the `__getattr__` of modules in pickles."""
+    if name == "SelfCompiling":  # an empty cache of 0.1.0, which its owner drops on loading
+        return SimpleNamespace
+    home = sys.modules[_PACKAGE]._HOMES.get(name)
+    found = find(f"_{name}") if home is None else _load(home, name)
+    if found is None:
+        raise AttributeError(f"This module of {_PACKAGE} has no attribute {name!r}")
+    return found
 
 
-class _MovedModules:
-    """Imports a module that has moved as one that finds each name where it is now."""
+def _locate(stored: str) -> tuple[str, str]:
+    """Return the present module and name of an entry in `_INNER`."""
+    module, _, renamed = _INNER[stored].partition(":")
+    return module, renamed or stored
+
+
+def _load(module: str, name: str) -> object | None:
+    # Not `getattr`: for a stale entry, `forward` would lead back here.
+    return vars(importlib.import_module(f"{_PACKAGE}.{module}")).get(name)
+
+
+class _RemovedModules:
+    """The last import finder. It makes a forwarding module for one whose file is gone."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         package, _, module = name.partition(".")
-        return ModuleSpec(name, self) if package == _PACKAGE and module in _MOVED else None  # type: ignore[arg-type]
+        return ModuleSpec(name, self) if package == _PACKAGE and module in _MODULES else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = _released
+        vars(module)["__getattr__"] = forward
 
 
-sys.meta_path.append(_MovedModules())
+sys.meta_path.append(_RemovedModules())

@@ -1,5 +1,7 @@
 """What a call changes in JAX, NumPyro and Python is its own thread's, and ends with the call."""
 
+import subprocess
+import sys
 import threading
 import warnings
 
@@ -11,6 +13,7 @@ from jax.extend.core import primitives
 from numpyro.infer import NUTS, autoguide
 
 from numpyro_lowmem import LowMemMCMC, _patches, chunked
+from numpyro_lowmem._tracing.eager import converting_afresh
 from tests.support import KEY, X, Y, regression
 
 
@@ -18,6 +21,7 @@ def patchable():
     return (
         dist.Distribution.validate_args,
         autoguide.initialize_model,
+        autoguide.AutoNormal.__call__,
         jax._src.dtypes.canonicalize_value,
         jax._src.lax.lax.canonicalize_precision,
         *(getattr(primitives, name).impl for name in _patches.CONTROL_FLOW),
@@ -48,6 +52,46 @@ def test_a_run_leaves_the_libraries_as_it_found_them(fails):
     except KeyError:
         assert fails
     assert patchable() == before != during[0]
+
+
+def test_each_hook_finds_its_function():
+    hooks = [x for x in vars(_patches).values() if isinstance(x, _patches.Hook)]
+    assert all(hook.exists() for hook in (*hooks, *_patches.CONTROL_FLOW.values()))
+
+
+def test_a_change_in_place_to_a_wide_array_is_seen():
+    data = np.zeros(3)
+    held = jax.make_jaxpr(lambda x: x + data)(1.0)  # it keeps JAX's conversion alive
+    data += 1
+    with converting_afresh():
+        assert jax.jit(lambda x: x + data)(1.0).tolist() == [2, 2, 2]
+    del held
+
+
+@pytest.mark.full
+def test_importing_and_a_first_run_change_nothing():
+    code = f"""
+import jax, numpy as np, numpyro, numpyro.distributions as dist, optax, sys
+
+def functions():
+    modules = [m for n, m in sys.modules.items() if n.partition(".")[0] in ("jax", "numpyro")]
+    owners = [*modules, dist.Distribution, numpyro.plate]
+    owners += [getattr(primitives, name) for name in {list(_patches.CONTROL_FLOW)}]
+    return {{(id(x), k): v for x in owners for k, v in vars(x).items() if callable(v)}}
+
+from jax.extend.core import primitives
+before = functions()
+from numpyro_lowmem.infer import MCMC, NUTS
+
+def model(y):
+    numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal())), obs=y)
+
+MCMC(NUTS(model), num_warmup=2, num_samples=2).run(jax.random.key(0), np.zeros(6000))
+after = functions()
+changed = [key[1] for key, value in before.items() if after.get(key) is not value]
+assert not changed, changed
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_wrapper_acts_only_in_its_own_thread():

@@ -72,6 +72,13 @@ def test_a_public_name_is_documented_and_is_in_the_reference(name):
     assert re.search(rf"^\.\. auto\w+:: {name}\b", pages, re.MULTILINE) and f"`{name}`" in pages
 
 
+def test_the_source_of_every_public_object_can_be_shown():
+    for value in (*(getattr(numpyro_lowmem, n) for n in NAMES), *numpyro_lowmem.registry.values()):
+        assert re.search(
+            rf"^(class|def) {value.__name__}\b", inspect.getsource(value), re.MULTILINE
+        )
+
+
 def test_the_check_finds_what_is_missing():
     def function(a, b) -> int:
         """Words.

@@ -1,10 +1,15 @@
-"""Pins for every private name in `_upstream.py`."""
+"""Pins for every private name in `_upstream.py`, and what happens when one has moved."""
 
+import ast
 import gc
 import inspect
 import multiprocessing
+import re
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -16,10 +21,73 @@ from numpyro.contrib.control_flow import scan
 from numpyro.infer import HMC, MCMC, Predictive
 from numpyro.infer.util import initialize_model
 
-from numpyro_lowmem import AutoLowRank, LowMemMCMC, _patches, _upstream
+from numpyro_lowmem import AutoLowRank, BatchedPredictive, LowMemMCMC, _patches, _upstream
 from numpyro_lowmem._tracing.hashing import dataflow
 from numpyro_lowmem._tracing.jaxpr import Traced
-from tests.support import KEY, Walk, assert_identical, regression, walk, walk_start
+from tests.support import KEY, Walk, X, Y, assert_identical, regression, walk, walk_start
+
+SOURCES = {file: file.read_text() for file in Path(_upstream.__file__).parent.rglob("*.py")}
+UNSTABLE = re.compile(r"jax\.(_src|experimental|interpreters)\b|jaxlib\.(?!version|__version__)")
+LOOKUP = re.compile(r'(?:private|Hook)\(\s*"(jax[\w.]*)",\s*"(\w+)"')
+JAX_NAMES = sorted({name for text in SOURCES.values() for name in LOOKUP.findall(text)})
+
+# JAX, and the libraries that have imported it already, keep the real modules.
+WITHOUT_JAX_NAMES = f"""
+import importlib, sys, types
+import equinox, jax, numpyro, optax
+
+for module, name in {JAX_NAMES}:
+    kept = dict(vars(importlib.import_module(module)))
+    kept.pop(name, None)
+    sys.modules[module] = types.ModuleType(module)
+    vars(sys.modules[module]).update(kept)
+"""
+
+
+def test_no_module_imports_a_private_or_experimental_name_of_jax():
+    for file, text in SOURCES.items():
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                assert not any(UNSTABLE.match(prefix + x.name) for x in node.names), file
+            elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+                assert not UNSTABLE.match(f"{node.value.id}.{node.attr}"), file
+
+
+@pytest.mark.parametrize("module, name", JAX_NAMES)
+def test_jax_has_each_name_that_is_looked_up(module, name):
+    if name != "lower_jaxpr2" or jax.__version_info__ >= (0, 12):
+        assert _upstream.private(module, name) is not None
+
+
+@pytest.mark.full
+def test_a_store_is_read_summarised_and_reported_without_any_private_name_of_jax(store):
+    settings = {"num_warmup": 5, "num_samples": 20, "progress_bar": False, "keep_observed": True}
+    mcmc = LowMemMCMC(HMC(regression, num_steps=2, trajectory_length=None), store=store, **settings)
+    mcmc.run(KEY, X, Y)
+    BatchedPredictive(regression, mcmc.to_run(), store=store)(KEY, X, None)
+    code = f"""{WITHOUT_JAX_NAMES}
+import importlib.util, numpyro_lowmem
+from numpyro_lowmem._cli import main
+
+for name in numpyro_lowmem.__all__:
+    getattr(numpyro_lowmem, name)
+run = numpyro_lowmem.open_run(path := {str(store)!r})
+assert set(numpyro_lowmem.summary(run.get_samples(True, lazy=True))) >= {{"beta", "sigma"}}
+assert run.get_samples(lazy=True)["mu"].mean(0).shape == (12,)
+assert main(["info", "--verify", path]) == main(["summary", "--rank-normalized", path]) == 0
+if importlib.util.find_spec("matplotlib"):
+    assert main(["report", path]) == 0 and "Predictive checks" in open("report.html").read()
+try:
+    kernel = numpyro.infer.NUTS(print)
+    numpyro_lowmem.LowMemMCMC(kernel, num_warmup=1, num_samples=1).run(jax.random.key(0))
+except ImportError as error:
+    print(error)
+"""
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, cwd=store.parent, capture_output=True, text=True)
+    assert done.returncode == 0 and not done.stderr, done.stderr
+    assert f"JAX {jax.__version__} does not have it" in done.stdout
 
 
 def test_tracing_is_recognised():
@@ -54,7 +122,7 @@ def test_stocks_private_record_of_a_run_is_filled_in():
         mcmc.run(KEY, 1, init_params=walk_start(), k=2)
     assert_identical(ours._states, stock._states)
     assert_identical(ours._get_states_flat(), stock._get_states_flat())
-    assert _upstream.last_call(ours) == _upstream.last_call(stock) == ((1,), {"k": 2})
+    assert (ours._args, ours._kwargs) == (stock._args, stock._kwargs) == ((1,), {"k": 2})
 
 
 def test_a_kernels_readiness_and_potential_can_be_seen():
@@ -94,6 +162,19 @@ def test_a_name_that_has_gone_gives_one_error_about_versions(monkeypatch):
     monkeypatch.delattr(numpyro.util, "_is_under_jax_transform")
     with pytest.raises(ImportError, match="needs numpyro.util._is_under.*numpyro>=0.21"):
         walk()
+
+
+def test_a_missing_name_that_only_saves_memory_or_time_stops_nothing(monkeypatch):
+    def without_optional_names(module, path):
+        if path.endswith((".impl", "validate_args", "_precision", "_shard_map", "_initialized")):
+            path += "_has_moved"
+        return private(module, path)
+
+    private, expected = _upstream.private, walk(MCMC).get_samples()
+    monkeypatch.setattr(_upstream, "private", without_optional_names)
+    assert_identical(walk().get_samples(), expected)
+    _upstream.forget_pmap_of(abs)
+    assert not _upstream.jax_has_started()
 
 
 def test_a_jaxpr_is_pruned_and_its_constants_become_arguments():
@@ -168,9 +249,9 @@ def test_a_dense_mass_matrix_is_seen():
 
 def test_a_process_pool_is_described_and_copied():
     pool = ProcessPoolExecutor(3, multiprocessing.get_context("spawn"), print, ("a",))
-    twin = _upstream.pool_like(pool)
-    assert (_upstream.pool_size(twin), _upstream.pool_start_method(twin)) == (3, "spawn")
-    assert (twin._initializer, twin._initargs) == (print, ("a",))
+    copied = _upstream.pool_like(pool)
+    assert (_upstream.pool_size(copied), _upstream.pool_start_method(copied)) == (3, "spawn")
+    assert (copied._initializer, copied._initargs) == (print, ("a",))
 
 
 @pytest.mark.full

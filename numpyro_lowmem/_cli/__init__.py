@@ -1,22 +1,24 @@
-"""The `numpyro-lowmem` command."""
+"""The `numpyro-lowmem` command: its arguments, and its `summary` and `report` subcommands."""
 
 import argparse
+import functools
 import importlib.util
 import inspect
 import json
 import os
 import sys
-from collections.abc import Sequence
-from typing import get_args
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, get_args
 
-from .._runtime.messages import plain
+from .._runtime.messages import listing, plain
 from .._runtime.options import IfExists, checked_options
 from .._version import __version__
 from .script import run_script
 
-# Nothing above imports JAX, which `run` leaves to the script.
+if TYPE_CHECKING:  # nothing above imports JAX, which `run` leaves to the script
+    from .._results.run import Run
 
-_SEGMENT_HELP = "which call of run, counted from 0; by default the latest"
+_PATH_HELP = "the store: finished, killed or still being written"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -68,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     run.set_defaults(command=_run, refuse=run.error)
 
     info = commands.add_parser("info", help="show a store's progress, sites and sizes")
-    info.add_argument("path", help="the store: finished, killed or still being written")
+    info.add_argument("path", help=_PATH_HELP)
     info.add_argument(
         "--verify", action="store_true", help="check every checksum; exit 1 on damage"
     )
@@ -76,15 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     info.set_defaults(command=_info)
 
     summary = commands.add_parser("summary", help="print the summary table of a store's draws")
-    summary.add_argument("path", help="the store: finished, killed or still being written")
-    summary.add_argument("--segment", type=int, help=_SEGMENT_HELP)
-    summary.add_argument(
-        "--sites",
-        nargs="+",
-        action="extend",
-        metavar="NAME",
-        help="names, or patterns as 'beta*'; give them after the path",
-    )
+    _add_run_arguments(summary)
     summary.add_argument("--csv", action="store_true", help="print CSV, with every row")
     summary.add_argument("--prob", type=float, default=0.9, help="the mass of the HPDI")
     summary.add_argument(
@@ -102,7 +96,6 @@ def _parser() -> argparse.ArgumentParser:
         help="add rank-normalised R-hat, bulk and tail ESS",
     )
     summary.add_argument("--all-rows", action="store_true", help="print large sites in full")
-    summary.add_argument("--memory-budget", metavar="SIZE", help='such as "500MB"')
     summary.set_defaults(command=_summary)
 
     report = commands.add_parser(
@@ -110,17 +103,9 @@ def _parser() -> argparse.ArgumentParser:
         help="write one HTML page with a verdict and plots",
         description="Write one HTML page that says whether a run has converged, and shows why.",
     )
-    report.add_argument("path", help="the store: finished, killed or still being written")
+    _add_run_arguments(report)
     report.add_argument(
         "--output", "-o", default="report.html", metavar="FILE", help="report.html by default"
-    )
-    report.add_argument("--segment", type=int, help=_SEGMENT_HELP)
-    report.add_argument(
-        "--sites",
-        nargs="+",
-        action="extend",
-        metavar="NAME",
-        help="names, or patterns as 'beta*'; give them after the path",
     )
     report.add_argument(
         "--no-observed",
@@ -129,9 +114,24 @@ def _parser() -> argparse.ArgumentParser:
         const=False,
         help="leave out the predictive checks, which show the observations that the store keeps",
     )
-    report.add_argument("--memory-budget", metavar="SIZE", help='such as "500MB"')
     report.set_defaults(command=_report)
     return parser
+
+
+def _add_run_arguments(command: argparse.ArgumentParser) -> None:
+    """Add the arguments that choose a store's run and its sites."""
+    command.add_argument("path", help=_PATH_HELP)
+    command.add_argument(
+        "--segment", type=int, help="which call of run, counted from 0; by default the latest"
+    )
+    command.add_argument(
+        "--sites",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="names, or patterns as 'beta*'; give them after the path",
+    )
+    command.add_argument("--memory-budget", metavar="SIZE", help='such as "500MB"')
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -168,10 +168,8 @@ def _info(arguments: argparse.Namespace) -> int:
 
 
 def _summary(arguments: argparse.Namespace) -> int:
-    from .summary import show_summary
-
     try:
-        show_summary(arguments)
+        _print_summary(arguments)
     except BrokenPipeError:  # as in `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (OSError, TypeError, ValueError) as error:
@@ -179,18 +177,53 @@ def _summary(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _report(arguments: argparse.Namespace) -> int:
-    from .._results.run import open_run
-    from .summary import segment_line
+def _print_summary(arguments: argparse.Namespace) -> None:
+    """Print the table. With `--csv`, all other output goes to stderr."""
+    from .._diagnostics.printing import write_csv
 
+    note = functools.partial(print, file=sys.stderr if arguments.csv else sys.stdout)
+    run = _open_run(arguments, note)
+    if not run.total_draws:
+        note("It holds only a warmup, whose draws were not collected.")
+    elif not run.complete:
+        note(f"Unfinished: {min(run.num_draws)} of {run.total_draws} draws per chain.")
+    posterior, only_latents = run._posterior, not arguments.deterministic
+    if not arguments.csv:
+        max_rows = None if arguments.all_rows else 1000
+        posterior.print_summary(
+            arguments.prob,
+            only_latents,
+            arguments.rank_normalized,
+            max_rows,
+            arguments.sites,
+            arguments.quantiles,
+        )
+        return
+    sites = posterior.summarised(arguments.sites, only_latents)
+    quantiles = arguments.quantiles or ()
+    summarizer = posterior.summarizer(arguments.prob, arguments.rank_normalized, quantiles)
+    write_csv(sites, summarizer, sys.stdout)
+    if posterior.unread and not only_latents and arguments.sites is None:
+        note(f"Not stored, but recomputed from the model: {listing(posterior.unread)}")
+
+
+def _report(arguments: argparse.Namespace) -> int:
     try:
-        run = open_run(arguments.path, arguments.segment, memory_budget=arguments.memory_budget)
-        if line := segment_line(run):
-            print(line)
+        run = _open_run(arguments, print)
         print(run.report(arguments.output, sites=arguments.sites, observed=arguments.observed))
     except (ImportError, MemoryError, OSError, TypeError, ValueError) as error:
         return _fail(error)
     return 0
+
+
+def _open_run(arguments: argparse.Namespace, note: Callable[[str], object]) -> "Run":
+    """Open the store, and say which segment was taken if it has several."""
+    from .._results.run import open_run
+
+    run = open_run(arguments.path, arguments.segment, memory_budget=arguments.memory_budget)
+    if which := run._segment_in_words():
+        note(f"{which.capitalize()}; choose with --segment.")
+    return run
 
 
 def _fail(error: Exception) -> int:

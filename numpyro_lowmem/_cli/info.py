@@ -1,12 +1,12 @@
-"""What `numpyro-lowmem info` says about a store."""
+"""`numpyro-lowmem info`: a store's progress, sites, sizes and damage."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from .._results.posterior import RunFacts
 from .._results.run import open_run
 from .._runtime.messages import plain
 from .._runtime.options import format_bytes
+from .._runtime.types import Json
 from .._store.backends import StorePath
 from .._store.errors import DamageError
 from .._store.lease import has_writer
@@ -15,8 +15,8 @@ from .._store.manifest import Catalog, read_manifest, segments
 from .._store.reader import DiskTable, damaged_files, damaged_records
 
 
-def store_report(path: StorePath, verify: bool = False) -> dict[str, Any]:
-    """Plain data about every table of every segment. With `verify`, it reads every byte."""
+def store_report(path: StorePath, verify: bool = False) -> Json:
+    """Describe every table of every segment as JSON. With `verify`, check every checksum."""
     root = Location(path)
     if Catalog.read(root) is None:
         open_run(path)  # raises, and says what is there instead
@@ -38,28 +38,28 @@ def store_report(path: StorePath, verify: bool = False) -> dict[str, Any]:
         "format_version": max(Catalog.require(place).version for place in segments(root)),
         "complete": not damaged and _is_latest_complete(tables),
         "being_written": has_writer(root),
-        # A listing of a bucket has no sizes, so there it is the draws' own.
+        # A listing of a bucket has no sizes, so the draws' own size is given.
         "disk_bytes": root.used_bytes() if root.bucket is None else _draw_bytes(tables),
         "tables": tables,
         "damaged": damaged if verify else None,
     }
 
 
-def _draw_bytes(tables: list[dict[str, Any]]) -> int:
+def _draw_bytes(tables: list[Json]) -> int:
     return sum(site["bytes"] for table in tables for site in table["sites"])
 
 
-def _is_latest_complete(tables: list[dict[str, Any]]) -> bool:
-    """Whether the segment that `open_run` gives is. A warmup awaits its run."""
+def _is_latest_complete(tables: list[Json]) -> bool:
+    """Return whether the latest segment is complete. One that has only a warmup is not."""
     latest = [table for table in tables if table["segment"] == tables[-1]["segment"]]
     return bool(latest) and all(t["complete"] for t in latest) and latest[-1]["name"] != "warmup"
 
 
-def _table_report(table: DiskTable) -> dict[str, Any]:
+def _table_report(table: DiskTable) -> Json:
     layout, info, count = table.layout, table.manifest.info, min(table.counts)
     headers = [header for header in table.headers for _ in range(layout.lane_width)]
     total_draws = RunFacts.stored(table).total_draws(table)
-    report: dict[str, Any] = {
+    report: Json = {
         "name": table.name,
         "complete": count == total_draws,
         "num_chains": layout.num_chains,
@@ -97,12 +97,12 @@ def _table_report(table: DiskTable) -> dict[str, Any]:
     return report
 
 
-def report_lines(report: dict[str, Any]) -> Iterator[str]:
-    """The report, for people. Its names are someone else's, so they are made plain."""
+def report_lines(report: Json) -> Iterator[str]:
+    """Format the report as lines of text. Names from the store are escaped."""
     return map(plain, _lines(report))
 
 
-def _lines(report: dict[str, Any]) -> Iterator[str]:
+def _lines(report: Json) -> Iterator[str]:
     state = "being written" if report["being_written"] else "unfinished"
     state = "complete" if report["complete"] else "damaged" if report["damaged"] else state
     yield f"{report['path']}: {state}, {format_bytes(report['disk_bytes'])} on disk"
@@ -116,7 +116,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
             yield "Every checksum is right."
 
 
-def _table_lines(table: dict[str, Any]) -> Iterator[str]:
+def _table_lines(table: Json) -> Iterator[str]:
     state = "complete" if table["complete"] else f"in {table.get('phase', 'progress')}"
     state += ", as until_converged stopped it" * table.get("stopped_by_until_converged", False)
     yield f"segment {table['segment']}, {table['name']}: {state}"

@@ -1,4 +1,4 @@
-"""Running an unedited script with the drop-ins installed."""
+"""`numpyro-lowmem run`: running an unedited script with the drop-ins installed."""
 
 import os
 import runpy
@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 from .._runtime.options import Options, process_options, set_process_options
 
@@ -15,7 +14,7 @@ _PACKAGE = __name__.partition(".")[0]
 
 
 def run_script(target: str, arguments: Sequence[str], is_module: bool, settings: Options) -> int:
-    """Run it as `python` would. Its `SystemExit` and `KeyboardInterrupt` pass through."""
+    """Run a script as `python` would. Its `SystemExit` and `KeyboardInterrupt` pass through."""
 
     def install() -> None:
         from .._registry.install import install
@@ -37,7 +36,7 @@ def run_script(target: str, arguments: Sequence[str], is_module: bool, settings:
         else:
             _run_file(target)
     except Exception as error:
-        # As the interpreter does. It is how a temporary store knows that the script has died.
+        # Set these as the interpreter does. They tell a temporary store that the script failed.
         sys.last_type, sys.last_value = type(error), error
         frames = sys.last_traceback = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
@@ -63,7 +62,7 @@ def _run_file(path: str) -> None:
 
 
 class _AfterImport:
-    """Calls a function once NumPyro has been imported.
+    """Import finder that calls a function once NumPyro has been imported.
 
     JAX reads variables such as JAX_ENABLE_X64 as it is imported, and scripts set them just before.
     Importing it ahead of the script would silently change their results.
@@ -72,19 +71,20 @@ class _AfterImport:
     def __init__(self, function: Callable[[], None]) -> None:
         self._function, self._depth = function, 0
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         # Our own modules count too: the function needs them, so none may be half imported.
         if name != "numpyro" and not name.startswith(f"{_PACKAGE}."):
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
-            loader.exec_module = self._watched(loader.exec_module)
+            vars(spec.loader)["exec_module"] = self._wrap(spec.loader.exec_module)
         return spec
 
-    def _watched(self, execute: Callable[[ModuleType], None]) -> Callable[[ModuleType], None]:
-        def watched(module: ModuleType) -> None:
+    def _wrap(self, execute: Callable[[ModuleType], None]) -> Callable[[ModuleType], None]:
+        def exec_module(module: ModuleType) -> None:
             self._depth += 1
             try:
                 execute(module)
@@ -94,4 +94,4 @@ class _AfterImport:
                 sys.meta_path.remove(self)
                 self._function()
 
-        return watched
+        return exec_module

@@ -1,1 +1,1 @@
-"""Which drop-in stands for which stock object, and putting them in NumPyro's place."""
+"""The table from each stock object to its drop-in, and `install`, which applies it."""

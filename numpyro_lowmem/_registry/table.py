@@ -1,4 +1,4 @@
-"""The one table from stock object to drop-in."""
+"""The table of drop-ins, and the modules of `infer/` that answer from it."""
 
 import importlib
 from collections.abc import Callable
@@ -16,6 +16,8 @@ from .._svi.autoguides import DROP_INS
 from .._svi.low_rank_guide import AutoLowRank
 from .._svi.svi import LowMemSVI
 
+_OURS, _STOCK = "numpyro_lowmem.infer", "numpyro.infer"
+
 _table: dict[Any, Any] = {
     numpyro.infer.MCMC: LowMemMCMC,
     numpyro.infer.SVI: LowMemSVI,
@@ -32,17 +34,18 @@ registry = MappingProxyType(_table)
 """A read-only mapping from each of NumPyro's objects to its drop-in. `register` adds to it."""
 
 
-def drop_in_for(value: Any) -> Any:
-    """The drop-in for `value`, or `value` itself. It may be anything, hashable or not."""
+def drop_in_for(value: object) -> Any:
+    """Return the drop-in for `value`, or else `value`, which need not be hashable."""
     return next((ours for stock, ours in _table.items() if stock is value), value)
 
 
-def stock_for(value: Any) -> Any:
-    """The stock object that `value` stands for, or `value` itself."""
+def stock_for(value: object) -> Any:
+    """Return the stock object that `value` replaces, or else `value`."""
     return next((stock for stock, ours in _table.items() if ours is value), value)
 
 
-def require_stock(stock: Any) -> None:
+def require_stock(stock: object) -> None:
+    """Raise unless this is one of NumPyro's classes or functions."""
     home = getattr(stock, "__module__", None) or ""
     if not callable(stock) or isinstance(stock, ModuleType) or home.partition(".")[0] != "numpyro":
         raise TypeError(
@@ -51,8 +54,8 @@ def require_stock(stock: Any) -> None:
         )
 
 
-def add(stock: Any, drop_in: Any) -> None:
-    """Check an entry, and make it. A stock object as its own drop-in removes the entry."""
+def add(stock: Callable[..., object], drop_in: object) -> None:
+    """Validate and add an entry. A stock object as its own drop-in removes its entry."""
     if isinstance(stock, type) and not (isinstance(drop_in, type) and issubclass(drop_in, stock)):
         raise TypeError(
             f"A drop-in for {stock.__name__} must be a subclass of it, and {drop_in!r} is not."
@@ -65,17 +68,14 @@ def add(stock: Any, drop_in: Any) -> None:
         _table[stock] = drop_in
 
 
-_OURS, _STOCK = "numpyro_lowmem.infer", "numpyro.infer"
-
-
-def mirror(module: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The `__getattr__` and `__dir__` of one of our modules, which answer from its stock twin.
+def mirror(module: str) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
+    """Return `__getattr__` and `__dir__` for a module of `infer/`, which mirror NumPyro's.
 
     Names are looked up on each use, so they follow the installed NumPyro and `register`.
     """
     stock = importlib.import_module(module.replace(_OURS, _STOCK, 1))
 
-    def find(name: str) -> Any:
+    def find(name: str) -> object:
         if name == "__all__":
             return getattr(stock, name, [key for key in vars(stock) if not key.startswith("_")])
         if name.startswith("__") or not hasattr(stock, name):

@@ -1,1 +1,1 @@
-"""Options, the memory budget, devices, messages, and the types that the layers share."""
+"""Options, the memory budget, devices, signals, messages, and the types that layers share."""

@@ -1,4 +1,4 @@
-"""How much of the memory, and how many cores, we may use."""
+"""The free memory and cores of this process, and `Budget`, which shares out that memory."""
 
 import contextlib
 import ctypes
@@ -6,9 +6,9 @@ import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import psutil
 
@@ -23,15 +23,17 @@ UNLESS_WRONG = (
 # Per cgroup version: the limit, the use, and the key of the page cache in memory.stat.
 _V2 = ("memory.max", "memory.current", "")
 _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+# The other half is for the model's own step, compilation and the rest of the user's program.
+_DEFAULT_SHARE = 0.5
 
 
 def available_memory() -> int:
-    """The bytes that this process can still take, within its container's or job's limit."""
+    """Return the bytes that this process can still take, within its container's or job's limit."""
     return min([_system_headroom(), *cgroup_headroom(), *_slurm_headroom()])
 
 
 def checks_memory() -> bool:
-    """Whether to refuse what seems not to fit."""
+    """Return whether calls that seem not to fit are refused."""
     return current_options().check_memory in (None, True)
 
 
@@ -45,7 +47,7 @@ def require_memory(nbytes: int, what: str, remedy: str) -> None:
 
 
 def cgroup_headroom(root: Path = Path("/")) -> Iterator[int]:
-    """The room under each memory limit from this process's cgroup up to the top."""
+    """Yield the free bytes under each memory limit, from this process's cgroup up to the root."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -78,7 +80,7 @@ def _system_headroom() -> int:
 
 
 def _slurm_headroom() -> Iterator[int]:
-    """A job has no cgroup limit unless the cluster sets one, and SLURM still ends it at its own."""
+    """Yield the free bytes under SLURM's limit, which it enforces even without a cgroup."""
     with contextlib.suppress(KeyError, ValueError):  # not in a job
         mebibytes = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or (
             int(os.environ["SLURM_MEM_PER_CPU"]) * int(os.environ["SLURM_CPUS_ON_NODE"])
@@ -89,21 +91,17 @@ def _slurm_headroom() -> Iterator[int]:
             yield max(mebibytes * MiB - (own.rss - mapped), 0)
 
 
-# The other half is for the model's own step, compilation and the rest of the user's program.
-_DEFAULT_SHARE = 0.5
-
-
 @stable
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """The most host memory to hold, who said so, and the share of it that each use may take."""
+    """A limit on host memory, and its source. The properties give each use's share, in bytes."""
 
     nbytes: int
     source: Literal["argument", "option", "default"]
 
     @classmethod
     def of(cls, memory_budget: "Bytes | Budget | None" = None) -> "Budget":
-        """The argument, else the option, else a share of what is available."""
+        """Return the budget from the argument, else the option, else the available memory."""
         if isinstance(memory_budget, Budget):
             return memory_budget
         if memory_budget is not None:
@@ -114,16 +112,16 @@ class Budget:
 
     @classmethod
     def unpickled(cls, budget: "int | Budget") -> "Budget":
-        """Release 0.1.0 pickled a bare number, over which any option prevailed."""
+        """Convert a pickled budget. Release 0.1.0 stored a number, which any option overrode."""
         return budget if isinstance(budget, Budget) else cls(budget, "default")
 
     @property
     def is_given(self) -> bool:
-        """Whether the user chose it. A default holds only for the machine that it was found on."""
+        """Whether the user chose it. A default is valid only on the machine that computed it."""
         return self.source != "default"
 
     def in_force(self) -> "Budget":
-        """For reading results later: an option takes its place, unless it was an argument."""
+        """Return the budget for reading results now. An option overrides all but an argument."""
         if self.source == "argument" or current_options().memory_budget is None:
             return self
         return Budget.of()
@@ -135,7 +133,7 @@ class Budget:
         return dataclasses.replace(self, nbytes=max(self.nbytes, nbytes))
 
     def halved(self) -> Self:
-        """For each of two jobs that run at the same time."""
+        """Return the budget for each of two concurrent jobs."""
         return self.at_most(max(self.nbytes // 2, 1))
 
     @property
@@ -175,23 +173,23 @@ class Budget:
 
     @property
     def between_stages(self) -> int:
-        """What a guide draws for the model, in one batch."""
+        """The guide's draws that one batch passes to the model."""
         return self.nbytes // 4
 
     @property
     def batch_in_passing(self) -> int:
-        """A batch of results that is computed only to be read once."""
+        """A batch of results that is computed, read once and dropped."""
         return self.nbytes // 16
 
     def in_words(self) -> str:
-        """The limit that something has exceeded: this, or the free memory if that is less."""
+        """Name the tighter limit, this budget or the free memory, for a message."""
         if (free := available_memory()) < self.nbytes:
             return f"the {format_bytes(free)} of memory that is free"
         return f"the memory budget of {format_bytes(self.nbytes)}"
 
 
 def release_freed_memory() -> None:
-    """Give the system back what compilation and other threads have freed.
+    """Return freed heap memory to the system, such as that of a compilation or other threads.
 
     glibc keeps it in one arena per thread, where no other thread can use it.
     """
@@ -200,27 +198,28 @@ def release_freed_memory() -> None:
 
 
 class MallocTrimmer:
-    """Releases freed memory in a loop, whenever the process has grown by half a budget.
+    """Releases freed memory during a loop, whenever the process has grown by half a budget.
 
-    Memory that was released is slow to take again, so a roomy budget is spared that.
+    Released memory is slow to allocate again, so this is avoided while the budget has room.
     """
 
     def __init__(self, budget: Budget) -> None:
         self._process = psutil.Process()
-        self._most = self._process.memory_info().rss + budget.nbytes // 2
+        self._max_rss = self._process.memory_info().rss + budget.nbytes // 2
 
     def tidy(self) -> None:
-        if self._process.memory_info().rss > self._most:
+        """Release freed memory if the process has grown too much."""
+        if self._process.memory_info().rss > self._max_rss:
             release_freed_memory()
 
 
 @functools.cache
-def _malloc_trim() -> Any:
+def _malloc_trim() -> Callable[[int], int] | None:
     return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on."""
+    """Return the number of cores that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

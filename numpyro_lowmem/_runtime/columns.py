@@ -7,12 +7,16 @@ imported here: a value can be one of theirs only if its owner has imported them.
 import importlib.util
 import sys
 from numbers import Number
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import numpy as np
 
 from .stored_arrays import is_stored, native_dtype, numpy_dtype, read
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import pyarrow as pa
 
 _TEXT = (
     "holds text, which cannot be coded one batch at a time. Make it categorical, with the same "
@@ -23,7 +27,7 @@ _SPARSE = (
     "time if it is large, or pass each row's indices and values as columns"
 )
 _TIMES = "holds dates or times. Turn them into numbers, such as the days since the first"
-_GAPS = (
+_MISSING = (
     "has missing values, and only floats can hold NaN. Fill them in, drop those rows, or cast it "
     "to floats and mask the NaNs in the model"
 )
@@ -39,10 +43,14 @@ OTHER_ORDERS = (
 )
 
 
-class Unusable:
-    """Stands in for a column that cannot be an array of numbers, and raises if it is used as one.
+class NotNumbers(ValueError):
+    """A column cannot be an array of numbers. Its message is the reason of an `Unusable`."""
 
-    `reason` goes on from "The column 'name'", and ends with the remedy.
+
+class Unusable:
+    """Placeholder for a column that cannot be an array of numbers. It raises if used as one.
+
+    `reason` continues the sentence "The column 'name'", and ends with the remedy.
     """
 
     def __init__(self, name: str, reason: str, length: int = 0) -> None:
@@ -58,55 +66,59 @@ class Unusable:
     def __repr__(self) -> str:
         return f"<the column {self.name!r}, which {self.reason}>"
 
-    def __getattr__(self, attribute: str) -> Any:
+    def __getattr__(self, attribute: str) -> NoReturn:
         raise AttributeError(f"{self!r} has no attribute {attribute!r}")
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _raise(self, *args: object, **kwargs: object) -> NoReturn:
         raise self.error()
 
-    # JAX looks for it and never calls it, so it is the looking that raises.
-    __jax_array__ = property(_refuse)
-    __array__ = __array_ufunc__ = __array_function__ = _refuse
-    __getitem__ = __iter__ = __contains__ = __bool__ = __index__ = __int__ = __float__ = _refuse
+    # JAX looks this up and never calls it, so the lookup itself must raise.
+    __jax_array__ = property(_raise)
+    __array__ = __array_ufunc__ = __array_function__ = _raise
+    __getitem__ = __iter__ = __contains__ = __bool__ = __index__ = __int__ = __float__ = _raise
     # Left to Python, `region == "north"` would be False for every row.
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _refuse
-    __matmul__ = __and__ = __or__ = __xor__ = __rmatmul__ = __rand__ = __ror__ = __rxor__ = _refuse
-    __neg__ = __pos__ = __abs__ = __invert__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _raise
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _raise
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _raise
+    __matmul__ = __and__ = __or__ = __xor__ = __rmatmul__ = __rand__ = __ror__ = __rxor__ = _raise
+    __neg__ = __pos__ = __abs__ = __invert__ = _raise
     __hash__ = object.__hash__
 
 
 def is_instance(value: object, module: str, *classes: str) -> bool:
-    """`isinstance`, for classes of a module that need not be installed or imported."""
+    """Call `isinstance` with classes of a module that need not be installed or imported."""
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(value, tuple(getattr(loaded, x) for x in classes))
+
+
+def is_arrow(value: object) -> bool:
+    return is_instance(value, "pyarrow", "Array", "ChunkedArray")
 
 
 def is_arrow_table(value: object) -> bool:
     return is_instance(value, "pyarrow", "Table", "RecordBatch")
 
 
-def is_table(value: Any) -> bool:
-    """Whether it is a data frame, an Arrow table or record batch, or a structured array."""
+def is_table(value: object) -> bool:
+    """Recognise a data frame, an Arrow table or record batch, or a structured array."""
     if isinstance(value, np.ndarray):
         return value.dtype.names is not None and value.ndim > 0
     return hasattr(value, "columns") and hasattr(value, "shape")
 
 
 def is_column(value: object) -> bool:
-    """Whether it is one of pandas', Polars' or Arrow's arrays."""
+    """Recognise an array of pandas, Polars or Arrow."""
     return _is_pandas(value) or is_arrow(value) or is_instance(value, "polars", "Series")
 
 
 def as_arrow(value: Any) -> Any:
-    """A Polars series as an Arrow array, if pyarrow is installed, and anything else as it is."""
+    """Convert a Polars series to Arrow if pyarrow is installed. Return anything else unchanged."""
     is_polars = is_instance(value, "polars", "Series") and importlib.util.find_spec("pyarrow")
     return value.to_arrow() if is_polars else value
 
 
 def holds_text(value: Any) -> bool:
-    """Whether an array or a column holds plain text. Of a stored one it reads at most one row."""
+    """Return whether an array or a column holds plain text. It reads at most one stored row."""
     value = as_arrow(_pandas_values(value) if _is_pandas(value) else value)
     if is_arrow(value):
         return str(value.type) in ("string", "large_string", "string_view")
@@ -119,7 +131,7 @@ def holds_text(value: Any) -> bool:
 
 
 def raw_columns(table: Any) -> dict[str, Any]:
-    """A table's columns as its own library has them, for `column`."""
+    """Return a table's columns by name, in their own library's types, for `column`."""
     if isinstance(table, np.ndarray):
         pairs = [(name, table[name]) for name in table.dtype.names or ()]
     elif is_arrow_table(table):
@@ -128,7 +140,7 @@ def raw_columns(table: Any) -> dict[str, Any]:
         pairs = list(table.items())
     else:
         pairs = [(name, as_arrow(table[name])) for name in table.columns]
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     for label, values in pairs:
         name = str(label)
         twice = Unusable(name, "is in the table twice. Drop or rename one", len(values))
@@ -137,7 +149,7 @@ def raw_columns(table: Any) -> dict[str, Any]:
 
 
 def column(value: Any, name: str) -> np.ndarray | Unusable:
-    """A column's numbers, without a copy if they lie in one piece of memory.
+    """Convert a column to NumPy, without a copy if it is contiguous, or return an `Unusable`.
 
     Categories that are numbers give their values, and others their codes, in int32. A missing float
     is NaN. Lists of one length give a further axis.
@@ -152,15 +164,15 @@ def column(value: Any, name: str) -> np.ndarray | Unusable:
         return Unusable(name, str(error), len(value))
 
 
-def numbers_of(value: Any) -> np.ndarray:
-    """`column`, but it raises `NotNumbers`."""
+def numbers_of(value: object) -> np.ndarray:
+    """Convert a column as `column` does, but raise `NotNumbers` if it is unusable."""
     value = as_arrow(value)
-    convert = _from_pandas if _is_pandas(value) else _from_arrow if is_arrow(value) else _checked
+    convert = _from_pandas if _is_pandas(value) else _from_arrow if is_arrow(value) else _from_numpy
     return convert(value)
 
 
 def too_wide(values: np.ndarray) -> str | None:
-    """The fault, if these are integers that JAX would wrap around."""
+    """Return the reason to refuse integers that JAX would wrap around, or `None`."""
     if values.dtype.kind not in "iu" or not values.size:
         return None
     narrow = np.iinfo(jax.dtypes.canonicalize_dtype(native_dtype(values)))
@@ -172,29 +184,25 @@ def too_wide(values: np.ndarray) -> str | None:
     )
 
 
-def gaps_as_nan(value: Any, found: Any) -> np.ndarray | None:
-    """Floats with NaN, if `column` refused this value for missing integers and nothing else."""
-    if not isinstance(found, Unusable) or found.reason != _GAPS:
+def gaps_as_nan(value: object, found: object) -> np.ndarray | None:
+    """Return floats with NaN, if `column` found this value unusable only for missing integers."""
+    if not isinstance(found, Unusable) or found.reason != _MISSING:
         return None
     floats = np.asarray(value)
     return floats if floats.dtype.kind == "f" else None
 
 
 def labels_of(value: Any) -> list[Any] | None:
-    """What the codes stand for, or `None` if `column` gives values. It must be usable."""
+    """Return the labels of a usable column's codes, or `None` if `column` gives values."""
     value = _pandas_values(value) if _is_pandas(value) else as_arrow(value)
     if is_stored(value) and not is_column(value):
         return getattr(value, "categories", None)
     if is_instance(value, "pandas", "Categorical"):
         return None if _are_numbers(value.categories) else value.categories.tolist()
     if is_arrow(value) and is_instance(value.type, "pyarrow", "DictionaryType"):
-        dictionary = _in_one_piece(value).dictionary
+        dictionary = _combine_chunks(value).dictionary
         return None if _are_numbers(dictionary) else dictionary.to_pylist()
     return None
-
-
-class NotNumbers(ValueError):
-    """A column cannot be an array of numbers. Its message is the reason of an `Unusable`."""
 
 
 def _is_pandas(value: object) -> bool:
@@ -203,15 +211,11 @@ def _is_pandas(value: object) -> bool:
     )
 
 
-def is_arrow(value: object) -> bool:
-    return is_instance(value, "pyarrow", "Array", "ChunkedArray")
-
-
-def _other(kind: object) -> NotNumbers:
+def _unsupported(kind: object) -> NotNumbers:
     return NotNumbers(f"holds {kind}, which JAX cannot take. Cast it to floats or integers")
 
 
-def _checked(value: Any) -> np.ndarray:
+def _from_numpy(value: object) -> np.ndarray:
     if np.ma.is_masked(value):
         raise NotNumbers(_MASKED)
     array = np.asarray(value)
@@ -222,7 +226,7 @@ def _checked(value: Any) -> np.ndarray:
     if array.dtype.kind == "O":
         return _from_objects(array)
     if issubclass(array.dtype.type, np.void):
-        raise _other("records")
+        raise _unsupported("records")
     return array
 
 
@@ -235,22 +239,22 @@ def _from_objects(array: np.ndarray) -> np.ndarray:
     except ValueError:
         raise NotNumbers(_RAGGED) from None
     if values.dtype.kind != "O":
-        return _checked(values)
+        return _from_numpy(values)
     if hasattr(first, "isoformat"):
         raise NotNumbers(_TIMES)
-    raise _other("Python objects, or missing values among them")
+    raise _unsupported("Python objects, or missing values among them")
 
 
-def _are_numbers(categories: Any) -> bool:
+def _are_numbers(categories: "pd.Index | pa.Array") -> bool:
     return isinstance(column(categories, ""), np.ndarray)
 
 
-def _listed(categories: Any) -> list[Any]:
+def _to_list(categories: "pd.Index | pa.Array") -> list[object]:
     return categories.to_pylist() if is_arrow(categories) else categories.tolist()
 
 
-def _pandas_values(value: Any) -> Any:
-    """What a series holds: a NumPy array, an Arrow array or an extension array."""
+def _pandas_values(value: "pd.Series") -> Any:
+    """Unwrap a series into a NumPy array, an Arrow array or an extension array."""
     if isinstance(value.dtype, np.dtype):
         return np.asarray(value)
     array = getattr(value, "array", value)
@@ -259,33 +263,33 @@ def _pandas_values(value: Any) -> Any:
     return array
 
 
-def _from_pandas(value: Any) -> np.ndarray:
+def _from_pandas(value: "pd.Series") -> np.ndarray:
     values = _pandas_values(value)
     if is_arrow(values):
         return _from_arrow(values)
     if isinstance(values, np.ndarray):
-        return _checked(values)
+        return _from_numpy(values)
     dtype = values.dtype
     if is_instance(dtype, "pandas", "CategoricalDtype"):
-        return _decoded(values.codes, dtype.categories)
+        return _decode_categories(values.codes, dtype.categories)
     if is_instance(dtype, "pandas", "StringDtype"):
         raise NotNumbers(_TEXT)
     if dtype.kind in "mM" or is_instance(dtype, "pandas", "PeriodDtype"):
         raise NotNumbers(_TIMES)
     if dtype.kind not in "biuf" or not hasattr(dtype, "numpy_dtype"):
-        return _checked(values)
+        return _from_numpy(values)
     if dtype.kind == "f":
         return values.to_numpy(dtype.numpy_dtype, na_value=np.nan)
     if values.isna().any():
-        raise NotNumbers(_GAPS)
+        raise NotNumbers(_MISSING)
     return values.to_numpy(dtype.numpy_dtype)
 
 
-def _decoded(codes: np.ndarray, categories: Any) -> np.ndarray:
-    """A code of -1 is a missing value, and as an index would mean the last category."""
+def _decode_categories(codes: np.ndarray, categories: "pd.Index | pa.Array") -> np.ndarray:
+    """Return numeric categories' values, or else the codes. A code of -1 is a missing value."""
     numbers, missing = column(categories, ""), codes < 0
     if isinstance(numbers, Unusable):
-        if any(isinstance(label, Number) for label in _listed(categories[:1])):
+        if any(isinstance(label, Number) for label in _to_list(categories[:1])):
             raise NotNumbers(numbers.reason)  # the codes of decimals would pass for their values
         if missing.any():
             raise NotNumbers(NO_CATEGORY)
@@ -293,12 +297,12 @@ def _decoded(codes: np.ndarray, categories: Any) -> np.ndarray:
     if not missing.any():
         return numbers[codes]
     if numbers.dtype.kind != "f":
-        raise NotNumbers(_GAPS)
+        raise NotNumbers(_MISSING)
     return np.append(numbers, numbers.dtype.type("nan"))[codes]
 
 
-def _in_one_piece(array: Any) -> Any:
-    """Joining chunks also joins their dictionaries, in the order in which the labels come."""
+def _combine_chunks(array: "pa.Array | pa.ChunkedArray") -> "pa.Array":
+    """Join an Arrow array's chunks. Their dictionaries are merged in order of appearance."""
     if not is_instance(array, "pyarrow", "ChunkedArray"):
         return array
     if getattr(array.type, "ordered", False) and not all(
@@ -308,42 +312,43 @@ def _in_one_piece(array: Any) -> Any:
     return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
 
 
-def _from_arrow(array: Any) -> np.ndarray:
-    pa, kind = sys.modules["pyarrow"], array.type
-    types = pa.types
+def _from_arrow(array: "pa.Array | pa.ChunkedArray") -> np.ndarray:
+    types, kind = sys.modules["pyarrow"].types, array.type
     if types.is_floating(kind) or types.is_integer(kind) or types.is_boolean(kind):
         if array.null_count and not types.is_floating(kind):
-            raise NotNumbers(_GAPS)
-        return _in_one_piece(array).to_numpy(zero_copy_only=False)
+            raise NotNumbers(_MISSING)
+        return _combine_chunks(array).to_numpy(zero_copy_only=False)
     if types.is_dictionary(kind):
         return _from_dictionary(array)
     if types.is_fixed_size_list(kind) or types.is_list(kind) or types.is_large_list(kind):
-        return _from_lists(_in_one_piece(array))
-    if isinstance(kind, pa.FixedShapeTensorType) and not array.null_count:
-        tensors = _in_one_piece(array)
+        return _from_lists(_combine_chunks(array))
+    if is_instance(kind, "pyarrow", "FixedShapeTensorType") and not array.null_count:
+        tensors = _combine_chunks(array)
         flat = _from_lists(tensors.storage)  # which refuses integers with missing values
         if kind.permutation is None or kind.permutation == sorted(kind.permutation):
             return flat.reshape(len(flat), *kind.shape)
     if types.is_temporal(kind):
         raise NotNumbers(_TIMES)
-    raise NotNumbers(_TEXT) if "string" in str(kind).partition("<")[0] else _other(kind)
+    raise NotNumbers(_TEXT) if "string" in str(kind).partition("<")[0] else _unsupported(kind)
 
 
-def _from_dictionary(array: Any) -> np.ndarray:
+def _from_dictionary(array: "pa.Array | pa.ChunkedArray") -> np.ndarray:
     chunks = getattr(array, "chunks", [array])
     if any(chunk.dictionary.null_count for chunk in chunks):
         raise NotNumbers("has a null among its categories. Give it a name, or drop those rows")
-    array = _in_one_piece(array)
-    return _decoded(array.indices.cast("int32").fill_null(-1).to_numpy(), array.dictionary)
+    array = _combine_chunks(array)
+    return _decode_categories(
+        array.indices.cast("int32").fill_null(-1).to_numpy(), array.dictionary
+    )
 
 
-def _from_lists(array: Any) -> np.ndarray:
+def _from_lists(array: "pa.Array") -> np.ndarray:
     if array.null_count:
         raise NotNumbers(_RAGGED)
     lengths = array.value_lengths().unique().to_pylist()
     if len(lengths) > 1:
         raise NotNumbers(_RAGGED)
     if is_instance(array.type.value_type, "pyarrow", "DictionaryType"):
-        raise _other(array.type)
+        raise _unsupported(array.type)
     values = _from_arrow(array.flatten())
     return values.reshape(len(array), lengths[0] if lengths else 0, *values.shape[1:])

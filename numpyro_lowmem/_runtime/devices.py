@@ -1,13 +1,14 @@
-"""Moving arrays between the host and JAX's devices."""
+"""Choosing a device, measuring its free memory, and moving arrays between it and the host."""
 
 import contextlib
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any, TypeGuard, cast
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .. import _upstream  # noqa: F401 (loaded now, and not in the middle of a fork)
 from .budget import available_memory
@@ -16,10 +17,12 @@ from .types import Device, DeviceName, PyTree
 
 # Two are alive at once. The rest of an accelerator's room is for the states and the step.
 _BUFFERS_IN_AN_ACCELERATOR = 8
+# `jax.device_put` shares a host buffer, and does not copy it, if it is aligned to this.
+_ALIGNMENT = 64
 
 
 def resolve_device(device: DeviceName | None) -> Device | None:
-    """The `jax.Device` that a `device` argument names, or `None` for `None`."""
+    """Return the `jax.Device` that a `device` argument names, or `None` for `None`."""
     if device is None or isinstance(device, jax.Device):
         return cast(Device | None, device)
     try:
@@ -33,58 +36,58 @@ def resolve_device(device: DeviceName | None) -> Device | None:
 
 
 def default_device() -> Device:
-    """Where JAX computes, in this thread, on arrays that are not committed to a device."""
+    """Return the device on which this thread computes with uncommitted arrays."""
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return resolve_device(chosen) or jax.local_devices()[0]
 
 
 def host_device() -> Device | None:
-    """The CPU device that holds results. `set_platform("cuda")` leaves none."""
+    """Return the CPU device that holds results. After `set_platform("cuda")` there is none."""
     try:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:
         return None
 
 
-def computing_on(device: Device | None) -> contextlib.AbstractContextManager[Any]:
+def computing_on(device: Device | None) -> contextlib.AbstractContextManager[object]:
     """Make `device`, if there is one, JAX's default."""
     return contextlib.nullcontext() if device is None else jax.default_device(device)
 
 
 def is_accelerator(device: Device | None) -> bool:
-    """Whether a device, or for `None` the default one, has memory apart from the host's."""
+    """Return whether a device, or for `None` the default one, has memory of its own."""
     return _has_own_memory(device or default_device())
 
 
 def free_bytes(device: Device | None) -> int:
-    """The free memory where `device` computes: an accelerator's own, or else the host's.
+    """Return the free memory where `device` computes: an accelerator's own, or else the host's.
 
-    Under `XLA_PYTHON_CLIENT_ALLOCATOR=platform` an accelerator does not tell. Nothing is then
-    refused beforehand, and it raises for itself when it is full.
+    Under `XLA_PYTHON_CLIENT_ALLOCATOR=platform` an accelerator reports none. Nothing is then
+    refused beforehand, and XLA raises when the device is full.
     """
     if not is_accelerator(device):
         return available_memory()
-    known = _statistics(device or default_device())
-    if not known.get("bytes_limit"):
+    stats = _statistics(device or default_device())
+    if not stats.get("bytes_limit"):
         return sys.maxsize
-    return max(known["bytes_limit"] - known["bytes_in_use"], 0)
+    return max(stats["bytes_limit"] - stats["bytes_in_use"], 0)
 
 
 def buffer_bytes(device: Device | None) -> int:
-    """The most that one block, batch or tile may take of an accelerator. The host has a budget."""
+    """Return the limit for one block, batch or tile on an accelerator. The host has a budget."""
     if not is_accelerator(device):
         return sys.maxsize
     return free_bytes(device) // _BUFFERS_IN_AN_ACCELERATOR
 
 
 def reserved_bytes() -> int:
-    """What this process has taken of its default accelerator, and does not use."""
-    known = _statistics(default_device()) if is_accelerator(None) else {}
-    return max(known.get("pool_bytes", 0) - known.get("bytes_in_use", 0), 0)
+    """Return the bytes that this process has reserved on its default accelerator, but not used."""
+    stats = _statistics(default_device()) if is_accelerator(None) else {}
+    return max(stats.get("pool_bytes", 0) - stats.get("bytes_in_use", 0), 0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """JAX raises a `JaxRuntimeError` on a program's first call, and a `ValueError` after that."""
+    """Recognise XLA's error: a `JaxRuntimeError` on a first call, and later a `ValueError`."""
     is_from_xla = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
     text = str(error)
     return is_from_xla and ("RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower())
@@ -98,20 +101,17 @@ def _statistics(device: Device) -> Mapping[str, int]:
     return device.memory_stats() or {}
 
 
-# `jax.device_put` shares a host buffer, and does not copy it, if it is aligned to this.
-_ALIGNMENT = 64
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """An uninitialised array that `as_host_array` can hand to JAX without a copy."""
-    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike | None) -> np.ndarray:
+    """Return an uninitialised array that `as_host_array` can hand to JAX without a copy."""
+    dtype = np.dtype(dtype)
+    nbytes = math.prod(shape) * dtype.itemsize
     raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
     return raw[start : start + nbytes].view(dtype).reshape(shape)
 
 
 def contiguous(values: np.ndarray) -> np.ndarray:
-    """`values` itself if it is in one piece, and else an aligned copy."""
+    """Return `values` if it is C-contiguous, and else an aligned copy."""
     if values.flags.c_contiguous:
         return values
     copy = aligned_empty(values.shape, values.dtype)
@@ -120,7 +120,7 @@ def contiguous(values: np.ndarray) -> np.ndarray:
 
 
 def as_host_array(values: np.ndarray) -> Any:
-    """`values` as a `jax.Array` on the CPU, or where JAX cannot hold them as a read-only view."""
+    """Return `values` as a `jax.Array` on the CPU, or a read-only view if JAX cannot hold them."""
     is_narrowed = jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype  # without x64
     if is_narrowed or is_unusable("JAX") or (host := host_device()) is None:
         view = values.view()
@@ -132,17 +132,17 @@ def as_host_array(values: np.ndarray) -> Any:
 
 
 def would_leave_host() -> bool:
-    """Whether JAX would move what `as_host_array` returns elsewhere, whole, to compute on it."""
+    """Return whether computing on a host array would copy all of it to another device."""
     return not is_unusable("JAX") and host_device() not in (None, default_device())
 
 
 def uses_x64() -> bool:
-    """Whether 64-bit types are on, in this thread."""
+    """Return whether 64-bit types are on in this thread."""
     return jax.dtypes.canonicalize_dtype(np.float64) == np.float64
 
 
-def is_key(value: Any) -> bool:
-    """Whether `value` is, or describes, an array of typed random keys."""
+def is_key(value: object) -> bool:
+    """Return whether `value` is, or describes, an array of typed random keys."""
     dtype = getattr(value, "dtype", None)
     return isinstance(value, jax.Array | jax.ShapeDtypeStruct) and jax.dtypes.issubdtype(
         dtype, jax.dtypes.prng_key
@@ -150,29 +150,29 @@ def is_key(value: Any) -> bool:
 
 
 def without_keys(value: Any) -> Any:
-    """A typed random key as its integers; any other array as it is."""
+    """Return a typed random key's integers, and any other array unchanged."""
     return jax.random.key_data(value) if is_key(value) else value
 
 
-def key_impl(value: Any) -> str:
-    """`jax.random.key_impl` wants an array, and `value` may be only a shape and a dtype."""
+def key_impl(value: object) -> str:
+    """Return the name of a key's PRNG. Unlike `jax.random.key_impl`, it takes a shape too."""
     seen = []
     jax.eval_shape(lambda key: seen.append(str(jax.random.key_impl(key))), value)
     return seen[0]
 
 
-def like(template: Any, values: np.ndarray) -> Any:
-    """What `to_host` returned, copied to the default device as the kind of array it was."""
+def like(template: object, values: np.ndarray) -> jax.Array:
+    """Undo `to_host`: copy values to the default device, as keys if `template` is a key."""
     array = jax.numpy.array(values)
     return jax.random.wrap_key_data(array, impl=key_impl(template)) if is_key(template) else array
 
 
-def to_host(value: Any) -> np.ndarray:
-    """One array in NumPy. On the CPU this is a view, not a copy."""
+def to_host(value: object) -> np.ndarray:
+    """Convert an array to NumPy. On the CPU this gives a view, not a copy."""
     value = without_keys(value)
-    if _is_placed(value):
+    if _is_concrete(value):
         require_one_host(value)
-        # JAX keeps a host copy on the array that it was asked of, so a passing twin is asked.
+        # JAX caches the host copy on the array, so a temporary alias is converted instead.
         shards = [shard.data for shard in value.addressable_shards]
         if len(shards) > 1 or is_accelerator(shards[0].device):
             value = jax.make_array_from_single_device_arrays(value.shape, value.sharding, shards)
@@ -180,9 +180,9 @@ def to_host(value: Any) -> np.ndarray:
 
 
 def pieces_on_host(value: Any, most_bytes: int) -> Iterator[np.ndarray]:
-    """An array's rows in NumPy, some at a time, so that no whole copy is made on the host."""
-    is_apart = _is_placed(value) and any(map(is_accelerator, value.devices()))
-    is_sliced = is_apart and len(value.devices()) == 1 and value.ndim and not is_key(value)
+    """Yield an array's rows in NumPy, some at a time, so that the host holds no whole copy."""
+    on_accelerator = _is_concrete(value) and any(map(is_accelerator, value.devices()))
+    is_sliced = on_accelerator and len(value.devices()) == 1 and value.ndim and not is_key(value)
     rows = value if is_sliced else np.atleast_1d(to_host(value))
     step = max(most_bytes * len(rows) // max(rows.nbytes, 1), 1)
     if step >= len(rows):
@@ -202,16 +202,16 @@ def move_to(tree: PyTree, device: Device | None) -> PyTree:
 
 
 def placed_as(tree: PyTree, shardings: PyTree) -> PyTree:
-    """A pytree with each array where a compiled function wants it: anywhere, if it is unused."""
+    """Give each array the sharding that a compiled function expects. `None` means any."""
 
-    def placed(leaf: jax.Array, to: Any) -> jax.Array:
+    def placed(leaf: jax.Array, to: jax.sharding.Sharding | None) -> jax.Array:
         return leaf if to is None or leaf.sharding == to else jax.device_put(leaf, to)
 
     return jax.tree.map(placed, tree, shardings)
 
 
 def device_of(tree: PyTree) -> Device | None:
-    """The one device that the user has put a pytree's arrays on, if there is one."""
+    """Return the device that a pytree's arrays are committed to, if there is exactly one."""
     devices = {device for x in _arrays_in(tree) if x.committed for device in x.devices()}
     return devices.pop() if len(devices) == 1 else None
 
@@ -228,31 +228,31 @@ def require_one_host(tree: PyTree) -> None:
 
 
 def _arrays_in(tree: PyTree) -> list[jax.Array]:
-    """A pytree's JAX arrays, but for tracers."""
+    """Return a pytree's JAX arrays, other than tracers."""
     arrays = []
-    for leaf in jax.tree.leaves(tree, is_leaf=_is_kept_whole):
+    for leaf in jax.tree.leaves(tree, is_leaf=_is_opaque_node):
         if type(leaf) is dict:
             arrays += _arrays_in(list(leaf.values()))
-        elif _is_placed(leaf):
+        elif _is_concrete(leaf):
             arrays.append(leaf)
     return arrays
 
 
 def _map_arrays(function: Callable[[jax.Array], jax.Array], tree: PyTree) -> PyTree:
-    """What holds no array stays the object that it was, so the model may still write into it."""
+    """Map over JAX arrays. A container without any is kept, so the model may still write to it."""
 
-    def of_leaf(leaf: Any) -> Any:
+    def of_leaf(leaf: object) -> object:
         if type(leaf) is dict and _arrays_in(leaf):
             return {key: _map_arrays(function, value) for key, value in leaf.items()}
-        return function(leaf) if _is_placed(leaf) else leaf
+        return function(leaf) if _is_concrete(leaf) else leaf
 
-    return jax.tree.map(of_leaf, tree, is_leaf=lambda x: _is_kept_whole(x) or not _arrays_in(x))
+    return jax.tree.map(of_leaf, tree, is_leaf=lambda x: _is_opaque_node(x) or not _arrays_in(x))
 
 
-def _is_kept_whole(node: Any) -> bool:
-    """JAX would sort a dict, whose order a model may follow, and would load a `DrawArray`."""
+def _is_opaque_node(node: object) -> bool:
+    """Recognise a node not to flatten: JAX would sort a dict, and load a `DrawArray`."""
     return type(node) is dict or hasattr(type(node), "__array_function__")
 
 
-def _is_placed(value: Any) -> bool:
+def _is_concrete(value: object) -> TypeGuard[jax.Array]:
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)

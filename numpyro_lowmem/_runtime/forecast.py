@@ -1,8 +1,8 @@
-"""What a call will need, known before it starts. docs/planning.md has the arithmetic."""
+"""`Forecast`, the memory and disk that a call will need. docs/planning.md has the arithmetic."""
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Self
 
 import jax
 
@@ -19,26 +19,26 @@ _SITE_HEADINGS = ("site", "shape", "kept as", "size", "in stock")
 @stable
 @dataclasses.dataclass(frozen=True)
 class SiteForecast:
-    """The room that one site, or one param of a fit, will take."""
+    """The memory or disk that one site, or one param of a fit, will take."""
 
     shape: tuple[int, ...]
     dtype: str
     kept_as: str
     nbytes: int
-    """All that is kept of it: every draw, or a param with its optimiser's state."""
+    """The size of all its draws, or of a param with its optimiser's state."""
     stock_nbytes: int
 
 
 @stable
 @dataclasses.dataclass(frozen=True)
 class Forecast:
-    """What a call will need, in bytes beyond what the process holds. Print it for a table."""
+    """The bytes that a call will need, beyond those the process holds. Print it for a table."""
 
     sites: dict[str, SiteForecast]
     """For each site, or each param with its optimiser's state: its `shape`, `dtype`, `kept_as`,
     `nbytes` and `stock_nbytes`."""
     held_bytes: int
-    """Blocks, queues and in-memory draws: what `memory_budget` caps."""
+    """Blocks, queues and in-memory draws: the memory that `memory_budget` limits."""
     step_bytes: int
     """The host's share of the model's step: states, temporaries and a copy of data in NumPy."""
     compile_bytes: int
@@ -46,7 +46,7 @@ class Forecast:
     device_bytes: int
     """The peak on the device, or on each of several. On the CPU it is a part of `peak_bytes`."""
     disk_bytes: int
-    """The size of the store. Where integer or boolean sites are compressed, it is the most."""
+    """The size of the store. Where integer or boolean sites are compressed, an upper bound."""
     stock_peak_bytes: int
     """A rougher figure for stock NumPyro: twice the draws, or all of a prediction at once."""
     where: str
@@ -55,12 +55,12 @@ class Forecast:
     """Why the call cannot finish here, each with its remedy."""
     notes: tuple[str, ...] = ()
     """Advice that is no reason to refuse."""
-    collect_fields: dict[str, Any] | None = None
+    collect_fields: dict[str, object] | None = None
     """The rules under which the draws would fit, or stay in memory, if that is needed."""
     memory_budget: int | None = None
-    """Likewise, the budget in bytes."""
+    """The budget, in bytes, under which the draws would stay in memory, if one is needed."""
     rank: int | None = None
-    """Likewise, the rank of a low-rank guide."""
+    """The rank at which a low-rank guide would fit, if a lower one is needed."""
 
     @property
     def peak_bytes(self) -> int:
@@ -73,7 +73,7 @@ class Forecast:
         return not self.problems
 
     def with_problems(self, problems: tuple[str, ...]) -> "Forecast":
-        """A copy with more problems.
+        """Return a copy with more problems.
 
         :meta private:
         """
@@ -81,7 +81,7 @@ class Forecast:
 
     def __str__(self) -> str:
         totals = [f"{name:<21}{size:>11}  {note}".rstrip() for name, size, note in self._totals()]
-        sites = [*self._lines_of_sites(), ""] if self.sites else []
+        sites = [*self._site_lines(), ""] if self.sites else []
         return "\n".join([*sites, *totals, "", *self._conclusions()])
 
     __repr__ = __str__
@@ -122,7 +122,7 @@ class Forecast:
             rows.append((f"{len(rest)} more", "", "", format_bytes(ours), format_bytes(stock)))
         return rows
 
-    def _lines_of_sites(self) -> Iterator[str]:
+    def _site_lines(self) -> Iterator[str]:
         rows = [_SITE_HEADINGS, *self._largest_sites()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
@@ -131,10 +131,10 @@ class Forecast:
 
 
 class DoesNotFit(MemoryError):
-    """Refuses a call for want of memory, before it has stored anything."""
+    """Raised before a call has stored anything, if it lacks the memory to finish."""
 
     def __init__(self, forecast: Forecast, message: str | None = None) -> None:
-        """`message` takes the place of the forecast's table."""
+        """Show `message`, if given, in place of the forecast's table."""
         super().__init__(forecast, message)
         self.forecast, self._message = forecast, message
 
@@ -145,30 +145,30 @@ class DoesNotFit(MemoryError):
 
     @classmethod
     def needing(cls, nbytes: int, device: Device | None, remedy: str) -> Self:
-        """For a call of which nothing but these bytes on the device could be sized."""
-        found = _of_bytes(0 if is_accelerator(device) else nbytes, nbytes)
+        """Refuse a call of which only these bytes on the device could be estimated."""
+        found = _bare_forecast(0 if is_accelerator(device) else nbytes, nbytes)
         return cls(found.with_problems(memory_problems(found, device, remedy)))
 
     @classmethod
     def on_host(cls, nbytes: int, remedy: str) -> Self:
-        """The same, for bytes that NumPy takes."""
-        found = _of_bytes(nbytes, 0)
+        """Refuse a call in which NumPy would take these bytes."""
+        found = _bare_forecast(nbytes, 0)
         return cls(found.with_problems(memory_problems(found, None, remedy)))
 
     @classmethod
     def for_workers(cls, nbytes: int) -> Self:
-        """The same, for a step on an executor's workers."""
+        """Refuse a step that needs more than an executor's worker has."""
         problem = f"A step needs {format_bytes(nbytes)}, which is more than a worker has free."
         return cls.saying(nbytes, None, problem)
 
     @classmethod
     def saying(cls, nbytes: int, device: Device | None, problem: str) -> Self:
-        """The same, for a refusal that has its own words."""
-        found = _of_bytes(0 if is_accelerator(device) else nbytes, nbytes)
+        """Refuse a call with `problem` as the whole message."""
+        found = _bare_forecast(0 if is_accelerator(device) else nbytes, nbytes)
         return cls(found.with_problems((problem,)), problem)
 
 
-def _of_bytes(on_host: int, on_device: int) -> Forecast:
+def _bare_forecast(on_host: int, on_device: int) -> Forecast:
     return Forecast(
         {},
         held_bytes=0,
@@ -182,18 +182,18 @@ def _of_bytes(on_host: int, on_device: int) -> Forecast:
 
 
 def tree_bytes(tree: PyTree) -> int:
-    """The size of a pytree of arrays, or of their shapes."""
+    """Return the size of a pytree of arrays, or of their shapes."""
     plain = jax.eval_shape(lambda tree: jax.tree.map(without_keys, tree), tree)
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(plain))
 
 
 def temporary_bytes(compiled: jax.stages.Compiled) -> int:
-    """XLA's own count of the scratch memory of a compiled function."""
+    """Return XLA's own count of a compiled function's scratch memory."""
     return int(getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0))
 
 
 def compile_bytes(operations: int, evaluates: bool = True) -> int:
-    """What starting XLA and compiling leave in the process.
+    """Estimate the memory that starting XLA and compiling leave in the process.
 
     With `evaluates` the model is also run eagerly, which compiles each of its operations alone.
     """
@@ -203,7 +203,7 @@ def compile_bytes(operations: int, evaluates: bool = True) -> int:
 def memory_problems(
     forecast: Forecast, device: Device | None, remedy: str, taken: int = 0
 ) -> tuple[str, ...]:
-    """What the host and the device lack. `taken` bytes of the need are on the device already."""
+    """Describe each shortage on the host or the device, which already holds `taken` bytes."""
     needs = [("memory", forecast.peak_bytes, available_memory())]
     if is_accelerator(device):
         needs.append(("the device's memory", forecast.device_bytes, free_bytes(device) + taken))

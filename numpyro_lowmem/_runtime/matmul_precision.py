@@ -8,10 +8,10 @@ from jax.extend.backend import backends
 
 from .. import _patches
 
-# Its identity tells it from the user's "highest", and from that of JAX's own functions.
+# A new string object, so that `is` tells our setting from the user's or JAX's own "highest".
 _OURS = "HIGHEST".lower()
-# JAX's caches go by equality, and would give a trace that XLA is not told of to any "highest".
-_is_untold = jax.make_user_context(False)
+# JAX's caches compare by equality. This keeps a hidden setting's traces from a real "highest".
+_is_hidden_from_xla = jax.make_user_context(False)
 
 
 @contextlib.contextmanager
@@ -20,34 +20,35 @@ def full_products() -> Iterator[None]:
 
     TF32 keeps ten bits, which makes a log density a staircase. A CPU's products are full already,
     and XLA would only add their terms in another order than stock's. So without an accelerator the
-    model sees the same setting, and XLA is not told of it.
+    model sees the same setting, but it is hidden from XLA. If JAX does not let us hide it, it is
+    not set.
     """
     with contextlib.ExitStack() as stack:
-        if _setting() is None:
+        if _current_precision() is None and (_patches.PRECISION.exists() or not _has_only_cpus()):
             if _has_only_cpus():
                 stack.enter_context(_patches.PRECISION.wrapped(_unless_ours))
-                stack.enter_context(_is_untold(True))
+                stack.enter_context(_is_hidden_from_xla(True))
             stack.enter_context(jax.default_matmul_precision(_OURS))
         yield
 
 
 def users_products() -> contextlib.AbstractContextManager[object]:
     """Undo `full_products`, for code that is to see the user's own setting."""
-    return _plainly(None) if _setting() is _OURS else contextlib.nullcontext()
+    return _explicit_precision(None) if _current_precision() is _OURS else contextlib.nullcontext()
 
 
 def highest_products() -> contextlib.AbstractContextManager[object]:
-    """Full products whatever the setting, which are traced alike on every device."""
-    return _plainly("highest")
+    """Use full products whatever the setting, so that every device gives the same trace."""
+    return _explicit_precision("highest")
 
 
 @contextlib.contextmanager
-def _plainly(precision: str | None) -> Iterator[None]:
-    with _is_untold(False), jax.default_matmul_precision(precision):
+def _explicit_precision(precision: str | None) -> Iterator[None]:
+    with _is_hidden_from_xla(False), jax.default_matmul_precision(precision):
         yield
 
 
-def _setting() -> str | None:
+def _current_precision() -> str | None:
     return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined, no-any-return]
 
 
@@ -55,5 +56,7 @@ def _has_only_cpus() -> bool:
     return set(backends()) == {"cpu"}
 
 
-def _unless_ours(usual: Callable[[object], object]) -> Callable[[object], object]:
-    return lambda given: None if given is None and _setting() is _OURS else usual(given)
+def _unless_ours(original: Callable[[object], object]) -> Callable[[object], object]:
+    return lambda given: (
+        None if given is None and _current_precision() is _OURS else original(given)
+    )

@@ -1,4 +1,4 @@
-"""How the package speaks to its user."""
+"""Warnings, log lines, progress bars, and the text and HTML that they are built from."""
 
 import contextlib
 import difflib
@@ -10,12 +10,15 @@ import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, TypeAlias
 from xml.etree.ElementTree import Element, tostring
 
 from tqdm import tqdm
 
 from .._pickles import stable
+
+Content: TypeAlias = Element | str | None
+"""A child of an HTML element: an element, text, or nothing."""
 
 _PACKAGE = str(Path(__file__).parents[1])
 
@@ -26,7 +29,7 @@ class LowMemWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warn at the user's line, however deep in the package the cause lies."""
+    """Issue a `LowMemWarning`, attributed to the first caller outside this package."""
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame is not None and (
@@ -38,7 +41,7 @@ def warn(message: str) -> None:
 
 
 def warn_and_go_on(message: str) -> None:
-    """Warn where stock is silent. If warnings are errors, print it: stock would not have raised."""
+    """Warn without raising. If warnings are errors, print it, since stock would not have raised."""
     try:
         warn(message)
     except LowMemWarning:
@@ -52,12 +55,12 @@ def say(message: str) -> None:
 
 
 def plain(text: object) -> str:
-    """Text that cannot drive a terminal: whatever does not print is written as its escape."""
+    """Escape unprintable characters, so that the text cannot send commands to a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice closest to `name`, or else lists the first few."""
+    """Return a sentence that offers the choice closest to `name`, or else lists the first few."""
     known = list(choices)
     close = difflib.get_close_matches(name, known, n=1)
     if close:
@@ -73,26 +76,27 @@ def listing(names: Iterable[str], most: int = 8) -> str:
 
 
 def joined(parts: Iterable[str]) -> str:
-    """Phrases as a list in a sentence, each once."""
+    """Join distinct phrases with semicolons."""
     return "; ".join(dict.fromkeys(parts))
 
 
 def bars_allowed() -> bool:
-    """False where NumPyro, too, turns its bars off."""
+    """Return whether progress bars are shown. Like NumPyro, we hide them in CI and xdist."""
     return "CI" not in os.environ and "PYTEST_XDIST_WORKER" not in os.environ
 
 
 def progress_bar(total: int, description: str, *, enabled: bool = True, **settings: Any) -> Any:
-    """A tqdm bar: a widget in a notebook that has them, text elsewhere."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="IProgress not found")
+    """Return a tqdm bar: a widget in a notebook that has them, and text elsewhere."""
+    from .._patches import ignoring_warnings  # it imports JAX, which the command puts off
+
+    with ignoring_warnings():  # a notebook without widgets warns that "IProgress" is not found
         from tqdm.auto import tqdm
 
     return tqdm(total=total, desc=description, disable=not enabled, dynamic_ncols=True, **settings)
 
 
 def require_extra(module: str, extra: str = "arviz") -> Any:
-    """A module that comes with one of the package's extras."""
+    """Import an optional dependency, or raise with the command that installs its extra."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -103,12 +107,8 @@ def require_extra(module: str, extra: str = "arviz") -> Any:
         ) from error
 
 
-Content = Element | str | None
-"""An element, text, or nothing."""
-
-
 def tag(name: str, /, *contents: Content, **attributes: str) -> Element:
-    """An element. Write `class_` for the attribute `class`, and `aria_label` for `aria-label`."""
+    """Build an HTML element. Write `class_` for `class`, and `aria_label` for `aria-label`."""
     named = {key.rstrip("_").replace("_", "-"): plain(text) for key, text in attributes.items()}
     element = Element(name, named)
     for content in contents:
@@ -122,7 +122,7 @@ def tag(name: str, /, *contents: Content, **attributes: str) -> Element:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Content]], texts: int = 1) -> Element:
-    """A table whose first `texts` columns are set to the left, and the others as numbers."""
+    """Build an HTML table. The first `texts` columns align left, and the others right."""
 
     def line(kind: str, cells: Sequence[Content]) -> Element:
         sides = ("left" if number < texts else "right" for number in range(len(cells)))
@@ -138,5 +138,5 @@ def to_html(element: Element) -> str:
 
 
 def for_notebook(*contents: Content) -> str:
-    """The classes keep MathJax from taking a name with dollar signs for a formula."""
+    """Return HTML for a notebook, in which MathJax leaves names with dollar signs alone."""
     return to_html(tag("div", *contents, class_="tex2jax_ignore mathjax_ignore"))

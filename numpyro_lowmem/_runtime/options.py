@@ -1,4 +1,4 @@
-"""Defaults that apply wherever an argument is left out."""
+"""`options`, the defaults for arguments that are left out, and the parsing of such arguments."""
 
 import contextlib
 import dataclasses
@@ -11,15 +11,27 @@ import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, get_args
 
 from .._pickles import stable
 
-StoreDirectory: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+if TYPE_CHECKING:  # the command sets options before a script has configured JAX
+    from .types import DeviceName
+
+T = TypeVar("T")
+Bytes: TypeAlias = int | float | str
+"""A number of bytes, or text such as `"2GB"`."""
+IfExists: TypeAlias = Literal["error", "resume", "overwrite"]
+StoreDirectory: TypeAlias = str | os.PathLike[str] | Mapping[str, object]
+"""A path, a URL or a TensorStore kvstore spec."""
+
+KiB, MiB, GiB = 2**10, 2**20, 2**30
+
+_SIZE = re.compile(r"(\d[\d_]*\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?(b|bytes?)?")
 
 
 class StoreSequence:
-    """A directory, and how many calls have had a store under it."""
+    """A directory in which each call gets the next numbered store."""
 
     def __init__(self, directory: StoreDirectory) -> None:
         self.directory = _absolute(directory)
@@ -27,85 +39,6 @@ class StoreSequence:
 
     def next_name(self, kind: str) -> str:
         return f"{next(self._numbers):03}-{kind}.zarr"
-
-
-def is_spec(text: str) -> bool:
-    """Whether it is JSON, and not a path or a URL."""
-    return re.match(r'\s*\{\s*"', text) is not None
-
-
-def spec_as_dict(spec: str | Mapping[str, Any]) -> dict[str, Any]:
-    try:
-        return dict(json.loads(spec) if isinstance(spec, str) else spec)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"store is not a TensorStore kvstore spec in JSON: {error}.") from None
-
-
-def _absolute(directory: StoreDirectory) -> str | dict[str, Any]:
-    """A script may change its working directory between the calls."""
-    given = directory if isinstance(directory, Mapping) else os.fspath(directory)
-    if not isinstance(given, str) or is_spec(given):
-        spec = spec_as_dict(given)
-        is_local = spec.get("driver") == "file"
-        return spec | {"path": _absolute(spec.get("path", ""))} if is_local else spec
-    if not given.strip():
-        raise ValueError('store must name a directory, such as "runs", and it is empty.')
-    return given if "://" in given else os.path.abspath(os.path.expanduser(given))
-
-
-KiB, MiB, GiB = 2**10, 2**20, 2**30
-
-Bytes = int | float | str
-
-_SIZE = re.compile(r"(\d[\d_]*\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?(b|bytes?)?")
-
-
-def parse_bytes(size: Bytes, name: str = "memory_budget") -> int:
-    """Read `2e9`, `"2GB"`, `"1.5 GiB"` or `"512m"`.
-
-    `GB` is decimal. `GiB` is binary, and so is a bare letter, as in Docker and SLURM.
-    """
-    value = math.nan
-    if isinstance(size, str):
-        if match := _SIZE.fullmatch(size.strip().lower()):
-            number, prefix, binary, unit = match.groups()
-            base = 1000 if unit and not binary else 1024
-            power = "kmgtp".index(prefix) + 1 if prefix else 0
-            value = float(number.replace("_", "")) * base**power
-    elif isinstance(size, numbers.Real) and not isinstance(size, bool):
-        value = float(size)
-    if not 1 <= value < math.inf:
-        raise ValueError(
-            f"Cannot read {name}={size!r}. Give a positive number of bytes, such as 2e9, "
-            'or text such as "2GB", "1.5 GiB" or "512m".'
-        )
-    return round(value)
-
-
-def format_bytes(size: float) -> str:
-    """Write a byte count in the binary unit that suits it."""
-    if size < KiB:
-        return f"{size:.0f} B"
-    power = min(int(math.log(size, 1024)), 5)
-    return f"{size / 1024**power:.1f} {'KMGTP'[power - 1]}iB"
-
-
-def whole_number(value: object, name: str, least: int = 1) -> int:
-    """Check an argument that counts something."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
-
-
-def even_split(total: int, most: int) -> int:
-    """The smallest piece that covers `total` in as few pieces as `most` would."""
-    return math.ceil(total / math.ceil(total / most)) if total > 0 else 1
-
-
-if TYPE_CHECKING:  # the command sets options before a script has configured JAX
-    from .types import DeviceName
-
-IfExists = Literal["error", "resume", "overwrite"]
 
 
 @stable
@@ -123,34 +56,32 @@ class Options:
     check_memory: bool | None = None
     is_installed: bool | None = dataclasses.field(default=None, compare=False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        # These belong to this process.
+    def __getstate__(self) -> dict[str, object]:
+        # These three mean nothing in another process.
         return {**vars(self), "store": None, "if_exists": None, "is_installed": None}
 
     def over(self, base: "Options") -> "Options":
-        """These settings, with `base` filling the gaps."""
+        """Return these settings, with `base` filling the gaps."""
         given = {name: value for name, value in vars(self).items() if value is not None}
         return dataclasses.replace(base, **given)
 
 
 _current: ContextVar[Options | None] = ContextVar("numpyro_lowmem_options", default=None)
-
-
 _process = Options()
 
 
 def current_options() -> Options:
-    """The settings in force."""
+    """Return the settings in force."""
     return (_current.get() or Options()).over(_process)
 
 
 def pool_under_options(threads: int, name: str) -> ThreadPoolExecutor:
-    """A pool whose threads see the `options` blocks of this one."""
+    """Return a thread pool whose threads inherit this thread's `options` blocks."""
     return ThreadPoolExecutor(threads, name, _current.set, (_current.get(),))
 
 
 def process_options() -> Options:
-    """The lowest layer, which `install` sets for every thread."""
+    """Return the lowest layer, which `install` sets for every thread."""
     return _process
 
 
@@ -167,7 +98,7 @@ def check_if_exists(if_exists: object) -> None:
 def checked_options(
     *,
     memory_budget: Bytes | None,
-    device: Any,
+    device: "DeviceName | None",
     store_dir: str | os.PathLike[str] | None,
     jit_updates: bool | None,
     lazy: bool | None,
@@ -175,7 +106,7 @@ def checked_options(
     if_exists: IfExists | None,
     check_memory: bool | None,
 ) -> Options:
-    """A layer from a user's arguments. The device waits until a backend may be started."""
+    """Validate a user's settings. The device is resolved later, since that starts a backend."""
     if isinstance(store_dir, Mapping) or (store_dir is not None and "://" in os.fspath(store_dir)):
         raise ValueError(
             f"store_dir must be a local directory, not {store_dir!r}: temporary stores are deleted "
@@ -241,8 +172,82 @@ def options(
 @contextlib.contextmanager
 def layered(layer: Options) -> Iterator[None]:
     """Put a layer over the settings in force, for a block."""
-    token = _current.set(layer.over(_current.get() or Options()))
+    with using(_current, layer.over(_current.get() or Options())):
+        yield
+
+
+@contextlib.contextmanager
+def using(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Set a context variable for a block."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        _current.reset(token)
+        variable.reset(token)
+
+
+def is_spec(text: str) -> bool:
+    """Return whether text is a kvstore spec in JSON, and not a path or a URL."""
+    return re.match(r'\s*\{\s*"', text) is not None
+
+
+def spec_as_dict(spec: str | Mapping[str, object]) -> dict[str, Any]:
+    """Return a kvstore spec as a new dict, parsing it if it is JSON."""
+    try:
+        return dict(json.loads(spec) if isinstance(spec, str) else spec)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"store is not a TensorStore kvstore spec in JSON: {error}.") from None
+
+
+def _absolute(directory: StoreDirectory) -> str | dict[str, object]:
+    """Make a local directory absolute, since a script may change its working directory."""
+    given = directory if isinstance(directory, Mapping) else os.fspath(directory)
+    if not isinstance(given, str) or is_spec(given):
+        spec = spec_as_dict(given)
+        is_local = spec.get("driver") == "file"
+        return spec | {"path": _absolute(spec.get("path", ""))} if is_local else spec
+    if not given.strip():
+        raise ValueError('store must name a directory, such as "runs", and it is empty.')
+    return given if "://" in given else os.path.abspath(os.path.expanduser(given))
+
+
+def parse_bytes(size: Bytes, name: str = "memory_budget") -> int:
+    """Parse a size such as `2e9`, `"2GB"`, `"1.5 GiB"` or `"512m"`.
+
+    `GB` is decimal. `GiB` is binary, and so is a bare letter, as in Docker and SLURM.
+    """
+    value = math.nan
+    if isinstance(size, str):
+        if match := _SIZE.fullmatch(size.strip().lower()):
+            number, prefix, binary, unit = match.groups()
+            base = 1000 if unit and not binary else 1024
+            power = "kmgtp".index(prefix) + 1 if prefix else 0
+            value = float(number.replace("_", "")) * base**power
+    elif isinstance(size, numbers.Real) and not isinstance(size, bool):
+        value = float(size)
+    if not 1 <= value < math.inf:
+        raise ValueError(
+            f"Cannot read {name}={size!r}. Give a positive number of bytes, such as 2e9, "
+            'or text such as "2GB", "1.5 GiB" or "512m".'
+        )
+    return round(value)
+
+
+def format_bytes(size: float) -> str:
+    """Format a number of bytes in a suitable binary unit."""
+    if size < KiB:
+        return f"{size:.0f} B"
+    power = min(int(math.log(size, 1024)), 5)
+    return f"{size / 1024**power:.1f} {'KMGTP'[power - 1]}iB"
+
+
+def whole_number(value: object, name: str, least: int = 1) -> int:
+    """Return an argument as an `int`, or raise unless it is an integer of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def even_split(total: int, most: int) -> int:
+    """Return the smallest piece size that covers `total` in as few pieces as `most` does."""
+    return math.ceil(total / math.ceil(total / most)) if total > 0 else 1

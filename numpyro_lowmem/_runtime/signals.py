@@ -1,11 +1,13 @@
-"""Ctrl-C and SIGTERM: holding them back until the work is safe, and cleaning up when they act.
+"""Ctrl-C, SIGTERM and forks: the events that can interrupt or copy a running process.
 
-`KeyboardInterrupt` can be raised between any two instructions, those of a `finally` or an
-`__exit__` included, and a notebook then keeps every frame alive in its traceback. So neither
-unwinding nor garbage collection can be trusted to release a store. The signal's handler does that
-itself, before the exception starts on its way.
+Signals are deferred until the work is safe. `KeyboardInterrupt` can be raised between any two
+instructions, even in a `finally` or an `__exit__`, and a notebook then keeps every frame alive in
+its traceback. So neither unwinding nor garbage collection can be trusted to release a store. The
+signal's handler does that itself, before it raises. Python handles signals in the main thread
+alone, so in other threads none of this has an effect.
 
-Python handles signals in the main thread alone. In any other, nothing here has an effect.
+A fork copies the locks of JAX's and TensorStore's thread pools, but not their threads. If the
+parent had started either library, the child refuses to use it, where it would hang or abort.
 """
 
 import contextlib
@@ -18,11 +20,14 @@ from types import FrameType
 from typing import Literal, Self
 
 Cleanup = Callable[[BaseException], None]
-"""Given what a signal is about to raise. It may be called at any point of the main thread."""
+"""Takes the exception that a signal is about to raise. It may interrupt any of the main thread."""
+Library = Literal["JAX", "TensorStore"]
 
 _deferrals: list["DeferredSignals"] = []
 _cleanups: dict[Cleanup, bool] = {}
-"""For each, whether it keeps our handler in place: not once the user has set another."""
+"""Whether each cleanup keeps our handler installed. It does not once the user has set another."""
+_started: set[Library] = set()
+_inherited: set[Library] = set()
 
 
 class DeferredSignals:
@@ -33,7 +38,7 @@ class DeferredSignals:
     """
 
     def __init__(self, defers_exit: bool = True) -> None:
-        """Without `defers_exit`, a signal that has no handler still ends the process at once."""
+        """Unless `defers_exit`, a signal that has no handler still ends the process at once."""
         self.received: signal.Signals | None = None
         self.defers_exit = defers_exit
 
@@ -49,7 +54,7 @@ class DeferredSignals:
             _update_handlers()
 
     def deliver(self) -> None:
-        """Do what the signal would have done. Returns only if the user's own handler does."""
+        """Raise the deferred signal, if any. This returns only if the user's handler does."""
         number, self.received = self.received, None
         if number is not None:
             signal.raise_signal(number)
@@ -57,7 +62,7 @@ class DeferredSignals:
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Put off the first Ctrl-C until the end of a short block."""
+    """Defer the first Ctrl-C until the end of a short block."""
     deferred = DeferredSignals(defers_exit=False)
     try:
         with deferred:
@@ -67,21 +72,21 @@ def uninterrupted() -> Iterator[None]:
 
 
 def add_cleanup(cleanup: Cleanup) -> None:
-    """Call `cleanup`, once, if a signal raises an exception. The latest one added comes first."""
+    """Call `cleanup` once if a signal raises an exception. The latest added runs first."""
     if _is_main_thread():
         _cleanups.pop(cleanup, None)
         _update_handlers(adding=cleanup)
 
 
 def remove_cleanup(cleanup: Cleanup) -> None:
-    """Undo `add_cleanup`, if need be, from any thread."""
+    """Undo `add_cleanup`. It may be called from any thread, and more than once."""
     _cleanups.pop(cleanup, None)
     if _is_main_thread():
         _update_handlers()
 
 
 class _Handler:
-    """Stands in front of a signal's own handler. With nothing to do, it passes the signal on."""
+    """Wraps a signal's previous handler, which it calls unless the signal is deferred."""
 
     def __init__(self, previous: Callable[[int, FrameType | None], object] | int) -> None:
         self.previous = previous
@@ -107,7 +112,7 @@ def _clean_up(error: BaseException) -> None:
     try:
         while _cleanups:
             cleanup = next(reversed(_cleanups))
-            cleanup(error)  # it stays listed meanwhile, for a further Ctrl-C
+            cleanup(error)  # it stays listed meanwhile, in case of another Ctrl-C
             _cleanups.pop(cleanup, None)
     finally:
         _update_handlers()
@@ -116,7 +121,7 @@ def _clean_up(error: BaseException) -> None:
 def _update_handlers(
     entering: DeferredSignals | None = None, adding: Cleanup | None = None
 ) -> None:
-    """Have our handler in place for just as long as it is needed."""
+    """Install our handlers while they are needed, and restore the previous ones afterwards."""
     if not isinstance(signal.getsignal(signal.SIGINT), _Handler):
         for cleanup in list(_cleanups):
             _cleanups[cleanup] = False
@@ -126,9 +131,9 @@ def _update_handlers(
     for number in (signal.SIGINT, signal.SIGTERM):
         current = signal.getsignal(number)
         own = current.previous if isinstance(current, _Handler) else current
-        if own is None or own is signal.SIG_IGN:  # one from C could not be put back
+        if own is None or own is signal.SIG_IGN:  # a handler from C could not be restored
             continue
-        # Only a handler in Python raises. Ours in place of none would wait for XLA to return.
+        # Only a Python handler raises. Replacing the default would make an exit wait for XLA.
         is_needed = any(each.defers_exit for each in deferrals) or (
             callable(own) and any([*deferrals, *_cleanups.values()])
         )
@@ -140,29 +145,13 @@ def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_cleanups.clear)  # the stores are the parent's
-
-
-# Refusing to work in a forked child, where JAX would hang and TensorStore would abort.
-#
-# Both keep pools of threads, and a fork copies their locks but not their threads. A child is safe
-# as
-# long as its parent had not started the library in question.
-
-Library = Literal["JAX", "TensorStore"]
-
-_started: set[Library] = set()
-_inherited: set[Library] = set()
-
-
 def is_unusable(library: Library) -> bool:
-    """Whether this process was forked from one that had started the library."""
+    """Return whether this process was forked from one that had started the library."""
     return library in _inherited
 
 
 def require_own_threads(library: Library) -> None:
-    """Call this before using the library."""
+    """Record that the library is in use, or raise if a fork has made it unusable."""
     if is_unusable(library):
         raise RuntimeError(
             f"This process was forked from one that had used {library}, which cannot work after a "
@@ -171,8 +160,8 @@ def require_own_threads(library: Library) -> None:
     _started.add(library)
 
 
-def _note_jax() -> None:
-    """The parent may have used JAX without this package."""
+def _before_fork() -> None:
+    """Record whether JAX has started, which it may have done without this package."""
     if "jax" in sys.modules and "JAX" not in _started:
         from .._upstream import jax_has_started
 
@@ -180,5 +169,10 @@ def _note_jax() -> None:
             _started.add("JAX")
 
 
+def _after_fork() -> None:
+    _inherited.update(_started)
+    _cleanups.clear()  # the stores are the parent's
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_note_jax, after_in_child=lambda: _inherited.update(_started))
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

@@ -91,7 +91,7 @@ def owner_of(array: T) -> T:
 
 
 def by_path(array: np.ndarray) -> tuple[Callable[..., np.ndarray], tuple[object, ...]] | None:
-    """Return a `__reduce__` value that reopens a memory map, or `None` if its file won't do."""
+    """Return a `__reduce__` value that reopens a memory map, or `None` if it cannot be."""
     owner = owner_of(array)
     if not isinstance(owner, np.memmap) or owner.mode == "c" or not array.size:
         return None  # a change to a copy-on-write map is not in its file

@@ -1,4 +1,4 @@
-"""Where the time of a call went."""
+"""Measuring where a call's time goes, and sizing the calls of a compiled loop by time."""
 
 import collections
 import contextlib
@@ -6,11 +6,24 @@ import dataclasses
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 
 from .._pickles import stable
+from .types import PyTree
+
+CALL_SECONDS = 0.5
+"""The target length of one call of a compiled loop. Signals and callbacks wait for it."""
+COMMIT_SECONDS = 60.0
+"""The default time between commits."""
+
+_MAX_CALL_SECONDS = 30.0
+# A call lasts this many times its fixed cost, such as a factorisation that XLA has moved out
+# of the loop.
+_CALLS_PER_OVERHEAD = 30
+_MAX_GROWTH = 8
+_MAX_STEPS = 2**30
+_PARTS = ("setup", "compiling", "sampling", "waiting_on_store", "callback")
 
 
 @stable
@@ -36,7 +49,7 @@ class Timing:
     steps: int
     """Iterations of all chains, steps of SVI, or draws predicted, in this call."""
     gradients: int | None
-    """How many were computed, or `None` where the kernel does not count them."""
+    """The number of gradients computed, or `None` where the kernel does not count them."""
     device: str
     """Where it ran, such as `"cpu:0"`."""
     workers: int
@@ -44,18 +57,17 @@ class Timing:
 
     @property
     def other(self) -> float:
-        """The host's loop, and workers that had nothing left to do."""
-        parts = (self.setup, self.compiling, self.sampling, self.waiting_on_store, self.callback)
-        return max(self.total - sum(parts), 0.0)
+        """The remaining seconds: the host's loop, and idle workers."""
+        return max(self.total - sum(getattr(self, part) for part in _PARTS), 0.0)
 
     @property
     def steps_per_second(self) -> float:
-        """Per second of `sampling`."""
+        """Steps per second of `sampling`."""
         return self.steps / self.sampling if self.sampling else 0.0
 
     @property
     def gradients_per_second(self) -> float | None:
-        """Per second of `sampling`, or `None` where the kernel does not count them."""
+        """Gradients per second of `sampling`, or `None` where the kernel does not count them."""
         if self.gradients is None:
             return None
         return self.gradients / self.sampling if self.sampling else 0.0
@@ -65,8 +77,8 @@ class Timing:
         return "\n".join([*lines, self._rates()])
 
     def _parts(self) -> list[tuple[str, float, float]]:
-        """The name, the seconds and the share of each part."""
-        names = ("setup", "compiling", "sampling", "waiting_on_store", "callback", "other", "total")
+        """Return the name, the seconds and the share of each part."""
+        names = (*_PARTS, "other", "total")
         return [
             (name.replace("_", " "), seconds, seconds / (self.total or 1))
             for name, seconds in ((name, getattr(self, name)) for name in names)
@@ -85,8 +97,8 @@ def _rate(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def device_names(arrays: Any) -> str:
-    """Where a pytree's arrays are."""
+def device_names(arrays: PyTree) -> str:
+    """Name the devices that hold a pytree's arrays."""
     placed = (leaf for leaf in jax.tree.leaves(arrays) if isinstance(leaf, jax.Array))
     devices = sorted({device for leaf in placed for device in leaf.devices()}, key=lambda d: d.id)
     return ", ".join(
@@ -96,7 +108,7 @@ def device_names(arrays: Any) -> str:
 
 
 class Stopwatch:
-    """Adds up where the time of a call goes, from when it is made. Any thread may add to it."""
+    """Accumulates a call's `Timing`, starting when it is made. It is thread-safe."""
 
     def __init__(self) -> None:
         self._began = time.perf_counter()
@@ -107,15 +119,15 @@ class Stopwatch:
         self.device = ""
         self.workers = 1
 
-    def end_setup(self, arrays: Any) -> None:
-        """All time so far that has no other name was setup. `arrays` are where the work will be."""
+    def end_setup(self, arrays: PyTree) -> None:
+        """Count all unassigned time so far as setup, and record the devices of `arrays`."""
         named = sum(self.seconds.values())
         self.seconds["setup"] += time.perf_counter() - self._began - named
         self.device = device_names(arrays)
 
     @contextlib.contextmanager
     def measuring(self, part: str, shared: bool = False) -> Iterator[None]:
-        """With `shared`, the caller is one of the `workers`."""
+        """Add a block's time to `part`. With `shared`, it is divided by the number of workers."""
         began = time.perf_counter()
         try:
             yield
@@ -133,17 +145,17 @@ class Stopwatch:
                 self.gradients = (self.gradients or 0) + gradients
 
     def take_in(self, timing: Timing) -> None:
-        """Add the work of one task of an executor."""
+        """Add the timing of one task that an executor ran."""
         for part in ("setup", "compiling", "sampling", "waiting_on_store"):
             self.add(part, getattr(timing, part) / self.workers)
         self.count(timing.steps, timing.gradients or 0)
         self.device = timing.device or self.device
 
     def read(self) -> Timing:
-        parts = ("setup", "compiling", "sampling", "waiting_on_store", "callback")
+        """Return the timing so far."""
         return Timing(
             total=time.perf_counter() - self._began,
-            **{part: self.seconds[part] for part in parts},
+            **{part: self.seconds[part] for part in _PARTS},
             steps=self.steps,
             gradients=self.gradients,
             device=self.device,
@@ -151,29 +163,19 @@ class Stopwatch:
         )
 
 
-CALL_SECONDS = 0.5
-COMMIT_SECONDS = 60.0
-
-_LONGEST_CALL_SECONDS = 30.0
-# A call lasts this many times its fixed cost, such as a factorisation that XLA has moved out
-# of the loop.
-_CALLS_PER_OVERHEAD = 30
-_GROWTH = 8
-_MOST = 2**30
-
-
 @dataclasses.dataclass
 class Pace:
-    """The most steps, and the most work, for the next call."""
+    """Limits on the steps and the work of a compiled loop's next call, set to last `seconds`."""
 
     overhead: float = 0.0
     """The seconds that a call of no steps takes."""
     steps: int = 1
-    work: int = _MOST
+    work: int = _MAX_STEPS
 
     @property
     def seconds(self) -> float:
-        return min(max(CALL_SECONDS, _CALLS_PER_OVERHEAD * self.overhead), _LONGEST_CALL_SECONDS)
+        """The target length of a call."""
+        return min(max(CALL_SECONDS, _CALLS_PER_OVERHEAD * self.overhead), _MAX_CALL_SECONDS)
 
     def measure_overhead(self, empty_call: Callable[[], object]) -> None:
         """Time a call of no steps, and again if it was slow: the first may do one-time work."""
@@ -185,7 +187,9 @@ class Pace:
                 break
 
     def learn(self, steps: int, seconds: float, work: int = 0) -> None:
-        """Take in how the last call went."""
+        """Update the limits from the steps, the time and the work of the last call."""
         scale = self.seconds / max(seconds - self.overhead, seconds / 10, 1e-6)
-        self.steps = max(min(int(steps * scale), max(_GROWTH * steps, self.steps), _MOST), 1)
-        self.work = max(min(int(work * scale), _MOST), 1) if work else _MOST
+        self.steps = max(
+            min(int(steps * scale), max(_MAX_GROWTH * steps, self.steps), _MAX_STEPS), 1
+        )
+        self.work = max(min(int(work * scale), _MAX_STEPS), 1) if work else _MAX_STEPS

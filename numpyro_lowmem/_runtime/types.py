@@ -23,7 +23,7 @@ Params: TypeAlias = dict[str, PyTree]
 
 
 class SiteMessage(TypedDict, total=False):
-    """What NumPyro tells its handlers about one site. Which keys it has depends on its `type`."""
+    """The message that NumPyro sends its handlers for one site. Its keys depend on its `type`."""
 
     type: str
     name: str
@@ -45,13 +45,13 @@ Json: TypeAlias = dict[str, Any]
 """Plain data, as a manifest holds it."""
 
 KernelState = NewType("KernelState", object)
-"""What an MCMC kernel's `sample` takes and returns."""
+"""The state that an MCMC kernel's `sample` takes and returns."""
 Position = NewType("Position", object)
 """The part of a kernel's state that is being sampled. Continuous latents are unconstrained."""
 
 
 class Device(Protocol):
-    """A `jax.Device`, which JAX gives no type that can be checked."""
+    """A `jax.Device`, which JAX leaves untyped."""
 
     @property
     def id(self) -> int: ...
@@ -72,7 +72,7 @@ DeviceName: TypeAlias = Device | str
 
 
 class Arguments(NamedTuple):
-    """What a model is called with."""
+    """The positional and keyword arguments of a call of a model."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

@@ -1,1 +1,1 @@
-"""A traced function with its constants, what identifies it, and compiling it."""
+"""Tracing models into jaxprs, and analysing, hashing and compiling those traces."""

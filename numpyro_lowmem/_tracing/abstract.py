@@ -1,10 +1,10 @@
-"""Tracing code that would run eagerly, such as an `init`, to learn its memory without taking it."""
+"""Tracing code that would run eagerly, such as an `init`, to estimate its memory."""
 
 import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jax.core import Tracer
@@ -12,23 +12,24 @@ from numpyro.infer.autoguide import AutoGuide
 from numpyro.primitives import Messenger
 
 from .. import _patches, _upstream
-from .._runtime.types import Arguments, Model
+from .._runtime.types import Arguments, Model, SiteMessage
+from .._upstream import ClosedJaxpr, PrunedJaxpr
 from .eager import converting_afresh, skipping_large_arguments
 from .jaxpr import Constant
 from .leaks import fill_in, held, kept_tracers
 from .liveness import EagerMemory, footprint
 from .numpy_proxy import ProxiedArguments
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 
 def trace_abstractly(
-    function: Callable[[Arguments], Result],
+    function: Callable[[Arguments], T],
     call: Arguments,
     roots: Sequence[object],
     guide: Model | None,
     room: int,
-) -> tuple[Result, EagerMemory]:
+) -> tuple[T, EagerMemory]:
     """Trace a function of a model's arguments. Return its result, and its memory if run eagerly.
 
     For the model this is one more call. The arrays that it memoises are computed and filled in,
@@ -37,30 +38,32 @@ def trace_abstractly(
     :param roots: the user's objects that the function runs.
     :param room: the memory in which a memoised array must be computed, or else it stays a tracer.
     """
-    watched = ProxiedArguments(call)
-    results: list[Result] = []
+    proxied = ProxiedArguments(call)
+    results: list[T] = []
     errors: list[Exception] = []
     memoised: list[Tracer] = []
 
     def traced(*narrowed: Tracer) -> tuple[list[Tracer], list[Tracer]]:
-        stand_ins = dict(zip(map(id, watched.wide), narrowed, strict=True))
+        stand_ins = dict(zip(map(id, proxied.wide), narrowed, strict=True))
         with as_copies(guides := guides_in(guide, roots)), converting_afresh(stand_ins):
             try:
                 with unheard() as sites:
-                    results.append(function(watched.call))
+                    results.append(function(proxied.call))
             except Exception as error:
                 errors.append(error)
             # Eager code holds the model's trace, and so each distribution's arrays, to its end.
             alive = kept_tracers(results, sites, guides)
-        watched.write_back()
+        proxied.write_back()
         memoised.extend(kept_tracers(*roots))
         return memoised, alive
 
-    wide = [jax.ShapeDtypeStruct(x.shape, _narrow(x)) for x in watched.wide]
-    with jax.check_tracer_leaks(False), skipping_large_arguments(), watched.guarding(roots):
+    wide = [
+        jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in proxied.wide
+    ]
+    with jax.check_tracer_leaks(False), skipping_large_arguments(), proxied.checking_sizes(roots):
         closed = jax.make_jaxpr(traced)(*wide)
     if memoised:
-        values = _computed(closed, len(memoised), watched.originals(watched.wide), room)
+        values = _compute_outputs(closed, len(memoised), proxied.originals(proxied.wide), room)
         fill_in(roots, [memoised[n] for n in values], list(values.values()))
     if errors:
         raise errors.pop()
@@ -69,30 +72,32 @@ def trace_abstractly(
 
 @contextlib.contextmanager
 def unheard() -> Iterator[list[object]]:
-    """Hide a model's sites from the user's handlers, and its warnings, which the real call gives.
+    """Hide a model's sites from the user's handlers, and mute warnings that the real call gives.
 
-    It yields a list of the distributions and the values of those sites.
+    Yields a list that collects the distributions and the values of those sites.
     """
-    with _patches.ignoring_warnings(), (listener := _Outermost()):
-        yield listener.sites
+    with _patches.ignoring_warnings(), (blocker := _SiteBlocker()):
+        yield blocker.sites
 
 
-class _Outermost(Messenger):
+class _SiteBlocker(Messenger):
+    """Handler that keeps messages from outer handlers, and collects their arrays."""
+
     def __init__(self) -> None:
         super().__init__()
         self.sites: list[object] = []
 
-    def process_message(self, msg: dict[str, Any]) -> None:
+    def process_message(self, msg: SiteMessage) -> None:
         msg["stop"] = True
 
-    def postprocess_message(self, msg: dict[str, Any]) -> None:
+    def postprocess_message(self, msg: SiteMessage) -> None:
         if msg["type"] in ("sample", "deterministic"):
             self.sites += msg.get("fn"), msg["value"]
 
 
-def guides_in(guide: object, roots: Sequence[object]) -> list[Any]:
-    """Return the objects that set themselves up on a first call, with that call's key."""
-    found: list[Any] = held(AutoGuide, *roots)
+def guides_in(guide: object, roots: Sequence[object]) -> list[object]:
+    """Return the guides that set themselves up on their first call, using that call's key."""
+    found: list[object] = held(AutoGuide, *roots)
     while isinstance(guide, Messenger):
         guide = guide.fn
     is_object = hasattr(guide, "__dict__") and not inspect.isroutine(guide)
@@ -100,26 +105,28 @@ def guides_in(guide: object, roots: Sequence[object]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def as_copies(guides: Sequence[Any]) -> Iterator[None]:
-    """Have each guide work on a copy of its attributes.
+def as_copies(guides: Sequence[object]) -> Iterator[None]:
+    """Make each guide work on a copy of its attributes inside the block.
 
-    The object keeps its identity, since a closure or a global may be what leads to it.
+    The object keeps its identity, since the model may reach it through a closure or a global.
     """
     with contextlib.ExitStack() as stack:
         for guide in guides:
             own = vars(guide)
             stack.callback(object.__setattr__, guide, "__dict__", own)
-            if isinstance(guide, AutoGuide):  # `adopt` may give it a subclass
+            if isinstance(guide, AutoGuide):  # a fit may give it a subclass
                 stack.callback(setattr, guide, "__class__", type(guide))
             containers = {k: copy.copy(x) for k, x in own.items() if type(x) in (dict, list, set)}
             object.__setattr__(guide, "__dict__", own | containers)
         yield
 
 
-def _computed(closed: Any, count: int, inputs: Sequence[Constant], room: int) -> dict[int, Any]:
-    """Compute those of the first `count` outputs that fit, by their numbers."""
+def _compute_outputs(
+    closed: ClosedJaxpr, count: int, inputs: Sequence[Constant], room: int
+) -> dict[int, jax.Array]:
+    """Compute those of the first `count` outputs that fit in `room`. Return them by index."""
 
-    def pruned(numbers: Sequence[int]) -> tuple[Any, list[Any], list[bool]]:
+    def pruned(numbers: Sequence[int]) -> PrunedJaxpr:
         chosen = set(numbers)
         return _upstream.prune_jaxpr(closed, [n in chosen for n in range(len(closed.out_avals))])
 
@@ -136,10 +143,6 @@ def _computed(closed: Any, count: int, inputs: Sequence[Constant], room: int) ->
     return dict(zip(numbers, map(_as_jax_array, values), strict=True))
 
 
-def _as_jax_array(value: Any) -> jax.Array:
-    """A tracer may have stood for a constant or a literal, which evaluating returns as it is."""
+def _as_jax_array(value: object) -> jax.Array:
+    """Convert an output that is a constant or a literal, which evaluation returns unchanged."""
     return value if isinstance(value, jax.Array) else jax.device_put(value)
-
-
-def _narrow(array: Constant) -> Any:
-    return jax.dtypes.canonicalize_dtype(array.dtype)

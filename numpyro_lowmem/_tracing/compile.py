@@ -1,4 +1,7 @@
-"""Compiling ahead of the first call, and keeping what was compiled for as long as it is of use."""
+"""Compiling ahead of the first call, and caching programs by the structure of their traces.
+
+It also checks and splits a model's arguments, and says whether threads may share a program.
+"""
 
 import collections
 import contextlib
@@ -8,7 +11,7 @@ import inspect
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -18,7 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 from jax.stages import Compiled, Lowered
 
 from .. import _upstream
@@ -27,18 +30,18 @@ from .._runtime.devices import default_device, is_key
 from .._runtime.options import MiB
 from .._runtime.signals import require_own_threads
 from .._runtime.types import Arguments, Device, Model, PyTree, Shape
-from .hashing import array_digest
+from .hashing import array_digest, closure_variables
 from .jaxpr import (
     AnyJaxpr,
+    Atom,
     Constant,
     JaxprStats,
     Traced,
     aval_of,
-    inner_jaxprs,
-    is_float,
+    is_float_literal,
     is_jaxpr,
-    is_literal,
-    is_opened,
+    iter_equations,
+    lifts_inner_floats,
     own_constants,
     variables,
 )
@@ -46,7 +49,19 @@ from .jaxpr import (
 Program = TypeVar("Program")
 
 AT_ONCE_BYTES = 150 * MiB
-"""About what a second compilation takes beside the first."""
+"""The approximate memory of a second compilation that runs beside the first."""
+
+# Closures that nest deeper than this are compared by identity, which at worst compiles again.
+_MAX_DEPTH = 8
+# The derivative rules in these packages depend on nothing that a user can change.
+_LIBRARY_PATHS = tuple(
+    str(Path(file).parent) for file in (jax.__file__, numpyro.__file__, _upstream.__file__)
+)
+
+_caches: "weakref.WeakKeyDictionary[object, ProgramCache[Any]]" = weakref.WeakKeyDictionary()
+# Most of a trace is in the bodies of library functions, which JAX has cached.
+_body_keys: weakref.WeakKeyDictionary[AnyJaxpr, Hashable] = weakref.WeakKeyDictionary()
+_factorising = threading.RLock()
 
 
 def compile_for(
@@ -71,9 +86,9 @@ def compile_for_each(
     donate: int | None,
     at_once: bool,
 ) -> list[Compiled]:
-    """`compile_for` the examples of several calls.
+    """Compile a function once for each list of examples.
 
-    `at_once` saves a second or so, and takes `AT_ONCE_BYTES` more.
+    With `at_once` they compile in parallel, which saves a second or so and takes `AT_ONCE_BYTES`.
     """
     *others, last = calls
     with ThreadPoolExecutor(thread_name_prefix="lowmem-compiler") as pool:
@@ -95,8 +110,10 @@ def _lower(
     return jax.jit(function, donate_argnums=() if donate is None else donate).lower(*examples)
 
 
-def zeros_for(compiled: Compiled, position: int, shapes: list[Shape]) -> Callable[[], list[Any]]:
-    """A function that makes zeros for an argument of a compiled function, where it wants them."""
+def zeros_for(
+    compiled: Compiled, position: int, shapes: list[Shape]
+) -> Callable[[], list[jax.Array]]:
+    """Return a function that makes zeros for an argument of `compiled`, with its sharding."""
 
     def zeros() -> list[jax.Array]:
         return [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]
@@ -105,17 +122,17 @@ def zeros_for(compiled: Compiled, position: int, shapes: list[Shape]) -> Callabl
 
 
 def shapes_on(device: Device | None, tree: PyTree) -> PyTree:
-    """The shapes of a pytree's arrays, for compiling a function that runs on `device`."""
+    """Return the shapes of a pytree's arrays, placed on `device` for compiling."""
     with jax.ensure_compile_time_eval():  # a forecast compiles inside a trace
         sharding = device and jax.device_put(0, device).sharding
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
 
 class ProgramCache(Generic[Program]):
-    """The compiled programs that one object has used most recently. They go when it goes.
+    """An LRU cache of compiled programs, which belongs to one object and dies with it.
 
-    Models are traced afresh at every call, so that they see whatever has changed. The key is the
-    identity of that trace, and only compiling is saved.
+    Models are traced afresh at every call, so that they see every change. The key is the structure
+    of that trace, and only the compilation is saved.
     """
 
     def __init__(self, capacity: int = 1) -> None:
@@ -128,7 +145,7 @@ class ProgramCache(Generic[Program]):
         build: Callable[[], Program],
         serves: Callable[[Program], bool] = lambda program: True,
     ) -> Program:
-        """The program for `key`. It is built unless there is one that `serves`."""
+        """Return the cached program for `key` if it `serves`, and otherwise build one."""
         # These change what a trace is compiled to, and not the trace.
         partitionable = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
         key = (key, partitionable, default_device())
@@ -141,31 +158,16 @@ class ProgramCache(Generic[Program]):
         return self._programs[key]
 
 
-_by_owner: weakref.WeakKeyDictionary[Any, ProgramCache[Any]] = weakref.WeakKeyDictionary()
-
-
 def cache_of(owner: object) -> ProgramCache[Any]:
-    """The cache of an object that is not ours, such as the model of a `log_likelihood` call."""
+    """Return the cache for a user's object, such as the model of a `log_likelihood` call."""
     try:
-        return _by_owner.setdefault(owner, ProgramCache())
+        return _caches.setdefault(owner, ProgramCache())
     except TypeError:  # it cannot be hashed, or weakly referenced
         return ProgramCache()
 
 
-# Whether two traces, made in this process, compile to the same program.
-#
-# The key is exact: it has every equation in its order. `dataflow.py` answers the looser question of
-# whether two processes have traced the same meaning.
-
-# Closures that nest deeper than this are compared by identity, which at worst compiles again.
-_DEEPEST = 8
-# The rules for derivatives in these packages depend on nothing that a user can change.
-_STEADY_RULES = tuple(str(Path(file).parent) for file in (jax.__file__, numpyro.__file__))
-_STEADY_RULES += (str(Path(__file__).parents[1]),)
-
-
-class _Same:
-    """An object in a key, by identity. Holding it keeps its `id` from being reused."""
+class _ByIdentity:
+    """An object in a key, compared by identity. Holding it keeps its `id` from being reused."""
 
     def __init__(self, value: object) -> None:
         self.value = value
@@ -174,14 +176,14 @@ class _Same:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.value is other.value
+        return isinstance(other, _ByIdentity) and self.value is other.value
 
 
 class ByValue:
-    """An array that is compiled in, as a part of a key.
+    """A compiled-in array in a key, compared by its values.
 
-    JAX may leave such an array where it is, so the program follows a buffer that its owner
-    refills. It therefore equals another only while it still has the values that it had.
+    JAX may share such an array's buffer, so the program sees it when its owner refills it. The key
+    therefore equals another only while the array still has its original values.
     """
 
     def __init__(self, array: Constant) -> None:
@@ -200,122 +202,111 @@ class ByValue:
         return not is_deleted and array_digest(self._array) == self._digest
 
 
-class _Hashed:
+class _HashedTuple:
     """A large tuple that is hashed once."""
 
-    def __init__(self, parts: tuple[Hashable, ...]) -> None:
+    def __init__(self, parts: tuple[object, ...]) -> None:
         self._parts, self._hash = parts, hash(parts)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Hashed) and self._parts == other._parts
-
-
-# Most of a trace is in the bodies of library functions, which JAX has cached.
-_inner_keys: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
+        return isinstance(other, _HashedTuple) and self._parts == other._parts
 
 
 def program_key(traced: Traced, *, any_floats: bool = False) -> Hashable:
-    """Equal for two traces that differ only in the values of their `constants`.
+    """Return a key that is equal for two traces which differ only in their `constants`' values.
 
-    With `any_floats`, they may also differ in the floats that `floats.py` takes out.
+    With `any_floats`, they may also differ in the scalars of `floats_of`. The key has every
+    equation in order, and holds only in this process. `hashing.dataflow` compares across processes.
     """
-    return _key(traced.jaxpr, any_floats), traced.used, traced.structure
+    return _jaxpr_key(traced.jaxpr, any_floats), traced.used, traced.structure
 
 
 def has_own_rules(jaxpr: AnyJaxpr) -> bool:
-    """Whether it has a custom derivative that may be the user's. Its key does not show those."""
-    for equation in jaxpr.eqns:
-        name = equation.primitive.name
-        if name.startswith("custom_v") or any(map(has_own_rules, inner_jaxprs(equation))):
-            return True
-        if name == "custom_jvp_call" and not _upstream.source_of(
-            equation.params["call_jaxpr"]
-        ).startswith(_STEADY_RULES):
-            return True
-    return False
+    """Return whether a jaxpr has a custom derivative that may be the user's. Keys omit those."""
+
+    def is_users(equation: JaxprEqn) -> bool:
+        if equation.primitive.name != "custom_jvp_call":
+            return equation.primitive.name.startswith("custom_v")
+        return not _upstream.source_of(equation.params["call_jaxpr"]).startswith(_LIBRARY_PATHS)
+
+    return any(map(is_users, iter_equations(jaxpr)))
 
 
-def _key(jaxpr: AnyJaxpr, any_floats: bool) -> Hashable:
+def _jaxpr_key(jaxpr: AnyJaxpr, any_floats: bool) -> Hashable:
     constants, inputs, outputs = variables(jaxpr)
     numbers = {var: number for number, var in enumerate((*constants, *inputs))}
 
-    def atom_key(atom: Any) -> Hashable:
-        if not is_literal(atom):
+    def atom_key(atom: Atom) -> Hashable:
+        if not isinstance(atom, Literal):
             return numbers[atom]
-        if any_floats and is_float(atom):
+        if any_floats and is_float_literal(atom):
             return aval_of(atom).dtype
-        return aval_of(atom).dtype, _values(atom.val)
+        return aval_of(atom).dtype, _literal_key(atom.val)
 
-    parts: list[Hashable] = [
+    parts: list[object] = [
         tuple(map(ByValue, own_constants(jaxpr))),
         tuple(var.aval for var in inputs),
     ]
     for equation in jaxpr.eqns:
         operands = tuple(map(atom_key, equation.invars))
-        parts.append((equation.primitive, operands, _parameters(equation, any_floats)))
+        parts.append((equation.primitive, operands, _params_key(equation, any_floats)))
         for var in equation.outvars:
             numbers[var] = len(numbers)
-    return _Hashed((*parts, tuple(map(atom_key, outputs))))
+    return _HashedTuple((*parts, tuple(map(atom_key, outputs))))
 
 
-def _values(literal: Any) -> Hashable:
+def _literal_key(literal: Constant | float) -> Hashable:
     if isinstance(literal, int | float):
         return np.asarray(literal).tobytes()
     return ByValue(literal) if literal.shape else array_digest(literal)
 
 
-def _parameters(equation: JaxprEqn, any_floats: bool) -> Hashable:
+def _params_key(equation: JaxprEqn, any_floats: bool) -> object:
     params = equation.params
     if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
         # Their rules are new closures in every trace. They matter only where a derivative is yet
         # to be taken, and whoever takes one must check that they cannot have changed.
-        return _token(params["call_jaxpr"])
+        return _value_key(params["call_jaxpr"])
     if equation.primitive.name == "custom_vmap_call":  # its rule only computes the same in a batch
-        return _token(params["call"])
-    if any_floats and is_opened(equation):
+        return _value_key(params["call"])
+    if any_floats and lifts_inner_floats(equation):
         bodies = params.get("branches") or (params["jaxpr"],)
         others = {name: v for name, v in params.items() if name not in ("branches", "jaxpr")}
-        return tuple(_key(body, True) for body in bodies), _token(others)
-    return _token(params) if params else None
+        return tuple(_jaxpr_key(body, True) for body in bodies), _value_key(others)
+    return _value_key(params) if params else None
 
 
-def _token(value: Any, depth: int = 0) -> Any:
-    """What stands for a parameter. A callback is known by its code and by what it closes over."""
+def _value_key(value: object, depth: int = 0) -> object:
+    """Return the key of a parameter. A callback's is its code and its closure."""
     if value is None or type(value) in (int, str):
         return value
     if is_jaxpr(value):
-        if value not in _inner_keys:
-            _inner_keys[value] = _key(value, False)
-        return _inner_keys[value]
-    if depth > _DEEPEST:
-        return _Same(value)
-    if isinstance(value, tuple) or (type(value) is dict and not depth):
-        parts = value if isinstance(value, tuple) else (*value, *value.values())
-        return type(value), *(_token(part, depth + 1) for part in parts)
+        if value not in _body_keys:
+            _body_keys[value] = _jaxpr_key(value, False)
+        return _body_keys[value]
+    if depth > _MAX_DEPTH:
+        return _ByIdentity(value)
+    if isinstance(value, tuple):
+        return type(value), *(_value_key(part, depth + 1) for part in value)
+    if type(value) is dict and not depth:
+        return dict, *(_value_key(part, 1) for part in (*value, *value.values()))
     if isinstance(value, types.FunctionType):
-        cells = (_contents(cell) for cell in value.__closure__ or ())
+        cells = (part for variable in closure_variables(value) for part in variable)
         held = (*cells, value.__defaults__, *(value.__kwdefaults__ or {}).items())
-        return value.__code__, id(value.__globals__), _token(held, depth + 1)
+        return value.__code__, id(value.__globals__), _value_key(held, depth + 1)
     if isinstance(value, functools.partial):
-        return _token((value.func, value.args, *value.keywords.items()), depth + 1)
+        return _value_key((value.func, value.args, *value.keywords.items()), depth + 1)
     if dataclasses.is_dataclass(value) and type(value).__module__.startswith("jax."):
         fields = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
-        return type(value), _token(fields, depth + 1)
+        return type(value), _value_key(fields, depth + 1)
     if isinstance(value, np.generic | float):
         return type(value), np.asarray(value).tobytes()
     if isinstance(value, jax.Array) or not _is_hashable(value):
-        return _Same(value)
+        return _ByIdentity(value)
     return type(value), value
-
-
-def _contents(cell: types.CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not assigned yet
-        return None
 
 
 def _is_hashable(value: object) -> bool:
@@ -328,16 +319,16 @@ def _is_hashable(value: object) -> bool:
 
 def split_arguments(
     call: Arguments, traced: bool
-) -> tuple[list[jax.Array], Callable[[Sequence[Any]], Arguments]]:
-    """The arrays to pass to a compiled function, and what makes the whole call of them again.
+) -> tuple[list[jax.Array], Callable[[Sequence[object]], Arguments]]:
+    """Split a call into arrays for a compiled function, and a function that rejoins them.
 
-    With `traced` they are the numbers and the arrays, and otherwise none.
+    With `traced`, the arrays are all its numbers and numeric arrays. Otherwise there are none.
     """
     if traced and _can_flatten(call):
         numeric, fixed = eqx.partition(call, _is_numeric)
         leaves, structure = jax.tree.flatten(numeric)
 
-        def join(arrays: Sequence[Any]) -> Arguments:
+        def join(arrays: Sequence[object]) -> Arguments:
             return eqx.combine(jax.tree.unflatten(structure, arrays), fixed)
 
         return jax.device_put(leaves), join  # NumPy would be copied to the device on every call
@@ -358,8 +349,10 @@ def _is_numeric(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | int | float | complex)
 
 
-def checked_call(model: Model | None, args: Any, kwargs: Any) -> Arguments:
-    """`model_args` and `model_kwargs`, or an error that names them if they do not fit the model."""
+def checked_call(
+    model: Model | None, args: object, kwargs: Mapping[str, object] | None
+) -> Arguments:
+    """Return `model_args` and `model_kwargs` as a call, or raise if they do not fit the model."""
     if not isinstance(args, tuple | list):
         raise TypeError("model_args must be a tuple. For one argument, write model_args=(data,).")
     call = Arguments(tuple(args), dict(kwargs or {}))
@@ -392,25 +385,22 @@ def require_model_arguments(model: Model | None, call: Arguments) -> None:
         ) from None
 
 
-_factorising = threading.RLock()
-
-
-def can_deadlock(census: JaxprStats) -> bool:
-    """Whether two calls of the program at once can wait for each other for ever.
+def _can_deadlock(stats: JaxprStats) -> bool:
+    """Return whether two concurrent calls of a program can wait for each other for ever.
 
     A factorisation of a batch blocks one of XLA's threads until the others have done its parts.
     """
-    return census.decomposes_batches and jax.__version_info__ < (0, 12)
+    return stats.decomposes_batches and jax.__version_info__ < (0, 12)
 
 
-def why_not_in_threads(census: JaxprStats) -> str | None:
-    """The reason, if there is one, to run the program in only one thread."""
-    if census.calls_python:
+def why_not_in_threads(stats: JaxprStats) -> str | None:
+    """Return the reason to run a program in only one thread, or `None`."""
+    if stats.calls_python:
         return (
             "the model calls back into Python (as pure_callback, jax.debug.callback and "
             "equinox.error_if do), and that code may not be safe in several threads"
         )
-    if can_deadlock(census):
+    if _can_deadlock(stats):
         return (
             "the model factorises batches of matrices, and before JAX 0.12 two threads that do "
             "so at once can wait for each other for ever"
@@ -418,9 +408,9 @@ def why_not_in_threads(census: JaxprStats) -> str | None:
     return None
 
 
-def deadlock_guard(census: JaxprStats) -> contextlib.AbstractContextManager[object]:
+def deadlock_guard(stats: JaxprStats) -> contextlib.AbstractContextManager[object]:
     """Return a lock to hold until a call of the program has finished, if it can deadlock.
 
     The whole process shares it, since an executor's or Dask's threads are not ours to limit.
     """
-    return _factorising if can_deadlock(census) else contextlib.nullcontext()
+    return _factorising if _can_deadlock(stats) else contextlib.nullcontext()

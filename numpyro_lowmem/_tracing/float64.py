@@ -16,7 +16,7 @@ _NARROW = {"float64": "float32", "complex128": "complex64", "int64": "int32", "u
 
 @contextlib.contextmanager
 def x64_if(in_float64: bool) -> Iterator[None]:
-    """Turn x64 on, in this thread alone."""
+    """Turn x64 on for this thread if `in_float64`."""
     with contextlib.ExitStack() as stack:
         if in_float64:
             stack.enter_context(converting_afresh())
@@ -26,34 +26,35 @@ def x64_if(in_float64: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def sampling_settings(in_float64: bool) -> Iterator[None]:
-    """The precision in which a chain is computed."""
+    """Set the precision in which a chain is computed."""
     with full_products(), x64_if(in_float64):
         yield
 
 
 @contextlib.contextmanager
 def users_settings(in_float64: bool) -> Iterator[None]:
-    """Undo `sampling_settings`, for a callback and for whatever outlives the call."""
+    """Undo `sampling_settings`, for a callback and for values that outlive the call."""
     with users_products(), jax.enable_x64(False) if in_float64 else contextlib.nullcontext():
         yield
 
 
 def has_dtype(tree: PyTree, dtype: str) -> bool:
+    """Return whether any leaf of a pytree has this dtype."""
     return any(str(getattr(leaf, "dtype", "")) == dtype for leaf in jax.tree.leaves(tree))
 
 
 def widened(tree: PyTree) -> PyTree:
-    """The tree with its float32 arrays in float64."""
+    """Cast a pytree's float32 arrays to float64."""
     return jax.tree.map(lambda x: x.astype(np.float64) if has_dtype(x, "float32") else x, tree)
 
 
 def wide_in_numpy(tree: PyTree) -> PyTree:
-    """The tree with its 64-bit arrays in NumPy. Without x64, JAX narrows them on unpickling."""
+    """Move a pytree's 64-bit arrays to NumPy. Without x64, JAX narrows them on unpickling."""
     return jax.tree.map(lambda x: to_host(x) if str(x.dtype) in _NARROW else x, tree)
 
 
 def narrowed(tree: PyTree) -> PyTree:
-    """The tree with each array in the dtype that it would have had without x64."""
+    """Cast each array of a pytree to the dtype that it would have without x64."""
     return jax.tree.map(
         lambda x: x.astype(_NARROW[str(x.dtype)]) if str(x.dtype) in _NARROW else x, tree
     )

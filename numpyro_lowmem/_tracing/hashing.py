@@ -1,10 +1,10 @@
-"""Short descriptions of data and settings, which have the same meaning in another process.
+"""Digests of data, settings and traced programs, which another process can compare.
 
-They are stored data, in the fingerprints of every release.
+All of them are stored data, in the fingerprints of every release. A change to how one is made needs
+a new fingerprint version.
 """
 
 import contextlib
-import contextvars
 import dataclasses
 import enum
 import functools
@@ -14,62 +14,73 @@ import numbers
 import operator
 import re
 import sysconfig
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from types import ModuleType
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 
 from .. import _upstream
 from .._runtime.devices import pieces_on_host, without_keys
 from .._runtime.options import MiB
-from .._runtime.stored_arrays import is_stored, numpy_dtype, pieces, place_of
+from .._runtime.stored_arrays import RowSource, is_stored, numpy_dtype, pieces, place_of
 from .._runtime.types import PyTree
 from .jaxpr import (
     AnyJaxpr,
+    Atom,
     Traced,
     aval_of,
     inner_jaxprs,
+    interpret,
     is_jaxpr,
-    is_literal,
-    own_constants,
     reader_of,
     scan_layout,
     variables,
 )
 from .model_trace import IN_CHUNKS
 
-_DEEPEST = 6
+_MAX_DEPTH = 6
 _NARROW = {"float64": "float32", "int64": "int32"}
-# What these do is seen by tracing them.
+# Constructor arguments that are fingerprinted by tracing, and not as settings.
 _NOT_SETTINGS = {"self", "model", "potential_fn"}
 
 UNORDERED = " (unordered)"
 """Ends the digest of Python objects whose `repr` differs from one process to the next."""
 
-_of_files: contextvars.ContextVar[dict[Any, tuple[Any, str]]] = contextvars.ContextVar("digests")
+_SUMS = {"add", "add_any"}
+_SYMMETRIC = {"mul", "max", "min", "and", "or", "xor", "eq", "ne"}
+COPIES = frozenset({"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"})
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", IN_CHUNKS}
+_FACTORISATIONS = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd"}
+# These say where or how quickly something is computed, and not what.
+_UNRELATED = re.compile(r".*(sharding|layout|mesh).*|name|weak_type|unroll|donated_invars")
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_BITS = 128
+
+_stored_digests: ContextVar[dict[Hashable, tuple[object, str]]] = ContextVar("stored_digests")
 
 
-def is_array(value: Any) -> bool:
-    """Whether `value` is an array of any library, a data frame included."""
+def is_array(value: object) -> bool:
+    """Return whether a value is an array of any library, or a data frame."""
     return not isinstance(value, type) and hasattr(value, "__array__") and hasattr(value, "shape")
 
 
 @contextlib.contextmanager
 def hashing_files_once() -> Iterator[None]:
-    """Take it that no memory map or store changes within the block."""
-    token = _of_files.set({})
+    """Hash each memory map or store only once, assuming that none changes inside the block."""
+    token = _stored_digests.set({})
     try:
         yield
     finally:
-        _of_files.reset(token)
+        _stored_digests.reset(token)
 
 
-def array_digest(value: Any, dtype: str | None = None) -> str:
-    """An array's dtype, shape and a hash of its values, as `dtype` if one is given."""
-    if (known := _of_files.get(None)) is None or not is_stored(value):
+def array_digest(value: object, dtype: str | None = None) -> str:
+    """Return an array's dtype, shape and a hash of its values, cast to `dtype` if given."""
+    if (known := _stored_digests.get(None)) is None or not is_stored(value):
         return _digest(value, dtype)
     if (key := (place_of(value), dtype)) not in known:
         known[key] = value, _digest(value, dtype)  # while it lives, no other takes its place
@@ -87,7 +98,7 @@ def _digest(value: Any, dtype: str | None) -> str:
         piece = np.ascontiguousarray(rows, dtype).reshape(-1)
         if piece.dtype.hasobject:
             items = piece.tolist()
-            text, has_sets = _steady_repr(items), any(type(x) in (set, frozenset) for x in items)
+            text, has_sets = stable_repr(items), any(type(x) in (set, frozenset) for x in items)
             note = UNORDERED if has_sets or text != repr(items) else note
             digest.update(text.encode(errors="backslashreplace"))
         else:
@@ -96,7 +107,7 @@ def _digest(value: Any, dtype: str | None) -> str:
 
 
 def tree_digest(tree: PyTree) -> str:
-    """A hash of all the arrays in a pytree."""
+    """Hash all the arrays in a pytree."""
     if tree is None:
         return "None"
     return array_digest([array_digest(leaf) for leaf in jax.tree.leaves(tree)]).partition(" ")[2]
@@ -106,22 +117,22 @@ def is_array_digest(text: str) -> bool:
     return "] #" in text
 
 
-def _steady_repr(value: Any) -> str:
-    """`repr`, but with sets in order and without addresses."""
+def stable_repr(value: object) -> str:
+    """Return a `repr` that is the same in every process: sets are sorted, and addresses dropped."""
     if type(value) is str:
         return repr(value)
     if type(value) is list:
-        return f"[{', '.join(map(_steady_repr, value))}]"
+        return f"[{', '.join(map(stable_repr, value))}]"
     if isinstance(value, set | frozenset):
-        return f"{{{', '.join(sorted(map(_steady_repr, value)))}}}"
+        return f"{{{', '.join(sorted(map(stable_repr, value)))}}}"
     text = repr(value)
     if isinstance(value, dict | tuple) and ("{" in text[1:] or " at 0x" in text):
-        return _steady_repr(list(value.items() if isinstance(value, dict) else value))
+        return stable_repr(list(value.items() if isinstance(value, dict) else value))
     return type(value).__name__ if " at 0x" in text else text
 
 
-def describe(value: Any, name: str, depth: int = 0) -> dict[str, str]:
-    """Text for each part of `value` that has the same meaning in another process, by its path."""
+def describe(value: object, name: str, depth: int = 0) -> dict[str, str]:
+    """Map the path of each part of `value` to text that is the same in another process."""
     if value is None or isinstance(value, bool | str | bytes):
         return {name: repr(value)}
     if isinstance(value, numbers.Real):
@@ -135,35 +146,35 @@ def describe(value: Any, name: str, depth: int = 0) -> dict[str, str]:
     described = {}
     if str(getattr(value, "__module__", "")).startswith("numpyro.") and hasattr(value, "__name__"):
         described[name] = value.__name__
-    for suffix, part in _parts(value) if depth < _DEEPEST else ():
+    for suffix, part in _described_parts(value) if depth < _MAX_DEPTH else ():
         described.update(describe(part, name + suffix, depth + 1))
     return described
 
 
-def _is_table(value: Any) -> bool:
-    """As one array, a data frame of mixed columns would become millions of Python objects."""
+def _is_table(value: object) -> bool:
+    """Recognise a data frame. As one array, mixed columns would become Python objects."""
     return hasattr(value, "columns") and hasattr(value, "items") and is_array(value)
 
 
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+def _described_parts(value: Any) -> Iterator[tuple[str, object]]:
     if isinstance(value, Mapping) or _is_table(value):
         yield from ((f"[{k!r}]", v) for k, v in value.items() if isinstance(k, str | int | tuple))
     elif isinstance(value, list | tuple):
         yield from ((f"[{i}]", part) for i, part in enumerate(value))
     elif isinstance(value, functools.partial):
         yield "", value.func
-        yield from _parts(value.args)
+        yield from _described_parts(value.args)
         yield from ((f".{key}", part) for key, part in value.keywords.items())
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield from ((f".{f.name}", getattr(value, f.name, None)) for f in dataclasses.fields(value))
     elif not callable(value):
-        # Of an object that we know nothing about, only the arrays: the rest may be clocks or ids.
+        # Of an unknown object only the arrays count: its other attributes may be clocks or ids.
         attributes = getattr(value, "__dict__", {})
         yield from ((f".{key}", part) for key, part in attributes.items() if is_array(part))
 
 
 def data_digests(tree: PyTree) -> list[str]:
-    """The arrays in a call as JAX would see them, however and in whatever order they are passed."""
+    """Return sorted digests of a call's arrays as JAX sees them, however they are passed."""
     digests = []
     for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, dict)):
         if isinstance(leaf, dict) or _is_table(leaf):
@@ -175,8 +186,8 @@ def data_digests(tree: PyTree) -> list[str]:
     return sorted(digests)
 
 
-def closed_over(function: Any, seen: set[int] | None = None) -> dict[str, str]:
-    """The arrays that a function reaches through its closure, defaults and globals, by name."""
+def closed_over(function: object, seen: set[int] | None = None) -> dict[str, str]:
+    """Return digests, by name, of the arrays in a function's closure, defaults and globals."""
     seen = set() if seen is None else seen
     if id(function) in seen:
         return {}
@@ -190,7 +201,8 @@ def closed_over(function: Any, seen: set[int] | None = None) -> dict[str, str]:
     return found
 
 
-def _references(function: Any) -> Iterator[tuple[str, Any]]:
+def _references(function: Any) -> Iterator[tuple[str, object]]:
+    """Yield the name and the value of each object that a callable refers to directly."""
     if isinstance(function, functools.partial):
         yield "func", function.func
         yield from ((f"args[{i}]", value) for i, value in enumerate(function.args))
@@ -200,14 +212,8 @@ def _references(function: Any) -> Iterator[tuple[str, Any]]:
         yield from getattr(function.__self__, "__dict__", {}).items()
     elif not hasattr(function, "__code__"):  # a handler, or another callable object
         yield from getattr(function, "__dict__", {}).items()
-    elif "site-packages" not in function.__code__.co_filename:
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            try:
-                yield name, cell.cell_contents
-            except ValueError:  # not assigned yet
-                continue
+    elif is_user_code(function.__code__.co_filename):
+        yield from closure_variables(function)
         yield from (
             (f"defaults[{i}]", value) for i, value in enumerate(function.__defaults__ or ())
         )
@@ -215,29 +221,48 @@ def _references(function: Any) -> Iterator[tuple[str, Any]]:
         for name in _global_names(function.__code__):
             if name in scope and not isinstance(scope[name], ModuleType):
                 yield name, scope[name]
-            elif name in scope and _is_users(scope[name]):  # as in `config.X`
+            elif name in scope and is_user_module(scope[name]):  # as in `config.X`
                 held = vars(scope[name])
                 used = (key for key in _global_names(function.__code__) if key in held)
                 yield from ((f"{name}.{key}", held[key]) for key in used)
 
 
-def _is_users(module: ModuleType) -> bool:
+def closure_variables(function: FunctionType) -> Iterator[tuple[str, object]]:
+    """Yield the name and the value of each variable in a function's closure."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+
+
+def is_user_code(file: str) -> bool:
+    """Return whether a source file lies outside the directories of installed packages.
+
+    Debian, Ubuntu and Colab call theirs `dist-packages`. Python's own files count as the user's
+    here, since a decorator such as `contextmanager` closes over the user's function.
+    """
+    return "site-packages" not in file and "dist-packages" not in file
+
+
+def is_user_module(module: ModuleType) -> bool:
+    """Return whether a module has a file that is neither an installed package's nor Python's."""
     file = vars(module).get("__file__") or ""
-    is_installed = "site-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
-    return bool(file) and not is_installed
+    return bool(file) and is_user_code(file) and not file.startswith(sysconfig.get_path("stdlib"))
 
 
-def _global_names(code: Any) -> Iterator[str]:
+def _global_names(code: CodeType) -> Iterator[str]:
+    """Yield the globals and attributes that some code, or a function inside it, names."""
     yield from code.co_names
     for constant in code.co_consts:
-        if hasattr(constant, "co_names"):
+        if isinstance(constant, CodeType):
             yield from _global_names(constant)
 
 
 def constructor_settings(
     owner: object, prefix: str, skipped: Collection[str] = ()
 ) -> dict[str, str]:
-    """The attributes that hold the arguments of an object's constructors, described."""
+    """Describe the attributes that hold the arguments of an object's constructors."""
     arguments = {
         name
         for cls in type(owner).__mro__
@@ -251,8 +276,10 @@ def constructor_settings(
     return settings
 
 
-def differences(was: Mapping[str, Any], now: Mapping[str, Any], shared: bool = False) -> list[str]:
-    """A line for each entry that differs. With `shared`, one that a side lacks does not count."""
+def differences(
+    was: Mapping[str, object], now: Mapping[str, object], shared: bool = False
+) -> list[str]:
+    """Return a line for each entry that differs. With `shared`, only those that both have."""
     return [
         f"{name} was {was.get(name, 'absent')} and is {now.get(name, 'absent')}"
         for name in {**was, **now}
@@ -260,58 +287,48 @@ def differences(was: Mapping[str, Any], now: Mapping[str, Any], shared: bool = F
     ]
 
 
-# A digest of how a traced function computes each result, which another process can compare.
-#
-# A value's digest is made from its operation, that operation's parameters, and the digests of its
-# operands. So it follows the wiring, and owes nothing to the order of equations, to names or to
-# addresses. Sums are flattened and their terms taken in any order, because NumPyro adds over sets,
-# whose order differs from one process to the next.
-#
-# These digests are stored data. A change to how they are made needs a new fingerprint version.
-
-_SUMS = {"add", "add_any"}
-_SYMMETRIC = {"mul", "max", "min", "and", "or", "xor", "eq", "ne"}
-COPIES = frozenset({"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"})
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", IN_CHUNKS}
-_FACTORISATIONS = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd"}
-# These say where or how quickly something is computed, and not what.
-_UNRELATED = re.compile(r".*(sharding|layout|mesh).*|name|weak_type|unroll|donated_invars")
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-_BITS = 128
+# Dataflow digests
 
 
 class Trait(enum.Flag):
-    """What lies on the way to a value."""
+    """The kinds of operation that a value depends on."""
 
     NONE = 0
     VARIES = enum.auto()
     """An argument of the function."""
     OPAQUE = enum.auto()
-    """A call of Python, of which a trace shows nothing."""
+    """A Python callback, whose code a trace does not show."""
     DELICATE = enum.auto()
     """A solver's loop, or a factorisation of constants. Devices agree less closely on those."""
     CHUNKED = enum.auto()
-    """A call of a chunked model's."""
+    """A call of a chunked model."""
 
 
 class Flow(NamedTuple):
-    """How a value came about."""
+    """A digest of how a value is computed."""
 
     digest: int
     terms: int
-    """The sum of its terms' digests, if it is a sum, and else its digest."""
+    """For a sum, the sum of its terms' digests. Otherwise the same as `digest`."""
     traits: Trait
 
 
 def dataflow(
-    traced: Traced, input_names: Sequence[str], name_constant: Callable[[Any], str] = array_digest
+    traced: Traced,
+    input_names: Sequence[str],
+    name_constant: Callable[[Any], str] = array_digest,
 ) -> list[Flow]:
-    """The flow of each leaf of a function's result. `input_names` names the leaves it takes."""
-    walker = _Walker(name_constant)
-    constants = [walker.constant(value) for value in traced.constants]
+    """Return the flow of each leaf of a function's result, given names for its arguments' leaves.
+
+    A value's digest hashes its operation, that operation's parameters, and its operands' digests.
+    So it does not depend on the order of equations, on names or on addresses. Sums are flattened
+    and their terms taken in any order, because NumPyro adds over sets, whose order varies.
+    """
+    hasher = _DataflowHasher(name_constant)
+    constants = [hasher.constant(value) for value in traced.constants]
     named = zip(input_names, traced.used, strict=True)
     inputs = [_flow(("input", name), traits=Trait.VARIES) for name, is_used in named if is_used]
-    return walker.walk(_upstream.lower_jaxpr(traced.jaxpr), [*constants, *inputs])
+    return hasher.walk(_upstream.lower_jaxpr(traced.jaxpr), [*constants, *inputs])
 
 
 def _flow(label: object, operands: Iterable[Flow] = (), traits: Trait = Trait.NONE) -> Flow:
@@ -325,35 +342,25 @@ def _flow(label: object, operands: Iterable[Flow] = (), traits: Trait = Trait.NO
     return Flow(digest, digest, traits)
 
 
-class _Walker:
+class _DataflowHasher:
     def __init__(self, name_constant: Callable[[Any], str]) -> None:
         self._name_constant = name_constant
 
-    def constant(self, value: Any) -> Flow:
+    def constant(self, value: RowSource) -> Flow:
         return _flow(("constant", self._name_constant(value)))
 
+    def literal(self, atom: Literal) -> Flow:
+        dtype = aval_of(atom).dtype
+        is_plain = isinstance(dtype, np.dtype)
+        return self.constant(np.asarray(atom.val, dtype) if is_plain else atom.val)
+
     def walk(self, jaxpr: AnyJaxpr, operands: Sequence[Flow]) -> list[Flow]:
-        constants, inputs, outputs = variables(jaxpr)
-        flows = (*map(self.constant, own_constants(jaxpr)), *operands)
-        known = dict(zip((*constants, *inputs), flows, strict=True))
-
-        def read(atom: Any) -> Flow:
-            if not is_literal(atom):
-                return known[atom]
-            is_plain = isinstance(aval_of(atom).dtype, np.dtype)
-            return self.constant(
-                np.asarray(atom.val, aval_of(atom).dtype) if is_plain else atom.val
-            )
-
-        for equation in jaxpr.eqns:
-            results = self._apply(equation, [read(atom) for atom in equation.invars])
-            known.update(zip(equation.outvars, results, strict=True))
-        return [read(atom) for atom in outputs]
+        return interpret(jaxpr, operands, self._apply, self.literal, self.constant)
 
     def _apply(self, equation: JaxprEqn, operands: list[Flow]) -> list[Flow]:
-        name, kinds = equation.primitive.name, [_kind(var) for var in equation.outvars]
+        name, kinds = equation.primitive.name, [_type_of(var) for var in equation.outvars]
         if name in COPIES or (
-            name == "convert_element_type" and kinds == [_kind(equation.invars[0])]
+            name == "convert_element_type" and kinds == [_type_of(equation.invars[0])]
         ):
             return operands
         if name in _CALLS:
@@ -411,7 +418,7 @@ def _traits(flows: Iterable[Flow]) -> Trait:
     return functools.reduce(operator.or_, (flow.traits for flow in flows), Trait.NONE)
 
 
-def _kind(atom: Any) -> tuple[str, tuple[int, ...]]:
+def _type_of(atom: Atom) -> tuple[str, tuple[int, ...]]:
     return _dtype_name(getattr(atom.aval, "dtype", None)), getattr(atom.aval, "shape", ())
 
 
@@ -422,14 +429,14 @@ def _dtype_name(dtype: object) -> str:
 
 def _parameters(equation: JaxprEqn) -> list[tuple[str, str]]:
     named = sorted(equation.params.items())
-    return [(name, _text(value)) for name, value in named if not _UNRELATED.fullmatch(name)]
+    return [(name, _param_text(value)) for name, value in named if not _UNRELATED.fullmatch(name)]
 
 
-def _text(value: Any) -> str:
+def _param_text(value: object) -> str:
     if isinstance(value, tuple | list):
-        return f"({', '.join(map(_text, value))})"
+        return f"({', '.join(map(_param_text, value))})"
     if isinstance(value, set | frozenset):
-        return f"{{{', '.join(sorted(map(_text, value)))}}}"
+        return f"{{{', '.join(sorted(map(_param_text, value)))}}}"
     if isinstance(value, np.ndarray):
         return array_digest(value)
     if isinstance(value, int | np.integer):

@@ -1,8 +1,8 @@
-"""Finding the tracers that a traced call left in Python objects, and putting values in their place.
+"""Finding the tracers that a traced call leaked into Python objects, and replacing them by values.
 
 A model may memoise an array, and a guide or a kernel sets itself up on its first call. When that
-call is traced, what they keep is returned from the trace, computed and filled in. They are then as
-an eager first call would have left them, and nothing has to be rolled back.
+call is traced, the tracers that they keep are returned from the trace, computed and filled in. The
+objects are then as an eager first call would have left them, and nothing has to be rolled back.
 """
 
 import collections
@@ -23,21 +23,21 @@ from jax.core import Tracer
 from .. import _upstream
 from .._runtime.types import PyTree
 from .jaxpr import Traced
-from .references import is_users_module, names_used_by
+from .references import may_hold_data, names_used_by
 
-Kind = TypeVar("Kind")
-Setter = Callable[[Any], object]
+T = TypeVar("T")
+Setter = Callable[[object], object]
 Reference = tuple[object, Setter | None]
-"""An object that another holds, and the function that replaces it there, if it can be replaced."""
+"""An object that another holds, and a function that replaces it there, if that is possible."""
 
-_Cached: type = type(functools.cache(len))
-_MANY = 1000
+_LruCache: type = type(functools.cache(len))
+_MIN_RECORDS = 1000
 _PLAIN = (type(None), int, float, complex, str, bytes, np.generic, np.dtype)
 _OPAQUE = (*_PLAIN, np.ndarray, Tracer, types.ModuleType, logging.Logger)
 
 
 def call_compiled(function: Callable[[], PyTree], *roots: object) -> PyTree:
-    """Call a function as one compiled program, and fill in the arrays that the roots keep of it."""
+    """Call a function as one compiled program, and fill in the tracers it leaks into `roots`."""
     tracers: list[Tracer] = []
     others: list[PyTree] = []
 
@@ -47,12 +47,12 @@ def call_compiled(function: Callable[[], PyTree], *roots: object) -> PyTree:
         tracers.extend(kept_tracers(*roots))
         return arrays, tracers
 
-    arrays, values = computed(Traced.of(with_kept))
+    arrays, values = _run_compiled(Traced.of(with_kept))
     fill_in(roots, tracers, values)
     return eqx.combine(arrays, *others)
 
 
-def computed(traced: Traced) -> PyTree:
+def _run_compiled(traced: Traced) -> PyTree:
     """Run a traced function of no arguments. Its constants are passed in, and not compiled in."""
     if not traced.leaf_shapes:
         return traced.shapes
@@ -68,13 +68,13 @@ def kept_tracers(*roots: object) -> list[Tracer]:
     return list(filter(_upstream.is_of_current_trace, held(Tracer, *roots)))
 
 
-def held(kind: type[Kind], *roots: object) -> list[Kind]:
-    """Return the objects of a class that the roots lead to, each once."""
-    return [part for part in _held(roots) if issubclass(type(part), kind)]
+def held(kind: type[T], *roots: object) -> list[T]:
+    """Return the instances of a class that the roots refer to at any depth, each once."""
+    return [part for part in _walk(roots) if issubclass(type(part), kind)]
 
 
 def fill_in(roots: Iterable[object], tracers: Sequence[object], values: Sequence[object]) -> None:
-    """Put each value wherever the roots hold its tracer. A tuple that holds one is rebuilt."""
+    """Replace each tracer by its value wherever the roots hold it. Tuples are rebuilt."""
     if not tracers:
         return
     # The old objects stay alive in it, so that no other takes the id of one.
@@ -82,24 +82,24 @@ def fill_in(roots: Iterable[object], tracers: Sequence[object], values: Sequence
         id(old): (old, value) for old, value in zip(tracers, values, strict=True)
     }
 
-    def rebuilt(old: Any) -> object:
+    def rebuild(old: Any) -> object:
         if id(old) not in new and issubclass(type(old), tuple):
-            parts = list(map(rebuilt, old))
+            parts = list(map(rebuild, old))
             is_same = all(a is b for a, b in zip(parts, old, strict=True))
             new[id(old)] = old, old if is_same else tuple.__new__(type(old), parts)
         elif id(old) not in new and type(old) is types.MethodType:
-            owner = rebuilt(old.__self__)
+            owner = rebuild(old.__self__)
             new[id(old)] = old, old if owner is old.__self__ else type(old)(old.__func__, owner)
         return new.get(id(old), (old, old))[1]
 
-    for holder in _held(roots):
-        for part, put in list(_references(holder)):
-            if put is not None and (value := rebuilt(part)) is not part:
-                put(value)
+    for holder in _walk(roots):
+        for part, setter in list(_references(holder)):
+            if setter is not None and (value := rebuild(part)) is not part:
+                setter(value)
 
 
-def _held(roots: Iterable[object]) -> list[Any]:
-    """Return the roots and every object that they lead to."""
+def _walk(roots: Iterable[object]) -> list[Any]:
+    """Return the roots, and every object that they refer to at any depth."""
     found = {id(root): root for root in roots}
     waiting = list(found.values())
     while waiting:
@@ -116,17 +116,17 @@ def _references(value: Any) -> Iterator[Reference]:
     if issubclass(kind, _OPAQUE):
         return
     if issubclass(kind, type):
-        yield from _of_class(value)
+        yield from _class_references(value)
         return
     if issubclass(kind, dict):
-        yield from _of_entries(dict, value, dict.keys(value), dict.values(value))
+        yield from _item_references(dict, value, dict.keys(value), dict.values(value))
     elif issubclass(kind, list | collections.deque):
         base = list if issubclass(kind, list) else collections.deque
-        yield from _of_entries(base, value, range(len(value)), value)
+        yield from _item_references(base, value, range(len(value)), value)
     elif issubclass(kind, tuple | set | frozenset):
         yield from ((part, None) for part in value if not issubclass(type(part), _PLAIN))
     elif kind is types.FunctionType:
-        yield from _of_function(value)
+        yield from _function_references(value)
     elif kind is types.MethodType:
         yield from ((value.__self__, None), (value.__func__, None))
     elif issubclass(kind, functools.partial):
@@ -134,15 +134,15 @@ def _references(value: Any) -> Iterator[Reference]:
         yield value.args, functools.partial(_set_arguments, value)
     elif kind is property:
         yield value.fget, None
-    elif kind is _Cached and is_users_module(getattr(value, "__module__", None)):
+    elif kind is _LruCache and may_hold_data(getattr(value, "__module__", None)):
         for key, result in _upstream.cached_results(value):
             yield result, functools.partial(_upstream.replace_cached_result, value, key)
     elif str(kind.__module__).partition(".")[0] in ("jax", "jaxlib") and not callable(value):
         return  # an array, a jaxpr or a device
-    yield from _of_attributes(value)
+    yield from _attribute_references(value)
 
 
-def _of_entries(
+def _item_references(
     base: Any, container: object, keys: Iterable[object], parts: Collection[object]
 ) -> Iterator[Reference]:
     if not _is_plain_data(parts):
@@ -151,15 +151,15 @@ def _of_entries(
 
 
 def _is_plain_data(parts: Collection[Any]) -> bool:
-    """Tell quickly that a container leads nowhere. It may have a million numbers, or records."""
+    """Return quickly whether a container holds only scalars, or records of scalars."""
     kinds = set(map(type, parts))
-    if len(parts) >= _MANY and (kinds == {dict} or kinds <= {list, tuple}):
+    if len(parts) >= _MIN_RECORDS and (kinds == {dict} or kinds <= {list, tuple}):
         records = map(dict.values, parts) if kinds == {dict} else parts
         kinds = set(map(type, itertools.chain.from_iterable(records)))
     return all(issubclass(kind, _PLAIN) for kind in kinds)
 
 
-def _of_attributes(value: object) -> Iterator[Reference]:
+def _attribute_references(value: object) -> Iterator[Reference]:
     kind = type(value)
     yield kind, None
     with contextlib.suppress(AttributeError, TypeError):
@@ -172,14 +172,14 @@ def _of_attributes(value: object) -> Iterator[Reference]:
                         yield slot.__get__(value), functools.partial(slot.__set__, value)
 
 
-def _of_class(kind: type) -> Iterator[Reference]:
-    if is_users_module(kind.__module__):
+def _class_references(kind: type) -> Iterator[Reference]:
+    if may_hold_data(kind.__module__):
         yield from ((base, None) for base in kind.__bases__)
         for name, part in list(vars(kind).items()):
             yield part, functools.partial(type.__setattr__, kind, name)
 
 
-def _of_function(function: types.FunctionType) -> Iterator[Reference]:
+def _function_references(function: types.FunctionType) -> Iterator[Reference]:
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # not assigned yet
             yield cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
@@ -187,21 +187,21 @@ def _of_function(function: types.FunctionType) -> Iterator[Reference]:
     yield function.__kwdefaults__, None
     names = names_used_by(function)
     # A module is searched only for these names, as in `data.cache`. It may be imported inside.
-    spaces, seen = [function.__globals__], set()
+    namespaces, seen = [function.__globals__], set()
     modules: list[object] = [sys.modules.get(name) for name in names]
-    while spaces:
-        space = spaces.pop()
-        for name in names & space.keys():
-            modules.append(space[name])
-            yield space[name], functools.partial(space.__setitem__, name)
+    while namespaces:
+        namespace = namespaces.pop()
+        for name in names & namespace.keys():
+            modules.append(namespace[name])
+            yield namespace[name], functools.partial(namespace.__setitem__, name)
         while modules:
             module = modules.pop()
             if type(module) is types.ModuleType and id(module) not in seen:
                 seen.add(id(module))
-                spaces += [vars(module)] if is_users_module(module.__name__) else []
+                namespaces += [vars(module)] if may_hold_data(module.__name__) else []
 
 
-def _set_arguments(partial: Any, args: tuple[object, ...]) -> None:
+def _set_arguments(partial: functools.partial[object], args: object) -> None:
     """Change a partial in place, since it may be a root, or a key of some cache."""
     state = partial.func, args, partial.keywords, vars(partial)
     functools.partial.__setstate__(partial, state)  # type: ignore[attr-defined]

@@ -1,69 +1,82 @@
-"""Running a model for what its trace shows: its sites, their plates and their values."""
+"""Running a model for its NumPyro trace: its sites, their plates and their values.
+
+It also has the switch and the primitive's name by which a chunked model is found in a jaxpr.
+"""
 
 import contextlib
 import math
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
+from numpy.typing import DTypeLike
 from numpyro import handlers
 from numpyro.distributions import Distribution, biject_to
 from numpyro.primitives import Messenger
 
 from .. import _patches
-from .._runtime.types import Arguments, Model, ModelTrace, PyTree, SiteMessage
+from .._runtime.types import Arguments, Array, Model, ModelTrace, PyTree, SiteMessage
 from .jaxpr import AnyJaxpr, inner_jaxprs
+
+SiteKey: TypeAlias = tuple[str, str | None]
+"""A site's type and name. A plate and a sample site may have the same name."""
+
+IN_CHUNKS = "in_chunks"
+"""The name of the primitive by which a chunked model calls its parts."""
+# Unlike a context variable, this is a part of the key of each trace that JAX caches.
+_is_unchunked = jax.make_user_context(False)
 
 
 def fixed_point(position: PyTree) -> PyTree:
-    """A point shaped like `position` that owes nothing to a random stream."""
+    """Return a deterministic point shaped like `position`, which uses no random key."""
     leaves, structure = jax.tree.flatten(position)
-    return jax.tree.unflatten(structure, [_wave(x.shape, x.dtype, n) for n, x in enumerate(leaves)])
+    return jax.tree.unflatten(
+        structure, [_sine_values(x.shape, x.dtype, n) for n, x in enumerate(leaves)]
+    )
 
 
-def _wave(shape: tuple[int, ...], dtype: Any, offset: int) -> Any:
+def _sine_values(shape: tuple[int, ...], dtype: DTypeLike, offset: int) -> jax.Array:
     values = 0.5 * np.sin(1.0 + offset + np.arange(math.prod(shape)))
     return jax.device_put(values.reshape(shape).astype(dtype))
 
 
-def fixed_value(distribution: Any, name: str, sample_shape: tuple[int, ...] = ()) -> Any:
-    """A point of a distribution's support, which differs from one name to another."""
+def _fixed_value(distribution: Distribution, name: str, sample_shape: tuple[int, ...]) -> jax.Array:
+    """Return a deterministic point of a distribution's support, which depends on `name`."""
     support, shape = distribution.support, distribution.shape(sample_shape)
     if support.is_discrete:
-        return support.feasible_like(jax.numpy.zeros(shape, int)).astype(int)
+        return support.feasible_like(jnp.zeros(shape, int)).astype(int)
     transform, offset = biject_to(support), zlib.crc32(name.encode()) % 100
-    return transform(_wave(transform.inverse_shape(shape), jax.numpy.result_type(float), offset))
+    return transform(_sine_values(transform.inverse_shape(shape), jnp.result_type(float), offset))
 
 
 def at_fixed_point(model: Model) -> Model:
-    """The model with each continuous latent at a fixed point of its support."""
+    """Substitute a deterministic point of its support for each continuous latent."""
 
-    def latent(site: dict[str, Any]) -> Any:
+    def latent(site: SiteMessage) -> object:
         if site["type"] != "sample" or site["value"] is not None:
             return None
         if site["fn"].support.is_discrete:
             return None  # a seeded draw serves, and has the right dtype
-        return fixed_value(site["fn"], site["name"], site["kwargs"]["sample_shape"])
+        return _fixed_value(site["fn"], site["name"], site["kwargs"]["sample_shape"])
 
     return handlers.substitute(model, substitute_fn=latent)
 
 
 def trace_at_fixed_point(model: Model, call: Arguments) -> ModelTrace:
-    """The model's trace, computed eagerly."""
+    """Run `at_fixed_point(model)` eagerly, and return its trace."""
     args, kwargs = call
-    with _patches.ignoring_warnings():
-        # the user has had the model's warnings once already
+    with _patches.ignoring_warnings():  # the real call gives the model's warnings
         return handlers.trace(handlers.seed(at_fixed_point(model), 0)).get_trace(*args, **kwargs)
 
 
-def trace_given(model: Model, latents: Mapping[str, Any], call: Arguments) -> ModelTrace:
-    """The model's trace with these latents. Any other is drawn with a fixed key."""
+def trace_given(model: Model, latents: Mapping[str, object], call: Arguments) -> ModelTrace:
+    """Return the model's trace at these latents. Any other is drawn with a fixed key."""
 
-    def latent(site: dict[str, Any]) -> Any:
+    def latent(site: SiteMessage) -> object:
         return latents.get(site["name"]) if site["type"] == "sample" else None
 
     seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=latent)
@@ -71,15 +84,15 @@ def trace_given(model: Model, latents: Mapping[str, Any], call: Arguments) -> Mo
 
 
 def deterministic_values(
-    model: Model, latents: Mapping[str, Any], call: Arguments
-) -> dict[str, Any]:
-    """The model's deterministic sites, given its latents."""
+    model: Model, latents: Mapping[str, object], call: Arguments
+) -> dict[str, jax.Array]:
+    """Return the model's deterministic sites at these latents."""
     trace = trace_given(model, latents, call)
     return {name: site["value"] for name, site in trace.items() if site["type"] == "deterministic"}
 
 
 def plate_dims(trace: ModelTrace) -> dict[str, list[str | None]]:
-    """For each site, the plate that each axis of its value belongs to, if any."""
+    """Return, for each site in a plate, the plate's name or `None` for each axis."""
     sizes = {site["name"]: site["args"] for site in trace.values() if site["type"] == "plate"}
     dims = {}
     for name, site in trace.items():
@@ -97,50 +110,47 @@ def plate_dims(trace: ModelTrace) -> dict[str, list[str | None]]:
     return dims
 
 
-SiteKey = tuple[str, Any]
-"""A site's type and name. A plate and a sample site may have the same name."""
-
-
-def key_of(site: SiteMessage) -> SiteKey:
+def _site_key(site: SiteMessage) -> SiteKey:
     return site["type"], site.get("name")
 
 
 def distribution_of(site: SiteMessage) -> Distribution:
-    """With the site's `sample_shape`, which may run over the rows, as a part of it."""
+    """Return a site's distribution, expanded by its `sample_shape`, which may span the rows."""
     shape = site["kwargs"].get("sample_shape", ())
     return site["fn"].expand_by(shape) if shape else site["fn"]
 
 
 def log_prob_of(site: SiteMessage) -> jax.Array:
+    """Return a site's log density at its value, without its scale."""
     return jnp.asarray(site["fn"].log_prob(site["value"]))
 
 
-def arrays_in(tree: PyTree) -> list[Any]:
-    """Its numeric leaves."""
-    return [leaf for leaf in jax.tree.leaves(tree) if is_numeric(leaf)]
+def arrays_in(tree: PyTree) -> list[Array]:
+    """Return a pytree's numeric leaves."""
+    return [leaf for leaf in jax.tree.leaves(tree) if _is_numeric(leaf)]
 
 
-def is_numeric(leaf: object) -> bool:
+def _is_numeric(leaf: object) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind in "biufc"
     return isinstance(leaf, jax.Array | int | float)
 
 
 class OwnSites(Messenger):
-    """A handler of the model's own messages, and not of those sent while one is being handled."""
+    """Handler that sees a model's own sites, and not messages sent while one is being handled."""
 
     def __init__(self) -> None:
         super().__init__()
         self._open: list[SiteKey] = []
 
     def before(self, site: SiteMessage) -> None:
-        """The handlers inside the model have seen it, and it may have no value yet."""
+        """Handle a site after the model's inner handlers. It may have no value yet."""
 
     def after(self, key: SiteKey, site: SiteMessage) -> None:
-        """It has its value. Other handlers may have changed its name and its type."""
+        """Handle a site that has its value. Other handlers may have changed its name and type."""
 
     def process_message(self, msg: SiteMessage) -> None:
-        self._open.append(key_of(msg))
+        self._open.append(_site_key(msg))
         if len(self._open) == 1:
             self.before(msg)
 
@@ -150,23 +160,18 @@ class OwnSites(Messenger):
         self._open.pop()
 
 
-IN_CHUNKS = "in_chunks"
-"""The name of the operation by which a chunked model calls its parts."""
-# Unlike a context variable, it is a part of the key of each trace that JAX caches.
-_is_unchunked = jax.make_user_context(False)
-
-
 def unchunked() -> contextlib.AbstractContextManager[object]:
-    """Have chunked models run on all their rows at once. Cut the trace before computing it."""
+    """Make chunked models run on all their rows at once. Tile such a trace before running it."""
     return _is_unchunked(True)  # type: ignore[no-any-return]
 
 
 def is_unchunked() -> bool:
+    """Return whether `unchunked` is in force."""
     return bool(_is_unchunked.value)
 
 
 def chunked_calls(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
-    """The operations of chunked models in a jaxpr, and in its bodies."""
+    """Yield the outermost equations of chunked models in a jaxpr and its bodies."""
     for equation in jaxpr.eqns:
         if equation.primitive.name == IN_CHUNKS:
             yield equation

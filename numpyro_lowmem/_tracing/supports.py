@@ -8,7 +8,7 @@ replays the model, but the draws are wrong. docs/upstream/dependent-support has 
 
 import contextlib
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -19,21 +19,22 @@ from numpyro.primitives import Messenger
 
 from .. import _patches
 from .._runtime.devices import to_host
-from .._runtime.types import Arguments, Model
+from .._runtime.stored_arrays import RowSource
+from .._runtime.types import Arguments, Model, SiteMessage
+from .._upstream import Sites
 from .hashing import dataflow
 from .jaxpr import Traced
 
-Sites = dict[str, Any]
-Constrain = Callable[[Sites], Sites]
+Constrain: TypeAlias = Callable[[Sites], Sites]
 
 
 class SupportWatch(Messenger):
-    """While a function is traced, notices whether any latent's support is computed."""
+    """Handler that notes, during a trace, whether any latent's support depends on a tracer."""
 
     has_run_model = False
     has_computed_support = False
 
-    def process_message(self, msg: dict[str, Any]) -> None:
+    def process_message(self, msg: SiteMessage) -> None:
         self.has_run_model = True
         if msg["type"] == "sample" and not msg["is_observed"]:
             with contextlib.suppress(AttributeError, NotImplementedError):
@@ -43,15 +44,15 @@ class SupportWatch(Messenger):
 def misconstrained_sites(
     stock: Constrain, model: Model, call: Arguments, position: Sites, may_be_stale: bool
 ) -> list[str]:
-    """The latents that stock's function gets wrong.
+    """Return the latents that stock's `postprocess_fn` constrains wrongly.
 
     With `may_be_stale`, the kernel was initialised by an earlier call, and bounds that are plain
     numbers may have changed since.
     """
 
-    def both(position: Sites) -> list[Any]:
+    def both(position: Sites) -> list[jax.Array]:
         given = stock(position)
-        right = _replayed(given, model, call, position)
+        right = _replay_model(given, model, call, position)
         names.extend(name for name in position if name in given and name in right)
         return [x for name in names for x in (given[name], right[name])]
 
@@ -70,34 +71,33 @@ def misconstrained_sites(
 
 
 def corrected(stock: Constrain, model: Model, call: Arguments, wrong: Collection[str]) -> Constrain:
-    """Stock's function, with the model replayed for the `wrong` latents and what follows them."""
+    """Wrap stock's function to replay the model for the `wrong` latents and derived sites."""
 
     def constrain(position: Sites) -> Sites:
         given = stock(position)
-        right = _replayed(given, model, call, position)
+        right = _replay_model(given, model, call, position)
         redone = (name for name in given if name in wrong or name not in position)
         return {**given, **{name: right[name] for name in redone if name in right}}
 
     return constrain
 
 
-def _replayed(given: Sites, model: Model, call: Arguments, position: Sites) -> Sites:
-    # What stock hands back untouched is in its support already: a real latent, or a Gibbs site.
+def _replay_model(given: Sites, model: Model, call: Arguments, position: Sites) -> Sites:
+    # A value that stock returns unchanged is in its support: a real latent, or a Gibbs site.
     ready = {name: x for name, x in position.items() if given.get(name, x) is x}
     free = {name: x for name, x in position.items() if name not in ready}
     known = handlers.substitute(handlers.seed(model, 0), data=ready)
-    with _patches.ignoring_warnings():
-        # `init` has given the model's warnings
+    with _patches.ignoring_warnings():  # `init` has given the model's warnings
         return constrain_fn(known, call.args, call.kwargs, free, return_deterministic=True)
 
 
-def _constant_name(constant: Any) -> str:
-    """Data is not worth hashing here: within one trace, an array is the same object."""
+def _constant_name(constant: RowSource) -> str:
+    """Name a constant without hashing it. Within one trace, equal data is the same object."""
     is_number = constant.shape == () and not isinstance(constant, jax.core.Tracer)
     return repr(to_host(constant).tolist()) if is_number else str(id(constant))
 
 
-def _are_close(one: list[Any], other: list[Any]) -> bool:
+def _are_close(one: list[jax.Array], other: list[jax.Array]) -> bool:
     return bool(np.allclose(one[0], other[0], rtol=1e-5, atol=1e-7, equal_nan=True))
 
 

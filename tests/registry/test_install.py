@@ -1,12 +1,16 @@
 """`install`, `uninstall` and `register`."""
 
+import ast
 import copy
 import copyreg
 import importlib
 import pickle
+import re
 import site
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpyro
 import pytest
@@ -65,6 +69,31 @@ def test_every_name_is_swapped_and_then_restored():
     uninstall()
     uninstall()
     assert everything() == before
+
+
+def test_our_own_functions_never_look_up_a_swapped_name_in_numpyro():
+    """Under `install` they would get the drop-in. Importing the name binds stock's for good."""
+    names = "|".join(stock.__name__ for stock in registry)
+    lookup = re.compile(rf"(\w+\.)*(infer|autoguide|diagnostics|util)\.({names})")
+    for file in Path(numpyro_lowmem.__file__).parent.rglob("*.py"):
+        functions = (x for x in ast.walk(ast.parse(file.read_text())) if type(x) is ast.FunctionDef)
+        for node in (node for function in functions for node in ast.walk(function)):
+            if isinstance(node, ast.Attribute) and re.fullmatch(names, node.attr):
+                assert not lookup.fullmatch(ast.unparse(node)), (file, node.lineno)
+
+
+@pytest.mark.full
+def test_our_modules_hold_the_same_names_if_they_are_imported_under_install():
+    code = """
+import importlib, pkgutil, numpyro_lowmem
+numpyro_lowmem.install()
+stock_names = {id(ours): stock.__name__ for stock, ours in numpyro_lowmem.registry.items()}
+for found in pkgutil.walk_packages(numpyro_lowmem.__path__, "numpyro_lowmem."):
+    if ".infer." not in found.name and "__main__" not in found.name:
+        for name, value in vars(importlib.import_module(found.name)).items():
+            assert stock_names.get(id(value)) != name or value.__name__ == name, found.name
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_blocks_nest_and_settings_reach_every_thread_beneath_options():

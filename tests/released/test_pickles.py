@@ -1,8 +1,13 @@
 """What a release pickled loads whole, and goes on working."""
 
 import ast
+import importlib
 import pickle
 import pickletools
+import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -16,6 +21,8 @@ from tests.released import calls
 from tests.released.calls import KEY, X, Y
 from tests.released.conftest import Release
 from tests.support import assert_identical
+
+PACKAGE = Path(numpyro_lowmem.__file__).parent
 
 
 def assert_released_draws(draws, release, sites=("mean", "noise", "slope")):
@@ -91,10 +98,11 @@ def test_every_other_public_object_works(release):
 @pytest.mark.parametrize(
     "name", ["mcmc-in-memory", "mcmc-stored", "mcmc-temporary", "samples-stored", "svi", "others"]
 )
-def test_a_new_pickle_names_no_private_module(name, first_release):
+def test_a_new_pickle_names_only_modules_that_will_stay(name, first_release):
     raw = pickle.dumps(first_release.load(name))
     texts = {value for _, value, _ in pickletools.genops(raw) if isinstance(value, str)}
-    assert {text for text in texts if text.startswith("numpyro_lowmem")} == {"numpyro_lowmem"}
+    modules = {text for text in texts if text.startswith("numpyro_lowmem")}
+    assert modules <= {"numpyro_lowmem", *(f"numpyro_lowmem.{name}" for name in _pickles._MODULES)}
     assert type(pickle.loads(raw)) is type(first_release.load(name))
 
 
@@ -104,8 +112,54 @@ def test_each_stable_name_leads_to_its_own_object():
         assert pickle.loads(pickle.dumps(found)) is found
 
 
+def test_everything_marked_stable_has_a_name_that_will_stay():
+    for file in PACKAGE.rglob("*.py"):
+        module = ".".join(file.relative_to(PACKAGE).with_suffix("").parts)
+        for node in ast.parse(file.read_text()).body:
+            if "stable" in map(ast.unparse, getattr(node, "decorator_list", ())):
+                found = getattr(importlib.import_module(f"numpyro_lowmem.{module}"), node.name)
+                assert pickle.loads(pickle.dumps(found)) is found
+                if found.__module__ != "numpyro_lowmem":
+                    is_public = node.name in (*numpyro_lowmem.__all__, *_pickles._GUIDES)
+                    assert is_public, f"Add {node.name} to _pickles._INNER."
+                    assert module in _pickles._MODULES, f"Add {module} to _pickles._MODULES."
+
+
+def test_each_module_that_pickles_name_forwards_to_what_has_left_it():
+    for name in _pickles._MODULES:
+        module = importlib.import_module(f"numpyro_lowmem.{name}")
+        remedy = f"Set __getattr__ = _pickles.forward in {name}."
+        assert getattr(module, "Timing", None) is numpyro_lowmem.Timing, remedy
+
+
+@pytest.mark.full
+def test_pickles_load_after_a_move_and_a_rename(tmp_path):
+    def replace(old, new):
+        for file in copy.rglob("*.py"):
+            file.write_text(re.sub(old, new, file.read_text()))
+
+    timing = numpyro_lowmem.Timing(*range(8), "cpu:0", 1)
+    saved = pickle.dumps((timing, numpyro_lowmem._Budget(5, "argument")))
+    copy = shutil.copytree(PACKAGE, tmp_path / PACKAGE.name)
+    table = (copy / "_pickles.py").read_text()
+    (copy / "_runtime/timing.py").rename(copy / "_runtime/clock.py")
+    replace(r"(?<=_runtime\.)timing\b|(?<=from \.)timing\b", "clock")
+    replace(r"\bBudget\b", "Allowance")
+    (copy / "_pickles.py").write_text(table.replace('e.budget"', 'e.budget:Allowance"'))
+    as_in_first_release = b"cnumpyro_lowmem._runtime.budget\nBudget\n."
+    code = (
+        f"import pickle; timing, budget = pickle.loads({saved}); "
+        f"assert type(budget) is pickle.loads({as_in_first_release}); "
+        "print(type(timing).__module__, timing.steps, budget, b'_Budget' in pickle.dumps(budget))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert re.fullmatch(r"\S+clock 6 \w+\(nbytes=5, .*\) True\n", done.stdout), done.stderr
+
+
 def test_no_class_shares_its_name_with_another():
-    files = Path(numpyro_lowmem.__file__).parent.rglob("*.py")
+    files = PACKAGE.rglob("*.py")
     nodes = (node for file in files for node in ast.parse(file.read_text()).body)
     names = [node.name for node in nodes if isinstance(node, ast.ClassDef)]
     assert sorted(names) == sorted(set(names))
