@@ -1,8 +1,8 @@
-"""Warmup: tuning the step size and the metric after each transition.
+"""Warmup: adapting the step size and the metric after each transition.
 
-It has three phases. In the *early* one the chain finds the posterior, and old draws are soon
-forgotten. In the next, the metric is fitted to more and more draws. In the last it is frozen, so
-that the step size can settle.
+Warmup has three phases. In the early phase the chain finds the posterior, and old draws are soon
+forgotten. In the late phase the metric is fitted to more and more draws. In the last the metric is
+frozen, so that the step size can settle.
 """
 
 from typing import NamedTuple
@@ -13,169 +13,145 @@ from numpyro.util import while_loop
 
 from .._pickles import stable
 from .._runtime.types import PRNGKey
-from .metric import Evidence, Metric, fit_metric, fit_scale, tree_where, unseen_variance
-from .trajectory import Leapfrog, Point, Transition, acceptance, kinetic_energy
+from .metric import FitSamples, Metric, fit_metric, fit_scale, missing_gradient_variance, tree_where
+from .trajectory import Leapfrog, Point, Transition, accept_prob, kinetic_energy
 
-# A window has as many rows as make this many numbers, within these bounds. More rows pay most on
+MIN_WARMUP_FOR_METRIC = 20
+"""A shorter warmup adapts only the step size."""
+_EARLY_FRACTION, _MIN_EARLY_STEPS = 0.3, 75
+_FROZEN_FRACTION, _MIN_FROZEN_STEPS = 0.15, 10
+
+# The draws after which the variance estimates restart: fixed early on, and then growing by half.
+_EARLY_SPAN, _FIRST_LATE_SPAN, _SPAN_GROWTH = 10, 40, 1.5
+# The steps between fits of the directions.
+_EARLY_FIT_INTERVAL, _LATE_FIT_INTERVAL = 10, 20
+_MIN_DRAWS_FOR_SCALE, _MIN_DRAWS_FOR_DIRECTIONS = 3, 10
+# A transition that loses this much potential, and more than 1 for each latent, is still descending
+# towards the posterior. A metric fitted out there can hold the chain up for hundreds of steps.
+_DESCENT_THRESHOLD = 1e4
+
+# A window has as many rows as make this many elements, within these bounds. More rows pay most on
 # hierarchical models, whose correlations change from draw to draw.
-_NUMBERS, _FEWEST_ROWS, _MOST_ROWS = 2**19, 32, 128
-# Beyond so many latents memory comes first.
-_MANY_LATENTS, _ROWS_FOR_MANY = 2**16, 24
+_WINDOW_ELEMENTS, _MIN_ROWS, _MAX_ROWS = 2**19, 32, 128
+# Beyond this many latents, memory comes first.
+_MANY_LATENTS, _ROWS_FOR_MANY_LATENTS = 2**16, 24
 _ROWS_PER_DIRECTION = 2
-# The draws from this first share of the steps so far may be from before the chain had arrived.
-_STALE_SHARE = 0.3
+# Draws from this first fraction of the steps so far may be from before the chain had arrived.
+_STALE_FRACTION = 0.3
+
+# The constants of dual averaging, from Hoffman and Gelman (2014), "The No-U-Turn Sampler".
+_GAMMA, _T0, _KAPPA = 0.05, 10, 0.75
+# The log step size stays within plus and minus this, so that float32 can square the step size.
+_MAX_LOG_STEP = 40.0
+# Late in warmup, the log step sizes that are tried lie within about this of their average.
+_LOG_STEP_SPREAD = 0.25
+# After the early phase, dual averaging is slowed by this factor.
+_LATE_GAIN = 1 / 3
+_MAX_HALVINGS = 50
+# Dual averaging restarts here under the first fitted metric. A step size that suited the identity
+# could then be too short to move a float32.
+_RESTART_STEP_SIZE = 0.5
+# Energy errors of up to this many rounding errors are not held against the step size. Far from the
+# posterior they would shrink it to nothing.
+_EARLY_ROUNDING_TOLERANCE, _LATE_ROUNDING_TOLERANCE = 32, 1
+# The step size is not raised beyond this for a latent that rounding holds still.
+_MAX_FORCED_STEP_SIZE = 0.1
+# Each near divergence after this fraction of warmup raises the target acceptance. The target's
+# distance from 1 shrinks to no less than the second fraction.
+_NEAR_DIVERGENCES_FROM, _MIN_REJECTION_FRACTION = 0.4, 0.3
+_NEAR_DIVERGENCE, _FEW_LATENTS = 10.0, 64
 
 
 @stable
 class WelfordState(NamedTuple):
-    """Running sums of squares. Row 0 is of the draws, and row 1 of their gradients."""
+    """Welford's online estimator of variance. Row 0 is of the draws, and row 1 of the gradients."""
 
     size: jax.Array
     mean: jax.Array
     squares: jax.Array
 
     @classmethod
-    def empty(cls, position: jax.Array) -> "WelfordState":
+    def init(cls, position: jax.Array) -> "WelfordState":
         zeros = jnp.zeros((2, position.size), position.dtype)
         return cls(jnp.zeros((), position.dtype), zeros, zeros)
 
-    def including(self, point: Point) -> "WelfordState":
+    def update(self, point: Point) -> "WelfordState":
         pair = jnp.stack([point.position, point.gradient])
-        size, gap = self.size + 1, pair - self.mean
-        return WelfordState(
-            size, self.mean + gap / size, self.squares + gap**2 * (self.size / size)
-        )
+        size, delta = self.size + 1, pair - self.mean
+        mean = self.mean + delta / size
+        return WelfordState(size, mean, self.squares + delta**2 * (self.size / size))
 
 
 @stable
 class Window(NamedTuple):
-    """Some recent draws and their gradients, a row for each, in no order."""
+    """A buffer of recent draws and their gradients, a row for each, in no order."""
 
     draws: jax.Array
     gradients: jax.Array
     steps: jax.Array
-    """The step that gave each row, or -1."""
+    """The step that gave each row, or -1 for an empty row."""
 
     @classmethod
-    def empty(cls, position: jax.Array, rank: int, num_warmup: int) -> "Window":
-        rows = min(max(_NUMBERS // position.size, _FEWEST_ROWS), _MOST_ROWS)
-        rows = _ROWS_FOR_MANY if position.size > _MANY_LATENTS else rows
+    def init(cls, position: jax.Array, rank: int, num_warmup: int) -> "Window":
+        rows = min(max(_WINDOW_ELEMENTS // position.size, _MIN_ROWS), _MAX_ROWS)
+        rows = _ROWS_FOR_MANY_LATENTS if position.size > _MANY_LATENTS else rows
         rows = max(min(max(rows, _ROWS_PER_DIRECTION * rank), num_warmup), rank)
         zeros = jnp.zeros((rows, position.size), position.dtype)
         return cls(zeros, zeros, jnp.full(rows, -1, jnp.int32))
 
-    def offered(self, step: jax.Array, point: Point, is_wanted: jax.Array) -> "Window":
-        """Put the point in place of the oldest, so often that the rows span half the steps."""
-        is_taken = is_wanted & (step % (1 + step // (2 * len(self.steps))) == 0)
+    def update(self, step: jax.Array, point: Point, is_usable: jax.Array) -> "Window":
+        """Overwrite the oldest row. Draws are thinned so that the rows span half the steps."""
+        is_kept = is_usable & (step % (1 + step // (2 * len(self.steps))) == 0)
         oldest = jnp.argmin(self.steps)
 
         def put(rows: jax.Array, value: jax.Array) -> jax.Array:
-            return rows.at[oldest].set(jnp.where(is_taken, value, rows[oldest]))
+            return rows.at[oldest].set(jnp.where(is_kept, value, rows[oldest]))
 
         return Window(*map(put, self, (point.position, point.gradient, step)))
-
-    def fresh(self, step: jax.Array) -> jax.Array:
-        """Whether each row should count at this step."""
-        return self.steps >= _STALE_SHARE * step
-
-
-# The constants of dual averaging, from Hoffman and Gelman (2014), "The No-U-Turn Sampler".
-_SHRINKAGE, _DELAY, _FORGETTING = 0.05, 10, 0.75
-# Steps stay within e to this power and its inverse, so that float32 can square them.
-_LOG_RANGE = 40.0
-_MOST_HALVINGS = 50
-# Late in warmup, trials lie within about this distance of their average.
-_LOG_LEEWAY = 0.25
 
 
 @stable
 class DualAveraging(NamedTuple):
-    """A search for the step size at which the mean acceptance meets its target."""
+    """The search for the step size at which the mean acceptance meets its target."""
 
     anchor: jax.Array
-    """The log step size that the search is drawn towards."""
+    """The log step size that the iterates are shrunk towards: the paper's μ."""
     trials: jax.Array
     shortfall: jax.Array
-    """Of the acceptance against its target, summed."""
+    """The sum of the target minus the acceptance."""
     log_step: jax.Array
-    """The one to try next."""
+    """The log step size to try next."""
     log_average: jax.Array
     log_proven: jax.Array
-    """The longest that has met the target, or else the first."""
+    """The largest log step size that has met the target, or else the first."""
 
     @classmethod
-    def around(cls, step_size: jax.Array) -> "DualAveraging":
+    def init(cls, step_size: jax.Array) -> "DualAveraging":
         log_step, zero = jnp.log(step_size), jnp.zeros_like(step_size)
         return cls(log_step, zero, zero, log_step, log_step, log_step)
 
-    def after(self, shortfall: jax.Array) -> "DualAveraging":
+    def update(self, shortfall: jax.Array) -> "DualAveraging":
         count, total = self.trials + 1, self.shortfall + shortfall
-        log_step = self.anchor - jnp.sqrt(count) / _SHRINKAGE * total / (count + _DELAY)
-        log_step = jnp.clip(log_step, -_LOG_RANGE, _LOG_RANGE)
-        log_average = self.log_average + count**-_FORGETTING * (log_step - self.log_average)
+        log_step = self.anchor - jnp.sqrt(count) / _GAMMA * total / (count + _T0)
+        log_step = jnp.clip(log_step, -_MAX_LOG_STEP, _MAX_LOG_STEP)
+        log_average = self.log_average + count**-_KAPPA * (log_step - self.log_average)
         proven = jnp.maximum(self.log_proven, jnp.where(shortfall <= 0, self.log_step, -jnp.inf))
         return DualAveraging(self.anchor, count, total, log_step, log_average, proven)
 
     @property
-    def log_result(self) -> jax.Array:
-        """The one to keep, which is the average unless the chain could not move with it.
+    def log_final(self) -> jax.Array:
+        """The log step size for sampling: the average, unless the chain could not move with that.
 
-        After a few trials it may be beyond all that were tried. And a chain that has just entered
-        a narrow corner needs the short steps of the latest trials to leave it.
+        After a few trials the average may exceed every step size that was tried. And a chain that
+        has just entered a narrow region needs the short steps of the latest trials to leave it.
         """
-        return jnp.array([self.log_average, self.log_proven, self.log_step + _LOG_LEEWAY]).min()
-
-
-def safe_step_size(key: PRNGKey, start: Point, leapfrog: Leapfrog) -> jax.Array:
-    """Halve the step until one leapfrog from `start` raises the energy by little, and once more.
-
-    Far from the posterior the energy falls, even in a step that will be too long later.
-    """
-    momentum = jax.random.normal(key, start.position.shape, start.position.dtype)
-
-    def try_half(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        trial = leapfrog._replace(step_size=carry[0] / 2)
-        _, point, after = trial.step(trial.edges(start, momentum)[0])
-        kinetic = kinetic_energy(after) - kinetic_energy(momentum)
-        return trial.step_size, point.potential - start.potential + kinetic < 0.25
-
-    least = leapfrog.step_size * 0.5**_MOST_HALVINGS
-    first = 2 * leapfrog.step_size, jnp.array(False)
-    return while_loop(lambda carry: ~carry[1] & (carry[0] > least), try_half, first)[0] / 2
-
-
-SHORTEST_FOR_A_METRIC = 20
-"""A shorter warmup tunes the step size alone."""
-_EARLY_SHARE, _FROZEN_SHARE = 0.3, 0.15
-_FEWEST_EARLY, _FEWEST_FROZEN = 75, 10
-
-# The draws after which the diagonal's sums start afresh: early, and then growing by half.
-_EARLY_SPAN, _FIRST_LATE_SPAN, _SPAN_GROWTH = 10, 40, 1.5
-# The steps between fits of the directions.
-_EARLY_GAP, _LATE_GAP = 10, 20
-_FEWEST_FOR_A_SCALE, _FEWEST_FOR_DIRECTIONS = 3, 10
-
-# A transition that loses this much potential, and more than 1 for each latent, is still falling
-# towards the posterior. A metric fitted out there can hold the chain up for hundreds of steps.
-_FALL = 1e4
-# Steps that suited the identity can be too short to move a float32 under the first real metric.
-_FRESH_STEP = 0.5
-# Errors in the energy of up to so many times its rounding are not held against the step size.
-# Far from the posterior they would shrink it to nothing.
-_EARLY_ROUNDING, _LATE_ROUNDING = 32, 1
-# A step is not lengthened beyond this for a latent that rounding holds still.
-_NEVER_TOO_SHORT = 0.1
-# After the early phase the search moves this much slower.
-_LATE_GAIN = 1 / 3
-# Each near divergence after this share of warmup raises the target, but its distance from 1 keeps
-# this much.
-_WATCHED_FROM, _LEAST_DISTANCE = 0.4, 0.3
-_NEAR_DIVERGENCE, _FEW_LATENTS = 10.0, 64
+        limits = [self.log_average, self.log_proven, self.log_step + _LOG_STEP_SPREAD]
+        return jnp.array(limits).min()
 
 
 @stable
 class AdaptState(NamedTuple):
-    """What warmup finds, and sampling uses."""
+    """The parameters that warmup adapts and sampling uses."""
 
     step_size: jax.Array
     metric: Metric
@@ -183,12 +159,12 @@ class AdaptState(NamedTuple):
 
 @stable
 class Warmup(NamedTuple):
-    """What is needed only until warmup ends."""
+    """The buffers that are needed only until warmup ends."""
 
     search: DualAveraging
     near_divergences: jax.Array
     foreground: WelfordState
-    """It gives the diagonal, until the background has a span of draws and takes its place."""
+    """The estimator of the diagonal. The background replaces it after each span of draws."""
     background: WelfordState
     late_span: jax.Array
     window: Window | None
@@ -197,136 +173,172 @@ class Warmup(NamedTuple):
     has_directions: jax.Array
 
     @classmethod
-    def of(cls, tuning: AdaptState, length: int) -> "Warmup":
-        """At the start of `length` steps."""
-        like, rank = tuning.metric.scale, tuning.metric.stretch.size
-        needs_window = rank and length >= SHORTEST_FOR_A_METRIC
+    def init(cls, adapt_state: AdaptState, num_warmup: int) -> "Warmup":
+        scale, rank = adapt_state.metric.scale, adapt_state.metric.stretch.size
+        needs_window = rank and num_warmup >= MIN_WARMUP_FOR_METRIC
         return cls(
-            search=DualAveraging.around(tuning.step_size),
-            near_divergences=jnp.zeros((), like.dtype),
-            foreground=WelfordState.empty(like),
-            background=WelfordState.empty(like),
-            late_span=jnp.asarray(_FIRST_LATE_SPAN, like.dtype),
-            window=Window.empty(like, rank, length) if needs_window else None,
+            search=DualAveraging.init(adapt_state.step_size),
+            near_divergences=jnp.zeros((), scale.dtype),
+            foreground=WelfordState.init(scale),
+            background=WelfordState.init(scale),
+            late_span=jnp.asarray(_FIRST_LATE_SPAN, scale.dtype),
+            window=Window.init(scale, rank, num_warmup) if needs_window else None,
             has_scale=jnp.array(False),
             has_directions=jnp.array(False),
         )
 
 
-class Stage(NamedTuple):
-    """Where a step falls in warmup. It is the same for all chains, so they may branch on it."""
+class WarmupStage(NamedTuple):
+    """A step's place in the warmup schedule. All chains share it, so they may branch on it."""
 
     step: jax.Array
-    length: jax.Array
+    num_warmup: jax.Array
 
     @property
-    def freeze(self) -> jax.Array:
-        """The first step that leaves the metric as it is."""
-        frozen = jnp.maximum(_FROZEN_SHARE * self.length, _FEWEST_FROZEN).astype(self.length.dtype)
-        return jnp.where(self.length < SHORTEST_FOR_A_METRIC, 0, self.length - frozen)
+    def freeze_step(self) -> jax.Array:
+        """The first step that does not adapt the metric."""
+        total = self.num_warmup
+        frozen = jnp.maximum(_FROZEN_FRACTION * total, _MIN_FROZEN_STEPS).astype(total.dtype)
+        return jnp.where(total < MIN_WARMUP_FOR_METRIC, 0, total - frozen)
 
     @property
     def is_early(self) -> jax.Array:
-        return self.step < jnp.maximum(_EARLY_SHARE * self.length, _FEWEST_EARLY)
+        return self.step < jnp.maximum(_EARLY_FRACTION * self.num_warmup, _MIN_EARLY_STEPS)
 
     @property
     def is_fit_due(self) -> jax.Array:
-        gap, done = jnp.where(self.is_early, _EARLY_GAP, _LATE_GAP), self.step + 1
-        return (done == self.freeze) | ((done < self.freeze) & (done % gap == 0))
+        interval = jnp.where(self.is_early, _EARLY_FIT_INTERVAL, _LATE_FIT_INTERVAL)
+        done = self.step + 1
+        return (done == self.freeze_step) | ((done < self.freeze_step) & (done % interval == 0))
 
-    def score(self, start: Point, excess: jax.Array) -> jax.Array:
-        """How good a leapfrog step was. A fall in energy is welcome early, and an error later."""
-        allowed = jnp.where(self.is_early, _EARLY_ROUNDING, _LATE_ROUNDING)
-        rounding = allowed * _rounding(start)
-        chance = acceptance(jnp.where(self.is_early, excess, jnp.abs(excess)) - rounding)
-        return jnp.where(self.is_early, chance, 2 * chance / (1 + chance))
+    def score(self, start: Point, delta_energy: jax.Array) -> jax.Array:
+        """Return a leapfrog step's acceptance statistic. Late, a fall in energy is an error too."""
+        tolerance = jnp.where(self.is_early, _EARLY_ROUNDING_TOLERANCE, _LATE_ROUNDING_TOLERANCE)
+        rounding = tolerance * _rounding_error(start)
+        prob = accept_prob(jnp.where(self.is_early, delta_energy, jnp.abs(delta_energy)) - rounding)
+        return jnp.where(self.is_early, prob, 2 * prob / (1 + prob))
+
+
+def find_safe_step_size(key: PRNGKey, start: Point, leapfrog: Leapfrog) -> jax.Array:
+    """Halve the step size until a leapfrog step raises the energy by little, and then once more.
+
+    Far from the posterior the energy falls, even with a step size that will be too long later.
+    """
+    momentum = jax.random.normal(key, start.position.shape, start.position.dtype)
+
+    def try_half(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        trial = leapfrog._replace(step_size=carry[0] / 2)
+        _, point, new_momentum = trial.step(trial.endpoints(start, momentum)[0])
+        delta_kinetic = kinetic_energy(new_momentum) - kinetic_energy(momentum)
+        return trial.step_size, point.potential - start.potential + delta_kinetic < 0.25
+
+    minimum = leapfrog.step_size * 0.5**_MAX_HALVINGS
+    first = 2 * leapfrog.step_size, jnp.array(False)
+    return while_loop(lambda carry: ~carry[1] & (carry[0] > minimum), try_half, first)[0] / 2
 
 
 def adapt(
-    tuning: AdaptState, warmup: Warmup, stage: Stage, start: Point, made: Transition, target: float
+    state: AdaptState,
+    warmup: Warmup,
+    stage: WarmupStage,
+    start: Point,
+    transition: Transition,
+    target: float,
 ) -> tuple[AdaptState, Warmup]:
-    """Learn from the transition that was `made` from `start`. After warmup it changes nothing."""
-    is_falling = start.potential - made.point.potential > max(_FALL, start.position.size)
-    is_telling = made.has_moved & ~is_falling & (stage.step < stage.freeze)
+    """Adapt the step size and the metric to a transition from `start`. After warmup both stay."""
+    descent = start.potential - transition.point.potential
+    is_descending = descent > max(_DESCENT_THRESHOLD, start.position.size)
+    is_usable = transition.has_moved & ~is_descending & (stage.step < stage.freeze_step)
     had_scale = warmup.has_scale
-    warmup = _remember(warmup, stage, made.point, is_telling)
-    metric, warmup = _tune_metric(tuning.metric, warmup, stage)
-    is_too_short = warmup.has_scale & _is_lost_in_rounding(tuning, start.position)
-    warmup = _tune_step_size(warmup, stage, made, target, is_too_short)
-    afresh = DualAveraging.around(jnp.full_like(tuning.step_size, _FRESH_STEP))
-    search = tree_where(warmup.has_scale & ~had_scale, afresh, warmup.search)
-    log_step = jnp.where(stage.step + 1 < stage.length, search.log_step, search.log_result)
-    step_size = jnp.where(stage.step < stage.length, jnp.exp(log_step), tuning.step_size)
+    warmup = _record_draw(warmup, stage, transition.point, is_usable)
+    metric, warmup = _adapt_metric(state.metric, warmup, stage)
+    is_too_short = warmup.has_scale & _is_step_lost_in_rounding(state, start.position)
+    warmup = _adapt_step_size(warmup, stage, transition, target, is_too_short)
+    restarted = DualAveraging.init(jnp.full_like(state.step_size, _RESTART_STEP_SIZE))
+    search = tree_where(warmup.has_scale & ~had_scale, restarted, warmup.search)
+    log_step = jnp.where(stage.step + 1 < stage.num_warmup, search.log_step, search.log_final)
+    step_size = jnp.where(stage.step < stage.num_warmup, jnp.exp(log_step), state.step_size)
     return AdaptState(step_size, metric), warmup._replace(search=search)
 
 
-def _remember(warmup: Warmup, stage: Stage, point: Point, is_telling: jax.Array) -> Warmup:
+def _record_draw(warmup: Warmup, stage: WarmupStage, point: Point, is_usable: jax.Array) -> Warmup:
     old = warmup.foreground, warmup.background
-    foreground, background = tree_where(is_telling, tuple(x.including(point) for x in old), old)
+    foreground, background = tree_where(is_usable, tuple(x.update(point) for x in old), old)
     span = jnp.where(stage.is_early, _EARLY_SPAN, warmup.late_span)
-    # The last foreground is left to grow until the freeze.
-    swaps = (background.size >= span) & (stage.step + span <= stage.freeze)
+    # The last foreground is left to grow until the metric is frozen.
+    swaps = (background.size >= span) & (stage.step + span <= stage.freeze_step)
     return warmup._replace(
         foreground=tree_where(swaps, background, foreground),
-        background=tree_where(swaps, WelfordState.empty(point.position), background),
+        background=tree_where(swaps, WelfordState.init(point.position), background),
         late_span=jnp.where(swaps & ~stage.is_early, _SPAN_GROWTH * span, warmup.late_span),
-        window=warmup.window and warmup.window.offered(stage.step, point, is_telling),
+        window=warmup.window and warmup.window.update(stage.step, point, is_usable),
     )
 
 
-def _tune_metric(metric: Metric, warmup: Warmup, stage: Stage) -> tuple[Metric, Warmup]:
-    spread, window = warmup.foreground, warmup.window
-    has_scale = (spread.size >= _FEWEST_FOR_A_SCALE) & (stage.step < stage.freeze)
-    of_draws, of_gradients = spread.squares / spread.size
-    # Early on, draws vary little because the chain is slow, and that is no sign of a wall.
-    unseen = jnp.where(stage.is_early, 0, unseen_variance(of_draws, of_gradients))
-    scale = fit_scale(of_draws, of_gradients + unseen, metric.scale)
+def _adapt_metric(metric: Metric, warmup: Warmup, stage: WarmupStage) -> tuple[Metric, Warmup]:
+    welford, window = warmup.foreground, warmup.window
+    has_scale = (welford.size >= _MIN_DRAWS_FOR_SCALE) & (stage.step < stage.freeze_step)
+    draw_var, grad_var = welford.squares / welford.size
+    # Early on, draws vary little because the chain is slow, and that is no sign of a hard bound.
+    missing = jnp.where(stage.is_early, 0, missing_gradient_variance(draw_var, grad_var))
+    scale = fit_scale(draw_var, grad_var + missing, metric.scale)
     # Directions hold for the scale that they were fitted with, so both then change together.
-    follows = has_scale & ~warmup.has_directions
-    metric = metric._replace(scale=jnp.where(follows, scale, metric.scale))
+    updates_scale = has_scale & ~warmup.has_directions
+    metric = metric._replace(scale=jnp.where(updates_scale, scale, metric.scale))
     warmup = warmup._replace(has_scale=warmup.has_scale | has_scale)
     if window is None:
         return metric, warmup
-    seen = Evidence(window.draws, window.gradients, window.fresh(stage.step), unseen)
-    is_enough = seen.counts.sum() >= _FEWEST_FOR_DIRECTIONS
+    is_recent = window.steps >= _STALE_FRACTION * stage.step
+    samples = FitSamples(window.draws, window.gradients, is_recent, missing)
+    is_enough = is_recent.sum() >= _MIN_DRAWS_FOR_DIRECTIONS
     fitted = jax.lax.cond(
         stage.is_fit_due,
-        lambda: tree_where(is_enough, fit_metric(seen, scale, metric), metric),
+        lambda: tree_where(is_enough, fit_metric(samples, scale, metric), metric),
         lambda: metric,
     )
     has_directions = warmup.has_directions | (stage.is_fit_due & is_enough)
     return fitted, warmup._replace(has_directions=has_directions)
 
 
-def _is_lost_in_rounding(tuning: AdaptState, position: jax.Array) -> jax.Array:
-    """Whether a step cannot move some latent. Its energy then drifts, and a shorter is no cure."""
-    least = jnp.max(jnp.finfo(position.dtype).eps * jnp.abs(position) / tuning.metric.scale)
-    return tuning.step_size < jnp.minimum(least, _NEVER_TOO_SHORT)
-
-
-def _rounding(point: Point) -> jax.Array:
-    return jnp.finfo(point.potential.dtype).eps * jnp.abs(point.potential)
-
-
-def _is_near_divergence(made: Transition, target: float) -> jax.Array:
-    """With few latents the error in the energy has a long tail, even for a Gaussian.
-
-    With many it is nearly normal, and its width goes with the target's distance from 1. A smaller
-    error then counts, as the few latents that have a narrow corner hardly move the mean.
-    """
-    factor = 1 if made.point.position.size <= _FEW_LATENTS else 1 - target
-    least = jnp.maximum(factor * _NEAR_DIVERGENCE, _EARLY_ROUNDING * _rounding(made.point))
-    return made.effort.worst > least
-
-
-def _tune_step_size(
-    warmup: Warmup, stage: Stage, made: Transition, target: float, is_too_short: jax.Array
+def _adapt_step_size(
+    warmup: Warmup,
+    stage: WarmupStage,
+    transition: Transition,
+    target: float,
+    is_too_short: jax.Array,
 ) -> Warmup:
-    """A mean acceptance at the target hides a narrow corner, which near divergences give away."""
-    effort, is_watched = made.effort, stage.step >= _WATCHED_FROM * stage.length
-    near = warmup.near_divergences + (is_watched & _is_near_divergence(made, target))
-    distance = (1 - target) * (_LEAST_DISTANCE + (1 - _LEAST_DISTANCE) / (1 + near))
-    score = jnp.where(is_too_short, 1, effort.score / effort.steps)
-    shortfall = 1 - distance - score.astype(near.dtype)
-    search = warmup.search.after(jnp.where(stage.is_early, shortfall, _LATE_GAIN * shortfall))
-    return warmup._replace(search=search, near_divergences=near)
+    """Update dual averaging. Near divergences raise the target: the mean hides a narrow region."""
+    stats, is_counted = transition.stats, stage.step >= _NEAR_DIVERGENCES_FROM * stage.num_warmup
+    count = warmup.near_divergences + (is_counted & _is_near_divergence(transition, target))
+    fraction = _MIN_REJECTION_FRACTION + (1 - _MIN_REJECTION_FRACTION) / (1 + count)
+    rejection = (1 - target) * fraction
+    score = jnp.where(is_too_short, 1, stats.sum_score / stats.num_steps)
+    shortfall = 1 - rejection - score.astype(count.dtype)
+    search = warmup.search.update(jnp.where(stage.is_early, shortfall, _LATE_GAIN * shortfall))
+    return warmup._replace(search=search, near_divergences=count)
+
+
+def _is_near_divergence(transition: Transition, target: float) -> jax.Array:
+    """Return whether a transition's largest energy error points to a narrow region.
+
+    With few latents the error has a long tail, even for a Gaussian. With many it is nearly normal,
+    and its width goes with the target's distance from 1. A smaller error then counts, as the few
+    latents that have a narrow region hardly move the mean.
+    """
+    point = transition.point
+    factor = 1 if point.position.size <= _FEW_LATENTS else 1 - target
+    rounding = _EARLY_ROUNDING_TOLERANCE * _rounding_error(point)
+    return transition.stats.max_delta_energy > jnp.maximum(factor * _NEAR_DIVERGENCE, rounding)
+
+
+def _is_step_lost_in_rounding(state: AdaptState, position: jax.Array) -> jax.Array:
+    """Return whether a step is too short to move some latent to another float.
+
+    The energy then drifts, and a shorter step would not help.
+    """
+    minimum = jnp.max(jnp.finfo(position.dtype).eps * jnp.abs(position) / state.metric.scale)
+    return state.step_size < jnp.minimum(minimum, _MAX_FORCED_STEP_SIZE)
+
+
+def _rounding_error(point: Point) -> jax.Array:
+    return jnp.finfo(point.potential.dtype).eps * jnp.abs(point.potential)

@@ -1,14 +1,16 @@
-"""The first states of chains, from one compiled function."""
+"""The state of a `LowRankNUTS` chain: one step from it, and the compiled initialisation of it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
+from jax.typing import ArrayLike
 from numpyro import handlers
 from numpyro.infer import init_to_uniform
 from numpyro.infer.util import ParamInfo, initialize_model
@@ -19,21 +21,36 @@ from .._chunked.bad_rows import Faults, ParameterWatch, bad_row, described, nami
 from .._chunked.chunking import Chunking
 from .._pickles import stable
 from .._runtime.messages import listing
-from .._runtime.types import Arguments, Model, PRNGKey, PyTree
+from .._runtime.types import Arguments, Model, Params, PRNGKey, PyTree
 from .._tracing.compile import ProgramCache, program_key
-from .._tracing.jaxpr import Traced
+from .._tracing.jaxpr import Constant, Traced
 from .._tracing.leaks import call_compiled
-from .adaptation import SHORTEST_FOR_A_METRIC, AdaptState, Stage, Warmup, adapt, safe_step_size
-from .metric import rank_for, unit_metric
-from .trajectory import Leapfrog, Point, acceptance, transition
+from .adaptation import (
+    MIN_WARMUP_FOR_METRIC,
+    AdaptState,
+    Warmup,
+    WarmupStage,
+    adapt,
+    find_safe_step_size,
+)
+from .metric import choose_rank, identity_metric
+from .trajectory import Leapfrog, Point, accept_prob, nuts_transition
 
-TreePotential = Callable[[PyTree], jax.Array]
+PotentialFn = Callable[[PyTree], jax.Array]
 """The negative log density of unconstrained latents."""
+PotentialFnGen = Callable[..., PotentialFn]
+"""From the model's arguments to its potential. It holds no data."""
+InitStrategy = Callable[..., object]
+"""One of NumPyro's, such as `init_to_median`, or the partial that calling it gives."""
+
+# The defaults of NumPyro's `init_to_uniform`.
+_INIT_RADIUS, _INIT_ATTEMPTS = 2, 100
+_NOT_FINITE = "LowRankNUTS cannot start, as the log density or its gradient is not finite"
 
 
 @stable
 class LowRankState(NamedTuple):
-    """The fields mean what those of NumPyro's `HMCState` mean."""
+    """The state of `LowRankNUTS`. Fields that NumPyro's `HMCState` also has mean the same."""
 
     i: jax.Array
     z: PyTree
@@ -50,24 +67,177 @@ class LowRankState(NamedTuple):
     warmup: Warmup | None
     """`None` when there is no warmup, or once `LowMemMCMC` has finished it."""
 
+    def counter_leaves(self) -> tuple[int, ...]:
+        """Return the indices of the leaves that are equal in all chains: the step counters."""
+        counters, leaves = (id(self.i), id(self.num_warmup)), jax.tree.leaves(self)
+        return tuple(index for index, leaf in enumerate(leaves) if id(leaf) in counters)
 
-def first_state(
+
+def next_state(
+    state: LowRankState, stage: WarmupStage, potential: PotentialFn, max_depth: int, target: float
+) -> LowRankState:
+    """Make one transition of one chain, and during warmup adapt to it."""
+    position, unravel = ravel_pytree(state.z)
+    adapt_state, warmup = state.adapt_state, state.warmup
+    start = Point(position, state.potential_energy, ravel_pytree(state.z_grad)[0])
+    leapfrog = Leapfrog(lambda x: potential(unravel(x)), adapt_state.metric, adapt_state.step_size)
+    key, momentum_key, tree_key = jax.random.split(state.rng_key, 3)
+    score_fn = accept_prob if warmup is None else functools.partial(stage.score, start)
+    transition = nuts_transition(momentum_key, tree_key, start, leapfrog, max_depth, score_fn)
+    if warmup is not None:
+        adapt_state, warmup = adapt(adapt_state, warmup, stage, start, transition, target)
+    point, stats = transition.point, transition.stats
+    acceptance = stats.sum_accept_prob / stats.num_steps
+    # As in stock, the mean starts again when warmup ends.
+    count = 1 + jnp.where(stage.step < stage.num_warmup, stage.step, stage.step - stage.num_warmup)
+    return state._replace(
+        i=state.i + 1,
+        z=unravel(point.position),
+        z_grad=unravel(point.gradient),
+        potential_energy=point.potential,
+        energy=transition.energy,
+        num_steps=stats.num_steps,
+        accept_prob=acceptance,
+        mean_accept_prob=state.mean_accept_prob + (acceptance - state.mean_accept_prob) / count,
+        diverging=stats.diverging,
+        adapt_state=adapt_state,
+        rng_key=key,
+        warmup=warmup,
+    )
+
+
+class InitResult(NamedTuple):
+    """First states and their checks. Each array has a chain axis if the key had one."""
+
+    state: LowRankState
+    is_finite: jax.Array
+    faults: Faults
+    """Where the parameters of distributions are out of their ranges."""
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class ChainInitializer:
+    """Initialises chains by one compiled function. The model is traced once, at the first call."""
+
+    model: Model | None
+    potential_fn: PotentialFn | None
+    call: Arguments
+    strategy: InitStrategy
+    rank: int | None
+    num_warmup: int
+    programs: ProgramCache[Callable[..., InitResult]]
+    chunking: Chunking
+    potential_fn_gen: PotentialFnGen = dataclasses.field(init=False)
+    """Set by the first call."""
+    _run: Callable[..., InitResult] | None = None
+
+    def __call__(self, key: PRNGKey, init_params: PyTree) -> LowRankState:
+        """Return the first state of a chain, or of one for each key. Raise if any is invalid."""
+        with naming_rows(self.model, self.call):
+            self._run = self._run or self._compile(key, init_params)
+            state, is_finite, faults = self._run(key, init_params)
+        if isinstance(is_finite, jax.core.Tracer):  # as under stock's `pmap`
+            is_valid = {f"{text}.": found == length for text, (found, length) in faults.items()}
+            for error, holds in {**is_valid, f"{_NOT_FINITE}.": is_finite}.items():
+                state = state._replace(z=eqx.error_if(state.z, ~holds, error))
+            return state
+        if fault := described(faults):
+            raise ValueError(fault)
+        if not np.all(is_finite):
+            raise RuntimeError(self._explain(state, np.asarray(is_finite), init_params is not None))
+        return state
+
+    def _compile(self, key: PRNGKey, init_params: PyTree) -> Callable[..., InitResult]:
+        if _upstream.runs_eagerly():
+            return self._init_chains
+
+        def call_potential() -> None:
+            seeds = key, init_params
+            self._find_start(*(seeds if is_prng_key(key) else jax.tree.map(lambda x: x[0], seeds)))
+
+        # The user's function is first called outside any loop, so that the arrays that it memoises
+        # can be computed.
+        if self.model is not None:
+            self.model = _fix_params(self.model, self.call, self.strategy)
+        else:
+            call_compiled(call_potential, self.potential_fn)
+        init_chains = self.chunking.cut(lambda seeds: self._init_chains(*seeds))
+        traced = Traced.of(init_chains, (key, init_params))
+        bare = traced.without_constants()
+
+        def start(constants: list[Constant], *seeds: PyTree) -> InitResult:
+            return bare.with_constants(constants)(*seeds)
+
+        program = self.programs.get(program_key(traced), lambda: jax.jit(start))
+        return lambda *seeds: program(traced.constants, *seeds)
+
+    def _init_chains(self, key: PRNGKey, init_params: PyTree) -> InitResult:
+        if not is_prng_key(key):
+            return jax.lax.map(lambda seeds: self._init_chain(*seeds), (key, init_params))
+        return self._init_chain(key, init_params)
+
+    def _init_chain(self, key: PRNGKey, init_params: PyTree) -> InitResult:
+        key, start_key, step_key = jax.random.split(key, 3)
+        self.potential_fn_gen, start, faults = self._find_start(start_key, init_params)
+        potential = self.potential_fn_gen(*self.call.args, **self.call.kwargs)
+        rank = choose_rank(sum(x.size for x in jax.tree.leaves(start.z)), self.rank)
+        state = _init_state(key, step_key, potential, start, rank, self.num_warmup)
+        return InitResult(state, _is_finite(start), faults)
+
+    def _find_start(
+        self, key: PRNGKey, init_params: PyTree
+    ) -> tuple[PotentialFnGen, ParamInfo, Faults]:
+        if self.model is not None:
+            return _find_model_start(key, self.model, self.call, self.strategy, init_params)
+        potential = self.potential_fn
+        assert potential is not None
+        if not sum(map(jnp.size, jax.tree.leaves(init_params))):
+            raise ValueError(
+                "With a potential_fn, nothing tells what the latents are. Pass their unconstrained "
+                "starting values to `run` as init_params."
+            )
+        z = jax.tree.map(_as_float, init_params)
+        return lambda *args, **kwargs: potential, _evaluate(potential, z), {}
+
+    def _explain(self, state: LowRankState, is_finite: np.ndarray, has_init_params: bool) -> str:
+        """Return the error message for the first chain whose start is not finite."""
+        z, z_grad = state.z, state.z_grad
+        if is_finite.ndim:
+            z, z_grad = jax.tree.map(lambda x: x[is_finite.argmin()], (z, z_grad))
+        where = "at init_params" if has_init_params else "at any start that init_strategy tried"
+        if self.model is None:
+            return f"{_NOT_FINITE} {where}. Check potential_fn, or start elsewhere."
+        potential = self.potential_fn_gen(*self.call.args, **self.call.kwargs)
+        values = self.chunking.wrapped(functools.partial(_upstream.constrain, potential))(z)
+        if fault := bad_row(self.model, self.call, {name: values[name] for name in z}):
+            return (
+                f"{_NOT_FINITE} {where}. {fault} Look for NaN in the data, and for observations or "
+                "starting values outside their support."
+            )
+        sites = [name for name, x in z_grad.items() if not np.isfinite(x).all()]
+        return (
+            f"{_NOT_FINITE} {where}. The gradient for {listing(sites or z)} is not. Look for a "
+            "root or a log of 0, or a NaN in the unused branch of a `where`, or start elsewhere."
+        )
+
+
+def _init_state(
     key: PRNGKey,
     step_key: PRNGKey,
-    potential: TreePotential,
+    potential: PotentialFn,
     start: ParamInfo,
     rank: int,
     num_warmup: int,
 ) -> LowRankState:
-    """A chain that has not moved yet."""
     # A weak type would change in the first step, and a loop's state must keep its types.
     z, energy, z_grad = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), start)
     position, unravel = ravel_pytree(z)
-    tuning = AdaptState(jnp.ones((), position.dtype), unit_metric(position, rank))
-    if num_warmup < SHORTEST_FOR_A_METRIC:
+    step_size, metric = jnp.ones((), position.dtype), identity_metric(position, rank)
+    if num_warmup < MIN_WARMUP_FOR_METRIC:
         point = Point(position, energy, ravel_pytree(z_grad)[0])
-        leapfrog = Leapfrog(lambda flat: potential(unravel(flat)), tuning.metric, tuning.step_size)
-        tuning = tuning._replace(step_size=safe_step_size(step_key, point, leapfrog))
+        leapfrog = Leapfrog(lambda x: potential(unravel(x)), metric, step_size)
+        step_size = find_safe_step_size(step_key, point, leapfrog)
+    adapt_state = AdaptState(step_size, metric)
     zero = jnp.zeros((), jnp.result_type(energy, position))
     return LowRankState(
         i=jnp.int32(0),
@@ -79,63 +249,38 @@ def first_state(
         accept_prob=zero,
         mean_accept_prob=zero,
         diverging=jnp.array(False),
-        adapt_state=tuning,
+        adapt_state=adapt_state,
         rng_key=key,
         num_warmup=jnp.int32(num_warmup),
-        warmup=Warmup.of(tuning, num_warmup) if num_warmup else None,
+        warmup=Warmup.init(adapt_state, num_warmup) if num_warmup else None,
     )
 
 
-def next_state(
-    state: LowRankState, stage: Stage, potential: TreePotential, max_depth: int, target: float
-) -> LowRankState:
-    """One transition, and during warmup what is learnt from it."""
-    (position, unravel), tuning, warmup = ravel_pytree(state.z), state.adapt_state, state.warmup
-    start = Point(position, state.potential_energy, ravel_pytree(state.z_grad)[0])
-    leapfrog = Leapfrog(lambda flat: potential(unravel(flat)), tuning.metric, tuning.step_size)
-    key, momentum_key, leaf_key = jax.random.split(state.rng_key, 3)
-    score = acceptance if warmup is None else functools.partial(stage.score, start)
-    made = transition((momentum_key, leaf_key), start, leapfrog, max_depth, score)
-    if warmup is not None:
-        tuning, warmup = adapt(tuning, warmup, stage, start, made, target)
-    accept_prob = made.effort.acceptance / made.effort.steps
-    # As in stock, the mean starts again when warmup ends.
-    count = 1 + jnp.where(stage.step < stage.length, stage.step, stage.step - stage.length)
-    return state._replace(
-        i=state.i + 1,
-        z=unravel(made.point.position),
-        z_grad=unravel(made.point.gradient),
-        potential_energy=made.point.potential,
-        energy=made.energy,
-        num_steps=made.effort.steps,
-        accept_prob=accept_prob,
-        mean_accept_prob=state.mean_accept_prob + (accept_prob - state.mean_accept_prob) / count,
-        diverging=made.effort.diverging,
-        adapt_state=tuning,
-        rng_key=key,
-        warmup=warmup,
-    )
+def _fix_params(model: Model, call: Arguments, strategy: InitStrategy) -> Model:
+    """Substitute fixed values, the same for all chains, for the params that the model computes.
+
+    Otherwise the potential would hold tracers of the compiled initialisation.
+    """
+
+    def computed_params() -> Params:
+        seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=strategy)
+        sites = handlers.trace(seeded).get_trace(*call.args, **call.kwargs)
+        return {
+            name: site["value"]
+            for name, site in sites.items()
+            if site["type"] in ("param", "mutable")
+            and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(site["value"]))
+        }
+
+    params = call_compiled(computed_params, model, call)
+    return handlers.substitute(model, data=params) if params else model
 
 
-# As in NumPyro.
-_RADIUS, _ATTEMPTS = 2, 100
-
-PotentialOf = Callable[..., TreePotential]
-"""It takes the model's arguments, and holds no data."""
-
-
-class Found(NamedTuple):
-    """What tracing a model's start shows."""
-
-    potential_of: PotentialOf
-    start: ParamInfo
-    faults: Faults
-    """Where the parameters of distributions are out of their ranges."""
-
-
-def find_start(key: PRNGKey, model: Model, call: Arguments, strategy: Any, given: PyTree) -> Found:
-    """Where a chain starts: at the `given` latents, or else where the `strategy` puts it."""
-    start, potential_of, *_ = initialize_model(
+def _find_model_start(
+    key: PRNGKey, model: Model, call: Arguments, strategy: InitStrategy, init_params: PyTree
+) -> tuple[PotentialFnGen, ParamInfo, Faults]:
+    """Evaluate the model at `init_params`, or else at the point that `strategy` chooses."""
+    start, potential_fn_gen, *_ = initialize_model(
         key,
         model,
         init_strategy=strategy,
@@ -149,195 +294,63 @@ def find_start(key: PRNGKey, model: Model, call: Arguments, strategy: Any, given
             "not every site is given obs=. For discrete latents alone, use "
             "Predictive(infer_discrete=True)."
         )
-    potential = potential_of(*call.args, **call.kwargs)
-    if given is not None:
-        start = evaluated(potential, _like(given, start.z))
-    elif (partial := strategy if hasattr(strategy, "func") else strategy()).func is init_to_uniform:
-        start = _uniform_start(key, potential, start, partial.keywords.get("radius", _RADIUS))
+    potential = potential_fn_gen(*call.args, **call.kwargs)
+    if init_params is not None:
+        start = _evaluate(potential, _check_init_params(init_params, start.z))
+    else:
+        partial = strategy if isinstance(strategy, functools.partial) else strategy()
+        if isinstance(partial, functools.partial) and partial.func is init_to_uniform:
+            radius = partial.keywords.get("radius", _INIT_RADIUS)
+            start = _init_uniformly(key, potential, start, radius)
     with (watch := ParameterWatch()):
         _upstream.constrain(potential, start.z)
-    return Found(potential_of, start, watch.faults)
+    return potential_fn_gen, start, watch.faults
 
 
-def evaluated(potential: TreePotential, z: PyTree) -> ParamInfo:
-    return ParamInfo(z, *jax.value_and_grad(potential)(z))
-
-
-def are_finite(start: ParamInfo) -> jax.Array:
-    return jnp.isfinite(ravel_pytree(start)[0]).all()
-
-
-def _uniform_start(
-    key: PRNGKey, potential: TreePotential, like: ParamInfo, radius: float
+def _init_uniformly(
+    key: PRNGKey, potential: PotentialFn, prototype: ParamInfo, radius: float
 ) -> ParamInfo:
-    """`init_to_uniform` for all latents at once. Site by site, it takes seconds to compile."""
-    flat, unravel = ravel_pytree(like.z)
+    """Apply `init_to_uniform` to all latents at once. Site by site, it takes seconds to compile."""
+    flat, unravel = ravel_pytree(prototype.z)
 
     def attempt(carry: tuple[jax.Array, ParamInfo]) -> tuple[jax.Array, ParamInfo]:
-        own = jax.random.fold_in(key, carry[0])
-        z = unravel(jax.random.uniform(own, flat.shape, flat.dtype, -radius, radius))
-        return carry[0] + 1, evaluated(potential, z)
+        subkey = jax.random.fold_in(key, carry[0])
+        z = unravel(jax.random.uniform(subkey, flat.shape, flat.dtype, -radius, radius))
+        return carry[0] + 1, _evaluate(potential, z)
 
-    first = jnp.int32(0), jax.tree.map(lambda x: jnp.full_like(x, jnp.nan), like)
-    return while_loop(lambda c: (c[0] < _ATTEMPTS) & ~are_finite(c[1]), attempt, first)[1]
+    first = jnp.int32(0), jax.tree.map(lambda x: jnp.full_like(x, jnp.nan), prototype)
+    return while_loop(lambda c: (c[0] < _INIT_ATTEMPTS) & ~_is_finite(c[1]), attempt, first)[1]
 
 
-def with_params(model: Model, call: Arguments, strategy: Any) -> Model:
-    """The model with fixed values for the params that it computes, the same for all chains.
+def _check_init_params(init_params: PyTree, latents: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """Return `init_params` in the latents' dtypes, or raise if a name or a shape differs.
 
-    Otherwise the potential would hold values that exist only inside the trace of the start.
-    This is the model's first call, so the arrays that it memoises are computed too.
+    A value of another shape could broadcast, and so change the model silently.
     """
-
-    def computed() -> dict[str, PyTree]:
-        seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=strategy)
-        sites = handlers.trace(seeded).get_trace(*call.args, **call.kwargs)
-        return {
-            name: site["value"]
-            for name, site in sites.items()
-            if site["type"] in ("param", "mutable")
-            and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(site["value"]))
-        }
-
-    params = call_compiled(computed, model, call)
-    return handlers.substitute(model, data=params) if params else model
-
-
-def _like(given: PyTree, latents: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    """A value of another shape could broadcast, and so change the model in silence."""
-    if not isinstance(given, dict) or set(given) != set(latents):
-        has = listing(given) if isinstance(given, dict) else "no names"
+    if not isinstance(init_params, dict) or set(init_params) != set(latents):
+        has = listing(init_params) if isinstance(init_params, dict) else "no names"
         raise ValueError(
             f"init_params must be a dict of the model's continuous latents, {listing(latents)}, "
             f"and has {has}. To give only some, pass init_strategy=init_to_value(values=...)."
         )
     for name, latent in latents.items():
-        if jnp.shape(given[name]) != latent.shape:
+        if (shape := jnp.shape(init_params[name])) != latent.shape:
             raise ValueError(
-                f"init_params[{name!r}] has shape {jnp.shape(given[name])} for one chain, and "
-                f"the unconstrained latent has {latent.shape}."
+                f"init_params[{name!r}] has shape {shape} for one chain, and the unconstrained "
+                f"latent has {latent.shape}."
             )
-    return {name: jnp.asarray(given[name], x.dtype) for name, x in latents.items()}
+    return {name: jnp.asarray(init_params[name], x.dtype) for name, x in latents.items()}
 
 
-_NOT_FINITE = "LowRankNUTS cannot start, as the log density or its gradient is not finite"
+def _evaluate(potential: PotentialFn, z: PyTree) -> ParamInfo:
+    return ParamInfo(z, *jax.value_and_grad(potential)(z))
 
 
-class Started(NamedTuple):
-    """Each array has a chain axis if the key had one."""
-
-    state: LowRankState
-    is_finite: jax.Array
-    faults: Faults
+def _is_finite(start: ParamInfo) -> jax.Array:
+    return jnp.isfinite(ravel_pytree(start)[0]).all()
 
 
-class Starter:
-    """Starts chains of one model, with its arguments and its globals as the first finds them."""
-
-    potential_of: PotentialOf
-    """It is known once a chain has been started."""
-
-    def __init__(
-        self,
-        *,
-        model: Model | None,
-        potential: TreePotential | None,
-        call: Arguments,
-        strategy: Any,
-        rank: int | None,
-        num_warmup: int,
-        programs: ProgramCache[Callable[..., Started]],
-        chunking: Chunking,
-    ) -> None:
-        self._chunking = chunking
-        self._model, self._potential, self._call, self._strategy = model, potential, call, strategy
-        self._rank, self._num_warmup, self._programs = rank, num_warmup, programs
-        self._run: Callable[..., Started] | None = self._all if _upstream.runs_eagerly() else None
-
-    def start(self, key: PRNGKey, given: PyTree) -> LowRankState:
-        """The state of a chain, or of one for each key. It raises if one cannot move."""
-        with naming_rows(self._model, self._call):
-            self._run = self._run or self._compiled(key, given)
-            state, is_finite, faults = self._run(key, given)
-        if isinstance(is_finite, jax.core.Tracer):  # as under stock's `pmap`
-            is_valid = {f"{text}.": found == length for text, (found, length) in faults.items()}
-            for error, holds in {**is_valid, f"{_NOT_FINITE}.": is_finite}.items():
-                state = state._replace(z=eqx.error_if(state.z, ~holds, error))
-            return state
-        if fault := described(faults):
-            raise ValueError(fault)
-        if not np.all(is_finite):
-            raise RuntimeError(self._explain(state, np.asarray(is_finite), given is not None))
-        return state
-
-    def _compiled(self, key: PRNGKey, given: PyTree) -> Callable[..., Started]:
-        if self._model is not None:
-            self._model = with_params(self._model, self._call, self._strategy)
-        else:
-            call_compiled(lambda: self._call_potential(key, given), self._potential)
-        traced = Traced.of(self._chunking.cut(lambda seeds: self._all(*seeds)), (key, given))
-        bare = traced.without_constants()
-
-        def start(constants: list[Any], *seeds: PyTree) -> Started:
-            return bare.with_constants(constants)(*seeds)
-
-        program = self._programs.get(program_key(traced), lambda: jax.jit(start))
-        return lambda *seeds: program(traced.constants, *seeds)
-
-    def _call_potential(self, key: PRNGKey, given: PyTree) -> None:
-        """A first call outside any loop, from which the arrays that it memoises can be computed."""
-        if not is_prng_key(key):
-            key, given = jax.tree.map(lambda x: x[0], (key, given))
-        self._find(key, given)
-
-    def _all(self, key: PRNGKey, given: PyTree) -> Started:
-        if is_prng_key(key):
-            return self._one(key, given)
-        return jax.lax.map(lambda seeds: self._one(*seeds), (key, given))
-
-    def _one(self, key: PRNGKey, given: PyTree) -> Started:
-        key, start_key, step_key = jax.random.split(key, 3)
-        self.potential_of, start, faults = self._find(start_key, given)
-        potential = self.potential_of(*self._call.args, **self._call.kwargs)
-        rank = rank_for(sum(x.size for x in jax.tree.leaves(start.z)), self._rank)
-        state = first_state(key, step_key, potential, start, rank, self._num_warmup)
-        return Started(state, are_finite(start), faults)
-
-    def _find(self, key: PRNGKey, given: PyTree) -> Found:
-        if self._model is not None:
-            return find_start(key, self._model, self._call, self._strategy, given)
-        potential = self._potential
-        assert potential is not None
-        if not sum(map(jnp.size, jax.tree.leaves(given))):
-            raise ValueError(
-                "With a potential_fn, nothing tells what the latents are. Pass their unconstrained "
-                "starting values to `run` as init_params."
-            )
-        z = jax.tree.map(_as_float, given)
-        return Found(lambda *args, **kwargs: potential, evaluated(potential, z), {})
-
-    def _explain(self, state: LowRankState, is_finite: np.ndarray, was_given: bool) -> str:
-        z, z_grad = state.z, state.z_grad
-        if is_finite.ndim:
-            z, z_grad = jax.tree.map(lambda x: x[is_finite.argmin()], (z, z_grad))
-        where = "at init_params" if was_given else "at any start that init_strategy tried"
-        if self._model is None:
-            return f"{_NOT_FINITE} {where}. Check potential_fn, or start elsewhere."
-        potential = self.potential_of(*self._call.args, **self._call.kwargs)
-        values = self._chunking.wrapped(functools.partial(_upstream.constrain, potential))(z)
-        if fault := bad_row(self._model, self._call, {name: values[name] for name in z}):
-            return (
-                f"{_NOT_FINITE} {where}. {fault} Look for NaN in the data, and for observations or "
-                "starting values outside their support."
-            )
-        sites = [name for name, x in z_grad.items() if not np.isfinite(x).all()]
-        return (
-            f"{_NOT_FINITE} {where}. The gradient for {listing(sites or z)} is not. Look for a "
-            "root or a log of 0, or a NaN in the unused branch of a `where`, or start elsewhere."
-        )
-
-
-def _as_float(value: Any) -> jax.Array:
-    """Whole numbers get JAX's default precision, and floats at least single."""
+def _as_float(value: ArrayLike) -> jax.Array:
+    """Convert integers to JAX's default float, and floats to at least float32."""
     dtype = jnp.result_type(value, float)
     return jnp.asarray(value, jnp.promote_types(dtype, jnp.float32))

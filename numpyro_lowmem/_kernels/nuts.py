@@ -1,9 +1,8 @@
-"""`LowRankNUTS`: the parts, as one of NumPyro's kernels."""
+"""`LowRankNUTS`: NUTS with a low-rank mass matrix, behind NumPyro's `MCMCKernel` interface."""
 
 import functools
 import numbers
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from numpyro.infer import init_to_uniform
@@ -17,11 +16,19 @@ from .._runtime.matmul_precision import full_products
 from .._runtime.options import whole_number
 from .._runtime.types import Arguments, Model, PRNGKey, PyTree
 from .._tracing.compile import ProgramCache
-from .adaptation import Stage
-from .chain_state import LowRankState, PotentialOf, Starter, TreePotential, next_state
+from .adaptation import WarmupStage
+from .chain_state import (
+    ChainInitializer,
+    InitResult,
+    InitStrategy,
+    LowRankState,
+    PotentialFn,
+    PotentialFnGen,
+    next_state,
+)
 
 # The steps of a deeper tree could not be counted in 32 bits.
-_DEEPEST = 29
+_DEPTH_LIMIT = 29
 
 
 @stable
@@ -57,17 +64,17 @@ class LowRankNUTS(_upstream.StockKernel):
     sample_field = "z"
     """The field of the state that holds the position."""
     default_fields = ("z", "diverging")
-    """The fields that a run collects unasked."""
+    """The fields that every run collects."""
 
     def __init__(
         self,
         model: Model | None = None,
-        potential_fn: TreePotential | None = None,
+        potential_fn: PotentialFn | None = None,
         *,
         rank: int | None = None,
         target_accept_prob: float = 0.8,
         max_tree_depth: int = 10,
-        init_strategy: Callable[..., Any] = init_to_uniform,
+        init_strategy: InitStrategy = init_to_uniform,
     ) -> None:
         if (model is None) == (potential_fn is None):
             raise ValueError("LowRankNUTS needs either a model or a potential_fn, and not both.")
@@ -82,16 +89,16 @@ class LowRankNUTS(_upstream.StockKernel):
             raise ValueError(
                 f"target_accept_prob must be a number between 0 and 1, not {target_accept_prob!r}."
             )
-        if whole_number(max_tree_depth, "max_tree_depth") > _DEEPEST:
-            raise ValueError(f"max_tree_depth can be at most {_DEEPEST}, not {max_tree_depth}.")
+        if whole_number(max_tree_depth, "max_tree_depth") > _DEPTH_LIMIT:
+            raise ValueError(f"max_tree_depth can be at most {_DEPTH_LIMIT}, not {max_tree_depth}.")
         self._model: Model | None = model
-        self._potential_fn: TreePotential | None = potential_fn
-        self._init_strategy: Callable[..., Any] = init_strategy
+        self._potential_fn: PotentialFn | None = potential_fn
+        self._init_strategy: InitStrategy = init_strategy
         self._rank: int | None = None if rank is None else whole_number(rank, "rank", least=0)
         self._target_accept_prob: float = float(target_accept_prob)
         self._max_tree_depth: int = int(max_tree_depth)
-        self._potential_of: PotentialOf | None = None
-        self._programs: ProgramCache[Any] = ProgramCache()
+        self._potential_of: PotentialFnGen | None = None
+        self._programs: ProgramCache[Callable[..., InitResult]] = ProgramCache()
 
     @property
     def model(self) -> Model | None:
@@ -108,10 +115,10 @@ class LowRankNUTS(_upstream.StockKernel):
         rng_key: PRNGKey,
         num_warmup: int,
         init_params: PyTree = None,
-        model_args: tuple[Any, ...] = (),
-        model_kwargs: dict[str, Any] | None = None,
+        model_args: tuple[object, ...] = (),
+        model_kwargs: dict[str, object] | None = None,
     ) -> LowRankState:
-        """The first state of a chain, or of a chain for each key. It is compiled, once for all.
+        """Return the first state of a chain, or of one for each key, from one compiled function.
 
         :param rng_key: a key, or a batch of keys.
         :param num_warmup: the steps in which the kernel is to adapt.
@@ -121,15 +128,15 @@ class LowRankNUTS(_upstream.StockKernel):
         :return: the state, which has the fields of NumPyro's `HMCState` that a run collects.
         """
         call = Arguments(model_args, model_kwargs or {})
-        return self._init_for(num_warmup, call, self._chunking())(rng_key, init_params)
+        return self._make_init(num_warmup, call, self._chunking())(rng_key, init_params)
 
-    def _init_for(
+    def _make_init(
         self, num_warmup: int, call: Arguments, chunking: Chunking
-    ) -> Callable[[PRNGKey, PyTree], Any]:
-        """`init` as a function of the key and `init_params`, which traces the model only once."""
-        starter = Starter(
+    ) -> Callable[[PRNGKey, PyTree], LowRankState]:
+        """Return `init` as a function of the key and `init_params`. It traces the model once."""
+        initializer = ChainInitializer(
             model=self._model,
-            potential=self._potential_fn,
+            potential_fn=self._potential_fn,
             call=call,
             strategy=self._init_strategy,
             rank=self._rank,
@@ -139,9 +146,9 @@ class LowRankNUTS(_upstream.StockKernel):
         )
 
         @full_products()
-        def init(key: PRNGKey, given: PyTree) -> LowRankState:
-            state = starter.start(key, given.z if isinstance(given, ParamInfo) else given)
-            self._potential_of = starter.potential_of
+        def init(key: PRNGKey, params: PyTree) -> LowRankState:
+            state = initializer(key, params.z if isinstance(params, ParamInfo) else params)
+            self._potential_of = initializer.potential_fn_gen
             return state
 
         return init
@@ -149,10 +156,10 @@ class LowRankNUTS(_upstream.StockKernel):
     def sample(
         self,
         state: LowRankState,
-        model_args: tuple[Any, ...] = (),
-        model_kwargs: dict[str, Any] | None = None,
+        model_args: tuple[object, ...] = (),
+        model_kwargs: dict[str, object] | None = None,
     ) -> LowRankState:
-        """The next state of a chain, or of a batch of chains.
+        """Return the next state of a chain, or of a batch of chains.
 
         :param state: from `init` or from the step before.
         :param model_args: the model's arguments.
@@ -167,22 +174,22 @@ class LowRankNUTS(_upstream.StockKernel):
             target=self._target_accept_prob,
         )
 
-        def of_all(state: LowRankState) -> LowRankState:
+        def step_chains(state: LowRankState) -> LowRankState:
             if not state.i.ndim:
-                return step(state, Stage(state.i, state.num_warmup))
-            return jax.vmap(step, (0, None))(state, Stage(state.i[0], state.num_warmup[0]))
+                return step(state, WarmupStage(state.i, state.num_warmup))
+            return jax.vmap(step, (0, None))(state, WarmupStage(state.i[0], state.num_warmup[0]))
 
         with full_products():  # under stock's `MCMC` too
-            return self._chunking().cut(of_all)(state)
+            return self._chunking().cut(step_chains)(state)
 
     def _chunking(self) -> Chunking:
-        """Its draws are its own, so it takes the rows in chunks wherever that is faster."""
+        """Chunk the rows wherever that is faster: this kernel need not match stock's bits."""
         return Chunking.within_step(self._model, self._potential_fn)
 
     def get_potential_fn(
-        self, model_args: tuple[Any, ...] = (), model_kwargs: dict[str, Any] | None = None
-    ) -> TreePotential:
-        """The negative log density of the unconstrained latents.
+        self, model_args: tuple[object, ...] = (), model_kwargs: dict[str, object] | None = None
+    ) -> PotentialFn:
+        """Return the negative log density of the unconstrained latents.
 
         :param model_args: the model's arguments.
         :param model_kwargs: the model's keywords.
@@ -196,9 +203,11 @@ class LowRankNUTS(_upstream.StockKernel):
         return self._potential_of(*model_args, **(model_kwargs or {}))
 
     def postprocess_fn(
-        self, model_args: tuple[Any, ...], model_kwargs: dict[str, Any] | None
+        self, model_args: tuple[object, ...], model_kwargs: dict[str, object] | None
     ) -> Callable[[PyTree], PyTree]:
-        """From a position to its sites. It replays the model, as a support may depend on them.
+        """Return the function from a position to its sites.
+
+        It replays the model, as one site's support may depend on another site.
 
         :param model_args: the model's arguments.
         :param model_kwargs: the model's keywords.
@@ -212,7 +221,7 @@ class LowRankNUTS(_upstream.StockKernel):
         )
 
     def get_diagnostics_str(self, state: LowRankState) -> str:
-        """What stock's progress bar says of a step.
+        """Return the text that stock's progress bar shows for a step.
 
         :param state: the state after it.
         :return: one line.
@@ -220,8 +229,8 @@ class LowRankNUTS(_upstream.StockKernel):
         size, accepted = state.adapt_state.step_size, state.mean_accept_prob
         return f"step size {size:.2g}, {state.num_steps} steps, acceptance {accepted:.2f}"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_potential_of": None, "_programs": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state, _programs=ProgramCache())

@@ -1,7 +1,11 @@
-"""One transition of NUTS: double a trajectory until it turns, and choose a point of it.
+"""One NUTS transition: the leapfrog integrator, the U-turn criterion and tree doubling.
 
-Points are chosen in proportion to their density within a doubling, and a doubling is favoured
-over the points before it. Only the two edges and two candidates are as long as the position.
+Sampling is multinomial within a subtree, and biased progressive between doublings (Betancourt 2017,
+"A Conceptual Introduction to Hamiltonian Monte Carlo"). Only two endpoints and two proposals are
+as long as the position: U-turns are tested on a sketch of the momenta.
+
+The leaves of a trajectory are numbered from its back to its front. A subtree of level k is a run
+of 2**k leaves that starts at a multiple of 2**k. Each is tested when its last leaf arrives.
 """
 
 from collections.abc import Callable
@@ -14,86 +18,18 @@ from jax.extend.random import threefry_2x32
 from numpyro.util import while_loop
 
 from .._runtime.types import PRNGKey
-from .metric import Metric, product, tree_where
+from .metric import Metric, precise_matmul, tree_where
 
-# Testing a growing trajectory for U-turns, on a sketch of its momenta.
-#
-# The leaves of a trajectory are numbered from its back to its front. A *span* of level k is a run
-# of
-# 2**k leaves that starts at a multiple of 2**k. Each is tested when its last leaf arrives.
+FlatPotential = Callable[[jax.Array], jax.Array]
+"""The negative log density of a flat position."""
+ScoreFn = Callable[[jax.Array], jax.Array]
+"""From a leapfrog step's energy error to the statistic, from 0 to 1, that tunes the step size."""
 
 SKETCH_SIZE = 256
-
-
-def sketch(momentum: jax.Array) -> jax.Array:
-    """A short vector that has about the same dot products.
-
-    NUTS stays exact with any test that gives the same answer from either end of a span. This map
-    is fixed and linear, so reversing a span negates both sides of each dot product.
-    """
-    if momentum.size <= SKETCH_SIZE:
-        return momentum
-    whole, rest = jnp.split(momentum, [momentum.size // SKETCH_SIZE * SKETCH_SIZE])
-    rows, last_row = whole.reshape(-1, SKETCH_SIZE), jnp.pad(rest, (0, SKETCH_SIZE - rest.size))
-    # NumPy keeps this generator's stream the same in every release, as a resumed run needs.
-    signs = np.random.RandomState(0).choice([-1, 1], len(rows))
-    return product(jnp.asarray(signs, momentum.dtype), rows) + last_row
-
-
-class Course(NamedTuple):
-    """The sketched momenta of a trajectory, all pointing to its front."""
-
-    back: jax.Array
-    front: jax.Array
-    total: jax.Array
-    """Their sum over all leaves."""
-
-    def reversed(self) -> "Course":
-        return Course(-self.front, -self.back, -self.total)
-
-
-class Spans(NamedTuple):
-    """How the latest span of each level began. Each field has a row for each level."""
-
-    first: jax.Array
-    """The momentum of its first leaf."""
-    previous: jax.Array
-    """That of the leaf before."""
-    earlier: jax.Array
-    """The sum over all leaves before."""
-
-    @classmethod
-    def of_whole(cls, course: Course, levels: int) -> "Spans":
-        """Spans that begin at the back. Those of the new leaves take their place as they begin."""
-        first = jnp.tile(course.back, (levels, 1))
-        return cls(first, jnp.zeros_like(first), jnp.zeros_like(first))
-
-
-def add_leaf(
-    course: Course, spans: Spans, number: jax.Array, momentum: jax.Array
-) -> tuple[Course, Spans, jax.Array]:
-    """Take in a leaf's sketched momentum. Also returns, by level from 1, if a span turned."""
-    within = (1 << jnp.arange(len(spans.first), dtype=number.dtype)) - 1
-    begins, ends = number & within == 0, number & within == within
-    news = Spans(momentum, course.front, course.total)
-    spans = jax.tree.map(lambda new, old: jnp.where(begins[:, None], new, old), news, spans)
-    course = Course(course.back, momentum, course.total + momentum)
-
-    whole = jax.tree.map(lambda rows: rows[1:], spans)
-    half = jax.tree.map(lambda rows: rows[:-1], spans)
-    turned = _has_turned(whole.first, momentum, course.total - whole.earlier)
-    # A span that has come full circle looks straight. Each half, with one leaf more, does not.
-    turned |= _has_turned(whole.first, half.first, half.earlier + half.first - whole.earlier)
-    turned |= _has_turned(half.previous, momentum, course.total - half.earlier + half.previous)
-    return course, spans, turned & ends[1:]
-
-
-def _has_turned(first: jax.Array, last: jax.Array, total: jax.Array) -> jax.Array:
-    return jnp.minimum(jnp.sum(first * total, -1), jnp.sum(last * total, -1)) <= 0
-
-
-Potential = Callable[[jax.Array], jax.Array]
-"""The negative log density of a flat position."""
+# A larger energy error is a divergence, as in stock.
+_MAX_DELTA_ENERGY = 1000.0
+# Few proposals are accepted, so from this many latents a branch is cheaper than a select.
+_MIN_SIZE_TO_BRANCH = 2**14
 
 
 class Point(NamedTuple):
@@ -104,10 +40,10 @@ class Point(NamedTuple):
     gradient: jax.Array
 
 
-class Edge(NamedTuple):
+class Endpoint(NamedTuple):
     """An end of a trajectory. Its momentum points outwards, and is half a step ahead.
 
-    That half step is all that the gradient there is needed for, so an edge does not keep it.
+    Only that half step needs the gradient, so an endpoint does not keep it.
     """
 
     position: jax.Array
@@ -115,204 +51,280 @@ class Edge(NamedTuple):
 
 
 class Leapfrog(NamedTuple):
-    """Hamiltonian dynamics in steps of one size."""
+    """The leapfrog integrator, with a fixed metric and step size."""
 
-    potential: Potential
+    potential: FlatPotential
     metric: Metric
     step_size: jax.Array
 
-    def edges(self, start: Point, momentum: jax.Array) -> tuple[Edge, Edge]:
-        """The forward and the backward end of a trajectory that is only its start."""
+    def endpoints(self, start: Point, momentum: jax.Array) -> tuple[Endpoint, Endpoint]:
+        """Return the forward and the backward end of a trajectory that has only its start."""
         kick = self._half_kick(start.gradient)
-        return Edge(start.position, momentum - kick), Edge(start.position, -momentum - kick)
+        return Endpoint(start.position, momentum - kick), Endpoint(start.position, -momentum - kick)
 
-    def step(self, edge: Edge) -> tuple[Edge, Point, jax.Array]:
-        """Move an edge outwards. Returns it, the point that it is at, and the momentum there."""
-        position = edge.position + self.step_size * self.metric.velocity(edge.momentum)
+    def step(self, end: Endpoint) -> tuple[Endpoint, Point, jax.Array]:
+        """Take a step outwards. Return the new endpoint, its point, and the momentum there."""
+        position = end.position + self.step_size * self.metric.velocity(end.momentum)
         point = Point(position, *jax.value_and_grad(self.potential)(position))
         kick = self._half_kick(point.gradient)
-        momentum = edge.momentum - kick
-        return Edge(position, momentum - kick), point, momentum
+        momentum = end.momentum - kick
+        return Endpoint(position, momentum - kick), point, momentum
 
     def _half_kick(self, gradient: jax.Array) -> jax.Array:
-        return self.step_size / 2 * self.metric.pull(gradient)
+        return self.step_size / 2 * self.metric.whiten_gradient(gradient)
 
 
 def kinetic_energy(momentum: jax.Array) -> jax.Array:
     return jnp.sum(momentum**2) / 2
 
 
-# The rise in energy that counts as a divergence, as in stock.
-_DIVERGENCE = 1000.0
-_LONG = 2**14
-
-Score = Callable[[jax.Array], jax.Array]
-"""How good a step was, from 0 to 1, given its rise in energy. Warmup tunes the step size by it."""
+def accept_prob(delta_energy: jax.Array) -> jax.Array:
+    """Return the Metropolis acceptance probability of a rise in energy."""
+    return jnp.exp(-jnp.maximum(delta_energy, 0))
 
 
-def acceptance(excess: jax.Array) -> jax.Array:
-    """The chance that Metropolis would accept this rise in energy."""
-    return jnp.exp(-jnp.maximum(excess, 0))
+def sketch(momentum: jax.Array) -> jax.Array:
+    """Project a momentum to a short vector, which nearly preserves dot products.
+
+    NUTS stays exact with any U-turn test that gives the same answer from either end of a subtree.
+    This map is fixed and linear, so reversing a subtree negates both sides of each dot product.
+    """
+    if momentum.size <= SKETCH_SIZE:
+        return momentum
+    whole, rest = jnp.split(momentum, [momentum.size // SKETCH_SIZE * SKETCH_SIZE])
+    rows, last_row = whole.reshape(-1, SKETCH_SIZE), jnp.pad(rest, (0, SKETCH_SIZE - rest.size))
+    # NumPy keeps this generator's stream the same in every release, as a resumed run needs.
+    signs = np.random.RandomState(0).choice([-1, 1], len(rows))
+    return precise_matmul(jnp.asarray(signs, momentum.dtype), rows) + last_row
 
 
-class Candidate(NamedTuple):
-    """The point that has been chosen among some leaves."""
+class Momenta(NamedTuple):
+    """The sketched momenta at a trajectory's ends, and their sum over all its leaves.
+
+    All point to the front.
+    """
+
+    back: jax.Array
+    front: jax.Array
+    total: jax.Array
+
+    def reverse(self) -> "Momenta":
+        return Momenta(-self.front, -self.back, -self.total)
+
+
+class UTurnCheckpoints(NamedTuple):
+    """The sketched momenta at the start of the latest subtree, with a row for each level."""
+
+    first: jax.Array
+    """The momentum of the subtree's first leaf."""
+    previous: jax.Array
+    """The momentum of the leaf before that."""
+    sum_before: jax.Array
+    """The sum over all leaves before the subtree."""
+
+    @classmethod
+    def init(cls, momenta: Momenta, levels: int) -> "UTurnCheckpoints":
+        """Start every level at the back. `add_leaf` replaces a row when a new subtree begins."""
+        first = jnp.tile(momenta.back, (levels, 1))
+        return cls(first, jnp.zeros_like(first), jnp.zeros_like(first))
+
+
+def add_leaf(
+    momenta: Momenta, checkpoints: UTurnCheckpoints, index: jax.Array, momentum: jax.Array
+) -> tuple[Momenta, UTurnCheckpoints, jax.Array]:
+    """Append a leaf's sketched momentum, and test the subtrees that it completes.
+
+    The last result says, for each level from 1, whether such a subtree made a U-turn.
+    """
+    masks = (1 << jnp.arange(len(checkpoints.first), dtype=index.dtype)) - 1
+    begins, ends = index & masks == 0, index & masks == masks
+    here = UTurnCheckpoints(momentum, momenta.front, momenta.total)
+    checkpoints = jax.tree.map(lambda x, old: jnp.where(begins[:, None], x, old), here, checkpoints)
+    momenta = Momenta(momenta.back, momentum, momenta.total + momentum)
+
+    whole = jax.tree.map(lambda rows: rows[1:], checkpoints)
+    half = jax.tree.map(lambda rows: rows[:-1], checkpoints)
+    turned = _has_turned(whole.first, momentum, momenta.total - whole.sum_before)
+    # A subtree that has come full circle looks straight. Each half, with one leaf more, does not.
+    turned |= _has_turned(whole.first, half.first, half.sum_before + half.first - whole.sum_before)
+    turned |= _has_turned(half.previous, momentum, momenta.total - half.sum_before + half.previous)
+    return momenta, checkpoints, turned & ends[1:]
+
+
+def _has_turned(first: jax.Array, last: jax.Array, total: jax.Array) -> jax.Array:
+    return jnp.minimum(jnp.sum(first * total, -1), jnp.sum(last * total, -1)) <= 0
+
+
+class Proposal(NamedTuple):
+    """The point that has been sampled from some leaves."""
 
     point: Point
-    excess: jax.Array
-    """Its energy over that of the start."""
+    delta_energy: jax.Array
+    """The point's energy minus that of the trajectory's start."""
     log_weight: jax.Array
-    """Of all those leaves together."""
+    """The log of the summed weights of those leaves."""
 
-    def or_else(self, is_taken: jax.Array, other: "Candidate") -> "Candidate":
-        """Few leaves are taken, so long vectors are worth a branch that leaves them alone."""
-        if self.point.position.size < _LONG:
-            return tree_where(is_taken, other, self)
-        return jax.lax.cond(is_taken, lambda: other, lambda: self)
+    def replace_if(self, is_accepted: jax.Array, other: "Proposal") -> "Proposal":
+        if self.point.position.size < _MIN_SIZE_TO_BRANCH:
+            return tree_where(is_accepted, other, self)
+        return jax.lax.cond(is_accepted, lambda: other, lambda: self)
 
 
-class Effort(NamedTuple):
-    """What the leapfrog steps of a transition came to."""
+class TrajectoryStats(NamedTuple):
+    """Statistics over the leapfrog steps of a transition."""
 
-    steps: jax.Array
-    acceptance: jax.Array
-    """Summed over the steps."""
-    score: jax.Array
-    """Summed likewise."""
-    worst: jax.Array
-    """The largest rise in energy."""
+    num_steps: jax.Array
+    sum_accept_prob: jax.Array
+    sum_score: jax.Array
+    max_delta_energy: jax.Array
 
     @property
     def diverging(self) -> jax.Array:
-        return self.worst > _DIVERGENCE
+        return self.max_delta_energy > _MAX_DELTA_ENERGY
 
-    def after(self, excess: jax.Array, score: Score) -> "Effort":
-        sums = self.acceptance + acceptance(excess), self.score + score(excess)
-        return Effort(self.steps + 1, *sums, jnp.maximum(self.worst, excess))
+    def update(self, delta_energy: jax.Array, score_fn: ScoreFn) -> "TrajectoryStats":
+        accept_probs = self.sum_accept_prob + accept_prob(delta_energy)
+        scores = self.sum_score + score_fn(delta_energy)
+        return TrajectoryStats(
+            self.num_steps + 1,
+            accept_probs,
+            scores,
+            jnp.maximum(self.max_delta_energy, delta_energy),
+        )
 
 
-class Luck(NamedTuple):
-    """A leaf's random numbers. Only the last leaf of a doubling has its second and third used."""
+class Transition(NamedTuple):
+    """The next point of a chain, and how it was reached."""
 
-    of_leaf: jax.Array
-    of_doubling: jax.Array
+    point: Point
+    energy: jax.Array
+    stats: TrajectoryStats
+    has_moved: jax.Array
+
+
+class _RandomVariates(NamedTuple):
+    """A leaf's random numbers. The last two are used only at the last leaf of a doubling."""
+
+    leaf_uniform: jax.Array
+    subtree_uniform: jax.Array
     reverses: jax.Array
     """Whether the next doubling is at the other end."""
 
     @classmethod
-    def of(cls, key: PRNGKey, number: jax.Array) -> "Luck":
-        """All from one call of JAX's generator, as each call takes long to compile."""
-        bits = threefry_2x32(jax.random.key_data(key)[:2], jnp.uint32([number, 0]))
-        leaf, doubling = (bits >> 8).astype(jnp.float32) / 2**24
-        return cls(leaf, doubling, bits[1] & 1 == 1)
-
-
-class Transition(NamedTuple):
-    """Where a chain goes next."""
-
-    point: Point
-    energy: jax.Array
-    effort: Effort
-    has_moved: jax.Array
+    def draw(cls, key: PRNGKey, index: jax.Array) -> "_RandomVariates":
+        """Draw all three with one call of JAX's generator, as each call is slow to compile."""
+        bits = threefry_2x32(jax.random.key_data(key)[:2], jnp.uint32([index, 0]))
+        leaf, subtree = (bits >> 8).astype(jnp.float32) / 2**24
+        return cls(leaf, subtree, bits[1] & 1 == 1)
 
 
 class _Trajectory(NamedTuple):
-    front: Edge
-    back: Edge
-    course: Course
-    chosen: Candidate
-    effort: Effort
-    luck: Luck
+    """The carry of the loop over doublings."""
+
+    front: Endpoint
+    back: Endpoint
+    momenta: Momenta
+    proposal: Proposal
+    stats: TrajectoryStats
+    variates: _RandomVariates
     depth: jax.Array
     has_moved: jax.Array
-    is_over: jax.Array
+    is_done: jax.Array
 
 
-class _Doubling(NamedTuple):
-    edge: Edge
-    course: Course
-    spans: Spans
-    chosen: Candidate
-    effort: Effort
+class _Subtree(NamedTuple):
+    """The carry of the loop over the leaves of one doubling."""
+
+    end: Endpoint
+    momenta: Momenta
+    checkpoints: UTurnCheckpoints
+    proposal: Proposal
+    stats: TrajectoryStats
     turned: jax.Array
-    """For each level, whether the latest leaf ended a span that turned."""
-    luck: Luck
+    """The last result of `add_leaf`."""
+    variates: _RandomVariates
 
 
-def transition(
-    keys: tuple[PRNGKey, PRNGKey],
+def nuts_transition(
+    momentum_key: PRNGKey,
+    tree_key: PRNGKey,
     start: Point,
     leapfrog: Leapfrog,
     max_depth: int,
-    score: Score = acceptance,
+    score_fn: ScoreFn,
 ) -> Transition:
-    """The next point of a chain that is at `start`."""
-    momentum = jax.random.normal(keys[0], start.position.shape, start.position.dtype)
+    """Double a trajectory from `start` until it turns or diverges, and sample a point of it."""
+    momentum = jax.random.normal(momentum_key, start.position.shape, start.position.dtype)
     kinetic = kinetic_energy(momentum)
     energy = start.potential + kinetic
 
-    def grow(doubling: _Doubling) -> _Doubling:
-        edge, point, momentum = leapfrog.step(doubling.edge)
+    def extend(subtree: _Subtree) -> _Subtree:
+        end, point, momentum = leapfrog.step(subtree.end)
         # Each difference is taken first, as it is small beside the energy itself.
-        excess = (point.potential - start.potential) + (kinetic_energy(momentum) - kinetic)
-        excess = jnp.where(jnp.isfinite(excess), excess, jnp.inf)
-        effort = doubling.effort.after(excess, score)
-        course, spans, turned = add_leaf(
-            doubling.course, doubling.spans, effort.steps, sketch(momentum)
+        delta = (point.potential - start.potential) + (kinetic_energy(momentum) - kinetic)
+        delta = jnp.where(jnp.isfinite(delta), delta, jnp.inf)
+        stats = subtree.stats.update(delta, score_fn)
+        momenta, checkpoints, turned = add_leaf(
+            subtree.momenta, subtree.checkpoints, stats.num_steps, sketch(momentum)
         )
-        luck = Luck.of(keys[1], effort.steps)
-        total = jnp.logaddexp(doubling.chosen.log_weight, -excess)
-        is_taken = luck.of_leaf < jnp.exp(-excess - total)
-        chosen = doubling.chosen.or_else(is_taken, Candidate(point, excess, total))
-        chosen = chosen._replace(log_weight=total)
-        return _Doubling(edge, course, spans, chosen, effort, turned, luck)
+        variates = _RandomVariates.draw(tree_key, stats.num_steps)
+        log_weight = jnp.logaddexp(subtree.proposal.log_weight, -delta)
+        is_accepted = variates.leaf_uniform < jnp.exp(-delta - log_weight)
+        proposal = subtree.proposal.replace_if(is_accepted, Proposal(point, delta, log_weight))
+        proposal = proposal._replace(log_weight=log_weight)
+        return _Subtree(end, momenta, checkpoints, proposal, stats, turned, variates)
 
     def double(old: _Trajectory) -> _Trajectory:
-        ends = (old.back, old.front, old.course.reversed()), (old.front, old.back, old.course)
-        front, back, course = tree_where(old.luck.reverses, *ends)
+        front, back, momenta = tree_where(
+            old.variates.reverses,
+            (old.back, old.front, old.momenta.reverse()),
+            (old.front, old.back, old.momenta),
+        )
 
-        def is_sound(doubling: _Doubling) -> jax.Array:
-            has_turned = jnp.any(doubling.turned & (jnp.arange(max_depth) < old.depth))
-            return ~(has_turned | doubling.effort.diverging)
+        def is_valid(subtree: _Subtree) -> jax.Array:
+            has_turned = jnp.any(subtree.turned & (jnp.arange(max_depth) < old.depth))
+            return ~(has_turned | subtree.stats.diverging)
 
         new = while_loop(
-            lambda doubling: is_sound(doubling) & (doubling.effort.steps + 1 < 2 << old.depth),
-            grow,
-            _Doubling(
-                edge=front,
-                course=course,
-                spans=Spans.of_whole(course, max_depth + 1),
-                chosen=old.chosen._replace(log_weight=jnp.full_like(energy, -jnp.inf)),
-                effort=old.effort,
+            lambda subtree: is_valid(subtree) & (subtree.stats.num_steps + 1 < 2 << old.depth),
+            extend,
+            _Subtree(
+                end=front,
+                momenta=momenta,
+                checkpoints=UTurnCheckpoints.init(momenta, max_depth + 1),
+                proposal=old.proposal._replace(log_weight=jnp.full_like(energy, -jnp.inf)),
+                stats=old.stats,
                 turned=jnp.zeros(max_depth, bool),
-                luck=old.luck,
+                variates=old.variates,
             ),
         )
-        weights = new.chosen.log_weight, old.chosen.log_weight
-        is_taken = is_sound(new) & (new.luck.of_doubling < jnp.exp(weights[0] - weights[1]))
-        chosen = old.chosen.or_else(is_taken, new.chosen)
+        log_new, log_old = new.proposal.log_weight, old.proposal.log_weight
+        is_accepted = is_valid(new) & (new.variates.subtree_uniform < jnp.exp(log_new - log_old))
+        proposal = old.proposal.replace_if(is_accepted, new.proposal)
         return _Trajectory(
-            front=new.edge,
+            front=new.end,
             back=back,
-            course=new.course,
-            chosen=chosen._replace(log_weight=jnp.logaddexp(*weights)),
-            effort=new.effort,
-            luck=new.luck,
+            momenta=new.momenta,
+            proposal=proposal._replace(log_weight=jnp.logaddexp(log_new, log_old)),
+            stats=new.stats,
+            variates=new.variates,
             depth=old.depth + 1,
-            has_moved=old.has_moved | is_taken,
-            is_over=new.turned.any() | new.effort.diverging | (old.depth + 1 == max_depth),
+            has_moved=old.has_moved | is_accepted,
+            is_done=new.turned.any() | new.stats.diverging | (old.depth + 1 == max_depth),
         )
 
-    zero, no, sketched = jnp.zeros_like(energy), jnp.array(False), sketch(momentum)
+    zero, false, sketched = jnp.zeros_like(energy), jnp.array(False), sketch(momentum)
     first = _Trajectory(
-        *leapfrog.edges(start, momentum),
-        course=Course(sketched, sketched, sketched),
-        chosen=Candidate(start, zero, zero),
-        effort=Effort(jnp.int32(0), zero, zero, zero),
-        luck=Luck(jnp.float32(0), jnp.float32(0), no),  # a momentum is as likely as its reverse
+        *leapfrog.endpoints(start, momentum),
+        momenta=Momenta(sketched, sketched, sketched),
+        proposal=Proposal(start, zero, zero),
+        stats=TrajectoryStats(jnp.int32(0), zero, zero, zero),
+        # The first doubling can always go forwards: a momentum is as likely as its reverse.
+        variates=_RandomVariates(jnp.float32(0), jnp.float32(0), false),
         depth=jnp.int32(0),
-        has_moved=no,
-        is_over=no,
+        has_moved=false,
+        is_done=false,
     )
-    last = while_loop(lambda trajectory: ~trajectory.is_over, double, first)
-    return Transition(last.chosen.point, energy + last.chosen.excess, last.effort, last.has_moved)
+    last = while_loop(lambda trajectory: ~trajectory.is_done, double, first)
+    proposal = last.proposal
+    return Transition(proposal.point, energy + proposal.delta_energy, last.stats, last.has_moved)

@@ -1,1 +1,1 @@
-"""`LowMemMCMC`: the compiled advance, the chain methods and resume."""
+"""`LowMemMCMC`: sampling in blocks, with any kernel and chain method, and resuming."""

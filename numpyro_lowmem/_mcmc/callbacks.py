@@ -1,22 +1,22 @@
-"""What a callback is told, and a callback that stops a run once it has converged."""
+"""`Progress`, which a run's callback receives, and the callback `until_converged`."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from .._collect.collect_fields import KEEP, Rule, lazy_leaves, matches, unknown_name
 from .._collect.moments import Moments
 from .._diagnostics.summary import worst_rhat_ess
 from .._pickles import stable
 from .._results.posterior import Posterior
+from .._runtime.types import PyTree
 
-_LEAST_DRAWS = 8
+_MIN_DRAWS = 8
 
 
 @stable
 @dataclasses.dataclass(frozen=True)
 class Progress:
-    """Where a run stands after a block. The tuples have an entry for each chain."""
+    """The progress of a run after a block. The tuples have an entry for each chain."""
 
     phase: str
     """`"warmup"` or `"sample"`."""
@@ -32,10 +32,10 @@ class Progress:
     """How many of the draws ended in a divergence."""
     _posterior: Posterior = dataclasses.field(repr=False)
     _has_converged: bool = dataclasses.field(default=False, repr=False, compare=False)
-    """What `until_converged` last said of it, even from inside another callback."""
+    """The last result of `until_converged`, even where another callback called it."""
 
-    def get_samples(self, group_by_chain: bool = False) -> Any:
-        """The draws so far, as `LowMemMCMC.get_samples` returns them.
+    def get_samples(self, group_by_chain: bool = False) -> PyTree:
+        """Return the draws so far, as `LowMemMCMC.get_samples` does.
 
         :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
             put end to end.
@@ -43,8 +43,8 @@ class Progress:
         """
         return self._posterior.get_samples(group_by_chain)
 
-    def get_extra_fields(self, group_by_chain: bool = False) -> dict[str, Any]:
-        """The extra fields so far.
+    def get_extra_fields(self, group_by_chain: bool = False) -> dict[str, PyTree]:
+        """Return the extra fields so far.
 
         :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
             put end to end.
@@ -53,7 +53,7 @@ class Progress:
         return self._posterior.get_extra_fields(group_by_chain)
 
     def get_moments(self, group_by_chain: bool = False) -> dict[str, Moments]:
-        """The running moments so far.
+        """Return the running moments so far.
 
         :param group_by_chain: whether to give each chain's own. If not, they are pooled.
         :return: the `Moments` of each such site, by name.
@@ -61,7 +61,7 @@ class Progress:
         return self._posterior.get_moments(group_by_chain)
 
 
-Callback = Callable[[Progress], Any]
+Callback = Callable[[Progress], object]
 
 
 @stable
@@ -74,19 +74,19 @@ class UntilConverged:
     sites: tuple[str, ...] | None
 
     def __call__(self, progress: Progress) -> bool:
-        has_converged = self._judge(progress)
+        has_converged = self._test(progress)
         object.__setattr__(progress, "_has_converged", has_converged)
         return has_converged
 
-    def _judge(self, progress: Progress) -> bool:
+    def _test(self, progress: Progress) -> bool:
         posterior, count = progress._posterior, min(progress.num_draws)
-        if progress.phase != "sample" or count < _LEAST_DRAWS or not self._is_due(progress):
+        if progress.phase != "sample" or count < _MIN_DRAWS or not self._is_due(progress):
             return False
-        rhat, ess = worst_rhat_ess(self.watched(posterior), posterior.draws.budget)
+        rhat, ess = worst_rhat_ess(self.select_draws(posterior), posterior.draws.budget)
         return bool(rhat <= self.rhat and ess >= self.ess)
 
-    def watched(self, posterior: Posterior) -> dict[str, Any]:
-        """The draws to judge. It raises if there are none, so a run checks it before warmup."""
+    def select_draws(self, posterior: Posterior) -> dict[str, PyTree]:
+        """Return the draws to test, or raise if there are none. A run calls it before warmup."""
         draws = posterior.lazy_samples(exclude_deterministic=self.sites is None)
         leaves = lazy_leaves(draws, posterior.facts.sample_field)
         names = [path for leaf in leaves for path in (leaf.name, *leaf.paths)]
@@ -106,12 +106,12 @@ class UntilConverged:
 
     @staticmethod
     def _is_due(progress: Progress) -> bool:
-        """Judging reads every draw, so it is done each time that they have grown by an eighth.
+        """The test reads every draw, so it is due each time that they have grown by an eighth.
 
-        It is done only at the end of a block, so that a crash does not move where a run stops.
+        It is due only at the end of a block, so that a crash does not move where a run stops.
         """
         if min(progress.num_draws) == progress._posterior.facts.converged_at:
-            return True  # slower chains may have caught up, to a place between those
+            return True  # the slower chains may have caught up to a count that is not due
         size = progress._posterior.draws.table.layout.block_size
         blocks, rest = divmod(min(progress.num_draws), size)
         return rest == 0 and blocks % (1 << max(blocks.bit_length() - 4, 0)) == 0
@@ -121,7 +121,7 @@ class UntilConverged:
 def until_converged(
     rhat: float = 1.01, ess: float = 400, sites: Sequence[str] | str | None = None
 ) -> Callback:
-    """A callback that stops sampling once every watched element has converged.
+    """Return a callback that stops sampling once every watched element has converged.
 
     The run is then complete. Resuming it samples more only with stricter limits, or without this
     callback.

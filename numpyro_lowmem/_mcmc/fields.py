@@ -1,12 +1,12 @@
 """Turning a kernel's state into a draw: `extra_fields`, `collect_fields` and post-processing."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from .._collect.collect_fields import (
     DROP,
@@ -19,15 +19,17 @@ from .._collect.collect_fields import (
 )
 from .._runtime.types import KernelState, Position, PyTree
 from .._store.schema import Schema, children
-from .kernels import Kernel
+from .kernels import Kernel, PostprocessFn
 
 STATISTICS = ("accept_prob", "adapt_state.step_size", "energy", "num_steps", "potential_energy")
 """The cheap fields of a state that ArviZ's checks use."""
 
+_ABSENT = object()
+
 
 @dataclasses.dataclass(frozen=True)
 class Fields:
-    """What a call asks to collect."""
+    """The fields of the kernel's state that a call collects, and the rules for them."""
 
     sample_field: str
     names: tuple[str, ...]
@@ -35,8 +37,8 @@ class Fields:
     removed: tuple[str, ...]
     """Sites that are dropped the stock way, with "~z.site" in `extra_fields`."""
     rules: tuple[Rule, ...]
-    unasked: tuple[str, ...] = ()
-    """Those of the `names` that are only for checking the fit later."""
+    statistics: tuple[str, ...] = ()
+    """The `names` that the user did not ask for, which are kept only for diagnostics."""
 
     @classmethod
     def of(cls, kernel: Kernel, extra_fields: Sequence[str], rules: tuple[Rule, ...]) -> "Fields":
@@ -46,9 +48,9 @@ class Fields:
                 'name, write ("name",).'
             )
         field = kernel.sample_field
-        asked = dict.fromkeys((*kernel.default_fields, *extra_fields))
-        removed = tuple(name[1:] for name in asked if name.startswith(f"~{field}."))
-        names = tuple(name for name in asked if name != field and name[1:] not in removed)
+        requested = dict.fromkeys((*kernel.default_fields, *extra_fields))
+        removed = tuple(name[1:] for name in requested if name.startswith(f"~{field}."))
+        names = tuple(name for name in requested if name != field and name[1:] not in removed)
         return cls(field, names, removed, rules)
 
     def resolve(self, state: KernelState) -> "Fields":
@@ -57,26 +59,26 @@ class Fields:
         for name in self.names:
             if _look_up(state, name) is _ABSENT:
                 raise unknown_name(name, [path for path, _ in paths], "extra_fields")
-        outside = {path: is_leaf for path, is_leaf in paths if not self._is_site(path)}
+        non_sites = {path: is_leaf for path, is_leaf in paths if not self._is_site(path)}
         names = dict.fromkeys(self.names)
         for rule in self.rules:
             if rule.action == DROP or self._is_site(rule.name):
                 continue
-            if rule.pattern() is None or rule.name in outside:
+            if rule.pattern() is None or rule.name in non_sites:
                 found = [rule.name] if _look_up(state, rule.name) is not _ABSENT else []
             elif rule.name.startswith("*.") or rule.name == "*":
-                found = []  # it speaks of what is collected, not of the whole state
+                found = []  # it applies to the collected fields, not to the whole state
             else:
-                found = sorted(path for path in matches(rule, outside) if outside[path])
+                found = sorted(path for path in matches(rule, non_sites) if non_sites[path])
             for name in found:
                 if not any(name.startswith(f"{other}.") for other in names):
                     names[name] = None
         return dataclasses.replace(self, names=tuple(names))
 
     def with_statistics(self, names: Sequence[str], state: KernelState, chains: int) -> "Fields":
-        """Add those that are one number for each chain, and are neither collected nor dropped."""
+        """Add the `names` that are a scalar for each chain, unless collected or dropped already."""
         dropped = {name for r in self.rules if r.action == DROP for name in matches(r, names)}
-        unasked = tuple(
+        added = tuple(
             name
             for name in names
             if isinstance(value := _look_up(state, name), jax.Array | np.ndarray | float | int)
@@ -84,12 +86,10 @@ class Fields:
             and not any(f"{name}.".startswith(f"{other}.") for other in self.names)
             and not (name in dropped or self._is_site(name))
         )
-        return dataclasses.replace(self, names=self.names + unasked, unasked=unasked)
+        return dataclasses.replace(self, names=self.names + added, statistics=added)
 
-    def draw(
-        self, state: KernelState, postprocess: Callable[[Position], PyTree], batch: int | None
-    ) -> PyTree:
-        """Everything that could be kept of one state. With `batch`, it has a chain axis."""
+    def draw(self, state: KernelState, postprocess: PostprocessFn, batch: int | None) -> PyTree:
+        """Return all the fields that could be collected. With `batch`, each has a chain axis."""
         position = _look_up(state, self.sample_field)
         draw = {name: _look_up(state, name) for name in self.names}
         if batch is not None:
@@ -104,7 +104,7 @@ class Fields:
             is_site = name == self.sample_field
             group = prefix + ("posterior" if is_site else "sample_stats")
             own = leaves_of(draw[name], group, name, is_site=is_site)
-            if not is_site and (self._is_site(name) or name in self.unasked):
+            if not is_site and (self._is_site(name) or name in self.statistics):
                 # No rule reaches these. "z.a" is the site, and not its unconstrained value.
                 own = [dataclasses.replace(leaf, paths=()) for leaf in own]
             leaves.extend(own)
@@ -119,17 +119,14 @@ class Fields:
         return dataclasses.replace(selection, schema=Schema(selection.schema.fields, skeleton))
 
     def position(self, state: KernelState) -> Position:
-        """The unconstrained sample in a state."""
+        """Return the unconstrained sample in a state."""
         return _look_up(state, self.sample_field)
 
     def _is_site(self, path: str) -> bool:
         return path == self.sample_field or path.startswith(f"{self.sample_field}.")
 
 
-_ABSENT = object()
-
-
-def _look_up(node: Any, path: str) -> Any:
+def _look_up(node: PyTree, path: str) -> PyTree:
     """Follow a path through items and attributes. Items come first, and may have dots in them."""
     if isinstance(node, Mapping):
         for key in sorted((k for k in node if isinstance(k, str)), key=len, reverse=True):
@@ -149,8 +146,8 @@ def _look_up(node: Any, path: str) -> Any:
     return _look_up(child, rest) if dot else child
 
 
-def _paths(node: Any, prefix: str = "") -> Iterator[tuple[str, bool]]:
-    """Every path into a state, and whether it should be collected whole."""
+def _paths(node: PyTree, prefix: str = "") -> Iterator[tuple[str, bool]]:
+    """Yield every path into a state, and whether its value should be collected whole."""
     for key, child in children(node) or ():
         below = children(child)
         is_whole = below is None or not all(isinstance(name, str | int) for name, _ in below)
@@ -159,7 +156,7 @@ def _paths(node: Any, prefix: str = "") -> Iterator[tuple[str, bool]]:
             yield from _paths(child, f"{prefix}{key}.")
 
 
-def _per_chain(leaf: Any, batch: int) -> Any:
-    """An ensemble's state has fields that its chains share."""
+def _per_chain(leaf: ArrayLike, batch: int) -> ArrayLike:
+    """Broadcast a field that the chains of an ensemble share to a row for each."""
     shape = jnp.shape(leaf)
     return leaf if shape[:1] == (batch,) else jnp.broadcast_to(leaf, (batch, *shape))

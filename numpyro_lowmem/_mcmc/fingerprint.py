@@ -1,8 +1,8 @@
-"""What decides a run's draws, for its fingerprint."""
+"""The `RunSpec` of an MCMC run: all that decides its draws, and the checks before it resumes."""
 
 import contextlib
 import dataclasses
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ from .._tracing.hashing import array_digest, constructor_settings, describe, tre
 from .._tracing.jaxpr import Traced
 from .._tracing.model_trace import plate_dims
 from .initialization import without_buffers
-from .kernels import Kernel, all_kernels, copy_kernel, inner_kernels, is_stocks
+from .kernels import Kernel, all_kernels, copy_kernel, inner_kernels, is_library_method
 from .precision import NoiseWatch, RoundingError
 from .program import Program
 from .request import Schedule
@@ -39,56 +39,56 @@ _TOLERANCES = {"value": 1e-4, "gradient": 1e-2}
 
 
 def run_spec(program: Program, job: Job, facts: RunFacts | None = None) -> RunSpec:
-    """Without `facts` it is only for comparing, as on a worker."""
+    """Describe the run for its fingerprint. Without `facts`, as on a worker, it is not stored."""
     request = program.request
     with float64.x64_if(request.in_float64):
         position = program.position(program.state)
         position = float64.narrowed(position) if request.in_float64 else position
-    functions, trace = _functions(program, position)
+    functions, trace = _user_functions(program, position)
     settings = {**_settings(program), "jit_model_args": str(request.jit_model_args)}
     if request.model is None and program.arguments:  # no trace of a model shows their values
         settings["the arguments"] = tree_digest(program.arguments)
     sampled = set(position) if isinstance(position, dict) else set()
-    remembers = _upstream.remembers_first_init(request.kernel)
-    own_code = (request.model, _upstream.potential_fn(request.kernel), request.postprocess_fn)
+    remembers_init = _upstream.remembers_first_init(request.kernel)
+    user_code = (request.model, _upstream.potential_fn(request.kernel), request.postprocess_fn)
     return RunSpec(
         kind="mcmc",
         device=_device(program),
         settings={name: str(value) for name, value in settings.items()},
         objects=_kernel_settings(request.kernel),
         call=request.call,
-        data=described_data(request.call, *own_code),
+        data=described_data(request.call, *user_code),
         functions=functions,
-        steps={"the kernel's step": _step(program)},
+        steps={"the kernel's step": _user_step(program)},
         enumerates=bool(discrete_latents(trace) - sampled),
-        start={} if remembers else {"the initial state": position},
-        surroundings=_surroundings(program),
+        start={} if remembers_init else {"the initial state": position},
+        surroundings=_run_environment(program),
         only_in_steps=["the kernel's own code, and functions that it was given"],
         chunking=request.chunking,
-        info={} if facts is None else _info(program, facts, trace),
-        released=lambda: _released_fingerprint(program),
+        info={} if facts is None else _manifest_info(program, facts, trace),
+        released=lambda: _v1_fingerprint(program),
         conflicts=lambda table, is_proven: _conflicts(program, facts, table, is_proven),
     )
 
 
-def _step(program: Program) -> UserStep:
-    """It is traced here, since the run's own trace has our precision and our chunks in it."""
+def _user_step(program: Program) -> UserStep:
+    """Describe the step. It is traced again, as the run's trace has our precision and chunks."""
     kernel = program.request.kernel
 
     def trace(kernel: Kernel) -> Traced:
         def step(state: KernelState, arguments: list[jax.Array]) -> KernelState:
-            return kernel.sample(state, *program.join(arguments))
+            return kernel.sample(state, *program.join_arguments(arguments))
 
         with float64.x64_if(program.request.in_float64):
-            one = program.request.chains.of_chain(program.state)
-            return Traced.of(step, one, program.arguments)
+            example = program.request.chains.unmapped(program.state)
+            return Traced.of(step, example, program.arguments)
 
     def trace_without_ours() -> Traced:
         copied = copy_kernel(kernel)
         for ours, original in zip(_our_kernels(copied), _our_kernels(kernel), strict=True):
-            ours.__dict__ = dict(vars(original))  # a copy has forgotten its `init`
+            ours.__dict__ = dict(vars(original))  # copying drops what `init` has set
             # Between a subclass and our class, so that the subclass's own code is still traced.
-            bases = (_StandIn,) if type(ours) is LowRankNUTS else (type(ours), _StandIn)
+            bases = (_KernelStub,) if type(ours) is LowRankNUTS else (type(ours), _KernelStub)
             ours.__class__ = type("StandIn", bases, {})
         return trace(copied)
 
@@ -101,18 +101,18 @@ def _step(program: Program) -> UserStep:
     )
 
 
-def _our_kernels(kernel: Any) -> list[LowRankNUTS]:
+def _our_kernels(kernel: Kernel) -> list[LowRankNUTS]:
     return [each for each in all_kernels(kernel) if isinstance(each, LowRankNUTS)]
 
 
-class _StandIn(LowRankNUTS):
-    """Takes the place of our step inside another kernel's. Its dataflow is stored data."""
+class _KernelStub(LowRankNUTS):
+    """A stub for our step inside another kernel's step. Its dataflow is stored data."""
 
     def sample(
         self,
         state: LowRankState,
-        model_args: tuple[Any, ...] = (),
-        model_kwargs: dict[str, Any] | None = None,
+        model_args: tuple[object, ...] = (),
+        model_kwargs: dict[str, object] | None = None,
     ) -> LowRankState:
         evaluate = jax.value_and_grad(self.get_potential_fn(model_args, model_kwargs))
         energy, gradient = (jax.vmap(evaluate) if state.i.ndim else evaluate)(state.z)
@@ -120,21 +120,19 @@ class _StandIn(LowRankNUTS):
 
 
 def _wrong_draws(program: Program, table: DiskTable) -> Json | None:
-    """Which draws in a table are wrong, if release 0.1.0 stored any."""
+    """Return the record of the wrong draws in a table, if release 0.1.0 stored any."""
     info = table.manifest.info
     if not v1.is_v1(info["fingerprint"]):
         return info.get(known_errors.KEY)
     if not program.misconstrained:
         return None
-    position: Any = program.position(program.state)
+    latents, misconstrained = program.latents or [], program.misconstrained
     # Whatever else is among the sites is deterministic, and was computed from the wrong values.
-    sites = [
-        s for s in program.selection.actions if s in program.misconstrained or s not in position
-    ]
+    sites = [s for s in program.selection.actions if s in misconstrained or s not in latents]
     return known_errors.flaw(sites, table.layout.by_chain(table.counts))
 
 
-def _info(program: Program, facts: RunFacts, trace: ModelTrace) -> Json:
+def _manifest_info(program: Program, facts: RunFacts, trace: ModelTrace) -> Json:
     request = program.request
     return {
         "schedule": {name: n for name, n in vars(request.schedule).items() if name != "num_draws"},
@@ -143,12 +141,14 @@ def _info(program: Program, facts: RunFacts, trace: ModelTrace) -> Json:
     }
 
 
-def _functions(program: Program, position: Position) -> tuple[list[UserFunction], ModelTrace]:
-    """The user's functions, and the trace of the model if there is one."""
+def _user_functions(program: Program, position: Position) -> tuple[list[UserFunction], ModelTrace]:
+    """Return the user's functions, and the trace of the model if there is one."""
     request, functions = program.request, []
     trace: ModelTrace = {}
 
-    def of_position(name: str, function: Any, is_scalar: bool) -> UserFunction:
+    def of_position(
+        name: str, function: Callable[[PyTree], PyTree], is_scalar: bool
+    ) -> UserFunction:
         def compute(point: dict[str, PyTree], _: None) -> Results:
             value = jax.tree.map(
                 jnp.asarray, request.chunking.wrapped(function)(point["the position"])
@@ -157,7 +157,7 @@ def _functions(program: Program, position: Position) -> tuple[list[UserFunction]
 
         def point(number: int) -> dict[str, PyTree]:
             tree = numeric.scattered_tree(position, "position", number)
-            return {"the position": jax.tree.map(_as_small_count, tree)}
+            return {"the position": jax.tree.map(_to_binary, tree)}
 
         return UserFunction(name=name, compute=compute, point=point, source=function)
 
@@ -166,14 +166,14 @@ def _functions(program: Program, position: Position) -> tuple[list[UserFunction]
         functions.append(function)
     elif (potential := _upstream.potential_fn(request.kernel)) is not None:
         functions.append(of_position("potential_fn", potential, True))
-    if request.postprocess_fn is not None or not is_stocks(request.kernel.postprocess_fn):
+    if request.postprocess_fn is not None or not is_library_method(request.kernel.postprocess_fn):
         postprocess = request.postprocess_fn or request.kernel.postprocess_fn(*request.call)
         functions.append(of_position("postprocess_fn", postprocess, False))
     return functions, trace
 
 
-def _as_small_count(values: np.ndarray) -> np.ndarray:
-    """Nothing says how many values a discrete site has, but it has 0 and most likely 1."""
+def _to_binary(values: np.ndarray) -> np.ndarray:
+    """Map integers to 0 or 1. A discrete site's range is unknown, but most likely has those."""
     return np.asarray(values % 2, values.dtype) if values.dtype.kind in "iu" else values
 
 
@@ -208,13 +208,14 @@ def _device(program: Program) -> Device:
     return min(jax.tree.leaves(program.state)[0].devices(), key=lambda device: device.id)
 
 
-def _surroundings(program: Program) -> dict[str, str]:
+def _run_environment(program: Program) -> dict[str, str]:
     return {"a device per chain": str(program.request.chains.transform is jax.pmap)}
 
 
 def _conflicts(
     program: Program, facts: RunFacts | None, table: DiskTable, is_proven: bool
 ) -> list[str]:
+    """Return the reasons, beyond its fingerprint, why this call cannot resume a table."""
     schedule, info = program.request.schedule, table.manifest.info
     known_errors.refuse_to_resume(_wrong_draws(program, table), table)
     if cause := info.get(known_errors.REFUSED):
@@ -232,17 +233,17 @@ def _conflicts(
     if table.layout.lane_width != program.request.chains.width:
         return ['its chains advanced together, so it needs chain_method="parallel" and no executor']
     with float64.sampling_settings(program.request.in_float64):
-        faults = [] if is_proven else _checkpoint_differences(program, table)
-        if not faults and _is_spoilt(program, table):
+        differences = [] if is_proven else _checkpoint_differences(program, table)
+        if not differences and _is_spoilt(program, table):
             raise ResumeError(
                 f"Cannot resume {table.location}: {known_errors.SPOILT} It is untouched, and "
                 "open_run reads it."
             )
-    return faults
+    return differences
 
 
 def _is_spoilt(program: Program, table: DiskTable) -> bool:
-    """Whether a release that did not measure the rounding noise has stored draws that it spoilt."""
+    """Return whether rounding spoilt the draws of a release that did not check for noise."""
     unchecked = [
         lane
         for lane, header in enumerate(table.headers)
@@ -250,14 +251,14 @@ def _is_spoilt(program: Program, table: DiskTable) -> bool:
         and NOISE_CHECK not in header.notes
         and header.notes["step"] > program.request.schedule.warmup_steps
     ]
-    watch = NoiseWatch(program)
-    return any(watch.spoils(program.restore(table.last_commit(lane))) for lane in unchecked)
+    monitor = NoiseWatch(program)
+    return any(monitor.is_spoilt(program.load_state(table.last_commit(lane))) for lane in unchecked)
 
 
 def _checkpoint_differences(program: Program, table: DiskTable) -> list[str]:
-    """Evaluate the model where the first chain stands, and compare with what its state says.
+    """Evaluate the potential at the first chain's checkpoint, and compare with the stored state.
 
-    Unlike the fingerprint's own points, that is where the posterior is. So it shows an edit that is
+    Unlike the fingerprint's own points, that point is in the posterior. So it shows an edit that is
     small beside the data, and it serves for a store of any release.
     """
     request, commit = program.request, table.last_commit(0)
@@ -266,7 +267,7 @@ def _checkpoint_differences(program: Program, table: DiskTable) -> list[str]:
     was_on_cpu = is_cpu(table.manifest.info["fingerprint"]["environment"])
     if potential is None or not commit.notes or not was_on_cpu:
         return []
-    state: Any = without_buffers(program.restore(commit))
+    state: PyTree = without_buffers(program.load_state(commit))
     if request.chains.width > 1:
         state = jax.tree.map(lambda leaf: leaf[0], state)
     # Until it has moved, a state that the user gave may have the energy of other data.
@@ -286,19 +287,17 @@ def _checkpoint_differences(program: Program, table: DiskTable) -> list[str]:
     ]
 
 
-def _released_fingerprint(program: Program) -> Json:
-    request, device = program.request, _device(program)
-    position, one = (
-        program.position(program.given_state),
-        request.chains.of_chain(program.given_state),
-    )
+def _v1_fingerprint(program: Program) -> Json:
+    """Return the fingerprint that release 0.1.0 would have stored for this call."""
+    request, device, state = program.request, _device(program), program.raw_state
+    position, example = program.position(state), request.chains.unmapped(state)
     if request.model is None:
         model = v1.potential_identity(_upstream.potential_fn(request.kernel), position)
     else:
         model = v1.model_identity(request.model, request.call)
     # That release did not correct stock's constraining, nor prune what it traced.
-    functions = program.step_function(), program.draw_function([])
-    jaxprs = [jax.jit(function).trace(one, program.arguments).jaxpr for function in functions]
+    functions = program.make_step_fn(), program.make_draw_fn([])
+    jaxprs = [jax.jit(function).trace(example, program.arguments).jaxpr for function in functions]
     is_repeatable = device.platform == "cpu" and not _upstream.remembers_first_init(request.kernel)
     return {
         "settings": {
@@ -310,5 +309,5 @@ def _released_fingerprint(program: Program) -> Json:
         "model": model,
         "program": v1.census_digests(jaxprs),
         "start": tree_digest(position) if is_repeatable else None,
-        "environment": {**environment(device), **_surroundings(program)},
+        "environment": {**environment(device), **_run_environment(program)},
     }

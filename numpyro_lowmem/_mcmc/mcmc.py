@@ -1,28 +1,26 @@
-"""`LowMemMCMC`: stock's interface on top of the block-wise sampler."""
+"""`LowMemMCMC`: the interface of NumPyro's `MCMC`, on top of sampling in blocks."""
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import jax
 
 from .. import _upstream
 from .._chunked.chunking import INFO_KEYS, Chunking
 from .._chunked.model import has_streamed_rows
-from .._cluster.executors import check_executor
+from .._cluster.executors import ExecutorLike, check_executor
 from .._collect.collect_fields import CollectFields, Sites, parse_rules
 from .._collect.moments import Moments
 from .._job.job import Job, assigned
 from .._kernels.nuts import LowRankNUTS
 from .._memory.auto_chunk import chunking_if_needed, forecast_with_chunks
 from .._pickles import stable
-from .._results.posterior import Posterior
+from .._results.posterior import Chunks, Coords, Dims, DrawsBySite, Posterior
 from .._results.run import Run
 from .._results.save import save_observed, to_datatree
-from .._runtime.budget import usable_cores
-from .._runtime.devices import is_accelerator, move_to, require_one_host, resolve_device, uses_x64
+from .._runtime.devices import move_to, require_one_host, uses_x64
 from .._runtime.forecast import Forecast
 from .._runtime.matmul_precision import full_products
 from .._runtime.messages import bars_allowed, say
@@ -39,33 +37,45 @@ from .._tracing.compile import ProgramCache, require_model_arguments
 from . import warm_state
 from .advance import Advance
 from .callbacks import Callback, until_converged
+from .chains import (
+    Chains,
+    ChainTransform,
+    chain_keys,
+    chain_params,
+    require_independent_chains,
+    will_use_threads,
+)
 from .driver import Driver
 from .fields import STATISTICS
-from .initialization import first_state
-from .kernels import Chains, Kernel, all_kernels
+from .initialization import initialize_lane
+from .kernels import Kernel, PostprocessFn, all_kernels, with_rng_key
 from .memory import check_init_memory, forecast
 from .precision import NeedsFloat64, RoundingError
 from .program import Program
 from .remote import ChainWork
-from .request import Request, Schedule, Segments, chain_keys, chain_params, keyed_state
+from .request import Request, Schedule, Segments
+
+if TYPE_CHECKING:
+    from xarray import DataTree
 
 
 @dataclasses.dataclass(frozen=True)
 class _Attempt:
-    """A call of `run` or `warmup`, with what earlier attempts at it have shown that it needs."""
+    """A call of `run` or `warmup`, and the fallbacks that earlier attempts at it have needed."""
 
     kind: str
+    """`"run"`, `"warmup"`, `"collect_warmup"`, or `"compile"` for stock's `_compile`."""
     target: Target
     rng_key: PRNGKey
     call: Arguments
     extra_fields: Sequence[str]
     init_params: PyTree
     in_float64: bool = False
-    warms_up_again: bool = False
+    needs_warmup: bool = False
 
     @property
-    def table(self) -> Target:
-        """The attempt in float64 replaces that in float32, and nothing else in the store."""
+    def job_target(self) -> Target:
+        """Where to write. An attempt in float64 overwrites that in float32, and no other table."""
         if self.in_float64 and self.target.root is not None:
             return dataclasses.replace(self.target, joins=True, if_exists="overwrite")
         return self.target
@@ -118,10 +128,11 @@ class LowMemMCMC(_upstream.StockMCMC):
 
     timing: Timing | None = None
     """Where the time of the latest `run` or `warmup` went. Print it for a table."""
-    _executor: Any = None
+
+    # The defaults for objects that were pickled without these.
+    _executor: ExecutorLike | None = None
     _was_told_singly = False
     _keeps_observed = False
-
     _chunked_as: Json | None = None
 
     def __init__(
@@ -132,8 +143,8 @@ class LowMemMCMC(_upstream.StockMCMC):
         num_samples: int,
         num_chains: int = 1,
         thinning: int = 1,
-        postprocess_fn: Callable[[Any], Any] | None = None,
-        chain_method: str | Callable[..., Any] = "parallel",
+        postprocess_fn: PostprocessFn | None = None,
+        chain_method: str | ChainTransform = "parallel",
         progress_bar: bool = True,
         progress_rate: int | None = None,
         jit_model_args: bool = False,
@@ -143,7 +154,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         memory_budget: Bytes | None = None,
         block_size: int | None = None,
         callback: Callback | None = None,
-        executor: Any = None,
+        executor: ExecutorLike | None = None,
         keep_observed: bool = False,
     ) -> None:
         if keep_observed and store is None and current_options().store is None:
@@ -153,8 +164,8 @@ class LowMemMCMC(_upstream.StockMCMC):
         whole_number(num_chains, "num_chains")
         self._wants_parallel = chain_method == "parallel"
         if check_executor(executor) is not None:
-            _require_separate_chains(sampler, num_chains, chain_method)
-        if self._wants_parallel and (executor is not None or _threads_stand_in(num_chains)):
+            require_independent_chains(sampler, num_chains, chain_method)
+        if self._wants_parallel and (executor is not None or will_use_threads(num_chains)):
             chain_method = "sequential"  # as stock would, without its warning
         self._was_told_singly = chain_method == "parallel" and jax.local_device_count() < num_chains
         super().__init__(
@@ -206,11 +217,11 @@ class LowMemMCMC(_upstream.StockMCMC):
     def warmup(
         self,
         rng_key: PRNGKey,
-        *args: Any,
+        *args: object,
         extra_fields: Sequence[str] = (),
         collect_warmup: bool = False,
         init_params: PyTree = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         """Adapt the kernel, and set `post_warmup_state`, from which `run` then goes on.
 
@@ -238,10 +249,10 @@ class LowMemMCMC(_upstream.StockMCMC):
     def run(
         self,
         rng_key: PRNGKey,
-        *args: Any,
+        *args: object,
         extra_fields: Sequence[str] = (),
         init_params: PyTree = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         """Sample, a block at a time.
 
@@ -265,7 +276,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         :raises WorkerError: if an executor's workers keep failing.
         """
         if _upstream.is_tracing():
-            self._refuse_tracing()
+            self._require_stock_settings()
             self._publish(None, None)
             self._is_complete = True
             with full_products():
@@ -275,39 +286,31 @@ class LowMemMCMC(_upstream.StockMCMC):
             return
         kind, target = _upstream.take_request(self), Target()
         if kind != "compile":
-            target = self._segments.target(self._target, is_warmup=kind != "run")
+            target = self._segments.next_target(self._target, is_warmup=kind != "run")
             target = assigned(target, self._options, "mcmc")
         call = Arguments(args, kwargs)
         attempt = _Attempt(kind, target, rng_key, call, extra_fields, init_params)
         while True:
             try:
-                with self._job(attempt.table, call) as job:
-                    in_float64 = self._is_in_float64(attempt, job.stored)
-                    with float64.sampling_settings(in_float64):
-                        sample = functools.partial(self._attempt, attempt, job, in_float64)
-                        chunking, model = (
-                            self._chunking(attempt, job.stored_info),
-                            self._users_model,
-                        )
-                        return chunking_if_needed(sample, chunking, model, call, not job.stored)
-            except warm_state.OtherPosterior:
+                return self._run_attempt(attempt)
+            except warm_state.StaleStateError:
                 say("post_warmup_state is of another model or other data, so it warms up again.")
-                attempt = dataclasses.replace(attempt, warms_up_again=True)
-            except NeedsFloat64 as noise:
+                attempt = dataclasses.replace(attempt, needs_warmup=True)
+            except NeedsFloat64 as error:
                 say(
-                    f"float32 rounds the log density by about {noise.args[0]:.2g}, which would "
+                    f"float32 rounds the log density by about {error.args[0]:.2g}, which would "
                     "spoil the chains, so this run starts again in float64. Its draws stay float32."
                 )
                 attempt = dataclasses.replace(attempt, in_float64=True)
 
     def forecast(
         self,
-        *args: Any,
+        *args: object,
         extra_fields: Sequence[str] = (),
         init_params: PyTree = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Forecast:
-        """What `run` will need with these arguments, which are those of `run` without the key.
+        """Estimate the memory and disk that `run` needs, given its arguments without the key.
 
         It compiles a step, but makes none of its large arrays and leaves this object as it was.
 
@@ -316,26 +319,25 @@ class LowMemMCMC(_upstream.StockMCMC):
         :param init_params: unconstrained values to start from, with a first axis for several
             chains.
         :param kwargs: the model's keywords.
-        :return: a `Forecast`. What would not fit is among its `problems`, and is not raised.
+        :return: a `Forecast`. A run that would not fit is reported in `problems`, not raised.
         """
         call, key = Arguments(args, kwargs), jax.random.key(0)
-        require_model_arguments(self._users_model, call)
-        target = self._segments.target(self._target, is_warmup=False)
+        require_model_arguments(self._user_model, call)
+        target = self._segments.next_target(self._target, is_warmup=False)
         attempt = _Attempt("run", target, key, call, extra_fields, init_params)
         in_float64 = self._is_in_float64(attempt, None)
         with self._job(target, call) as job, float64.sampling_settings(in_float64):
 
-            def of(chunking: Chunking) -> Forecast:
-                with self._reading_files(chunking):
+            def estimate(chunking: Chunking) -> Forecast:
+                with self._wrapping_models(chunking):
                     request = self._request(attempt, job, None, in_float64, chunking)
                     return forecast(request, job, by_workers=self._executor is not None)
 
-            return forecast_with_chunks(
-                of, self._chunking(attempt, {}), self._users_model, call, job.device
-            )
+            chunking = self._chunking(attempt, {})
+            return forecast_with_chunks(estimate, chunking, self._user_model, call, job.device)
 
-    def get_samples(self, group_by_chain: bool = False, lazy: bool | None = None) -> Any:
-        """The draws, none of them on an accelerator.
+    def get_samples(self, group_by_chain: bool = False, lazy: bool | None = None) -> PyTree:
+        """Return the draws, none of them on an accelerator.
 
         A site of up to 32 MiB is a JAX array on the CPU. A larger one is a `DrawArray` if it is
         stored, or if JAX's default device is an accelerator.
@@ -351,8 +353,8 @@ class LowMemMCMC(_upstream.StockMCMC):
             return super().get_samples(group_by_chain)
         return self._posterior.get_samples(group_by_chain, lazy)
 
-    def get_extra_fields(self, group_by_chain: bool = False) -> dict[str, Any]:
-        """The collected fields of the kernel's state.
+    def get_extra_fields(self, group_by_chain: bool = False) -> dict[str, PyTree]:
+        """Return the collected fields of the kernel's state.
 
         :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
             put end to end.
@@ -364,7 +366,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         return self._posterior.get_extra_fields(group_by_chain)
 
     def get_moments(self, group_by_chain: bool = False) -> dict[str, Moments]:
-        """The mean and variance of each site that is kept as `"moments"`.
+        """Return the mean and variance of each site that is kept as `"moments"`.
 
         :param group_by_chain: whether to give each chain's own. If not, they are pooled.
         :return: the `Moments` of each such site, by name.
@@ -372,7 +374,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         """
         return self._results("get_moments").get_moments(group_by_chain)
 
-    def to_numpy(self, group_by_chain: bool = False) -> Any:
+    def to_numpy(self, group_by_chain: bool = False) -> PyTree:
         """Load all the draws as NumPy arrays.
 
         :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
@@ -385,7 +387,7 @@ class LowMemMCMC(_upstream.StockMCMC):
             return self._results("to_numpy").to_numpy(group_by_chain)
 
     def to_run(self) -> Run:
-        """The latest call's draws, to select from, map, join, save or report on.
+        """Return the latest call's draws, to select from, map, join, save or report on.
 
         :return: a `Run` that has the model and its data.
         :raises RuntimeError: before the first `run`.
@@ -399,13 +401,13 @@ class LowMemMCMC(_upstream.StockMCMC):
     def to_datatree(
         self,
         *,
-        coords: Mapping[str, Any] | None = None,
-        dims: Mapping[str, Sequence[str]] | None = None,
-        log_likelihood: bool | Mapping[str, Any] = False,
-        chunks: Any = None,
-        **groups: Mapping[str, Any],
-    ) -> Any:
-        """The run as a lazy `xarray.DataTree` in ArviZ's schema.
+        coords: Coords | None = None,
+        dims: Dims | None = None,
+        log_likelihood: bool | DrawsBySite = False,
+        chunks: Chunks = None,
+        **groups: DrawsBySite,
+    ) -> "DataTree":
+        """Return the run as a lazy `xarray.DataTree` in ArviZ's schema.
 
         :param coords: labels, by dimension.
         :param dims: the names of a site's axes. By default, those of its plates.
@@ -449,18 +451,18 @@ class LowMemMCMC(_upstream.StockMCMC):
         )
 
     def transfer_states_to_host(self) -> None:
-        """The draws are on the host already. From now on they come as NumPy arrays, as in stock."""
+        """Return draws as NumPy arrays from now on, as stock does. They are on the host already."""
         if self._posterior is not None:
             self._publish(self._posterior.in_numpy(), self.last_state)
         elif _upstream.holds_stock_draws(self):
             super().transfer_states_to_host()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # A callback and an executor belong to the process that runs the chains.
         left_out = ("_programs", "_callback", "_executor", "_states_flat")
         return {**super().__getstate__(), **dict.fromkeys(left_out)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         if "_rules" not in state:  # stock pickled it, and `install` has led its name here
             self._wants_parallel = self._draws_bars = False
             self._configure()
@@ -469,39 +471,47 @@ class LowMemMCMC(_upstream.StockMCMC):
         self._programs = ProgramCache()
 
     def _job(self, target: Target, call: Arguments) -> Job:
-        """It works on the chosen device, or else on that of the data, unless the chains spread."""
+        """Make a job on the chosen device, or else on the data's unless chains may be mapped."""
         require_one_host(call)
         may_spread = self.chain_method == "parallel" or callable(self.chain_method)
         data = None if may_spread and self.num_chains > 1 else call
         return Job(self._options, target=target, memory_budget=self._memory_budget, data=data)
 
-    def _reading_files(self, chunking: Chunking) -> contextlib.AbstractContextManager[None]:
-        """A kernel hands its model the arguments as they are, so the model must be ours."""
+    def _wrapping_models(self, chunking: Chunking) -> contextlib.AbstractContextManager[None]:
+        """Wrap the kernels' models to trace data in files, which a kernel passes on as it is."""
         kernels = all_kernels(self.sampler) if chunking.traces_files else []
         return chunking.wrapping(_upstream.model_attributes(kernels))
 
     @property
-    def _users_model(self) -> Model | None:
+    def _user_model(self) -> Model | None:
         return getattr(self.sampler, "model", None)
 
     def _chunking(self, attempt: _Attempt, stored: Json) -> Chunking:
-        """A run that goes on from a warm state, or starts again, is chunked as the last one was."""
-        functions = self._users_model, _upstream.potential_fn(self.sampler)
+        """Choose the chunking. A run from a warm state, or a float64 retry, keeps the last."""
+        functions = self._user_model, _upstream.potential_fn(self.sampler)
         is_low_rank = any(isinstance(x, LowRankNUTS) for x in all_kernels(self.sampler))
         if not stored and (self.post_warmup_state is not None or attempt.in_float64):
             stored = {key: x for key, x in (self._chunked_as or {}).items() if key in INFO_KEYS}
         return Chunking.of(*functions, call=attempt.call, info=stored, if_faster=is_low_rank)
 
-    def _attempt(self, attempt: _Attempt, job: Job, in_float64: bool, chunking: Chunking) -> None:
-        with self._reading_files(chunking):
-            self._sample(
-                attempt, job, self._request(attempt, job, job.stored, in_float64, chunking)
-            )
+    def _run_attempt(self, attempt: _Attempt) -> None:
+        """Sample in one precision: over all rows, or in chunks if that does not fit."""
+
+        def sample(chunking: Chunking) -> None:
+            with self._wrapping_models(chunking):
+                request = self._request(attempt, job, job.stored, in_float64, chunking)
+                self._sample(attempt, job, request)
+
+        with self._job(attempt.job_target, attempt.call) as job:
+            in_float64 = self._is_in_float64(attempt, job.stored)
+            with float64.sampling_settings(in_float64):
+                chunking, model = self._chunking(attempt, job.stored_info), self._user_model
+                chunking_if_needed(sample, chunking, model, attempt.call, not job.stored)
 
     def _sample(self, attempt: _Attempt, job: Job, request: Request) -> None:
-        kind, call, chunking, first = attempt.kind, attempt.call, request.chunking, None
+        kind, call, chunking, initial = attempt.kind, attempt.call, request.chunking, None
         if self._executor is not None and kind != "compile":
-            # It is pickled before `init` has left its closures in the kernel.
+            # The request is pickled before `init` has left its closures in the kernel.
             given = request.init_params
             start = float64.wide_in_numpy(given) if request.in_float64 else given
             work = ChainWork(dataclasses.replace(request, callback=None, init_params=start))
@@ -510,16 +520,16 @@ class LowMemMCMC(_upstream.StockMCMC):
                 job.hire(self._executor, work, parts, chunking)
         check_init_memory(request, job)
         if request.warm_state is not None and kind != "compile":
-            first = first_state(request, 0)  # it readies the kernel
-            warm_state.require_own_state(request)
-        program = Program(request, device=job.device, cache=self._programs, first=first)
+            initial = initialize_lane(request, 0)  # the check needs an initialised kernel
+            warm_state.require_same_posterior(request)
+        program = Program(request, device=job.device, cache=self._programs, initial=initial)
         driver = Driver(program=program, job=job)
         chunking.announce()
         self._chunked_as = chunking.info
         _upstream.publish_call(self, *call)
         earlier = self._segments
         if kind != "compile":
-            self._segments = earlier.after(attempt.target)
+            self._segments = Segments.after(attempt.target)
         self._publish(None, self.last_state)  # frees the earlier draws before more are made
         try:
             driver.run(self._publish)
@@ -527,23 +537,23 @@ class LowMemMCMC(_upstream.StockMCMC):
             if isinstance(error, RoundingError):
                 self._publish(None, None)
             if attempt.target.if_exists == "resume" or isinstance(error, NeedsFloat64):
-                self._segments = earlier  # the same call again takes it up
+                self._segments = earlier  # so that repeating the call finds the same table
             raise
         finally:
             self.timing = job.watch.read()
         self._is_complete = driver.is_complete
         if self.last_state is not None and kind != "compile":
-            warm_state.remember_origin(request, self.last_state)
+            warm_state.record_origin(request, self.last_state)
         if self._keeps_observed and kind == "run":
             with float64.users_settings(request.in_float64):
                 save_observed(self._results("run"), attempt.target)
 
     def _is_in_float64(self, attempt: _Attempt, stored: Manifest | None) -> bool:
-        """A run keeps the choice of the stored one that it resumes, or of its warm state."""
+        """Return whether to compute in float64, as a resumed run or a warm state may have."""
         if uses_x64():
             return False
         is_stored = stored is not None and bool(stored.info.get("facts", {}).get("in_float64"))
-        is_warm = not attempt.warms_up_again and self._has_float64_state()
+        is_warm = not attempt.needs_warmup and self._has_float64_state()
         return attempt.in_float64 or is_stored or is_warm
 
     def _has_float64_state(self) -> bool:
@@ -566,13 +576,15 @@ class LowMemMCMC(_upstream.StockMCMC):
         rng_key, init_params, state, call = move_to(given, job.device)
         width = None if stored is None else stored.layout.lane_width
         keys = chain_keys(rng_key, self.num_chains)
+        if state is not None:
+            state = with_rng_key(state, keys[0] if self.sampler.is_ensemble_kernel else keys)
         request = Request(
             kernel=self.sampler,
             postprocess_fn=self.postprocess_fn,
             call=call,
             rng_key=keys,
             init_params=chain_params(init_params, self.num_chains),
-            warm_state=keyed_state(self.sampler, state, keys),
+            warm_state=state,
             chains=Chains.of(self.sampler, self.num_chains, method, width, job.device),
             method=method,
             schedule=self._schedule(kind, is_warm=state is not None),
@@ -588,24 +600,24 @@ class LowMemMCMC(_upstream.StockMCMC):
             statistics=_statistics(job.target, stored),
             is_warmup=job.target.table == "warmup",
             block_size=self._block_size,
-            later_draws=0 if kind == "run" else self.num_samples // self.thinning,
+            next_run_draws=0 if kind == "run" else self.num_samples // self.thinning,
             callback=self._callback,
             progress_bar=self.progress_bar or self._draws_bars,
             progress_rate=self.progress_rate,
             is_installed=bool(current_options().is_installed),
-            was_told_singly=self._was_told_singly,
+            has_warned_sequential=self._was_told_singly,
         )
         # A step size that was tuned in float32's noise is of no use in float64.
         is_mistuned = in_float64 and state is not None and not self._has_float64_state()
-        if attempt.warms_up_again or is_mistuned:
-            return warm_state.warming_up_again(request)
+        if attempt.needs_warmup or is_mistuned:
+            return warm_state.with_new_warmup(request)
         return request
 
-    def _schedule(self, request: str, is_warm: bool) -> Schedule:
-        warmup = 0 if is_warm or request == "compile" else self.num_warmup
-        if request == "collect_warmup":
+    def _schedule(self, kind: str, is_warm: bool) -> Schedule:
+        warmup = 0 if is_warm or kind == "compile" else self.num_warmup
+        if kind == "collect_warmup":
             return Schedule.of(warmup, 0, warmup, self.thinning)
-        collected = whole_number(self.num_samples, "num_samples") if request == "run" else 0
+        collected = whole_number(self.num_samples, "num_samples") if kind == "run" else 0
         return Schedule.of(warmup, warmup, collected, self.thinning)
 
     def _publish(self, posterior: Posterior | None, last_state: KernelState | None) -> None:
@@ -618,7 +630,7 @@ class LowMemMCMC(_upstream.StockMCMC):
             raise RuntimeError(f"`run` must be called, outside jit and vmap, before `{method}`.")
         return self._posterior
 
-    def _refuse_tracing(self) -> None:
+    def _require_stock_settings(self) -> None:
         given = {
             "store": self._target.root,
             "collect_fields": self._rules,
@@ -634,27 +646,7 @@ class LowMemMCMC(_upstream.StockMCMC):
 
 
 def _statistics(target: Target, stored: Manifest | None) -> Sequence[str]:
-    """What a named store keeps unasked. One that is resumed keeps what it began with."""
+    """Return the fields that a named store keeps for diagnostics. A resumed one keeps its own."""
     if stored is not None:
         return stored.info.get("facts", {}).get("unasked", ())
     return () if target.root is None else STATISTICS
-
-
-def _require_separate_chains(kernel: Kernel, num_chains: int, method: Any) -> None:
-    if kernel.is_ensemble_kernel:
-        raise ValueError(
-            f"{type(kernel).__name__} moves each chain by looking at the others, so its chains "
-            "cannot be separate tasks. Leave out executor=, or use a kernel such as NUTS."
-        )
-    if num_chains > 1 and method not in ("parallel", "sequential"):
-        raise ValueError(
-            f"chain_method={method!r} advances all chains in one program, and an executor runs "
-            "each as a task of its own. Leave out one of the two."
-        )
-
-
-def _threads_stand_in(num_chains: int) -> bool:
-    """Whether chains that lack a device each will run at the same time all the same."""
-    if jax.local_device_count() >= num_chains or usable_cores() == 1:
-        return False
-    return not is_accelerator(resolve_device(current_options().device))

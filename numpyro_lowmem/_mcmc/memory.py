@@ -1,4 +1,4 @@
-"""What a run will need, from an abstract trace of its `init` and from its compiled step."""
+"""Estimating an MCMC run's memory, from an abstract trace of `init` and the compiled loop."""
 
 import dataclasses
 
@@ -16,33 +16,33 @@ from .._runtime.forecast import DoesNotFit, Forecast, compile_bytes, memory_prob
 from .._runtime.types import Arguments, Device, KernelState
 from .._tracing.compile import ProgramCache
 from .._tracing.liveness import ArraySize, footprint
-from .initialization import first_state, needs_init, with_data_placed
+from .initialization import initialize_lane, needs_init, with_data_on_device
 from .kernels import Kernel, copy_kernel, has_dense_mass
 from .program import Program
 from .request import Request
 
-_REMEDY = (
+_STEP_REMEDY = (
     "One step of the model takes most of that, and no budget shrinks it: use fewer chains, a "
     "lower max_tree_depth, or a larger machine."
 )
-_FOR_DENSE_MASS = (
+_DENSE_MASS_REMEDY = (
     "A dense mass matrix grows with the square of the latents: use numpyro_lowmem.LowRankNUTS, "
     "which has most of its benefit in linear memory. Or pass dense_mass=False, or name a few small "
     'sites, as in dense_mass=[("a", "b")].'
 )
-_FOR_RANK = (
+_RANK_REMEDY = (
     "LowRankNUTS keeps a vector as long as the latents for each direction, and in warmup a window "
     "of draws and gradients too: pass a lower rank. With rank=0 it keeps neither."
 )
-_FOR_SA = (
+_SA_REMEDY = (
     "SA keeps adapt_state_size points, by default twice as many as there are latents: pass a "
     "smaller adapt_state_size with dense_mass=False, or use NUTS."
 )
 
 
 @dataclasses.dataclass(frozen=True)
-class _Start:
-    """What `init` takes."""
+class _InitMemory:
+    """The device and the memory that `init` needs."""
 
     device: Device | None
     peak_bytes: int
@@ -50,95 +50,97 @@ class _Start:
 
 
 def forecast(request: Request, job: Job, by_workers: bool) -> Forecast:
-    """A twin of the kernel is initialised, so the user's is left as it was."""
-    sizer = _sizer(request, job.device)
+    """Forecast a run. It initialises a copy of the kernel, and leaves the user's unchanged."""
+    estimator = _estimator(request, job.device)
 
-    def size() -> Forecast:
-        return _of_start(request, sizer, _start(request, sizer, is_exact=True), job, by_workers)
+    def compute() -> Forecast:
+        init = _estimate_init(request, estimator, is_exact=True)
+        return _forecast_abstractly(request, estimator, init, job, by_workers)
 
-    if needs_init(request) and (found := sizer.forecast(size)):
-        return found
+    if needs_init(request) and (estimate := estimator.forecast(compute)):
+        return estimate
     request = dataclasses.replace(request, kernel=copy_kernel(request.kernel))
     program = Program(request, device=job.device, cache=ProgramCache())
     try:
-        return _of_program(program, program.output(job, by_workers))
+        return _forecast_program(program, program.plan_output(job, by_workers))
     except DoesNotFit as error:
         return error.forecast
 
 
 def check_init_memory(request: Request, job: Job | None) -> None:
-    """Raise if `init` cannot fit, or with a `job` that is to start here, the step after it."""
-    sizer = _sizer(request, None if job is None else job.device)
+    """Raise if `init` cannot fit, or the step of a new `job` that runs in this process."""
+    estimator = _estimator(request, None if job is None else job.device)
 
     def check() -> None:
-        start = _start(request, sizer, is_exact=False)
+        init = _estimate_init(request, estimator, is_exact=False)
         if job is None or job.stored is not None or job.workers is not None:
             return
-        if is_in_doubt(start.peak_bytes * request.chains.width, room := free_bytes(start.device)):
-            _refuse_unless_room(_of_start(request, sizer, start, job, False), room)
+        if is_in_doubt(init.peak_bytes * request.chains.width, room := free_bytes(init.device)):
+            _require_fit(_forecast_abstractly(request, estimator, init, job, False), room)
 
     if needs_init(request):
-        sizer.require_room(check, has_dense_mass(request.kernel))
+        estimator.require_room(check, has_dense_mass(request.kernel))
 
 
 def check_memory(program: Program, output: Output) -> None:
-    """Raise if memory must run out. It compiles early only where a rough bound leaves a doubt."""
+    """Raise if the run cannot fit. The loop is compiled early only if an upper bound does not."""
     chains = program.request.chains
-    bound = program.census.intermediate_bytes * chains.width
+    bound = program.jaxpr_stats.intermediate_bytes * chains.width
     bound += (2 * chains.num_lanes + 1) * program.state_bytes + program.data_bytes
-    room = free_bytes(program.device) + _taken_bytes(program)
+    room = free_bytes(program.device) + _allocated_bytes(program)
     if checks_memory() and bound + output.held_bytes(1) > room:
-        _refuse_unless_room(_of_program(program, output), room)
+        _require_fit(_forecast_program(program, output), room)
 
 
 def check_worker_memory(program: Program, output: Output, job: Job) -> None:
     """Raise if a step cannot fit the device of a worker."""
-    if job.workers_lack_room(program.census.intermediate_bytes):
-        needed = _of_program(program, output).device_bytes
+    if job.workers_lack_room(program.jaxpr_stats.intermediate_bytes):
+        needed = _forecast_program(program, output).device_bytes
         if job.workers_lack_room(needed):
             raise DoesNotFit.for_workers(needed)
 
 
-def _refuse_unless_room(found: Forecast, room: int) -> None:
-    # Compilation has been paid for by now.
-    if found.step_bytes + found.held_bytes > available_memory() or found.device_bytes > room:
-        raise DoesNotFit(found)
+def _require_fit(estimate: Forecast, room: int) -> None:
+    host_bytes = estimate.step_bytes + estimate.held_bytes  # compilation is over by now
+    if host_bytes > available_memory() or estimate.device_bytes > room:
+        raise DoesNotFit(estimate)
 
 
-def _sizer(request: Request, device: Device | None) -> MemoryEstimator:
+def _estimator(request: Request, device: Device | None) -> MemoryEstimator:
     uses = request.kernel, request.init_params, request.chains.count
     return MemoryEstimator(_advisor(request), device, uses=uses)
 
 
-def _on_twin(request: Request, call: Arguments) -> Request:
-    """A trace for sizing may lack the data's values, and so must not decide on chunks."""
+def _for_abstract_trace(request: Request, call: Arguments) -> Request:
+    """Copy the kernel. The trace may lack the data's values, so it must not choose chunks."""
     chunking = Chunking(None) if request.chunking.is_on is None else request.chunking
     return dataclasses.replace(
         request, kernel=copy_kernel(request.kernel), call=call, chunking=chunking
     )
 
 
-def _start(request: Request, sizer: MemoryEstimator, is_exact: bool) -> _Start:
-    """It raises `DoesNotFit` if `init`, or the states that it makes, cannot fit."""
+def _estimate_init(request: Request, estimator: MemoryEstimator, is_exact: bool) -> _InitMemory:
+    """Trace `init`. Raise `DoesNotFit` if it, or the states that it makes, cannot fit."""
 
-    def init(call: Arguments) -> KernelState:
-        state = first_state(with_data_placed(_on_twin(request, call)), 0).state
+    def initial_state(call: Arguments) -> KernelState:
+        state = initialize_lane(with_data_on_device(_for_abstract_trace(request, call)), 0).state
         shapes.append(jax.eval_shape(lambda: state))
         return state
 
     shapes: list[KernelState] = []
-    _, memory, device = sizer.trace(init)
+    _, memory, device = estimator.trace(initial_state)
     chains, state = request.chains, tree_bytes(shapes)
-    room, share = free_bytes(device), chains.sharing(device)
+    room, memories = free_bytes(device), chains.num_memories(device)
     # The last lane is initialised beside the states of the others.
-    peak = (memory.peak_bytes(room * share, is_exact) + (chains.num_lanes - 1) * state) // share
-    if (needed := max(peak, (chains.num_lanes + 1) * state // share)) > room:
-        remedy = _of_large_start(_advisor(request, *shapes), memory.largest, needed, room, state)
+    others = (chains.num_lanes - 1) * state
+    peak = (memory.peak_bytes(room * memories, is_exact) + others) // memories
+    if (needed := max(peak, (chains.num_lanes + 1) * state // memories)) > room:
+        remedy = _init_remedy(_advisor(request, *shapes), memory.largest, needed, room, state)
         raise DoesNotFit.needing(needed, device, remedy)
-    return _Start(device, peak, memory.largest)
+    return _InitMemory(device, peak, memory.largest)
 
 
-def _of_large_start(
+def _init_remedy(
     advisor: MemoryAdvisor, largest: ArraySize, needed: int, room: int, state: int
 ) -> str:
     if advisor.batch.width in largest.shape[:1]:
@@ -146,16 +148,17 @@ def _of_large_start(
     return advisor.of_start(largest, state)  # `init` takes these chains one by one
 
 
-def _of_start(
-    request: Request, sizer: MemoryEstimator, start: _Start, job: Job, by_workers: bool
+def _forecast_abstractly(
+    request: Request, estimator: MemoryEstimator, init: _InitMemory, job: Job, by_workers: bool
 ) -> Forecast:
-    """The program is made inside a trace, so its first state is never computed."""
+    """Forecast a program that is made inside a trace, so that no state is allocated."""
 
-    def size(call: Arguments) -> Forecast:
-        program = Program(_on_twin(request, call), device=start.device, cache=ProgramCache())
-        return _of_program(program, program.output(job, by_workers), start)
+    def compute(call: Arguments) -> Forecast:
+        abstract = _for_abstract_trace(request, call)
+        program = Program(abstract, device=init.device, cache=ProgramCache())
+        return _forecast_program(program, program.plan_output(job, by_workers), init)
 
-    return sizer.trace(size).result
+    return estimator.trace(compute).result
 
 
 def _advisor(request: Request, state: KernelState | None = None) -> MemoryAdvisor:
@@ -164,82 +167,85 @@ def _advisor(request: Request, state: KernelState | None = None) -> MemoryAdviso
     return MemoryAdvisor(
         model=request.model,
         call=request.call,
-        otherwise=_remedy(request.kernel, state),
+        otherwise=_kernel_remedy(request.kernel, state),
         batch=Batch(chains.width, advice),
     )
 
 
-def _remedy(kernel: Kernel, state: KernelState | None) -> str:
-    """Without a state, the trace of `init` has broken off."""
+def _kernel_remedy(kernel: Kernel, state: KernelState | None) -> str:
+    """Return advice for a kernel that cannot fit. `state` is `None` if `init` was cut short."""
     if isinstance(kernel, SA):
-        return _FOR_SA
+        return _SA_REMEDY
     if isinstance(state, LowRankState) and state.adapt_state.metric.stretch.size:
-        return f"{_FOR_RANK} {_REMEDY}"
-    is_dense = has_dense_mass(kernel) and (state is None or _is_mostly_square(state))
-    return _FOR_DENSE_MASS if is_dense else _REMEDY
+        return f"{_RANK_REMEDY} {_STEP_REMEDY}"
+    is_dense = has_dense_mass(kernel) and (state is None or _is_largest_leaf_square(state))
+    return _DENSE_MASS_REMEDY if is_dense else _STEP_REMEDY
 
 
-def _is_mostly_square(state: KernelState) -> bool:
+def _is_largest_leaf_square(state: KernelState) -> bool:
     shape = max(map(ArraySize.of, jax.tree.leaves(state)), default=ArraySize()).shape
     return len(shape) > 1 and shape[-1] == shape[-2]
 
 
-def _of_program(program: Program, output: Output, start: _Start | None = None) -> Forecast:
-    """It compiles the advance, and neither calls it nor makes its block."""
-    chains, rows = program.request.chains, program.rows(output, output.placement.block_size)
+def _forecast_program(
+    program: Program, output: Output, init: _InitMemory | None = None
+) -> Forecast:
+    """Forecast a program by compiling its loop, which is not called and gets no block."""
+    chains, rows = program.request.chains, program.block_rows(output, output.placement.block_size)
     advisor = _advisor(program.request, program.state)
     with compiling_step(program.step.jaxpr, advisor, program.device, program.state_bytes):
         advance = program.compile(rows)
-    temporary = advance.temporary_bytes
-    threads, _ = program.threads(output, temporary)
-    data = program.data_bytes
-    # Each lane has a state, each call makes another, and `last_state` stacks them all at the end.
-    lanes = chains.num_lanes
-    # A commit to disk holds one more, and its copy in the record.
-    on_disk = not output.placement.in_memory
-    running = (lanes + threads + 2 * on_disk) * program.state_bytes + threads * temporary
-    step = data + max(running, (2 * lanes + 1) * program.state_bytes)
-    outlook, compiling = output.outlook(), compile_bytes(program.census.size)
-    removed = {path.removeprefix(output.prefix) for path in program.fields.removed}
-    # Stock holds every draw twice as it joins the chains.
-    gathered = 2 * sum(
-        s.stock_nbytes for name, s in outlook["sites"].items() if name not in removed
-    )
-    # With a device for each chain, each has all the data, and its share of the states and blocks.
-    share = chains.sharing(program.device)
-    divided = step - data - threads * temporary + (threads + 1) * output.block_bytes(rows)
+    temporary, data, state = advance.temporary_bytes, program.data_bytes, program.state_bytes
+    threads, _ = program.choose_threads(output, temporary)
+    lanes, on_disk = chains.num_lanes, not output.placement.in_memory
+    init_peak = init.peak_bytes if init else 0
+
+    # Each lane has a state, and each running call makes another. A commit to disk holds one more,
+    # and its copy in the record. At the end, `last_state` stacks them all.
+    running = (lanes + threads + 2 * on_disk) * state + threads * temporary
+    step = data + max(running, (2 * lanes + 1) * state)
     # The store's threads are slow to give about a block back to the system.
     held = output.held_bytes(threads, rows) + on_disk * output.block_bytes(rows)
     # `init` is over before the first block is made.
-    starting = start.peak_bytes if start else 0
-    stock = gathered + data + temporary + 2 * lanes * program.state_bytes
-    on_host = program.state_bytes if is_accelerator(program.device) else max(step, starting - held)
-    found = Forecast(
+    on_host = state if is_accelerator(program.device) else max(step, init_peak - held)
+
+    # With a device for each chain, each has all the data, and its share of the states and blocks.
+    replicated = data + threads * temporary
+    sharded = step - replicated + (threads + 1) * output.block_bytes(rows)
+    on_device = replicated + sharded // chains.num_memories(program.device)
+
+    outlook, compiling = output.outlook(), compile_bytes(program.jaxpr_stats.size)
+    removed = {path.removeprefix(output.prefix) for path in program.fields.removed}
+    draws = sum(site.stock_nbytes for name, site in outlook["sites"].items() if name not in removed)
+    # Stock holds every draw twice as it joins the chains.
+    stock = 2 * draws + data + temporary + 2 * lanes * state
+
+    estimate = Forecast(
         held_bytes=held,
         step_bytes=on_host,
         compile_bytes=compiling + advance.extra_compile_bytes,
-        device_bytes=max(data + threads * temporary + divided // share, starting),
-        stock_peak_bytes=max(stock, starting) + compiling,
+        device_bytes=max(on_device, init_peak),
+        stock_peak_bytes=max(stock, init_peak) + compiling,
         **outlook,
     )
     if output.by_workers:  # their memory cannot be seen from here
-        return found
-    sizes = found.device_bytes, free_bytes(program.device), program.state_bytes
-    if start is not None and starting > step:
-        remedy = _of_large_start(advisor, start.largest, *sizes)
+        return estimate
+    sizes = estimate.device_bytes, free_bytes(program.device), state
+    if init is not None and init_peak > step:
+        remedy = _init_remedy(advisor, init.largest, *sizes)
     else:
         remedy = advisor.of_step(footprint([program.step.jaxpr]).largest, *sizes)
-    room = available_memory() - found.step_bytes - found.compile_bytes
-    if found.held_bytes > room > 2 * output.least_budget:
-        found = dataclasses.replace(found, memory_budget=room // 2)
+    room = available_memory() - estimate.step_bytes - estimate.compile_bytes
+    if estimate.held_bytes > room > 2 * output.least_budget:
+        estimate = dataclasses.replace(estimate, memory_budget=room // 2)
         remedy = f"Pass memory_budget={room // 2}, and store= to keep the draws."
-    taken = _taken_bytes(program) if start is None else 0
-    return found.with_problems(memory_problems(found, program.device, remedy, taken))
+    allocated = _allocated_bytes(program) if init is None else 0
+    return estimate.with_problems(memory_problems(estimate, program.device, remedy, allocated))
 
 
-def _taken_bytes(program: Program) -> int:
-    """The part of its need that a program has on an accelerator already."""
+def _allocated_bytes(program: Program) -> int:
+    """Return how much of its need a program has allocated on an accelerator already."""
     if not is_accelerator(program.device):
         return 0
-    state = program.state_bytes // program.request.chains.sharing(program.device)
+    state = program.state_bytes // program.request.chains.num_memories(program.device)
     return program.copied_argument_bytes + state

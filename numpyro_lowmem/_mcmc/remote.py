@@ -1,4 +1,4 @@
-"""The client's side of the turns, when chains are an executor's tasks."""
+"""Running chains as an executor's tasks: the task on a worker, and the client's scheduler."""
 
 import dataclasses
 import math
@@ -21,7 +21,7 @@ from .scheduler import ChainScheduler, Lane
 
 @dataclasses.dataclass
 class ChainWork:
-    """What a worker is sent once. All the chains on it then share one program."""
+    """The request, which each worker is sent once. All its chains then share one program."""
 
     request: Request
     is_checked: bool = False
@@ -30,19 +30,19 @@ class ChainWork:
         with sampling_settings(self.request.in_float64):
             check_init_memory(self.request, None)
             self.program = Program(self.request, device=None, cache=ProgramCache())
-        self._noise = NoiseWatch(self.program)
+        self._noise_monitor = NoiseWatch(self.program)
         return self
 
     def check_noise(self, lane: Lane) -> None:
-        with tracing_turn(), deadlock_guard(self.program.census):
-            self._noise.see(lane)
+        with tracing_turn(), deadlock_guard(self.program.jaxpr_stats):
+            self._noise_monitor.see(lane)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ChainTask:
-    """Takes a chain from its last commit to step `goal`, or as far as `seconds` allow."""
+    """Advances a chain from its last commit to step `goal`, or as far as `seconds` allow."""
 
-    delegation: WriteToken
+    write_token: WriteToken
     fingerprint: Fingerprint
     memory_budget: int | None
     lane: int
@@ -51,54 +51,55 @@ class ChainTask:
     block_size: int
 
     def __call__(self, prepare: Callable[[], ChainWork]) -> Outcome:
-        def sample(shift: WorkerJob) -> None:
+        def sample(job: WorkerJob) -> None:
             work = prepare()
             with sampling_settings(work.request.in_float64):
-                self._sample(work, shift)
+                self._sample(work, job)
 
-        return WorkerJob(self.delegation, self.memory_budget).serve(sample)
+        return WorkerJob(self.write_token, self.memory_budget).serve(sample)
 
-    def _sample(self, work: ChainWork, shift: WorkerJob) -> None:
-        program, writer = work.program, LaneWriter(shift.table(), shift.permit, self.lane)
+    def _sample(self, work: ChainWork, job: WorkerJob) -> None:
+        program, writer = work.program, LaneWriter(job.table(), job.permit, self.lane)
         commit = writer.last_commit(self.lane)
         # This worker's budget, or its accelerator's room, may be less than the client's.
-        output = program.output(shift, most_draws=self.block_size)
+        output = program.plan_output(job, block_size=self.block_size)
         with tracing_turn():
             if not work.is_checked:
                 with users_settings(work.request.in_float64):
-                    shift.require_same(self.fingerprint, run_spec(program, shift))
+                    job.require_same(self.fingerprint, run_spec(program, job))
                 work.is_checked = True
             if commit.notes:
-                lane = Lane.restored(self.lane, program, commit)
+                lane = Lane.from_commit(self.lane, program, commit)
             else:
-                lane = Lane.fresh(self.lane, program.first(self.lane), 1)
-            advance = program.ready(output.placement.block_size, shift.watch)
+                lane = Lane.start(self.lane, program.initial_state(self.lane), 1)
+            advance = program.prepare_advance(output.placement.block_size, job.watch)
         size = min(output.placement.block_size, self.block_size)
-        shift.write_to(writer, size, output.checkpoint_bytes)
-        turns = ChainScheduler(
-            lanes=[lane], program=program, advance=advance, job=shift, check=work.check_noise
+        job.write_to(writer, size, output.checkpoint_bytes)
+        scheduler = ChainScheduler(
+            lanes=[lane], program=program, advance=advance, job=job, check_noise=work.check_noise
         )
-        turns.reach(self.goal, self.seconds)
-        turns.commit_all()
-        shift.outcome.reached = Commit(notes=lane.notes(program.request.schedule.total_steps))
+        scheduler.advance_to(self.goal, self.seconds)
+        scheduler.commit_all()
+        job.outcome.reached = Commit(notes=lane.to_notes(program.request.schedule.total_steps))
 
 
 class RemoteScheduler:
     """Advances lanes on workers. A task is a whole chain, or with a callback its next block."""
 
     def __init__(
-        self, *, lanes: list[Lane], program: Program, job: Job, show: Callable[[], None]
+        self, *, lanes: list[Lane], program: Program, job: Job, on_progress: Callable[[], None]
     ) -> None:
-        self._lanes, self._program, self._job, self._show = lanes, program, job, show
+        self._lanes, self._program, self._job, self._on_progress = lanes, program, job, on_progress
         self._dispatch = job.dispatch()
 
-    def reach(self, goal: int, seconds: float = math.inf) -> None:
-        job, served = self._job, set()
+    def advance_to(self, goal: int, seconds: float = math.inf) -> None:
+        """Advance every lane to step `goal`, or by one task of about `seconds`."""
+        job, finished = self._job, set()
 
-        def todo() -> dict[int, ChainTask]:
+        def pending_tasks() -> dict[int, ChainTask]:
             return {
                 lane.number: ChainTask(
-                    delegation=self._dispatch.delegation,
+                    write_token=self._dispatch.delegation,
                     fingerprint=job.fingerprint,
                     memory_budget=job.budget_for_workers,
                     lane=lane.number,
@@ -107,26 +108,26 @@ class RemoteScheduler:
                     block_size=job.sink.block_size,
                 )
                 for lane in self._lanes
-                if lane.step < goal and lane.number not in served
+                if lane.step < goal and lane.number not in finished
             }
 
         def on_done(number: int, reached: Commit) -> None:
-            self._lanes[number].take_in(reached.notes)
+            self._lanes[number].update_from_notes(reached.notes)
             if seconds < math.inf:
-                served.add(number)
+                finished.add(number)
 
-        self._dispatch.run(todo, on_done, self._on_news)
+        self._dispatch.run(pending_tasks, on_done, self._on_poll)
 
     def commit_all(self) -> None:
-        """A task commits before it returns."""
+        """Do nothing: a task commits before it returns."""
 
     def fetch_states(self) -> None:
         """Give each lane the state of its last commit."""
         for lane in self._lanes:
             commit = self._job.sink.table.last_commit(lane.number)
-            lane.state = self._program.restore(commit) if commit.notes else None
+            lane.state = self._program.load_state(commit) if commit.notes else None
 
-    def _on_news(self, _: bool) -> None:
+    def _on_poll(self, _: bool) -> None:
         for lane, header in zip(self._lanes, self._dispatch.headers, strict=True):
-            lane.take_in(header.notes)
-        self._show()
+            lane.update_from_notes(header.notes)
+        self._on_progress()

@@ -1,19 +1,16 @@
-"""`Request`: what one call of `run` or `warmup` asks for."""
+"""The inputs of one call of `run` or `warmup`: its settings, its steps, and where it is stored."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-
-import jax
-import jax.numpy as jnp
-from numpyro.util import is_prng_key
+from collections.abc import Sequence
 
 from .._chunked.chunking import Chunking
 from .._collect.collect_fields import Rule
 from .._pickles import stable
-from .._runtime.types import Arguments, KernelState, Model, Position, PRNGKey, PyTree
+from .._runtime.types import Arguments, KernelState, Model, PRNGKey, PyTree
 from .._store.target import Target
 from .callbacks import Callback
-from .kernels import ChainMethod, Chains, Kernel, with_key
+from .chains import ChainMethod, Chains
+from .kernels import Kernel, PostprocessFn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,107 +32,74 @@ class Schedule:
         return self.step_after(self.num_draws)
 
     def draws_at(self, step: int) -> int:
-        """The draws that exist after `step` steps."""
+        """Return the number of draws after `step` steps."""
         return max(step - self.first_step, 0) // self.thinning
 
     def step_after(self, draws: int) -> int:
-        """The step at which `draws` draws exist."""
+        """Return the number of steps that give `draws` draws."""
         return self.first_step + draws * self.thinning
 
     def phase(self, step: int) -> str:
-        """The phase of the step that led to `step`."""
+        """Return the phase of the last of `step` steps."""
         return "warmup" if self.warmup_steps and step <= self.warmup_steps else "sample"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
-    """Everything that decides the draws, and then a few wishes that change none of them."""
+    """A call's settings: first those that decide its draws, and then those that do not."""
 
     kernel: Kernel
-    postprocess_fn: Callable[[Position], PyTree] | None
+    postprocess_fn: PostprocessFn | None
     call: Arguments
     rng_key: PRNGKey
-    """One for each chain, if there are several."""
+    """A key for each chain, if there are several."""
     init_params: PyTree
     warm_state: KernelState | None
+    """The `post_warmup_state`, with this call's keys."""
     chains: Chains
     method: ChainMethod
     schedule: Schedule
     num_warmup: int
     jit_model_args: bool
     lifted_bytes: int | None
-    """Constants of this size or more are passed in."""
+    """Constants of this size or more are arguments of the compiled loop."""
     in_float64: bool
-    """Whether the chains are computed in float64, though the process and the draws are not."""
+    """Whether the chains are computed in float64, though the process and the draws are float32."""
     chunking: Chunking
     rules: tuple[Rule, ...]
     extra_fields: Sequence[str]
     statistics: Sequence[str]
-    """Fields to collect unasked, where the kernel has them."""
+    """The fields to collect for diagnostics, where the kernel has them."""
     is_warmup: bool
 
     block_size: int | None
-    later_draws: int
-    """The draws of the `run` that a warmup expects, so that both share one compilation."""
+    next_run_draws: int
+    """For a warmup, the draws of the `run` that follows, so that both share one compilation."""
     callback: Callback | None
     progress_bar: bool
     progress_rate: int | None
-    was_told_singly: bool
+    has_warned_sequential: bool
     """Whether stock's constructor has warned that the chains will run one at a time."""
     is_installed: bool
 
     @property
     def model(self) -> Model | None:
-        """The kernel's, as it is to be called outside a step."""
+        """The kernel's model, wrapped for calls outside a step."""
         return self.chunking.wrapped(getattr(self.kernel, "model", None))
 
     @property
     def is_donatable(self) -> bool:
-        """A library that gives only a potential transforms the draws itself, perhaps in place.
+        """Whether the caller may transform the draws in place, as a library with a potential does.
 
-        A callback may keep a view of the draws so far, and each write would then copy them all.
+        Not with a callback: it may keep a view of the draws, and each write would then copy them.
         """
         return self.is_installed and self.model is None and self.callback is None
-
-
-def chain_keys(rng_key: PRNGKey, count: int) -> PRNGKey:
-    """The user's key, as one for each chain."""
-    if not hasattr(rng_key, "dtype"):
-        raise TypeError(f"rng_key must be a key such as jax.random.key(0), not {rng_key!r}.")
-    if count > 1 and is_prng_key(rng_key):
-        return jax.random.split(rng_key, count)
-    if count > 1 and rng_key.shape[:1] != (count,):
-        raise ValueError(
-            f"rng_key has shape {rng_key.shape}. Give one key, or one for each of the "
-            f"{count} chains."
-        )
-    return rng_key
-
-
-def chain_params(init_params: PyTree, count: int) -> PyTree:
-    """The user's `init_params`, as arrays of our own with a row for each chain."""
-    arrays = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), init_params)
-    if count > 1 and any(x.shape[:1] != (count,) for x in jax.tree.leaves(arrays)):
-        raise ValueError(
-            f"Every array in `init_params` must have the same leading dimension as "
-            f"`num_chains`, which is {count}."
-        )
-    return arrays
-
-
-def keyed_state(
-    kernel: Kernel, warm_state: KernelState | None, keys: PRNGKey
-) -> KernelState | None:
-    """A `post_warmup_state` that goes on with this run's keys."""
-    if warm_state is None:
-        return None
-    return with_key(warm_state, keys[0] if kernel.is_ensemble_kernel else keys)
 
 
 @stable
 @dataclasses.dataclass(frozen=True)
 class Segments:
-    """Which segment an object has reached.
+    """The segment of its store that a `LowMemMCMC` has reached.
 
     `warmup` and the `run` after it share a segment. Every other call starts the next.
     """
@@ -143,8 +107,8 @@ class Segments:
     current: int = -1
     awaits_run: bool = False
 
-    def target(self, first: Target, is_warmup: bool) -> Target:
-        """Where the next call goes. Only "resume" applies to calls after the first."""
+    def next_target(self, first: Target, is_warmup: bool) -> Target:
+        """Return where the next call is stored. After the first call, only "resume" applies."""
         table = "warmup" if is_warmup else "draws"
         if self.current < 0:
             return dataclasses.replace(first, table=table)
@@ -156,5 +120,6 @@ class Segments:
             if_exists="resume" if first.if_exists == "resume" else "error",
         )
 
-    def after(self, target: Target) -> "Segments":
-        return Segments(target.segment, target.table == "warmup")
+    @classmethod
+    def after(cls, target: Target) -> "Segments":
+        return cls(target.segment, target.table == "warmup")

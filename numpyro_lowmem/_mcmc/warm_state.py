@@ -1,6 +1,6 @@
-"""Whether a `post_warmup_state` belongs to a call's model and data, and what to do if not.
+"""Checking that a `post_warmup_state` is of a call's model and data, and warming up if not.
 
-A state holds the energy and the gradient where its chain stands, and a step size and a mass matrix
+A state holds the energy and the gradient at its position, and a step size and a mass matrix
 that suit its posterior. On another posterior the chain may never move, or move only after many
 wrong draws. So such a run warms up again.
 """
@@ -16,62 +16,62 @@ from .. import _upstream
 from .._runtime.types import KernelState, PyTree
 from .._tracing.hashing import dataflow, describe, tree_digest
 from .._tracing.jaxpr import Traced
-from . import rounding
-from .kernels import inner_kernels, is_stocks
-from .request import Request, chain_params
-from .rounding import ChainPoint, Potential, moving_part, point_of
+from .chains import chain_params
+from .kernels import continuous_kernel, inner_kernels, is_library_method
+from .precision import ChainPoint, Potential, roughest_line, rounding_floor
+from .request import Request
 
-# An object that only goes on from a state is often given no warmup, or next to none.
-_LEAST_WARMUP, _LEAST_WITHOUT_GRADIENTS = 200, 5000
-# Two programs for one energy differ by this much, and by so many times its rounding noise.
-_SAME_ENERGY, _SAME_NOISE = 1e-3, 16
-_MOST_REMEMBERED = 4096
+# An object that only continues from a state is often given little or no warmup.
+_MIN_WARMUP, _MIN_WARMUP_WITHOUT_GRADIENTS = 200, 5000
+# Two programs for one energy may differ by the first, plus the second times its rounding noise.
+_ENERGY_TOLERANCE, _NOISE_TOLERANCE = 1e-3, 16
+_MAX_ORIGINS = 4096
 
 _origins: collections.OrderedDict[str, set[str]] = collections.OrderedDict()
-"""For the positions at which recent runs ended, digests of the posteriors that they sampled."""
+"""The digests of the posteriors that recent runs sampled, by the digest of the last position."""
 
 
-class OtherPosterior(Exception):
+class StaleStateError(Exception):
     """The `post_warmup_state` is of another model, or of other data."""
 
 
-def require_own_state(request: Request) -> None:
-    """Raise `OtherPosterior` unless this call has the state's posterior. The kernel is ready."""
+def require_same_posterior(request: Request) -> None:
+    """Raise unless the warm state is of this call's posterior. The kernel must be initialised."""
     state = request.warm_state
     assert state is not None
-    point = point_of(request.kernel, state, request.chains.count > 1)
+    point = ChainPoint.of(request.kernel, state, request.chains.count > 1)
     try:
         potential = Potential.of(request, state, point)
     except Exception as error:  # it has other latents; any other error comes again in `init`
-        raise OtherPosterior from error
-    inner, _ = moving_part(request.kernel, state)
-    if potential and is_stocks(inner.sample) and not _has_its_energy(potential, point):
-        raise OtherPosterior
-    if _shows_its_posterior(request, state):
+        raise StaleStateError from error
+    inner, _ = continuous_kernel(request.kernel, state)
+    if potential and is_library_method(inner.sample) and not _energy_matches(potential, point):
+        raise StaleStateError
+    if _is_identified_by_energy(request, state):
         return
     origins = _origins.get(tree_digest(getattr(state, request.kernel.sample_field)))
     if origins and _posterior_digest(request, state, potential) not in origins:
-        raise OtherPosterior
+        raise StaleStateError
 
 
-def remember_origin(request: Request, state: KernelState) -> None:
-    """Note which posterior a run's last state is of, where the state itself does not show that."""
-    if _shows_its_posterior(request, state):
+def record_origin(request: Request, state: KernelState) -> None:
+    """Record the posterior of a run's last state, unless the state's energy identifies it."""
+    if _is_identified_by_energy(request, state):
         return
-    point = point_of(request.kernel, state, request.chains.count > 1)
+    point = ChainPoint.of(request.kernel, state, request.chains.count > 1)
     potential = Potential.of(request, state, point)
     key = tree_digest(getattr(state, request.kernel.sample_field))
     _origins[key] = _origins.pop(key, set()) | {_posterior_digest(request, state, potential)}
-    while len(_origins) > _MOST_REMEMBERED:
+    while len(_origins) > _MAX_ORIGINS:
         _origins.popitem(last=False)
 
 
-def warming_up_again(request: Request) -> Request:
-    """The request with a warmup, from where the state's chains stand if they fit the model."""
+def with_new_warmup(request: Request) -> Request:
+    """Add a warmup to the request. It starts at the state's position, if that fits the model."""
     assert request.warm_state is not None
-    _, moving = moving_part(request.kernel, request.warm_state)
-    least = _LEAST_WARMUP if hasattr(moving, "z_grad") else _LEAST_WITHOUT_GRADIENTS
-    steps, schedule, start = max(request.num_warmup, least), request.schedule, request.init_params
+    _, inner_state = continuous_kernel(request.kernel, request.warm_state)
+    minimum = _MIN_WARMUP if hasattr(inner_state, "z_grad") else _MIN_WARMUP_WITHOUT_GRADIENTS
+    steps, schedule, start = max(request.num_warmup, minimum), request.schedule, request.init_params
     if _fits_model(request, position := getattr(request.warm_state, request.kernel.sample_field)):
         start = chain_params(position, request.chains.count)
     return dataclasses.replace(
@@ -85,28 +85,28 @@ def warming_up_again(request: Request) -> Request:
     )
 
 
-def _shows_its_posterior(request: Request, state: KernelState) -> bool:
-    """Whether it records the energy of all the data, and nothing else is bound to them."""
-    return hasattr(state, "potential_energy") and is_stocks(request.kernel.sample)
+def _is_identified_by_energy(request: Request, state: KernelState) -> bool:
+    """Return whether the state has the energy of all the data, and nothing else of them."""
+    return hasattr(state, "potential_energy") and is_library_method(request.kernel.sample)
 
 
-def _has_its_energy(potential: Potential, point: ChainPoint) -> bool:
+def _energy_matches(potential: Potential, point: ChainPoint) -> bool:
     if point.energy is None:
         return True
     error = abs(potential.at(point) - float(point.energy))
-    if error <= _SAME_ENERGY + _SAME_NOISE * rounding.last_rounding(point.energy):
+    if error <= _ENERGY_TOLERANCE + _NOISE_TOLERANCE * rounding_floor(point.energy):
         return True
     # A larger error would hold a chain back even if rounding had made it.
-    return error < 1 and error <= _SAME_NOISE * rounding.roughest_line(potential, point).roughness
+    return error < 1 and error <= _NOISE_TOLERANCE * roughest_line(potential, point).roughness
 
 
 def _posterior_digest(request: Request, state: KernelState, potential: Potential | None) -> str:
-    """Of a kernel that shows no potential, the whole step and the arguments count."""
+    """Digest the potential, or for a kernel that has none, the whole step and the arguments."""
     arguments = {}
     if potential is None:
         chains = request.chains
-        one = chains.of_chain(chains.of_lane(state, 0))
-        traced = Traced.of(lambda given: request.kernel.sample(given, *request.call), one)
+        example = chains.unmapped(chains.select_lane(state, 0))
+        traced = Traced.of(lambda given: request.kernel.sample(given, *request.call), example)
         arguments = describe(tuple(request.call), "")
     else:
         traced = potential.traced
@@ -115,10 +115,10 @@ def _posterior_digest(request: Request, state: KernelState, potential: Potential
 
 
 def _fits_model(request: Request, position: PyTree) -> bool:
-    """Whether the model has just these latents, and every chain can move from there."""
+    """Return whether the model has just these latents, and a finite energy for every chain."""
     if any(inner_kernels(request.kernel)):
         return False
-    count, like = request.chains.count, request.init_params
+    count, shapes = request.chains.count, jax.tree.map(np.shape, request.init_params)
     potential = _upstream.potential_fn(request.kernel)
     if request.model is not None:
         args, kwargs = request.call
@@ -128,10 +128,10 @@ def _fits_model(request: Request, position: PyTree) -> bool:
             )
         except RuntimeError:  # only the kernel's own strategy finds a valid start
             return False
-        like = jax.tree.map(lambda x: np.broadcast_to(0, (count,) * (count > 1) + x.shape), start.z)
-    if like is not None and jax.tree.map(np.shape, like) != jax.tree.map(np.shape, position):
+        shapes = jax.tree.map(lambda x: (count,) * (count > 1) + x.shape, start.z)
+    if shapes is not None and shapes != jax.tree.map(np.shape, position):
         return False
-    if potential is None or not is_stocks(request.kernel.sample):
+    if potential is None or not is_library_method(request.kernel.sample):
         return True
     chains, potential = chain_params(position, count), request.chunking.wrapped(potential)
     energies = jax.lax.map(potential, chains) if count > 1 else potential(chains)

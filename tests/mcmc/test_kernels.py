@@ -120,6 +120,25 @@ def test_a_taylor_proxy_is_bit_identical_except_on_several_devices_where_stock_i
 
 
 @pytest.mark.full
+@pytest.mark.skipif(numpyro.__version__ < "0.22", reason="stock cannot initialise a proxy twice")
+def test_a_forecast_for_other_data_leaves_the_kernel_its_taylor_proxy():
+    def model(y):
+        loc = numpyro.sample("loc", dist.Normal())
+        with numpyro.plate("rows", len(y), subsample_size=6):
+            numpyro.sample("y", dist.Normal(loc, 2), obs=numpyro.subsample(jnp.asarray(y), 0))
+
+    proxy = infer.HMCECS.taylor_proxy({"loc": 0.5})
+    kernel = infer.HMCECS(infer.HMC(model), num_blocks=2, proxy=proxy)
+    mcmc = LowMemMCMC(kernel, num_warmup=5, num_samples=5, progress_bar=False)
+    mcmc.warmup(KEY, Y)
+    mcmc.run(KEY, Y)
+    draws = mcmc.get_samples()
+    mcmc.forecast(Y + 3)
+    mcmc.run(KEY, Y)
+    assert_identical(mcmc.get_samples(), draws)
+
+
+@pytest.mark.full
 def test_chains_in_threads_have_the_sequential_draws():
     settings = {"num_warmup": 30, "num_samples": 30, "num_chains": 3, "progress_bar": False}
     stock = infer.MCMC(infer.NUTS(regression), chain_method="sequential", **settings)

@@ -13,10 +13,10 @@ import pytest
 from numpyro.infer import HMC, MCMC, NUTS
 
 from numpyro_lowmem import LowMemMCMC, StoreError
-from numpyro_lowmem._collect import output, output as placement
-from numpyro_lowmem._mcmc import memory as forecasts
+from numpyro_lowmem._collect import output
+from numpyro_lowmem._mcmc import memory
 from numpyro_lowmem._mcmc.program import Program
-from numpyro_lowmem._runtime import budget, devices, forecast as arithmetic
+from numpyro_lowmem._runtime import budget, devices, forecast
 from numpyro_lowmem._store.location import Location
 from numpyro_lowmem._tracing import jaxpr
 from numpyro_lowmem._tracing.compile import compile_for
@@ -56,27 +56,27 @@ def test_a_forecast_changes_no_draw_and_is_flat_in_the_draws_on_disk(tmp_path):
 
 @pytest.mark.full
 def test_what_a_forecast_suggests_does_fit(store, monkeypatch):
-    def forecast(**settings):
+    def estimate(**settings):
         return walk(run=False, num_samples=500, **settings).forecast(
             init_params=walk_start(2, 5000)
         )
 
-    spilled = forecast(memory_budget="5MB")
+    spilled = estimate(memory_budget="5MB")
     assert spilled.fits and spilled.where == "a temporary store"
-    assert forecast(memory_budget=spilled.memory_budget).disk_bytes == 0
-    assert forecast(memory_budget="5MB", collect_fields=spilled.collect_fields).disk_bytes == 0
-    starved = forecast(memory_budget=1000)
-    least = forecast(memory_budget=starved.memory_budget)
+    assert estimate(memory_budget=spilled.memory_budget).disk_bytes == 0
+    assert estimate(memory_budget="5MB", collect_fields=spilled.collect_fields).disk_bytes == 0
+    starved = estimate(memory_budget=1000)
+    least = estimate(memory_budget=starved.memory_budget)
     assert not starved.fits and least.fits and least.held_bytes <= starved.memory_budget
     with monkeypatch.context() as patch:
-        for module in (placement, output, budget):
+        for module in (output, budget):
             patch.setattr(module, "available_memory", lambda: 5 * 2**20)
-        assert "5.0 MiB of memory that is free" in str(forecast(memory_budget="1TB"))
+        assert "5.0 MiB of memory that is free" in str(estimate(memory_budget="1TB"))
 
     monkeypatch.setattr(Location, "free_bytes", lambda _: 2e6)
-    cramped = forecast(store=store)
+    cramped = estimate(store=store)
     assert not cramped.fits and cramped.collect_fields == {"z.a": "moments"}
-    assert forecast(store=store, collect_fields=cramped.collect_fields).fits
+    assert estimate(store=store, collect_fields=cramped.collect_fields).fits
     with pytest.raises(StoreError, match="collect_fields={'z.a': 'moments'} would fit"):
         walk(size=5000, num_samples=500, store=store)
 
@@ -90,7 +90,7 @@ def test_a_deterministic_site_is_offered_for_recomputing_first(store, monkeypatc
 
 def test_a_hopeless_run_is_refused_before_its_store_is_touched(store, monkeypatch):
     walk(store=store)
-    for module in (forecasts, arithmetic, devices):
+    for module in (memory, forecast, devices):
         monkeypatch.setattr(module, "available_memory", lambda: 10**6)
     with pytest.raises(MemoryError, match="(?s)not started.*Does not fit"):
         walk(size=100_000, store=store, if_exists="overwrite")
@@ -120,7 +120,7 @@ def test_measuring_a_given_mass_matrix_leaves_it_usable():
     assert_same_run(run(LowMemMCMC), run(MCMC))
 
 
-def test_the_timing_accounts_for_the_whole_call():
+def test_the_timing_counts_the_work_and_its_parts_fit_in_the_call():
     mcmc = LowMemMCMC(
         NUTS(regression),
         num_warmup=0,
@@ -136,9 +136,25 @@ def test_the_timing_accounts_for_the_whole_call():
     assert timing.gradients == mcmc.get_extra_fields()["num_steps"].sum()
     parts = (timing.setup, timing.compiling, timing.sampling, timing.waiting_on_store)
     assert min(parts) > 0 and timing.callback >= 0.05
-    # `other` is what is left of the total, so the named parts are held against our own clock.
-    assert 0.8 * elapsed < sum(parts) + timing.callback <= timing.total <= elapsed
+    assert sum(parts) + timing.callback <= timing.total <= elapsed
     assert "gradients/s on cpu:0" in str(timing)
+
+
+def test_the_timing_names_the_time_of_every_trace_of_the_model(monkeypatch):
+    """The clock jumps a day at each trace, compilation and callback, far beyond real time."""
+    day, jumps, clock = 86_400, [], time.perf_counter
+
+    def slow(function):
+        return lambda *args, **kwargs: jumps.append(day) or function(*args, **kwargs)
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(jumps))
+    monkeypatch.setattr(Program, "compile", slow(Program.compile))
+    kernel, callback = NUTS(slow(regression)), slow(lambda _: False)
+    mcmc = LowMemMCMC(kernel, num_warmup=0, num_samples=20, callback=callback)
+    mcmc.run(KEY)
+    timing = mcmc.timing
+    assert min(timing.setup, timing.compiling, timing.callback) >= day > timing.other
+    assert timing.total >= sum(jumps)
 
 
 DATA = np.random.default_rng(0).normal(size=(300, 2))

@@ -26,8 +26,7 @@ from numpyro_lowmem import (
     open_run,
 )
 from numpyro_lowmem._chunked.chunking import Chunking
-from numpyro_lowmem._mcmc import rounding
-from numpyro_lowmem._mcmc.rounding import ChainPoint, Potential
+from numpyro_lowmem._mcmc.precision import ChainPoint, Potential, roughest_line
 from numpyro_lowmem._runtime.types import Arguments
 from tests.mcmc.test_kernels import KERNELS
 from tests.support import KEY, X, Y, assert_identical, assert_same_run, regression
@@ -430,7 +429,7 @@ def test_the_measured_noise_is_that_of_the_rounding(seed):
     request = types.SimpleNamespace(kernel=kernel, call=Arguments((), {}), chunking=Chunking())
     point = ChainPoint(scales * rng.standard_normal(5, "f4"), None, None, None)
     potential = Potential.of(request, None, point)
-    noise = rounding.roughest_line(potential, point).roughness
+    noise = roughest_line(potential, point).roughness
     assert 0.4 < noise / (step / 12**0.5) < 1.7
 
 
