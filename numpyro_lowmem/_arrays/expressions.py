@@ -1,4 +1,4 @@
-"""View arithmetic: sources that compute their values from other sources, a tile at a time.
+"""Lazy arithmetic: sources that compute their values from other sources, a tile at a time.
 
 The functions `elementwise`, `product` and `indexed` build expressions. Each returns `None` for an
 operation that cannot be lazy, and the caller then loads the operands.

@@ -1,4 +1,4 @@
-"""Remembering which run an array of draws came from.
+"""A registry of which run each array of draws came from.
 
 The dict from `get_samples` cannot carry that: a subclass of dict is another pytree type. So each
 array is looked up by its identity, for as long as it lives.
@@ -7,19 +7,18 @@ array is looked up by its identity, for as long as it lives.
 import dataclasses
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from .._chunked.model import Chunked
-from .._runtime.types import Model
+from .._runtime.types import Model, PyTree
 from .draw_array import is_lazy
 
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """A run, as far as those who are handed its draws need to know it."""
+    """The facts about a run that functions which are given its draws need."""
 
     num_chains: int
     num_draws: int
@@ -38,15 +37,15 @@ class Origin:
     """As in `RunFacts`."""
 
 
-_origins: dict[int, tuple[weakref.ref[Any], Origin, str]] = {}
-_by_model: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
-_categories: weakref.WeakKeyDictionary[Any, Mapping[str, Sequence[str]]] = (
+_origins: dict[int, tuple[weakref.ref[object], Origin, str]] = {}
+_by_model: weakref.WeakKeyDictionary[Model, Origin] = weakref.WeakKeyDictionary()
+_categories: weakref.WeakKeyDictionary[Model, Mapping[str, Sequence[str]]] = (
     weakref.WeakKeyDictionary()
 )
 
 
-def remember(draws: Any, origin: Origin) -> Any:
-    """Note the origin of every array in a pytree, and return the pytree."""
+def remember(draws: PyTree, origin: Origin) -> PyTree:
+    """Record the origin of every array in a pytree, and return the pytree."""
     for path, array in jax.tree.leaves_with_path(draws, is_leaf=is_lazy):
         key = id(array)
         alive = weakref.ref(array, lambda _, key=key: _origins.pop(key, None))  # type: ignore[misc]
@@ -54,51 +53,48 @@ def remember(draws: Any, origin: Origin) -> Any:
     return draws
 
 
-def origin_of(arrays: Iterable[Any]) -> Origin | None:
-    """The origin of the first of `arrays` that has one."""
+def origin_of(arrays: Iterable[object]) -> Origin | None:
+    """Return the origin of the first of `arrays` that has one."""
     return next((_origins[id(array)][1] for array in arrays if id(array) in _origins), None)
 
 
-def site_of(array: Any) -> str | None:
-    """Which of its run's sites an array is, whatever name the user has since given it."""
+def site_of(array: object) -> str | None:
+    """Return the site that an array holds, whatever name the user has since given it."""
     return _origins[id(array)][2] if id(array) in _origins else None
 
 
 def remember_model(model: Model | None, absent: Mapping[str, str], in_float64: bool) -> None:
-    """Note these facts of a model's latest run, for draws that have since been sliced or copied."""
-    if _is_weak_key(model := _plain(model)):
-        _by_model[model] = Origin(0, 0, {}, absent, in_float64=in_float64)
+    """Record facts of a model's latest run, for draws that have since been sliced or copied."""
+    if (key := _registry_key(model)) is not None:
+        _by_model[key] = Origin(0, 0, {}, absent, in_float64=in_float64)
 
 
 def latest_of_model(model: Model | None) -> Origin | None:
-    model = _plain(model)
-    return _by_model.get(model) if _is_weak_key(model) else None
+    """Return the facts that `remember_model` last recorded for a model."""
+    return None if (key := _registry_key(model)) is None else _by_model.get(key)
 
 
 def remember_categories(
-    categories: Mapping[str, Sequence[str]], params: Any = None, model: Model | None = None
+    categories: Mapping[str, Sequence[str]], params: PyTree = None, model: Model | None = None
 ) -> None:
-    """Note the categories of a fit with its params, and as its model's latest, for copies."""
+    """Record a fit's categories for its params, and for its model in case they are copied."""
     if categories:
         arrays = [leaf for leaf in jax.tree.leaves(params) if not np.isscalar(leaf)]
         remember(arrays, Origin(0, 0, {}, categories=categories))
-    if _is_weak_key(model := _plain(model)):
-        _categories[model] = categories
+    if (key := _registry_key(model)) is not None:
+        _categories[key] = categories
 
 
 def latest_categories(model: Model | None) -> Mapping[str, Sequence[str]]:
-    model = _plain(model)
-    return _categories.get(model, {}) if _is_weak_key(model) else {}
+    """Return the categories of a model's latest fit."""
+    return {} if (key := _registry_key(model)) is None else _categories.get(key, {})
 
 
-def _plain(model: Model | None) -> Model | None:
-    """With chunks or without, it is one model."""
-    return model.model if isinstance(model, Chunked) else model
-
-
-def _is_weak_key(model: Model | None) -> bool:
+def _registry_key(model: Model | None) -> Model | None:
+    """Return the model without its chunking, or `None` if it cannot be a weak key."""
+    model = model.model if isinstance(model, Chunked) else model
     try:
         hash(weakref.ref(model))
     except TypeError:
-        return False
-    return True
+        return None
+    return model

@@ -1,4 +1,4 @@
-"""Deleting the files that we wrote, by name, and nothing else.
+"""Deleting tables and temporary stores, without touching any file that we did not write.
 
 A store's directory may hold a user's notes, plots or arrays, at any depth. So nothing is deleted
 by prefix: a table's manifest names its arrays, and an array's files have names of a fixed form.
@@ -22,7 +22,6 @@ import psutil
 from .._runtime.budget import Budget, available_memory
 from .._runtime.messages import say
 from .._runtime.options import format_bytes
-from . import records
 from .errors import DamageError, NoRoomError
 from .location import Location
 from .manifest import (
@@ -35,28 +34,35 @@ from .manifest import (
     read_manifest,
     segments,
 )
+from .records import PART_SUFFIX
 from .schema import is_our_metadata
 
 # A killed writer leaves TensorStore's temporary file beside the one that it was replacing.
 _LOCK = r"((_[0-9a-f]+)?\.__lock)?"
-_OF_ARRAY = re.compile(rf"(?P<array>[^/]+/[^/]+)/(zarr\.json|(?P<shard>c([./]\d+)*)){_LOCK}")
-_OF_GROUP = re.compile(rf"(?P<group>[^/]+)/zarr\.json{_LOCK}")
-_RECORD = rf"commit-(?P<lane>\d+)({records.SUFFIX})?"
-_OF_TABLE = re.compile(rf"\{PRIVATE}/(?P<table>[^/]+)/(manifest\.json|{_RECORD}){_LOCK}")
-_OF_STORE = re.compile(rf"(zarr\.json|\{PRIVATE}/writer\.json){_LOCK}")
+_ARRAY_FILE = re.compile(rf"(?P<array>[^/]+/[^/]+)/(zarr\.json|(?P<shard>c([./]\d+)*)){_LOCK}")
+_GROUP_FILE = re.compile(rf"(?P<group>[^/]+)/zarr\.json{_LOCK}")
+_RECORD = rf"commit-(?P<lane>\d+)({PART_SUFFIX})?"
+_TABLE_FILE = re.compile(rf"\{PRIVATE}/(?P<table>[^/]+)/(manifest\.json|{_RECORD}){_LOCK}")
+_STORE_FILE = re.compile(rf"(zarr\.json|\{PRIVATE}/writer\.json){_LOCK}")
+
+_MEMORY_FILE_SYSTEMS = {"tmpfs", "ramfs", "devtmpfs"}
+# The copy of the draws, its bytes, and perhaps the whole pickle.
+_COPIES_IN_PICKLING = 3
+
+_for_workers: ContextVar[bool] = ContextVar("numpyro_lowmem_for_workers", default=False)
 
 
 @dataclasses.dataclass(frozen=True)
-class OwnFiles:
+class TableFiles:
     """The names of one table's files. `key in own` tells whether a file is among them."""
 
     table: str
     arrays: Mapping[str, tuple[int, ...] | None]
-    """By its folder, "group/name", how many files each array has along each axis, if known."""
+    """For each array's folder, "group/name", its number of files along each axis, if known."""
     lanes: int | None = None
 
     @classmethod
-    def of(cls, table: str, manifest: Manifest) -> "OwnFiles":
+    def of(cls, table: str, manifest: Manifest) -> "TableFiles":
         layout, arrays = manifest.layout, {}
         for number, spec in manifest.arrays.items() if manifest.groups else ():
             field = manifest.schema.fields[number]
@@ -66,8 +72,8 @@ class OwnFiles:
         return cls(table, arrays, layout.num_lanes)
 
     @classmethod
-    def stored(cls, catalog: Catalog, table: str) -> "OwnFiles":
-        """For a table that is in a store, whole or half made."""
+    def stored(cls, catalog: Catalog, table: str) -> "TableFiles":
+        """Name the files of a table that is in a store, complete or half made."""
         if catalog.location.has(manifest_key(table)):
             with contextlib.suppress(DamageError):
                 return cls.of(table, read_manifest(catalog.location, table))
@@ -78,12 +84,12 @@ class OwnFiles:
         return {array.partition("/")[0] for array in self.arrays}
 
     def __contains__(self, key: str) -> bool:
-        if found := _OF_TABLE.fullmatch(key):
+        if found := _TABLE_FILE.fullmatch(key):
             is_lane = self.lanes is None or int(found["lane"] or -1) < self.lanes
             return found["table"] == self.table and is_lane
-        if found := _OF_GROUP.fullmatch(key):
+        if found := _GROUP_FILE.fullmatch(key):
             return found["group"] in self.groups
-        if (found := _OF_ARRAY.fullmatch(key)) is None or found["array"] not in self.arrays:
+        if (found := _ARRAY_FILE.fullmatch(key)) is None or found["array"] not in self.arrays:
             return False
         grid, place = self.arrays[found["array"]], re.findall(r"\d+", found["shard"] or "")
         if grid is None or not found["shard"]:
@@ -91,36 +97,36 @@ class OwnFiles:
         return len(place) == len(grid) and all(map(operator.lt, map(int, place), grid))
 
     def is_shard(self, key: str) -> bool:
-        found = _OF_ARRAY.fullmatch(key)
+        found = _ARRAY_FILE.fullmatch(key)
         return found is not None and bool(found["shard"]) and key in self
 
     def find(self, location: Location) -> list[str]:
-        """Those that exist. A link in place of one of the table's folders is among them."""
+        """List the files that exist, and any link in place of one of the table's folders."""
         folders = [*sorted(self.groups), f"{PRIVATE}/{self.table}"]
         return [key for folder in folders for key in location.files_in(folder) if key in self]
 
-    def erase(self, location: Location) -> None:
+    def delete(self, location: Location) -> None:
         # The manifest goes last, so that after a crash it still names the rest.
         manifest, files = manifest_key(self.table), self.find(location)
         location.delete([key for key in files if key != manifest])
         location.delete([key for key in files if key == manifest])
 
 
-def is_store_file(key: str) -> bool:
+def _is_store_file(key: str) -> bool:
     """Whether a file is one of the two that a store has whatever its tables."""
-    return _OF_STORE.fullmatch(key) is not None
+    return _STORE_FILE.fullmatch(key) is not None
 
 
-def require_no_obstacle(
+def require_no_conflict(
     root: Location, location: Location, table: str, manifest: Manifest, replaces_store: bool
 ) -> None:
     """Refuse a new table in `location` that would replace a user's file, or pass through a link."""
     catalog = Catalog.read(location)
     if catalog is None and METADATA in location.names():
-        raise _in_the_way(location.child(METADATA))
+        raise _foreign_file_error(location.child(METADATA))
     catalog = catalog or Catalog(location)
-    new = OwnFiles.of(table, manifest)
-    touched = [(location, new), (location, OwnFiles.stored(catalog, table))]
+    new = TableFiles.of(table, manifest)
+    touched = [(location, new), (location, TableFiles.stored(catalog, table))]
     for place in segments(root) if replaces_store and Catalog.read(root) else ():
         touched += [(place, own) for own in _tables_in(Catalog.require(place))]
     for place, own in touched:
@@ -132,24 +138,24 @@ def require_no_obstacle(
     for group in new.groups:
         names = location.child(group).names()
         if names and group not in catalog.groups:
-            raise _in_the_way(location.child(group))
+            raise _foreign_file_error(location.child(group))
         replaced = {array for place, own in touched[1:] for array in own.arrays}
         for array in {f"{group}/{name}" for name in names} & new.arrays.keys() - replaced:
             if _holds_another_array(location, array):
-                raise _in_the_way(location.child(array))
+                raise _foreign_file_error(location.child(array))
 
 
-def make_room(catalog: Catalog, table: str, manifest: Manifest) -> None:
-    """Clear the place of a new table, of an older one or of what a crash left half made."""
-    old, new = OwnFiles.stored(catalog, table), OwnFiles.of(table, manifest)
+def clear_table(catalog: Catalog, table: str, manifest: Manifest) -> None:
+    """Make way for a new table: delete an older one, or the remains of a crash."""
+    old, new = TableFiles.stored(catalog, table), TableFiles.of(table, manifest)
     if catalog.tables.pop(table, None) is not None and not old.arrays:  # a damaged manifest
-        old = OwnFiles(table, dict.fromkeys(new.arrays))
+        old = TableFiles(table, dict.fromkeys(new.arrays))
     catalog.groups = sorted({*catalog.groups, *new.groups})
-    gone = old.groups | new.groups
-    catalog.nodes = {k: node for k, node in catalog.nodes.items() if k.split("/")[0] not in gone}
+    cleared = old.groups | new.groups
+    catalog.nodes = {k: node for k, node in catalog.nodes.items() if k.split("/")[0] not in cleared}
     catalog.save()
-    old.erase(catalog.location)
-    new.erase(catalog.location)
+    old.delete(catalog.location)
+    new.delete(catalog.location)
 
 
 def clear_store(root: Location) -> None:
@@ -161,27 +167,27 @@ def clear_store(root: Location) -> None:
         catalog.tables, catalog.nodes, catalog.version = {}, {}, 1
         catalog.save()
         for own in tables:
-            own.erase(place)
+            own.delete(place)
         if number:
-            root.delete([f"{_inside(root, place)}{METADATA}"])
+            root.delete([f"{_relative_prefix(root, place)}{METADATA}"])
         else:  # a folder in which the user has left a file is still ours to write to
             catalog.groups = [group for group in catalog.groups if place.child(group).names()]
             catalog.save()
 
 
-def erase_narrow_shards(location: Location, array: str) -> None:
+def delete_narrow_shards(location: Location, array: str) -> None:
     """Delete an array's first copy, once the manifest has switched to the wider one."""
-    found = filter(None, map(_OF_ARRAY.fullmatch, location.files_in(array)))
+    found = filter(None, map(_ARRAY_FILE.fullmatch, location.files_in(array)))
     location.delete([match[0] for match in found if (match["shard"] or "").startswith("c.")])
 
 
-def _tables_in(catalog: Catalog) -> Iterator[OwnFiles]:
-    """Those that it lists, and those that a crash has left unlisted."""
-    found = filter(None, map(_OF_TABLE.fullmatch, catalog.location.files_in(PRIVATE)))
+def _tables_in(catalog: Catalog) -> Iterator[TableFiles]:
+    """Yield the files of each listed table, and of each that a crash has left unlisted."""
+    found = filter(None, map(_TABLE_FILE.fullmatch, catalog.location.files_in(PRIVATE)))
     for table in {*catalog.tables, *(match["table"] for match in found)}:
-        own = OwnFiles.stored(catalog, table)
+        own = TableFiles.stored(catalog, table)
         if not own.arrays and table in catalog.tables:  # its manifest may be damaged
-            own = OwnFiles(table, dict.fromkeys(_listed_arrays(catalog)))
+            own = TableFiles(table, dict.fromkeys(_listed_arrays(catalog)))
         yield own
 
 
@@ -191,18 +197,18 @@ def _listed_arrays(catalog: Catalog) -> Iterable[str]:
             yield key
 
 
-def _first_link(root: Location, place: Location, own: OwnFiles) -> str | None:
+def _first_link(root: Location, place: Location, own: TableFiles) -> str | None:
     if root.bucket is not None:
         return None
     folders = [f"{PRIVATE}/{own.table}", *own.arrays]
-    anywhere = OwnFiles(own.table, dict.fromkeys(own.arrays))  # `c` and `c/0` are no shards
+    anywhere = TableFiles(own.table, dict.fromkeys(own.arrays))  # `c` and `c/0` are no shards
     folders += [key for key in anywhere.find(place) if (place.directory / key).is_dir()]
-    links = (root.link_on_the_way(_inside(root, place) + folder) for folder in folders)
+    links = (root.first_symlink(_relative_prefix(root, place) + folder) for folder in folders)
     return next((str(link) for link in links if link is not None), None)
 
 
-def _inside(root: Location, place: Location) -> str:
-    """The prefix, in the root, of a segment's files."""
+def _relative_prefix(root: Location, place: Location) -> str:
+    """Return the prefix of a segment's files, relative to the root."""
     return f"{place}/".removeprefix(f"{root}/")
 
 
@@ -216,18 +222,11 @@ def _holds_another_array(location: Location, array: str) -> bool:
         return True
 
 
-def _in_the_way(place: Location) -> FileExistsError:
+def _foreign_file_error(place: Location) -> FileExistsError:
     return FileExistsError(
         f"{place} is where these draws would go, but numpyro-lowmem did not write it, so it is "
         "left alone. Move it, or choose another path (or, for predictions, another group=)."
     )
-
-
-_IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
-# The copy of the draws, its bytes, and perhaps the whole pickle.
-_COPIES_IN_PICKLING = 3
-
-_for_workers: ContextVar[bool] = ContextVar("numpyro_lowmem_for_workers", default=False)
 
 
 class TemporaryStore:
@@ -236,7 +235,7 @@ class TemporaryStore:
     def __init__(
         self, nbytes: int, store_dir: str | None, table: str, manifest: Manifest, is_scratch: bool
     ) -> None:
-        """It is for one table. With `is_scratch`, its draws can easily be computed again."""
+        """Make a directory for one table. With `is_scratch`, its draws are easy to recompute."""
         parent = choose_directory(nbytes, store_dir)
         parent.mkdir(parents=True, exist_ok=True)
         path = tempfile.mkdtemp(prefix="numpyro-lowmem-", suffix=".zarr", dir=parent)
@@ -245,9 +244,9 @@ class TemporaryStore:
         except ValueError:
             os.rmdir(path)
             raise
-        own = OwnFiles.of(table, manifest)
+        own = TableFiles.of(table, manifest)
         self._cleanup = weakref.finalize(
-            self, _remove, self.location, own, is_scratch, os.getpid(), _fatal_error_id()
+            self, _delete_temporary, self.location, own, is_scratch, os.getpid(), _fatal_error_id()
         )
 
     @property
@@ -257,10 +256,10 @@ class TemporaryStore:
     def keep(self) -> None:
         self._cleanup.detach()
 
-    def lends_copy(self, nbytes: int) -> bool:
+    def is_pickled_as_a_copy(self, nbytes: int) -> bool:
         """Whether a pickle gets a copy of these many bytes of draws, or else the store's path.
 
-        A path is of use only while the store lasts, so one that a pickle names is kept.
+        A path is of use only while the store lasts, so a store that a pickle names is kept.
         """
         if self.kept:
             return False
@@ -295,53 +294,53 @@ def is_in_memory(directory: Path) -> bool:
     mounts = [m for m in psutil.disk_partitions(all=True) if directory.is_relative_to(m.mountpoint)]
     # Of several mounts on one point, the last hides the others.
     nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return nearest is not None and nearest.fstype in _IN_MEMORY
+    return nearest is not None and nearest.fstype in _MEMORY_FILE_SYSTEMS
 
 
 def choose_directory(nbytes: int, store_dir: str | None) -> Path:
-    """Where a temporary store of this size would go."""
+    """Choose the parent directory for a temporary store of this size."""
     cache = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "numpyro-lowmem")
-    faults, most = [], 0.0
+    problems, most = [], 0.0
     for candidate in [store_dir] if store_dir else [tempfile.gettempdir(), "/var/tmp", cache, "."]:
         location = Location(candidate)
         try:
             free = location.free_bytes()
         except OSError:
-            faults.append(f"{location} cannot be written")
+            problems.append(f"{location} cannot be written")
             continue
         if not store_dir and is_in_memory(location.directory):
-            faults.append(f"{location} is held in memory")
+            problems.append(f"{location} is held in memory")
         elif free < nbytes:
-            faults.append(f"{location} has {format_bytes(free)} free")
+            problems.append(f"{location} has {format_bytes(free)} free")
             most = max(most, free)
         else:
             return location.directory
-    raise NoRoomError.having(
+    raise NoRoomError.with_room(
         most,
         f"The draws need a temporary store of {format_bytes(nbytes)}, but "
-        f"{'; '.join(faults)}. Pass store= with a path on a larger disk, or keep less with "
+        f"{'; '.join(problems)}. Pass store= with a path on a larger disk, or keep less with "
         "collect_fields.",
     )
 
 
 def _fatal_error_id() -> int | None:
-    """What tells the exception that has ended the script, if one has, from an earlier one."""
+    """Return the id of the exception that has ended the script, if there is one."""
     error = getattr(sys, "last_value", None)
     is_interactive = hasattr(sys, "ps1")  # there, an exception ends nothing
     return None if error is None or is_interactive else id(error)
 
 
-def _remove(
-    location: Location, own: OwnFiles, is_scratch: bool, owner: int, earlier_error: int | None
+def _delete_temporary(
+    location: Location, own: TableFiles, is_scratch: bool, owner: int, earlier_error: int | None
 ) -> None:
-    """It may run as the interpreter exits, so it leaves TensorStore alone."""
+    # This may run as the interpreter exits, so it must not use TensorStore.
     if os.getpid() != owner:  # a forked child does not own it
         return
     files = location.files_in("")
     has_draws = any(map(own.is_shard, files))
     if has_draws and not is_scratch and _fatal_error_id() not in (None, earlier_error):
         say(f"the script has failed, so its draws stay at {location}. Read them with open_run.")
-    elif not all(key in own or is_store_file(key) for key in files):
+    elif not all(key in own or _is_store_file(key) for key in files):
         say(f"the temporary store {location} stays, as other files have been put into it.")
     else:
         with contextlib.suppress(OSError):

@@ -1,4 +1,7 @@
-"""What can go wrong with a store."""
+"""A store's exceptions, and the classification of failed reads and writes.
+
+A failure is classified by its codes alone. Its message holds paths and other people's text.
+"""
 
 import dataclasses
 import re
@@ -6,6 +9,16 @@ import re
 from .._pickles import stable
 
 NOTHING_LOST = 'What was committed is safe, and if_exists="resume" takes up an unfinished run.'
+
+TENSORSTORE_ERRORS = (ValueError, NotImplementedError)
+# Their text is "STATUS: message [name='value'] [name='value']", where the status may be left out.
+_STATUS = re.compile(r"([A-Z_]+): ")
+_PAYLOAD = re.compile(r" \[([\w -]+)='((?:[^'\\]|\\.)*)'\]", re.DOTALL)
+_PAYLOADS = re.compile(rf"(?:{_PAYLOAD.pattern})*\Z", re.DOTALL)
+
+# How TensorStore reports a shard that is missing, or is too short to decode.
+_MALFORMED = ("NOT_FOUND", "FAILED_PRECONDITION", "OUT_OF_RANGE")
+_RANGE_BEYOND_THE_END = 416
 
 
 @stable
@@ -38,10 +51,10 @@ class NoRoomError(StoreError):
     """The disk is too small for the draws."""
 
     room: float = 0
-    """The bytes that they could have."""
+    """The bytes that are available for the draws."""
 
     @classmethod
-    def having(cls, room: float, message: str) -> "NoRoomError":
+    def with_room(cls, room: float, message: str) -> "NoRoomError":
         error = cls(message)
         error.room = room
         return error
@@ -56,62 +69,48 @@ class Overflow(Exception):
 
 
 def damaged(location: object, what: str) -> DamageError:
-    """The error of a store that has lost or changed a file, as the sentence `what` says."""
+    """Build the error for a lost or changed file, which the sentence `what` describes."""
     return DamageError(
         f"{what} The store is damaged: `numpyro-lowmem info --verify {location}` lists the files. "
         'Restore them from a copy, or start again with if_exists="overwrite".'
     )
 
 
-def gone(location: object) -> StoreError:
+def store_missing(location: object) -> StoreError:
+    """Build the error for a store that has disappeared as a whole."""
     return StoreError(
         f"The store at {location} has gone: it was moved or deleted, or its file system is no "
         "longer mounted. Put it back."
     )
 
 
-# What a failed read or write says of its cause, in codes.
-#
-# An error's words hold paths and other people's text, so nothing is decided by them.
-
-TENSORSTORE_ERRORS = (ValueError, NotImplementedError)
-# Their text is "STATUS: words [name='value'] [name='value']", where the status may be left out.
-_STATUS = re.compile(r"([A-Z_]+): ")
-_PAYLOAD = re.compile(r" \[([\w -]+)='((?:[^'\\]|\\.)*)'\]", re.DOTALL)
-_PAYLOADS = re.compile(rf"(?:{_PAYLOAD.pattern})*\Z", re.DOTALL)
-
-# How TensorStore reports a shard that is missing, or is too short to decode.
-_MALFORMED = ("NOT_FOUND", "FAILED_PRECONDITION", "OUT_OF_RANGE")
-_RANGE_BEYOND_THE_END = 416
-
-
 @dataclasses.dataclass(frozen=True)
 class Failure:
-    """An error of TensorStore's or of the system's."""
+    """The codes and the message of an error from TensorStore or the operating system."""
 
-    words: str
+    message: str
     status: str = ""
     """TensorStore's own code, such as "DATA_LOSS". Many causes share one."""
     errno: int | None = None
     http: int | None = None
     service_code: str = ""
     """The code in an S3 service's reply, such as "NoSuchBucket"."""
-    is_unconnected: bool = False
+    is_connection_error: bool = False
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
         if isinstance(error, OSError):
-            is_late = isinstance(error, TimeoutError) and error.errno is None  # a future's
-            if is_late:
+            is_timeout = isinstance(error, TimeoutError) and error.errno is None  # a future's
+            if is_timeout:
                 return cls("no answer came in time", "DEADLINE_EXCEEDED")
             return cls(str(error), errno=error.errno)
         text = str(error)
-        words, status = _PAYLOADS.sub("", text), _STATUS.match(text)
-        payloads = dict(_PAYLOAD.findall(text[len(words) :]))
+        message, status = _PAYLOADS.sub("", text), _STATUS.match(text)
+        payloads = dict(_PAYLOAD.findall(text[len(message) :]))
         system, http = (payloads.get(name) for name in ("os_error_code", "http_response_code"))
         reply = re.search(r"<Code>(\w+)</Code>", payloads.get("http_response_body", ""))
         return cls(
-            words.rstrip("."),
+            message.rstrip("."),
             status[1] if status else "",
             # On Windows the code is Windows's own, and the last argument translates it.
             OSError(int(system), "", None, int(system)).errno if system else None,
@@ -121,11 +120,11 @@ class Failure:
         )
 
     def is_damage(self, is_decoding: bool) -> bool:
-        """Whether a file's content is at fault, and not the way to it.
+        """Whether a file's content is at fault, rather than the access to it.
 
-        Only a checksum can say so, unless a file that must be whole `is_decoding`.
+        Only a checksum can show that, unless `is_decoding` says that the file must be complete.
         """
-        if self.errno is not None or self.is_unconnected:
+        if self.errno is not None or self.is_connection_error:
             return False
         if self.http not in (None, _RANGE_BEYOND_THE_END):
             return False

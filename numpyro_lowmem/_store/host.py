@@ -1,20 +1,24 @@
-"""The store in host memory."""
+"""Draws in host memory: the in-memory table, and the arrays that users get from any table.
+
+The `Donatable` classes keep draws in memory that XLA owns, for a library that donates them to a
+compiled function, as PyMC does to transform its draws in place. XLA cannot reuse memory that NumPy
+owns, so with our usual arrays it would hold the draws twice.
+"""
 
 import contextlib
 import dataclasses
 import functools
-import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, SupportsIndex
+from typing import SupportsIndex
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._arrays.draw_array import DrawArray, PickledArray, bytes_to_load, is_lazy
-from .._arrays.sources import MemorySource, Source, everything, tile_shape, tiles
+from .._arrays.sources import MemorySource, Source, iter_tiles, nbytes_of, read_all
 from .._pickles import stable
 from .._runtime.budget import Budget, available_memory, release_freed_memory, require_memory
 from .._runtime.devices import (
@@ -27,8 +31,15 @@ from .._runtime.devices import (
 )
 from .._runtime.options import MiB, current_options
 from .._runtime.signals import is_unusable
-from .._runtime.types import PyTree
+from .._runtime.types import Array, PyTree
 from .schema import Commit, Layout, Readable, Schema
+
+LOADED_SITE_BYTES = 32 * MiB
+# Small sites are loaded, smallest first, up to half the budget or this, whichever is more.
+_LOADED_TOTAL_BYTES = 128 * MiB
+# A second copy of less than this costs less than the compilation that would avoid it.
+_MIN_DONATED_BYTES = MiB
+_READ_BYTES = 4 * MiB
 
 
 @stable
@@ -48,8 +59,8 @@ class HostTable:
         }
 
     @staticmethod
-    def pickled_copy_of(table: Readable) -> tuple[Any, ...]:
-        """What `__reduce__` returns for the draws that every chain has, and the commits."""
+    def pickled_copy_of(table: Readable) -> tuple[object, ...]:
+        """Return a `__reduce__` value that copies the commits, and the draws of all chains."""
         count, lanes = min(table.counts), range(table.layout.num_lanes)
         state = {
             "schema": table.schema,
@@ -81,14 +92,12 @@ class HostTable:
             self._arrays[number][self.layout.chains(lane), start:stop] = block
 
     def widen(self, field: int) -> None:
-        fields = list(self.schema.fields)
-        fields[field] = fields[field].widened()
-        narrow = self._arrays[field]
-        wide = aligned_empty(narrow.shape, fields[field].stored)
+        schema, narrow = self.schema.with_widened(field), self._arrays[field]
+        wide = aligned_empty(narrow.shape, schema.fields[field].stored)
         for lane, count in enumerate(self._written):
             wide[self.layout.chains(lane), :count] = narrow[self.layout.chains(lane), :count]
         self._arrays[field] = wide
-        self.schema = dataclasses.replace(self.schema, fields=tuple(fields))
+        self.schema = schema
 
     def commit(self, lane: int, commit: Commit) -> None:
         self._commits[lane] = commit
@@ -96,15 +105,10 @@ class HostTable:
     def close(self) -> Readable:
         return self
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         if min(self.counts) < self.layout.num_draws:  # the rest is uninitialised memory
             return HostTable.pickled_copy_of(self)
         return super().__reduce_ex__(protocol)
-
-
-LOADED_SITE_BYTES = 32 * MiB
-# Small sites are loaded, smallest first, up to half the budget or this, whichever is more.
-_LOADED_TOTAL_BYTES = 128 * MiB
 
 
 @stable
@@ -116,16 +120,16 @@ class Draws:
         self.budget = Budget.unpickled(budget)
         self.count = min(table.counts)
         self._loaded: dict[int, np.ndarray] = {}
-        self._arrays: dict[tuple[int, bool, bool], Any] = {}
-        self._lazy = self._too_large()
+        self._arrays: dict[tuple[int, bool, bool], Array | DrawArray] = {}
+        self._lazy = self._choose_lazy_fields()
 
     def tree(
         self,
         group_by_chain: bool,
-        part: Callable[[Any], Any] = lambda tree: tree,
+        part: Callable[[PyTree], PyTree] = lambda tree: tree,
         lazy: bool | None = None,
-    ) -> Any:
-        """`part` of the table's pytree: JAX arrays on the CPU, and `DrawArray`s for large sites.
+    ) -> PyTree:
+        """Return `part` of the table's pytree, as JAX arrays on the CPU or, if large, `DrawArray`s.
 
         With `lazy`, which is by default the option, all but random keys are `DrawArray`s.
         """
@@ -135,41 +139,44 @@ class Draws:
         )
 
     def lazy_tree(
-        self, group_by_chain: bool, part: Callable[[Any], Any] = lambda tree: tree
-    ) -> Any:
-        """The same, with nothing loaded."""
+        self, group_by_chain: bool, part: Callable[[PyTree], PyTree] = lambda tree: tree
+    ) -> PyTree:
+        """Return `part` of the table's pytree as `DrawArray`s, loading nothing."""
         return jax.tree.map(
-            lambda n: self.lazy(n, group_by_chain), part(self.table.schema.skeleton)
+            lambda n: self.draw_array(n, group_by_chain), part(self.table.schema.skeleton)
         )
 
-    def lazy(self, number: int, group_by_chain: bool) -> DrawArray:
+    def draw_array(self, number: int, group_by_chain: bool) -> DrawArray:
         source = self.table.source(number, self.count)
         return DrawArray(source, not group_by_chain, self.budget)
 
-    def _array(self, number: int, group_by_chain: bool, lazy: bool | None) -> Any:
+    def _array(self, number: int, group_by_chain: bool, lazy: bool | None) -> Array | DrawArray:
         field = self.table.schema.fields[number]
         nbytes = field.nbytes * self.table.layout.num_chains * self.count
-        stays_lazy = number in self._lazy or (_must_stay(nbytes) and not field.key_impl)
+        stays_lazy = number in self._lazy or (
+            _would_move_to_accelerator(nbytes) and not field.key_impl
+        )
         if lazy and not field.key_impl:
-            return self.lazy(number, group_by_chain)
+            return self.draw_array(number, group_by_chain)
         key = number, group_by_chain, stays_lazy
         if key not in self._arrays or _was_donated(self._arrays[key]):
-            self._arrays[key] = (self.lazy if stays_lazy else self._load)(number, group_by_chain)
+            self._arrays[key] = (self.draw_array if stays_lazy else self._load)(
+                number, group_by_chain
+            )
         return self._arrays[key]
 
-    def _load(self, number: int, group_by_chain: bool) -> Any:
+    def _load(self, number: int, group_by_chain: bool) -> Array:
         if number not in self._loaded:
-            whole = self.table.source(number, self.count)
-            self._loaded[number] = contiguous(whole.read(everything(whole.shape)))
+            self._loaded[number] = contiguous(read_all(self.table.source(number, self.count)))
         # A reshape in NumPy is a view, and in JAX a copy.
         values = as_host_array(
-            self._loaded[number].reshape(self.lazy(number, group_by_chain).shape)
+            self._loaded[number].reshape(self.draw_array(number, group_by_chain).shape)
         )
         impl = self.table.schema.fields[number].key_impl
         return jax.random.wrap_key_data(values, impl=impl) if impl else values
 
-    def _too_large(self) -> set[int]:
-        """The fields to leave where they are, among those whose loading would take memory."""
+    def _choose_lazy_fields(self) -> set[int]:
+        """Choose the fields not to load, among those whose loading would take memory."""
         layout, fields = self.table.layout, self.table.schema.drawn
         room = max(self.budget.loaded_sites, _LOADED_TOTAL_BYTES)
         whole = self.count == layout.num_draws or layout.num_chains == 1
@@ -184,7 +191,7 @@ class Draws:
                 lazy.add(number)
         return lazy
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Draws, (self.table, self.budget)
 
 
@@ -193,23 +200,23 @@ def chosen_laziness(lazy: bool | None) -> bool:
     return bool(current_options().lazy if lazy is None else lazy)
 
 
-def delivered(values: np.ndarray) -> Any:
-    """Results in host memory, as the kind of array that `Draws.tree` gives."""
-    if values.ndim and _must_stay(values.nbytes):
+def delivered(values: np.ndarray) -> Array | DrawArray:
+    """Wrap results in host memory as the kind of array that `Draws.tree` gives."""
+    if values.ndim and _would_move_to_accelerator(values.nbytes):
         return DrawArray(MemorySource(values[None]), merged=True)
     return as_host_array(values)
 
 
-def _was_donated(array: Any) -> bool:
+def _was_donated(array: object) -> bool:
     return isinstance(array, jax.Array) and array.is_deleted()
 
 
-def _must_stay(nbytes: int) -> bool:
-    """As a JAX array, even `x[0]` would move all of a large site to the default accelerator."""
+def _would_move_to_accelerator(nbytes: int) -> bool:
+    # As a JAX array, even `x[0]` would move all of a large site to the default accelerator.
     return nbytes > LOADED_SITE_BYTES and would_leave_host()
 
 
-def to_numpy(tree: PyTree) -> Any:
+def to_numpy(tree: PyTree) -> PyTree:
     """Load a pytree of draws, or refuse with its size."""
     lazy = [leaf for leaf in jax.tree.leaves(tree, is_leaf=is_lazy) if is_lazy(leaf)]
     require_memory(
@@ -220,16 +227,6 @@ def to_numpy(tree: PyTree) -> Any:
     return jax.tree.map(
         lambda x: x.to_numpy() if is_lazy(x) else np.asarray(x), tree, is_leaf=is_lazy
     )
-
-
-# Draws in memory that XLA owns, for a library that donates them to a compiled function.
-#
-# PyMC transforms its draws in place that way. XLA cannot reuse memory that NumPy owns, so with our
-# usual arrays it would hold the draws twice.
-
-# A second copy of less than this costs less than the compilation that would avoid it.
-_LEAST_BYTES = MiB
-_READ_BYTES = 4 * MiB
 
 
 class DonatableTable(HostTable):
@@ -257,48 +254,48 @@ class DonatableTable(HostTable):
         with self._lock:
             for number in values.keys() & self._large:
                 if number not in self.owned:
-                    self.owned[number] = _zeros(self._arrays.pop(number))
+                    self.owned[number] = _owned_zeros(self._arrays.pop(number))
                 corner = (self.layout.chains(lane).start, start)
-                self.owned[number] = _put(self.owned[number], values[number], corner)
+                self.owned[number] = _write_into(self.owned[number], values[number], corner)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return HostTable.pickled_copy_of(self)
 
 
 class DonatableDraws(Draws):
     """Draws whose large sites, by chain, reach a compiled function in memory that XLA owns."""
 
-    def lazy(self, number: int, group_by_chain: bool) -> DrawArray:
+    def draw_array(self, number: int, group_by_chain: bool) -> DrawArray:
         if self.table.in_memory or not group_by_chain:
-            return super().lazy(number, group_by_chain)
+            return super().draw_array(number, group_by_chain)
         return _DonatableArray(self.table.source(number, self.count), False, self.budget)
 
-    def _load(self, number: int, group_by_chain: bool) -> Any:
+    def _load(self, number: int, group_by_chain: bool) -> Array:
         table = self.table
         if group_by_chain and not table.schema.fields[number].key_impl:
             if isinstance(table, DonatableTable):
                 if number in table.owned and self.count == table.layout.num_draws:
                     return table.owned[number]
             elif _is_worth_owning(source := table.source(number, self.count)):
-                return _read(source)
+                return _read_owned(source)
         return super()._load(number, group_by_chain)
 
 
 class _DonatableArray(DrawArray):
     _owned: Callable[[], jax.Array | None] | None = None
 
-    def _as_leaf(self) -> Any:
+    def _as_leaf(self) -> Array:
         if not _is_worth_owning(self._source) or self.nbytes > available_memory():
             return self._load()
         # One call of a compiled function asks for the leaf several times.
         leaf = self._owned() if self._owned else None
         if leaf is None or leaf.is_deleted():
             self._warn_if_large(self.nbytes)
-            leaf = _read(self._source)
+            leaf = _read_owned(self._source)
             self._owned = weakref.ref(leaf)
         return leaf
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return DrawArray, (self._source, self._merged, self._budget)
 
 
@@ -309,19 +306,18 @@ jax.tree_util.register_pytree_node(
 
 def _is_worth_owning(draws: Source | np.ndarray) -> bool:
     return (
-        math.prod(draws.shape) * draws.dtype.itemsize >= _LEAST_BYTES
+        nbytes_of(draws) >= _MIN_DONATED_BYTES
         and jax.dtypes.canonicalize_dtype(draws.dtype) == draws.dtype
         and not is_unusable("JAX")
         and default_device() == host_device()
     )
 
 
-def _read(source: Source) -> jax.Array:
+def _read_owned(source: Source) -> jax.Array:
     release_freed_memory()
-    whole = _zeros(source)
-    tile = tile_shape(source.shape, source.chunks, _READ_BYTES // source.dtype.itemsize)
-    for part in tiles(source.shape, tile):
-        whole = _put(whole, source.read(part), [axis.start for axis in part])
+    whole = _owned_zeros(source)
+    for part in iter_tiles(source.shape, source.chunks, _READ_BYTES // source.dtype.itemsize):
+        whole = _write_into(whole, source.read(part), [axis.start for axis in part])
     return whole
 
 
@@ -332,13 +328,13 @@ def _on_host() -> Iterator[None]:
         yield
 
 
-def _zeros(like: Source | np.ndarray) -> jax.Array:
+def _owned_zeros(like: Source | np.ndarray) -> jax.Array:
     with _on_host():
         return jnp.zeros(like.shape, like.dtype)
 
 
-def _put(whole: jax.Array, part: np.ndarray, corner: Sequence[int]) -> jax.Array:
-    """`whole` with `part` written in. It is used up, unless NumPy has a view of it."""
+def _write_into(whole: jax.Array, part: np.ndarray, corner: Sequence[int]) -> jax.Array:
+    """Return `whole` with `part` written in. `whole` is donated, unless NumPy has a view of it."""
     starts = [*corner, *[0] * (whole.ndim - len(corner))]
     with _on_host():
         return _update(whole, part, starts).block_until_ready()

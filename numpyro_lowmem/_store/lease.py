@@ -1,8 +1,8 @@
-"""One writer at a time.
+"""The lease that gives a store one writer at a time, and the fencing token of its workers.
 
-File locks do not reach across the nodes of many clusters, so the claim is a file that names its
+File locks do not reach across the nodes of many clusters, so the lease is a file that names its
 process and that a thread rewrites every few seconds. On the same machine, the process is looked
-up. From another, the claim is watched, and taken over if it stands still.
+up. From another, the lease is watched, and taken over if it stays unchanged.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import psutil
 
@@ -25,47 +25,39 @@ from .._runtime.messages import plain, say
 from .._runtime.signals import add_cleanup, remove_cleanup, uninterrupted
 from .errors import ReplacedError, StoreError
 from .location import Location
-from .manifest import PRIVATE, Catalog, count, parse_json
+from .manifest import PRIVATE, Catalog, check_count, parse_json
 
-_OURS = re.compile(r"(.*/)?((zarr|writer|manifest)\.json|commit-\d+|c([./]\d+)*)\.__lock")
-
-
-def break_dead_locks(location: Location, seconds: float) -> None:
-    """Delete those of a writer that was killed, each of which would block its file for good.
-
-    A worker may outlive its client, so a lock is dead only if it stands still for `seconds`.
-    """
-    if not location.file_system.has_lock_files:
-        return
-    locks = filter(_OURS.fullmatch, location.files_in(""))
-    still = {key: stamp for key in locks if (stamp := location.stamp_of(key))}
-    if still:
-        say(f"checking for up to {seconds:.0f} s whether the lock files in {location} are in use")
-    deadline = time.monotonic() + seconds
-    while still and time.monotonic() < deadline:
-        time.sleep(seconds / 50)
-        still = {key: stamp for key, stamp in still.items() if location.stamp_of(key) == stamp}
-    location.delete(list(still))
-
-
+_OWN_LOCK_FILE = re.compile(r"(.*/)?((zarr|writer|manifest)\.json|commit-\d+|c([./]\d+)*)\.__lock")
 CLAIM_KEY = f"{PRIVATE}/writer.json"
 HEARTBEAT_SECONDS = 3.0
 LEASE_SECONDS = 15.0
-# A claim this old is dead even by a badly set clock.
+# A lease this old is dead even by a badly set clock.
 _STALE_SECONDS = 600.0
 # How long Ctrl-C waits for a store that does not answer. The release then goes on behind it.
 _INTERRUPT_SECONDS = 2.0
 
-_held: set[str] = set()
+_held_tokens: set[str] = set()
+
+
+class _Holder(NamedTuple):
+    """The content of the lease's file."""
+
+    token: str
+    host: str
+    machine: str
+    pid: int
+    started: float
+    time: float
+    stop: bool
 
 
 class FencingToken:
-    """The right to write for as long as a claim with this token stands."""
+    """The right to write to a store, which lasts as long as the lease that it names."""
 
-    def __init__(self, location: Location, claim_token: str) -> None:
+    def __init__(self, location: Location, lease_token: str) -> None:
         self.token = uuid.uuid4().hex
-        """What its commits are signed with."""
-        self.location, self._claim_token = location, claim_token
+        """The writer's id in its commit records."""
+        self.location, self._lease_token = location, lease_token
 
     def is_valid(self) -> bool:
         return self._own_generation() is not None
@@ -79,41 +71,43 @@ class FencingToken:
             raise replaced(self.location)
 
     def should_stop(self) -> bool:
-        """Whether the claim has gone, or its holder asks for a commit and no more work."""
-        holder = _parse(self.location.read(CLAIM_KEY))
-        return holder is None or holder["token"] != self._claim_token or holder["stop"]
+        """Whether the lease has gone, or its holder asks for a commit and no more work."""
+        holder = _parse_holder(self.location.read(CLAIM_KEY))
+        return holder is None or holder.token != self._lease_token or holder.stop
 
     def _own_generation(self) -> bytes | None:
         raw, generation = self.location.read_versioned(CLAIM_KEY)
-        holder = _parse(raw)
-        return generation if holder is not None and holder["token"] == self._claim_token else None
+        holder = _parse_holder(raw)
+        return generation if holder is not None and holder.token == self._lease_token else None
 
 
 class Lease(FencingToken):
     """The right to write to a store, from construction until `release` or an interrupt."""
 
     interrupt: BaseException | None = None
-    """What a signal raised, if that has ended the claim."""
+    """The exception from a signal, if one has ended the lease."""
 
     def __init__(self, location: Location) -> None:
         super().__init__(location, "")
-        self._claim_token = self.token
+        self._lease_token = self.token
         self._stop, self._rewriting = False, threading.Lock()
         # Unlike an `Event`, it may be used by a signal's handler in the middle of another use.
         self._released: queue.SimpleQueue[None] = queue.SimpleQueue()
         raw, generation = location.read_versioned(CLAIM_KEY)
-        holder = _parse(raw)
+        holder = _parse_holder(raw)
         if holder is not None and _is_alive(holder, location):
-            raise _refusal(location, holder)
+            raise _busy_error(location, holder)
         break_dead_locks(location, LEASE_SECONDS)
-        self._heart = threading.Thread(target=self._beat, name="lowmem-claim", daemon=True)
+        self._heartbeat = threading.Thread(
+            target=self._renew_until_released, name="lowmem-lease", daemon=True
+        )
         try:
             with uninterrupted():
                 add_cleanup(self._on_interrupt)
-                _held.add(self.token)
-                self._heart.start()
-                if not location.write(CLAIM_KEY, self._describe(), if_equal=generation):
-                    raise _refusal(location, _parse(location.read(CLAIM_KEY)))
+                _held_tokens.add(self.token)
+                self._heartbeat.start()
+                if not location.write(CLAIM_KEY, self._encode_holder(), if_equal=generation):
+                    raise _busy_error(location, _parse_holder(location.read(CLAIM_KEY)))
         except BaseException:
             self.release()
             raise
@@ -125,124 +119,141 @@ class Lease(FencingToken):
         super().check()
 
     def ask_to_stop(self, stop: bool) -> None:
-        """Tell those who write under this claim to commit and stop, or take that back."""
+        """Ask the workers under this lease to commit and stop, or withdraw that request."""
         self._stop = stop
-        self._rewrite(self._describe)
+        self._rewrite(self._encode_holder)
 
     def release(self) -> None:
-        """Let the store go. It may be called again, and from any thread."""
+        """Release the lease. This may be called repeatedly, and from any thread."""
         self._released.put(None)
-        if self._heart.is_alive() and self._heart is not threading.current_thread():
-            self._heart.join(None if self.interrupt is None else _INTERRUPT_SECONDS)
-        _held.discard(self.token)
+        if self._heartbeat.is_alive() and self._heartbeat is not threading.current_thread():
+            self._heartbeat.join(None if self.interrupt is None else _INTERRUPT_SECONDS)
+        _held_tokens.discard(self.token)
         remove_cleanup(self._on_interrupt)
 
     def _on_interrupt(self, error: BaseException) -> None:
         self.interrupt = error
         self.release()
 
-    def _describe(self) -> bytes:
-        holder = {
-            "token": self.token,
-            "host": socket.gethostname(),
-            "machine": _machine(),
-            "pid": os.getpid(),
-            "started": psutil.Process().create_time(),
-            "time": time.time(),
-            "stop": self._stop,
-        }
-        return json.dumps(holder).encode()
+    def _encode_holder(self) -> bytes:
+        started = psutil.Process().create_time()
+        process = socket.gethostname(), _machine(), os.getpid(), started
+        return json.dumps(_Holder(self.token, *process, time.time(), self._stop)._asdict()).encode()
 
     def _rewrite(self, value: Callable[[], bytes | None]) -> None:
-        # A failure needs no report: the writer meets the same fault, and the claim expires.
+        # A failure needs no report: the writer meets the same fault, and the lease expires.
         with self._rewriting, contextlib.suppress(StoreError):
             if generation := self._own_generation():
                 self.location.write(CLAIM_KEY, value(), if_equal=generation)
 
-    def _beat(self) -> None:
-        """Renew the claim, and in the end remove it: no signal can interrupt this thread."""
+    def _renew_until_released(self) -> None:
+        """Renew the lease, and in the end remove it: no signal can interrupt this thread."""
         while True:
             try:
                 self._released.get(timeout=HEARTBEAT_SECONDS)
                 break
             except queue.Empty:
-                self._rewrite(self._describe)
-        # S3 has no atomic conditional delete, which could remove a successor's claim.
+                self._rewrite(self._encode_holder)
+        # S3 has no atomic conditional delete, which could remove a successor's lease.
         self._rewrite(lambda: None if self.location.bucket is None else b"{}")
+
+
+def break_dead_locks(location: Location, seconds: float) -> None:
+    """Delete the lock files of a killed writer, each of which would block its file for good.
+
+    A worker may outlive its client, so a lock is dead only if it stays unchanged for `seconds`.
+    """
+    if not location.file_system.has_lock_files:
+        return
+    locks = filter(_OWN_LOCK_FILE.fullmatch, location.files_in(""))
+    unchanged = {key: stamp for key in locks if (stamp := location.change_stamp(key))}
+    if unchanged:
+        say(f"checking for up to {seconds:.0f} s whether the lock files in {location} are in use")
+    deadline = time.monotonic() + seconds
+    while unchanged and time.monotonic() < deadline:
+        time.sleep(seconds / 50)
+        unchanged = {
+            key: stamp for key, stamp in unchanged.items() if location.change_stamp(key) == stamp
+        }
+    location.delete(list(unchanged))
 
 
 def has_writer(location: Location) -> bool:
     """Whether a writer seems to be at work, judged at once and without writing."""
-    holder = _parse(location.read(CLAIM_KEY))
+    holder = _parse_holder(location.read(CLAIM_KEY))
     if holder is None:
         return False
-    known = _look_up(holder)
-    return time.time() - holder["time"] < LEASE_SECONDS if known is None else known
+    known = _is_process_alive(holder)
+    return time.time() - holder.time < LEASE_SECONDS if known is None else known
 
 
 def replaced(location: Location) -> ReplacedError:
+    """Build the error for a writer that has lost its lease."""
     return ReplacedError(
         f"This process is no longer the writer of {location}: another has taken the store over, "
         "or it was moved or deleted. Nothing more was committed from here."
     )
 
 
-def _refusal(location: Location, holder: dict[str, Any] | None) -> StoreError:
-    who = plain(f"process {holder['pid']} on {holder['host']}") if holder else "another process"
+def _busy_error(location: Location, holder: _Holder | None) -> StoreError:
+    who = plain(f"process {holder.pid} on {holder.host}") if holder else "another process"
     return StoreError(
         f"{location} is being written by {who}, and a store has one writer at a time. Wait for "
         "it, stop it, or choose another path. To watch it, use open_run."
     )
 
 
-def _parse(raw: bytes | None) -> dict[str, Any] | None:
+def _parse_holder(raw: bytes | None) -> _Holder | None:
     try:
-        holder = parse_json(raw or b"")
-        kinds = {"token": str, "host": str, "machine": str, "started": float, "time": float}
-        found: dict[str, Any] = {key: kind(holder[key]) for key, kind in kinds.items()}
-        found["pid"] = count(holder["pid"], "pid", 2**31 - 1)
-        return found | {"stop": bool(holder.get("stop"))}
+        found = parse_json(raw or b"")
+        return _Holder(
+            token=str(found["token"]),
+            host=str(found["host"]),
+            machine=str(found["machine"]),
+            pid=check_count(found["pid"], "pid", 2**31 - 1),
+            started=float(found["started"]),
+            time=float(found["time"]),
+            stop=bool(found.get("stop")),
+        )
     except (KeyError, OverflowError, TypeError, ValueError):
         return None
 
 
-def _is_alive(holder: dict[str, Any], location: Location) -> bool:
-    known = _look_up(holder)
+def _is_alive(holder: _Holder, location: Location) -> bool:
+    known = _is_process_alive(holder)
     if known is not None:
         return known
-    if time.time() - holder["time"] > _STALE_SECONDS:
+    if time.time() - holder.time > _STALE_SECONDS:
         return False
-    say(
-        f"checking for up to {LEASE_SECONDS:.0f} s whether {holder['host']} still writes {location}"
-    )
+    say(f"checking for up to {LEASE_SECONDS:.0f} s whether {holder.host} still writes {location}")
     deadline = time.monotonic() + LEASE_SECONDS
     while time.monotonic() < deadline:
         time.sleep(HEARTBEAT_SECONDS / 10)
-        if _parse(location.read(CLAIM_KEY)) != holder:
+        if _parse_holder(location.read(CLAIM_KEY)) != holder:
             return True
     return False
 
 
-def _look_up(holder: dict[str, Any]) -> bool | None:
+def _is_process_alive(holder: _Holder) -> bool | None:
     """Whether the holder's process lives, or `None` if that cannot be told from here."""
-    if holder["machine"] != _machine():
+    if holder.machine != _machine():
         return None
     try:
-        process = psutil.Process(holder["pid"])
+        process = psutil.Process(holder.pid)
         if process.status() == psutil.STATUS_ZOMBIE:
             return False
-        if abs(process.create_time() - holder["started"]) > 1:
+        if abs(process.create_time() - holder.started) > 1:
             return None  # either the pid was reused or the clock was set
     except psutil.NoSuchProcess:
         return False
     except psutil.AccessDenied:
         return None
-    return holder["token"] in _held if holder["pid"] == os.getpid() else True
+    return holder.token in _held_tokens if holder.pid == os.getpid() else True
 
 
 @functools.cache
 def _machine() -> str:
-    """What must match for a pid to mean the same: containers can share a name and a kernel."""
+    """Identify this process's pid namespace. Containers can share a host name and a kernel."""
     parts = [socket.gethostname()]
     with contextlib.suppress(OSError):
         parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())

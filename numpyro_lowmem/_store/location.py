@@ -1,4 +1,4 @@
-"""A place for a store, and the small files in it, through TensorStore."""
+"""`Location`: reading, writing, listing and deleting a store's files, on a disk or in a bucket."""
 
 import contextlib
 import copy
@@ -10,13 +10,14 @@ import time
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import tensorstore as ts
 
 from .._pickles import stable
 from .._runtime.messages import plain
 from .._runtime.signals import require_own_threads
+from .._runtime.types import Json
+from .address import parse_address
 from .backends import (
     NO_CONDITIONS,
     Address,
@@ -24,17 +25,16 @@ from .backends import (
     FileSystem,
     Result,
     StorePath,
-    file_system,
-    parse_address,
-    retrying,
+    retry,
+    shared_file_system,
     wait_for,
 )
-from .errors import StoreError, damaged, gone
+from .errors import StoreError, damaged, store_missing
 
 _DELETES_AT_ONCE = 256
 _SLOW_WRITE_SECONDS = 10.0
-_LOOKS = 3
-_NOT_THERE = (FileNotFoundError, NotADirectoryError)
+_MAX_ATTEMPTS = 3
+_NOT_FOUND = (FileNotFoundError, NotADirectoryError)
 
 
 @stable
@@ -42,7 +42,7 @@ class Location:
     """A directory, or a prefix in a bucket, that holds a store or a part of one."""
 
     bucket: Bucket | None = None
-    _file_settings: Mapping[str, Any] = {}
+    _file_settings: Mapping[str, object] = {}
 
     def __init__(self, store: StorePath) -> None:
         self._place, self.bucket, self._file_settings = parse_address(store)
@@ -50,7 +50,7 @@ class Location:
     def __str__(self) -> str:
         return self._place if self.bucket is None else self.bucket.url(self._place)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {"bucket": self.bucket, "_place": self._place, "_file_settings": self._file_settings}
 
     @property
@@ -59,14 +59,14 @@ class Location:
 
     @property
     def as_argument(self) -> str:
-        """How a user would write it after `store=`."""
+        """The source text that a user would write after `store=`."""
         if self._file_settings:
             return repr({"driver": "file", "path": self._place, **self._file_settings})
         return repr(self.path if isinstance(self.path, dict) else str(self))
 
     @functools.cached_property
     def file_system(self) -> FileSystem:
-        return file_system(self._file_settings)
+        return shared_file_system(dict(self._file_settings))
 
     @property
     def directory(self) -> Path:
@@ -75,7 +75,7 @@ class Location:
 
     @property
     def real_name(self) -> str:
-        """The same text for every path that leads to it."""
+        """A canonical name, which is equal for all paths that lead here."""
         return os.path.realpath(self._place) if self.bucket is None else str(self).rstrip("/")
 
     def child(self, name: str) -> "Location":
@@ -100,30 +100,27 @@ class Location:
         return None if self.bucket is None else self.bucket.timeout
 
     def attempt(self, action: str, work: Callable[[], Result], is_decoding: bool = False) -> Result:
-        """Use TensorStore. `work` is repeated after an error that may pass, and any other is raised
-        as a `StoreError` with its remedy.
+        """Run a TensorStore operation, with retries. A lasting failure is a `StoreError`.
 
-        :param is_decoding: whether it reads a part of a file that must be there, and whole.
+        :param is_decoding: whether `work` reads part of a file that must exist and be complete.
         """
         require_own_threads("TensorStore")
-        result = self._retrying(action, work, is_decoding)
+        result = self._retry(action, work, is_decoding)
         if self.bucket is not None:
             self.bucket.is_patient = True
         return result
 
-    def _retrying(
-        self, action: str, work: Callable[[], Result], is_decoding: bool = False
-    ) -> Result:
-        medium = self.bucket or self.file_system
-        return retrying(work, action=action, place=self, medium=medium, is_decoding=is_decoding)
+    def _retry(self, action: str, work: Callable[[], Result], is_decoding: bool = False) -> Result:
+        backend = self.bucket or self.file_system
+        return retry(work, action=action, place=self, backend=backend, is_decoding=is_decoding)
 
     def read(self, key: str, length: int | None = None) -> bytes | None:
-        """A file, or its first `length` bytes; `None` if it does not exist."""
+        """Read a file, or its first `length` bytes. Return `None` if it does not exist."""
         result = self._read(key, byte_range=None if length is None else slice(0, length))
         return result.value if result.state == "value" else None
 
     def read_versioned(self, key: str, known: bytes | None = None) -> tuple[bytes | None, bytes]:
-        """A file and its generation. The file is `None` if it is missing or still `known`."""
+        """Read a file and its generation. The file is `None` if it is missing or still `known`."""
         result = self._read(key, if_not_equal=known)
         if result.state == "unspecified" and known is not None:
             return None, known
@@ -136,7 +133,7 @@ class Location:
             found = self._kv.read(key, byte_range=byte_range, if_not_equal=if_not_equal)
             return found.result(self.timeout)
 
-        for _ in range(_LOOKS):
+        for _ in range(_MAX_ATTEMPTS):
             result = self.attempt(f"read {key}", read, byte_range is not None)
             if result.state != "missing" or not self.has(key):
                 return result
@@ -154,13 +151,13 @@ class Location:
         """
         if self.bucket is not None:
             return key in self.keys(key)
-        return self._stat(key, absent=FileNotFoundError) is not None
+        return self._stat(key, absent=(FileNotFoundError,)) is not None
 
-    def lacking(self, key: str) -> StoreError:
-        """The error for a file that a store must have. It is no damage if the whole has gone."""
+    def missing_file_error(self, key: str) -> StoreError:
+        """Build the error for a required file. If the whole store has gone, that is not damage."""
         if self.has("zarr.json"):
             return damaged(self, f"{key} is missing from {self}.")
-        return gone(self)
+        return store_missing(self)
 
     def write(self, key: str, value: bytes | None, if_equal: bytes | None = None) -> bytes:
         """Replace a file atomically and durably, or delete it, and return its new generation.
@@ -171,7 +168,7 @@ class Location:
         def write() -> bytes:
             return self._kv.write(key, value, if_equal=if_equal).result(self.timeout).generation
 
-        for _ in range(_LOOKS):
+        for _ in range(_MAX_ATTEMPTS):
             if (written := self.attempt(f"write {key}", write)) or value is None:
                 return written
             found, generation = self.read_versioned(key)
@@ -187,8 +184,8 @@ class Location:
             plain(f"Cannot write {key} in {self}: it is refused with no reason given.")
         )
 
-    def wait_for_shards(self, futures: list[Any]) -> None:
-        """As `wait_for`. TensorStore repeats a shard's conditional write until it succeeds."""
+    def wait_for_shards(self, futures: "list[ts.Future[None]]") -> None:
+        """Wait for writes of shards, which TensorStore would retry forever in a deleted bucket."""
         if self.bucket is None:
             return wait_for(futures)
         deadline = time.monotonic() + self.bucket.timeout
@@ -199,7 +196,7 @@ class Location:
         raise TimeoutError
 
     def _require_bucket_for_writing(self) -> None:
-        """To a conditional write, a bucket that has gone looks like an unmet condition."""
+        """Raise if the bucket has gone, which a conditional write takes for an unmet condition."""
         if self.bucket is not None:
             for value in (b"1", None):
                 self.write_all({"probe-write": value}, "write")
@@ -218,59 +215,59 @@ class Location:
                 self.write_all(dict.fromkeys(keys[at : at + _DELETES_AT_ONCE]), "delete files")
             return
         folders = {os.path.dirname(key) for key in keys}
-        reachable = {folder for folder in folders if self.link_on_the_way(folder) is None}
+        reachable = {folder for folder in folders if self.first_symlink(folder) is None}
         for key in keys:
             if os.path.dirname(key) in reachable:
                 unlink = functools.partial((self.directory / key).unlink, missing_ok=True)
-                self._retrying(f"delete {key}", unlink)
+                self._retry(f"delete {key}", unlink)
         emptied = {above for folder in reachable for above in Path(folder, "file").parents[:-1]}
         for folder in sorted(emptied, reverse=True):
             with contextlib.suppress(OSError):  # something else is in it
                 (self.directory / folder).rmdir()
 
-    def link_on_the_way(self, folder: str) -> Path | None:
-        """The first symbolic link between this place and a folder in it, that folder included."""
+    def first_symlink(self, folder: str) -> Path | None:
+        """Find the first symbolic link on the path from here to a folder, that folder included."""
         steps = [*Path(folder, "file").parents[:-1]] if self.bucket is None else []
         paths = (self.directory / step for step in reversed(steps))
         return next(filter(os.path.islink, paths), None)
 
     def files_in(self, folder: str) -> list[str]:
-        """Every file under a folder, temporary ones too. A link is listed, and not followed."""
+        """List every file under a folder, temporary ones too. A link is listed, not followed."""
         if self.bucket is not None:
             return self.keys(f"{folder}/")
 
         def on_error(error: OSError) -> None:
-            if not isinstance(error, (*_NOT_THERE, PermissionError)):  # a folder of the user's
+            if not isinstance(error, (*_NOT_FOUND, PermissionError)):  # a folder of the user's
                 raise error
 
         found, top = [], self.directory / folder
-        walked = self._retrying(f"list {folder}", lambda: list(os.walk(top, onerror=on_error)))
+        walked = self._retry(f"list {folder}", lambda: list(os.walk(top, onerror=on_error)))
         for parent, folders, files in walked:
             links = (name for name in folders if os.path.islink(os.path.join(parent, name)))
             inside = Path(parent).relative_to(self.directory).as_posix()
             found += [f"{inside}/{name}".removeprefix("./") for name in (*files, *links)]
         return found
 
-    def stamp_of(self, key: str) -> tuple[int, int] | None:
-        """What changes when a file in a directory is replaced or written to."""
+    def change_stamp(self, key: str) -> tuple[int, int] | None:
+        """Return a value that changes when a local file is replaced or written to."""
         found = self._stat(key)
         return None if found is None else (found.st_ino, found.st_mtime_ns)
 
     def size_of(self, key: str) -> int:
-        """The size of a file, where that is known without reading it; otherwise 0."""
+        """Return the size of a local file, or 0 if it is missing or in a bucket."""
         found = self._stat(key) if self.bucket is None else None
         return 0 if found is None else found.st_size
 
     def keys(self, prefix: str = "") -> list[str]:
-        """The files whose names start with `prefix`."""
+        """List the files whose names start with `prefix`."""
         listed = self.attempt(
             f"list {prefix or 'the files'}",
-            lambda: self._kv.list(_starting_with(prefix) if prefix else None).result(self.timeout),
+            lambda: self._kv.list(_prefix_range(prefix) if prefix else None).result(self.timeout),
         )
         return [key.decode() for key in listed]
 
-    def open_array(self, key: str, metadata: dict[str, Any]) -> ts.TensorStore:
-        """The Zarr array at `key`, as `metadata` describes it."""
+    def open_array(self, key: str, metadata: Json) -> ts.TensorStore:
+        """Open the Zarr array at `key`, as `metadata` describes it."""
         spec = {
             "driver": "zarr3",
             "metadata": metadata,
@@ -294,13 +291,13 @@ class Location:
         return self.bucket is not None or self._is_directory()
 
     def names(self) -> list[str]:
-        """What the directory holds, less the temporary files that a killed writer leaves."""
+        """List the directory's entries, less the temporary files that a killed writer leaves."""
         if self.bucket is not None:
             names = {key.partition("/")[0] for key in self.keys()}
             return [name for name in names if name and not name.startswith("probe-")]
         if not self._is_directory():
             return [] if self._stat("") is None else [self.directory.name]
-        listed = self._retrying("list the files", lambda: os.listdir(self.directory))
+        listed = self._retry("list the files", lambda: os.listdir(self.directory))
         return [name for name in listed if not name.endswith(".__lock")]
 
     def require_writable(self) -> None:
@@ -327,27 +324,29 @@ class Location:
         if self.bucket is not None:
             return float("inf")
         directory = self._nearest_directory()
-        return self._retrying("find the free space", lambda: shutil.disk_usage(directory).free)
+        return self._retry("find the free space", lambda: shutil.disk_usage(directory).free)
 
     def used_bytes(self, prefix: str = "") -> int:
-        """The size of the files under `prefix`, on a file system."""
+        """Sum the sizes of the files under `prefix`, on a file system."""
         return sum(map(self.size_of, self.files_in(prefix)))
 
-    def _stat(self, key: str, absent: Any = _NOT_THERE) -> os.stat_result | None:
-        """`None` for an error of the `absent` types."""
+    def _stat(
+        self, key: str, absent: tuple[type[OSError], ...] = _NOT_FOUND
+    ) -> os.stat_result | None:
+        """Call `os.stat`, and return `None` for an error of the `absent` types."""
 
         def look() -> os.stat_result | None:
-            with contextlib.suppress(absent):
+            with contextlib.suppress(*absent):
                 return os.stat(self.directory / key)
             return None
 
-        return self._retrying(f"look for {key or 'a store'}", look)
+        return self._retry(f"look for {key or 'a store'}", look)
 
     def _is_directory(self, key: str = "") -> bool:
         return (found := self._stat(key)) is not None and stat.S_ISDIR(found.st_mode)
 
     def _nearest_directory(self) -> Path:
-        """The closest directory at or above the location that exists, checked for writing."""
+        """Find the closest existing directory at or above here, and check that it is writable."""
         own = self.directory
         found = next(path for path in (own, *own.parents) if os.path.lexists(path))
         if not self._is_directory(str(found)):
@@ -362,5 +361,5 @@ class Location:
         return found
 
 
-def _starting_with(prefix: str) -> ts.KvStore.KeyRange:
+def _prefix_range(prefix: str) -> ts.KvStore.KeyRange:
     return ts.KvStore.KeyRange(prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1))

@@ -1,4 +1,4 @@
-"""Reading a table from a Zarr store."""
+"""Reading a table from a Zarr store: its draws, a fit's params, and the checks of its files."""
 
 import bisect
 import contextlib
@@ -7,7 +7,6 @@ import itertools
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,15 @@ import numpy as np
 import tensorstore as ts
 
 from .._arrays.draw_array import PickledArray
-from .._arrays.sources import MemorySource, Region, Source, everything, extent, tile_shape
+from .._arrays.sources import (
+    MemorySource,
+    Region,
+    Source,
+    everything,
+    extent,
+    nbytes_of,
+    tile_shape,
+)
 from .._pickles import stable
 from .._runtime.devices import aligned_empty, as_host_array
 from .._runtime.options import MiB
@@ -31,7 +38,7 @@ from .schema import ArraySpec, Commit, Layout, Schema, skeleton_from_json, skele
 # One request opens a file for each shard that it touches, and holds its chunks until it ends.
 _FILES_PER_READ = 64
 # The allocator then keeps that much for each thread, so a small read asks in small parts.
-_LEAST_READ_BYTES, _MOST_READ_BYTES = 2 * MiB, 8 * MiB
+_MIN_READ_BYTES, _MAX_READ_BYTES = 2 * MiB, 8 * MiB
 
 
 @stable
@@ -75,12 +82,12 @@ class DiskTable:
         return tuple(header.count for header in self.headers)
 
     def refresh(self) -> None:
-        """Take in what has been committed since."""
+        """Load the latest commits."""
         keys = (record_key(self.name, lane) for lane in range(self.layout.num_lanes))
         records = [read_header(self.location, key) for key in keys]
-        self.headers = list(map(self._own, records))
+        self.headers = list(map(self._commit_of, records))
         self.has_had_parts |= any(record.parts for record in records)
-        self._follow_manifest()
+        self._reload_manifest()
         if max(self.counts) > self.layout.num_draws:
             raise damaged(
                 self.location,
@@ -89,11 +96,11 @@ class DiskTable:
 
     def last_commit(self, lane: int) -> Commit:
         with self.kept_on_error():
-            return self._own(read_record(self.location, record_key(self.name, lane))[0])
+            return self._commit_of(read_record(self.location, record_key(self.name, lane))[0])
 
     @contextlib.contextmanager
     def kept_on_error(self) -> Iterator[None]:
-        """A store's errors name it, so a temporary one must still be there when the user looks."""
+        """Keep a temporary store if the block raises, since the error tells the user its path."""
         try:
             yield
         except StoreError:
@@ -104,13 +111,13 @@ class DiskTable:
     def source(self, field: int, count: int) -> Source:
         return DiskSource(self, field, count)
 
-    def adopt(self, schema: Schema) -> None:
+    def use_skeleton_of(self, schema: Schema) -> None:
         """Build draws in the writer's own pytree classes, which a manifest cannot name."""
         own = dataclasses.replace(self.schema, skeleton=schema.skeleton)
         self.manifest = dataclasses.replace(self.manifest, schema=own)
 
     def array(self, field: int, manifest: Manifest | None = None) -> ts.TensorStore:
-        """A field's array at its full size, committed or not."""
+        """Open a field's array at its full size, committed or not."""
         manifest = manifest or self.manifest
         spec, described = manifest.arrays[field], manifest.schema.fields[field]
         chains, draws = manifest.layout.num_chains, manifest.layout.num_draws
@@ -126,12 +133,12 @@ class DiskTable:
         try:
             values = self._read(field, selection, manifest)
         except DamageError:
-            self._follow_manifest()
+            self._reload_manifest()
             if self.manifest.arrays[field] == manifest.arrays[field]:
-                self._require_no_obstacle(field, selection)
+                self._check_shard_access(field, selection)
                 raise
             return self.read(field, selection)  # the writer has widened the field
-        self._follow_manifest()
+        self._reload_manifest()
         return values
 
     def _read(self, field: int, selection: Region, manifest: Manifest) -> np.ndarray:
@@ -140,7 +147,7 @@ class DiskTable:
         if out.size == 0:
             return out
         array = self.array(field, manifest)
-        most = min(max(out.nbytes // 4, _LEAST_READ_BYTES), _MOST_READ_BYTES)
+        most = min(max(out.nbytes // 4, _MIN_READ_BYTES), _MAX_READ_BYTES)
         spans = _request_shape(selection, spec, most // out.itemsize)
 
         def read(part: Region) -> np.ndarray:
@@ -150,7 +157,7 @@ class DiskTable:
                 is_decoding=True,
             )
 
-        for pieces in itertools.product(*map(_pieces, selection, spans)):
+        for pieces in itertools.product(*map(_split_axis, selection, spans)):
             place, part = zip(*pieces, strict=True)
             values = read(part)
             if (values.shape, values.dtype) == (out.shape, out.dtype):
@@ -159,8 +166,8 @@ class DiskTable:
             del values
         return out
 
-    def _require_no_obstacle(self, field: int, selection: Region) -> None:
-        """A shard also seems to be missing when the way to it is at fault. A plain read tells."""
+    def _check_shard_access(self, field: int, selection: Region) -> None:
+        """Raise if a shard that seems to be missing is only unreachable. A plain read tells."""
         spec, (width, rows) = self.manifest.arrays[field], self.manifest.arrays[field].shard[:2]
         chains, draws = map(_as_sequence, selection[:2])
         reach = slice(chains[0] // width * width, chains[-1] + 1), draws[-1] + 1
@@ -169,12 +176,12 @@ class DiskTable:
         for key, _, _ in itertools.islice(files, most):
             self.location.read(key, 1)
 
-    def _own(self, record: Record) -> Commit:
+    def _commit_of(self, record: Record) -> Commit:
         if record.table_id != self.manifest.id:
-            raise self._overwritten()
+            raise self._overwritten_error()
         return record.commit
 
-    def _follow_manifest(self) -> None:
+    def _reload_manifest(self) -> None:
         key = manifest_key(self.name)
         with self._lock:
             raw, generation = self.location.read_versioned(key, self._generation)
@@ -182,30 +189,35 @@ class DiskTable:
                 return
             latest = None if raw is None else Manifest.decode(raw, self.location, key)
             if latest is None or latest.id != self.manifest.id:
-                raise self._overwritten()
+                raise self._overwritten_error()
             schema = dataclasses.replace(latest.schema, skeleton=self.schema.skeleton)
             self.manifest = dataclasses.replace(latest, schema=schema)
             self._generation = generation
 
-    def _overwritten(self) -> StoreError:
+    def _overwritten_error(self) -> StoreError:
         return StoreError(
             f"The store at {self.location} was overwritten, moved or deleted after these draws "
             "were opened. Open it again with open_run. To keep draws, or arithmetic on them, "
             "beyond the life of their store, load them first with np.asarray."
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         nbytes = self.schema.stored_nbytes * self.layout.num_chains * min(self.counts)
         if self.is_pickled_as_a_copy(nbytes):
             return HostTable.pickled_copy_of(self)
-        state: dict[str, Any] = {**vars(self), "temporary": None, "_open": {}, "_generation": None}
+        state: dict[str, object] = {
+            **vars(self),
+            "temporary": None,
+            "_open": {},
+            "_generation": None,
+        }
         return _revive, ({name: value for name, value in state.items() if name != "_lock"},)
 
     def is_pickled_as_a_copy(self, nbytes: int) -> bool:
         """Whether a pickle of this much of the table holds the draws, and not their path."""
         if self.is_assigned:
             return not is_pickling_for_workers()
-        return self.temporary is not None and self.temporary.lends_copy(nbytes)
+        return self.temporary is not None and self.temporary.is_pickled_as_a_copy(nbytes)
 
 
 @stable
@@ -234,14 +246,14 @@ class DiskSource:
         is_named = not self._table.is_assigned and self._table.temporary is None
         return is_named or is_pickling_for_workers()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self._table.is_pickled_as_a_copy(math.prod(self.shape) * self.dtype.itemsize):
+    def __reduce__(self) -> tuple[object, ...]:
+        if self._table.is_pickled_as_a_copy(nbytes_of(self)):
             return MemorySource, (PickledArray(self),)
         return DiskSource, (self._table, self._field, self.shape[1])
 
 
 def _request_shape(selection: Region, spec: ArraySpec, most: int) -> list[int]:
-    """How far one request reaches along each axis, so that its chunks have about `most` values.
+    """Choose the extent of one request on each axis, so that its chunks have about `most` values.
 
     A chunk is read whole, however little of it is selected.
     """
@@ -260,29 +272,28 @@ def _request_shape(selection: Region, spec: ArraySpec, most: int) -> list[int]:
 
 
 def _chunks_touched(axis: slice | np.ndarray, size: int) -> int:
-    """At most."""
+    """Return an upper bound on the chunks that a selection touches along one axis."""
     run = _as_sequence(axis)
     return min(int(run[-1]) // size - int(run[0]) // size + 1, len(run))
 
 
-def _pieces(axis: slice | np.ndarray, span: int) -> Iterator[tuple[slice, slice | np.ndarray]]:
+def _split_axis(axis: slice | np.ndarray, span: int) -> Iterator[tuple[slice, slice | np.ndarray]]:
     """Cut a selection at each multiple of `span`: where each piece goes, and what it selects."""
     picked, first = _as_sequence(axis), 0
     while first < len(picked):
         last = bisect.bisect_left(picked, (picked[first] // span + 1) * span, first)
-        piece = picked[first:last]
-        if isinstance(piece, range):
-            piece = slice(piece[0], piece[-1] + 1, piece.step)
+        run = picked[first:last]
+        piece = slice(run[0], run[-1] + 1, run.step) if isinstance(run, range) else run
         yield slice(first, last), piece
         first = last
 
 
-def _as_sequence(axis: slice | np.ndarray) -> Any:
+def _as_sequence(axis: slice | np.ndarray) -> range | np.ndarray:
     return range(axis.start, axis.stop, axis.step or 1) if isinstance(axis, slice) else axis
 
 
 @stable
-def _revive(state: dict[str, Any]) -> DiskTable:
+def _revive(state: dict[str, object]) -> DiskTable:
     table = DiskTable.__new__(DiskTable)
     vars(table).update(state, _lock=threading.Lock())
     return table
@@ -290,20 +301,20 @@ def _revive(state: dict[str, Any]) -> DiskTable:
 
 @stable
 def _same(table: HostTable) -> HostTable:
-    """Older pickles name it."""
+    """Return the table. Older pickles call this function."""
     return table
 
 
 def missing_files(table: DiskTable) -> Iterator[str]:
-    """The shards that hold committed draws and are not there. It reads no draws."""
+    """Yield the missing shards that should hold committed draws, without reading any draws."""
     for number, spec in table.manifest.arrays.items():
         present = set(table.location.files_in(spec.key(table.schema.fields[number])))
-        unlisted = (key for key, _, _ in _committed(table, number) if key not in present)
+        unlisted = (key for key, _, _ in _committed_shards(table, number) if key not in present)
         yield from itertools.filterfalse(table.location.has, unlisted)
 
 
 def damaged_records(location: Location, table: str, layout: Layout) -> Iterator[str]:
-    """The commit records that are missing or fail their checksums."""
+    """Yield the commit records that are missing or fail their checksums."""
     for key in (record_key(table, lane) for lane in range(layout.num_lanes)):
         try:
             read_record(location, key)
@@ -312,25 +323,25 @@ def damaged_records(location: Location, table: str, layout: Layout) -> Iterator[
 
 
 def damaged_files(table: DiskTable) -> Iterator[str]:
-    """Every checkpoint and committed shard that is missing or fails its checksums."""
+    """Yield every checkpoint and committed shard that is missing or fails its checksums."""
     yield from damaged_records(table.location, table.name, table.layout)
     for number in table.manifest.arrays:
         event = everything(table.schema.fields[number].shape)
-        for key, chains, draws in _committed(table, number):
+        for key, chains, draws in _committed_shards(table, number):
             try:
                 table.read(number, (chains, draws, *event))
             except DamageError:
                 yield key
 
 
-def _committed(table: DiskTable, number: int) -> Iterator[tuple[str, slice, slice]]:
+def _committed_shards(table: DiskTable, number: int) -> Iterator[tuple[str, slice, slice]]:
     spec, field = table.manifest.arrays[number], table.schema.fields[number]
     for lane, count in enumerate(table.counts):
         yield from spec.files(field, table.layout.chains(lane), count)
 
 
-def describe_params(params: PyTree, state: Sequence[Any]) -> tuple[Json, dict[str, Any]]:
-    """The commit's note, and the arrays to add. A param that is in the state is only named."""
+def describe_params(params: PyTree, state: Sequence[object]) -> tuple[Json, dict[str, jax.Array]]:
+    """Return a commit's note on the params, and those arrays that are not in `state` already."""
     known = {id(leaf): f"state/{number}" for number, leaf in enumerate(state)}
     leaves, structure = jax.tree.flatten(params)
     names = [known.get(id(leaf), f"params/{number}") for number, leaf in enumerate(leaves)]
@@ -340,6 +351,7 @@ def describe_params(params: PyTree, state: Sequence[Any]) -> tuple[Json, dict[st
 
 
 def read_params(table: DiskTable) -> PyTree:
+    """Read the params of a fit from its last commit."""
     commit = table.last_commit(0)
     if not commit.count:
         raise ValueError(f"The fit at {table.location} has committed no step yet.")

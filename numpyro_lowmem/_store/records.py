@@ -1,6 +1,8 @@
 """Commit records: a JSON header and raw arrays in one file, so one rename publishes them all.
 
-In a bucket, arrays that are too large for one object are written first, as parts that it names.
+S3 takes at most 5 GiB in one object, so in a bucket large arrays are written first, as parts that
+the record names. No two commits share a part's name, so new parts stand beside the old until the
+record is swapped.
 """
 
 import contextlib
@@ -11,30 +13,32 @@ import re
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from .._runtime.messages import plain
 from .._runtime.options import MiB
+from .._runtime.types import Json
 from .errors import DamageError, StoreError, damaged
 from .location import Location
-from .manifest import MOST_DRAWS, PRIVATE, count, parse_json, shape_of
+from .manifest import MAX_DRAWS, PRIVATE, check_count, check_shape, parse_json
 from .schema import Commit, storable
 
-# The arrays of a commit record as several objects, since S3 takes at most 5 GiB in one.
-#
-# No two commits share a name, so new parts stand beside the old until the record is swapped.
-
+_MAGIC = b"LOWMEM\r\n"
+_PREFIX = struct.Struct("<8sII")  # the magic, the header's length, the header's CRC-32
+_READ_ATTEMPTS = 5
 # Far below the limit, since a request is copied in memory and is repeated whole when it fails.
 PART_BYTES = 256 * MiB
-SUFFIX = r"\.part-(?P<serial>\d+)-[0-9a-f]+-\d+"
+PART_SUFFIX = r"\.part-(?P<serial>\d+)-[0-9a-f]+-\d+"
 
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
-    """The commit that wrote them, which later records of the same arrays still name."""
+    """The objects that hold a record's arrays, named after the commit that wrote them.
+
+    Later records of the same arrays still name these objects.
+    """
 
     serial: int
     writer: str
@@ -42,55 +46,6 @@ class Parts:
 
     def keys(self, record_key: str) -> Iterator[str]:
         return (f"{record_key}.part-{self.serial}-{self.writer}-{n}" for n in range(self.count))
-
-
-def needs_parts(location: Location, nbytes: int) -> bool:
-    return location.bucket is not None and nbytes > PART_BYTES
-
-
-def write_parts(
-    location: Location, key: str, serial: int, writer: str, payloads: Sequence[memoryview]
-) -> Parts:
-    """Write the payloads end to end, for the record at `key`."""
-    parts = Parts(serial, writer, -(-sum(map(len, payloads)) // PART_BYTES))
-    for name, content in zip(parts.keys(key), _cut(payloads), strict=True):
-        location.write(name, content)
-    return parts
-
-
-def read_parts(location: Location, key: str, parts: Parts) -> memoryview:
-    whole = bytearray()
-    for name in parts.keys(key):
-        if (content := location.read(name)) is None:
-            raise location.lacking(name)
-        whole += content
-    return memoryview(whole).toreadonly()
-
-
-def delete_outdated_parts(location: Location, key: str, serial: int, current: Parts | None) -> None:
-    """Once commit `serial` stands. A later commit's parts may be those of a writer's successor."""
-    kept = set(current.keys(key) if current else ())
-    listed = (re.fullmatch(re.escape(key) + SUFFIX, name) for name in location.keys(f"{key}."))
-    older = (found[0] for found in listed if found and int(found["serial"]) <= serial)
-    location.delete([name for name in older if name not in kept])
-
-
-def _cut(payloads: Sequence[memoryview]) -> Iterator[bytes]:
-    pieces: list[memoryview] = []
-    room = PART_BYTES
-    for rest in payloads:
-        while len(rest) >= room:
-            yield b"".join([*pieces, rest[:room]])
-            pieces, room, rest = [], PART_BYTES, rest[room:]
-        pieces.append(rest)
-        room -= len(rest)
-    if room < PART_BYTES:
-        yield b"".join(pieces)
-
-
-_MAGIC = b"LOWMEM\r\n"
-_PREFIX = struct.Struct("<8sII")  # the magic, the header's length, the header's CRC-32
-_READ_ATTEMPTS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,11 +91,11 @@ def record_key(table: str, lane: int) -> str:
 
 
 def read_record(location: Location, key: str) -> tuple[Record, bytes]:
-    """A whole record, checked, and its generation."""
+    """Read and verify a whole record. Return it with its generation."""
     for _ in range(_READ_ATTEMPTS):
         raw, generation = _read_whole(location, key)
         with _decoding(location, key):
-            record, entries, payload = _split(raw)
+            record, entries, payload = _decode_header(raw)
         if record.parts is not None:
             try:
                 payload = read_parts(location, key, record.parts)
@@ -149,7 +104,7 @@ def read_record(location: Location, key: str) -> tuple[Record, bytes]:
                     raise
                 continue  # the writer has committed again, and deleted these
         with _decoding(location, key):
-            record.commit.arrays.update(_arrays(entries, payload))
+            record.commit.arrays.update(_decode_arrays(entries, payload))
         return record, generation
     raise StoreError(
         f"The checkpoint {key} in {location} is replaced more quickly than it can be read from "
@@ -158,20 +113,22 @@ def read_record(location: Location, key: str) -> tuple[Record, bytes]:
 
 
 def read_header(location: Location, key: str) -> Record:
-    """A record without its arrays, which may be large."""
+    """Read a record without its arrays, which may be large."""
     with contextlib.suppress(DamageError), _decoding(location, key):
         prefix = location.read(key, _PREFIX.size) or b""
-        return _split(location.read(key, _PREFIX.size + _PREFIX.unpack(prefix)[1]) or b"")[0]
+        return _decode_header(location.read(key, _PREFIX.size + _PREFIX.unpack(prefix)[1]) or b"")[
+            0
+        ]
     # Either the writer replaced it between the two reads, or it is damaged.
     raw, _ = _read_whole(location, key)
     with _decoding(location, key):
-        return _split(raw)[0]
+        return _decode_header(raw)[0]
 
 
 def _read_whole(location: Location, key: str) -> tuple[bytes, bytes]:
     raw, generation = location.read_versioned(key)
     if raw is None:
-        raise location.lacking(key)
+        raise location.missing_file_error(key)
     return raw, generation
 
 
@@ -184,43 +141,87 @@ def _decoding(location: Location, key: str) -> Iterator[None]:
         raise damaged(location, what) from error
 
 
-def _split(raw: bytes) -> tuple[Record, list[dict[str, Any]], memoryview]:
-    """The record as yet without arrays, their descriptions, and what follows the header."""
+def _decode_header(raw: bytes) -> tuple[Record, list[Json], memoryview]:
+    """Return the record without its arrays, their descriptions, and the bytes after the header."""
     magic, length, checksum = _PREFIX.unpack_from(raw)
     end = _PREFIX.size + length
     if magic != _MAGIC or zlib.crc32(raw[_PREFIX.size : end]) != checksum:
         raise ValueError("its header's checksum is wrong")
     header = parse_json(raw[_PREFIX.size : end])
-    commit = Commit(count(header["count"], "count", MOST_DRAWS), _notes(header))
-    serial = count(header["serial"], "serial", 2**63)
-    record = Record(header["table_id"], header["writer"], serial, commit, _parts(header))
+    commit = Commit(check_count(header["count"], "count", MAX_DRAWS), _decode_notes(header))
+    serial = check_count(header["serial"], "serial", 2**63)
+    record = Record(header["table_id"], header["writer"], serial, commit, _decode_parts(header))
     return record, header["arrays"], memoryview(raw)[end:]
 
 
-def _notes(header: dict[str, Any]) -> dict[str, Any]:
+def _decode_notes(header: Json) -> Json:
     notes = dict(header["notes"])
     for number in (notes.get("step", 0), *notes.get("divergences", ())):
-        count(number, "a count of steps", 2**63)
+        check_count(number, "a count of steps", 2**63)
     return notes
 
 
-def _parts(header: dict[str, Any]) -> Parts | None:
+def _decode_parts(header: Json) -> Parts | None:
     if "parts" not in header:
         return None
     found = Parts(**header["parts"])
-    count(found.serial, "the serial of its parts", 2**63)
-    count(found.count, "the number of its parts", 2**63)
+    check_count(found.serial, "the serial of its parts", 2**63)
+    check_count(found.count, "the number of its parts", 2**63)
     if not re.fullmatch("[0-9a-f]+", found.writer):
         raise ValueError("the name of its parts is not valid")
     return found
 
 
-def _arrays(entries: list[dict[str, Any]], rest: memoryview) -> Iterator[tuple[str, np.ndarray]]:
+def _decode_arrays(entries: list[Json], rest: memoryview) -> Iterator[tuple[str, np.ndarray]]:
     for entry in entries:
         dtype = jnp.dtype(entry["dtype"])
         storable(dtype)  # numbers only
-        payload = rest[: math.prod(shape_of(entry["shape"])) * dtype.itemsize]
+        payload = rest[: math.prod(check_shape(entry["shape"])) * dtype.itemsize]
         if zlib.crc32(payload) != entry["crc32"]:
             raise ValueError(f"the checksum of {entry['name']!r} is wrong")
         yield entry["name"], np.frombuffer(payload, np.uint8).view(dtype).reshape(entry["shape"])
         rest = rest[len(payload) :]
+
+
+def needs_parts(location: Location, nbytes: int) -> bool:
+    return location.bucket is not None and nbytes > PART_BYTES
+
+
+def write_parts(
+    location: Location, key: str, serial: int, writer: str, payloads: Sequence[memoryview]
+) -> Parts:
+    """Write the payloads end to end, for the record at `key`."""
+    parts = Parts(serial, writer, -(-sum(map(len, payloads)) // PART_BYTES))
+    for name, content in zip(parts.keys(key), _cut_into_parts(payloads), strict=True):
+        location.write(name, content)
+    return parts
+
+
+def read_parts(location: Location, key: str, parts: Parts) -> memoryview:
+    whole = bytearray()
+    for name in parts.keys(key):
+        if (content := location.read(name)) is None:
+            raise location.missing_file_error(name)
+        whole += content
+    return memoryview(whole).toreadonly()
+
+
+def delete_outdated_parts(location: Location, key: str, serial: int, current: Parts | None) -> None:
+    """Delete unused parts up to commit `serial`. Later ones may be a successor's."""
+    kept = set(current.keys(key) if current else ())
+    listed = (re.fullmatch(re.escape(key) + PART_SUFFIX, name) for name in location.keys(f"{key}."))
+    older = (found[0] for found in listed if found and int(found["serial"]) <= serial)
+    location.delete([name for name in older if name not in kept])
+
+
+def _cut_into_parts(payloads: Sequence[memoryview]) -> Iterator[bytes]:
+    pieces: list[memoryview] = []
+    room = PART_BYTES
+    for rest in payloads:
+        while len(rest) >= room:
+            yield b"".join([*pieces, rest[:room]])
+            pieces, room, rest = [], PART_BYTES, rest[room:]
+        pieces.append(rest)
+        room -= len(rest)
+    if room < PART_BYTES:
+        yield b"".join(pieces)

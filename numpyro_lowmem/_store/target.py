@@ -7,23 +7,23 @@ from collections.abc import Callable
 from .._pickles import stable
 from .._runtime.messages import listing, plain
 from .._runtime.options import IfExists as IfExists, check_if_exists, format_bytes
-from . import cleanup, manifest as limits
-from .backends import MOST_OBJECT_BYTES
+from . import cleanup
+from .backends import MAX_OBJECT_BYTES
 from .cleanup import TemporaryStore
 from .errors import NoRoomError, ResumeError, StoreError, damaged
 from .lease import LEASE_SECONDS, Lease, break_dead_locks
 from .location import Location
-from .manifest import Catalog, Manifest, read_manifest, segment, segments
+from .manifest import Catalog, Manifest, read_manifest, require_storable, segment, segments
 from .reader import DiskTable, missing_files
 from .schema import Field, Layout, Schema
 from .writer import DiskWriter, create_table
 
-_MOST_LISTED = 1000
-_SET_THE_SEED = (
+_MAX_LISTED = 1000
+_SEED_ADVICE = (
     " A script without a fixed seed makes another run each time: set its seed, as by "
     "random_seed= in PyMC and Bambi, and that of any data that it simulates."
 )
-_MORE_CHAINS = (
+_CHAINS_ADVICE = (
     " To add chains, sample them into another store with another key, and join the two with "
     "concat([open_run(first), open_run(second)])."
 )
@@ -66,14 +66,14 @@ class Target:
         return self.if_exists == "overwrite" and not self.joins
 
     def spelled(self, if_exists: IfExists) -> str:
-        """How the user would ask for this."""
+        """Format a value of `if_exists` as this user would pass it, for a message."""
         argument = f'if_exists="{if_exists}"'
         return f"the option {argument} (--if-exists {if_exists})" if self.is_assigned else argument
 
     def inspect(self) -> Manifest | None:
         """Refuse a path that is not ours to write, and return the table to resume, if any.
 
-        It changes nothing, so it can run before the slow work of compiling.
+        Nothing is changed, so this can run before the slow work of compiling.
         """
         if self.root is None:
             return None
@@ -88,7 +88,7 @@ class Target:
             return None
         location = self.location
         own = Catalog.read(location) or Catalog(location)
-        taken = self.table in own.tables or not (self.joins or _awaits_a_fit(catalog))
+        taken = self.table in own.tables or not (self.joins or _holds_no_fit(catalog))
         if taken and self.if_exists == "error":
             what = f"{self.table!r} draws" if self.joins else "a run"
             raise FileExistsError(
@@ -110,7 +110,7 @@ def is_prior_check(table: str) -> bool:
     return table.startswith("prior")
 
 
-def _awaits_a_fit(catalog: Catalog) -> bool:
+def _holds_no_fit(catalog: Catalog) -> bool:
     """Whether a store holds nothing, or only a prior check, which no fit makes stale."""
     if not all(map(is_prior_check, catalog.tables)):
         return False
@@ -126,27 +126,27 @@ def open_table(
     temporary: TemporaryStore | None = None,
     admit: Callable[[Lease], None] | None = None,
 ) -> DiskWriter | DiskTable:
-    """Make or take up the target's table. One that is already full comes back for reading.
+    """Create or resume the target's table. A table that is already full is opened for reading.
 
-    Everything that can refuse does so before the store is changed.
+    Every check runs before the store is changed.
 
     :param planned: the table that is wanted. Its `info`, if any, replaces that of a resumed one.
-    :param resumed: what `Target.inspect` found, which the caller has recognised as this run.
+    :param resumed: the result of `Target.inspect`, which the caller has matched to this run.
     :param record_bytes: the size of all lanes' checkpoints, for the check of the disk's room.
-    :param admit: called once the store is claimed. It may raise to refuse.
+    :param admit: called once the lease is held. It may raise to refuse.
     """
     root, location, wanted = target.root, target.location, planned.layout
     assert root is not None
     if resumed is None:
         require_room(target, planned, record_bytes)
-        limits.require_storable(planned.schema, wanted, planned.arrays, planned.encode())
+        require_storable(planned.schema, wanted, planned.arrays, planned.encode())
         _require_small_objects(location, planned)
-        cleanup.require_no_obstacle(root, location, target.table, planned, target.replaces_store)
+        cleanup.require_no_conflict(root, location, target.table, planned, target.replaces_store)
     else:
         layout = _resumed_layout(target, resumed, planned.schema, wanted)
         table = DiskTable(location, target.table, is_assigned=target.is_assigned)
-        table.adopt(planned.schema)
-        if lost := list(itertools.islice(missing_files(table), _MOST_LISTED)):
+        table.use_skeleton_of(planned.schema)
+        if lost := list(itertools.islice(missing_files(table), _MAX_LISTED)):
             raise damaged(location, f"Cannot resume {location}: it lacks {listing(lost)}.")
         if _is_finished(table, wanted):
             return table
@@ -157,36 +157,36 @@ def open_table(
     if Catalog.read(root) is None:  # a first write that failed, or was killed, leaves its lock
         break_dead_locks(root, LEASE_SECONDS)
     Catalog(root).create()
-    claim = Lease(root)
+    lease = Lease(root)
     try:
         now = target.inspect()
         if (now and now.id) != (resumed and resumed.id):
             raise StoreError(f"Another process has just written to {root}. Try again.")
         if admit is not None:
-            admit(claim)
+            admit(lease)
         if target.replaces_store:
             cleanup.clear_store(root)
         catalog = Catalog.read(location) or Catalog(location)
         if resumed is None:
-            create_table(catalog, target.table, planned, claim)
+            create_table(catalog, target.table, planned, lease)
         table = DiskTable(location, target.table, temporary, target.is_assigned)
-        table.adopt(planned.schema)
-        writer = DiskWriter(table, catalog, claim)
+        table.use_skeleton_of(planned.schema)
+        writer = DiskWriter(table, catalog, lease)
         if resumed is not None and planned.info:
             writer.amend(planned.info)
         if wanted.num_draws > table.layout.num_draws:
             writer.extend(wanted.num_draws)
         return writer
     except BaseException:
-        claim.release()
+        lease.release()
         raise
 
 
 def _require_small_objects(location: Location, manifest: Manifest) -> None:
-    """A shard has at least one whole draw of a site, and is one object."""
+    """Refuse a draw that exceeds a bucket's limit: a shard is one object, with whole draws."""
     if location.bucket is None:
         return
-    most = MOST_OBJECT_BYTES[location.bucket.spec["driver"]]
+    most = MAX_OBJECT_BYTES[location.bucket.spec["driver"]]
     for number, spec in manifest.arrays.items():
         field = manifest.schema.fields[number]
         if (nbytes := spec.file_bytes(field)) > most:
@@ -205,18 +205,18 @@ def _is_finished(table: DiskTable, wanted: Layout) -> bool:
 
 
 def _resumed_layout(target: Target, stored: Manifest, schema: Schema, wanted: Layout) -> Layout:
-    faults = field_differences(stored.schema, schema)
+    differences = field_differences(stored.schema, schema)
     if stored.layout.num_chains != wanted.num_chains:
-        faults.append(f"num_chains was {stored.layout.num_chains} and is {wanted.num_chains}")
+        differences.append(f"num_chains was {stored.layout.num_chains} and is {wanted.num_chains}")
     if stored.layout.num_draws > wanted.num_draws:
-        faults.append(f"it is for {stored.layout.num_draws} draws, not {wanted.num_draws}")
-    if faults:
-        raise mismatch(target, faults)
+        differences.append(f"it is for {stored.layout.num_draws} draws, not {wanted.num_draws}")
+    if differences:
+        raise mismatch(target, differences)
     return dataclasses.replace(stored.layout, num_draws=wanted.num_draws)
 
 
 def field_differences(stored: Schema, wanted: Schema) -> list[str]:
-    """How two schemas differ. A field that overflowed and was widened is no difference."""
+    """List how two schemas differ. A field that overflowed and was widened is no difference."""
 
     def describe(field: Field | None) -> str:
         if field is None:
@@ -225,24 +225,26 @@ def field_differences(stored: Schema, wanted: Schema) -> list[str]:
         return f"{field.dtype}{list(field.shape)} kept as {kept}"
 
     was, now = ({(f.group, f.name): f for f in schema.fields} for schema in (stored, wanted))
-    faults = [
+    differences = [
         f"{key[1]!r} was {describe(was.get(key))} and is {describe(now.get(key))}"
         for key in {**was, **now}
         if was.get(key) != now.get(key)
         and not (key in now and now[key].narrowed and was.get(key) == now[key].widened())
     ]
-    return faults or (["the order of the fields differs"] if list(was) != list(now) else [])
+    return differences or (["the order of the fields differs"] if list(was) != list(now) else [])
 
 
-def mismatch(target: Target, faults: list[str]) -> ResumeError:
-    """The refusal to resume a different run."""
-    lines = "".join(f"\n  - {plain(fault)}" for fault in faults[:12])
-    more = f"\n  - and {len(faults) - 12} more" if len(faults) > 12 else ""
+def mismatch(target: Target, differences: list[str]) -> ResumeError:
+    """Build the error that refuses to resume a different run."""
+    lines = "".join(f"\n  - {plain(difference)}" for difference in differences[:12])
+    more = f"\n  - and {len(differences) - 12} more" if len(differences) > 12 else ""
     advice = ""
-    if any(fault.startswith("num_chains") for fault in faults):
-        advice = _MORE_CHAINS
-    elif target.is_assigned or any(fault.startswith(("rng_key", "the key")) for fault in faults):
-        advice = _SET_THE_SEED
+    if any(difference.startswith("num_chains") for difference in differences):
+        advice = _CHAINS_ADVICE
+    elif target.is_assigned or any(
+        difference.startswith(("rng_key", "the key")) for difference in differences
+    ):
+        advice = _SEED_ADVICE
     if target.is_assigned:
         advice = f" To repeat this call alone, and keep the others, delete that store.{advice}"
     return ResumeError(
@@ -253,7 +255,7 @@ def mismatch(target: Target, faults: list[str]) -> ResumeError:
 
 
 def disk_needed(manifest: Manifest, record_bytes: int) -> int:
-    """The disk that a table needs. A record is written beside the one that it replaces."""
+    """Return the bytes that a table needs. A new record is written beside the old one."""
     return manifest.disk_bytes + 2 * record_bytes
 
 
@@ -274,7 +276,7 @@ def require_room(
         )
     free += held
     if needed > free:
-        raise NoRoomError.having(
+        raise NoRoomError.with_room(
             free,
             f"The draws need {format_bytes(needed)} at {location}, but its disk has room for "
             f"{format_bytes(free)}. Free some space, choose a path on a larger disk, or keep less "

@@ -17,12 +17,20 @@ import tensorstore as ts
 from .._arrays.sources import Source, everything
 from .._runtime.options import MiB
 from .._runtime.types import Json
-from . import cleanup, records as parts
+from . import cleanup
 from .errors import DamageError, ReplacedError, StoreError, damaged
 from .lease import FencingToken, Lease, replaced
 from .manifest import PARTS_VERSION, Catalog, Manifest, manifest_key
 from .reader import DiskTable
-from .records import Parts, Record, read_record, record_key
+from .records import (
+    Parts,
+    Record,
+    delete_outdated_parts,
+    needs_parts,
+    read_record,
+    record_key,
+    write_parts,
+)
 from .schema import Commit, Layout, Readable, Schema
 
 # TensorStore holds about two more copies of whatever it is writing.
@@ -34,29 +42,29 @@ _TAKEOVER_ATTEMPTS = 5
 
 
 def bytes_in_flight(in_bucket: bool) -> int:
-    """A writer waits once it has started on more than this."""
+    """Return how many bytes of writes a writer starts before it waits for them."""
     return _BUCKET_BYTES_IN_FLIGHT if in_bucket else _BYTES_IN_FLIGHT
 
 
-def create_table(catalog: Catalog, name: str, manifest: Manifest, claim: Lease) -> None:
+def create_table(catalog: Catalog, name: str, manifest: Manifest, lease: Lease) -> None:
     """Write an empty table. A crash before the last step leaves a store without it."""
-    cleanup.make_room(catalog, name, manifest)
+    cleanup.clear_table(catalog, name, manifest)
     # The manifest comes first, as it is how the other files are later known to be ours.
     catalog.location.write(manifest_key(name), manifest.encode())
-    empty = Record(manifest.id, claim.token, 0, Commit()).encode()
+    empty = Record(manifest.id, lease.token, 0, Commit()).encode()
     records = {record_key(name, lane): empty for lane in range(manifest.layout.num_lanes)}
     catalog.location.write_all({**_metadata_files(manifest, 0), **records})
-    catalog.show(name, manifest, 0)
+    catalog.publish(name, manifest, 0)
 
 
 class TableWriter:
-    """What every writer of a table does: shards first, and then a lane's record."""
+    """The base of a table's writers, which write shards first and then swap a lane's record."""
 
     in_memory = False
 
-    def __init__(self, table: DiskTable, claim: FencingToken) -> None:
+    def __init__(self, table: DiskTable, fence: FencingToken) -> None:
         self.table = table
-        self._claim = claim
+        self._claim = fence
         self._location = table.location
         self._versions: dict[int, tuple[int, bytes]] = {}
         self._written = list(self.counts)
@@ -84,18 +92,18 @@ class TableWriter:
         # repeat draws that its successor also makes, since it writes no rows but its own.
         self._claim.check()
         chains, most = self.layout.chains(lane), bytes_in_flight(self._location.bucket is not None)
-        together: dict[int, np.ndarray] = {}
+        batch: dict[int, np.ndarray] = {}
         for number, block in values.items():
             if block.size == 0:
                 continue
             self._require_earlier_rows(number, chains, start)
-            self._written[lane], together[number] = start + block.shape[1], block
-            if sum(each.nbytes for each in together.values()) > most:
-                self._write_together(chains, start, together)
-                together = {}
-        self._write_together(chains, start, together)
+            self._written[lane], batch[number] = start + block.shape[1], block
+            if sum(each.nbytes for each in batch.values()) > most:
+                self._write_batch(chains, start, batch)
+                batch = {}
+        self._write_batch(chains, start, batch)
 
-    def _write_together(self, chains: slice, start: int, blocks: dict[int, np.ndarray]) -> None:
+    def _write_batch(self, chains: slice, start: int, blocks: dict[int, np.ndarray]) -> None:
         arrays = {number: self.table.array(number) for number in blocks}
 
         def write_one(number: int, block: np.ndarray) -> ts.Future[None]:
@@ -109,14 +117,12 @@ class TableWriter:
             self._location.attempt("write draws", write_all)
         except StoreError as error:
             # Adding to a shard that was cut short fails with no code of its own. A read can tell.
-            if isinstance(found := self._error_of_reading(blocks, chains, start), DamageError):
+            if isinstance(found := self._probe_shards(blocks, chains, start), DamageError):
                 raise found from error
             raise
 
-    def _error_of_reading(
-        self, fields: Iterable[int], chains: slice, start: int
-    ) -> StoreError | None:
-        """What reading the draw before `start` raises, where it is in the same shard."""
+    def _probe_shards(self, fields: Iterable[int], chains: slice, start: int) -> StoreError | None:
+        """Return any error from reading the draw before `start`, if it is in the same shard."""
         try:
             for number in fields:
                 if start % self.table.manifest.arrays[number].shard[1]:
@@ -136,7 +142,7 @@ class TableWriter:
             self._written[lane] = record.commit.count
             if record.writer == self._claim.token:
                 return
-            # Between the read and the swap: whoever claims the store later also swaps later.
+            # Between the read and the swap: whoever leases the store later also swaps later.
             self._claim.check()
             try:
                 self._swap(lane, record.commit, record.parts)
@@ -150,10 +156,8 @@ class TableWriter:
         key = record_key(self.table.name, lane)
         serial, generation = self._versions[lane]
         record = Record(self.table.manifest.id, self._claim.token, serial + 1, commit, stored)
-        if stored is None and parts.needs_parts(self._location, commit.nbytes):
-            stored = parts.write_parts(
-                self._location, key, record.serial, record.writer, record.payloads
-            )
+        if stored is None and needs_parts(self._location, commit.nbytes):
+            stored = write_parts(self._location, key, record.serial, record.writer, record.payloads)
             record = dataclasses.replace(record, parts=stored)
         raw = record.encode()
         written = self._location.write(key, raw, if_equal=generation)
@@ -169,10 +173,10 @@ class TableWriter:
         self.table.headers[lane] = dataclasses.replace(commit, arrays={})
         self.table.has_had_parts |= stored is not None
         if self.table.has_had_parts:
-            parts.delete_outdated_parts(self._location, key, record.serial, stored)
+            delete_outdated_parts(self._location, key, record.serial, stored)
 
     def _require_earlier_rows(self, field: int, chains: slice, start: int) -> None:
-        """Adding rows to a shard that has gone would bring its earlier rows back as fill."""
+        """Refuse to append to a missing shard, whose earlier rows would come back as fill."""
         spec = self.table.manifest.arrays[field]
         if start % spec.shard[1]:
             described = self.schema.fields[field]
@@ -182,18 +186,18 @@ class TableWriter:
 
 
 class DiskWriter(TableWriter):
-    """The one writer of a table. It takes the table's records over, and releases the claim."""
+    """The one writer of a table. It takes the table's records over, and releases the lease."""
 
-    def __init__(self, table: DiskTable, catalog: Catalog, claim: Lease) -> None:
-        super().__init__(table, claim)
-        self.claim = claim
+    def __init__(self, table: DiskTable, catalog: Catalog, lease: Lease) -> None:
+        super().__init__(table, lease)
+        self.claim = lease
         self._catalog = catalog
         self._published_at = -math.inf
         for lane in range(self.layout.num_lanes):
             self._take_over(lane)
 
     def follow(self) -> None:
-        """Take in what workers have committed under this writer's claim."""
+        """Load and publish the commits that workers have made under this writer's lease."""
         self.table.refresh()
         self._written = list(self.counts)
         self._publish_if_due()
@@ -207,10 +211,9 @@ class DiskWriter(TableWriter):
         self._claim.check()
         old = self.table.manifest
         narrow, spec = old.schema.fields[field], old.arrays[field]
-        fields = tuple(f.widened() if n == field else f for n, f in enumerate(old.schema.fields))
         new = dataclasses.replace(
             old,
-            schema=dataclasses.replace(old.schema, fields=fields),
+            schema=old.schema.with_widened(field),
             arrays={**old.arrays, field: dataclasses.replace(spec, separator="/")},
         )
         source, copy = self.table.array(field, old), self.table.array(field, new)
@@ -223,20 +226,20 @@ class DiskWriter(TableWriter):
         for lane, count in enumerate(self._written):
             for _, chains, draws in spec.files(narrow, self.layout.chains(lane), count):
                 copy_shard(chains, draws)
-        self._replace_manifest(new)
-        cleanup.erase_narrow_shards(self._location, spec.key(narrow))
+        self._write_manifest(new)
+        self.publish(each_array=True)
+        cleanup.delete_narrow_shards(self._location, spec.key(narrow))
 
     def extend(self, num_draws: int) -> None:
         """Make room for more draws."""
         layout = dataclasses.replace(self.layout, num_draws=num_draws)
-        self._replace_manifest(dataclasses.replace(self.table.manifest, layout=layout))
+        self._write_manifest(dataclasses.replace(self.table.manifest, layout=layout))
+        self.publish(each_array=True)
 
     def amend(self, info: Json) -> None:
-        """Replace what the manifest says of the run."""
+        """Replace the manifest's `info`."""
         self._claim.check()
-        manifest = dataclasses.replace(self.table.manifest, info=info)
-        self._location.write(manifest_key(self.table.name), manifest.encode())
-        self.table.manifest = manifest
+        self._write_manifest(dataclasses.replace(self.table.manifest, info=info))
 
     def close(self) -> Readable:
         try:
@@ -254,7 +257,7 @@ class DiskWriter(TableWriter):
         manifest, count = self.table.manifest, min(self.counts)
         if each_array or count == self.layout.num_draws:
             self._location.write_all(_metadata_files(manifest, count))
-        self._catalog.show(self.table.name, manifest, count)
+        self._catalog.publish(self.table.name, manifest, count)
 
     def _publish_if_due(self) -> None:
         if self.table.has_had_parts and self._catalog.version < PARTS_VERSION:
@@ -266,10 +269,9 @@ class DiskWriter(TableWriter):
             self.publish()
             self._published_at = time.monotonic()
 
-    def _replace_manifest(self, manifest: Manifest) -> None:
+    def _write_manifest(self, manifest: Manifest) -> None:
         self._location.write(manifest_key(self.table.name), manifest.encode())
         self.table.manifest = manifest
-        self.publish(each_array=True)
 
 
 def _metadata_files(manifest: Manifest, count: int) -> dict[str, bytes]:

@@ -139,7 +139,7 @@ def test_a_bucket_in_another_region_than_the_machines_is_found(service):
 
 
 def test_a_draw_that_is_too_large_for_an_object_is_refused_beforehand(service, monkeypatch):
-    monkeypatch.setitem(backends.MOST_OBJECT_BYTES, "s3", 2**22)
+    monkeypatch.setitem(backends.MAX_OBJECT_BYTES, "s3", 2**22)
     with pytest.raises(ValueError, match="'x' takes 4.* MiB.*at most 4.0 MiB.*moments"):
         SampleCollector(1, store=service.spec()).append({"x": np.zeros((1, 2**20), "f4")})
     assert not service.objects

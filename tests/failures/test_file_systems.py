@@ -29,11 +29,11 @@ def failing(call, part, error, times=10**9, every=1):
     disk = ctypes.CDLL(None)
     disk.fail(call.encode(), str(part).encode(), error, times, every)
     try:
-        with mock.patch.object(backends, "PAUSES", (0,) * len(backends.PAUSES)):
+        with mock.patch.object(backends, "RETRY_DELAYS", (0,) * len(backends.RETRY_DELAYS)):
             yield disk.failed
     finally:
         disk.fail(b"", b"", 0, 0, 1)
-        backends._shared.cache_clear()
+        backends._cached_file_system.cache_clear()
 
 
 @contextlib.contextmanager

@@ -34,7 +34,9 @@ def test_any_arrays_are_cut_into_full_parts_and_a_rest(seed, monkeypatch):
     monkeypatch.setattr(records, "PART_BYTES", 4)
     payloads = [memoryview(rng.bytes(size)) for size in rng.integers(0, 10, 4)]
     whole = b"".join(payloads)
-    assert list(records._cut(payloads)) == [whole[at : at + 4] for at in range(0, len(whole), 4)]
+    assert list(records._cut_into_parts(payloads)) == [
+        whole[at : at + 4] for at in range(0, len(whole), 4)
+    ]
 
 
 @pytest.mark.full

@@ -101,13 +101,13 @@ def test_a_longer_outage_ends_in_an_error_and_the_run_resumes(server, url, monke
             server.stop()
 
     monkeypatch.setattr(backends, "_PATIENT", backends._QUICK)
-    backends._open.cache_clear()
+    backends._open_bucket.cache_clear()
     try:
         with pytest.raises(StoreError, match="does not answer.*resume"):
             slow_run(url, callback=stop)
     finally:
         monkeypatch.undo()
-        backends._open.cache_clear()
+        backends._open_bucket.cache_clear()
         server.start()
     assert_same_run(slow_run(url), unbroken())
 

@@ -67,12 +67,12 @@ def test_metadata_that_is_too_deep_or_too_large_is_refused(file, store, capsys):
     collect(store)
     (store / file).write_text("[" * 200_000)
     assert_refused(store, "nested more than|unreadable", capsys)
-    os.truncate(store / file, manifest.MOST_JSON_BYTES + 1)
+    os.truncate(store / file, manifest.MAX_JSON_BYTES + 1)
     assert_refused(store, "the limit is 256", capsys)
 
 
 def test_what_could_not_be_read_back_is_not_written(store, monkeypatch):
-    monkeypatch.setattr(manifest, "MOST_VALUES_IN_A_DRAW", 1)
+    monkeypatch.setattr(manifest, "MAX_VALUES_IN_A_DRAW", 1)
     with pytest.raises(ValueError, match="exceed a limit"):
         collect(store)
     assert not store.exists()
