@@ -1,6 +1,7 @@
 """Pins for every private name in `_upstream.py`, and what happens when one has moved."""
 
 import ast
+import functools
 import gc
 import inspect
 import multiprocessing
@@ -361,3 +362,18 @@ def test_an_operation_that_hides_its_steps_is_read_through():
         return dataflow(traced, ["x"])
 
     assert flow("left") == flow("left") != flow("right")
+
+
+@pytest.mark.parametrize("maxsize", [None, 4])
+def test_the_results_in_an_lru_cache_are_read_and_replaced(maxsize):
+    cache = functools.lru_cache(maxsize)(lambda x, y=0: x + y)
+    cache(1), cache(2, y=3)
+    keys, results = zip(*_upstream.cached_results(cache), strict=True)
+    assert results == (1, 5)
+    _upstream.replace_cached_result(cache, keys[1], "replaced")
+    assert (cache(1), cache(2, y=3)) == (1, "replaced")
+
+
+def test_a_keys_generator_and_one_draw_of_gamma_can_be_reached():
+    assert _upstream.generator_of(KEY).name == "threefry2x32"
+    assert _upstream.gamma_draw(KEY, jax.numpy.float32(2), log_space=False) > 0

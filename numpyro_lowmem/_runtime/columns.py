@@ -131,7 +131,7 @@ def holds_text(value: Any) -> bool:
 
 
 def raw_columns(table: Any) -> dict[str, Any]:
-    """Return a table's columns by name, in their own library's types, for `column`."""
+    """Return a table's columns by name, in their own library's types."""
     if isinstance(table, np.ndarray):
         pairs = [(name, table[name]) for name in table.dtype.names or ()]
     elif is_arrow_table(table):
@@ -165,7 +165,7 @@ def column(value: Any, name: str) -> np.ndarray | Unusable:
 
 
 def numbers_of(value: object) -> np.ndarray:
-    """Convert a column as `column` does, but raise `NotNumbers` if it is unusable."""
+    """Convert a column to NumPy, or raise `NotNumbers` if it is unusable."""
     value = as_arrow(value)
     convert = _from_pandas if _is_pandas(value) else _from_arrow if is_arrow(value) else _from_numpy
     return convert(value)
@@ -185,7 +185,7 @@ def too_wide(values: np.ndarray) -> str | None:
 
 
 def gaps_as_nan(value: object, found: object) -> np.ndarray | None:
-    """Return floats with NaN, if `column` found this value unusable only for missing integers."""
+    """Return floats with NaN, if a column was `found` unusable only for its missing integers."""
     if not isinstance(found, Unusable) or found.reason != _MISSING:
         return None
     floats = np.asarray(value)
@@ -193,7 +193,7 @@ def gaps_as_nan(value: object, found: object) -> np.ndarray | None:
 
 
 def labels_of(value: Any) -> list[Any] | None:
-    """Return the labels of a usable column's codes, or `None` if `column` gives values."""
+    """Return the labels of a usable column's codes, or `None` if it converts to values."""
     value = _pandas_values(value) if _is_pandas(value) else as_arrow(value)
     if is_stored(value) and not is_column(value):
         return getattr(value, "categories", None)

@@ -39,7 +39,7 @@ def numpy_dtype(array: RowSource) -> np.dtype:
 
 
 def native_dtype(array: RowSource) -> np.dtype:
-    """Return an array's dtype in native byte order, which is the dtype that `read` gives."""
+    """Return an array's dtype in native byte order, in which rows are read."""
     dtype = np.dtype(numpy_dtype(array))
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
