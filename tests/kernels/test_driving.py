@@ -14,7 +14,7 @@ import pytest
 from numpyro.infer import MCMC, NUTS
 
 from benchmarks import faults
-from numpyro_lowmem import LowMemMCMC, LowRankNUTS, ResumeError, open_run
+from numpyro_lowmem import LowMemMCMC, LowRankNUTS, ResumeError, _pickles, open_run
 from numpyro_lowmem._mcmc.advance import Advance
 from tests.support import KEY, X, Y, assert_identical, assert_same_run, regression, stop_after
 
@@ -170,7 +170,8 @@ def test_a_separate_warmup_goes_on_after_pickling_and_from_its_middle():
     assert mcmc.post_warmup_state.warmup is None
     raw = pickle.dumps(mcmc)
     texts = {value for _, value, _ in pickletools.genops(raw) if isinstance(value, str)}
-    assert {text for text in texts if text.startswith("numpyro_lowmem")} == {"numpyro_lowmem"}
+    lasting = {"numpyro_lowmem", *(f"numpyro_lowmem.{name}" for name in _pickles._MODULES)}
+    assert {text for text in texts if text.startswith("numpyro_lowmem")} <= lasting
     mcmc = pickle.loads(raw)
     mcmc.run(mcmc.post_warmup_state.rng_key, X, Y, extra_fields=FIELDS)
     assert_same_run(mcmc, whole())
