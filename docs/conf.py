@@ -1,7 +1,5 @@
 """Settings for Sphinx. `make docs` builds the site, and fails on any warning."""
 
-import importlib
-
 import numpyro_lowmem
 
 project = "numpyro-lowmem"
@@ -19,9 +17,3 @@ autodoc_preserve_defaults = True
 autodoc_inherit_docstrings = False  # NumPyro's words stay in NumPyro's docs
 autodoc_typehints = "none"  # most are private aliases, and the text says what they take
 maximum_signature_line_length = 100
-
-# The classes give the package as their module, so that pickles survive a move. Sphinx needs their
-# real one to find what the comments say of their attributes.
-for _name, _home in numpyro_lowmem._HOMES.items():
-    if isinstance(_value := getattr(numpyro_lowmem, _name), type):
-        _value.__module__ = importlib.import_module(f"numpyro_lowmem.{_home}").__name__

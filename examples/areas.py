@@ -50,23 +50,23 @@ def fit(data: Data, store: Path, draws: int, seed: int = 0) -> Run:
 
 
 def chance_of_excess(run: Run, data: Data, folder: Path) -> np.ndarray:
-    return (run.get_samples(lazy=True)["u"] > 0).mean(0)
+    return (run.get_samples()["u"] > 0).mean(0)
 
 
 def mean_odds_ratio(run: Run, data: Data, folder: Path) -> np.ndarray:
-    return np.exp(run.get_samples(lazy=True)["u"]).mean(0)
+    return np.exp(run.get_samples()["u"]).mean(0)
 
 
 def quantiles_of_odds_ratio(run: Run, data: Data, folder: Path) -> np.ndarray:
-    return np.quantile(np.exp(run.get_samples(lazy=True)["u"]), [0.05, 0.5, 0.95], axis=0)
+    return np.quantile(np.exp(run.get_samples()["u"]), [0.05, 0.5, 0.95], axis=0)
 
 
 def interval_of_odds_ratio(run: Run, data: Data, folder: Path) -> np.ndarray:
-    return hpdi(np.exp(run.get_samples(lazy=True)["u"]), 0.9)
+    return hpdi(np.exp(run.get_samples()["u"]), 0.9)
 
 
 def weighted_total(run: Run, data: Data, folder: Path) -> np.ndarray:
-    return np.asarray(run.get_samples(lazy=True)["u"] @ (data.population / data.population.sum()))
+    return np.asarray(run.get_samples()["u"] @ (data.population / data.population.sum()))
 
 
 def new_areas(run: Run, data: Data, folder: Path) -> np.ndarray:

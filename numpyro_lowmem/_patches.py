@@ -86,15 +86,16 @@ class Hook:
 
 
 class _GuideMethodsHook(Hook):
-    """A hook on the call and the setup of every automatic guide, including a user's subclass."""
+    """A hook on the methods of every automatic guide, including a user's subclass."""
 
     def _install(self) -> None:
         guides = [_upstream.private(self.module, self.path)]
         for guide in guides:
             guides += guide.__subclasses__()
         for owner in {base for guide in guides for base in guide.__mro__}:
-            for name in ("__call__", "_setup_prototype"):
-                if inspect.isfunction(original := vars(owner).get(name)):
+            for name, original in list(vars(owner).items()):
+                is_special = name.startswith("__") and name != "__call__"
+                if inspect.isfunction(original) and not is_special:
                     self._replace(owner, name, original)
 
 
@@ -112,29 +113,62 @@ VALIDATION = Hook("numpyro.distributions", "Distribution.validate_args", optiona
 GUIDE_INITIALIZATION = Hook("numpyro.infer.autoguide", "initialize_model")
 """Finds an automatic guide's initial values."""
 GUIDE_METHODS = _GuideMethodsHook("numpyro.infer.autoguide", "AutoGuide")
-"""Call an automatic guide, and set it up."""
+"""The methods of automatic guides, by which a guide inside a function or a handler is found."""
 
 
-_ignores_warnings = ContextVar("ignores_warnings", default=False)
+class _ThreadPattern:
+    """A warning filter's pattern that matches every message of the thread that made it."""
 
-
-class _WhileIgnoring:
-    """A warning filter's pattern that matches every message inside `ignoring_warnings`."""
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
 
     def match(self, text: str) -> bool:
-        return _ignores_warnings.get()
+        return threading.get_ident() == self._thread
+
+
+def ignoring_warnings() -> contextlib.AbstractContextManager[None]:
+    """Ignore this thread's warnings. `warnings.catch_warnings` would affect every thread."""
+    return _ignoring(_ThreadPattern(), Warning)
+
+
+class DeferredWarnings:
+    """Records one thread's warnings, to `emit` them later.
+
+    `warnings.catch_warnings` would take those of every thread. So this object is the pattern and
+    the category of an "ignore" filter, and learns each warning from Python's tests of that filter.
+    """
+
+    def __init__(self) -> None:
+        self._thread, self._text = threading.get_ident(), ""
+        self._recorded: list[tuple[str, type[Warning]]] = []
+
+    def recording(self) -> contextlib.AbstractContextManager[None]:
+        return _ignoring(self, self)
+
+    def match(self, text: str) -> bool:
+        if is_ours := threading.get_ident() == self._thread:
+            self._text = text
+        return is_ours
+
+    def __subclasscheck__(self, category: type[Warning]) -> bool:
+        if threading.get_ident() == self._thread:
+            self._recorded.append((self._text, category))
+        return True
+
+    def emit(self) -> None:
+        for text, category in self._recorded:
+            warnings.warn(text, category, stacklevel=5)
 
 
 @contextlib.contextmanager
-def ignoring_warnings() -> Iterator[None]:
-    """Ignore this thread's warnings. `warnings.catch_warnings` would affect every thread."""
+def _ignoring(pattern: object, category: object) -> Iterator[None]:
+    """Put an "ignore" filter first, without replacing the list that all threads share."""
     filters: Any = warnings.filters
-    entry, token = ("ignore", _WhileIgnoring(), Warning, None, 0), _ignores_warnings.set(True)
+    entry = ("ignore", pattern, category, None, 0)
     try:
         filters.insert(0, entry)
         yield
     finally:
-        _ignores_warnings.reset(token)
         with contextlib.suppress(ValueError):  # the model may have reset the filters
             filters.remove(entry)
 

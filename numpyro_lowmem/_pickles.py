@@ -37,10 +37,10 @@ _GUIDES = (
 _INNER = {
     **dict.fromkeys(_GUIDES, "_svi.autoguides"),
     "ArraySpec": "_store.schema",
+    "AutoChunked": "_chunked.model",
     "Bucket": "_store.backends",
     "Budget": "_runtime.budget",
     "Chunked": "_chunked.model",
-    "Unasked": "_chunked.model",
     "Commit": "_store.schema",
     "ComputedSource": "_results.recompute",
     "DamageError": "_store.errors",
@@ -72,6 +72,7 @@ _INNER = {
     "Posterior": "_results.posterior",
     "Product": "_arrays.expressions",
     "ReplacedError": "_store.errors",
+    "RowDistribution": "_chunked.row_distribution",
     "Rule": "_collect.collect_fields",
     "RunFacts": "_results.posterior",
     "ScaledLowRankNormal": "_lowrank.gaussian",
@@ -90,6 +91,7 @@ _INNER = {
     "Window": "_kernels.adaptation",
     "_constrain_latents": "_svi.guide_supports",
     "_labels": "_lowrank.optim",
+    "_raise_not_pickled": "_chunked.row_distribution",
     "_revive": "_store.reader",
     "_same": "_store.reader",
     "cast": "_arrays.expressions",
@@ -97,7 +99,7 @@ _INNER = {
     "one_output": "_arrays.expressions",
 }
 
-# The modules that pickles name: first those of release 0.1.0 that are gone, then the homes of
+# The modules that pickles name: first those of earlier releases that are gone, then the homes of
 # public classes.
 _MODULES = {
     *("_collect.rules", "_diagnostics.table", "_mcmc.segments", "_predict.loo_result"),
@@ -105,12 +107,17 @@ _MODULES = {
     *("_store.arrays", "_store.disk", "_store.draw_array", "_store.protocol", "_store.reading"),
     *("_store.services", "_store.tiles", "_svi.fitting", "_svi.gaussian", "_svi.guide"),
     *("_svi.losses", "_svi.optim", "_svi.result", "_svi.self_compiling"),
+    *("_collect.selection", "_collect.staging"),
     *("_arrays.draw_array", "_cluster.executors", "_collect.collector", "_collect.moments"),
     *("_kernels.nuts", "_mcmc.callbacks", "_mcmc.mcmc", "_predict.loo", "_predict.predictive"),
     *("_results.report.findings", "_results.run", "_runtime.forecast", "_runtime.messages"),
     *("_runtime.timing", "_store.errors", "_svi.autoguides", "_svi.fit", "_svi.low_rank_guide"),
     "_svi.svi",
 }
+
+# Classes in earlier releases' pickles that nothing reads after loading: an empty cache of an SVI
+# object, and parts of a closed `SampleCollector`'s writer.
+_UNUSED = {"SelfCompiling", "Leaf", "Selection", "Staging"}
 
 
 def stable(target: Named) -> Named:
@@ -135,7 +142,7 @@ def find(attribute: str) -> object | None:
 
 def forward(name: str) -> object:
     """Find a pickled name where it is now. This is the `__getattr__` of modules in pickles."""
-    if name == "SelfCompiling":  # an empty cache of 0.1.0, which its owner drops on loading
+    if name in _UNUSED:
         return SimpleNamespace
     home = sys.modules[_PACKAGE]._HOMES.get(name)
     found = find(f"_{name}") if home is None else _load(home, name)

@@ -8,10 +8,8 @@ and put in their places. A distribution over the rows is computed only when it i
 import contextlib
 import dataclasses
 import functools
-import threading
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
@@ -162,7 +160,7 @@ class _RowSite:
     """Gives a site a `RowDistribution`. Make it inside the trace, and `connect` it afterwards."""
 
     def __init__(self, site: SiteMessage) -> None:
-        self._site, self._real, self._warnings = site, site["fn"], _DeferredWarnings()
+        self._site, self._real, self._warnings = site, site["fn"], _patches.DeferredWarnings()
         self.log_prob, support = None, None
         # A simulator has no density, which is an error only if the density is asked for.
         with self._warnings.recording(), contextlib.suppress(Exception):
@@ -189,40 +187,3 @@ class _RowSite:
 
         self._proxy.value, self._proxy.compute_whole = self._site["value"], whole
         self._proxy.compute_log_prob = None if density is None else lambda: log_prob(density)
-
-
-class _DeferredWarnings:
-    """Records one thread's warnings, to `emit` them later.
-
-    `warnings.catch_warnings` would take those of every thread. So this object is the pattern and
-    the category of an "ignore" filter, and learns each warning from Python's tests of that filter.
-    """
-
-    def __init__(self) -> None:
-        self._thread, self._text = threading.get_ident(), ""
-        self._recorded: list[tuple[str, type[Warning]]] = []
-
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        filters: Any = warnings.filters
-        entry = ("ignore", self, self, None, 0)
-        try:
-            filters.insert(0, entry)
-            yield
-        finally:
-            with contextlib.suppress(ValueError):  # the model may have reset the filters
-                filters.remove(entry)
-
-    def match(self, text: str) -> bool:
-        if is_ours := threading.get_ident() == self._thread:
-            self._text = text
-        return is_ours
-
-    def __subclasscheck__(self, category: type[Warning]) -> bool:
-        if threading.get_ident() == self._thread:
-            self._recorded.append((self._text, category))
-        return True
-
-    def emit(self) -> None:
-        for text, category in self._recorded:
-            warnings.warn(text, category, stacklevel=5)

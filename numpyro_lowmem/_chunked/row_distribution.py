@@ -15,7 +15,10 @@ _FORWARDED = (
     *("mean", "variance", "validate_args", "get_args"),
 )
 
+from .._pickles import stable
 
+
+@stable
 class RowDistribution(Distribution):
     """A lazy proxy for a distribution whose parameters have a value for each row, and may not fit.
 
@@ -78,6 +81,7 @@ class RowDistribution(Distribution):
         return {name: x for name, x in vars(self).items() if name != "whole"} | dropped
 
 
+@stable
 def _raise_not_pickled() -> NoReturn:
     raise ValueError("The parameters of a chunked model's row site are not pickled.")
 

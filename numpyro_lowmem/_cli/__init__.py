@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         help="whether SVI.update compiles itself; it does by default",
     )
     run.add_argument(
-        "--lazy", action="store_const", const=True, help="arithmetic on draws loads nothing"
+        "--lazy", action="store_const", const=True, help="give every site as a DrawArray"
     )
     run.add_argument(
         "--check-memory",

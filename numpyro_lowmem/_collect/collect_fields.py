@@ -21,7 +21,6 @@ from . import moments
 KEEP, DROP, MOMENTS, RECOMPUTE = "keep", "drop", "moments", "recompute"
 FLOATS = ("float16", "float32", "float64")
 
-REDUCERS = (MOMENTS,)
 """The actions that keep a summary of a site in place of its draws."""
 _DROPPED = object()
 

@@ -97,7 +97,7 @@ class Fingerprint:
         order = repr([list(function.sites) for function in spec.functions])
         current_environment = {
             **environment(spec.device),
-            **spec.surroundings,
+            **spec.environment,
             _ORDER: f"#{hashlib.sha256(order.encode()).hexdigest()[:8]}",
         }
         version = VERSION if stored is None else stored.version
@@ -409,7 +409,7 @@ def compare_with_stored(location: Location, info: Json, spec: RunSpec) -> Compar
     if info.get("kind") != spec.kind:
         return Comparison(faults=[f"it was not made by {_MADE_BY[spec.kind]}"])
     if (stored := stored_fingerprint(location, info)) is None:
-        now = spec.released()
+        now = spec.v1_fingerprint()
         with _parsing(location):
             return v1.compare_v1(info["fingerprint"], now)
     current = Fingerprint.take(spec, stored)

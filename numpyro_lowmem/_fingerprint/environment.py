@@ -19,10 +19,10 @@ from .._runtime.devices import computing_on, default_device, device_of, resolve_
 from .._runtime.options import Options, current_options, layered
 from .._runtime.signals import require_own_threads
 from .._runtime.types import Device, PyTree
+from .._tracing.hashing import is_user_code
 
 _PACKAGE = __name__.partition(".")[0]
 # Debian's Python installs into the second.
-_INSTALL_DIRECTORIES = ("site-packages", "dist-packages")
 
 
 @contextlib.contextmanager
@@ -89,8 +89,7 @@ def _version(package: str) -> str | None:
     if isinstance(version := names.get("__version__"), str):
         return version
     # A user's own module may share its name with an installed distribution.
-    is_installed = any(name in str(names.get("__file__")) for name in _INSTALL_DIRECTORIES)
-    return _installed_version(package) if is_installed else None
+    return None if is_user_code(str(names.get("__file__"))) else _installed_version(package)
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from numpyro.distributions import Delta, biject_to, constraints
 from numpyro.primitives import Messenger
 
 from .. import _patches, _upstream
-from .._chunked.recording import RowDistribution
+from .._chunked.row_distribution import RowDistribution
 from .._lowrank.gaussian import ScaledLowRankNormal
 from .._runtime.devices import to_host
 from .._runtime.matmul_precision import highest_products, users_products

@@ -94,7 +94,7 @@ class RunSpec:
     """Whether the `steps` sum latents out. Funsor does that in the order of a set."""
     start: Mapping[str, PyTree] = dataclasses.field(default_factory=dict)
     """The initial values."""
-    surroundings: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The driver's additions to the environment, which may change how results round."""
     only_in_steps: Sequence[str] = ()
     """Descriptions of user code that only `steps` show, and so is unchecked in other versions."""
@@ -103,7 +103,7 @@ class RunSpec:
     chunking: Chunking = dataclasses.field(default_factory=Chunking)
     info: Json = dataclasses.field(default_factory=dict)
     """Entries for the manifest's `info`, beside the fingerprint."""
-    released: Callable[[], Json] = dict
+    v1_fingerprint: Callable[[], Json] = dict
     """Makes the fingerprint that release 0.1.0 would have taken."""
     conflicts: Callable[[DiskTable, bool], list[str]] = _no_conflicts
     """Returns the reasons why a stored table with this fingerprint still cannot be resumed.

@@ -16,7 +16,7 @@ from numpyro import handlers
 
 from .. import _upstream
 from .._arrays.origin import remember_categories, remember_model
-from .._collect.collect_fields import DROP, RECOMPUTE, REDUCERS
+from .._collect.collect_fields import DROP, MOMENTS, RECOMPUTE
 from .._job.job import Job
 from .._results import known_errors
 from .._results.posterior import Posterior, RunFacts
@@ -344,7 +344,7 @@ def _check_recomputed_sites(program: Program) -> dict[str, Json]:
                 f"Cannot recompute {name!r}: it is a latent, and only a deterministic site can be "
                 'rebuilt. Keep it, or make it smaller with "float16".'
             )
-    if lost := [x for x in latent_names if selection.actions.get(x, DROP) in (DROP, *REDUCERS)]:
+    if lost := [x for x in latent_names if selection.actions.get(x, DROP) in (DROP, MOMENTS)]:
         raise ValueError(
             f"{refusal} without the draws of the latent {listing(lost)}. Keep every latent."
         )

@@ -62,11 +62,11 @@ def run_spec(program: Program, job: Job, facts: RunFacts | None = None) -> RunSp
         steps={"the kernel's step": _user_step(program)},
         enumerates=bool(discrete_latents(trace) - sampled),
         start={} if remembers_init else {"the initial state": position},
-        surroundings=_run_environment(program),
+        environment=_run_environment(program),
         only_in_steps=["the kernel's own code, and functions that it was given"],
         chunking=request.chunking,
         info={} if facts is None else _manifest_info(program, facts, trace),
-        released=lambda: _v1_fingerprint(program),
+        v1_fingerprint=lambda: _v1_fingerprint(program),
         conflicts=lambda table, is_proven: _conflicts(program, facts, table, is_proven),
     )
 

@@ -344,7 +344,7 @@ class LowMemMCMC(_upstream.StockMCMC):
 
         :param group_by_chain: whether the chains have an axis of their own, first. If not, they are
             put end to end.
-        :param lazy: make every site a `DrawArray` whose arithmetic loads nothing. By default, the
+        :param lazy: make every site a `DrawArray`, however small it is. By default, the
             option.
         :return: the draws, by site.
         :raises RuntimeError: before the first `run`.

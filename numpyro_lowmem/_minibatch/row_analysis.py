@@ -15,9 +15,9 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from .._tiling.control_flow import bodies, invariants
-from .._tiling.graph import Graph, Node, Value, all_equations
+from .._tiling.graph import Graph, Node, Value
 from .._tiling.rules import Dimension, Fold, dimensions
-from .._tracing.jaxpr import is_literal
+from .._tracing.jaxpr import is_literal, iter_equations
 
 _ADDITIVE = """
     add add_any broadcast_in_dim concatenate convert_element_type dynamic_slice gather neg
@@ -106,7 +106,7 @@ def _is_solver(node: Node) -> bool:
     return (
         bool(bodies(node))
         and any(call.primitive.name.startswith("custom_") for call in node.calls)
-        and any(each.primitive.name == "while" for each in all_equations([node.equation]))
+        and any(each.primitive.name == "while" for each in iter_equations([node.equation]))
     )
 
 
@@ -307,7 +307,7 @@ def _constant_terms(value: Value, other: Value) -> set[GrowthTerm]:
 
 def _body_literals(node: Node) -> set[bytes]:
     """Return the float literals in the bodies of a loop, a branch or a call."""
-    atoms = (x for each in list(all_equations([node.equation]))[1:] for x in each.invars)
+    atoms = (x for each in list(iter_equations([node.equation]))[1:] for x in each.invars)
     numbers = (np.asarray(x.val) for x in atoms if is_literal(x) and not np.shape(x.val))
     return {x.tobytes() for x in numbers if jnp.issubdtype(x.dtype, jnp.inexact)}
 

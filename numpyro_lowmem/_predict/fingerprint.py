@@ -61,7 +61,7 @@ def run_spec(traced: TracedPrediction, device: Device | None, info: Json | None)
         ],
         chunking=prediction.chunking,
         info=info or {},
-        released=lambda: _v1_fingerprint(traced, device),
+        v1_fingerprint=lambda: _v1_fingerprint(traced, device),
     )
 
 

@@ -18,7 +18,8 @@ from .._runtime.budget import Budget, release_freed_memory
 from .._runtime.devices import buffer_bytes, to_host
 from .._runtime.options import MiB, even_split
 from .._runtime.types import Device, Shape
-from .._tiling.primitive import Windows, tiling_of
+from .._tiling.primitive import tiling_of
+from .._tiling.transform import Windows
 from .._tracing.compile import ProgramCache
 from .._tracing.float64 import x64_if
 

@@ -7,13 +7,12 @@ import jax
 import numpy as np
 
 from .._collect.collect_fields import CollectFields, leaves_of, parse_rules, select
-from .._collect.output import Output
 from .._fingerprint.compare import closed_over_data
 from .._fingerprint.numeric import SCALES
 from .._fingerprint.spec import Results, RunSpec, UserFunction
 from .._job.job import Job
 from .._map.function import DrawFunction, Samples, describe_draws, input_name
-from .._map.map_draws import fill
+from .._map.map_draws import map_into, output_for
 from .._map.mapper import Mapper
 from .._runtime.types import Arguments, Device, PyTree
 from .._store.target import Target
@@ -48,25 +47,12 @@ def map_run(
             raise
         selection = select(traced.shapes, leaves_of(traced.shapes, "posterior"), rules)
         kept = traced.only(selection.kept)
-        output = Output(
-            selection=selection,
-            num_chains=batch_shape[0],
-            num_draws=batch_shape[1],
-            target=target,
-            budget=budget,
-        )
+        output = output_for(job, samples, selection)
         rows = samples.rows()
         mapper = Mapper(kept, rows, budget=budget, cache=ProgramCache(), device=job.device)
         facts = _result_facts(posterior, [field.name for field in selection.schema.drawn.values()])
         sink = job.open(output, lambda: _run_spec(function, kept, samples, facts, job.device))
-
-        def progress() -> str | None:
-            done = sum(sink.counts)
-            return f"{done} of {samples.count} draws" if done and sink.location else None
-
-        if min(sink.counts) < output.num_draws:
-            mapper.fit(sink.block_size)
-            job.run(lambda: fill(job, mapper, "mapping"), progress)
+        map_into(job, mapper, "mapping")
         return Posterior(sink.draws(budget), facts)
 
 

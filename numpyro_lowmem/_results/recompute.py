@@ -39,7 +39,14 @@ from .._runtime.types import Arguments, Array, Device, Model, Shape
 from .._store.cleanup import is_pickling_for_workers
 from .._tracing import hashing
 from .._tracing.compile import ProgramCache
-from .._tracing.hashing import _global_names, _references, closed_over, describe, is_array
+from .._tracing.hashing import (
+    _global_names,
+    _references,
+    closed_over,
+    describe,
+    is_array,
+    is_user_code,
+)
 from .._tracing.jaxpr import JaxprStats, Traced
 from .._tracing.model_trace import deterministic_values
 from .._tracing.references import code_hash
@@ -330,7 +337,7 @@ class _CodeWalker:
         elif isinstance(value, functools.partial):
             yield from (value.func, value.args, value.keywords)
         elif isinstance(value, FunctionType):
-            if "site-packages" in value.__code__.co_filename:
+            if not is_user_code(value.__code__.co_filename):
                 yield from (value.__qualname__, vars(value).get("__wrapped__"))
                 return
             self._names.update(_global_names(value.__code__))

@@ -147,7 +147,7 @@ def options(
     :param device: where to compute: a `jax.Device`, or text such as `"cpu"` or `"gpu:1"`.
     :param store_dir: the directory in which temporary stores are made.
     :param jit_updates: whether `LowMemSVI.update` and its kin compile themselves.
-    :param lazy: whether every site comes as a `DrawArray`, whose arithmetic loads nothing.
+    :param lazy: whether every site comes as a `DrawArray`, however small it is.
     :param store: a directory in which each run, fit and prediction that has no store gets one, by
         the order of the calls. It may be a URL or a kvstore spec.
     :param if_exists: `"error"`, `"resume"` or `"overwrite"`, for those stores alone.

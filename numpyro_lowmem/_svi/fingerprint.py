@@ -144,7 +144,7 @@ def run_spec(fit: FitSetup, device: Device | None) -> RunSpec:
         ],
         unseen=[] if loader is None else loader.unseen(),
         info={"facts": {"categories": {} if loader is None else loader.converter.categories}},
-        released=lambda: _v1_fingerprint(fit, device),
+        v1_fingerprint=lambda: _v1_fingerprint(fit, device),
         conflicts=lambda table, _: _conflicts(fit, table),
     )
 

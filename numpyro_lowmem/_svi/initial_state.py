@@ -146,14 +146,12 @@ class _GuideFinder(Messenger):
         self._guides: dict[int, AutoGuide] = {}
 
     def track(self, method: Callable[..., object]) -> Callable[..., object]:
-        """Wrap a guide's `__call__` or its set-up, to know which guides are running."""
+        """Wrap a guide's method, to know which guides are running."""
 
         @functools.wraps(method)
         def tracked(guide: object, /, *args: object, **kwargs: object) -> object:
             if not isinstance(guide, AutoGuide):  # it shares a mixin with a guide
                 return method(guide, *args, **kwargs)
-            if method.__name__ != "__call__" and not self._running:
-                self._guides[id(guide)] = guide  # it will draw by some other method
             self._running.append(guide)
             try:
                 return method(guide, *args, **kwargs)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -18,6 +18,7 @@ from .._tracing.jaxpr import (
     aval_of,
     inner_jaxprs,
     is_literal,
+    iter_equations,
     own_constants,
     variables,
 )
@@ -159,16 +160,8 @@ def abstract_inputs(jaxpr: AnyJaxpr) -> list[Value]:
 
 def has_long_axis(equation: JaxprEqn, is_long: IsLong) -> bool:
     """Return whether any value in an equation, or in its bodies, has a long axis."""
-    atoms = (atom for each in all_equations([equation]) for atom in (*each.invars, *each.outvars))
+    atoms = (atom for each in iter_equations([equation]) for atom in (*each.invars, *each.outvars))
     return any(is_long(length) for atom in atoms for length in getattr(atom.aval, "shape", ()))
-
-
-def all_equations(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
-    """Yield these equations and, recursively, those in their bodies."""
-    for equation in equations:
-        yield equation
-        for body in inner_jaxprs(equation):
-            yield from all_equations(body.eqns)
 
 
 def _swap_product(transpose: JaxprEqn, matrix: Value) -> tuple[AnyJaxpr, list[Value]] | None:

@@ -23,7 +23,7 @@ from .._tracing.compile import ProgramCache, has_own_rules, program_key
 from .._tracing.jaxpr import JaxprStats, Traced, aval_of
 from .._tracing.model_trace import IN_CHUNKS, chunked_calls
 from .streaming import placeholder, streamed
-from .transform import Tiling, Windows as Windows, evaluate
+from .transform import Tiling, evaluate
 
 _Arrays: TypeAlias = Sequence[jax.Array]
 

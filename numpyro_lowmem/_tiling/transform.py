@@ -15,12 +15,12 @@ from .._runtime.devices import is_accelerator
 from .._runtime.options import KiB, MiB
 from .._runtime.stored_arrays import read
 from .._runtime.types import Array, PyTree
-from .._tracing.jaxpr import AnyJaxpr, Atom, Traced, is_literal, variables
+from .._tracing.jaxpr import AnyJaxpr, Atom, Traced, is_literal, iter_equations, variables
 from .._tracing.liveness import ArraySize
 from . import chunk_loop
 from .chunk_loop import PassRows
 from .control_flow import bodies, invariants, rebuild
-from .graph import Frame, Graph, Node, Value, abstract_inputs, all_equations, has_long_axis
+from .graph import Frame, Graph, Node, Value, abstract_inputs, has_long_axis
 from .repeated_rows import DistinctCache, deduplicate, has_repeated_rows
 from .schedule import Pass, PassSchedule
 from .streaming import jax_dtype, placeholder, placeholder_source, rows_first, streamed
@@ -103,7 +103,7 @@ class Interpreter:
             value.array = operand
         for value, is_streamed in zip(self.inputs, streamed(traced.constants), strict=False):
             value.is_data, value.is_streamed = True, is_streamed
-        equations = list(all_equations(_upstream.lower_jaxpr(traced.jaxpr).eqns))
+        equations = list(iter_equations(_upstream.lower_jaxpr(traced.jaxpr).eqns))
         on_accelerator = tiling.on_accelerator
         on_accelerator = is_accelerator(None) if on_accelerator is None else on_accelerator
         state_bytes = max(

@@ -232,7 +232,7 @@ def has_own_rules(jaxpr: AnyJaxpr) -> bool:
             return equation.primitive.name.startswith("custom_v")
         return not _upstream.source_of(equation.params["call_jaxpr"]).startswith(_LIBRARY_PATHS)
 
-    return any(map(is_users, iter_equations(jaxpr)))
+    return any(map(is_users, iter_equations(jaxpr.eqns)))
 
 
 def _jaxpr_key(jaxpr: AnyJaxpr, any_floats: bool) -> Hashable:

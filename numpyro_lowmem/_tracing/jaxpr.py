@@ -12,7 +12,7 @@ Two kinds of value can be *lifted* out of a program, to become its arguments:
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias, TypeGuard, TypeVar, cast
 
 import equinox as eqx
@@ -168,12 +168,12 @@ def inner_jaxprs(equation: JaxprEqn) -> Iterator[AnyJaxpr]:
         yield from filter(is_jaxpr, value if isinstance(value, tuple | list) else (value,))
 
 
-def iter_equations(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
-    """Yield every equation of a jaxpr, each followed by those in its bodies."""
-    for equation in jaxpr.eqns:
+def iter_equations(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """Yield these equations, each followed by those in its bodies."""
+    for equation in equations:
         yield equation
         for body in inner_jaxprs(equation):
-            yield from iter_equations(body)
+            yield from iter_equations(body.eqns)
 
 
 def interpret(

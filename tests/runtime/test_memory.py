@@ -1,5 +1,6 @@
 """How much memory there is, and turning the checks of it off."""
 
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -32,7 +33,7 @@ def machine(monkeypatch):
     system = SimpleNamespace(virtual_memory=lambda: state, Process=lambda: process)
     monkeypatch.setattr(budget, "psutil", system)
     monkeypatch.setattr(budget, "cgroup_headroom", lambda: ())
-    monkeypatch.setattr(budget, "os", SimpleNamespace(environ={}))
+    monkeypatch.setattr(budget, "os", SimpleNamespace(environ={}, cpu_count=os.cpu_count))
     return state
 
 

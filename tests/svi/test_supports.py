@@ -318,10 +318,11 @@ class HandWritten(stock.AutoNormal):
     [
         (HandWritten, lambda guide: lambda: guide(), True),
         (HandWritten, lambda guide: lambda: guide.draw(), False),
+        (HandWritten, lambda guide: lambda: guide.draw(), True),
         (HandWritten, lambda guide: guide.draw, True),
         (stock.AutoNormal, lambda guide: guide.__call__, True),
     ],
-    ids=["own call", "own method", "bound method", "bound call"],
+    ids=["own call", "own method", "own method, set up", "bound method", "bound call"],
 )
 def test_a_guide_is_found_however_it_is_called(family, expose, is_set_up):
     guide = family(nested)
