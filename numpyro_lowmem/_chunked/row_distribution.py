@@ -9,13 +9,13 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Delta, Distribution, ExpandedDistribution, kl_divergence
 from numpyro.distributions.constraints import Constraint
 
+from .._pickles import stable
+
 # `Distribution` defines these, so `__getattr__` would not forward them.
 _FORWARDED = (
     *("sample", "sample_with_intermediates", "enumerate_support", "entropy", "cdf", "icdf"),
     *("mean", "variance", "validate_args", "get_args"),
 )
-
-from .._pickles import stable
 
 
 @stable

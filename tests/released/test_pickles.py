@@ -172,6 +172,11 @@ def test_what_the_second_release_added_works(tmp_path):
     assert str(found["report"]).startswith("Not converged.")
 
 
+def test_a_closed_collector_of_the_second_release_has_its_draws(tmp_path):
+    collector = Release("0.2.0", tmp_path).load("closed-collector")
+    assert collector.get_samples()["x"].tolist() == [0, 1, 2]
+
+
 def test_a_low_rank_kernel_starts_a_chain(later_release):
     kernel = later_release.load("low-rank-kernel")
     states = (each.init(KEY, 40, None, (X, Y)) for each in (kernel, calls.low_rank_kernel()))
