@@ -139,7 +139,7 @@ def simulated(folder: Path, elements: int, runs: int, rho: float, draws: int) ->
     """Sound AR(1) chains, of which only chance can make an element look bad."""
     import scipy.signal
 
-    from numpyro_lowmem._diagnostics.screening import examine
+    from numpyro_lowmem._diagnostics.screening import screen_sites
     from numpyro_lowmem._diagnostics.tiled import find_sites
     from numpyro_lowmem._runtime.budget import Budget
 
@@ -149,7 +149,7 @@ def simulated(folder: Path, elements: int, runs: int, rho: float, draws: int) ->
         noise = np.random.default_rng(seed).standard_normal((4, draws, elements), np.float32)
         noise[:, 1:] *= np.sqrt(1 - rho**2)
         x = scipy.signal.lfilter(np.float32([1]), np.float32([1, -rho]), noise, axis=1)
-        (health,) = examine(find_sites({"x": x}), Budget.of())
+        (health,) = screen_sites(find_sites({"x": x}), Budget.of())
         alarms += health.fails
         past_the_usual += bool(health.above_usual_r_hat or health.below_usual_ess)
     yield {"alarms": alarms, "past_the_usual": past_the_usual}

@@ -55,16 +55,16 @@ def sample(folder: Path, package: str, source: str, kernel: str, **size: int) ->
 
 
 def _time_checks() -> list[float]:
-    from numpyro_lowmem._mcmc.precision import NoiseWatch
+    from numpyro_lowmem._mcmc.precision import NoiseMonitor
 
-    see, seconds = NoiseWatch.see, []
+    see, seconds = NoiseMonitor.check_lane, []
 
     def timed(*args: Any) -> None:
         began = time.perf_counter()
         see(*args)
         seconds.append(time.perf_counter() - began)
 
-    NoiseWatch.see = timed
+    NoiseMonitor.check_lane = timed
     return seconds
 
 

@@ -41,7 +41,7 @@ def low_rank(
     from numpyro.infer import Trace_ELBO
 
     from examples import wide
-    from numpyro_lowmem._svi.loop import Loop
+    from numpyro_lowmem._svi.loop import FitLoop
 
     data, rng = wide.make_data(latents), np.random.default_rng(1)
     svi_class, guide_class = _classes(who)
@@ -55,15 +55,15 @@ def low_rank(
         clocks.append((time.perf_counter(), time.process_time()))
 
     if how == "run" and who != "stock":
-        advance, marks = Loop.advance, []
+        advance, marks = FitLoop.advance, []
 
-        def timed(loop: Loop, *args: Any) -> Any:
+        def timed(loop: FitLoop, *args: Any) -> Any:
             result = advance(loop, *args)
             tick()
             marks.append(loop.step)
             return result
 
-        Loop.advance = timed
+        FitLoop.advance = timed
         svi.run(key, steps, **batch)
         steps -= marks[0]
     elif how == "run":

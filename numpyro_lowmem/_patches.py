@@ -180,7 +180,7 @@ def _ignoring(pattern: object, category: object) -> Iterator[None]:
 @contextlib.contextmanager
 def validating(flag: bool) -> Iterator[None]:
     """Turn validation on or off. NumPyro 0.21's `validation_enabled` does not restore it."""
-    before = _upstream.validates()
+    before = _upstream.is_validating()
     Distribution.set_default_validate_args(flag)
     try:
         yield

@@ -98,7 +98,7 @@ def jax_has_started() -> bool:
     return False
 
 
-def forget_pmap_of(function: Callable[..., object]) -> None:
+def evict_pmap_cache(function: Callable[..., object]) -> None:
     """Evict a function from `pmap`'s cache, which would keep it and its program for ever."""
     with contextlib.suppress(ImportError):  # it only saves memory
         cache = private("jax._src.pmap", "_cached_shard_map")
@@ -107,12 +107,12 @@ def forget_pmap_of(function: Callable[..., object]) -> None:
                 getattr(cache, name)(function)
 
 
-def generator_of(key: object) -> Any:
+def prng_impl(key: object) -> Any:
     """Return a key's PRNG implementation: its `name`, and its functions to split and draw bits."""
     return attribute(attribute(key, "dtype"), "_impl")
 
 
-def gamma_draw(key: jax.Array, shape: jax.Array, log_space: bool) -> jax.Array:
+def sample_gamma(key: jax.Array, shape: jax.Array, log_space: bool) -> jax.Array:
     """Draw one element with JAX's gamma sampler, from that element's own key."""
     return private("jax._src.random.core", "_gamma_one")(key, shape, log_space=log_space)
 
@@ -182,12 +182,12 @@ def callback_of(equation: JaxprEqn) -> object:
     return getattr(callback, "callback_func", callback)
 
 
-def source_of(closed: AnyJaxpr) -> str:
+def source_file(closed: AnyJaxpr) -> str:
     """Return the file of the function that a jaxpr was traced from, or `""` if it is unknown."""
     return attribute(getattr(closed, "jaxpr", closed).debug_info, "func_filename") or ""
 
 
-def frames_of(equation: JaxprEqn) -> list[tuple[str, int]]:
+def source_frames(equation: JaxprEqn) -> list[tuple[str, int]]:
     """Return the file and line of each call that led to an equation, innermost first."""
     frames = getattr(equation.source_info.traceback, "frames", ())
     return [(frame.file_name, frame.line_num) for frame in frames]
@@ -209,7 +209,7 @@ def jaxpr_so_far(tracers: Sequence[object]) -> PrunedJaxpr | None:
     return prune_open_jaxpr(open_jaxpr(jaxpr), constants, [True] * len(tracers))
 
 
-def origin_of(tracer: object) -> tuple[str, list[jax.Array]]:
+def defining_operation(tracer: object) -> tuple[str, list[jax.Array]]:
     """Return the primitive's name and the operands that made a tracer, or `("", [])`."""
     equation = getattr(tracer, "parent", None)
     return ("", []) if equation is None else (equation.primitive.name, list(equation.in_tracers))
@@ -223,7 +223,7 @@ def active_handlers() -> list[Messenger]:
     return list(private("numpyro.primitives", "_PYRO_STACK"))
 
 
-def validates(distribution: object = Distribution) -> bool:
+def is_validating(distribution: object = Distribution) -> bool:
     """Return whether distributions, or this one, check arguments and mask invalid values."""
     return bool(attribute(distribution, "_validate_args"))
 
@@ -278,7 +278,7 @@ def jits_model_args(mcmc: MCMC) -> bool:
     return bool(attribute(mcmc, "_jit_model_args"))
 
 
-def take_request(mcmc: MCMC) -> str:
+def pop_run_purpose(mcmc: MCMC) -> str:
     """Return and clear the purpose of a `run`: "warmup", "collect_warmup", "compile" or "run"."""
     params = dict(attribute(mcmc, "_collection_params"))
     attribute(mcmc, "_set_collection_params")()
@@ -308,7 +308,7 @@ def remembers_first_init(kernel: MCMCKernel) -> bool:
     return hasattr(kernel, "_prototype_trace")
 
 
-def forget_earlier_init(kernel: MCMCKernel) -> None:
+def reset_kernel(kernel: MCMCKernel) -> None:
     """Make the next `init` start from the model as it is now.
 
     These kernels keep the functions of their first `init`, with the values that the model's params
@@ -318,7 +318,7 @@ def forget_earlier_init(kernel: MCMCKernel) -> None:
         kernel._init_fn = kernel._sample_fn = kernel._postprocess_fn = None
 
 
-def constrains_as_stock(kernel: MCMCKernel) -> bool:
+def has_stock_postprocess_fn(kernel: MCMCKernel) -> bool:
     """Return whether a kernel holds the `postprocess_fn` that `initialize_model` makes."""
     attributes = getattr(kernel, "__dict__", {}).values()
     partials = (value for value in attributes if isinstance(value, functools.partial))
@@ -385,7 +385,7 @@ def max_tree_depth(kernel: MCMCKernel, is_warmup: bool) -> int | None:
     return int(depth[0 if is_warmup else 1] if isinstance(depth, tuple) else depth)
 
 
-def mass_settings(kernel: MCMCKernel) -> bool | list[tuple[str, ...]]:
+def dense_mass_setting(kernel: MCMCKernel) -> bool | list[tuple[str, ...]]:
     """Return a kernel's `dense_mass`, or `False` if it has none."""
     return getattr(kernel, "_dense_mass", False)
 
@@ -498,18 +498,18 @@ def first_guide_call(guide: AutoGuide) -> tuple[tuple[object, ...], dict[str, ob
     return attribute(attribute(guide, "_potential_fn"), "args")[-2:]
 
 
-def draw_constrainer(guide: AutoGuide) -> Callable[[Sites], Sites]:
+def guide_postprocess_fn(guide: AutoGuide) -> Callable[[Sites], Sites]:
     """Return the function with which `sample_posterior`, `median` and the like constrain a draw."""
     return attribute(guide, "_postprocess_fn")
 
 
-def constrain_draws_by(guide: AutoGuide, function: Callable[[Sites], Sites]) -> None:
-    """Replace the function that `draw_constrainer` returns."""
-    draw_constrainer(guide)  # raises if the attribute has been renamed
+def set_guide_postprocess_fn(guide: AutoGuide, function: Callable[[Sites], Sites]) -> None:
+    """Replace the function that `guide_postprocess_fn` returns."""
+    guide_postprocess_fn(guide)  # raises if the attribute has been renamed
     guide._postprocess_fn = function
 
 
-def start_guide_at(guide: AutoGuide, values: Sites) -> None:
+def set_init_locs(guide: AutoGuide, values: Sites) -> None:
     """Replace some initial values of an `AutoDelta`."""
     guide._init_locs = attribute(guide, "_init_locs") | values
 
@@ -541,7 +541,7 @@ def pool_start_method(executor: object) -> str | None:
     return str(attribute(executor, "_mp_context").get_start_method())
 
 
-def pool_like(executor: object) -> ProcessPoolExecutor | None:
+def copy_pool(executor: object) -> ProcessPoolExecutor | None:
     """Return a new pool with the same settings, or `None` unless it is a plain process pool."""
     if type(executor) is not ProcessPoolExecutor:
         return None

@@ -13,7 +13,7 @@ from jax.extend.core import primitives
 from numpyro.infer import NUTS, autoguide
 
 from numpyro_lowmem import LowMemMCMC, _patches, chunked
-from numpyro_lowmem._tracing.eager import converting_afresh
+from numpyro_lowmem._tracing.eager import uncached_conversions
 from tests.support import KEY, X, Y, regression
 
 
@@ -63,7 +63,7 @@ def test_a_change_in_place_to_a_wide_array_is_seen():
     data = np.zeros(3)
     held = jax.make_jaxpr(lambda x: x + data)(1.0)  # it keeps JAX's conversion alive
     data += 1
-    with converting_afresh():
+    with uncached_conversions():
         assert jax.jit(lambda x: x + data)(1.0).tolist() == [2, 2, 2]
     del held
 

@@ -107,7 +107,7 @@ def test_turning_compilation_off_is_recognised():
 
 def test_stocks_callers_of_run_are_told_apart(monkeypatch):
     mcmc, seen = walk(MCMC, run=False, jit_model_args=True), []
-    monkeypatch.setattr(mcmc, "run", lambda *a, **k: seen.append(_upstream.take_request(mcmc)))
+    monkeypatch.setattr(mcmc, "run", lambda *a, **k: seen.append(_upstream.pop_run_purpose(mcmc)))
     mcmc.warmup(KEY)
     mcmc.warmup(KEY, collect_warmup=True)
     mcmc._compile(KEY)
@@ -134,7 +134,7 @@ def test_a_kernels_readiness_and_potential_can_be_seen():
         assert not _upstream.is_initialised(kernel)
         kernel.init(KEY, 0, 1.0, (), {})
         assert _upstream.is_initialised(kernel)
-        _upstream.forget_earlier_init(kernel)
+        _upstream.reset_kernel(kernel)
 
 
 @pytest.mark.full
@@ -174,7 +174,7 @@ def test_a_missing_name_that_only_saves_memory_or_time_stops_nothing(monkeypatch
     private, expected = _upstream.private, walk(MCMC).get_samples()
     monkeypatch.setattr(_upstream, "private", without_optional_names)
     assert_identical(walk().get_samples(), expected)
-    _upstream.forget_pmap_of(abs)
+    _upstream.evict_pmap_cache(abs)
     assert not _upstream.jax_has_started()
 
 
@@ -233,16 +233,16 @@ def test_a_kernel_whose_first_init_differs_is_recognised():
 
 
 def test_validation_is_read_set_and_restored():
-    before = _upstream.validates()
+    before = _upstream.is_validating()
     with _patches.validating(False):
         numpyro.distributions.Normal(0, -1)
     with _patches.validating(True), pytest.raises(ValueError, match="invalid scale"):
         numpyro.distributions.Normal(0, -1)
-    assert _upstream.validates() == before
+    assert _upstream.is_validating() == before
 
 
 def test_a_dense_mass_matrix_is_seen():
-    assert [_upstream.mass_settings(HMC(regression, dense_mass=d)) for d in (False, True)] == [
+    assert [_upstream.dense_mass_setting(HMC(regression, dense_mass=d)) for d in (False, True)] == [
         False,
         True,
     ]
@@ -250,7 +250,7 @@ def test_a_dense_mass_matrix_is_seen():
 
 def test_a_process_pool_is_described_and_copied():
     pool = ProcessPoolExecutor(3, multiprocessing.get_context("spawn"), print, ("a",))
-    copied = _upstream.pool_like(pool)
+    copied = _upstream.copy_pool(pool)
     assert (_upstream.pool_size(copied), _upstream.pool_start_method(copied)) == (3, "spawn")
     assert (copied._initializer, copied._initargs) == (print, ("a",))
 
@@ -272,7 +272,7 @@ def test_what_pmap_made_of_a_function_can_be_freed():
         return 2 * x
 
     jax.pmap(double)(jax.numpy.ones(1))
-    _upstream.forget_pmap_of(double)
+    _upstream.evict_pmap_cache(double)
     function = weakref.ref(double)
     del double
     gc.collect()
@@ -281,9 +281,9 @@ def test_what_pmap_made_of_a_function_can_be_freed():
 
 def test_a_kernels_own_potential_and_constraining_can_be_seen():
     kernel = HMC(regression)
-    assert not _upstream.constrains_as_stock(kernel)
+    assert not _upstream.has_stock_postprocess_fn(kernel)
     state = kernel.init(KEY, 0, None, (), {})
-    assert _upstream.constrains_as_stock(kernel) and _upstream.jax_has_started()
+    assert _upstream.has_stock_postprocess_fn(kernel) and _upstream.jax_has_started()
     potential = _upstream.model_potential(kernel, (), {})
     assert float(potential(state.z)) == pytest.approx(float(state.potential_energy), rel=1e-5)
 
@@ -309,12 +309,12 @@ def test_the_file_of_a_rule_for_derivatives_is_known():
     same = jax.custom_jvp(lambda x: x)
     same.defjvps(lambda tangent, *_: tangent)
     (equation,) = jax.make_jaxpr(same)(1.0).eqns
-    assert _upstream.source_of(equation.params["call_jaxpr"]) == __file__
+    assert _upstream.source_file(equation.params["call_jaxpr"]) == __file__
 
 
 def test_an_equation_tells_its_line_and_its_callback():
     (equation,) = jax.make_jaxpr(lambda x: jax.pure_callback(abs, x, x))(1.0).eqns
-    assert __file__ in dict(_upstream.frames_of(equation))
+    assert __file__ in dict(_upstream.source_frames(equation))
     assert _upstream.callback_of(equation) is abs
     (equation,) = jax.make_jaxpr(lambda x: buffer_callback(print, x)(x))(1.0).eqns
     assert _upstream.callback_of(equation) is print
@@ -339,10 +339,10 @@ def test_plates_are_plain_while_stock_enumerates():
 def test_an_open_trace_shows_how_its_values_came_about():
     def function(x):
         spread, known = jax.numpy.broadcast_to(x, (3,)), jax.numpy.arange(3).sum()
-        name, (operand,) = _upstream.origin_of(spread)
+        name, (operand,) = _upstream.defining_operation(spread)
         assert name == "broadcast_in_dim" and operand is x
-        assert Traced.so_far([spread]) is None
-        found.append(Traced.so_far([known]))
+        assert Traced.from_tracers([spread]) is None
+        found.append(Traced.from_tracers([known]))
 
     found = []
     jax.make_jaxpr(function)(1.0)
@@ -375,5 +375,5 @@ def test_the_results_in_an_lru_cache_are_read_and_replaced(maxsize):
 
 
 def test_a_keys_generator_and_one_draw_of_gamma_can_be_reached():
-    assert _upstream.generator_of(KEY).name == "threefry2x32"
-    assert _upstream.gamma_draw(KEY, jax.numpy.float32(2), log_space=False) > 0
+    assert _upstream.prng_impl(KEY).name == "threefry2x32"
+    assert _upstream.sample_gamma(KEY, jax.numpy.float32(2), log_space=False) > 0

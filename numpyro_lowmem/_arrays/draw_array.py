@@ -22,7 +22,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from .._pickles import stable
 from .._runtime.budget import Budget, require_memory
 from .._runtime.devices import as_host_array, host_device, to_host, would_leave_host
-from .._runtime.messages import say
+from .._runtime.messages import log_message
 from .._runtime.options import Bytes, MiB, format_bytes
 from .._runtime.types import Array, PyTree
 from . import expressions
@@ -31,12 +31,12 @@ from .reductions import TILED_FUNCTIONS, Reductions, inexact_dtype
 from .sources import (
     MemorySource,
     Source,
-    everything,
-    extent,
     nbytes_of,
     read_all,
     read_merged,
+    region_shape,
     split_index,
+    whole_region,
 )
 
 Kind = Literal["site", "jax", "weak", "numpy"]
@@ -186,7 +186,7 @@ class DrawArray(Reductions):
     # Indexing
 
     def __getitem__(self, index: Any) -> Any:
-        if any(map(_is_tracer, jax.tree.leaves(index, is_leaf=is_lazy))):
+        if any(map(_is_tracer, jax.tree.leaves(index, is_leaf=is_draw_array))):
             return self.__jax_array__()[_load_all(index)]
         if self._buffer is not None:
             return self._buffer[index]
@@ -232,7 +232,7 @@ class DrawArray(Reductions):
 
     def _read(self, index: object) -> np.ndarray:
         selection, rest = split_index(index, self.shape)
-        shape = extent(selection)
+        shape = region_shape(selection)
         # A result that NumPy has to gather from what was read is a second array of that size.
         copies = 2 if any(isinstance(item, np.ndarray) for item in rest) else 1
         nbytes = copies * math.prod(shape) * self.itemsize
@@ -309,7 +309,7 @@ class DrawArray(Reductions):
             if len(outputs) == 1 and outputs[0] is self and self._update(ufunc, inputs, kwargs):
                 return self
         if outputs:
-            kwargs["out"] = tuple(x._writable() if is_lazy(x) else x for x in outputs)
+            kwargs["out"] = tuple(x._writable() if is_draw_array(x) else x for x in outputs)
         self._require_room(ufunc, inputs, has_result=method == "__call__" and not outputs)
         return getattr(ufunc, method)(*_load_all(inputs), **_load_all(kwargs))
 
@@ -486,7 +486,7 @@ class DrawArray(Reductions):
             return
         if nbytes > (budget := self._current_budget().nbytes):
             self._has_warned = True
-            say(
+            log_message(
                 f"this loads {format_bytes(nbytes)} of {self!r}, more than the memory budget of "
                 f"{format_bytes(budget)}. Only arithmetic, slices and reductions are lazy; Run.map "
                 "does anything else in batches."
@@ -578,7 +578,7 @@ class DrawArray(Reductions):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         budget = state["_budget"]
-        vars(self).update(state, _budget=budget and Budget.unpickled(budget))
+        vars(self).update(state, _budget=budget and Budget.from_pickle(budget))
 
 
 jax.tree_util.register_pytree_node(
@@ -586,7 +586,7 @@ jax.tree_util.register_pytree_node(
 )
 
 
-def is_lazy(value: object) -> bool:
+def is_draw_array(value: object) -> bool:
     """Whether a value is a `DrawArray`. As `is_leaf`, this keeps `jax.tree` from loading it."""
     return isinstance(value, DrawArray)
 
@@ -608,7 +608,7 @@ def budget_for(draws: PyTree, memory_budget: Bytes | Budget | None = None) -> Bu
 
     A budget that was passed to `open_run` or to a sampler is an argument, so it beats an option.
     """
-    arrays = filter(is_lazy, jax.tree.leaves(draws, is_leaf=is_lazy))
+    arrays = filter(is_draw_array, jax.tree.leaves(draws, is_leaf=is_draw_array))
     own = (x._budget for x in arrays if x._budget and x._budget.source == "argument")
     return Budget.of(next(own, None) if memory_budget is None else memory_budget)
 
@@ -738,7 +738,7 @@ class PickledArray:
         for chain in range(chains):
             for start in range(0, draws, step):
                 front = slice(chain, chain + 1), slice(start, min(start + step, draws))
-                yield self._source.read((*front, *everything(event)))
+                yield self._source.read((*front, *whole_region(event)))
 
 
 class _PickledCall:

@@ -24,11 +24,11 @@ from .sources import (
     Source,
     by_element,
     expand_index,
-    extent,
     iter_tiles,
     nbytes_of,
     one_chain,
     read_ahead,
+    region_shape,
     within,
 )
 
@@ -108,7 +108,7 @@ class Elementwise:
         for step in self.steps:
             peak_bytes = max(peak_bytes, live_bytes := live_bytes + step.dtype.itemsize)
             live_bytes -= sum(operand.dtype.itemsize for operand in freed_after[step])
-        shape = extent(selection)
+        shape = region_shape(selection)
         parts = list(_tiles(shape, self.chunks, peak_bytes, _TILE_BYTES))
         if len(parts) == 1:
             return self._compute(selection, freed_after)
@@ -167,9 +167,9 @@ class Product:
         axis, width = self._axis, self._matrix.ndim - 1
         columns = selection[axis : axis + width]
         inputs = (*selection[:axis], slice(0, len(self._matrix)), *selection[axis + width :])
-        out = np.zeros(extent(selection), self.dtype)
+        out = np.zeros(region_shape(selection), self.dtype)
         each = self._source.dtype.itemsize + self.dtype.itemsize
-        parts = list(_tiles(extent(inputs), self._source.chunks, each, self._tile_bytes))
+        parts = list(_tiles(region_shape(inputs), self._source.chunks, each, self._tile_bytes))
         reads = read_ahead(self._source, (within(inputs, part) for part in parts))
         for part, values in zip(parts, reads, strict=True):
             matrix = self._matrix[(part[axis], *columns)]

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._chunked.model import Chunked
 from .._runtime.types import Model, PyTree
-from .draw_array import is_lazy
+from .draw_array import is_draw_array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +44,9 @@ _categories: weakref.WeakKeyDictionary[Model, Mapping[str, Sequence[str]]] = (
 )
 
 
-def remember(draws: PyTree, origin: Origin) -> PyTree:
+def record_origin(draws: PyTree, origin: Origin) -> PyTree:
     """Record the origin of every array in a pytree, and return the pytree."""
-    for path, array in jax.tree.leaves_with_path(draws, is_leaf=is_lazy):
+    for path, array in jax.tree.leaves_with_path(draws, is_leaf=is_draw_array):
         key = id(array)
         alive = weakref.ref(array, lambda _, key=key: _origins.pop(key, None))  # type: ignore[misc]
         _origins[key] = (alive, origin, jax.tree_util.keystr(path))
@@ -63,24 +63,24 @@ def site_of(array: object) -> str | None:
     return _origins[id(array)][2] if id(array) in _origins else None
 
 
-def remember_model(model: Model | None, absent: Mapping[str, str], in_float64: bool) -> None:
+def record_model_facts(model: Model | None, absent: Mapping[str, str], in_float64: bool) -> None:
     """Record facts of a model's latest run, for draws that have since been sliced or copied."""
     if (key := _registry_key(model)) is not None:
         _by_model[key] = Origin(0, 0, {}, absent, in_float64=in_float64)
 
 
-def latest_of_model(model: Model | None) -> Origin | None:
-    """Return the facts that `remember_model` last recorded for a model."""
+def latest_model_facts(model: Model | None) -> Origin | None:
+    """Return the facts that `record_model_facts` last recorded for a model."""
     return None if (key := _registry_key(model)) is None else _by_model.get(key)
 
 
-def remember_categories(
+def record_categories(
     categories: Mapping[str, Sequence[str]], params: PyTree = None, model: Model | None = None
 ) -> None:
     """Record a fit's categories for its params, and for its model in case they are copied."""
     if categories:
         arrays = [leaf for leaf in jax.tree.leaves(params) if not np.isscalar(leaf)]
-        remember(arrays, Origin(0, 0, {}, categories=categories))
+        record_origin(arrays, Origin(0, 0, {}, categories=categories))
     if (key := _registry_key(model)) is not None:
         _categories[key] = categories
 

@@ -25,9 +25,9 @@ from .sources import (
     Region,
     Source,
     by_element,
-    extent,
     iter_tiles,
     read_ahead,
+    region_shape,
     tile_shape,
     tiles,
     within,
@@ -410,7 +410,7 @@ def _quantile(
     most = max(budget // (3 * source.dtype.itemsize), 1)
     for tile in _spanning_tiles(source, axes, most):
         target = out[(slice(None),) * np.ndim(q) + _result_region(tile, axes)]
-        if math.prod(extent(tile)) <= most:
+        if math.prod(region_shape(tile)) <= most:
             values = _as_numeric(source.read(tile))
             target[...] = _numpy_quantile(values, q, axes, method)
             del values
@@ -429,7 +429,7 @@ def _radix_quantile(
             f"method={method!r} needs all the values at once, and they exceed memory_budget. "
             "Use method='linear', or raise the budget."
         )
-    last = math.prod(extent(region)) - 1
+    last = math.prod(region_shape(region)) - 1
     place = np.ravel(q).astype(np.float64) * last
     below = {"higher": np.ceil(place), "nearest": np.around(place)}.get(method, np.floor(place))
     is_an_end = method == "linear" and np.asarray(q).dtype.kind in "biu"
@@ -457,7 +457,7 @@ def _order_statistics(
     prefixes = np.zeros(len(ranks), f"u{dtype.itemsize}")
     for shift in range(bits - digit, -1, -digit):
         counts = {prefix: np.zeros(1 << digit, np.int64) for prefix in prefixes.tolist()}
-        for values in _scan(source, region, _choose_tile(extent(region), source, budget)):
+        for values in _scan(source, region, _choose_tile(region_shape(region), source, budget)):
             if values.dtype.kind == "f" and np.isnan(values).any():
                 return np.full(len(ranks), np.nan)
             keys = _to_sortable(_as_numeric(values).ravel()) >> shift
@@ -525,7 +525,7 @@ def _sum_tiles(parts: Iterator[np.ndarray], axes: Axes, wide: DTypeLike | None) 
 
 
 def _scan(source: Source, region: Region, tile: Sequence[int]) -> Iterator[np.ndarray]:
-    return (source.read(within(region, part)) for part in tiles(extent(region), tile))
+    return (source.read(within(region, part)) for part in tiles(region_shape(region), tile))
 
 
 def _choose_tile(shape: Sequence[int], source: Source, budget: int) -> tuple[int, ...]:

@@ -102,7 +102,7 @@ def positions(axis: slice | np.ndarray) -> np.ndarray:
     return np.arange(axis.start, axis.stop, axis.step) if isinstance(axis, slice) else axis
 
 
-def extent(selection: Region) -> tuple[int, ...]:
+def region_shape(selection: Region) -> tuple[int, ...]:
     """Return the shape of a region."""
     return tuple(
         len(range(axis.start, axis.stop, axis.step or 1)) if isinstance(axis, slice) else len(axis)
@@ -122,7 +122,7 @@ def within(selection: Region, part: Sequence[slice]) -> Region:
     return tuple(map(of_axis, selection, part))
 
 
-def everything(shape: Sequence[int]) -> tuple[slice, ...]:
+def whole_region(shape: Sequence[int]) -> tuple[slice, ...]:
     """Return the region that covers a whole array."""
     return tuple(slice(0, size) for size in shape)
 
@@ -133,7 +133,7 @@ def nbytes_of(source: Source | np.ndarray) -> int:
 
 def read_all(source: Source) -> np.ndarray:
     """Read a whole source. The result may be read-only."""
-    return source.read(everything(source.shape))
+    return source.read(whole_region(source.shape))
 
 
 def tile_shape(
@@ -281,7 +281,7 @@ def read_merged(source: Source, selection: Region) -> np.ndarray:
     """Read a selection whose first axis runs over the draws of all chains, end to end."""
     rows, event = selection[0], selection[1:]
     chains, draws = source.shape[:2]
-    shape = extent(selection)
+    shape = region_shape(selection)
     if shape[0] == chains * draws:
         return source.read((slice(0, chains), slice(0, draws), *event)).reshape(shape)
     chain_of, draw_of = np.divmod(positions(rows), draws)
@@ -368,7 +368,7 @@ class Picked:
         return [self._source]
 
     def read(self, selection: Region) -> np.ndarray:
-        if 0 in (shape := extent(selection)):
+        if 0 in (shape := region_shape(selection)):
             return np.empty(shape, self.dtype)
         region: list[slice | np.ndarray] = []
         orders: list[np.ndarray | None] = []
@@ -433,7 +433,7 @@ class Joined:
         return self._sources
 
     def read(self, selection: Region) -> np.ndarray:
-        out, axis = aligned_empty(extent(selection), self.dtype), self._axis
+        out, axis = aligned_empty(region_shape(selection), self.dtype), self._axis
         wanted = selection[axis]
         places = positions(wanted)
         cuts = itertools.pairwise(np.searchsorted(places, self._starts).tolist())

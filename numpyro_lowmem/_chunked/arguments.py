@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._rows.categories import with_codes
-from .._rows.float32_check import require_narrowable
+from .._rows.categories import encode_text
+from .._rows.float32_check import check_downcast
 from .._rows.parquet import ParquetColumn, ParquetRows
-from .._runtime.messages import listing, suggest
+from .._runtime.messages import format_names, suggest
 from .._runtime.stored_arrays import RowSource, is_stored
 from .._runtime.types import Arguments, Model
 from .._tiling.primitive import run_compiled
@@ -66,7 +66,7 @@ def row_counts(model: Model, call: Arguments, names: Sequence[str]) -> set[int]:
         if aliases.intersection(names):
             _map_arrays(value, path, count)
     if 0 in counts:
-        raise ValueError(f"There are no rows: an argument among {listing(names)} is empty.")
+        raise ValueError(f"There are no rows: an argument among {format_names(names)} is empty.")
     return counts
 
 
@@ -115,7 +115,7 @@ class StoredColumns:
             with self.explaining_errors():
                 return self._model(*given.args, **given.kwargs)
 
-        require_narrowable(run, self.columns)
+        check_downcast(run, self.columns)
 
     @contextlib.contextmanager
     def explaining_errors(self) -> Iterator[None]:
@@ -132,9 +132,9 @@ class StoredColumns:
                 raise
             raise ValueError(
                 "The model needs values in NumPy or in Python (see above), but what stays in a "
-                f"file reaches it as a traced array: {listing(self.columns)}. Use jax.numpy on it, "
-                "as in jnp.log(x) or jnp.asarray(table)[group], pass counts as arguments, and use "
-                "handlers.mask in place of x[mask]. Or load the column, with np.array."
+                f"file reaches it as a traced array: {format_names(self.columns)}. Use jax.numpy "
+                "on it, as in jnp.log(x) or jnp.asarray(table)[group], pass counts as arguments, "
+                "and use handlers.mask in place of x[mask]. Or load the column, with np.array."
             ) from error
 
     def _replace(self, stored: _Replace, other: Callable[[object], object]) -> Arguments:
@@ -149,7 +149,7 @@ class StoredColumns:
                 if isinstance(array, np.ndarray) and (fields := array.dtype.names):
                     parts = {key: replace(array[key], f"{path}[{key!r}]") for key in fields}
                     return _StructuredFields(parts)
-                column = with_codes(array, path)
+                column = encode_text(array, path)
                 return stored(column, path) if is_stored(column) else column
 
             values.append(_map_arrays(value, path, replace))
@@ -235,7 +235,7 @@ def _check_bounds(index: jax.Array, axis: int, size: int) -> None:
     """Raise as NumPy does for an index out of bounds, which JAX would clamp."""
     if not jnp.issubdtype(index.dtype, jnp.integer):
         return
-    traced = Traced.so_far([index.min(), index.max()])
+    traced = Traced.from_tracers([index.min(), index.max()])
     if traced is None:  # the index depends on a latent
         return
     with jax.core.eval_context():

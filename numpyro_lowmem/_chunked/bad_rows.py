@@ -40,7 +40,7 @@ Faults: TypeAlias = dict[str, FirstFault]
 """The outcome of each check, by its error message without the index and the full stop."""
 
 
-def described(faults: Faults) -> str | None:
+def describe_fault(faults: Faults) -> str | None:
     """Return the message of the first check that failed, in any chain of a batch, or `None`."""
     for text, (position, length) in faults.items():
         if not isinstance(position, jax.core.Tracer) and np.any(np.less(position, length)):
@@ -56,7 +56,7 @@ def _check_parameters(site: SiteMessage, only_traced: bool = True) -> Faults:
     while distribution is not None:
         if not isinstance(getattr(distribution, "arg_constraints", None), dict):
             break
-        is_checked = not only_traced or _upstream.validates(distribution)
+        is_checked = not only_traced or _upstream.is_validating(distribution)
         for name, value in distribution.get_args().items() if is_checked else ():
             constraint = distribution.arg_constraints[name]
             if constraints.is_dependent(constraint):
@@ -71,7 +71,7 @@ def _check_parameters(site: SiteMessage, only_traced: bool = True) -> Faults:
     return faults
 
 
-class ParameterWatch(Messenger):
+class ParameterValidator(Messenger):
     """A handler that checks each site's traced parameters, the first time it sees the site."""
 
     def __init__(self) -> None:
@@ -83,11 +83,11 @@ class ParameterWatch(Messenger):
 
     def require_valid(self) -> None:
         """Raise as NumPyro does for an eager call. Call it once `faults` has been computed."""
-        if fault := described(self.faults):
+        if fault := describe_fault(self.faults):
             raise ValueError(fault)
 
 
-def bad_row(model: Model, call: Arguments, latents: Params | None = None) -> str | None:
+def describe_bad_row(model: Model, call: Arguments, latents: Params | None = None) -> str | None:
     """Describe the first row with an invalid parameter or a non-finite density, if any."""
     order: list[str] = []
 
@@ -111,17 +111,17 @@ def bad_row(model: Model, call: Arguments, latents: Params | None = None) -> str
     with contextlib.suppress(Exception), jax.core.eval_context(), _patches.only_handlers([]):
         with _patches.ignoring_warnings(), unchunked():
             traced = Traced.of(cut(faults))
-        return described(dict(zip(order, run_compiled(traced), strict=True)))
+        return describe_fault(dict(zip(order, run_compiled(traced), strict=True)))
     return None
 
 
 @contextlib.contextmanager
-def naming_rows(model: Model | None, call: Arguments) -> Iterator[None]:
+def explaining_invalid_parameters(model: Model | None, call: Arguments) -> Iterator[None]:
     """Add the site and the row to NumPyro's own error for an invalid parameter."""
     try:
         yield
     except ValueError as error:
         is_numpyros = str(error).endswith("parameter.") and " got invalid " in str(error)
-        if model is None or not is_numpyros or not (fault := bad_row(model, call)):
+        if model is None or not is_numpyros or not (fault := describe_bad_row(model, call)):
             raise
         raise ValueError(f"{error} {fault}") from error

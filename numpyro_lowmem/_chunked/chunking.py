@@ -19,7 +19,7 @@ import jax
 from numpyro import distributions
 
 from .. import _upstream
-from .._runtime.messages import plain, say
+from .._runtime.messages import escape_unprintable, log_message
 from .._runtime.options import format_bytes
 from .._runtime.types import Arguments, Json, Model, PyTree, SiteMessage
 from .._tiling.graph import Frame
@@ -30,8 +30,8 @@ from .._tracing.jaxpr import Traced
 from .._tracing.model_trace import is_unchunked
 from .._tracing.references import reachable
 from .arguments import has_files, has_lazy_columns
-from .bad_rows import ParameterWatch, naming_rows
-from .model import Chunked, Unasked, collecting_rows
+from .bad_rows import ParameterValidator, explaining_invalid_parameters
+from .model import AutoChunked, Chunked, collecting_rows
 from .recording import call_in_chunks
 
 T = TypeVar("T")
@@ -105,7 +105,7 @@ class Chunking:
         return cls(None if if_faster and not _upstream.runs_eagerly() else ChunkMode.OFF)
 
     @classmethod
-    def within_step(cls, *functions: object) -> Self:
+    def for_kernel(cls, *functions: object) -> Self:
         """Choose the mode for a kernel that cuts its own steps. It is off if a driver chose so."""
         return cls() if _is_in_step.get() else cls.of(*functions, if_faster=True)
 
@@ -139,7 +139,7 @@ class Chunking:
         """The notes on the largest values that could not be cut."""
         return tuple(sorted(self.uncut, key=self.uncut.__getitem__, reverse=True)[:_MAX_NOTES])
 
-    def stronger(self, call: Arguments, needed: int) -> "Chunking | None":
+    def escalate(self, call: Arguments, needed: int) -> "Chunking | None":
         """Return the chunking to try next, if any, for a call whose `needed` bytes do not fit.
 
         Files are traced last: JAX copies a 64-bit file whole, but the model may need it in NumPy.
@@ -159,17 +159,17 @@ class Chunking:
     def announce(self) -> None:
         """Tell the user why the call is chunked. Call it once the call is sure to start."""
         if self.announcement:
-            say(self.announcement)
+            log_message(self.announcement)
         self.announcement = ""
 
     def wrapped(self, function: OptionalModel) -> OptionalModel:
         """Return the user's function for use outside a step: chunked, if the mode is unasked."""
         if function is None or not self.is_unasked:
             return function
-        return cast(OptionalModel, Unasked(function, self.traces_files))
+        return cast(OptionalModel, AutoChunked(function, self.traces_files))
 
     @contextlib.contextmanager
-    def wrapping(self, attributes: Iterable[tuple[object, str]]) -> Iterator[None]:
+    def wrap_attributes(self, attributes: Iterable[tuple[object, str]]) -> Iterator[None]:
         """Temporarily replace the function in each of these attributes by its `wrapped` form."""
         with contextlib.ExitStack() as stack:
             for owner, name in attributes if self.is_unasked else ():
@@ -200,11 +200,11 @@ class Chunking:
 
         return in_chunks
 
-    def fused(self, traced: Traced) -> Traced:
+    def fuse(self, traced: Traced) -> Traced:
         """Cut a traced function as one program, if it calls a chunked model."""
         if tiling_of(traced) is None:
             return traced
-        return traced.through(lambda arguments: self._evaluate(traced, arguments))
+        return traced.trace_alike(lambda arguments: self._evaluate(traced, arguments))
 
     def first_call(
         self, function: Callable[[], T], model: Model | None, call: Arguments, *roots: object
@@ -212,7 +212,7 @@ class Chunking:
         """Run an eager `init` as one cut program, and fill in the arrays that the `roots` keep."""
         if not self.is_on or is_unchunked():
             return function()
-        watch, tiling = ParameterWatch(), self._new_tiling()
+        watch, tiling = ParameterValidator(), self._new_tiling()
 
         def unchunked_call() -> T:
             with collecting_rows(self._rows), watch:
@@ -224,7 +224,7 @@ class Chunking:
             return run_compiled(Traced.of(lambda: self._evaluate(traced, ())))
 
         roots = watch, model, call, *roots
-        with naming_rows(model, call):
+        with explaining_invalid_parameters(model, call):
             result = call_in_chunks(unchunked_call, roots, tiling, _drop_unneeded_values, compute)
         watch.require_valid()
         return result
@@ -270,5 +270,5 @@ def _find_user_line(frames: Sequence[Frame]) -> str | None:
     of_user = (x for x in inside if not x[0].startswith(_LIBRARY_PATHS))
     of_distributions = (x for x in inside if x[0].startswith(_DISTRIBUTIONS_PATH))
     for file, number in itertools.chain(of_user, of_distributions):
-        return plain(f"{file}:{number} ({linecache.getline(file, number).strip()})")
+        return escape_unprintable(f"{file}:{number} ({linecache.getline(file, number).strip()})")
     return None

@@ -16,7 +16,7 @@ from numpyro.primitives import Messenger
 
 from .. import _upstream
 from .._pickles import stable
-from .._runtime.options import whole_number
+from .._runtime.options import check_count
 from .._runtime.stored_arrays import RowSource, is_stored
 from .._runtime.types import Arguments, Model, SiteMessage
 from .._tiling.streaming import placeholder, streamed
@@ -24,7 +24,7 @@ from .._tiling.transform import Tiling
 from .._tracing.model_trace import is_unchunked, unchunked
 from .._tracing.references import largest_size
 from .arguments import LookupTable, StoredColumns, check_row_names, row_counts
-from .bad_rows import ParameterWatch, naming_rows
+from .bad_rows import ParameterValidator, explaining_invalid_parameters
 from .recording import call_in_chunks
 
 # With a larger array in the data, draws that are given in NumPy are moved to JAX.
@@ -77,7 +77,7 @@ class Chunked:
         check_row_names(model, names)
         functools.update_wrapper(self, model, updated=())
         self.model, self.rows = model, tuple(dict.fromkeys(names))
-        self.size = None if size is None else whole_number(size, "size")
+        self.size = None if size is None else check_count(size, "size")
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         call = Arguments(args, kwargs)
@@ -105,10 +105,13 @@ class Chunked:
         if is_unchunked():
             _collected_rows.get(set()).update(counts)
             return run()
-        watch = ParameterWatch()
+        watch = ParameterValidator()
         roots = self.model, call, watch, *_upstream.active_handlers()
         # Under a transformation NumPyro validates nothing either.
-        with naming_rows(self, call), contextlib.nullcontext() if _upstream.is_tracing() else watch:
+        with (
+            explaining_invalid_parameters(self, call),
+            contextlib.nullcontext() if _upstream.is_tracing() else watch,
+        ):
             result = call_in_chunks(run, roots, Tiling(counts, self.size), restore_memory_maps)
         watch.require_valid()
         return result
@@ -126,7 +129,7 @@ class Chunked:
 
 
 @stable
-class Unasked(Chunked):
+class AutoChunked(Chunked):
     """A model that a driver has chunked without being asked."""
 
     def __init__(self, model: Model, traces_files: bool) -> None:
@@ -134,12 +137,12 @@ class Unasked(Chunked):
         self.traces_files = traces_files
 
     def __reduce__(self) -> tuple[Callable[..., Model], tuple[object, ...]]:
-        return Unasked, (self.model, self.traces_files)
+        return AutoChunked, (self.model, self.traces_files)
 
 
-def as_given(model: Model | None) -> Model | None:
+def unwrap_model(model: Model | None) -> Model | None:
     """Undo a driver's chunking, for callers that recognise the user's model by its identity."""
-    return model.model if isinstance(model, Unasked) else model
+    return model.model if isinstance(model, AutoChunked) else model
 
 
 def has_streamed_rows(call: Arguments) -> bool:

@@ -22,7 +22,7 @@ from .._tiling.graph import has_long_axis
 from .._tiling.primitive import in_chunks
 from .._tiling.transform import Tiling
 from .._tracing.jaxpr import Atom, Traced, is_literal
-from .._tracing.leaks import fill_in, held, kept_tracers
+from .._tracing.leaks import find_instances, leaked_tracers, replace_tracers
 from .row_distribution import RowDistribution
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ def call_in_chunks(
         sites = [site for site in _find_sites([returned, *roots]) if id(site) not in earlier]
         row_sites.extend(_RowSite(site) for site in sites if _runs_over_rows(site, tiling))
         edit_sites(sites)
-        tracers.extend(kept_tracers(returned, *roots))
+        tracers.extend(leaked_tracers(returned, *roots))
         return tracers, [(site.log_prob, site.tracers) for site in row_sites]
 
     try:
@@ -68,7 +68,7 @@ def call_in_chunks(
         kept, of_sites = jax.tree.unflatten(traced.structure, range(len(traced.leaf_shapes)))
         outputs = _TraceOutputs(traced, tiling)
         values = outputs.compute(kept) if compute is None else compute(traced.only(kept))
-        fill_in([returned, *roots], tracers, values)
+        replace_tracers([returned, *roots], tracers, values)
         for site, indices in zip(row_sites, of_sites, strict=True):
             site.connect(outputs, *indices)
     finally:
@@ -103,7 +103,7 @@ def _is_long(tiling: Tiling, length: int) -> bool:
 
 
 def _find_sites(roots: Sequence[object]) -> list[SiteMessage]:
-    found = [x for x in held(dict, *roots) if dict.keys(x) >= {"type", "name", "value"}]
+    found = [x for x in find_instances(dict, *roots) if dict.keys(x) >= {"type", "name", "value"}]
     return cast(list[SiteMessage], found)
 
 
@@ -111,7 +111,9 @@ def _runs_over_rows(site: SiteMessage, tiling: Tiling) -> bool:
     fn = site.get("fn")
     if site["type"] != "sample" or not isinstance(fn, Distribution) or type(fn) is RowDistribution:
         return False
-    shapes = [x.shape for x in held(jax.core.Tracer, fn)] + [x.shape for x in held(np.ndarray, fn)]
+    shapes = [x.shape for x in find_instances(jax.core.Tracer, fn)] + [
+        x.shape for x in find_instances(np.ndarray, fn)
+    ]
     if site["is_observed"]:
         shapes += [fn.batch_shape, np.shape(site["value"])]
     return any(_is_long(tiling, length) for shape in shapes for length in shape)
@@ -168,9 +170,9 @@ class _RowSite:
             self.log_prob = self._real.log_prob(site["value"], *given)
         with contextlib.suppress(AttributeError, NotImplementedError):
             support = self._real.support
-        self.tracers = kept_tracers(self._real)
+        self.tracers = leaked_tracers(self._real)
         # An observed site's support may have bounds for each row, and is seldom asked for.
-        is_lazy = site["is_observed"] and kept_tracers(support)
+        is_lazy = site["is_observed"] and leaked_tracers(support)
         site["fn"] = self._proxy = RowDistribution(self._real, None if is_lazy else support)
 
     def connect(self, outputs: _TraceOutputs, density: int | None, parameters: list[int]) -> None:
@@ -182,7 +184,7 @@ class _RowSite:
 
         def whole() -> Distribution:
             values = outputs.compute_in_chunks(parameters) if parameters else []
-            fill_in([self._real], self.tracers, values)
+            replace_tracers([self._real], self.tracers, values)
             return self._real
 
         self._proxy.value, self._proxy.compute_whole = self._site["value"], whole

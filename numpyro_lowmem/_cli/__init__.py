@@ -10,8 +10,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, get_args
 
-from .._runtime.messages import listing, plain
-from .._runtime.options import IfExists, checked_options
+from .._runtime.messages import escape_unprintable, format_names
+from .._runtime.options import IfExists, validate_options
 from .._version import __version__
 from .script import run_script
 
@@ -149,8 +149,8 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.if_exists and arguments.store is None:
         arguments.refuse("--if-exists concerns the stores that --store gives: add --store DIR")
     try:
-        names = inspect.signature(checked_options).parameters
-        settings = checked_options(**{name: getattr(arguments, name) for name in names})
+        names = inspect.signature(validate_options).parameters
+        settings = validate_options(**{name: getattr(arguments, name) for name in names})
     except ValueError as error:
         arguments.refuse(str(error))
     return run_script(script, rest, arguments.is_module, settings)
@@ -199,12 +199,14 @@ def _print_summary(arguments: argparse.Namespace) -> None:
             arguments.quantiles,
         )
         return
-    sites = posterior.summarised(arguments.sites, only_latents)
+    sites = posterior.summary_sites(arguments.sites, only_latents)
     quantiles = arguments.quantiles or ()
     summarizer = posterior.summarizer(arguments.prob, arguments.rank_normalized, quantiles)
     write_csv(sites, summarizer, sys.stdout)
-    if posterior.unread and not only_latents and arguments.sites is None:
-        note(f"Not stored, but recomputed from the model: {listing(posterior.unread)}")
+    if posterior.unreadable_sites and not only_latents and arguments.sites is None:
+        note(
+            f"Not stored, but recomputed from the model: {format_names(posterior.unreadable_sites)}"
+        )
 
 
 def _report(arguments: argparse.Namespace) -> int:
@@ -221,11 +223,11 @@ def _open_run(arguments: argparse.Namespace, note: Callable[[str], object]) -> "
     from .._results.run import open_run
 
     run = open_run(arguments.path, arguments.segment, memory_budget=arguments.memory_budget)
-    if which := run._segment_in_words():
+    if which := run._describe_segment():
         note(f"{which.capitalize()}; choose with --segment.")
     return run
 
 
 def _fail(error: Exception) -> int:
-    print(f"numpyro-lowmem: {plain(error)}", file=sys.stderr)
+    print(f"numpyro-lowmem: {escape_unprintable(error)}", file=sys.stderr)
     return 1

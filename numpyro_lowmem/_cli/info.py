@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from .._results.posterior import RunFacts
 from .._results.run import open_run
-from .._runtime.messages import plain
+from .._runtime.messages import escape_unprintable
 from .._runtime.options import format_bytes
 from .._runtime.types import Json
 from .._store.backends import StorePath
@@ -99,7 +99,7 @@ def _table_report(table: DiskTable) -> Json:
 
 def report_lines(report: Json) -> Iterator[str]:
     """Format the report as lines of text. Names from the store are escaped."""
-    return map(plain, _lines(report))
+    return map(escape_unprintable, _lines(report))
 
 
 def _lines(report: Json) -> Iterator[str]:
@@ -133,8 +133,8 @@ def _table_lines(table: Json) -> Iterator[str]:
         yield f"  made with: numpyro {numpyro}, jax {jax}, on {device}"
     rows = [
         (
-            plain(site["group"]),
-            plain(site["name"]),
+            escape_unprintable(site["group"]),
+            escape_unprintable(site["name"]),
             str(tuple(site["shape"])),
             site["dtype"]
             + ("" if site["stored_as"] == site["dtype"] else f" as {site['stored_as']}"),

@@ -15,7 +15,7 @@ from .._collect.sink import Sink
 from .._runtime.messages import warn
 from .._runtime.timing import Stopwatch, Timing
 from .._store.errors import Overflow, StoreError
-from .._store.lease import FencingToken, Lease, replaced
+from .._store.lease import FencingToken, Lease, replaced_error
 from .._store.location import Location
 from .._store.reader import DiskTable
 from .._store.records import read_record, record_key
@@ -80,7 +80,9 @@ class Dispatch:
     ) -> None:
         target, writer = sink.target, sink.writer
         assert target.root is not None and writer is not None
-        self.delegation = WriteToken(target.root, target.location, target.table, writer.claim.token)
+        self.write_token = WriteToken(
+            target.root, target.location, target.table, writer.lease.token
+        )
         self._workers, self._writer, self._watch = workers, writer, watch
         self._is_interrupted = is_stopping
         self._pending: set[Hashable] = set()
@@ -116,7 +118,7 @@ class Dispatch:
                 self._drain(on_done, float("inf"), self._is_interrupted)
                 if self._pending:
                     break
-                self._writer.follow()
+                self._writer.sync_commits()
                 while self._overflows:
                     self._writer.widen(self._overflows.pop())
                 on_refresh(True)
@@ -126,12 +128,12 @@ class Dispatch:
         except Exception:
             with contextlib.suppress(Exception):  # report the first error
                 self._drain(on_done, _GRACE_SECONDS)
-                self._writer.follow()
+                self._writer.sync_commits()
                 on_refresh(False)
             raise
         if self._pending:
             self._drain(on_done, _GRACE_SECONDS)
-        self._writer.follow()
+        self._writer.sync_commits()
         on_refresh(False)
 
     def _run_tasks(
@@ -152,8 +154,8 @@ class Dispatch:
             has_changed = self._collect(on_done)
             if time.monotonic() - polled_at > poll_seconds(self._writer.table.location):
                 before = self._writer.table.headers
-                self._writer.claim.check()
-                self._writer.follow()
+                self._writer.lease.check()
+                self._writer.sync_commits()
                 if before != self._writer.table.headers:
                     self._workers.note_progress()
                 on_refresh(False)
@@ -192,7 +194,7 @@ class Dispatch:
     def _request_stop(self, stop: bool) -> None:
         if stop != self._is_stop_requested:
             self._is_stop_requested = stop
-            self._writer.claim.ask_to_stop(stop)
+            self._writer.lease.ask_to_stop(stop)
 
 
 class _WorkerWriter(TableWriter):
@@ -213,7 +215,7 @@ class LaneWriter(_WorkerWriter):
         self._take_over(lane)
 
     def commit(self, lane: int, commit: Commit) -> None:
-        self._claim.check()
+        self._lease.check()
         self._swap(lane, commit)
 
 
@@ -226,7 +228,7 @@ class RangeWriter(_WorkerWriter):
         if table.schema.reduced:  # running moments continue from the previous range
             self._latest = read_record(table.location, record_key(table.name, lane))[0].commit
             if self._latest.count != start:
-                raise replaced(table.location)
+                raise replaced_error(table.location)
         table.headers[lane] = Commit(start)
 
     def last_commit(self, lane: int) -> Commit:

@@ -27,9 +27,9 @@ from .. import _patches, _upstream
 from .._pickles import stable
 from .._runtime.budget import checks_memory
 from .._runtime.devices import computing_on, is_accelerator, reserved_bytes, uses_x64
-from .._runtime.messages import say
-from .._runtime.options import MiB, Options, format_bytes, layered
-from .._runtime.stored_arrays import by_path
+from .._runtime.messages import log_message
+from .._runtime.options import MiB, Options, format_bytes, use_options
+from .._runtime.stored_arrays import reduce_memmap
 from .._runtime.types import Device
 from .._store.cleanup import pickling_for_workers
 
@@ -106,7 +106,7 @@ def check_executor(executor: ExecutorLike | None) -> ExecutorLike | None:
     return executor
 
 
-def pickled(work: Work, parts: Mapping[str, object], maps_by_path: bool) -> bytes:
+def pickle_work(work: Work, parts: Mapping[str, object], maps_by_path: bool) -> bytes:
     """Pickle `work` for the workers.
 
     :param parts: the user's objects in `work` by description, so that an error can name the one
@@ -141,7 +141,7 @@ class _MapsByPath(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles memory maps by their paths, and not by their contents."""
 
     def reducer_override(self, value: object) -> object:
-        reduced = by_path(value) if isinstance(value, np.ndarray) else None
+        reduced = reduce_memmap(value) if isinstance(value, np.ndarray) else None
         return reduced or super().reducer_override(value)
 
 
@@ -220,7 +220,7 @@ class Workers:
                     'needs its work under `if __name__ == "__main__":`.'
                 ) from error
         if not self._dask.nthreads():
-            say("waiting for the cluster's first worker.")
+            log_message("waiting for the cluster's first worker.")
             return [self._pool.submit(function, *arguments).result()]
         return list(self._dask.run(function, *arguments).values())
 
@@ -312,13 +312,13 @@ class Workers:
         self, error: Exception, cause: str = "a worker died and broke its pool"
     ) -> None:
         """Replace a `ProcessPoolExecutor`, which one dead process breaks for good."""
-        fresh = _upstream.pool_like(self._executor)
+        fresh = _upstream.copy_pool(self._executor)
         if fresh is None:
             raise WorkerError(
                 "The executor has lost a worker and takes no more tasks. What was committed is "
                 'safe: make another, and run again with if_exists="resume".'
             ) from error
-        say(f"{cause}; going on with a new pool like it.")
+        log_message(f"{cause}; going on with a new pool like it.")
         if self._pool is not self._executor:
             self._pool.shutdown(wait=False)
         self._pool, self._payloads_due = fresh, self._pool_size or 0
@@ -345,7 +345,7 @@ class _ClientSettings:
             prng_impl=prng,
             partitionable=partitionable,
             matmul_precision=precision,
-            validation=_upstream.validates(),
+            validation=_upstream.is_validating(),
             check_memory=checks_memory(),
             client=_process_name(),
         )
@@ -357,13 +357,13 @@ class _ClientSettings:
             jax.default_prng_impl(self.prng_impl),
             jax.threefry_partitionable(self.partitionable),
             jax.default_matmul_precision(self.matmul_precision),
-            layered(Options(check_memory=self.check_memory)),
+            use_options(Options(check_memory=self.check_memory)),
         ):
             yield
 
 
 @contextlib.contextmanager
-def tracing_turn() -> Iterator[None]:
+def model_lock() -> Iterator[None]:
     """Hold the lock under which a worker's threads run a model, with the client's validation.
 
     NumPyro's handler stack is global, so only one thread may run a model at a time.
@@ -376,7 +376,7 @@ def _serve(call: str, settings: _ClientSettings, payload: bytes | None, task: Ta
     """Run a task on a worker, first preparing the call's work if this process has not yet."""
 
     def prepared() -> object:
-        with tracing_turn():
+        with model_lock():
             if call not in _prepared:
                 if payload is None:
                     raise _NeedsPayload
@@ -404,7 +404,7 @@ def _disable_preallocation() -> None:
 def _report_reserved_memory() -> None:
     """Tell the user if the client holds much unused GPU memory, which JAX never returns."""
     if (nbytes := reserved_bytes()) > _NOTABLE_BYTES:
-        say(
+        log_message(
             f"this process holds {format_bytes(nbytes)} of its accelerator that it does not use, "
             f"and that workers on this machine cannot have. Start it with {_PREALLOCATE}=false."
         )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._arrays.draw_array import is_lazy
+from .._arrays.draw_array import is_draw_array
 from .._pickles import stable
 from .._runtime.devices import is_key, key_impl, without_keys
 from .._runtime.messages import suggest
@@ -95,7 +95,7 @@ def parse_rules(collect_fields: CollectFields, can_recompute: bool = False) -> t
     return rules
 
 
-def leaves_of(
+def name_leaves(
     tree: PyTree, group: str, root: str | None = None, *, is_site: bool = True, bare: str = "draws"
 ) -> list[Leaf]:
     """Name the leaves of a pytree, which the rules refer to as `root`.
@@ -113,14 +113,14 @@ def leaves_of(
     return leaves
 
 
-def lazy_leaves(draws: PyTree, root: str | None = None, bare: str = "draws") -> list[Leaf]:
+def name_lazy_leaves(draws: PyTree, root: str | None = None, bare: str = "draws") -> list[Leaf]:
     """Name the leaves of a pytree that may hold `DrawArray`s, without loading them."""
-    arrays, structure = jax.tree.flatten(draws, is_leaf=is_lazy)
-    leaves = leaves_of(jax.tree.unflatten(structure, range(len(arrays))), "", root, bare=bare)
+    arrays, structure = jax.tree.flatten(draws, is_leaf=is_draw_array)
+    leaves = name_leaves(jax.tree.unflatten(structure, range(len(arrays))), "", root, bare=bare)
     return [dataclasses.replace(leaf, value=arrays[leaf.value]) for leaf in leaves]
 
 
-def matches(rule: Rule, paths: Iterable[str]) -> set[str]:
+def matching_paths(rule: Rule, paths: Iterable[str]) -> set[str]:
     """Return the paths that a rule matches. An exact match wins, as a name may hold a `*`."""
     known = set(paths)
     if rule.name in known:
@@ -129,7 +129,9 @@ def matches(rule: Rule, paths: Iterable[str]) -> set[str]:
     return set() if pattern is None else set(filter(pattern.fullmatch, known))
 
 
-def unknown_name(name: str, paths: Sequence[str], argument: str = "collect_fields") -> ValueError:
+def unknown_name_error(
+    name: str, paths: Sequence[str], argument: str = "collect_fields"
+) -> ValueError:
     """Build the error for a name that matches nothing, with a suggestion."""
     pattern = Rule(name, KEEP).pattern()
     # The usual slips are to leave out "z.", and to put it in where there is no state.
@@ -146,7 +148,7 @@ def unknown_name(name: str, paths: Sequence[str], argument: str = "collect_field
     return ValueError(f"No site or field matches {name!r} in {argument}. {hint}")
 
 
-def select(
+def select_fields(
     draw: PyTree, leaves: Sequence[Leaf], rules: Sequence[Rule], also_known: Sequence[str] = ()
 ) -> Selection:
     """Apply the rules to `draw`, whose `leaves` are given in JAX's order.
@@ -188,8 +190,8 @@ def choose_sites(sites: Sites, known: Mapping[Key, Collection[str]]) -> list[Key
     unwanted: set[str] = set()
     for name in asked:
         is_dropped = name.startswith("~") and name not in paths
-        if not (found := matches(Rule(name[is_dropped:], KEEP), paths)):
-            raise unknown_name(name[is_dropped:], paths, "sites")
+        if not (found := matching_paths(Rule(name[is_dropped:], KEEP), paths)):
+            raise unknown_name_error(name[is_dropped:], paths, "sites")
         (unwanted if is_dropped else wanted).update(found)
     if unwanted and not wanted:
         wanted = set(paths)
@@ -199,7 +201,7 @@ def choose_sites(sites: Sites, known: Mapping[Key, Collection[str]]) -> list[Key
     return chosen
 
 
-def reduced_bytes(schema: Schema) -> int:
+def moments_bytes(schema: Schema) -> int:
     """Return the size of one chain's running moments."""
     return moments.BYTES_PER_ELEMENT * sum(field.size for field in schema.reduced.values())
 
@@ -212,9 +214,9 @@ def _resolve_actions(
     best: dict[int, tuple[tuple[bool, int, int], str]] = {}
     site_rules = []
     for order, rule in enumerate(rules):
-        named = matches(rule, paths)
-        if not named and not matches(rule, also_known):
-            raise unknown_name(rule.name, [*paths, *also_known])
+        named = matching_paths(rule, paths)
+        if not named and not matching_paths(rule, also_known):
+            raise unknown_name_error(rule.name, [*paths, *also_known])
         exact = rule.name in named
         matched = [i for i, leaf in enumerate(leaves) if not named.isdisjoint(leaf.paths)]
         if rule.action in (MOMENTS, *FLOATS):

@@ -16,8 +16,8 @@ from .._pickles import stable
 from .._runtime import timing
 from .._runtime.budget import Budget
 from .._runtime.devices import to_host
-from .._runtime.messages import say
-from .._runtime.options import Bytes, current_options, whole_number
+from .._runtime.messages import log_message
+from .._runtime.options import Bytes, check_count, current_options
 from .._runtime.signals import add_cleanup, remove_cleanup, uninterrupted
 from .._runtime.types import PyTree
 from .._store.backends import Address, StorePath
@@ -26,8 +26,8 @@ from .._store.host import Draws, to_numpy
 from .._store.location import Location
 from .._store.reader import DiskTable
 from .._store.schema import Readable
-from .._store.target import IfExists, Target, mismatch
-from .collect_fields import CollectFields, leaves_of, parse_rules, select
+from .._store.target import IfExists, Target, mismatch_error
+from .collect_fields import CollectFields, name_leaves, parse_rules, select_fields
 from .moments import Moments, read_moments
 from .output import Output
 from .sink import Sink
@@ -79,11 +79,11 @@ class SampleCollector:
         memory_budget: Bytes | None = None,
         block_size: int | None = None,
     ) -> None:
-        self._num_draws = whole_number(num_draws, "num_draws", least=0)
-        self._num_chains = whole_number(num_chains, "num_chains")
+        self._num_draws = check_count(num_draws, "num_draws", least=0)
+        self._num_chains = check_count(num_chains, "num_chains")
         self._rules = parse_rules(collect_fields)
         self._budget = Budget.of(memory_budget)
-        self._block_size = None if block_size is None else whole_number(block_size, "block_size")
+        self._block_size = None if block_size is None else check_count(block_size, "block_size")
         self._store_dir = current_options().store_dir
         self._target = Target(None if store is None else Location(store), if_exists)
         self._table: Readable | None = None
@@ -91,7 +91,7 @@ class SampleCollector:
         self._set_up_interrupts()
         if (stored := self._target.inspect()) is not None:
             if stored.info:  # its checkpoints would be lost
-                raise mismatch(self._target, ["it was not made by a SampleCollector"])
+                raise mismatch_error(self._target, ["it was not made by a SampleCollector"])
             self._table = DiskTable(self._target.location, self._target.table)
         if store is not None:  # now, as a callback of JAX's appends from another thread
             add_cleanup(self._cleanup)
@@ -125,7 +125,7 @@ class SampleCollector:
         """
         if self._closed:
             raise RuntimeError("This SampleCollector is closed. Make another to collect more.")
-        if whole_number(chain, "chain", least=0) >= self._num_chains:
+        if check_count(chain, "chain", least=0) >= self._num_chains:
             raise ValueError(f"There is no chain {chain}: num_chains is {self._num_chains}.")
         block = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), block)
         count, draw = _block_shape(block)
@@ -209,7 +209,7 @@ class SampleCollector:
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Releases up to 0.2.0 pickled a closed collector's sink too.
         kept = {name: value for name, value in state.items() if name not in _WRITER_STATE}
-        vars(self).update(kept, _budget=Budget.unpickled(state["_budget"]))
+        vars(self).update(kept, _budget=Budget.from_pickle(state["_budget"]))
         self._set_up_interrupts()
 
     def _set_up_interrupts(self) -> None:
@@ -235,7 +235,7 @@ class SampleCollector:
             self._flushed_at = time.monotonic()
 
     def _open(self, draw: PyTree) -> Sink:
-        self._selection = select(draw, leaves_of(draw, "posterior"), self._rules)
+        self._selection = select_fields(draw, name_leaves(draw, "posterior"), self._rules)
         output = Output(
             selection=self._selection,
             num_chains=self._num_chains,
@@ -290,7 +290,7 @@ class SampleCollector:
                 sink.close()
             except Exception as error:  # it must not take the place of the interrupt
                 sink.keep()
-                say(str(error))
+                log_message(str(error))
                 return
             self._closed, self._known = was_closed, (table.manifest.id, table.counts)
             self._target = dataclasses.replace(self._target, if_exists="resume")

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Collection
 
-from .._runtime.budget import UNLESS_WRONG, Budget, available_memory, checks_memory
+from .._runtime.budget import CHECK_MEMORY_HINT, Budget, available_memory, checks_memory
 from .._runtime.forecast import SiteForecast
 from .._runtime.options import KiB, MiB, current_options, even_split, format_bytes
 from .._runtime.types import Json
@@ -15,14 +15,7 @@ from .._store.manifest import Manifest
 from .._store.schema import Layout, Schema
 from .._store.target import Target, disk_needed, require_room
 from .._store.writer import bytes_in_flight
-from .collect_fields import (
-    DROP,
-    KEEP,
-    MOMENTS,
-    RECOMPUTE,
-    Selection,
-    reduced_bytes,
-)
+from .collect_fields import DROP, KEEP, MOMENTS, RECOMPUTE, Selection, moments_bytes
 from .moments import BYTES_PER_ELEMENT
 
 BLOCK_BYTES = 32 * MiB
@@ -59,7 +52,7 @@ class Placement:
 def _fixed_bytes(schema: Schema, num_chains: int, lane_width: int) -> int:
     """Return the size of the running moments, their copy in a commit, and the downcast checks."""
     ranges = 2 * sum(field.nbytes for field in schema.fields if field.narrowed)
-    return reduced_bytes(schema) * (num_chains + lane_width) + ranges
+    return moments_bytes(schema) * (num_chains + lane_width) + ranges
 
 
 def least_budget(schema: Schema, num_chains: int, lane_width: int, staged_lanes: int = 1) -> int:
@@ -68,7 +61,7 @@ def least_budget(schema: Schema, num_chains: int, lane_width: int, staged_lanes:
     return _fixed_bytes(schema, num_chains, lane_width) + (_MIN_BLOCKS + staged_lanes - 1) * draw
 
 
-def place(
+def plan_placement(
     schema: Schema,
     *,
     num_chains: int,
@@ -147,7 +140,7 @@ class Output:
     @functools.cached_property
     def placement(self) -> Placement:
         """The placement under the budget, or under the minimum budget if that is larger."""
-        return place(
+        return plan_placement(
             self.schema,
             num_chains=self.num_chains,
             num_draws=self.num_draws,
@@ -166,7 +159,7 @@ class Output:
     @property
     def checkpoint_bytes(self) -> int:
         """The size of one lane's commit."""
-        return self.state_bytes + reduced_bytes(self.schema) * self.lane_width
+        return self.state_bytes + moments_bytes(self.schema) * self.lane_width
 
     @property
     def record_bytes(self) -> int:
@@ -186,7 +179,7 @@ class Output:
                 f"memory_budget is {format_bytes(self.budget.nbytes)}, too small for one draw of "
                 f"{format_bytes(self.block_bytes(1))} to be computed, queued and written. Raise it "
                 f"to at least {format_bytes(self.least_budget * _BUDGET_MARGIN)}, or drop the "
-                f"large sites with collect_fields.{f' {UNLESS_WRONG}' * is_guess}"
+                f"large sites with collect_fields.{f' {CHECK_MEMORY_HINT}' * is_guess}"
             )
 
     def block_bytes(self, rows: int) -> int:
@@ -223,7 +216,7 @@ class Output:
             found[leaf.name] = SiteForecast(shape, str(dtype), kept_as, nbytes, whole)
         return found
 
-    def outlook(self) -> Json:
+    def forecast_fields(self) -> Json:
         """Return the fields of a `Forecast` that concern the draws."""
         placement, target = self.placement, self.target
         found: Json = {"sites": self.sites(), "disk_bytes": 0, "problems": ()}

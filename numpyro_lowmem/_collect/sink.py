@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._runtime.budget import Budget
-from .._runtime.devices import like, to_host, without_keys
-from .._runtime.messages import say, warn
+from .._runtime.devices import from_host, to_host, without_keys
+from .._runtime.messages import log_message, warn
 from .._runtime.options import format_bytes
 from .._runtime.types import Json, PyTree
 from .._store.cleanup import TemporaryStore
@@ -341,7 +341,7 @@ def restore_state(template: PyTree, commit: Commit) -> PyTree:
             "Cannot resume: the state has other fields than its checkpoint. Install the versions "
             "that began the run; `numpyro-lowmem info` shows them."
         )
-    return jax.tree.unflatten(structure, list(map(like, leaves, saved)))
+    return jax.tree.unflatten(structure, list(map(from_host, leaves, saved)))
 
 
 class BlockPool:
@@ -360,7 +360,7 @@ class BlockPool:
                     return self._returned.pop(written)
         return self._new_block()
 
-    def give(self, block: list[jax.Array], written: Future[None] | None) -> None:
+    def put_back(self, block: list[jax.Array], written: Future[None] | None) -> None:
         """Put a block back, for reuse once `written` is done, or at once if that is `None`."""
         with self._lock:
             self._returned[written or _finished_future()] = block
@@ -373,7 +373,7 @@ def _create_temporary_store(output: Output, planned: Manifest) -> TemporaryStore
     why = (
         "are written by workers" if output.by_workers else f"do not fit {output.budget.in_words()}"
     )
-    say(
+    log_message(
         f"{format_bytes(output.placement.draws_bytes)} of draws {why}, so they go to the temporary "
         f"store {temporary.location} (pass store= to keep them)."
     )

@@ -10,11 +10,11 @@ import numpy as np
 
 from .._arrays.draw_array import budget_for
 from .._collect.collect_fields import Sites
-from .._map.function import draws_of
+from .._map.function import get_draws
 from .._pickles import stable
 from .._runtime.budget import release_freed_memory
-from .._runtime.messages import plain, require_extra
-from .._runtime.options import Bytes, whole_number
+from .._runtime.messages import escape_unprintable, require_extra
+from .._runtime.options import Bytes, check_count
 from .._runtime.types import PyTree
 from .summary import Summarizer
 from .tiled import Columns, Site, find_sites, require_draws
@@ -56,7 +56,7 @@ def print_summary(
     :param memory_budget: the most host memory to hold, in bytes or as text such as `"2GB"`.
     :raises ValueError: if a site is unknown, or a chain has fewer than four draws.
     """
-    samples = draws_of(samples, group_by_chain)
+    samples = get_draws(samples, group_by_chain)
     summarizer = Summarizer(prob, rank_normalized, budget_for(samples, memory_budget))
     print_table(find_sites(samples, group_by_chain, sites), summarizer, max_rows)
 
@@ -64,7 +64,7 @@ def print_summary(
 def print_table(sites: list[Site], summarizer: Summarizer, max_rows: int | None) -> None:
     """Print the sites' statistics. A site of more than `max_rows` elements is abridged."""
     if max_rows is not None:
-        max_rows = whole_number(max_rows, "max_rows", least=0)
+        max_rows = check_count(max_rows, "max_rows", least=0)
     require_draws(sites)
     if not sites:
         return
@@ -105,7 +105,7 @@ def write_csv(sites: Sequence[Site], summarizer: Summarizer, file: TextIO) -> No
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(["element", *summarizer.headings.values()])
     for site in sites:
-        name = plain(site.name)
+        name = escape_unprintable(site.name)
         name = f"'{name}" if name.lstrip().startswith(_FORMULA_SIGNS) else name
         columns = (
             x.view(np.uint8) if x.dtype == bool else x for x in summarizer.columns(site).values()
@@ -160,19 +160,19 @@ def _abridged_rows(site: Site, summarizer: Summarizer, layout: _TableLayout) -> 
     if undefined:
         remarks.append(f"{undefined:,} constant or not finite")
     yield (
-        f"... {plain(site.name)} has {site.size:,} elements: {', '.join(remarks)}. "
+        f"... {escape_unprintable(site.name)} has {site.size:,} elements: {', '.join(remarks)}. "
         "For every row, pass max_rows=None or use summary()."
     )
 
 
 def _element_label(site: Site, position: int) -> str:
     if not site.event:
-        return plain(site.name)
+        return escape_unprintable(site.name)
     return _format_index(site.name, np.unravel_index(position, site.event))
 
 
 def _format_index(name: object, index: Iterable[object]) -> str:
-    return f"{plain(name)}[{','.join(map(str, index))}]"
+    return f"{escape_unprintable(name)}[{','.join(map(str, index))}]"
 
 
 def _element_labels(name: str, site: Site) -> Iterator[str]:

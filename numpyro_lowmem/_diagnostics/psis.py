@@ -18,7 +18,7 @@ import scipy.special
 from numpy.typing import ArrayLike, DTypeLike
 
 from .._runtime.budget import Budget
-from .._runtime.options import Bytes, whole_number
+from .._runtime.options import Bytes, check_count
 from .tiled import QuietPool, plan_threads
 
 # The weak prior of Vehtari et al. (2024) on the shape: this many pseudo-draws at this value.
@@ -94,8 +94,8 @@ class StreamingPsis:
         dtype: DTypeLike = np.float32,
         memory_budget: Bytes | Budget | None = None,
     ) -> None:
-        self._total = whole_number(num_chains, "num_chains") * whole_number(num_draws, "num_draws")
-        self._size = whole_number(num_observations, "num_observations", least=0)
+        self._total = check_count(num_chains, "num_chains") * check_count(num_draws, "num_draws")
+        self._size = check_count(num_observations, "num_observations", least=0)
         self._scratch = Budget.of(memory_budget).scratch
         self._kept = tail_length(self._total, reff) + 1
         self._seen = self._merged = 0

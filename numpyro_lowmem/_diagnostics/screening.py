@@ -275,7 +275,7 @@ class Screen:
             r_hat[some] = np.fmax(r_hat[some], self._ranks.r_hat(values[some]))
 
 
-def examine(
+def screen_sites(
     sites: Sequence[Site], budget: Budget, on_progress: Callable[[int], object] = bool
 ) -> Iterator[SiteDiagnostics]:
     """Yield the diagnostics of each site, reading it once. The sites have equally many draws.

@@ -11,7 +11,7 @@ from numpyro import diagnostics
 from .._arrays.draw_array import DrawArray, budget_for
 from .._arrays.reductions import apply_along
 from .._collect.collect_fields import Sites
-from .._map.function import draws_of
+from .._map.function import get_draws
 from .._pickles import stable
 from .._runtime.budget import Budget
 from .._runtime.options import Bytes
@@ -66,7 +66,7 @@ def summary(
     :raises ValueError: if a site is unknown, or a chain has fewer than four draws.
     :raises TypeError: if a site is not of real numbers.
     """
-    samples = draws_of(samples, group_by_chain)
+    samples = get_draws(samples, group_by_chain)
     summarizer = Summarizer(prob, rank_normalized, budget_for(samples, memory_budget))
     found = find_sites(samples, group_by_chain, sites)
     require_draws(found)

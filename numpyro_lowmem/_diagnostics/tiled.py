@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays.draw_array import DrawArray, as_source, is_lazy
-from .._arrays.sources import Source, by_element, extent, tile_shape, tiles
+from .._arrays.draw_array import DrawArray, as_source, is_draw_array
+from .._arrays.sources import Source, by_element, region_shape, tile_shape, tiles
 from .._collect.collect_fields import Sites, choose_sites
-from .._map.function import draws_of
+from .._map.function import get_draws
 from .._runtime.budget import Budget, usable_cores
 from .._runtime.devices import without_keys
 from .._runtime.options import MiB, pool_under_options
@@ -66,7 +66,7 @@ class Site:
 
 def find_sites(samples: PyTree, group_by_chain: bool = True, sites: Sites = None) -> list[Site]:
     """Return the sites of `samples`, with NumPyro's names and order. Nothing is loaded."""
-    samples = draws_of(samples, group_by_chain)
+    samples = get_draws(samples, group_by_chain)
     named = _named_arrays(samples, group_by_chain)
     chosen = choose_sites(
         sites, {n: (str(key), str(name)) for n, (key, name, _) in enumerate(named)}
@@ -164,7 +164,7 @@ def tiled_map(
         for origin in tiles(source.shape, tile):
             if not read_ahead:
                 yield from pending
-            shape = extent(origin)
+            shape = region_shape(origin)
             pieces = tiles(shape, tile_shape(shape, (1,) * len(shape), width * count, _DRAW_AXES))
             previous = pending
             pending = pool.map(
@@ -180,14 +180,14 @@ def _named_arrays(
 ) -> list[tuple[str, str, Array | DrawArray]]:
     """Return the top-level key, the full name and the draws of each array."""
     if not isinstance(samples, Mapping):
-        leaves = jax.tree.leaves(samples, is_leaf=is_lazy)
+        leaves = jax.tree.leaves(samples, is_leaf=is_draw_array)
         return [(f"Param:{number}", f"Param:{number}", leaf) for number, leaf in enumerate(leaves)]
     # NumPyro adds the chain axis with a tree map, which sorts the keys of a plain dict.
     names = sorted(samples) if type(samples) is dict and not group_by_chain else list(samples)
     return [
         (name, f"{name}{jax.tree_util.keystr(path)}" if path else name, leaf)
         for name in names
-        for path, leaf in jax.tree.leaves_with_path(samples[name], is_leaf=is_lazy)
+        for path, leaf in jax.tree.leaves_with_path(samples[name], is_leaf=is_draw_array)
     ]
 
 
@@ -221,7 +221,7 @@ def _read_tile(source: Source, selection: tuple[slice, ...], read_bytes: int) ->
     """Read a tile a few whole chunks at a time, so that it is never held twice."""
     if math.prod(source.chunks) == 1:  # in memory, where a read is a view
         return source.read(selection)
-    values = np.empty(extent(selection), source.dtype)
+    values = np.empty(region_shape(selection), source.dtype)
     most = max(read_bytes // source.dtype.itemsize, math.prod(source.chunks))
     for part in tiles(values.shape, tile_shape(values.shape, source.chunks, most)):
         values[part] = source.read(tuple(map(_shifted, selection, part)))

@@ -19,10 +19,10 @@ import jax
 from .._chunked.chunking import INFO_KEYS, Chunking
 from .._runtime.devices import is_accelerator, uses_x64
 from .._runtime.types import Arguments, Json, Model
-from .._store.errors import StoreError, damaged
+from .._store.errors import StoreError, damage_error
 from .._store.location import Location
 from .._tracing.hashing import (
-    closed_over,
+    closure_digests,
     data_digests,
     describe,
     differences,
@@ -451,7 +451,7 @@ def compare_model(location: Location, info: Json, model: Model, call: Arguments)
     )
     if not trace and stored.functions["the model"].sites:
         trace_at_fixed_point(model, call)
-    data = closed_over_data(model)
+    data = describe_closed_over(model)
     spec = RunSpec(
         kind="mcmc", device=None, settings={}, call=call, functions=[function], data=data
     )
@@ -482,7 +482,7 @@ def stored_arguments(info: Json) -> list[str] | None:
     return fingerprint.get("arguments", fingerprint.get("model", {}).get("data"))
 
 
-def predicted_from(info: Json) -> list[str] | None:
+def prediction_arguments(info: Json) -> list[str] | None:
     """Return the digests of the arrays that a stored prediction's model was given."""
     is_prediction = info.get("kind") == "prediction"
     return (info.get("fingerprint", {}) if is_prediction else info).get("arguments")
@@ -492,25 +492,25 @@ def info_for_copy(info: Json) -> Json:
     """Return the part of a table's `info` that a copy of some of its draws keeps."""
     if info.get("kind") == "loo":
         return {"kind": "loo", "loo": info["loo"]}
-    if (given := predicted_from(info)) is not None:
+    if (given := prediction_arguments(info)) is not None:
         return {"kind": "copy", "arguments": given}
     has_model = info.get("kind") in _SAMPLED_KINDS and "fingerprint" in info
     kept = {"fingerprint", *INFO_KEYS} & info.keys() if has_model else ()
     return {"kind": "copy"} | {name: info[name] for name in kept}
 
 
-def described_data(call: Arguments, *functions: object) -> dict[str, str]:
+def describe_data(call: Arguments, *functions: object) -> dict[str, str]:
     """Return `RunSpec.data` for a call of these functions."""
     return {
         **describe(call.args, "the model's args"),
         **describe(call.kwargs, "the model's kwargs"),
-        **closed_over_data(*functions),
+        **describe_closed_over(*functions),
     }
 
 
-def closed_over_data(*functions: object) -> dict[str, str]:
+def describe_closed_over(*functions: object) -> dict[str, str]:
     """Return the digests of the arrays that these functions close over, by label."""
-    found = (item for function in functions for item in closed_over(function).items())
+    found = (item for function in functions for item in closure_digests(function).items())
     return {f"the closed-over array {name}": digest for name, digest in found}
 
 
@@ -520,4 +520,4 @@ def _parsing(location: Location) -> Iterator[None]:
     try:
         yield
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise damaged(location, f"The fingerprint in {location} cannot be read.") from error
+        raise damage_error(location, f"The fingerprint in {location} cannot be read.") from error

@@ -16,8 +16,8 @@ import numpyro
 from .. import _upstream
 from .._runtime.budget import usable_cores
 from .._runtime.devices import computing_on, default_device, device_of, resolve_device
-from .._runtime.options import Options, current_options, layered
-from .._runtime.signals import require_own_threads
+from .._runtime.options import Options, current_options, use_options
+from .._runtime.signals import require_not_forked
 from .._runtime.types import Device, PyTree
 from .._tracing.hashing import is_user_code
 
@@ -26,7 +26,7 @@ _PACKAGE = __name__.partition(".")[0]
 
 
 @contextlib.contextmanager
-def in_force(
+def applying_options(
     remembered: Options, explicit: Options | None = None, data: PyTree = None
 ) -> Iterator[Device | None]:
     """Apply the options of one call, and yield its device, or `None` if none is chosen.
@@ -34,10 +34,10 @@ def in_force(
     The call's `explicit` arguments take precedence, then the caller's options, and then those that
     its object `remembered` when it was made. The device defaults to that of `data`.
     """
-    require_own_threads("JAX")
+    require_not_forked("JAX")
     chosen = (explicit or Options()).over(current_options().over(remembered))
     device = resolve_device(chosen.device) or device_of(data)
-    with layered(chosen), computing_on(device):
+    with use_options(chosen), computing_on(device):
         yield device
 
 
@@ -64,7 +64,7 @@ def tracing_conditions(device: Device | None) -> dict[str, str]:
         **library_versions(),
         "jaxlib": jaxlib.__version__,
         "the platform": (device or default_device()).platform,
-        "NumPyro's validation": str(_upstream.validates()),
+        "NumPyro's validation": str(_upstream.is_validating()),
         "running without jit": str(_upstream.runs_eagerly()),
     }
 

@@ -23,10 +23,10 @@ from .. import _patches, _upstream
 from .._chunked.row_distribution import RowDistribution
 from .._lowrank.gaussian import ScaledLowRankNormal
 from .._runtime.devices import to_host
-from .._runtime.matmul_precision import highest_products, users_products
+from .._runtime.matmul_precision import highest_matmul_precision, user_matmul_precision
 from .._runtime.options import MiB
 from .._runtime.types import Arguments, Array, Json, Model, ModelTrace, PyTree, Shape, SiteMessage
-from .._tracing.compile import has_own_rules
+from .._tracing.compile import has_custom_derivatives
 from .._tracing.hashing import COPIES, Flow, Trait, array_digest, dataflow
 from .._tracing.jaxpr import AnyJaxpr, JaxprStats, Traced, inner_jaxprs
 from .._tracing.model_trace import chunked_calls, has_chunked_call, unchunked
@@ -34,7 +34,7 @@ from .._tracing.references import UserCode
 from . import numeric
 from .numeric import Reading, Sketch, random_input
 from .spec import Results, UserFunction, UserStep
-from .v1 import census_digests
+from .v1 import operation_digests
 
 _MAX_SKETCHED_BYTES, _MAX_SKETCHED_ACCELERATOR_BYTES = 32 * MiB, 512 * MiB
 _MAX_SKETCHES = 256
@@ -166,7 +166,7 @@ class TracedFunction:
             source=UserCode.of(function.source),
         )
         # A model that only runs eagerly, or not at our points, is not at fault.
-        with contextlib.suppress(Exception), highest_products():
+        with contextlib.suppress(Exception), highest_matmul_precision():
             self._example = function.point(0)
             self._traced = self._trace()
         if self._traced is not None:
@@ -177,7 +177,7 @@ class TracedFunction:
             self._record_dataflow(self._compared)
 
     def _trace(self) -> Traced:
-        with highest_products():
+        with highest_matmul_precision():
             return Traced.of(self._function.compute, self._example, self._function.held)
 
     def _record_dataflow(self, traced: Traced) -> None:
@@ -208,14 +208,22 @@ class TracedFunction:
         Otherwise only a step would show those rules.
         """
         function, traced = self._function, self._compared
-        if traced is None or function.is_ours or function.calls or not has_own_rules(traced.jaxpr):
+        if (
+            traced is None
+            or function.is_ours
+            or function.calls
+            or not has_custom_derivatives(traced.jaxpr)
+        ):
             return None
 
         def gradient(point: dict[str, PyTree], held: PyTree) -> PyTree:
             floats = {name: tree for name, tree in point.items() if _is_floating(tree)}
             return jax.grad(lambda floats: traced({**point, **floats}, held).objective)(floats)
 
-        with contextlib.suppress(Exception), highest_products():  # not everything has a gradient
+        with (
+            contextlib.suppress(Exception),
+            highest_matmul_precision(),
+        ):  # not everything has a gradient
             differentiated = Traced.of(gradient, self._example, function.held)
             return _digest_program(differentiated, self._constants, enumerates=False)
         return None
@@ -223,7 +231,7 @@ class TracedFunction:
     def evaluate(self) -> None:
         """Add the readings of the numeric check, and their tolerances, to the digest."""
         function = self._function
-        with highest_products():
+        with highest_matmul_precision():
             numbers = numeric.take_readings(self._evaluator(), function.point)
         own = set(numbers) if self._traced is None else set(self._leaf_numbers.values)
         self.digest.numbers = numbers
@@ -275,7 +283,7 @@ def digest_step(
     trace = step.trace if with_ours or not step.is_ours else step.trace_without_ours
     if trace is None:
         return None
-    with users_products():
+    with user_matmul_precision():
         traced = trace() if with_ours or not is_chunked else _trace_unchunked(trace)
         if not with_ours and has_chunked_call(traced.jaxpr):
             traced = _trace_unchunked(trace)
@@ -287,7 +295,7 @@ def digest_step(
     )
 
 
-class Inputs:
+class ModelInputs:
     """Values that a model is given by name, and does not draw. This base class has none."""
 
     held: PyTree = None
@@ -304,14 +312,14 @@ class Inputs:
 
 
 def model_function(
-    name: str, model: Model, call: Arguments, inputs: Inputs | None = None, draws: bool = False
+    name: str, model: Model, call: Arguments, inputs: ModelInputs | None = None, draws: bool = False
 ) -> tuple[UserFunction, ModelTrace]:
     """Return a model as a `UserFunction`, and a trace in which only the shapes are valid.
 
     Every latent is an input, so nothing depends on a random stream or on the order of the sites.
     With `draws`, the results also show how each latent would be drawn.
     """
-    given, shapes = inputs or Inputs(), {}
+    given, shapes = inputs or ModelInputs(), {}
     whose = "the" if name == "the model" else f"{name}'s"
 
     def run(
@@ -368,7 +376,7 @@ def discrete_latents(trace: ModelTrace) -> set[str]:
 
 def _digest_program(traced: Traced, constants: ConstantNamer, enumerates: bool) -> FunctionDigest:
     if enumerates:  # only the number of each operation is the same in every process
-        digest = census_digests([traced.jaxpr], ignored=COPIES)["operations"]
+        digest = operation_digests([traced.jaxpr], ignored=COPIES)["operations"]
     else:
         digest = _hash_flows(
             dataflow(traced, list(map(str, range(len(traced.used)))), constants.name)
@@ -433,7 +441,7 @@ class _SourceOrder(Messenger):
         return array_digest(np.array(names, object))
 
 
-def _trace_shapes(run: Callable[[PyTree, PyTree], ModelTrace], given: Inputs) -> ModelTrace:
+def _trace_shapes(run: Callable[[PyTree, PyTree], ModelTrace], given: ModelInputs) -> ModelTrace:
     """Trace the model abstractly, or else eagerly. Return an empty trace if both fail."""
     trace: ModelTrace = {}
     for attempt in (jax.eval_shape, lambda function, *arguments: function(*arguments)):

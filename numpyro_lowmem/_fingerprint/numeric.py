@@ -16,7 +16,7 @@ import numpy as np
 from .._chunked.chunking import Chunking
 from .._runtime.budget import release_freed_memory
 from .._runtime.devices import aligned_empty, to_host
-from .._runtime.matmul_precision import highest_products
+from .._runtime.matmul_precision import highest_matmul_precision
 from .._runtime.types import Array, PyTree, Shape
 from .._tracing.compile import compile_for
 from .._tracing.jaxpr import AnyJaxpr, Traced, inner_jaxprs
@@ -53,7 +53,7 @@ def random_input(shape: Shape, name: str, point: int) -> np.ndarray:
     return np.asarray(stream.randint(0, 2**15, shape.shape)).astype(shape.dtype)
 
 
-def scattered_tree(shapes: PyTree, name: str, point: int) -> PyTree:
+def random_inputs(shapes: PyTree, name: str, point: int) -> PyTree:
     """Return `random_input` for each leaf of a pytree of shapes."""
     return jax.tree.map_with_path(
         lambda path, shape: random_input(shape, name + jax.tree_util.keystr(path), point), shapes
@@ -150,13 +150,13 @@ def read_gradient(function: Callable[[PyTree], jax.Array], point: PyTree) -> dic
         value, gradient = jax.value_and_grad(function)(point)
         return {"value": value, "gradient": gradient}
 
-    with highest_products():
+    with highest_matmul_precision():
         return _read_at(compile_probe(Traced.of(both, point, None), point, None), point)
 
 
 def compile_probe(traced: Traced, example: PyTree, held: PyTree) -> Callable[[PyTree], PyTree]:
     """Compile a traced function of `(point, held)` into a function of the point alone."""
-    traced = Chunking().fused(traced)
+    traced = Chunking().fuse(traced)
     bare = traced.without_constants()
 
     def probe(constants: list[Array], point: PyTree, held: PyTree) -> PyTree:

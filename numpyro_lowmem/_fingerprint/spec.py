@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import jax
 
 from .._chunked.chunking import Chunking
-from .._runtime.messages import joined
+from .._runtime.messages import join_phrases
 from .._runtime.types import Arguments, Device, Json, PyTree
 from .._store.reader import DiskTable
 from .._tracing.jaxpr import Traced
@@ -127,7 +127,7 @@ class Comparison:
 
     @property
     def caveat(self) -> str:
-        return f"Not checked: {joined(self.unchecked)}." if self.unchecked else ""
+        return f"Not checked: {join_phrases(self.unchecked)}." if self.unchecked else ""
 
     @property
     def drift_warning(self) -> str:

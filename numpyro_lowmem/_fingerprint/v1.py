@@ -13,7 +13,7 @@ import numpy as np
 
 from .. import _patches
 from .._runtime.types import Arguments, Array, Json, Model, ModelTrace, PyTree, SiteMessage
-from .._tracing.hashing import UNORDERED, array_digest, closed_over, data_digests, differences
+from .._tracing.hashing import UNORDERED, array_digest, closure_digests, data_digests, differences
 from .._tracing.jaxpr import AnyJaxpr, JaxprStats, Traced
 from .._tracing.model_trace import fixed_point, trace_at_fixed_point
 from .environment import is_cpu
@@ -31,7 +31,7 @@ def is_v1(fingerprint: Json) -> bool:
     return "version" not in fingerprint
 
 
-def census_digests(jaxprs: Sequence[AnyJaxpr], ignored: Iterable[str] = ()) -> dict[str, str]:
+def operation_digests(jaxprs: Sequence[AnyJaxpr], ignored: Iterable[str] = ()) -> dict[str, str]:
     """Return hashes of the jaxprs' operation counts and of their constants."""
     stats, skipped = JaxprStats(*jaxprs), {*_PLUMBING, *ignored}
     operations = sorted(item for item in stats.operations.items() if item[0][0] not in skipped)
@@ -45,7 +45,7 @@ def census_digests(jaxprs: Sequence[AnyJaxpr], ignored: Iterable[str] = ()) -> d
 def program_digests(functions: Sequence[Traced]) -> dict[str, str]:
     """Return the `program` entry of a prediction or a fit."""
     data = sorted(array_digest(value) for traced in functions for value in traced.constants)
-    return {**census_digests([traced.jaxpr for traced in functions]), "data": array_digest(data)}
+    return {**operation_digests([traced.jaxpr for traced in functions]), "data": array_digest(data)}
 
 
 def model_identity(model: Model, call: Arguments) -> Json:
@@ -53,7 +53,7 @@ def model_identity(model: Model, call: Arguments) -> Json:
     probe: Json = {"sites": {}, "numbers": {}}
     with contextlib.suppress(Exception):  # a model need not work at our point
         probe = _probe_trace(trace_at_fixed_point(model, call))
-    return {**probe, "closed_over": closed_over(model), "data": data_digests(call)}
+    return {**probe, "closed_over": closure_digests(model), "data": data_digests(call)}
 
 
 def potential_identity(potential: Callable[[PyTree], jax.Array] | None, position: PyTree) -> Json:
@@ -62,7 +62,7 @@ def potential_identity(potential: Callable[[PyTree], jax.Array] | None, position
     if potential is not None:
         with contextlib.suppress(Exception):  # a model need not work at our point
             numbers["the potential"] = _weighted_sums(potential(fixed_point(position)))
-    return {"sites": {}, "numbers": numbers, "closed_over": closed_over(potential), "data": []}
+    return {"sites": {}, "numbers": numbers, "closed_over": closure_digests(potential), "data": []}
 
 
 def compare_v1(was: Json, now: Json) -> Comparison:

@@ -23,17 +23,17 @@ from .._cluster.dispatch import (
     require_store_visible,
     store_not_visible,
 )
-from .._cluster.executors import ExecutorLike, Work, WorkerError, Workers, pickled
+from .._cluster.executors import ExecutorLike, Work, WorkerError, Workers, pickle_work
 from .._collect.output import Output
 from .._collect.sink import Sink
 from .._fingerprint.compare import Fingerprint, compare_with_stored, stored_fingerprint
-from .._fingerprint.environment import in_force
+from .._fingerprint.environment import applying_options
 from .._fingerprint.spec import Comparison, RunSpec
 from .._memory.estimate import explain_out_of_memory
 from .._runtime import timing
 from .._runtime.budget import Budget, checks_memory, release_freed_memory
 from .._runtime.devices import free_bytes, is_accelerator, is_out_of_memory
-from .._runtime.messages import say, warn
+from .._runtime.messages import log_message, warn
 from .._runtime.options import Bytes, MiB, Options, current_options
 from .._runtime.signals import DeferredSignals, uninterrupted
 from .._runtime.timing import Stopwatch
@@ -43,8 +43,8 @@ from .._store.location import Location
 from .._store.manifest import METADATA, Manifest
 from .._store.reader import DiskTable
 from .._store.schema import Writable
-from .._store.target import Target, field_differences, mismatch
-from .._tracing.eager import converting_afresh, passing_loops, validating_matrices_once
+from .._store.target import Target, field_differences, mismatch_error
+from .._tracing.eager import freeing_eager_loops, uncached_conversions, validating_matrices_once
 from .._tracing.hashing import hashing_files_once
 
 _CHEAP_BYTES = MiB
@@ -52,7 +52,7 @@ _CHECKPOINT_BYTES_PER_SECOND = 2 * MiB
 _DRAW_BYTES_PER_CHECKPOINT_BYTE = 16
 
 # A smaller step is assumed to fit any worker, which saves asking them.
-_FITS_ANYWHERE = 256 * MiB
+_FITS_ANY_WORKER = 256 * MiB
 
 
 class CommitPolicy:
@@ -118,21 +118,21 @@ class Job:
         device: DeviceName | None = None,
         data: PyTree = None,
     ) -> None:
-        """`remembered` and `data` are as for `in_force`. The other arguments override options."""
+        """`remembered` and `data` are as for `applying_options`. The rest override options."""
         self.target = target or Target()
         self.watch = Stopwatch()
         self.workers: Workers | None = None
         self._sink: Sink | None = None
         self._memory_budget = memory_budget
-        self._options = in_force(remembered or Options(), Options(device=device), data)
+        self._options = applying_options(remembered or Options(), Options(device=device), data)
         self._signals = DeferredSignals()
         self._has_reported = False
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             self.device = stack.enter_context(self._options)
-            stack.enter_context(passing_loops())
-            stack.enter_context(converting_afresh())
+            stack.enter_context(freeing_eager_loops())
+            stack.enter_context(uncached_conversions())
             stack.enter_context(validating_matrices_once())
             self._setup_stack = stack.enter_context(contextlib.ExitStack())
             self._setup_stack.enter_context(hashing_files_once())
@@ -174,19 +174,19 @@ class Job:
         """The user's budget in bytes, or `None` to let each worker choose its default."""
         return self.budget.nbytes if self.budget.is_given else None
 
-    def hire(
+    def start_workers(
         self, executor: ExecutorLike, work: Work, parts: Mapping[str, object], chunking: Chunking
     ) -> Workers:
         """Attach an executor, and pickle `work` for its workers. `parts` is as for `pickled`."""
         self.workers = self._stack.enter_context(Workers(executor))
         if chunking.is_on is not False:
             chunking.on_accelerator = all(self.workers.ask_all(is_accelerator, None))
-        self.workers.payload = pickled(work, parts, maps_by_path=bool(chunking.is_on))
+        self.workers.payload = pickle_work(work, parts, maps_by_path=bool(chunking.is_on))
         return self.workers
 
     def workers_lack_room(self, nbytes: int) -> bool:
         """Return whether a step of `nbytes` is too large for some worker's device."""
-        if self.workers is None or nbytes < _FITS_ANYWHERE or not checks_memory():
+        if self.workers is None or nbytes < _FITS_ANY_WORKER or not checks_memory():
             return False
         return nbytes > min(self.workers.ask_all(free_bytes, None))
 
@@ -209,7 +209,7 @@ class Job:
         if comparison.drift and self.sink.writer is not None:
             warn(comparison.drift_warning)
         elif comparison.unchecked:
-            say(f"resuming {self.sink.location}. {comparison.caveat}")
+            log_message(f"resuming {self.sink.location}. {comparison.caveat}")
         return self.sink
 
     def dispatch(self) -> Dispatch:
@@ -240,7 +240,7 @@ class Job:
         try:
             with contextlib.closing(self._sink) if self._sink else contextlib.nullcontext():
                 while not self._run_until_signal(work, progress, share):
-                    say("the signal's handler has returned, so the run goes on.")
+                    log_message("the signal's handler has returned, so the run goes on.")
         except BaseException as error:
             # The message names the store, so even a temporary one must survive.
             if isinstance(error, StoreError) and self._sink is not None:
@@ -276,7 +276,7 @@ class Job:
     def _record_timing(self) -> None:
         if (writer := self.sink.writer) is not None and self.target.root is not None:
             measured = dataclasses.asdict(self.watch.read())
-            writer.amend(writer.table.manifest.info | {"timing": measured})
+            writer.update_info(writer.table.manifest.info | {"timing": measured})
 
     def _report_stop(self, cause: str, progress: str | None) -> None:
         """Tell the user why the call stopped, how much is safe, and how to resume."""
@@ -284,14 +284,14 @@ class Job:
             return
         self._has_reported, stopped = True, f"stopped by {cause}, with {progress}"
         if (root := self.sink.target.root) is None:
-            say(
+            log_message(
                 f'{stopped} in memory. To make a run resumable, pass store= and if_exists="resume".'
             )
             return
         self.sink.leave()
         store = "" if self.target.is_assigned else f"store={root.as_argument}, "
-        resume = self.target.spelled("resume")
-        say(f"{stopped} committed. To go on, run it again with {store}{resume}.")
+        resume = self.target.format_if_exists("resume")
+        log_message(f"{stopped} committed. To go on, run it again with {store}{resume}.")
 
     def _take_fingerprint(self, output: Output, spec: RunSpec) -> tuple[Json, Comparison]:
         """Return any `info` for the manifest, and the comparison with the stored table."""
@@ -317,7 +317,7 @@ class Job:
                 DiskTable(location, self.target.table), comparison.is_proven
             )
         if faults:
-            raise mismatch(self.target, faults)
+            raise mismatch_error(self.target, faults)
         return comparison
 
 
@@ -327,7 +327,7 @@ class WorkerJob(Job):
     def __init__(self, write_token: WriteToken, memory_budget: int | None) -> None:
         target = Target(write_token.root, table=write_token.table)
         super().__init__(target=target, memory_budget=memory_budget)
-        self.permit, self.outcome = write_token.to_fencing_token(), Outcome()
+        self.fencing_token, self.outcome = write_token.to_fencing_token(), Outcome()
         self._write_token = write_token
         self._polled_at, self._is_stop_requested = -1e9, False
 
@@ -335,7 +335,7 @@ class WorkerJob(Job):
         """Open the client's table for reading."""
         return DiskTable(self._write_token.location, self._write_token.table)
 
-    def write_to(self, writer: Writable, block_size: int, checkpoint_bytes: int) -> None:
+    def open_sink(self, writer: Writable, block_size: int, checkpoint_bytes: int) -> None:
         """Open the worker's sink, whose warnings go to the client."""
         report = self.outcome.warnings.append
         self._set_sink(
@@ -365,12 +365,17 @@ class WorkerJob(Job):
         """Return whether a signal has come or the client asks to stop, polling the store."""
         waited = time.monotonic() - self._polled_at
         if not self._is_stop_requested and waited > poll_seconds(self._write_token.root):
-            self._is_stop_requested, self._polled_at = self.permit.should_stop(), time.monotonic()
+            self._is_stop_requested, self._polled_at = (
+                self.fencing_token.should_stop(),
+                time.monotonic(),
+            )
         return self._is_stop_requested or super().is_stopping()
 
     def serve(self, work: Callable[[Self], None]) -> Outcome:
         """Run `work`, and return its outcome with whatever only the client can handle."""
-        if not self.permit.has_store():  # a worker may have joined after the others were asked
+        if (
+            not self.fencing_token.has_store()
+        ):  # a worker may have joined after the others were asked
             raise store_not_visible(self._write_token.root, "it finds nothing there")
         try:
             with self._signals, self:
@@ -387,7 +392,7 @@ class WorkerJob(Job):
         return self.outcome
 
 
-def assigned(own: Target, remembered: Options, kind: str) -> Target:
+def assign_store(own: Target, remembered: Options, kind: str) -> Target:
     """Return the call's target: `own`, or the next store in the `store` option's directory."""
     settings = current_options().over(remembered)
     if own.root is not None or settings.store is None:

@@ -17,10 +17,16 @@ from numpyro.infer.util import ParamInfo, initialize_model
 from numpyro.util import is_prng_key, while_loop
 
 from .. import _upstream
-from .._chunked.bad_rows import Faults, ParameterWatch, bad_row, described, naming_rows
+from .._chunked.bad_rows import (
+    Faults,
+    ParameterValidator,
+    describe_bad_row,
+    describe_fault,
+    explaining_invalid_parameters,
+)
 from .._chunked.chunking import Chunking
 from .._pickles import stable
-from .._runtime.messages import listing
+from .._runtime.messages import format_names
 from .._runtime.types import Arguments, Model, Params, PRNGKey, PyTree
 from .._tracing.compile import ProgramCache, program_key
 from .._tracing.jaxpr import Constant, Traced
@@ -133,7 +139,7 @@ class ChainInitializer:
 
     def __call__(self, key: PRNGKey, init_params: PyTree) -> LowRankState:
         """Return the first state of a chain, or of one for each key. Raise if any is invalid."""
-        with naming_rows(self.model, self.call):
+        with explaining_invalid_parameters(self.model, self.call):
             self._run = self._run or self._compile(key, init_params)
             state, is_finite, faults = self._run(key, init_params)
         if isinstance(is_finite, jax.core.Tracer):  # as under stock's `pmap`
@@ -141,7 +147,7 @@ class ChainInitializer:
             for error, holds in {**is_valid, f"{_NOT_FINITE}.": is_finite}.items():
                 state = state._replace(z=eqx.error_if(state.z, ~holds, error))
             return state
-        if fault := described(faults):
+        if fault := describe_fault(faults):
             raise ValueError(fault)
         if not np.all(is_finite):
             raise RuntimeError(self._explain(state, np.asarray(is_finite), init_params is not None))
@@ -209,15 +215,15 @@ class ChainInitializer:
             return f"{_NOT_FINITE} {where}. Check potential_fn, or start elsewhere."
         potential = self.potential_fn_gen(*self.call.args, **self.call.kwargs)
         values = self.chunking.wrapped(functools.partial(_upstream.constrain, potential))(z)
-        if fault := bad_row(self.model, self.call, {name: values[name] for name in z}):
+        if fault := describe_bad_row(self.model, self.call, {name: values[name] for name in z}):
             return (
                 f"{_NOT_FINITE} {where}. {fault} Look for NaN in the data, and for observations or "
                 "starting values outside their support."
             )
         sites = [name for name, x in z_grad.items() if not np.isfinite(x).all()]
         return (
-            f"{_NOT_FINITE} {where}. The gradient for {listing(sites or z)} is not. Look for a "
-            "root or a log of 0, or a NaN in the unused branch of a `where`, or start elsewhere."
+            f"{_NOT_FINITE} {where}. The gradient for {format_names(sites or z)} is not. Look for "
+            "a root or a log of 0, or a NaN in the unused branch of a `where`, or start elsewhere."
         )
 
 
@@ -302,7 +308,7 @@ def _find_model_start(
         if isinstance(partial, functools.partial) and partial.func is init_to_uniform:
             radius = partial.keywords.get("radius", _INIT_RADIUS)
             start = _init_uniformly(key, potential, start, radius)
-    with (watch := ParameterWatch()):
+    with (watch := ParameterValidator()):
         _upstream.constrain(potential, start.z)
     return potential_fn_gen, start, watch.faults
 
@@ -328,10 +334,11 @@ def _check_init_params(init_params: PyTree, latents: dict[str, jax.Array]) -> di
     A value of another shape could broadcast, and so change the model silently.
     """
     if not isinstance(init_params, dict) or set(init_params) != set(latents):
-        has = listing(init_params) if isinstance(init_params, dict) else "no names"
+        has = format_names(init_params) if isinstance(init_params, dict) else "no names"
         raise ValueError(
-            f"init_params must be a dict of the model's continuous latents, {listing(latents)}, "
-            f"and has {has}. To give only some, pass init_strategy=init_to_value(values=...)."
+            "init_params must be a dict of the model's continuous latents, "
+            f"{format_names(latents)}, and has {has}. To give only some, pass "
+            "init_strategy=init_to_value(values=...)."
         )
     for name, latent in latents.items():
         if (shape := jnp.shape(init_params[name])) != latent.shape:

@@ -12,8 +12,8 @@ from numpyro.util import identity
 from .. import _upstream
 from .._chunked.chunking import Chunking
 from .._pickles import stable
-from .._runtime.matmul_precision import full_products
-from .._runtime.options import whole_number
+from .._runtime.matmul_precision import full_matmul_precision
+from .._runtime.options import check_count
 from .._runtime.types import Arguments, Model, PRNGKey, PyTree
 from .._tracing.compile import ProgramCache
 from .adaptation import WarmupStage
@@ -89,12 +89,12 @@ class LowRankNUTS(_upstream.StockKernel):
             raise ValueError(
                 f"target_accept_prob must be a number between 0 and 1, not {target_accept_prob!r}."
             )
-        if whole_number(max_tree_depth, "max_tree_depth") > _DEPTH_LIMIT:
+        if check_count(max_tree_depth, "max_tree_depth") > _DEPTH_LIMIT:
             raise ValueError(f"max_tree_depth can be at most {_DEPTH_LIMIT}, not {max_tree_depth}.")
         self._model: Model | None = model
         self._potential_fn: PotentialFn | None = potential_fn
         self._init_strategy: InitStrategy = init_strategy
-        self._rank: int | None = None if rank is None else whole_number(rank, "rank", least=0)
+        self._rank: int | None = None if rank is None else check_count(rank, "rank", least=0)
         self._target_accept_prob: float = float(target_accept_prob)
         self._max_tree_depth: int = int(max_tree_depth)
         self._potential_of: PotentialFnGen | None = None
@@ -140,12 +140,12 @@ class LowRankNUTS(_upstream.StockKernel):
             call=call,
             strategy=self._init_strategy,
             rank=self._rank,
-            num_warmup=whole_number(num_warmup, "num_warmup", least=0),
+            num_warmup=check_count(num_warmup, "num_warmup", least=0),
             programs=self._programs,
             chunking=chunking,
         )
 
-        @full_products()
+        @full_matmul_precision()
         def init(key: PRNGKey, params: PyTree) -> LowRankState:
             state = initializer(key, params.z if isinstance(params, ParamInfo) else params)
             self._potential_of = initializer.potential_fn_gen
@@ -179,12 +179,12 @@ class LowRankNUTS(_upstream.StockKernel):
                 return step(state, WarmupStage(state.i, state.num_warmup))
             return jax.vmap(step, (0, None))(state, WarmupStage(state.i[0], state.num_warmup[0]))
 
-        with full_products():  # under stock's `MCMC` too
+        with full_matmul_precision():  # under stock's `MCMC` too
             return self._chunking().cut(step_chains)(state)
 
     def _chunking(self) -> Chunking:
         """Chunk the rows wherever that is faster: this kernel need not match stock's bits."""
-        return Chunking.within_step(self._model, self._potential_fn)
+        return Chunking.for_kernel(self._model, self._potential_fn)
 
     def get_potential_fn(
         self, model_args: tuple[object, ...] = (), model_kwargs: dict[str, object] | None = None

@@ -122,7 +122,7 @@ class RowTiler:
         if (makes_large or takes_large) and (inner := _upstream.called_jaxpr(equation)):
             if (
                 equation.params.get("name") == "gram"
-                and _upstream.source_of(inner) == _GAUSSIAN_FILE
+                and _upstream.source_file(inner) == _GAUSSIAN_FILE
             ):
                 return [self._gram(self._materialise(operands[0]))]
             return self._run(inner.jaxpr, inner.consts, operands)

@@ -15,10 +15,10 @@ import numpy as np
 
 from .._arrays.draw_array import DrawArray, as_source
 from .._arrays.origin import Origin, origin_of, site_of
-from .._arrays.sources import MemorySource, Source, everything, tile_shape, tiles
+from .._arrays.sources import MemorySource, Source, tile_shape, tiles, whole_region
 from .._chunked.chunking import Chunking
-from .._runtime.devices import aligned_empty, contiguous, to_host, uses_x64, without_keys
-from .._runtime.options import Options, layered
+from .._runtime.devices import aligned_empty, as_contiguous, to_host, uses_x64, without_keys
+from .._runtime.options import Options, use_options
 from .._runtime.types import Array, PyTree, Shape
 from .._tracing import float64
 from .._tracing.float64 import x64_if
@@ -107,7 +107,7 @@ class DrawFunction:
 
     def in_chunks(self, chunking: Chunking | None = None) -> Self:
         """Return the function with each stage that calls a chunked model tiled as a whole."""
-        fused = (chunking or Chunking()).fused
+        fused = (chunking or Chunking()).fuse
         with x64_if(self.in_float64):
             return dataclasses.replace(self, stages=tuple(map(fused, self.stages)))
 
@@ -148,7 +148,7 @@ class Rows:
             self.source = MemorySource(values.reshape(1, count, *values.shape[batch_ndims:]))
         # Stock, too, narrows 64-bit draws when x64 is off.
         dtype = jax.dtypes.canonicalize_dtype(self.source.dtype)
-        self._window_slices = list(everything(self.source.shape[2:]))
+        self._window_slices = list(whole_region(self.source.shape[2:]))
         if window is not None:
             self._window_slices[window[0]] = window[1]
         self.row = jax.ShapeDtypeStruct(tuple(s.stop - s.start for s in self._window_slices), dtype)
@@ -179,7 +179,7 @@ class Rows:
             if start + done + len(part) == first + len(rows):
                 self._buffer = (0, np.empty(0))
             if len(part) == len(rows) == size and part.dtype == self.row.dtype:
-                return contiguous(part)
+                return as_contiguous(part)
             if out is None:
                 out = aligned_empty((size, *self.row.shape), self.row.dtype)
             out[done : done + len(part)] = part
@@ -294,8 +294,8 @@ class Samples:
             return DrawFunction.of(lambda row: function(self.by_site(row)), shapes)
 
         def wide(row: Row) -> PyTree:
-            result = function(float64.widened(self.by_site(row)))
-            return float64.narrowed(jax.tree.map(jax.numpy.asarray, result))
+            result = function(float64.to_float64(self.by_site(row)))
+            return float64.to_32_bit(jax.tree.map(jax.numpy.asarray, result))
 
         with x64_if(True):
             return dataclasses.replace(DrawFunction.of(wide, shapes), in_float64=True)
@@ -306,20 +306,20 @@ def row_bytes(shapes: Sequence[Shape]) -> int:
     return sum(shape.size * shape.dtype.itemsize for shape in shapes)
 
 
-def draws_of(samples: PyTree | HasSamples, group_by_chain: bool) -> PyTree:
+def get_draws(samples: PyTree | HasSamples, group_by_chain: bool) -> PyTree:
     """Return the draws of an `MCMC` or a `Run`, and anything else unchanged.
 
     The draws of our own classes are not loaded, and keep the budget that they were opened under.
     """
     if isinstance(samples, HasSamples):
-        with layered(Options(lazy=True)):  # stock's method has no such argument
+        with use_options(Options(lazy=True)):  # stock's method has no such argument
             return samples.get_samples(group_by_chain=group_by_chain)
     return samples
 
 
 def get_draws_dict(samples: DrawsLike, group_by_chain: bool) -> Mapping[str, PyTree]:
-    """Return `draws_of(samples)`, and raise unless that is a dict by site."""
-    draws = draws_of(samples, group_by_chain)
+    """Return `get_draws(samples)`, and raise unless that is a dict by site."""
+    draws = get_draws(samples, group_by_chain)
     if not isinstance(draws, Mapping):
         raise TypeError(
             f"The draws must be a dict of arrays by site, a Run or an MCMC, not "

@@ -16,8 +16,8 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from .._arrays.draw_array import is_lazy
-from .._collect.collect_fields import Selection, leaves_of, select
+from .._arrays.draw_array import is_draw_array
+from .._collect.collect_fields import Selection, name_leaves, select_fields
 from .._collect.output import Output
 from .._collect.sink import Block
 from .._job.job import Job
@@ -28,7 +28,7 @@ from .._runtime.messages import bars_allowed, progress_bar
 from .._runtime.options import pool_under_options
 from .._runtime.timing import Stopwatch, device_names
 from .._runtime.types import PyTree
-from .._store.host import Draws, delivered
+from .._store.host import Draws, as_result_array
 from .._store.schema import Layout
 from .._tracing.compile import cache_of
 from .function import DrawFunction, Samples
@@ -61,9 +61,9 @@ class Mapped:
         if len(self.batch_shape) in (1, 2):
             return self.draws.tree(group_by_chain=len(self.batch_shape) == 2)
         return jax.tree.map(
-            lambda x: delivered(np.asarray(x).reshape(self.batch_shape + x.shape[1:])),
+            lambda x: as_result_array(np.asarray(x).reshape(self.batch_shape + x.shape[1:])),
             self.draws.tree(group_by_chain=False),
-            is_leaf=is_lazy,
+            is_leaf=is_draw_array,
         )
 
 
@@ -86,7 +86,7 @@ def map_draws(
     :param site: the only entry to keep of the dict that the function returns.
     """
     shapes = function.shapes if site is None else {site: function.shapes[site]}
-    selection = select(shapes, leaves_of(shapes, group), ())
+    selection = select_fields(shapes, name_leaves(shapes, group), ())
     kept = function.only(selection.kept) if site is None else function.only_site(site)
     with Job(memory_budget=budget) as job:
         output = dataclasses.replace(output_for(job, samples, selection), is_scratch=True)
@@ -100,7 +100,7 @@ def map_draws(
         )
         mapper.fit(job.open(output).block_size)
         # Temporary results cannot be resumed, so a stop has no progress to report.
-        job.run(lambda: fill(job, mapper, label), progress=lambda: None)
+        job.run(lambda: fill_table(job, mapper, label), progress=lambda: None)
         return Mapped(job.sink.draws(job.budget), samples.batch_shape)
 
 
@@ -125,7 +125,7 @@ def map_into(job: Job, mapper: Mapper, label: str | None, exact: bool = False) -
         return
     with job.watch.measuring("compiling"):
         mapper.fit(job.sink.block_size, exact)
-    job.run(lambda: fill(job, mapper, label), lambda: describe_progress(job))
+    job.run(lambda: fill_table(job, mapper, label), lambda: describe_progress(job))
 
 
 def describe_progress(job: Job) -> str | None:
@@ -135,7 +135,7 @@ def describe_progress(job: Job) -> str | None:
     return f"{done} of {total} draws" if done and sink.location else None
 
 
-def fill(job: Job, mapper: Mapper, label: str | None) -> bool:
+def fill_table(job: Job, mapper: Mapper, label: str | None) -> bool:
     """Compute the table's missing draws until the job stops. Return whether it is then full."""
     layout, taken = job.sink.table.layout, job.sink.taken
     spans = [
@@ -143,7 +143,7 @@ def fill(job: Job, mapper: Mapper, label: str | None) -> bool:
         for chain, start in enumerate(taken)
         for span in block_spans(layout, chain, start, layout.num_draws)
     ]
-    with bar(layout.num_chains * layout.num_draws, label, initial=sum(taken)) as progress:
+    with delayed_bar(layout.num_chains * layout.num_draws, label, initial=sum(taken)) as progress:
         fill_spans(job, mapper, spans, progress.update, mapper.max_threads, job.is_stopping)
     return min(job.sink.taken) == layout.num_draws
 
@@ -209,7 +209,7 @@ def block_spans(layout: Layout, chain: int, start: int, stop: int) -> list[Span]
     return spans
 
 
-def bar(total: int, label: str | None, initial: int = 0, unit: str = "draw") -> Any:
+def delayed_bar(total: int, label: str | None, initial: int = 0, unit: str = "draw") -> Any:
     """Return a progress bar that stays hidden for quick work, or if `label` is `None`."""
     enabled = label is not None and bars_allowed()
     return progress_bar(
@@ -320,15 +320,15 @@ def map_batches(
                 prefetched = None
                 continue
             in_flight.popleft()
-            pace.learn(stop - start, seconds)
+            pace.update_limits(stop - start, seconds)
             draw_seconds = seconds / (stop - start)
             watch.count(stop - start)
             watch.device = watch.device or device_names(arrays)
             with watch.measuring("waiting_on_store", shared=True):
                 if not overlaps:
-                    trimmer.tidy()
+                    trimmer.trim()
                 freed = consume(start, stop - start, arrays)
-                mapper.pool.give(arrays, freed)
+                mapper.pool.put_back(arrays, freed)
                 if freed and not overlaps:
                     wait([freed])
-            trimmer.tidy()
+            trimmer.trim()

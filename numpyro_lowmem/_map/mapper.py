@@ -27,7 +27,7 @@ from .._runtime.devices import (
 from .._runtime.forecast import temporary_bytes
 from .._runtime.messages import warn
 from .._runtime.options import MiB, format_bytes
-from .._runtime.signals import require_own_threads
+from .._runtime.signals import require_not_forked
 from .._runtime.types import Device
 from .._tracing.compile import (
     ProgramCache,
@@ -35,7 +35,7 @@ from .._tracing.compile import (
     deadlock_guard,
     program_key,
     shapes_on,
-    why_not_in_threads,
+    thread_unsafe_reason,
     zeros_for,
 )
 from .._tracing.float64 import x64_if
@@ -71,7 +71,7 @@ class Mapper:
         vectorize: bool = False,
     ) -> None:
         """With `vectorize`, the draws of a batch are computed at once, and not one by one."""
-        require_own_threads("JAX")
+        require_not_forked("JAX")
         self.function = function = function.in_chunks()
         self.vectorize = vectorize
         # A reader buffers what it has read ahead, so mappers cannot share one.
@@ -168,7 +168,7 @@ class Mapper:
 
     def compute(self, start: int, stop: int) -> Iterator[list[np.ndarray]]:
         """Yield the results for some rows, batch by batch, with no overlap or reuse of blocks."""
-        require_own_threads("JAX")
+        require_not_forked("JAX")
         while start < stop:
             count = min(self.size, stop - start)
             inputs = self.read(start, start + count)
@@ -268,7 +268,7 @@ class Mapper:
             return CompiledBatch(
                 compiled,
                 zeros_for(compiled, 0, block),
-                why_not_in_threads(stats) is None,
+                thread_unsafe_reason(stats) is None,
                 deadlock_guard(stats),
             )
 

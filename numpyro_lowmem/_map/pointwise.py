@@ -18,8 +18,8 @@ from numpyro import handlers
 from numpyro.distributions import Distribution
 from numpyro.infer import log_likelihood as stock_log_likelihood
 
-from .._runtime.matmul_precision import full_products
-from .._runtime.messages import listing
+from .._runtime.matmul_precision import full_matmul_precision
+from .._runtime.messages import format_names
 from .._runtime.types import Arguments, Model, ModelTrace, PyTree, SiteMessage
 from .._tracing.model_trace import log_prob_of, trace_given
 from .function import DrawFunction, Samples
@@ -38,7 +38,7 @@ def trace_likelihood(checker: RequireLatents, samples: Samples, call: Arguments)
     def model() -> None:  # the model's keywords may be named like stock's own
         checker(*call.args, **call.kwargs)
 
-    with full_products():
+    with full_matmul_precision():
         return samples.trace(
             lambda draw: stock_log_likelihood(model, draw, batch_ndims=0), checker.in_float64
         )
@@ -72,7 +72,7 @@ def trace_marginal_likelihood(
             raise missing
         return found
 
-    with full_products():
+    with full_matmul_precision():
         return samples.trace(marginal, checker.in_float64)
 
 
@@ -234,7 +234,7 @@ def _plates(site: SiteMessage) -> Plates:
 
 def _unsupported(names: Sequence[str], why: str) -> ValueError:
     return ValueError(
-        f"Cannot sum {listing(names)} out of the pointwise log-likelihood: {why}. Write the model "
-        "with them summed out, as by MixtureSameFamily, or add draws of them from "
+        f"Cannot sum {format_names(names)} out of the pointwise log-likelihood: {why}. Write the "
+        "model with them summed out, as by MixtureSameFamily, or add draws of them from "
         "Predictive(..., infer_discrete=True)."
     )

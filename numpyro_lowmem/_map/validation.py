@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from .._arrays.origin import Origin, latest_categories, latest_of_model, origin_of
+from .._arrays.origin import Origin, latest_categories, latest_model_facts, origin_of
 from .._rows.categories import require_same_categories
 from .._runtime.types import Arguments, Model, ModelTrace, PyTree, SiteMessage
 from .._tracing.jaxpr import AnyJaxpr, Traced, inner_jaxprs
@@ -260,7 +260,7 @@ def _source_runs(model: Model | None, samples: Samples) -> list[Origin]:
     if runs := [origin for origin in origins if origin and (origin.latents or origin.absent)]:
         return runs
     while samples.arrays and model is not None:  # they were sliced or copied
-        runs[:0] = filter(None, [latest_of_model(model)])
+        runs[:0] = filter(None, [latest_model_facts(model)])
         model = model.fn if isinstance(model, Messenger) else getattr(model, "func", None)
     return runs
 

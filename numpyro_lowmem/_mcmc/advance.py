@@ -10,13 +10,13 @@ from jax.stages import Compiled
 from numpyro.util import cond, identity, while_loop
 
 from .. import _upstream
-from .._runtime.devices import placed_as
+from .._runtime.devices import match_shardings
 from .._runtime.forecast import temporary_bytes, tree_bytes
 from .._runtime.options import MiB
 from .._runtime.timing import Pace
 from .._runtime.types import KernelState, PyTree, Shape
 from .._store.schema import Schema
-from .._tracing.compile import AT_ONCE_BYTES, compile_for_each, zeros_for
+from .._tracing.compile import PARALLEL_COMPILE_BYTES, compile_for_each, zeros_for
 from .chains import Chains
 from .kernels import find_statistic
 
@@ -91,7 +91,7 @@ class Advance:
             counters = np.zeros(len(Counters._fields), np.int32)
             calls = [(state, shapes, inputs, counters) for state in states]
             at_once = tree_bytes(states) < _MAX_BYTES_TO_COMPILE_AT_ONCE
-            self.extra_compile_bytes = at_once * (len(states) - 1) * AT_ONCE_BYTES
+            self.extra_compile_bytes = at_once * (len(states) - 1) * PARALLEL_COMPILE_BYTES
             compiled = compile_for_each(loop, calls, donate=1, at_once=at_once)
             self._compiled = dict(zip(map(jax.tree.structure, states), compiled, strict=True))
             self.new_block = zeros_for(compiled[0], 1, shapes)
@@ -107,7 +107,7 @@ class Advance:
         """Run the loop, and wait for its result."""
         if (loop := self._eager) is None:
             loop = compiled = self._compiled[jax.tree.structure(state)]
-            state = placed_as(state, compiled.input_shardings[0][0])
+            state = match_shardings(state, compiled.input_shardings[0][0])
         state, block, info = loop(state, block, inputs, np.array(counters, np.int32))
         step, *rest = (value.reshape(-1) for value in map(np.asarray, jax.device_get(info)))
         return state, block, StepInfo(int(step[0]), *rest)
@@ -115,7 +115,7 @@ class Advance:
     def place_inputs(self, inputs: list[jax.Array]) -> list[jax.Array]:
         """Shard the inputs as the loop expects. Otherwise each call would copy them."""
         for compiled in self._compiled.values():
-            inputs = list(placed_as(inputs, compiled.input_shardings[0][2]))
+            inputs = list(match_shardings(inputs, compiled.input_shardings[0][2]))
         return inputs
 
     def measure_overhead(self, state: KernelState, inputs: list[jax.Array]) -> None:

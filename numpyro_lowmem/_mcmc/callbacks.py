@@ -3,7 +3,13 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from .._collect.collect_fields import KEEP, Rule, lazy_leaves, matches, unknown_name
+from .._collect.collect_fields import (
+    KEEP,
+    Rule,
+    matching_paths,
+    name_lazy_leaves,
+    unknown_name_error,
+)
 from .._collect.moments import Moments
 from .._diagnostics.summary import worst_rhat_ess
 from .._pickles import stable
@@ -88,12 +94,12 @@ class UntilConverged:
     def select_draws(self, posterior: Posterior) -> dict[str, PyTree]:
         """Return the draws to test, or raise if there are none. A run calls it before warmup."""
         draws = posterior.lazy_samples(exclude_deterministic=self.sites is None)
-        leaves = lazy_leaves(draws, posterior.facts.sample_field)
+        leaves = name_lazy_leaves(draws, posterior.facts.sample_field)
         names = [path for leaf in leaves for path in (leaf.name, *leaf.paths)]
         chosen = set(names) if self.sites is None else set()
         for site in self.sites or ():
-            if not (found := matches(Rule(site, KEEP), names)):
-                raise unknown_name(
+            if not (found := matching_paths(Rule(site, KEEP), names)):
+                raise unknown_name_error(
                     site, [leaf.name for leaf in leaves], "the sites whose draws are kept"
                 )
             chosen |= found

@@ -80,7 +80,7 @@ class Chains:
         try:
             return self.transform(function)(batch)
         finally:
-            _upstream.forget_pmap_of(function)
+            _upstream.evict_pmap_cache(function)
 
     def select_lane(self, tree: PyTree, lane: int) -> PyTree:
         """Return one lane's part of a tree that has a row for each chain."""

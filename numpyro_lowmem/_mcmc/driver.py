@@ -15,26 +15,26 @@ import numpy as np
 from numpyro import handlers
 
 from .. import _upstream
-from .._arrays.origin import remember_categories, remember_model
+from .._arrays.origin import record_categories, record_model_facts
 from .._collect.collect_fields import DROP, MOMENTS, RECOMPUTE
 from .._job.job import Job
 from .._results import known_errors
 from .._results.posterior import Posterior, RunFacts
 from .._results.recompute import ModelCall, model_digest
 from .._rows.categories import categories_in
-from .._runtime.messages import listing, progress_bar, say, warn
+from .._runtime.messages import format_names, log_message, progress_bar, warn
 from .._runtime.options import format_bytes
 from .._runtime.types import Arguments, Json, KernelState, Model, PRNGKey, PyTree
 from .._store.host import DonatableDraws, Draws
 from .._store.reader import DiskTable
-from .._tracing.float64 import narrowed, users_settings, wide_in_numpy
+from .._tracing.float64 import move_64_bit_to_host, to_32_bit, user_settings
 from .._tracing.jaxpr import Traced
 from .._tracing.model_trace import deterministic_values
 from .callbacks import Progress, UntilConverged
 from .fingerprint import run_spec
 from .kernels import kernel_names
 from .memory import check_memory, check_worker_memory
-from .precision import NeedsFloat64, NoiseWatch, RoundingError
+from .precision import NeedsFloat64, NoiseMonitor, RoundingError
 from .program import Program
 from .remote import RemoteScheduler
 from .request import Schedule
@@ -60,13 +60,13 @@ class Driver:
         self._rounding_error: RoundingError | None = None
         recomputed = _check_recomputed_sites(program)
         self._output = program.plan_output(job, by_workers=job.workers is not None)
-        with users_settings(request.in_float64):
+        with user_settings(request.in_float64):
             self._gather_facts(recomputed)
         if job.stored is None and job.workers is None:
             check_memory(program, self._output)
         elif job.stored is None and not request.chunking.is_on:
             check_worker_memory(program, self._output, job)
-        with users_settings(request.in_float64):  # the model's fingerprint is as in any other run
+        with user_settings(request.in_float64):  # the model's fingerprint is as in any other run
             self._open_store()
         self._rows = program.block_rows(self._output, job.sink.block_size)
 
@@ -86,7 +86,7 @@ class Driver:
             ),
         )
         categories = categories_in(request.model, request.call)
-        remember_categories(categories, model=request.model)
+        record_categories(categories, model=request.model)
         self._facts = dataclasses.replace(
             self._facts, in_float64=request.in_float64, categories=categories
         )
@@ -120,9 +120,13 @@ class Driver:
             are_alike = len(set(map(jax.tree.structure, states))) == 1
             is_whole = are_alike and len(states) == len(self._lanes)
             state = self._request.chains.stack_lanes(states) if is_whole else None
-            publish(self._posterior(), wide_in_numpy(state) if self._request.in_float64 else state)
+            publish(
+                self._posterior(), move_64_bit_to_host(state) if self._request.in_float64 else state
+            )
 
-        remember_model(self._request.model, self._facts.absent_latents, self._request.in_float64)
+        record_model_facts(
+            self._request.model, self._facts.absent_latents, self._request.in_float64
+        )
         try:
             if (scheduler := self._make_scheduler()) is not None:
                 sample = functools.partial(self._sample_deferring_errors, scheduler)
@@ -133,7 +137,7 @@ class Driver:
             raise self._rounding_error
         if not self.is_complete:
             outcome = "converged" if self._has_converged else "stopped by the callback"
-            say(f"{outcome}, with {self._describe_draws()}.")
+            log_message(f"{outcome}, with {self._describe_draws()}.")
 
     def _make_scheduler(self) -> ChainScheduler | RemoteScheduler | None:
         """Make the lanes and their scheduler. Return `None` if there is nothing left to do."""
@@ -165,13 +169,13 @@ class Driver:
         advance = program.prepare_advance(self._rows, job.watch)
         job.watch.workers, reason = program.choose_threads(self._output, advance.temporary_bytes)
         if reason and not self._request.has_warned_sequential:
-            say(f"the chains run one at a time, because {reason}.")
+            log_message(f"the chains run one at a time, because {reason}.")
         return ChainScheduler(
             lanes=self._lanes,
             program=program,
             advance=advance,
             job=job,
-            check_noise=NoiseWatch(program).see,
+            check_noise=NoiseMonitor(program).check_lane,
             on_progress=self._update_bars,
         )
 
@@ -182,7 +186,7 @@ class Driver:
         except RoundingError as error:
             self._rounding_error, writer = error, self._job.sink.writer
             if writer is not None and not isinstance(error, NeedsFloat64):
-                writer.amend(writer.table.manifest.info | {known_errors.REFUSED: str(error)})
+                writer.update_info(writer.table.manifest.info | {known_errors.REFUSED: str(error)})
             return True
 
     def _sample(self, scheduler: ChainScheduler | RemoteScheduler) -> bool:
@@ -230,7 +234,7 @@ class Driver:
             divergences=tuple(n for lane in self._lanes for n in lane.divergences.tolist()),
             _posterior=self._posterior(),
         )
-        with self._job.watch.measuring("callback"), users_settings(self._request.in_float64):
+        with self._job.watch.measuring("callback"), user_settings(self._request.in_float64):
             is_stopped = bool(self._request.callback(progress))
         self._has_converged = is_stopped and progress._has_converged
         return is_stopped
@@ -244,7 +248,9 @@ class Driver:
         self._facts = dataclasses.replace(self._facts, converged_at=count)
         if sink.writer is not None:
             info = sink.writer.table.manifest.info
-            sink.writer.amend(info | {"facts": info.get("facts", {}) | {"converged_at": count}})
+            sink.writer.update_info(
+                info | {"facts": info.get("facts", {}) | {"converged_at": count}}
+            )
 
     def _new_bars(self) -> contextlib.AbstractContextManager["ChainBars | None"]:
         if not (self._request.progress_bar and self._schedule.total_steps):
@@ -259,7 +265,7 @@ class Driver:
     def _posterior(self) -> Posterior:
         job = self._job
         kind = DonatableDraws if self._request.is_donatable else Draws
-        with users_settings(self._request.in_float64):
+        with user_settings(self._request.in_float64):
             draws = kind(job.sink.table, job.budget)
             return Posterior(
                 draws, self._facts, self._model_call, job.target.table, store=job.target.root
@@ -333,7 +339,7 @@ def _check_recomputed_sites(program: Program) -> dict[str, Json]:
     if not names:
         return {}
     latent_names = program.latents or []
-    refusal = f"Cannot recompute {listing(names)}"
+    refusal = f"Cannot recompute {format_names(names)}"
     if request.model is None or request.postprocess_fn is not None:
         raise ValueError(
             f"{refusal}: that needs a kernel with a model, and no postprocess_fn. Keep or drop it."
@@ -346,12 +352,12 @@ def _check_recomputed_sites(program: Program) -> dict[str, Json]:
             )
     if lost := [x for x in latent_names if selection.actions.get(x, DROP) in (DROP, MOMENTS)]:
         raise ValueError(
-            f"{refusal} without the draws of the latent {listing(lost)}. Keep every latent."
+            f"{refusal} without the draws of the latent {format_names(lost)}. Keep every latent."
         )
     if narrow := [f.name for f in selection.schema.fields if f.narrowed and f.name in latent_names]:
         warn(
-            f"{listing(names)} will be recomputed from the rounded draws of {listing(narrow)}, and "
-            "so carry that rounding. Store those in full to avoid it."
+            f"{format_names(names)} will be recomputed from the rounded draws of "
+            f"{format_names(narrow)}, and so carry that rounding. Store those in full to avoid it."
         )
 
     draw = program.make_postprocess_fn()(program.position(program.state))
@@ -367,7 +373,7 @@ def _check_recomputed_sites(program: Program) -> dict[str, Json]:
                 "and the data alone. Keep or drop it."
             )
     arrays = {name: jax.numpy.asarray(draw[name]) for name in names}
-    arrays = narrowed(arrays) if request.in_float64 else arrays
+    arrays = to_32_bit(arrays) if request.in_float64 else arrays
     return {name: {"shape": list(a.shape), "dtype": a.dtype.name} for name, a in arrays.items()}
 
 

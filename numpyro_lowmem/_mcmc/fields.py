@@ -12,10 +12,10 @@ from .._collect.collect_fields import (
     DROP,
     Rule,
     Selection,
-    leaves_of,
-    matches,
-    select,
-    unknown_name,
+    matching_paths,
+    name_leaves,
+    select_fields,
+    unknown_name_error,
 )
 from .._runtime.types import KernelState, Position, PyTree
 from .._store.schema import Schema, children
@@ -58,7 +58,7 @@ class Fields:
         paths = list(_paths(state))
         for name in self.names:
             if _look_up(state, name) is _ABSENT:
-                raise unknown_name(name, [path for path, _ in paths], "extra_fields")
+                raise unknown_name_error(name, [path for path, _ in paths], "extra_fields")
         non_sites = {path: is_leaf for path, is_leaf in paths if not self._is_site(path)}
         names = dict.fromkeys(self.names)
         for rule in self.rules:
@@ -69,7 +69,7 @@ class Fields:
             elif rule.name.startswith("*.") or rule.name == "*":
                 found = []  # it applies to the collected fields, not to the whole state
             else:
-                found = sorted(path for path in matches(rule, non_sites) if non_sites[path])
+                found = sorted(path for path in matching_paths(rule, non_sites) if non_sites[path])
             for name in found:
                 if not any(name.startswith(f"{other}.") for other in names):
                     names[name] = None
@@ -77,7 +77,9 @@ class Fields:
 
     def with_statistics(self, names: Sequence[str], state: KernelState, chains: int) -> "Fields":
         """Add the `names` that are a scalar for each chain, unless collected or dropped already."""
-        dropped = {name for r in self.rules if r.action == DROP for name in matches(r, names)}
+        dropped = {
+            name for r in self.rules if r.action == DROP for name in matching_paths(r, names)
+        }
         added = tuple(
             name
             for name in names
@@ -103,7 +105,7 @@ class Fields:
         for name in sorted(draw):
             is_site = name == self.sample_field
             group = prefix + ("posterior" if is_site else "sample_stats")
-            own = leaves_of(draw[name], group, name, is_site=is_site)
+            own = name_leaves(draw[name], group, name, is_site=is_site)
             if not is_site and (self._is_site(name) or name in self.statistics):
                 # No rule reaches these. "z.a" is the site, and not its unconstrained value.
                 own = [dataclasses.replace(leaf, paths=()) for leaf in own]
@@ -111,10 +113,10 @@ class Fields:
         sites = [path for leaf in leaves if leaf.is_site for path in leaf.paths]
         for name in self.removed:
             if name not in sites:
-                raise unknown_name(name, list(dict.fromkeys(sites)), "extra_fields")
+                raise unknown_name_error(name, list(dict.fromkeys(sites)), "extra_fields")
         rules = (*self.rules, *(Rule(name, DROP) for name in self.removed))
         known = [path for path, _ in _paths(state) if not self._is_site(path)]
-        selection = select(draw, leaves, rules, known)
+        selection = select_fields(draw, leaves, rules, known)
         skeleton = {self.sample_field: {}, **selection.schema.skeleton}
         return dataclasses.replace(selection, schema=Schema(selection.schema.fields, skeleton))
 

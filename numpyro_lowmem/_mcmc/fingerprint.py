@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import _upstream
 from .._fingerprint import numeric, v1
-from .._fingerprint.compare import described_data
+from .._fingerprint.compare import describe_data
 from .._fingerprint.environment import environment, is_cpu
 from .._fingerprint.functions import discrete_latents, model_function
 from .._fingerprint.spec import Results, RunSpec, UserFunction, UserStep
@@ -29,7 +29,7 @@ from .._tracing.jaxpr import Traced
 from .._tracing.model_trace import plate_dims
 from .initialization import without_buffers
 from .kernels import Kernel, all_kernels, copy_kernel, inner_kernels, is_library_method
-from .precision import NoiseWatch, RoundingError
+from .precision import NoiseMonitor, RoundingError
 from .program import Program
 from .request import Schedule
 from .scheduler import NOISE_CHECK
@@ -43,7 +43,7 @@ def run_spec(program: Program, job: Job, facts: RunFacts | None = None) -> RunSp
     request = program.request
     with float64.x64_if(request.in_float64):
         position = program.position(program.state)
-        position = float64.narrowed(position) if request.in_float64 else position
+        position = float64.to_32_bit(position) if request.in_float64 else position
     functions, trace = _user_functions(program, position)
     settings = {**_settings(program), "jit_model_args": str(request.jit_model_args)}
     if request.model is None and program.arguments:  # no trace of a model shows their values
@@ -57,7 +57,7 @@ def run_spec(program: Program, job: Job, facts: RunFacts | None = None) -> RunSp
         settings={name: str(value) for name, value in settings.items()},
         objects=_kernel_settings(request.kernel),
         call=request.call,
-        data=described_data(request.call, *user_code),
+        data=describe_data(request.call, *user_code),
         functions=functions,
         steps={"the kernel's step": _user_step(program)},
         enumerates=bool(discrete_latents(trace) - sampled),
@@ -123,13 +123,13 @@ def _wrong_draws(program: Program, table: DiskTable) -> Json | None:
     """Return the record of the wrong draws in a table, if release 0.1.0 stored any."""
     info = table.manifest.info
     if not v1.is_v1(info["fingerprint"]):
-        return info.get(known_errors.KEY)
+        return info.get(known_errors.MISCONSTRAINED)
     if not program.misconstrained:
         return None
     latents, misconstrained = program.latents or [], program.misconstrained
     # Whatever else is among the sites is deterministic, and was computed from the wrong values.
     sites = [s for s in program.selection.actions if s in misconstrained or s not in latents]
-    return known_errors.flaw(sites, table.layout.by_chain(table.counts))
+    return known_errors.make_note(sites, table.layout.by_chain(table.counts))
 
 
 def _manifest_info(program: Program, facts: RunFacts, trace: ModelTrace) -> Json:
@@ -156,7 +156,7 @@ def _user_functions(program: Program, position: Position) -> tuple[list[UserFunc
             return Results({f"the value of {name}": value}, {}, value if is_scalar else None)
 
         def point(number: int) -> dict[str, PyTree]:
-            tree = numeric.scattered_tree(position, "position", number)
+            tree = numeric.random_inputs(position, "position", number)
             return {"the position": jax.tree.map(_to_binary, tree)}
 
         return UserFunction(name=name, compute=compute, point=point, source=function)
@@ -236,8 +236,8 @@ def _conflicts(
         differences = [] if is_proven else _checkpoint_differences(program, table)
         if not differences and _is_spoilt(program, table):
             raise ResumeError(
-                f"Cannot resume {table.location}: {known_errors.SPOILT} It is untouched, and "
-                "open_run reads it."
+                f"Cannot resume {table.location}: {known_errors.ROUNDING_MESSAGE} It is untouched, "
+                "and open_run reads it."
             )
     return differences
 
@@ -251,7 +251,7 @@ def _is_spoilt(program: Program, table: DiskTable) -> bool:
         and NOISE_CHECK not in header.notes
         and header.notes["step"] > program.request.schedule.warmup_steps
     ]
-    monitor = NoiseWatch(program)
+    monitor = NoiseMonitor(program)
     return any(monitor.is_spoilt(program.load_state(table.last_commit(lane))) for lane in unchecked)
 
 
@@ -307,7 +307,7 @@ def _v1_fingerprint(program: Program) -> Json:
         },
         "kernel": _kernel_settings(request.kernel),
         "model": model,
-        "program": v1.census_digests(jaxprs),
+        "program": v1.operation_digests(jaxprs),
         "start": tree_digest(position) if is_repeatable else None,
         "environment": {**environment(device), **_run_environment(program)},
     }

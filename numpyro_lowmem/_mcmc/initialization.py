@@ -13,13 +13,13 @@ import jax
 import numpy as np
 
 from .. import _upstream
-from .._chunked.bad_rows import bad_row
+from .._chunked.bad_rows import describe_bad_row
 from .._kernels.chain_state import LowRankState
 from .._kernels.nuts import LowRankNUTS
 from .._runtime.devices import to_host
 from .._runtime.types import KernelState, PRNGKey, PyTree
 from .._tracing import float64, jaxpr
-from .._tracing.eager import InStep
+from .._tracing.eager import SyncObservedSites
 from .._tracing.leaks import call_compiled
 from .kernels import Kernel, continuous_kernel, copy_kernel, reset_kernel
 from .request import Request
@@ -45,7 +45,9 @@ def with_data_on_device(request: Request) -> Request:
     """Put large traced arguments on the device, or else `init` would make a second copy."""
     if not request.jit_model_args:
         return request
-    return dataclasses.replace(request, call=jaxpr.put_large(request.call, request.lifted_bytes))
+    return dataclasses.replace(
+        request, call=jaxpr.device_put_large(request.call, request.lifted_bytes)
+    )
 
 
 def make_init(request: Request) -> InitFn:
@@ -75,8 +77,10 @@ def _new_state(request: Request, lane: int, init: InitFn) -> InitialState:
         return initial
     position = getattr(initial.state, request.kernel.sample_field)
     if float64.has_dtype(position, "float32"):  # as `init_to_value` may give, so its energy is too
-        initial = _init_chains(request, lane, make_init(request), (key, float64.widened(position)))
-    return initial._replace(state=float64.widened(initial.state))
+        initial = _init_chains(
+            request, lane, make_init(request), (key, float64.to_float64(position))
+        )
+    return initial._replace(state=float64.to_float64(initial.state))
 
 
 def _init_chains(
@@ -123,7 +127,7 @@ def _call_init(request: Request, kernel: Kernel, key: PRNGKey, init_params: PyTr
         )
 
     if not request.chunking.is_on:
-        with contextlib.nullcontext() if request.model is None else InStep():
+        with contextlib.nullcontext() if request.model is None else SyncObservedSites():
             return init()
     state = request.chunking.first_call(init, request.model, request.call, kernel)
     if request.model is not None and not _upstream.is_tracing():
@@ -144,7 +148,7 @@ def _require_finite(request: Request, kernel: Kernel, state: KernelState) -> Non
         position = getattr(state, kernel.sample_field)
         latents = {name: x for name, x in constrain(position).items() if name in position}
     assert request.model is not None
-    cause = bad_row(request.model, request.call, latents) or "The gradient is not finite."
+    cause = describe_bad_row(request.model, request.call, latents) or "The gradient is not finite."
     raise RuntimeError(f"Cannot find valid initial parameters. {cause}")
 
 

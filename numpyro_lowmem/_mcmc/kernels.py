@@ -84,11 +84,11 @@ def continuous_kernel(kernel: Kernel, state: KernelState) -> tuple[Kernel, Kerne
 
 def constrains_as_stock(kernel: Kernel) -> bool:
     """Return whether any of `all_kernels` constrains draws as NumPyro's `initialize_model` does."""
-    return any(map(_upstream.constrains_as_stock, all_kernels(kernel)))
+    return any(map(_upstream.has_stock_postprocess_fn, all_kernels(kernel)))
 
 
 def has_dense_mass(kernel: Kernel) -> bool:
-    return any(map(_upstream.mass_settings, all_kernels(kernel)))
+    return any(map(_upstream.dense_mass_setting, all_kernels(kernel)))
 
 
 def is_library_method(method: object) -> bool:
@@ -99,7 +99,7 @@ def is_library_method(method: object) -> bool:
 def reset_kernel(kernel: Kernel) -> None:
     """Have the next `init` start from the model as it is now."""
     for each in all_kernels(kernel):
-        _upstream.forget_earlier_init(each)
+        _upstream.reset_kernel(each)
 
 
 def copy_kernel(kernel: Kernel) -> Kernel:

@@ -13,18 +13,25 @@ from .._chunked.model import has_streamed_rows
 from .._cluster.executors import ExecutorLike, check_executor
 from .._collect.collect_fields import CollectFields, Sites, parse_rules
 from .._collect.moments import Moments
-from .._job.job import Job, assigned
+from .._job.job import Job, assign_store
 from .._kernels.nuts import LowRankNUTS
-from .._memory.auto_chunk import chunking_if_needed, forecast_with_chunks
+from .._memory.auto_chunk import forecast_with_chunks, retry_in_chunks
 from .._pickles import stable
 from .._results.posterior import Chunks, Coords, Dims, DrawsBySite, Posterior
 from .._results.run import Run
 from .._results.save import save_observed, to_datatree
 from .._runtime.devices import move_to, require_one_host, uses_x64
 from .._runtime.forecast import Forecast
-from .._runtime.matmul_precision import full_products
-from .._runtime.messages import bars_allowed, say
-from .._runtime.options import Bytes, Options, current_options, layered, parse_bytes, whole_number
+from .._runtime.matmul_precision import full_matmul_precision
+from .._runtime.messages import bars_allowed, log_message
+from .._runtime.options import (
+    Bytes,
+    Options,
+    check_count,
+    current_options,
+    parse_bytes,
+    use_options,
+)
 from .._runtime.timing import Timing
 from .._runtime.types import Arguments, Json, KernelState, Model, PRNGKey, PyTree
 from .._store.backends import Address, StorePath
@@ -161,7 +168,7 @@ class LowMemMCMC(_upstream.StockMCMC):
             raise ValueError('keep_observed needs a store to keep it in. Pass store="run.zarr".')
         if keep_observed and getattr(sampler, "model", None) is None:
             raise ValueError("keep_observed needs a kernel with a model, and not a potential_fn.")
-        whole_number(num_chains, "num_chains")
+        check_count(num_chains, "num_chains")
         self._wants_parallel = chain_method == "parallel"
         if check_executor(executor) is not None:
             require_independent_chains(sampler, num_chains, chain_method)
@@ -201,7 +208,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         self._rules = parse_rules(collect_fields, can_recompute=True)
         self._target = Target(None if store is None else Location(store), if_exists)
         self._memory_budget = None if memory_budget is None else parse_bytes(memory_budget)
-        self._block_size = None if block_size is None else whole_number(block_size, "block_size")
+        self._block_size = None if block_size is None else check_count(block_size, "block_size")
         self._callback = callback
         self._options = current_options()
         self._segments = Segments()
@@ -279,25 +286,27 @@ class LowMemMCMC(_upstream.StockMCMC):
             self._require_stock_settings()
             self._publish(None, None)
             self._is_complete = True
-            with full_products():
+            with full_matmul_precision():
                 super().run(
                     rng_key, *args, extra_fields=extra_fields, init_params=init_params, **kwargs
                 )
             return
-        kind, target = _upstream.take_request(self), Target()
+        kind, target = _upstream.pop_run_purpose(self), Target()
         if kind != "compile":
             target = self._segments.next_target(self._target, is_warmup=kind != "run")
-            target = assigned(target, self._options, "mcmc")
+            target = assign_store(target, self._options, "mcmc")
         call = Arguments(args, kwargs)
         attempt = _Attempt(kind, target, rng_key, call, extra_fields, init_params)
         while True:
             try:
                 return self._run_attempt(attempt)
             except warm_state.StaleStateError:
-                say("post_warmup_state is of another model or other data, so it warms up again.")
+                log_message(
+                    "post_warmup_state is of another model or other data, so it warms up again."
+                )
                 attempt = dataclasses.replace(attempt, needs_warmup=True)
             except NeedsFloat64 as error:
-                say(
+                log_message(
                     f"float32 rounds the log density by about {error.args[0]:.2g}, which would "
                     "spoil the chains, so this run starts again in float64. Its draws stay float32."
                 )
@@ -383,7 +392,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         :raises MemoryError: if they exceed the free memory. The budget does not apply.
         :raises RuntimeError: before the first `run`.
         """
-        with layered(Options(check_memory=current_options().over(self._options).check_memory)):
+        with use_options(Options(check_memory=current_options().over(self._options).check_memory)):
             return self._results("to_numpy").to_numpy(group_by_chain)
 
     def to_run(self) -> Run:
@@ -453,7 +462,7 @@ class LowMemMCMC(_upstream.StockMCMC):
     def transfer_states_to_host(self) -> None:
         """Return draws as NumPy arrays from now on, as stock does. They are on the host already."""
         if self._posterior is not None:
-            self._publish(self._posterior.in_numpy(), self.last_state)
+            self._publish(self._posterior.with_numpy_arrays(), self.last_state)
         elif _upstream.holds_stock_draws(self):
             super().transfer_states_to_host()
 
@@ -480,7 +489,7 @@ class LowMemMCMC(_upstream.StockMCMC):
     def _wrapping_models(self, chunking: Chunking) -> contextlib.AbstractContextManager[None]:
         """Wrap the kernels' models to trace data in files, which a kernel passes on as it is."""
         kernels = all_kernels(self.sampler) if chunking.traces_files else []
-        return chunking.wrapping(_upstream.model_attributes(kernels))
+        return chunking.wrap_attributes(_upstream.model_attributes(kernels))
 
     @property
     def _user_model(self) -> Model | None:
@@ -506,18 +515,18 @@ class LowMemMCMC(_upstream.StockMCMC):
             in_float64 = self._is_in_float64(attempt, job.stored)
             with float64.sampling_settings(in_float64):
                 chunking, model = self._chunking(attempt, job.stored_info), self._user_model
-                chunking_if_needed(sample, chunking, model, attempt.call, not job.stored)
+                retry_in_chunks(sample, chunking, model, attempt.call, not job.stored)
 
     def _sample(self, attempt: _Attempt, job: Job, request: Request) -> None:
         kind, call, chunking, initial = attempt.kind, attempt.call, request.chunking, None
         if self._executor is not None and kind != "compile":
             # The request is pickled before `init` has left its closures in the kernel.
             given = request.init_params
-            start = float64.wide_in_numpy(given) if request.in_float64 else given
+            start = float64.move_64_bit_to_host(given) if request.in_float64 else given
             work = ChainWork(dataclasses.replace(request, callback=None, init_params=start))
             parts = {"the model's arguments": call, "the model": self.sampler}
-            with float64.users_settings(request.in_float64):
-                job.hire(self._executor, work, parts, chunking)
+            with float64.user_settings(request.in_float64):
+                job.start_workers(self._executor, work, parts, chunking)
         check_init_memory(request, job)
         if request.warm_state is not None and kind != "compile":
             initial = initialize_lane(request, 0)  # the check needs an initialised kernel
@@ -545,7 +554,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         if self.last_state is not None and kind != "compile":
             warm_state.record_origin(request, self.last_state)
         if self._keeps_observed and kind == "run":
-            with float64.users_settings(request.in_float64):
+            with float64.user_settings(request.in_float64):
                 save_observed(self._results("run"), attempt.target)
 
     def _is_in_float64(self, attempt: _Attempt, stored: Manifest | None) -> bool:
@@ -617,7 +626,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         warmup = 0 if is_warm or kind == "compile" else self.num_warmup
         if kind == "collect_warmup":
             return Schedule.of(warmup, 0, warmup, self.thinning)
-        collected = whole_number(self.num_samples, "num_samples") if kind == "run" else 0
+        collected = check_count(self.num_samples, "num_samples") if kind == "run" else 0
         return Schedule.of(warmup, warmup, collected, self.thinning)
 
     def _publish(self, posterior: Posterior | None, last_state: KernelState | None) -> None:

@@ -9,7 +9,13 @@ from .._chunked.chunking import Chunking
 from .._collect.output import Output
 from .._job.job import Job
 from .._kernels.chain_state import LowRankState
-from .._memory.estimate import Batch, MemoryAdvisor, MemoryEstimator, compiling_step, is_in_doubt
+from .._memory.estimate import (
+    MemoryAdvisor,
+    MemoryEstimator,
+    StepBatch,
+    compiling_step,
+    needs_step_estimate,
+)
 from .._runtime.budget import available_memory, checks_memory
 from .._runtime.devices import free_bytes, is_accelerator
 from .._runtime.forecast import DoesNotFit, Forecast, compile_bytes, memory_problems, tree_bytes
@@ -75,7 +81,9 @@ def check_init_memory(request: Request, job: Job | None) -> None:
         init = _estimate_init(request, estimator, is_exact=False)
         if job is None or job.stored is not None or job.workers is not None:
             return
-        if is_in_doubt(init.peak_bytes * request.chains.width, room := free_bytes(init.device)):
+        if needs_step_estimate(
+            init.peak_bytes * request.chains.width, room := free_bytes(init.device)
+        ):
             _require_fit(_forecast_abstractly(request, estimator, init, job, False), room)
 
     if needs_init(request):
@@ -136,7 +144,7 @@ def _estimate_init(request: Request, estimator: MemoryEstimator, is_exact: bool)
     peak = (memory.peak_bytes(room * memories, is_exact) + others) // memories
     if (needed := max(peak, (chains.num_lanes + 1) * state // memories)) > room:
         remedy = _init_remedy(_advisor(request, *shapes), memory.largest, needed, room, state)
-        raise DoesNotFit.needing(needed, device, remedy)
+        raise DoesNotFit.for_device(needed, device, remedy)
     return _InitMemory(device, peak, memory.largest)
 
 
@@ -144,8 +152,8 @@ def _init_remedy(
     advisor: MemoryAdvisor, largest: ArraySize, needed: int, room: int, state: int
 ) -> str:
     if advisor.batch.width in largest.shape[:1]:
-        return advisor.of_step(largest, needed, room, state)
-    return advisor.of_start(largest, state)  # `init` takes these chains one by one
+        return advisor.advise_on_step(largest, needed, room, state)
+    return advisor.advise_on_start(largest, state)  # `init` takes these chains one by one
 
 
 def _forecast_abstractly(
@@ -168,7 +176,7 @@ def _advisor(request: Request, state: KernelState | None = None) -> MemoryAdviso
         model=request.model,
         call=request.call,
         otherwise=_kernel_remedy(request.kernel, state),
-        batch=Batch(chains.width, advice),
+        batch=StepBatch(chains.width, advice),
     )
 
 
@@ -214,7 +222,7 @@ def _forecast_program(
     sharded = step - replicated + (threads + 1) * output.block_bytes(rows)
     on_device = replicated + sharded // chains.num_memories(program.device)
 
-    outlook, compiling = output.outlook(), compile_bytes(program.jaxpr_stats.size)
+    outlook, compiling = output.forecast_fields(), compile_bytes(program.jaxpr_stats.size)
     removed = {path.removeprefix(output.prefix) for path in program.fields.removed}
     draws = sum(site.stock_nbytes for name, site in outlook["sites"].items() if name not in removed)
     # Stock holds every draw twice as it joins the chains.
@@ -234,7 +242,7 @@ def _forecast_program(
     if init is not None and init_peak > step:
         remedy = _init_remedy(advisor, init.largest, *sizes)
     else:
-        remedy = advisor.of_step(footprint([program.step.jaxpr]).largest, *sizes)
+        remedy = advisor.advise_on_step(footprint([program.step.jaxpr]).largest, *sizes)
     room = available_memory() - estimate.step_bytes - estimate.compile_bytes
     if estimate.held_bytes > room > 2 * output.least_budget:
         estimate = dataclasses.replace(estimate, memory_budget=room // 2)

@@ -2,7 +2,7 @@
 
 The size of a potential energy does not show its noise: a small energy may be a difference of huge
 terms, and a term that all rows share is rounded once and counted for each. So the potential is
-evaluated along short lines, and whatever a polynomial does not explain is noise. `NoiseWatch`
+evaluated along short lines, and whatever a polynomial does not explain is noise. `NoiseMonitor`
 measures that at fixed steps of warmup.
 """
 
@@ -18,12 +18,20 @@ import numpy as np
 from jax.extend.core import Literal, Var
 
 from .. import _upstream
-from .._runtime.devices import is_key, pieces_on_host, to_host, uses_x64
-from .._runtime.messages import listing
+from .._runtime.devices import is_key, iter_host_rows, to_host, uses_x64
+from .._runtime.messages import format_names
 from .._runtime.types import KernelState, PyTree
 from .._tracing import float64
 from .._tracing.compile import cache_of, program_key
-from .._tracing.jaxpr import AnyJaxpr, Constant, JaxprStats, Traced, inner_jaxprs, lifted, on_device
+from .._tracing.jaxpr import (
+    AnyJaxpr,
+    Constant,
+    JaxprStats,
+    Traced,
+    inner_jaxprs,
+    on_device,
+    replace_constants,
+)
 from .kernels import Kernel, PostprocessFn, continuous_kernel, is_library_method
 from .program import Program
 from .request import Request
@@ -139,7 +147,7 @@ class Potential:
 
     def with_copies(self, large: Sequence[Constant], copies: Sequence[jax.Array]) -> "Potential":
         """Replace `large` constants with their `copies` that are on the device already."""
-        return dataclasses.replace(self, traced=lifted(self.traced, large, copies))
+        return dataclasses.replace(self, traced=replace_constants(self.traced, large, copies))
 
     def along(self, point: ChainPoint, direction: Direction) -> Callable[[float], float]:
         """Return the energy as a function of the distance from the point."""
@@ -207,7 +215,7 @@ class LineScan(NamedTuple):
         return float(np.std(self.energies[both] - exact.energies[both])) if both.any() else 0
 
 
-class NoiseWatch:
+class NoiseMonitor:
     """Checks each lane at steps 20, 40, 80 and so on until it has settled, and at warmup's end.
 
     The outcome depends only on the chain: not on the clock, the blocks or where a run was resumed.
@@ -222,7 +230,7 @@ class NoiseWatch:
         self._total_steps = program.request.schedule.total_steps
         self._previous_points: dict[int, ChainPoint] = {}
 
-    def see(self, lane: Lane) -> None:
+    def check_lane(self, lane: Lane) -> None:
         """Make a lane's due check, and schedule its next. It may trace the model.
 
         :raises NeedsFloat64: if float32 would spoil the chain, and float64 would not.
@@ -353,7 +361,7 @@ class NoiseWatch:
         self, line: LineScan | None, point: ChainPoint
     ) -> tuple[Potential, LineScan | None]:
         with float64.x64_if(True):
-            wide = point._replace(position=float64.widened(point.position))
+            wide = point._replace(position=float64.to_float64(point.position))
             potential = self._trace_potential(wide)
             assert potential is not None
             return potential, line and line.rescan(potential, wide)
@@ -374,9 +382,10 @@ class NoiseWatch:
                 names.append(jax.tree_util.keystr(path, simple=True) or "the position")
         if names:
             raise RoundingError(
-                f"The posterior of {listing(names)} is narrower than float32's steps at its mean, "
-                "so float32 draws cannot show it. Write the model so that the mean is near 0, as "
-                "by centring the data, or call numpyro.enable_x64() first of all for float64 draws."
+                f"The posterior of {format_names(names)} is narrower than float32's steps at its "
+                "mean, so float32 draws cannot show it. Write the model so that the mean is near "
+                "0, as by centring the data, or call numpyro.enable_x64() first of all for "
+                "float64 draws."
             )
 
     @functools.cached_property
@@ -489,7 +498,7 @@ def _has_large_values(traced: Traced) -> bool:
     for array in (*traced.constants, *JaxprStats(traced.jaxpr).constants.values()):
         if np.size(array) < 2 or is_key(array) or array.dtype.kind not in "fiu":
             continue
-        rows = next(pieces_on_host(array, _SCANNED_BYTES)).astype(float)
+        rows = next(iter_host_rows(array, _SCANNED_BYTES)).astype(float)
         if not (rows := rows[np.isfinite(rows)]).size:
             continue
         largest = _LARGE_FLOAT if array.dtype.kind == "f" else _LARGE_INTEGER

@@ -24,10 +24,10 @@ from .._tracing.compile import (
     ProgramCache,
     program_key,
     split_arguments,
-    why_not_in_threads,
+    thread_unsafe_reason,
 )
 from .._tracing.jaxpr import Constant, JaxprStats, Traced
-from .._tracing.liveness import made_bytes
+from .._tracing.liveness import pending_bytes
 from .advance import Advance, StateFn
 from .fields import Fields
 from .initialization import (
@@ -79,7 +79,7 @@ class Program:
         )
 
         self._step_fn = self.make_step_fn()
-        with (in_step := supports.SupportWatch()):
+        with (in_step := supports.SupportDetector()):
             self._raw_step = Traced.of(self._step_fn, chains.unmapped(raw), self.arguments)
         self.state = self._cast_state(raw)
         example = chains.unmapped(self.state)
@@ -89,7 +89,7 @@ class Program:
         """The latents that stock would constrain wrongly."""
         self._draw_fn = self.make_draw_fn(self.misconstrained)
         # After a step, so that a first state and a later one with weak types give the same trace.
-        with (in_draw := supports.SupportWatch()):
+        with (in_draw := supports.SupportDetector()):
             self.draw = Traced.of(self._draw_fn, self.step.shapes, self.arguments)
         self.replays_model = in_draw.has_run_model
         """Whether making a draw runs the model, as for deterministic sites."""
@@ -100,7 +100,7 @@ class Program:
         self.large_constants = large = jaxpr.large_constants([self.step, self.draw], min_bytes)
         for value in (*self.step.constants, *self.draw.constants):
             # A forecast traces `init`, so the results of that have no values to compile in.
-            if isinstance(value, jax.core.Tracer) and jaxpr.place_among(large, value) is None:
+            if isinstance(value, jax.core.Tracer) and jaxpr.find_constant(large, value) is None:
                 large.append(value)
 
     def make_step_fn(self) -> StateFn:
@@ -123,7 +123,9 @@ class Program:
             if not request.in_float64:
                 return drawn
             # In float32 the energies would show nothing of the chain.
-            return {k: x if k.endswith("energy") else float64.narrowed(x) for k, x in drawn.items()}
+            return {
+                k: x if k.endswith("energy") else float64.to_32_bit(x) for k, x in drawn.items()
+            }
 
         return request.chunking.cut(draw)
 
@@ -169,7 +171,7 @@ class Program:
     @property
     def data_bytes(self) -> int:
         """The size of the copy of the data that the device holds while sampling."""
-        return made_bytes(self.large_constants) + self.copied_argument_bytes
+        return pending_bytes(self.large_constants) + self.copied_argument_bytes
 
     @property
     def copied_argument_bytes(self) -> int:
@@ -177,7 +179,7 @@ class Program:
         if not self.arguments:
             return 0
         given = [x for x in jax.tree.leaves(self.request.call) if isinstance(x, jax.Array)]
-        return tree_bytes(self.arguments) - tree_bytes(given) + made_bytes(given)
+        return tree_bytes(self.arguments) - tree_bytes(given) + pending_bytes(given)
 
     def plan_output(
         self, job: Job, by_workers: bool = False, block_size: int | None = None
@@ -262,7 +264,7 @@ class Program:
             return 1, "their data is spread over several devices"
         if _upstream.runs_eagerly():
             return 1, "compilation is turned off"
-        if why := why_not_in_threads(self.jaxpr_stats):
+        if why := thread_unsafe_reason(self.jaxpr_stats):
             return 1, why
         steps_in_memory = available_memory() // max(4 * temporary_bytes, 1)
         limits = {
@@ -300,7 +302,7 @@ class Program:
         """The key in the cache. Small constants are compiled in, so they count by value."""
 
         def constant_key(value: Constant) -> Hashable:
-            index = jaxpr.place_among(self.large_constants, value)
+            index = jaxpr.find_constant(self.large_constants, value)
             return ByValue(value) if index is None else index, getattr(value, "sharding", None)
 
         traces = [(program_key(x), *map(constant_key, x.constants)) for x in (self.step, self.draw)]
@@ -346,7 +348,7 @@ class Program:
         def lifted(state: KernelState, inputs: list[jax.Array]) -> PyTree:
             # It is traced where it is called, as a trace from outside `pmap` has another mesh.
             traced = Traced.of(function, state, inputs[:count])
-            return jaxpr.lifted(traced, large, inputs[count:])(state, inputs[:count])
+            return jaxpr.replace_constants(traced, large, inputs[count:])(state, inputs[:count])
 
         return lifted
 
@@ -363,4 +365,4 @@ def _postprocess_fn(request: Request, call: Arguments, misconstrained: list[str]
     stock = request.postprocess_fn or request.kernel.postprocess_fn(*call)
     if not misconstrained or request.model is None:
         return stock
-    return supports.corrected(stock, request.model, call, misconstrained)
+    return supports.correct_postprocess_fn(stock, request.model, call, misconstrained)

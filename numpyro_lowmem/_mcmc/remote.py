@@ -5,15 +5,15 @@ import math
 from collections.abc import Callable
 
 from .._cluster.dispatch import LaneWriter, Outcome, WriteToken
-from .._cluster.executors import tracing_turn
+from .._cluster.executors import model_lock
 from .._fingerprint.compare import Fingerprint
 from .._job.job import Job, WorkerJob
 from .._store.schema import Commit
 from .._tracing.compile import ProgramCache, deadlock_guard
-from .._tracing.float64 import sampling_settings, users_settings
+from .._tracing.float64 import sampling_settings, user_settings
 from .fingerprint import run_spec
 from .memory import check_init_memory
-from .precision import NoiseWatch
+from .precision import NoiseMonitor
 from .program import Program
 from .request import Request
 from .scheduler import ChainScheduler, Lane
@@ -30,12 +30,12 @@ class ChainWork:
         with sampling_settings(self.request.in_float64):
             check_init_memory(self.request, None)
             self.program = Program(self.request, device=None, cache=ProgramCache())
-        self._noise_monitor = NoiseWatch(self.program)
+        self._noise_monitor = NoiseMonitor(self.program)
         return self
 
     def check_noise(self, lane: Lane) -> None:
-        with tracing_turn(), deadlock_guard(self.program.jaxpr_stats):
-            self._noise_monitor.see(lane)
+        with model_lock(), deadlock_guard(self.program.jaxpr_stats):
+            self._noise_monitor.check_lane(lane)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,13 +59,13 @@ class ChainTask:
         return WorkerJob(self.write_token, self.memory_budget).serve(sample)
 
     def _sample(self, work: ChainWork, job: WorkerJob) -> None:
-        program, writer = work.program, LaneWriter(job.table(), job.permit, self.lane)
+        program, writer = work.program, LaneWriter(job.table(), job.fencing_token, self.lane)
         commit = writer.last_commit(self.lane)
         # This worker's budget, or its accelerator's room, may be less than the client's.
         output = program.plan_output(job, block_size=self.block_size)
-        with tracing_turn():
+        with model_lock():
             if not work.is_checked:
-                with users_settings(work.request.in_float64):
+                with user_settings(work.request.in_float64):
                     job.require_same(self.fingerprint, run_spec(program, job))
                 work.is_checked = True
             if commit.notes:
@@ -74,7 +74,7 @@ class ChainTask:
                 lane = Lane.start(self.lane, program.initial_state(self.lane), 1)
             advance = program.prepare_advance(output.placement.block_size, job.watch)
         size = min(output.placement.block_size, self.block_size)
-        job.write_to(writer, size, output.checkpoint_bytes)
+        job.open_sink(writer, size, output.checkpoint_bytes)
         scheduler = ChainScheduler(
             lanes=[lane], program=program, advance=advance, job=job, check_noise=work.check_noise
         )
@@ -99,7 +99,7 @@ class RemoteScheduler:
         def pending_tasks() -> dict[int, ChainTask]:
             return {
                 lane.number: ChainTask(
-                    write_token=self._dispatch.delegation,
+                    write_token=self._dispatch.write_token,
                     fingerprint=job.fingerprint,
                     memory_budget=job.budget_for_workers,
                     lane=lane.number,

@@ -86,7 +86,7 @@ class Lane:
 
     def record(self, state: KernelState, info: StepInfo, seconds: float) -> None:
         """Update the lane with the result of one compiled call."""
-        self.pace.learn(info.step - self.step, seconds, int(info.gradients.max()))
+        self.pace.update_limits(info.step - self.step, seconds, int(info.gradients.max()))
         self.state, self.step, self.step_size = state, info.step, info.step_size
         self.divergences = self.divergences + info.divergences
         self.gradients = self.gradients + info.gradients
@@ -232,7 +232,7 @@ class ChainScheduler:
             written = self._submit(lane, count, block, self._is_commit_due(lane))
             if has_large_buffers:
                 written.result()
-        self._blocks.give(block, written)
+        self._blocks.put_back(block, written)
         release_freed_memory()
 
     def _call_advance(

@@ -22,7 +22,7 @@ _FILES_NOTE = "To compute on a TensorStore, Zarr or HDF5 array, use numpyro_lowm
 _CHUNKING_NOTE = "A step over all the rows would not fit, so the call takes them in chunks."
 
 
-def chunking_if_needed(
+def retry_in_chunks(
     attempt: Callable[[Chunking], Result],
     chunking: Chunking,
     model: Model | None,
@@ -40,13 +40,13 @@ def chunking_if_needed(
             error.add_note(_FILES_NOTE)
         raise
     except DoesNotFit as error:
-        stronger = chunking.stronger(
+        stronger = chunking.escalate(
             call, max(error.forecast.step_bytes, error.forecast.device_bytes)
         )
         if stronger is None or not is_new or _chunks_cannot_help(model, call):
             raise _with_notes(error, chunking) from None
     release_freed_memory()
-    return chunking_if_needed(attempt, stronger, model, call)
+    return retry_in_chunks(attempt, stronger, model, call)
 
 
 def forecast_with_chunks(
@@ -56,7 +56,7 @@ def forecast_with_chunks(
     call: Arguments,
     device: Device | None,
 ) -> Forecast:
-    """Return the forecast for the last attempt that `chunking_if_needed` would make."""
+    """Return the forecast for the last attempt that `retry_in_chunks` would make."""
 
     def attempt(chunking: Chunking) -> Forecast:
         estimate = forecast(chunking)
@@ -67,7 +67,7 @@ def forecast_with_chunks(
         return dataclasses.replace(estimate, notes=estimate.notes + notes)
 
     try:
-        return chunking_if_needed(attempt, chunking, model, call)
+        return retry_in_chunks(attempt, chunking, model, call)
     except DoesNotFit as error:
         return error.forecast
 

@@ -21,12 +21,12 @@ from .._chunked.model import Chunked
 from .._runtime.budget import available_memory, checks_memory
 from .._runtime.devices import device_of, free_bytes, is_accelerator, is_out_of_memory
 from .._runtime.forecast import DoesNotFit, Forecast
-from .._runtime.messages import say
+from .._runtime.messages import log_message
 from .._runtime.options import format_bytes
 from .._runtime.types import Arguments, Device, Model
-from .._tracing.abstract import trace_abstractly, unheard
+from .._tracing.abstract import hide_sites, trace_abstractly
 from .._tracing.jaxpr import AnyJaxpr
-from .._tracing.leaks import held
+from .._tracing.leaks import find_instances
 from .._tracing.liveness import ArraySize, EagerMemory, footprint
 from .._tracing.references import may_be_large, reachable
 
@@ -54,7 +54,7 @@ Result = TypeVar("Result")
 _STEP_OVER_START = 4
 
 
-class Batch(NamedTuple):
+class StepBatch(NamedTuple):
     """Copies of a step that are computed at once: chains, particles or draws."""
 
     width: int = 1
@@ -83,7 +83,7 @@ class MemoryAdvisor:
     call: Arguments
     otherwise: str
     """The remedy when the cause is neither the rows nor the batch."""
-    batch: Batch = dataclasses.field(default_factory=Batch)
+    batch: StepBatch = dataclasses.field(default_factory=StepBatch)
     for_rows: str = ""
     """The driver's own remedy for many rows, offered beside `chunked`."""
 
@@ -92,7 +92,9 @@ class MemoryAdvisor:
         """The chunked model, if any, even inside a user's function or a Gibbs kernel."""
         return next((x for x in reachable(self.model) if isinstance(x, Chunked)), None)
 
-    def of_step(self, largest: ArraySize, needed: int, room: int, state_bytes: int = 0) -> str:
+    def advise_on_step(
+        self, largest: ArraySize, needed: int, room: int, state_bytes: int = 0
+    ) -> str:
         """Return the cause and the remedy for a step of `needed` bytes that exceeds `room`.
 
         :param state_bytes: the size of the latents or the params.
@@ -105,13 +107,13 @@ class MemoryAdvisor:
             shape.remove(width)
         return f"{self._advise(largest, shape, state_bytes)} {advice * (width > 1)}".rstrip()
 
-    def of_start(self, largest: ArraySize, state_bytes: int = 0) -> str:
+    def advise_on_start(self, largest: ArraySize, state_bytes: int = 0) -> str:
         """Return the cause and the remedy for a call's eager start, which has no batch."""
         return self._advise(largest, list(largest.shape), state_bytes)
 
     def _advise(self, largest: ArraySize, shape: list[int], state_bytes: int) -> str:
         """Advise on one copy of the step, in which the largest array has this `shape`."""
-        if self.model is None or is_of_state(largest, state_bytes):
+        if self.model is None or is_state_sized(largest, state_bytes):
             return self.otherwise
         shapes, long = self._argument_shapes(), [n for n in shape if n >= _MIN_ROWS]
         lengths = {own[0] for found in shapes.values() for own in found}
@@ -172,7 +174,7 @@ class MemoryEstimator:
             return
         is_large = may_be_large(*self._roots)
         if is_dense and not is_large and self.advisor.model is not None:
-            with unheard(), contextlib.suppress(Exception):  # the real call raises it again
+            with hide_sites(), contextlib.suppress(Exception):  # the real call raises it again
                 call_once(self.advisor.model, self.advisor.call)
         if is_large or is_dense:
             with contextlib.suppress(_Untraceable):
@@ -191,27 +193,27 @@ class MemoryEstimator:
             if not (wanted := ArraySize.of(error)).nbytes:  # only NumPy's error has a shape
                 raise
             needed = max(wanted.nbytes, 2 * min(wanted.nbytes, available_memory()))
-            raise DoesNotFit.on_host(needed, advisor.of_start(wanted)) from None
+            raise DoesNotFit.on_host(needed, advisor.advise_on_start(wanted)) from None
         except Exception as error:  # the code needs an array's values, or has a bug
             if isinstance(error, jax.errors.UnexpectedTracerError):
                 self._check_memoised(*self._roots)
             if not _is_input_error(error):
                 cause = f"{type(error).__name__}: {_first_line(error)}"
-                say(f"this call could not be sized beforehand. {cause}")
+                log_message(f"this call could not be sized beforehand. {cause}")
             raise _Untraceable from error
         self._check_memoised(*memory.constants)
         return MemoryEstimate(result, memory, self.device or device_of(memory.constants))
 
     def _check_memoised(self, *roots: object) -> None:
         """Raise if the model memoised an array that cannot fit, and so has stayed a tracer."""
-        tracers: Sequence[object] = held(jax.core.Tracer, *roots)
+        tracers: Sequence[object] = find_instances(jax.core.Tracer, *roots)
         largest = max(map(ArraySize.of, tracers), default=ArraySize())
         if largest.nbytes > free_bytes(self.device):
             remedy = (
                 f"The model keeps an array of shape {largest.shape}, "
                 f"{format_bytes(largest.nbytes)}, for its next call."
             )
-            raise DoesNotFit.needing(largest.nbytes, self.device, remedy) from None
+            raise DoesNotFit.for_device(largest.nbytes, self.device, remedy) from None
 
 
 @contextlib.contextmanager
@@ -229,8 +231,8 @@ def compiling_step(
         step, room = footprint([jaxpr]), free_bytes(device)
         if step.largest.nbytes <= room and not (is_out_of_memory(error) and checks_memory()):
             raise
-        remedy = advisor.of_step(step.largest, step.nbytes, room, state_bytes)
-        found = DoesNotFit.needing(step.nbytes, device, remedy).forecast
+        remedy = advisor.advise_on_step(step.largest, step.nbytes, room, state_bytes)
+        found = DoesNotFit.for_device(step.nbytes, device, remedy).forecast
         if found.fits:  # our count leaves out the compiler's own memory
             found = found.with_problems((explain_out_of_memory(error, device, remedy),))
         raise DoesNotFit(found) from None
@@ -245,7 +247,7 @@ def explain_out_of_memory(
     return f"The device ran out of memory ({detail}). {remedy} {autotuning}".rstrip()
 
 
-def is_in_doubt(start_bytes: int, room: int) -> bool:
+def needs_step_estimate(start_bytes: int, room: int) -> bool:
     """Return whether a start of `start_bytes` is large enough to estimate the step beforehand.
 
     Otherwise the step is estimated after the real start, which costs little.
@@ -253,7 +255,7 @@ def is_in_doubt(start_bytes: int, room: int) -> bool:
     return _STEP_OVER_START * start_bytes > room
 
 
-def is_of_state(largest: ArraySize, state_bytes: int) -> bool:
+def is_state_sized(largest: ArraySize, state_bytes: int) -> bool:
     """Return whether the latents or the params explain an array's size, whatever the data."""
     return largest.nbytes <= _STATE_MULTIPLE * state_bytes
 

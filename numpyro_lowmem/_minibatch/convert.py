@@ -14,19 +14,19 @@ import numpy as np
 from numpyro.infer import SVI
 from numpyro.infer.autoguide import AutoGuide
 
-from .._rows.categories import storable, with_codes
+from .._rows.categories import encode_text, labels_as_text
 from .._runtime.columns import (
-    Unusable,
-    column,
-    gaps_as_nan,
+    UnusableColumn,
+    category_labels,
+    convert_column,
+    integer_overflow_reason,
     is_column,
     is_table,
-    labels_of,
+    missing_as_nan,
     raw_columns,
-    too_wide,
 )
 from .._runtime.devices import to_host
-from .._runtime.messages import listing, say, suggest
+from .._runtime.messages import format_names, log_message, suggest
 from .._runtime.stored_arrays import RowSource
 from .._runtime.types import Arguments, Model, PyTree
 
@@ -98,11 +98,13 @@ class ModelSignature:
                 )
         if optional := [p.name for p in unfilled if p.default is None]:
             raise TypeError(
-                f"The model has no argument for the column {listing(left_out)}, and no column "
-                f"fills its {listing(optional)}. If a column was meant for that, rename it. If "
-                "not, drop it, or pass the None in model_kwargs."
+                f"The model has no argument for the column {format_names(left_out)}, and no column "
+                f"fills its {format_names(optional)}. If a column was meant for that, rename it. "
+                "If not, drop it, or pass the None in model_kwargs."
             )
-        say(f"fit leaves out {listing(left_out)}, for which the model has no argument.")
+        log_message(
+            f"fit leaves out {format_names(left_out)}, for which the model has no argument."
+        )
 
 
 def _keyword_names(function: Model | None) -> Iterator[str]:
@@ -131,7 +133,7 @@ def _reads_others(function: Model) -> bool:
 
 
 @jax.tree_util.register_pytree_node_class
-class Placeholder(Unusable):
+class Placeholder(UnusableColumn):
     """An unusable column in a batch. It is a pytree without leaves, so nothing of it is copied."""
 
     def __len__(self) -> int:
@@ -162,7 +164,7 @@ class BatchConverter:
         free = enumerate(self._signature.unfilled)
         arguments = {f"{_POSITION_PREFIX}{number}": parameter.name for number, parameter in free}
         return {
-            arguments.get(name, str(name)): storable(labels)
+            arguments.get(name, str(name)): labels_as_text(labels)
             for name, labels in self._labels.copy().items()
             if labels is not None and self._may_use(name) and self._may_code(name)
         }
@@ -207,38 +209,44 @@ class BatchConverter:
         return str(name).startswith(_POSITION_PREFIX) or self._signature.may_use(name)
 
     def _fill_with_nan(
-        self, name: str, given: object, values: RowSource | Unusable
-    ) -> RowSource | Unusable:
+        self, name: str, given: object, values: RowSource | UnusableColumn
+    ) -> RowSource | UnusableColumn:
         """Cast a column to floats if it has missing values, or had some in the first batch."""
         if self._first is not None and name not in self.cast_to_float:
             return values
-        if (floats := gaps_as_nan(given, values)) is None:
+        if (floats := missing_as_nan(given, values)) is None:
             was_cast = name in self.cast_to_float
             return values.astype(float) if was_cast and isinstance(values, np.ndarray) else values
         if name not in self.cast_to_float:
             self.cast_to_float.append(name)
             if self._signature.may_use(name):
-                say(f"{name!r} has missing values, so the model gets floats, with NaN for those.")
+                log_message(
+                    f"{name!r} has missing values, so the model gets floats, with NaN for those."
+                )
         return floats
 
     def _match_first_batch(
-        self, name: str, values: RowSource | Unusable, given: object, rows: int
-    ) -> RowSource | Unusable:
+        self, name: str, values: RowSource | UnusableColumn, given: object, rows: int
+    ) -> RowSource | UnusableColumn:
         """Return a column in the form that it had in the first batch. Raise if it is unusable."""
-        if not isinstance(values, Unusable) and (
-            problem := self._check_labels(name, labels_of(given))
+        if not isinstance(values, UnusableColumn) and (
+            problem := self._check_labels(name, category_labels(given))
         ):
-            values = Unusable(name, problem)
+            values = UnusableColumn(name, problem)
         if self._labels.get(name) is not None and not self._may_code(name):
-            values = Unusable(name, "had no codes when the stored fit began. Start a new one")
+            values = UnusableColumn(name, "had no codes when the stored fit began. Start a new one")
         first = (self._first or {}).get(name)
         if isinstance(first, Placeholder):
             return first
         if first is None:
-            return Placeholder(name, values.reason) if isinstance(values, Unusable) else values
-        if not self._may_use(name) and (isinstance(values, Unusable) or _row_type(values) != first):
+            return (
+                Placeholder(name, values.reason) if isinstance(values, UnusableColumn) else values
+            )
+        if not self._may_use(name) and (
+            isinstance(values, UnusableColumn) or _row_type(values) != first
+        ):
             return np.zeros((rows, *first[1]), first[0])  # nothing can read them
-        if isinstance(values, Unusable):
+        if isinstance(values, UnusableColumn):
             raise values.error()
         return values
 
@@ -253,7 +261,7 @@ class BatchConverter:
         if is_same:
             return None
         now, before = (
-            "plain numbers" if x is None else f"the categories {listing(map(str, x))}"
+            "plain numbers" if x is None else f"the categories {format_names(map(str, x))}"
             for x in (labels, known)
         )
         return (
@@ -275,13 +283,13 @@ def count_rows(batch: object) -> int:
 def _encode_text(values: object, name: str) -> object:
     if isinstance(values, list | tuple) and values and isinstance(values[0], str):
         values = np.array(values, object)
-    return with_codes(values, name) if count_rows((values,)) else values
+    return encode_text(values, name) if count_rows((values,)) else values
 
 
-def _indexable(values: Any, name: str) -> RowSource | Unusable:
+def _indexable(values: Any, name: str) -> RowSource | UnusableColumn:
     """Return a column that can be indexed by rows. Data on disk stays there."""
-    if isinstance(values, Unusable) or hasattr(values, "todense"):
-        return column(values, name)
+    if isinstance(values, UnusableColumn) or hasattr(values, "todense"):
+        return convert_column(values, name)
     if isinstance(values, jax.Array) or (is_table(values) and not isinstance(values, np.ndarray)):
         values = to_host(values)  # a frame in the place of one column is a matrix
     is_lazy = hasattr(values, "shape") and not isinstance(values, np.ndarray)
@@ -289,18 +297,18 @@ def _indexable(values: Any, name: str) -> RowSource | Unusable:
         return values
     if isinstance(values, str) or not hasattr(values, "__len__"):
         return np.asarray(values)  # `_common_length` refuses it
-    return column(values, name)
+    return convert_column(values, name)
 
 
-def _mark_if_too_wide(array: RowSource | Unusable, name: str) -> RowSource | Unusable:
+def _mark_if_too_wide(array: RowSource | UnusableColumn, name: str) -> RowSource | UnusableColumn:
     """Mark a column as unusable if a sample of it overflows 32 bits, as serial numbers do.
 
     That keeps it out of the batches. A column that the model uses is checked later, on all rows.
     """
     if isinstance(array, np.ndarray) and array.ndim:
         some = array[:: max(array.size // _SAMPLED_ROWS, 1)]
-        if problem := too_wide(some):
-            return Unusable(name, problem, len(array))
+        if problem := integer_overflow_reason(some):
+            return UnusableColumn(name, problem, len(array))
     return array
 
 
@@ -319,8 +327,8 @@ def describe_missing(batch: PyTree) -> str:
     if not names:
         return ""
     return (
-        f"The batch has missing values (NaN) in {listing(names)}. If the model uses them, fill "
-        "them in, drop those rows, or mask them."
+        f"The batch has missing values (NaN) in {format_names(names)}. If the model uses them, "
+        "fill them in, drop those rows, or mask them."
     )
 
 
@@ -346,7 +354,7 @@ def naming_missing_values(batch: PyTree, cast_to_float: Sequence[str]) -> Iterat
         if not cast_to_float or "integer" not in str(error):
             raise
         raise ValueError(
-            f"The model needs integers, and the column {listing(cast_to_float)} has missing "
+            f"The model needs integers, and the column {format_names(cast_to_float)} has missing "
             "values, which only floats can hold. Fill them in, or drop those rows."
         ) from error
 
@@ -355,8 +363,10 @@ def _row_type(values: Any) -> Placeholder | _RowType:
     return values if isinstance(values, Placeholder) else (values.dtype, tuple(values.shape[1:]))
 
 
-def _common_length(arrays: Mapping[str, RowSource | Unusable]) -> int:
-    shapes = [(len(x),) if isinstance(x, Unusable) else tuple(x.shape) for x in arrays.values()]
+def _common_length(arrays: Mapping[str, RowSource | UnusableColumn]) -> int:
+    shapes = [
+        (len(x),) if isinstance(x, UnusableColumn) else tuple(x.shape) for x in arrays.values()
+    ]
     if not shapes:
         raise ValueError("batches has no column that the model takes. Name them as its arguments.")
     if len({shape[:1] for shape in shapes}) != 1 or () in shapes:

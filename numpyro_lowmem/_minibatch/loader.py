@@ -9,13 +9,13 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from .._arrays.draw_array import is_lazy
-from .._rows.float32_check import BatchWidths, may_narrow
+from .._arrays.draw_array import is_draw_array
+from .._rows.float32_check import BatchDowncastCheck, may_downcast
 from .._rows.parquet import ParquetColumn, ParquetRows, is_parquet
-from .._runtime.columns import Unusable, is_arrow_table, is_instance
+from .._runtime.columns import UnusableColumn, is_arrow_table, is_instance
 from .._runtime.devices import aligned_empty
-from .._runtime.options import GiB, MiB, format_bytes, whole_number
-from .._runtime.stored_arrays import RowSource, is_stored, native_dtype, read, take
+from .._runtime.options import GiB, MiB, check_count, format_bytes
+from .._runtime.stored_arrays import RowSource, is_stored, native_dtype, read_rows, take_rows
 from .._runtime.types import PyTree
 from .._tracing.hashing import array_digest
 from .convert import BatchConverter, ModelSignature, column_name, count_rows
@@ -92,8 +92,8 @@ def make_loader(
     may_code: Callable[[str], bool] = lambda name: True,
 ) -> DataLoader:
     """Return a loader that shuffles arrays, a table or Parquet files, or iterates over the rest."""
-    size = None if batch_size is None else whole_number(batch_size, "batch_size")
-    rows = None if num_rows is None else whole_number(num_rows, "num_rows")
+    size = None if batch_size is None else check_count(batch_size, "batch_size")
+    rows = None if num_rows is None else check_count(num_rows, "num_rows")
     signature = signature or ModelSignature()
     converter = BatchConverter(signature, may_code)
     if is_parquet(batches):
@@ -171,13 +171,13 @@ class ArrayLoader(DataLoader):
         widths.require_narrowable()
 
     def describe(self) -> dict[str, PyTree]:
-        return {"batches": jax.tree.map(self._digest, self._data, is_leaf=is_lazy)}
+        return {"batches": jax.tree.map(self._digest, self._data, is_leaf=is_draw_array)}
 
     def describe_v1(self) -> dict[str, PyTree]:
         return {"batches": jax.tree.map(array_digest, self._take(self._sampled_rows()))}
 
     def unseen(self) -> list[str]:
-        columns = jax.tree.leaves(self._data, is_leaf=is_lazy)
+        columns = jax.tree.leaves(self._data, is_leaf=is_draw_array)
         if not any(map(self._is_sampled, columns)):
             return []
         limit = format_bytes(_SAMPLED_ABOVE_BYTES)
@@ -194,7 +194,7 @@ class ArrayLoader(DataLoader):
 
     def _digest(self, column: RowSource) -> str:
         if self._is_sampled(column):
-            pieces: Iterable[np.ndarray] = [take(column, self._sampled_rows())]
+            pieces: Iterable[np.ndarray] = [take_rows(column, self._sampled_rows())]
         else:
             step = max(_BYTES_PER_READ // _row_bytes(column), 1)
             starts = range(0, self._rows, step)
@@ -205,7 +205,9 @@ class ArrayLoader(DataLoader):
         return f"{self._rows} rows #{hashed.hexdigest()[:16]}"
 
     def _take(self, rows: np.ndarray) -> PyTree:
-        return jax.tree.map(lambda column: take(column, rows), self._data, is_leaf=is_lazy)
+        return jax.tree.map(
+            lambda column: take_rows(column, rows), self._data, is_leaf=is_draw_array
+        )
 
 
 class IterableLoader(DataLoader):
@@ -231,7 +233,7 @@ class IterableLoader(DataLoader):
         # The reader runs ahead of the commits, so the recent steps' checksums are kept.
         self._checksums = {0: 0}
         self.batch_size, self.num_rows = batch_size or self.first_rows, num_rows
-        self._widths: BatchWidths | None = None
+        self._widths: BatchDowncastCheck | None = None
         self._fill(self.batch_size)
         self._example = self._peek(self.batch_size)
 
@@ -417,25 +419,31 @@ def _has_first_row(batch: PyTree, first: PyTree) -> bool:
 def _take_span(column: RowSource, start: int, stop: int) -> np.ndarray:
     """Read consecutive rows, wrapping at the end. A column that can be sliced needs no index."""
     if stop <= column.shape[0] and (isinstance(column, np.ndarray) or is_stored(column)):
-        return read(column, start, stop)
-    return take(column, np.arange(start, stop) % column.shape[0])
+        return read_rows(column, start, stop)
+    return take_rows(column, np.arange(start, stop) % column.shape[0])
 
 
 def _columns_by_name(batch: PyTree) -> dict[str, np.ndarray]:
-    return {column_name(path): x for path, x in jax.tree.leaves_with_path(batch, is_leaf=is_lazy)}
+    return {
+        column_name(path): x for path, x in jax.tree.leaves_with_path(batch, is_leaf=is_draw_array)
+    }
 
 
-def _make_width_check(function: Callable[[PyTree], object], batch: PyTree) -> BatchWidths | None:
+def _make_width_check(
+    function: Callable[[PyTree], object], batch: PyTree
+) -> BatchDowncastCheck | None:
     """Return the check of a batch's 64-bit columns, or `None` if none needs checking."""
-    if not may_narrow(columns := _columns_by_name(batch)):
+    if not may_downcast(columns := _columns_by_name(batch)):
         return None
     structure = jax.tree.structure(batch)
-    widths = BatchWidths(lambda arrays: function(jax.tree.unflatten(structure, arrays)), columns)
+    widths = BatchDowncastCheck(
+        lambda arrays: function(jax.tree.unflatten(structure, arrays)), columns
+    )
     return widths if widths.names else None
 
 
 def _row_bytes(column: RowSource) -> int:
-    return max(take(column, np.zeros(1, np.int64)).nbytes, 1)
+    return max(take_rows(column, np.zeros(1, np.int64)).nbytes, 1)
 
 
 def _stack_rows(rows: PyTree, count: int, size: int) -> PyTree:
@@ -455,7 +463,7 @@ def _native_copy(column: RowSource) -> np.ndarray:
 
 def _describe_rows(columns: PyTree) -> PyTree:
     def kind(column: RowSource) -> str:
-        is_unusable = isinstance(column, Unusable)
+        is_unusable = isinstance(column, UnusableColumn)
         return "unusable" if is_unusable else f"{column.dtype}{list(column.shape[1:])}"
 
-    return jax.tree.map(kind, columns, is_leaf=lambda node: isinstance(node, Unusable))
+    return jax.tree.map(kind, columns, is_leaf=lambda node: isinstance(node, UnusableColumn))

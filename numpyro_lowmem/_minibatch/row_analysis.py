@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from .._tiling.control_flow import bodies, invariants
+from .._tiling.control_flow import bodies_of, invariant_operands
 from .._tiling.graph import Graph, Node, Value
 from .._tiling.rules import Dimension, Fold, dimensions
 from .._tracing.jaxpr import is_literal, iter_equations
@@ -104,7 +104,7 @@ class RowAxes:
 def _is_solver(node: Node) -> bool:
     """Recognise an iterative solver: a `while` loop inside a function with a custom derivative."""
     return (
-        bool(bodies(node))
+        bool(bodies_of(node))
         and any(call.primitive.name.startswith("custom_") for call in node.calls)
         and any(each.primitive.name == "while" for each in iter_equations([node.equation]))
     )
@@ -114,7 +114,7 @@ def _solver_settings(node: Node, has_rows: Callable[[Value], bool]) -> set[int]:
     """Return the operands that only tune a solver over the rows, such as its step and tolerance."""
     if not _is_solver(node) or not any(map(has_rows, node.operands)):
         return set()
-    in_body = invariants(node)[node.params.get("cond_nconsts", 0) :]
+    in_body = invariant_operands(node)[node.params.get("cond_nconsts", 0) :]
     return {n for n, x in enumerate(node.operands) if not x.shape and n not in in_body}
 
 

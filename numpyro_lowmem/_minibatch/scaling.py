@@ -12,7 +12,7 @@ from numpyro import handlers
 from numpyro.primitives import Messenger
 
 from .. import _patches
-from .._runtime.messages import listing
+from .._runtime.messages import format_names
 from .._runtime.types import Model, ModelTrace, PyTree, SiteMessage
 from .._tiling.graph import Graph, Value
 from .._tracing.jaxpr import Traced
@@ -194,8 +194,8 @@ def row_scales(
         name for name in local if name in guide_sites and not guide_sites[name].reads_batch
     ]:
         raise ValueError(
-            f"The latent {listing(unread)} has one element for each row of a minibatch, but the "
-            "rows change at every step, so its fit would mean nothing. Give it an element for "
+            f"The latent {format_names(unread)} has one element for each row of a minibatch, but "
+            "the rows change at every step, so its fit would mean nothing. Give it an element for "
             "every row of the data, and index it with a column of row numbers (AutoNormal and "
             "AutoLowRank can fit that), or use an amortised guide that computes it from the batch."
         )
@@ -203,7 +203,7 @@ def row_scales(
         raise ValueError("No observed site depends on the batches. Pass their data to obs=.")
     if indexed := [name for name in per_row if sites[name].reads_subsample]:
         raise ValueError(
-            f"{listing(indexed)} uses the random indices of a subsampled plate, but `fit` has "
+            f"{format_names(indexed)} uses the random indices of a subsampled plate, but `fit` has "
             "already chosen the rows. Use the batch as it is: write obs=y, not obs=y[indices]."
         )
     # These are the sites that the model itself divides by the batch's size.

@@ -13,9 +13,9 @@ from typing import TypeVar
 import numpy as np
 
 from .._rows.parquet import ParquetColumn
-from .._runtime.columns import Unusable, too_wide
+from .._runtime.columns import UnusableColumn, integer_overflow_reason
 from .._runtime.options import MiB, format_bytes
-from .._runtime.stored_arrays import pieces
+from .._runtime.stored_arrays import iter_rows
 from .._store.cleanup import choose_directory
 from .._store.errors import NoRoomError
 
@@ -34,11 +34,11 @@ def unpack_parquet(columns: Mapping[Name, object], store_dir: str | None) -> dic
     return {**columns, **{name: _unpack(x, scratch) for name, x in packed.items()}}
 
 
-def _unpack(column: ParquetColumn, scratch: "_ScratchFile") -> "ScratchColumn | Unusable":
+def _unpack(column: ParquetColumn, scratch: "_ScratchFile") -> "ScratchColumn | UnusableColumn":
     offset = scratch.file.seek(0, 2)
-    for piece in pieces(column, _PIECE_BYTES):
-        if fault := too_wide(piece):
-            return Unusable(column.name, fault, len(column))
+    for piece in iter_rows(column, _PIECE_BYTES):
+        if fault := integer_overflow_reason(piece):
+            return UnusableColumn(column.name, fault, len(column))
         scratch.file.write(piece.tobytes())
     scratch.file.flush()
     return ScratchColumn(scratch, offset, column)

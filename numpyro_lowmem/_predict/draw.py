@@ -11,7 +11,7 @@ from numpyro.infer.autoguide import AutoContinuous
 
 from .. import _upstream
 from .._chunked.chunking import Chunking
-from .._collect.collect_fields import Rule, Selection, leaves_of, select
+from .._collect.collect_fields import Rule, Selection, name_leaves, select_fields
 from .._job.job import Job
 from .._map.function import DrawFunction, Row, Rows, Samples, input_name
 from .._map.mapper import CompiledBatch, Mapper
@@ -192,7 +192,9 @@ class Prediction:
         else:
             function = DrawFunction.of(sample_guide, shapes).then(sample_model, shapes)
         self._check_names(checker.sites)
-        selection = select(function.shapes, leaves_of(function.shapes, self.group), self.rules)
+        selection = select_fields(
+            function.shapes, name_leaves(function.shapes, self.group), self.rules
+        )
         if checker.missing and not is_checked:
             paths = [path for path, _ in jax.tree.leaves_with_path(function.shapes)]
             self._require_missing_unused(

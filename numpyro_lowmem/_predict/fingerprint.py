@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from numpyro import handlers
 
 from .._fingerprint import v1
-from .._fingerprint.compare import described_data
+from .._fingerprint.compare import describe_data
 from .._fingerprint.environment import environment
-from .._fingerprint.functions import Inputs, model_function
+from .._fingerprint.functions import ModelInputs, model_function
 from .._fingerprint.numeric import SCALES
 from .._fingerprint.spec import RunSpec, UserStep
 from .._map.function import Rows, describe_draws, hash_source, input_name
@@ -50,7 +50,7 @@ def run_spec(traced: TracedPrediction, device: Device | None, info: Json | None)
         device=device,
         settings=settings | ({} if info is None else _describe_inputs(traced, with_sites=True)),
         call=draw.call,
-        data=described_data(draw.call, draw.model, draw.guide),
+        data=describe_data(draw.call, draw.model, draw.guide),
         functions=functions,
         # Stock computes a lone draw eagerly, so all that its function holds is the result.
         steps=steps if prediction.samples.count > 1 else {},
@@ -65,7 +65,7 @@ def run_spec(traced: TracedPrediction, device: Device | None, info: Json | None)
     )
 
 
-class _PosteriorInputs(Inputs):
+class _PosteriorInputs(ModelInputs):
     """The posterior's draws, a few of which serve as the points of the numeric check."""
 
     def __init__(self, traced: TracedPrediction) -> None:

@@ -8,18 +8,18 @@ from numpyro.infer import log_likelihood as stock_log_likelihood
 from numpyro.primitives import Messenger
 
 from .. import _upstream
-from .._arrays.origin import Origin, remember
+from .._arrays.origin import Origin, record_origin
 from .._chunked.chunking import Chunking
-from .._fingerprint.environment import in_force
+from .._fingerprint.environment import applying_options
 from .._map.function import DrawFunction, DrawsLike, Samples, get_draws_dict
 from .._map.map_draws import map_draws
 from .._map.pointwise import trace_likelihood
 from .._map.validation import RequireLatents, require_fitted_categories
-from .._memory.auto_chunk import chunking_if_needed
+from .._memory.auto_chunk import retry_in_chunks
 from .._pickles import stable
 from .._results.recompute import ModelCall
 from .._runtime.devices import move_to
-from .._runtime.matmul_precision import full_products
+from .._runtime.matmul_precision import full_matmul_precision
 from .._runtime.options import Options
 from .._runtime.types import Arguments, Array, Device, Model, PyTree, SiteMessage
 from .._tracing.hashing import data_digests, describe
@@ -69,7 +69,7 @@ def log_likelihood(
 
     def as_stock(checker: RequireLatents, call: Arguments) -> dict[str, PyTree]:
         settings = {"parallel": parallel, "batch_ndims": batch_ndims}
-        with full_products():
+        with full_matmul_precision():
             return stock_log_likelihood(checker, arrays, *call.args, **settings, **call.kwargs)
 
     def compute_lone_draw(chunking: Chunking, call: Arguments) -> dict[str, PyTree]:
@@ -92,11 +92,11 @@ def log_likelihood(
     if _upstream.is_tracing() or _upstream.runs_eagerly():
         return as_stock(wrap_model(chunking), call)
     if samples.count == 1:
-        return compute_lone_draw(chunking_if_needed(require_room, chunking, model, call), call)
-    with in_force(Options(), data=(args, kwargs)) as device:
+        return compute_lone_draw(retry_in_chunks(require_room, chunking, model, call), call)
+    with applying_options(Options(), data=(args, kwargs)) as device:
         call = move_to(call, device)
         checker = wrap_model(
-            chunking_if_needed(lambda own: require_room(own, device), chunking, model, call)
+            retry_in_chunks(lambda own: require_room(own, device), chunking, model, call)
         )
         function = trace_likelihood(checker, samples, call)
         mapped = map_draws(
@@ -109,7 +109,7 @@ def log_likelihood(
         )
     layout = mapped.draws.table.layout
     origin = Origin(layout.num_chains, layout.num_draws, plate_dims(checker.sites))
-    return remember(mapped.tree(), origin)
+    return record_origin(mapped.tree(), origin)
 
 
 def _find_stale_sites(model: Model, samples: Samples, call: Arguments) -> set[str]:
@@ -121,7 +121,7 @@ def _find_stale_sites(model: Model, samples: Samples, call: Arguments) -> set[st
         return set()
     at = (0,) * len(samples.batch_shape)
     first = {name: x[at] if at else x for name, x in samples.arrays.items()}
-    return {name for run in others for name in run.has_computed(first) if name in unknown}
+    return {name for run in others for name in run.reproduced_sites(first) if name in unknown}
 
 
 class _RecomputeDeterministic(Messenger):

@@ -18,25 +18,25 @@ from .._chunked.chunking import Chunking
 from .._diagnostics.psis import Pointwise
 from .._diagnostics.summary import relative_efficiency
 from .._fingerprint.compare import compare_model
-from .._fingerprint.environment import in_force
+from .._fingerprint.environment import applying_options
 from .._map.function import DrawFunction, DrawsLike, Samples, get_draws_dict
 from .._map.pointwise import trace_marginal_likelihood
 from .._map.validation import RequireLatents
-from .._memory.auto_chunk import chunking_if_needed
+from .._memory.auto_chunk import retry_in_chunks
 from .._pickles import stable
 from .._results import side_tables
 from .._results.recompute import ModelCall
 from .._results.run import Run
-from .._results.save import save_beside
+from .._results.save import save_side_table
 from .._runtime.budget import Budget
 from .._runtime.devices import move_to
-from .._runtime.messages import listing, plain, require_extra, suggest, warn
+from .._runtime.messages import escape_unprintable, format_names, require_extra, suggest, warn
 from .._runtime.options import Bytes, Options
 from .._runtime.types import Arguments, Device, DeviceName, Model, Params, PRNGKey, PyTree
 from .._store.backends import StorePath
 from .._store.location import Location
 from .._store.target import Target
-from .._tracing.compile import cache_of, checked_call
+from .._tracing.compile import cache_of, validate_call
 from .._tracing.hashing import data_digests
 from .._tracing.jaxpr import Traced
 from .._tracing.model_trace import plate_dims, trace_given
@@ -212,19 +212,19 @@ def loo(
         np.ndim(x) < 2 or (batch_shape and np.shape(x)[:2] != batch_shape) for x in arrays.values()
     ):
         raise ValueError("loo needs draws grouped by chain: get_samples(group_by_chain=True).")
-    draws, call = Samples.of(arrays, 2), checked_call(model, model_args, model_kwargs)
+    draws, call = Samples.of(arrays, 2), validate_call(model, model_args, model_kwargs)
     budget = budget_for(arrays, memory_budget)
     target = None if store is None else _target_in_run(Location(store), draws)
     if not isinstance(params, Mapping | None):
         raise TypeError(
             f"params must be a dict, such as result.params, not {type(params).__name__}."
         )
-    with in_force(Options(), Options(device=device), (call, params)) as device:
+    with applying_options(Options(), Options(device=device), (call, params)) as device:
         call, params = move_to((call, dict(params or {})), device)
         _require_fitted_data(origin, call)
         require_room = functools.partial(_require_room, model, params, draws, call, site, device)
         owner = model
-        model = chunking_if_needed(require_room, Chunking.of(model, call=call), model, call)
+        model = retry_in_chunks(require_room, Chunking.of(model, call=call), model, call)
         checker, traced = _trace(model, params, draws, call)
         site = _choose_site(site, list(traced.shapes), checker)
         _require_fitted_latents(origin, checker, draws)
@@ -259,10 +259,10 @@ def _target_in_run(root: Location, draws: Samples) -> Target:
 
 def _save(result: Loo, target: Target, budget: Budget) -> None:
     totals = {name: getattr(result, name) for name in ("site", "n_samples")}
-    totals |= {name: str(float(getattr(result, name))) for name in side_tables.NUMBERS}
+    totals |= {name: str(float(getattr(result, name))) for name in side_tables.LOO_TOTALS}
     arrays = {"elpd_i": result.elpd_i, "pareto_k": result.pareto_k}
-    name = side_tables.table_for(target.location, result.site)
-    save_beside(side_tables.as_table(name, totals, arrays, result.dims, budget), target)
+    name = side_tables.loo_table_name(target.location, result.site)
+    save_side_table(side_tables.loo_to_table(name, totals, arrays, result.dims, budget), target)
 
 
 def _with_params(model: Model, params: Params) -> Model:
@@ -313,7 +313,7 @@ def _choose_site(site: str | None, observed: list[str], checker: RequireLatents)
         )
     if len(data) > 1:
         raise ValueError(
-            f"The model observes {listing(data)}. Choose one, as in site={data[-1]!r}."
+            f"The model observes {format_names(data)}. Choose one, as in site={data[-1]!r}."
         )
     return data[0]
 
@@ -353,8 +353,9 @@ def _require_fitted_latents(origin: Origin | None, checker: RequireLatents, draw
         return  # the run was of a reparameterised form, which computed this latent from its own
     if unused := [name for name in origin.latents if name not in checker.sites]:
         raise ValueError(
-            f"The run has the latent {listing(unused)}, which this model does not. LOO is valid "
-            "only for the model that was fitted: pass that one, with the arguments that it had."
+            f"The run has the latent {format_names(unused)}, which this model does not. LOO is "
+            "valid only for the model that was fitted: pass that one, with the arguments that it "
+            "had."
         )
 
 
@@ -375,14 +376,14 @@ def _missing_params(
         return {}
     if unknown := [name for name in checker.unfitted if name not in fitted]:
         raise ValueError(
-            f"The param {listing(unknown)} has no fitted value, and the draws do not say which "
-            f"they were made with. {_FITTED_MODEL_ONLY} Pass those values as params=."
+            f"The param {format_names(unknown)} has no fitted value, and the draws do not say "
+            f"which they were made with. {_FITTED_MODEL_ONLY} Pass those values as params=."
         )
     own = _constant_params(model, draws, call)
     given = (name for name in own if name in fitted and name not in checker.unfitted)
     if other := [name for name in given if not _allclose(own[name], fitted[name])]:
         raise ValueError(
-            f"The draws were made with another value of the param {listing(other)}. "
+            f"The draws were made with another value of the param {format_names(other)}. "
             f"{_FITTED_MODEL_ONLY} Leave it out of params=, or sample again with this value."
         )
     return {name: fitted[name] for name in checker.unfitted}
@@ -390,7 +391,7 @@ def _missing_params(
 
 def _params_of_run(source: object, draws: Samples, call: Arguments) -> dict[str, PyTree]:
     """Return the params of the model that was sampled, if that model is still available."""
-    if (run := ModelCall.behind(draws.origin)) is not None:
+    if (run := ModelCall.for_origin(draws.origin)) is not None:
         return {} if run.changes() else _constant_params(run.model, draws, run.arguments)
     if (model := getattr(getattr(source, "sampler", None), "model", None)) is not None:
         with contextlib.suppress(TypeError):  # stock's `MCMC` may have run it with other arguments
@@ -408,9 +409,9 @@ def _is_stored_model(source: object, model: Model, call: Arguments, names: list[
         return False
     if faults:
         raise ValueError(
-            f"With these values of the param {listing(names)}, this is not the model that the "
-            f"draws were made with: {plain(faults[0])}. {_FITTED_MODEL_ONLY} Pass the run's "
-            "values as params=."
+            f"With these values of the param {format_names(names)}, this is not the model that the "
+            f"draws were made with: {escape_unprintable(faults[0])}. {_FITTED_MODEL_ONLY} Pass the "
+            "run's values as params=."
         )
     return True
 

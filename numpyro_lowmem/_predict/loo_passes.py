@@ -12,14 +12,14 @@ import numpy as np
 from .._collect.output import BLOCK_BYTES
 from .._diagnostics.psis import Pointwise, StreamingPsis, bytes_per_observation
 from .._map.function import DrawFunction, Samples, input_name, row_bytes
-from .._map.map_draws import bar, map_batches
+from .._map.map_draws import delayed_bar, map_batches
 from .._map.mapper import CompiledBatch, Mapper
 from .._runtime.budget import Budget, release_freed_memory
 from .._runtime.devices import buffer_bytes, to_host
 from .._runtime.options import MiB, even_split
 from .._runtime.types import Device, Shape
 from .._tiling.primitive import tiling_of
-from .._tiling.transform import Windows
+from .._tiling.transform import RowWindows
 from .._tracing.compile import ProgramCache
 from .._tracing.float64 import x64_if
 
@@ -34,7 +34,7 @@ class RowTiles:
     """Cuts the log-likelihood of a chunked model into tiles of rows, each computed on its own."""
 
     function: DrawFunction
-    windows: Windows
+    windows: RowWindows
     axis: int
     """The axis of the rows in the site's log-likelihood."""
 
@@ -45,7 +45,7 @@ class RowTiles:
         if (tiling := tiling_of(stage)) is None:
             return None
         with x64_if(function.in_float64):
-            windows = Windows(stage, tiling)
+            windows = RowWindows(stage, tiling)
         return None if windows.axis is None else cls(function, windows, windows.axis)
 
     def spans(
@@ -63,7 +63,7 @@ class RowTiles:
     def traced(self, draws: Samples, start: int, stop: int) -> tuple[DrawFunction, Samples]:
         """Return the function for these rows, and the part of the draws that it reads."""
         sites, parts = {input_name(name): name for name in draws.arrays}, {}
-        for number, axis in self.windows.windowed.items():
+        for number, axis in self.windows.argument_axes.items():
             name = sites[self.function.reads[0][number]]
             each = draws.shapes[name][axis] // self.windows.rows
             parts[name] = axis, slice(start * each, stop * each)
@@ -87,7 +87,7 @@ class PsisPasses:
         """Compute all the observations in every pass, and keep those of the pass's tile."""
         mapper = self._mapper(function, draws)
         tiles = self._tiles(mapper, draws)
-        with bar(draws.count * len(tiles), "loo") as progress:
+        with delayed_bar(draws.count * len(tiles), "loo") as progress:
             for tile in tiles:
                 yield self._one_pass(mapper, draws, tile, 0, progress.update)
 
@@ -96,7 +96,7 @@ class PsisPasses:
         each = self._tail_bytes(draws, whole) * whole.size // tiles.windows.rows
         room = self.budget.halved().halved().at_most(_MAX_ROW_TAIL_BYTES)
         spans = tiles.spans(each, room.nbytes, buffer_bytes(self.device))
-        with bar(draws.count * len(spans), "loo") as progress:
+        with delayed_bar(draws.count * len(spans), "loo") as progress:
             for span in spans:
                 mapper = self._mapper(*tiles.traced(draws, *span))
                 for tile in self._tiles(mapper, draws):  # several only if two rows do not fit
@@ -105,7 +105,7 @@ class PsisPasses:
     def _mapper(self, function: DrawFunction, draws: Samples) -> Mapper:
         half, (row,) = self.budget.halved(), function.results  # the other half is for the tails
         mapper = Mapper(function, draws.rows(), budget=half, cache=self.cache, device=self.device)
-        most = min(BLOCK_BYTES, self.budget.batch_in_passing) // max(row_bytes([row]), 1)
+        most = min(BLOCK_BYTES, self.budget.transient_batch) // max(row_bytes([row]), 1)
         mapper.fit(max(min(most, draws.batch_shape[1]), 1))
         return mapper
 

@@ -14,7 +14,7 @@ from .._collect.output import Output
 from .._job.job import Job
 from .._map.function import DrawFunction, row_bytes
 from .._map.mapper import CompiledBatch, Mapper
-from .._memory.estimate import Batch, MemoryAdvisor, MemoryEstimate, MemoryEstimator, call_once
+from .._memory.estimate import MemoryAdvisor, MemoryEstimate, MemoryEstimator, StepBatch, call_once
 from .._runtime.budget import available_memory, checks_memory
 from .._runtime.devices import free_bytes
 from .._runtime.forecast import DoesNotFit, Forecast, compile_bytes, memory_problems
@@ -22,7 +22,7 @@ from .._runtime.types import Arguments, Device, Model, PyTree
 from .._tracing.compile import ProgramCache
 from .._tracing.float64 import x64_if
 from .._tracing.jaxpr import Traced
-from .._tracing.liveness import footprint, made_bytes, scratch_bytes
+from .._tracing.liveness import footprint, pending_bytes, scratch_bytes
 from .draw import Prediction, TracedPrediction
 
 _REMEDY = "One draw takes most of that: return fewer sites, or use a larger machine."
@@ -51,7 +51,9 @@ def forecast_prediction(
         else:
             _, memory, device = estimator.trace(lambda call: _trace_function(prediction, call))
             if (peak := memory.peak_bytes(free_bytes(device), is_exact=True)) > free_bytes(device):
-                raise DoesNotFit.needing(peak, device, estimator.advisor.of_start(memory.largest))
+                raise DoesNotFit.for_device(
+                    peak, device, estimator.advisor.advise_on_start(memory.largest)
+                )
         return estimator.trace(lambda call: forecast_call(call, peak)).result
 
     return estimator.forecast(estimate) or forecast_call(draw.call)
@@ -155,11 +157,11 @@ def _require_room_for_a_draw(
             needed = beside + max(map(_temporary_bytes, function.stages))
     if needed > room:
         largest = max(inner.largest, memory.largest)
-        raise DoesNotFit.needing(needed, device, advisor.of_start(largest))
+        raise DoesNotFit.for_device(needed, device, advisor.advise_on_start(largest))
 
 
 def _copied_bytes(function: DrawFunction) -> int:
-    return sum(made_bytes(stage.constants) for stage in function.stages)
+    return sum(pending_bytes(stage.constants) for stage in function.stages)
 
 
 def _temporary_bytes(stage: Traced) -> int:
@@ -177,7 +179,7 @@ def _forecast_mapper(
     try:
         size = mapper.fit(output.placement.block_size, exact)
     except MemoryError as error:
-        found = DoesNotFit.needing(mapper.least_bytes, mapper.device, _REMEDY).forecast
+        found = DoesNotFit.for_device(mapper.least_bytes, mapper.device, _REMEDY).forecast
         return found.with_problems((str(error),))
     count, threads = output.num_chains * output.num_draws, mapper.max_threads
     batches = -(-count // size)
@@ -190,7 +192,7 @@ def _forecast_mapper(
     held += min(threads + 2, batches) * size * mapper.input_bytes
     copied = _copied_bytes(mapper.function)
     step = max(threads * temporary + copied, tracing_bytes)
-    outlook, compiling = output.outlook(), compile_bytes(mapper.stats.size, evaluates=False)
+    outlook, compiling = output.forecast_fields(), compile_bytes(mapper.stats.size, evaluates=False)
     # Stock holds all that it reads, all that the guide draws and all that it returns.
     stock = sum(site.stock_nbytes for site in outlook["sites"].values())
     stock += count * (mapper.input_bytes + between // size) + compiling + copied
@@ -208,7 +210,7 @@ def _forecast_mapper(
         return found
     width = size if mapper.vectorize else 1
     advice = f"A batch holds {width:,} draws at once: pass parallel=False or a smaller batch_size."
-    advisor = dataclasses.replace(advisor, batch=Batch(width, advice))
+    advisor = dataclasses.replace(advisor, batch=StepBatch(width, advice))
     largest = footprint(mapper.function.jaxprs).largest
-    remedy = advisor.of_step(largest, found.device_bytes, free_bytes(mapper.device))
+    remedy = advisor.advise_on_step(largest, found.device_bytes, free_bytes(mapper.device))
     return found.with_problems(memory_problems(found, mapper.device, remedy, mapper.copied_bytes))

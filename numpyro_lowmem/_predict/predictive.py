@@ -13,22 +13,22 @@ from numpyro.infer import Predictive
 from numpyro.infer.autoguide import AutoGuide
 
 from .. import _upstream
-from .._arrays.origin import Origin, remember
+from .._arrays.origin import Origin, record_origin
 from .._chunked.chunking import Chunking
 from .._cluster.executors import ExecutorLike, check_executor
 from .._collect.collect_fields import CollectFields, parse_rules
 from .._collect.moments import Moments, read_moments
 from .._collect.output import Output
-from .._job.job import Job, assigned
+from .._job.job import Job, assign_store
 from .._map.function import DrawsLike, HasSamples, Samples, get_draws_dict
 from .._map.map_draws import Mapped, describe_progress, map_into, output_for
 from .._map.mapper import CompiledBatch
 from .._map.validation import require_fitted_categories
-from .._memory.auto_chunk import chunking_if_needed, forecast_with_chunks
+from .._memory.auto_chunk import forecast_with_chunks, retry_in_chunks
 from .._pickles import stable
 from .._runtime.devices import move_to, resolve_device
 from .._runtime.forecast import DoesNotFit, Forecast
-from .._runtime.options import Bytes, current_options, parse_bytes, whole_number
+from .._runtime.options import Bytes, check_count, current_options, parse_bytes
 from .._runtime.timing import Timing
 from .._runtime.types import Arguments, DeviceName, Model, Params, PRNGKey, PyTree
 from .._store import host
@@ -37,7 +37,7 @@ from .._store.location import Location
 from .._store.manifest import Catalog, read_manifest, segments
 from .._store.schema import is_reserved_here
 from .._store.target import IfExists, Target
-from .._svi.guide_supports import require_mended
+from .._svi.guide_supports import require_followed_supports
 from .._tracing.compile import ProgramCache, require_model_arguments
 from .._tracing.liveness import footprint
 from .._tracing.model_trace import plate_dims
@@ -154,7 +154,7 @@ class BatchedPredictive(Predictive):
         redraw: Collection[str] | str = (),
     ) -> None:
         """Set the attributes that stock's class lacks. Their names are stored in pickles."""
-        self._batch_size = None if batch_size is None else whole_number(batch_size, "batch_size")
+        self._batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
         self._rules = parse_rules(collect_fields)
         self._target = Target(None if store is None else Location(store), if_exists)
         self._memory_budget = None if memory_budget is None else parse_bytes(memory_budget)
@@ -191,10 +191,10 @@ class BatchedPredictive(Predictive):
         if _upstream.is_tracing() or _upstream.runs_eagerly():
             return self._as_stock(rng_key, Arguments(args, kwargs))
         samples, call = self._samples(), Arguments(args, kwargs)
-        target = assigned(self._target, self._options, "prediction")
+        target = assign_store(self._target, self._options, "prediction")
         with self._job(target, samples, call) as job:
             try:
-                mapped, origin = chunking_if_needed(
+                mapped, origin = retry_in_chunks(
                     lambda own: self._predict(
                         job, self._prediction(job, samples, rng_key, call, own)
                     ),
@@ -206,7 +206,7 @@ class BatchedPredictive(Predictive):
             finally:
                 self.timing = job.watch.read()
         # Outside the job, since the kind of array suits the caller's default device.
-        return remember(mapped.tree(), origin)
+        return record_origin(mapped.tree(), origin)
 
     def forecast(self, *args: object, **kwargs: object) -> Forecast:
         """Forecast what a call will need. It takes the call's arguments, without the key.
@@ -344,11 +344,13 @@ class BatchedPredictive(Predictive):
         if self._executor is not None:
             parts = {"the model's arguments": draw.call, "the model": draw.model}
             work = PredictionWork(prediction, exact)
-            job.hire(self._executor, work, parts | {"the guide": draw.guide}, prediction.chunking)
+            job.start_workers(
+                self._executor, work, parts | {"the guide": draw.guide}, prediction.chunking
+            )
         if is_new and job.workers is None:
             check_draw_memory(prediction, job.device)
         traced = prediction.trace()
-        require_mended(self.guide)
+        require_followed_supports(self.guide)
         output = self._output(job, traced)
         mapper = traced.mapper(job, self._programs) if job.workers is None else None
         if is_new and mapper is not None:

@@ -9,7 +9,7 @@ from numpyro.primitives import Messenger
 
 from .. import _upstream
 from .._map.function import DrawFunction, Samples, input_name
-from .._runtime.messages import listing
+from .._runtime.messages import format_names
 from .._runtime.types import Arguments, Model, PyTree, SiteMessage
 from .._tracing.model_trace import deterministic_values, distribution_of, trace_given
 
@@ -41,9 +41,9 @@ def latents_to_redraw(
         downstream = downstream_sites(found, finder.model, samples.without(samples.arrays), call)
         if stale := [name for name in computed if name not in downstream]:
             raise ValueError(
-                f"redraw names {listing(stale)}, which is a deterministic site, so it would still "
-                "follow the posterior. Name the latents that it is computed from, and that are to "
-                "be drawn from their prior."
+                f"redraw names {format_names(stale)}, which is a deterministic site, so it would "
+                "still follow the posterior. Name the latents that it is computed from, and that "
+                "are to be drawn from their prior."
             )
     return tuple(dict.fromkeys(found))
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import cast
 
 from .._cluster.dispatch import Outcome, RangeWriter, WriteToken
-from .._cluster.executors import tracing_turn
-from .._collect.collect_fields import reduced_bytes
+from .._cluster.executors import model_lock
+from .._collect.collect_fields import moments_bytes
 from .._fingerprint.compare import Fingerprint
 from .._job.job import Job, WorkerJob
-from .._map.map_draws import bar, block_spans, fill_spans
+from .._map.map_draws import block_spans, delayed_bar, fill_spans
 from .._map.mapper import CompiledBatch, Mapper
 from .._store.reader import DiskTable
 from .._store.schema import Commit
@@ -41,7 +41,7 @@ class PredictionWork:
     def mapper(self, job: WorkerJob, block_size: int, expected: Fingerprint) -> Mapper:
         """Return this thread's mapper. The first thread also checks the client's fingerprint."""
         if not hasattr(self._local, "mapper"):
-            with tracing_turn():
+            with model_lock():
                 if not self.is_checked:
                     job.require_same(expected, run_spec(self._traced, job.device, None))
                     self.is_checked = True
@@ -69,11 +69,11 @@ class RangeTask:
     def _predict(self, work: PredictionWork, job: WorkerJob) -> None:
         table = job.table()
         size = table.layout.block_size
-        writer = RangeWriter(table, job.permit, self.chain, self.start)
+        writer = RangeWriter(table, job.fencing_token, self.chain, self.start)
         job.watch.end_setup(())
         with job.watch.measuring("compiling"):
             mapper = work.mapper(job, size, self.fingerprint)
-        job.write_to(writer, size, reduced_bytes(table.schema))
+        job.open_sink(writer, size, moments_bytes(table.schema))
         # The client commits only when a task returns, so a task must not run for long.
         deadline = time.monotonic() + job.policy.longest_gap
 
@@ -114,7 +114,7 @@ class RangeScheduler:
             if discards:
                 self._written.clear()
 
-        with bar(self._total, label, sum(self._table.counts)) as progress:
+        with delayed_bar(self._total, label, sum(self._table.counts)) as progress:
             self._dispatch.run(self._list_tasks, on_done, on_refresh)
         return sum(self._table.counts) == self._total
 
@@ -125,7 +125,7 @@ class RangeScheduler:
                 done, stop = self._written.get((chain, first)), min(first + self._length, total)
                 if (start := max(count, done.count if done else first)) < stop:
                     tasks[chain, first] = RangeTask(
-                        write_token=self._dispatch.delegation,
+                        write_token=self._dispatch.write_token,
                         fingerprint=self._job.fingerprint,
                         memory_budget=self._job.budget_for_workers,
                         chain=chain,

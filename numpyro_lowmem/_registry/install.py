@@ -20,9 +20,9 @@ from .._runtime.options import (
     IfExists,
     Options,
     StoreDirectory,
-    checked_options,
     process_options,
     set_process_options,
+    validate_options,
 )
 from .._runtime.types import DeviceName
 from . import table
@@ -89,7 +89,7 @@ def install(
     :return: a context manager that undoes this call. Without `with`, it lasts.
     :raises ValueError: if a setting is not valid.
     """
-    settings = checked_options(
+    settings = validate_options(
         memory_budget=memory_budget,
         device=device,
         store_dir=store_dir,

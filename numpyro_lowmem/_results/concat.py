@@ -12,11 +12,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._arrays.sources import Joined, Source, everything, tile_shape
-from .._fingerprint.compare import Fingerprint, closed_over_data, predicted_from
+from .._arrays.sources import Joined, Source, tile_shape, whole_region
+from .._fingerprint.compare import Fingerprint, describe_closed_over, prediction_arguments
 from .._fingerprint.functions import model_function
 from .._fingerprint.spec import RunSpec
-from .._runtime.messages import joined, listing, plain, say
+from .._runtime.messages import escape_unprintable, format_names, join_phrases, log_message
 from .._store.host import Draws
 from .._store.schema import Field, storable
 from . import known_errors
@@ -56,9 +56,9 @@ def join(posteriors: Sequence[Posterior], dim: str, mix_posteriors: bool) -> Pos
     difference = _first_difference(posteriors)
     if difference and not mix_posteriors:
         raise ValueError(
-            f"Cannot join runs of different data or different models: {plain(difference)}. Their "
-            "draws are not of one posterior. To pool them all the same, as after multiple "
-            "imputation, pass mix_posteriors=True."
+            "Cannot join runs of different data or different models: "
+            f"{escape_unprintable(difference)}. Their draws are not of one posterior. To pool them "
+            "all the same, as after multiple imputation, pass mix_posteriors=True."
         )
     views = _align_fields(views, facts)
     _refuse_duplicate_chains(views, axis)
@@ -128,8 +128,8 @@ def _require_same_sites(views: Sequence[ViewTable], facts: Sequence[RunFacts]) -
     ]
     if faults:
         raise ValueError(
-            f"Cannot join runs whose sites differ: {plain(joined(faults[:8]))}. Take those that "
-            "they share with run.select(sites=...)."
+            f"Cannot join runs whose sites differ: {escape_unprintable(join_phrases(faults[:8]))}. "
+            "Take those that they share with run.select(sites=...)."
         )
 
 
@@ -153,7 +153,7 @@ class _Provenance:
 
     def __init__(self, posterior: Posterior) -> None:
         self._posterior, self._digest = posterior, posterior.facts.model_digest
-        given = predicted_from(posterior.info)
+        given = prediction_arguments(posterior.info)
         self._arrays = posterior.origin.data if given is None else given
 
     @property
@@ -241,7 +241,7 @@ class _Provenance:
             settings={},
             call=call.arguments,
             functions=[model_function(_DENSITIES[0], call.model, call.arguments)[0]],
-            data=closed_over_data(call.model),
+            data=describe_closed_over(call.model),
         )
         return Fingerprint.take(spec, compared_with)
 
@@ -251,7 +251,7 @@ def _first_difference(posteriors: Sequence[Posterior]) -> str | None:
     known = [(n, x) for n, x in enumerate(map(_Provenance, posteriors)) if x.is_known]
     for number, other in known[1:]:
         if faults := known[0][1].differences(other):
-            return f"from run {known[0][0]} to run {number}, {joined(faults[:3])}"
+            return f"from run {known[0][0]} to run {number}, {join_phrases(faults[:3])}"
     return None
 
 
@@ -273,7 +273,9 @@ def _align_fields(views: Sequence[ViewTable], facts: Sequence[RunFacts]) -> tupl
         if key[1] not in run.unasked
     }
     if partial := sorted({name for _, name, _ in asked - set(shared)}):
-        say(f"the extra field {listing(partial)} is not alike in every run, so it is left out.")
+        log_message(
+            f"the extra field {format_names(partial)} is not alike in every run, so it is left out."
+        )
     skeleton = facts[0].prune(views[0].schema.skeleton, [numbers[0][key] for key in shared])
     return tuple(
         view.with_fields([own[key] for key in shared], None if number else skeleton)
@@ -344,7 +346,7 @@ def _hash_draws(view: ViewTable, numbers: Sequence[int]) -> tuple[np.ndarray, in
     hashes = np.zeros((view.num_chains, count), np.uint64)
     for source in (view.sources[n] for n in numbers) if count else ():
         values = source.read(
-            (*everything(hashes.shape), *_first_elements(source, _ELEMENTS_SEARCHED))
+            (*whole_region(hashes.shape), *_first_elements(source, _ELEMENTS_SEARCHED))
         )
         for element in np.moveaxis(values.reshape(*hashes.shape, -1), -1, 0):
             hashes = (
@@ -365,7 +367,7 @@ def _read_start(source: Source, chain: int, length: int) -> np.ndarray:
 def _first_elements(source: Source, most: int) -> tuple[slice, ...]:
     """Return the selection of the first few elements of a draw."""
     event = source.shape[2:]
-    return everything(list(map(min, tile_shape(event, (1,) * len(event), most), event)))
+    return whole_region(list(map(min, tile_shape(event, (1,) * len(event), most), event)))
 
 
 def _is_distinctive(values: np.ndarray) -> bool:

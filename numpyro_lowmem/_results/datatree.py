@@ -14,8 +14,8 @@ from xarray.core import indexing
 
 from .._arrays.draw_array import DrawArray, as_source
 from .._arrays.origin import origin_of
-from .._arrays.sources import Source, everything, extent, positions, tile_shape
-from .._collect.collect_fields import lazy_leaves
+from .._arrays.sources import Source, positions, region_shape, tile_shape, whole_region
+from .._collect.collect_fields import name_lazy_leaves
 from .._runtime.budget import Budget, require_memory, usable_cores
 from .._runtime.devices import without_keys
 from .._runtime.messages import require_extra, suggest
@@ -56,7 +56,7 @@ class TreeBuilder:
     def add_draws(self, group: str, tree: PyTree, plates: Plates, bare: str = "draws") -> None:
         """Add a pytree of draws that are grouped by chain."""
         variables = {}
-        for leaf in lazy_leaves(tree, bare=bare):
+        for leaf in name_lazy_leaves(tree, bare=bare):
             name, source = leaf.name, as_source(without_keys(leaf.value))
             dims = ("chain", "draw", *self._event_dims(name, source.shape[2:], plates))
             values = (
@@ -186,7 +186,7 @@ class _XarraySource(xarray.backends.BackendArray):
                 selection.append(slice(*part.indices(size)))
             else:
                 selection.append(np.unique(part))
-        shape = extent(tuple(selection))
+        shape = region_shape(tuple(selection))
         require_memory(
             int(np.prod(shape, dtype=float)) * self.dtype.itemsize,
             f"Loading draws of shape {shape}",
@@ -229,7 +229,7 @@ def _group_by_chain(
         is_flat = source.shape[0] == 1 and values._merged
         if not (is_flat and chains > 1 and len(values) == chains * draws):
             return DrawArray(source)
-        values = source.read(everything(source.shape))[0]
+        values = source.read(whole_region(source.shape))[0]
     values = np.asarray(values)
     if values.shape[:2] == (chains, draws):
         return values

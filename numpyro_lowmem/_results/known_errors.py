@@ -8,17 +8,17 @@ import numpy as np
 from numpyro.infer.util import initialize_model
 
 from .._fingerprint.v1 import is_v1
-from .._runtime.messages import listing, warn
+from .._runtime.messages import format_names, warn
 from .._runtime.types import Arguments, Json, Model
 from .._store.errors import ResumeError
 from .._store.reader import DiskTable
 from .._tracing.supports import misconstrained_sites
 
-KEY = "misconstrained"
+MISCONSTRAINED = "misconstrained"
 """The key, in a manifest's `info`, of the note on sites that got a wrong support."""
 REFUSED = "refused"
 """The key of the rounding error that ended a run after it had committed some steps."""
-SPOILT = (
+ROUNDING_MESSAGE = (
     "rounding in float32 has spoilt its chains, so its draws are wrong. Release 0.2.0 or earlier "
     'stored them. Sample again, into another store or with if_exists="overwrite": such a run is '
     "now done in float64."
@@ -27,25 +27,27 @@ SPOILT = (
 _MAX_FLOAT32_ENERGY = 2**23
 
 
-def flaw(sites: Sequence[str], counts: Sequence[int]) -> Json:
+def make_note(sites: Sequence[str], counts: Sequence[int]) -> Json:
     """Build the note that these sites are wrong in the first `counts` draws of each chain."""
     return {"sites": list(sites), "draws": list(counts)}
 
 
 def select_note(info: Json, chains: Iterable[int], draws: Collection[int]) -> Json:
     """Return `info` for some chains and draws. Each chain's note ends at its last wrong draw."""
-    if not (note := info.get(KEY)):
+    if not (note := info.get(MISCONSTRAINED)):
         return info
     places = np.asarray(draws)
     wrong = (np.flatnonzero(places < note["draws"][chain]) for chain in chains)
-    return info | {KEY: flaw(note["sites"], [int(at.max(initial=-1)) + 1 for at in wrong])}
+    return info | {
+        MISCONSTRAINED: make_note(note["sites"], [int(at.max(initial=-1)) + 1 for at in wrong])
+    }
 
 
 def join_notes(infos: Iterable[Json], chains: int, draws: int) -> Json:
     """Return the note for joined runs, which covers all their draws."""
-    notes = [note for info in infos if (note := info.get(KEY)) and any(note["draws"])]
+    notes = [note for info in infos if (note := info.get(MISCONSTRAINED)) and any(note["draws"])]
     sites = sorted({site for note in notes for site in note["sites"]})
-    return {KEY: flaw(sites, [draws] * chains) if notes else None}
+    return {MISCONSTRAINED: make_note(sites, [draws] * chains) if notes else None}
 
 
 def refuse_to_resume(note: Json | None, table: DiskTable) -> None:
@@ -65,7 +67,7 @@ def describe_note(note: Json | None) -> str | None:
         f"{spans[0]} of every chain" if len(set(spans)) == 1 else f"{', '.join(spans)}, by chain"
     )
     return (
-        f"the draws of {listing(note['sites'])} are wrong at draws {where}, "
+        f"the draws of {format_names(note['sites'])} are wrong at draws {where}, "
         "and so are any moments of them. Release 0.1.0 stored them, and like stock NumPyro took a "
         "support that depends on another latent for a fixed one. Sample again, into another store "
         'or with if_exists="overwrite".'
@@ -74,12 +76,12 @@ def describe_note(note: Json | None) -> str | None:
 
 def warn_if_marked(table: DiskTable) -> None:
     """Warn if a table is known to hold wrong draws."""
-    if wrong := describe_note(table.manifest.info.get(KEY)):
+    if wrong := describe_note(table.manifest.info.get(MISCONSTRAINED)):
         warn(f"In {table.location}, {wrong}")
     if cause := table.manifest.info.get(REFUSED):
         warn(f"In {table.location}, the run was refused, and its draws are wrong. {cause}")
     if _energy_exceeds_float32(table):
-        warn(f"In {table.location}, {SPOILT}")
+        warn(f"In {table.location}, {ROUNDING_MESSAGE}")
 
 
 def _energy_exceeds_float32(table: DiskTable) -> bool:
@@ -98,7 +100,7 @@ def warn_if_misconstrained(table: DiskTable, model: Model, call: Arguments) -> N
     info = table.manifest.info
     fingerprint = info["fingerprint"]
     if (
-        KEY in info
+        MISCONSTRAINED in info
         or not is_v1(fingerprint)
         or fingerprint["settings"].get("postprocess_fn") != "absent"
     ):
@@ -114,5 +116,5 @@ def warn_if_misconstrained(table: DiskTable, model: Model, call: Arguments) -> N
         )
         stock = constrain(*call.args, **call.kwargs)
         sites = misconstrained_sites(stock, model, call, start.z, may_be_stale=False)
-    if sites and (wrong := describe_note(flaw(sites, table.layout.by_chain(table.counts)))):
+    if sites and (wrong := describe_note(make_note(sites, table.layout.by_chain(table.counts)))):
         warn(f"In {table.location}, {wrong}")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping
 import jax
 import numpy as np
 
-from .._collect.collect_fields import CollectFields, leaves_of, parse_rules, select
-from .._fingerprint.compare import closed_over_data
+from .._collect.collect_fields import CollectFields, name_leaves, parse_rules, select_fields
+from .._fingerprint.compare import describe_closed_over
 from .._fingerprint.numeric import SCALES
 from .._fingerprint.spec import Results, RunSpec, UserFunction
 from .._job.job import Job
@@ -45,7 +45,7 @@ def map_run(
         except KeyError as error:
             posterior.require_draws_of(error.args)
             raise
-        selection = select(traced.shapes, leaves_of(traced.shapes, "posterior"), rules)
+        selection = select_fields(traced.shapes, name_leaves(traced.shapes, "posterior"), rules)
         kept = traced.only(selection.kept)
         output = output_for(job, samples, selection)
         rows = samples.rows()
@@ -116,7 +116,7 @@ def _run_spec(
             for label in [input_name(name)]
         },
         call=Arguments((), {}),
-        data=closed_over_data(function),
+        data=describe_closed_over(function),
         functions=[
             UserFunction(name="the function", compute=compute, point=point, source=function)
         ],

@@ -10,10 +10,10 @@ import numpy as np
 import numpyro
 from numpy.typing import ArrayLike
 
-from .._arrays.draw_array import DrawArray, is_lazy
-from .._arrays.origin import Origin, remember
+from .._arrays.draw_array import DrawArray, is_draw_array
+from .._arrays.origin import Origin, record_origin
 from .._arrays.sources import Source
-from .._collect.collect_fields import DROP, MOMENTS, Sites, lazy_leaves, pruned
+from .._collect.collect_fields import DROP, MOMENTS, Sites, name_lazy_leaves, pruned
 from .._collect.moments import Moments, read_moments
 from .._diagnostics.printing import print_table
 from .._diagnostics.summary import Quantiles, Summarizer
@@ -23,7 +23,7 @@ from .._map.function import Samples
 from .._pickles import stable
 from .._runtime.budget import Budget
 from .._runtime.devices import as_host_array, computing_on, host_device
-from .._runtime.messages import listing
+from .._runtime.messages import format_names
 from .._runtime.options import MiB
 from .._runtime.timing import Timing
 from .._runtime.types import Array, Json, Position, PyTree
@@ -239,7 +239,7 @@ class Posterior:
             return None
 
     @property
-    def unread(self) -> list[str]:
+    def unreadable_sites(self) -> list[str]:
         """The recomputed sites that cannot be read, because the model was not given."""
         return [] if self.call else list(self.facts.recomputed)
 
@@ -310,7 +310,8 @@ class Posterior:
             num_draws=count,
             sources=sources,
             sums=[[Sums(table, chain, numbers)] if numbers else [] for chain in range(chains)],
-            info=info_for_copy(self.info) | {known_errors.KEY: self.info.get(known_errors.KEY)},
+            info=info_for_copy(self.info)
+            | {known_errors.MISCONSTRAINED: self.info.get(known_errors.MISCONSTRAINED)},
             stores=frozenset([table.location.real_name] if isinstance(table, DiskTable) else []),
             is_complete=count == self.total_draws,
             part_of=table.manifest.id if isinstance(table, DiskTable) else None,
@@ -326,7 +327,7 @@ class Posterior:
             return self.facts.dims
         return plate_dims(trace_at_fixed_point(self.call.model, self.call.arguments))
 
-    def in_numpy(self) -> "Posterior":
+    def with_numpy_arrays(self) -> "Posterior":
         return dataclasses.replace(self, as_numpy=True)
 
     def states(self) -> PyTree:
@@ -337,14 +338,14 @@ class Posterior:
         }
 
     def get_samples(self, group_by_chain: bool, lazy: bool | None = None) -> PyTree:
-        lazy = host.chosen_laziness(lazy)
+        lazy = host.resolve_lazy(lazy)
         sites = self._load_tree(group_by_chain, self._sites, lazy)
         if self.facts.recomputed:
             sites = dict(sorted({**sites, **self._recomputed_sites(group_by_chain, lazy)}.items()))
-        return remember(self._to_output_type(sites), self.origin)
+        return record_origin(self._to_output_type(sites), self.origin)
 
     def to_numpy(self, group_by_chain: bool) -> PyTree:
-        return remember(to_numpy(self.get_samples(group_by_chain)), self.origin)
+        return record_origin(to_numpy(self.get_samples(group_by_chain)), self.origin)
 
     def get_extra_fields(self, group_by_chain: bool) -> dict[str, PyTree]:
         def asked(skeleton: PyTree) -> dict[str, PyTree]:
@@ -362,14 +363,14 @@ class Posterior:
             sites = {name: draws for name, draws in sites.items() if str(name) in latents}
         elif self.facts.recomputed:
             sites = dict(sorted({**sites, **self._recomputed_sites(True, lazy=True)}.items()))
-        return remember(sites, self.origin)
+        return record_origin(sites, self.origin)
 
     def lazy_extra_fields(self) -> dict[str, PyTree]:
         return self.draws.lazy_tree(True, self._extras)
 
     def statistics(self) -> dict[str, DrawArray]:
         """Return the extra fields that have one number per draw."""
-        leaves = lazy_leaves(self.lazy_extra_fields())
+        leaves = name_lazy_leaves(self.lazy_extra_fields())
         return {statistic_name(x.name): x.value for x in leaves if x.value.ndim == 2}
 
     def divergences(self) -> np.ndarray | None:
@@ -389,7 +390,7 @@ class Posterior:
         own = self.divergences()
         return self.facts.inherited_divergences + (0 if own is None else int(own.sum()))
 
-    def summarised(self, sites: Sites, exclude_deterministic: bool) -> list[Site]:
+    def summary_sites(self, sites: Sites, exclude_deterministic: bool) -> list[Site]:
         """Return the sites that a summary covers. One that `sites` names is never excluded."""
         if self.draws.count < MIN_DRAWS:
             raise ValueError(
@@ -400,7 +401,7 @@ class Posterior:
             sites = [sites] if isinstance(sites, str) else list(sites)
             self.require_draws_of(sites)
         draws = self.lazy_samples(exclude_deterministic and sites is None)
-        if sites is None and (unread := self.unread):
+        if sites is None and (unread := self.unreadable_sites):
             draws = {name: own for name, own in draws.items() if name not in unread}
         return find_sites(draws, sites=sites)
 
@@ -408,7 +409,7 @@ class Posterior:
         """Raise for sites that are kept as moments, which would otherwise be called unknown."""
         if summed := [name for name in map(str, names) if name in self.moment_sites]:
             raise ValueError(
-                f"{listing(summed)} is kept only as moments, and has no draws. "
+                f"{format_names(summed)} is kept only as moments, and has no draws. "
                 "get_moments() gives its mean and variance."
             )
 
@@ -426,12 +427,15 @@ class Posterior:
         sites: Sites = None,
         quantiles: Quantiles | None = None,
     ) -> None:
-        chosen = self.summarised(sites, exclude_deterministic)
+        chosen = self.summary_sites(sites, exclude_deterministic)
         print_table(chosen, self.summarizer(prob, rank_normalized, quantiles), max_rows)
-        if self.unread and not exclude_deterministic and sites is None:
-            print(f"Not stored; to recompute them, give open_run the model: {listing(self.unread)}")
+        if self.unreadable_sites and not exclude_deterministic and sites is None:
+            print(
+                "Not stored; to recompute them, give open_run the model: "
+                f"{format_names(self.unreadable_sites)}"
+            )
         if summed := [name for name, why in self.facts.absent.items() if why == MOMENTS]:
-            print(f"Kept only as moments (see get_moments): {listing(summed)}")
+            print(f"Kept only as moments (see get_moments): {format_names(summed)}")
         diverging = self.lazy_extra_fields().get("diverging")
         if isinstance(diverging, DrawArray):
             print(f"Number of divergences: {diverging.sum()}")
@@ -487,7 +491,9 @@ class Posterior:
     def _to_output_type(self, tree: PyTree) -> PyTree:
         if not self.as_numpy:
             return tree
-        return jax.tree.map(lambda x: x if is_lazy(x) else np.asarray(x), tree, is_leaf=is_lazy)
+        return jax.tree.map(
+            lambda x: x if is_draw_array(x) else np.asarray(x), tree, is_leaf=is_draw_array
+        )
 
 
 def _observed_sites(fingerprint: Json) -> list[str]:

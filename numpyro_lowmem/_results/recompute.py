@@ -20,10 +20,10 @@ import numpy as np
 
 from .._arrays.draw_array import DrawArray
 from .._arrays.origin import Origin
-from .._arrays.sources import Region, Source, extent, positions
-from .._chunked.model import as_given
+from .._arrays.sources import Region, Source, positions, region_shape
+from .._chunked.model import unwrap_model
 from .._collect.output import BLOCK_BYTES
-from .._fingerprint.environment import in_force
+from .._fingerprint.environment import applying_options
 from .._map.function import DrawFunction, Samples
 from .._map.map_draws import map_draws
 from .._map.mapper import Mapper
@@ -32,18 +32,18 @@ from .._map.validation import RequireLatents, SizeCheck
 from .._pickles import stable
 from .._runtime.budget import Budget
 from .._runtime.devices import aligned_empty, move_to, uses_x64
-from .._runtime.matmul_precision import full_products
-from .._runtime.messages import plain
+from .._runtime.matmul_precision import full_matmul_precision
+from .._runtime.messages import escape_unprintable
 from .._runtime.options import Options, current_options
 from .._runtime.types import Arguments, Array, Device, Model, Shape
 from .._store.cleanup import is_pickling_for_workers
 from .._tracing import hashing
 from .._tracing.compile import ProgramCache
 from .._tracing.hashing import (
-    _global_names,
-    _references,
-    closed_over,
+    closure_digests,
     describe,
+    direct_references,
+    global_names,
     is_array,
     is_user_code,
 )
@@ -88,11 +88,11 @@ class ComputedSource:
         self._lock = threading.Lock()
         self.shape: tuple[int, ...] = (*batch_shape, *row.shape)
         self.dtype: np.dtype = np.dtype(row.dtype)
-        rows = min(BLOCK_BYTES // 4, budget.batch_in_passing) // self._row_bytes()
+        rows = min(BLOCK_BYTES // 4, budget.transient_batch) // self._row_bytes()
         self.chunks: tuple[int, ...] = (1, max(min(rows, batch_shape[1]), 1), *row.shape)
 
     def read(self, selection: Region) -> np.ndarray:
-        out = aligned_empty(extent(selection), self.dtype)
+        out = aligned_empty(region_shape(selection), self.dtype)
         draws = positions(selection[1])
         breaks = np.flatnonzero(np.diff(draws) > 1) + 1
         event: Region = selection[2:]
@@ -131,7 +131,7 @@ class ComputedSource:
                 self._samples(),
                 owner=self,
                 group="posterior",
-                label=plain(self._site),
+                label=escape_unprintable(self._site),
                 site=self._site,
                 budget=budget,
             )
@@ -139,7 +139,7 @@ class ComputedSource:
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[Device | None]:
-        with self._lock, jax.enable_x64(self._x64), in_force(self._options) as device:
+        with self._lock, jax.enable_x64(self._x64), applying_options(self._options) as device:
             yield device
 
     def _mapper(self, device: Device | None) -> Mapper:
@@ -178,7 +178,7 @@ class ComputedSource:
         return {name: value for name, value in vars(self).items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _budget=Budget.unpickled(state["_budget"]))
+        vars(self).update(state, _budget=Budget.from_pickle(state["_budget"]))
         self._lock, self._mappers, self._options = threading.Lock(), {}, Options()
 
 
@@ -204,7 +204,7 @@ class ModelCall:
         _live_calls[id(self.data)] = self
 
     @staticmethod
-    def behind(origin: Origin | None) -> "ModelCall | None":
+    def for_origin(origin: Origin | None) -> "ModelCall | None":
         """Return the call that made some draws, if their `MCMC` or `Run` still holds it."""
         return None if origin is None else _live_calls.get(id(origin.data))
 
@@ -212,10 +212,12 @@ class ModelCall:
     def of_model(model: Model) -> "list[ModelCall]":
         """Return the calls of this model that an `MCMC` or a `Run` still holds."""
         return [
-            call for call in list(_live_calls.values()) if as_given(call.model) == as_given(model)
+            call
+            for call in list(_live_calls.values())
+            if unwrap_model(call.model) == unwrap_model(model)
         ]
 
-    def has_computed(self, draw: Mapping[str, Array]) -> list[str]:
+    def reproduced_sites(self, draw: Mapping[str, Array]) -> list[str]:
         """Return the deterministic sites of a draw that this call reproduces from its latents."""
 
         def compute(draw: Mapping[str, Array]) -> dict[str, Array]:
@@ -223,7 +225,7 @@ class ModelCall:
             return {n: x for n, x in sites if n in draw and np.shape(x) == np.shape(draw[n])}
 
         try:
-            with full_products():
+            with full_matmul_precision():
                 traced = Traced.of(compute, draw)
         except (TypeError, ValueError, IndexError):  # the draw has other sizes than this call
             return []
@@ -251,7 +253,7 @@ class ModelCall:
         """Trace the deterministic sites as a function of the latents. The result is cached."""
         if self._deterministic is None:
             self.require_unchanged()
-            with in_force(Options(device=self.device)) as device, full_products():
+            with applying_options(Options(device=self.device)) as device, full_matmul_precision():
                 call, model = move_to(self.arguments, device), SizeCheck(self.model, samples.shapes)
                 is_wide = samples.origin is not None and samples.origin.in_float64
                 traced = samples.trace(lambda z: deterministic_values(model, z, call), is_wide)
@@ -264,13 +266,13 @@ class ModelCall:
         """Trace the pointwise log-likelihood as a function of the latents."""
         self.require_unchanged()
         checked = RequireLatents(self.model, samples, redraw=None)
-        with in_force(Options(device=self.device)) as device:
+        with applying_options(Options(device=self.device)) as device:
             call = move_to(self.arguments, device)
             return trace_marginal_likelihood(checked, samples, call).with_own_constants()
 
     def _describe(self) -> dict[str, str]:
         return {
-            **hashing.closed_over(self.model),
+            **hashing.closure_digests(self.model),
             **hashing.describe(self.args, "args"),
             **hashing.describe(self.kwargs, "kwargs"),
         }
@@ -295,13 +297,13 @@ def model_digest(model: Model | None, call: Arguments) -> str:
     The model is not run, so this is quick enough for every run. Unlike a fingerprint, it tells two
     spellings of one model apart.
     """
-    model = as_given(model)
+    model = unwrap_model(model)
     arguments: object = call
     with contextlib.suppress(TypeError, ValueError):  # there may be no signature to name them by
         bound = inspect.signature(model).bind(*call.args, **call.kwargs)  # type: ignore[arg-type]
         bound.apply_defaults()
         arguments = dict(bound.arguments)
-    data = sorted({**closed_over(model), **describe(arguments, "")}.items())
+    data = sorted({**closure_digests(model), **describe(arguments, "")}.items())
     code = list(_CodeWalker().parts((model, arguments)))
     return hashlib.sha256(ascii([data, code]).encode()).hexdigest()[:16]
 
@@ -340,9 +342,9 @@ class _CodeWalker:
             if not is_user_code(value.__code__.co_filename):
                 yield from (value.__qualname__, vars(value).get("__wrapped__"))
                 return
-            self._names.update(_global_names(value.__code__))
+            self._names.update(global_names(value.__code__))
             yield code_hash(value.__code__)
-            yield from (inner for _, inner in _references(value))
+            yield from (inner for _, inner in direct_references(value))
         elif not isinstance(value, Mapping):  # reading a lazy mapping's values would load them
             yield type(value)
             own = getattr(value, "__dict__", {})

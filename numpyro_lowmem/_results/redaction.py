@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from .._fingerprint import v1
-from .._runtime.messages import listing, say
+from .._runtime.messages import format_names, log_message
 from .._runtime.types import Json
 from .._store.manifest import Catalog
 from . import side_tables
@@ -62,9 +62,9 @@ def shareable_tables(posterior: Posterior, asked: bool | None) -> dict[str, Post
         else:
             shared[name] = table
     if left_out:
-        say(
-            f"{listing(left_out)} would give the observations away, so it is left out. To have it, "
-            "pass observed=True."
+        log_message(
+            f"{format_names(left_out)} would give the observations away, so it is left out. To "
+            "have it, pass observed=True."
         )
     return shared
 

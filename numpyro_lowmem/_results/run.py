@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, Self, cast
 
-from .._arrays.origin import remember_categories
+from .._arrays.origin import record_categories
 from .._chunked.chunking import Chunking
 from .._collect.collect_fields import CollectFields, Sites
 from .._collect.moments import Moments
@@ -18,7 +18,7 @@ from .._fingerprint.spec import Comparison
 from .._pickles import stable
 from .._runtime.budget import Budget
 from .._runtime.devices import resolve_device
-from .._runtime.messages import listing, plain, say
+from .._runtime.messages import escape_unprintable, format_names, log_message
 from .._runtime.options import Bytes, current_options
 from .._runtime.timing import Timing
 from .._runtime.types import Model, Params, PyTree
@@ -29,7 +29,7 @@ from .._store.manifest import Catalog, segments
 from .._store.reader import DiskTable, read_params
 from .._store.schema import Readable
 from .._store.target import IfExists, Target, is_prior_check
-from .._tracing.compile import checked_call
+from .._tracing.compile import validate_call
 from .concat import join
 from .known_errors import warn_if_marked, warn_if_misconstrained
 from .map import DrawMap, map_run
@@ -260,7 +260,7 @@ class Run:
         if self._location is None or "fit" not in tables:
             raise ValueError(f"{self!r} has no params. A store of LowMemSVI.fit has them.")
         table = DiskTable(self._location, "fit")
-        remember_categories(RunFacts.stored(table).categories or {}, params := read_params(table))
+        record_categories(RunFacts.stored(table).categories or {}, params := read_params(table))
         return params
 
     def to_numpy(self, group_by_chain: bool = False) -> PyTree:
@@ -342,9 +342,12 @@ class Run:
             is not from 0 to 1.
         :raises ImportError: without pandas, which comes with the `arviz` extra.
         """
-        chosen = self._posterior.summarised(sites, exclude_deterministic)
-        if self._posterior.unread and sites is None and not exclude_deterministic:
-            say(f"{listing(self._posterior.unread)} is left out: give open_run the model for it.")
+        chosen = self._posterior.summary_sites(sites, exclude_deterministic)
+        if self._posterior.unreadable_sites and sites is None and not exclude_deterministic:
+            log_message(
+                f"{format_names(self._posterior.unreadable_sites)} is left out: give open_run the "
+                "model for it."
+            )
         asked = () if quantiles is None else quantiles
         return to_data_frame(chosen, self._posterior.summarizer(prob, rank_normalized, asked))
 
@@ -404,13 +407,13 @@ class Run:
         draws = f"num_draws={self.num_draws} of {self.total_draws}"
         if self._location is None:
             return f"Run({state}, {draws})"
-        parts = repr(str(self._location)), state, draws, self._segment_in_words()
+        parts = repr(str(self._location)), state, draws, self._describe_segment()
         return f"Run({', '.join(filter(None, parts))})"
 
     def _repr_html_(self) -> str:
         return notebook_table(self._posterior, self._status())
 
-    def _segment_in_words(self) -> str | None:
+    def _describe_segment(self) -> str | None:
         with contextlib.suppress(OSError):  # the store may have gone
             if (
                 self._location
@@ -427,7 +430,7 @@ class Run:
                 is_being_written = has_writer(self._store or self._location)
         return RunStatus(
             store=None if self._location is None else str(self._store or self._location),
-            segment=self._segment_in_words(),
+            segment=self._describe_segment(),
             is_complete=self.complete,
             is_being_written=is_being_written,
             num_draws=self.num_draws,
@@ -468,17 +471,18 @@ def open_run(
         device = resolve_device(current_options().device)
         info = _disk_table(posterior).manifest.info
         model = Chunking.of(model, info=info).wrapped(model)
-        call = ModelCall(model, *checked_call(model, model_args, model_kwargs), device)
+        call = ModelCall(model, *validate_call(model, model_args, model_kwargs), device)
         comparison = _compare_with_run(posterior, call)
         if comparison.faults:
             earlier = ", or segment= for an earlier call's" * (str(location) != str(store))
             raise ValueError(
                 f"This is not the model and data of the run at {location}: "
-                f"{plain('; '.join(comparison.faults[:5]))}. Pass what was given to `run`{earlier}."
+                f"{escape_unprintable('; '.join(comparison.faults[:5]))}. Pass what was given to "
+                f"`run`{earlier}."
             )
         warn_if_misconstrained(_disk_table(posterior), model, call.arguments)
         if comparison.unchecked:
-            say(f"the model seems to be that of {location}. {comparison.caveat}")
+            log_message(f"the model seems to be that of {location}. {comparison.caveat}")
         posterior = dataclasses.replace(posterior, call=call)
     elif model_args or model_kwargs:
         raise ValueError("model_args and model_kwargs need model= too.")
@@ -527,7 +531,7 @@ def _open_table(
         )
     name = table or ("draws" if "draws" in tables else min(tables, key=is_prior_check))
     if name not in tables:
-        raise KeyError(f"{location} has no {name!r}. It has {listing(tables)}.")
+        raise KeyError(f"{location} has no {name!r}. It has {format_names(tables)}.")
     return Posterior.stored(location, name, budget, call, store)
 
 

@@ -12,13 +12,13 @@ import jax
 import numpy as np
 
 from .._arrays.draw_array import DrawArray
-from .._arrays.sources import everything, tile_shape, tiles
+from .._arrays.sources import tile_shape, tiles, whole_region
 from .._collect.collect_fields import Selection
 from .._collect.output import Output
 from .._map.function import Samples
-from .._map.map_draws import bar
+from .._map.map_draws import delayed_bar
 from .._runtime.budget import Budget
-from .._runtime.messages import listing, require_extra, say, warn
+from .._runtime.messages import format_names, log_message, require_extra, warn
 from .._runtime.options import MiB
 from .._store.errors import NOTHING_LOST, StoreError
 from .._store.manifest import Catalog
@@ -63,7 +63,7 @@ def save_store(posterior: Posterior, target: Target, with_observed: bool | None)
         _write_table(tables.pop(posterior.table_name), target, has_observed)
         for name, other in tables.items():
             if _is_fit(other):
-                say(f"the fit in {posterior.path} is not copied.")
+                log_message(f"the fit in {posterior.path} is not copied.")
             elif other.draws.count:
                 _write_table(other, Target(target.root, table=name, joins=True), has_observed)
     except StoreError as error:
@@ -84,13 +84,16 @@ def save_netcdf(
         raise FileExistsError(f"{path} exists already. Choose another path{remedy}.")
     tables = shareable_tables(posterior, with_observed)
     posterior = tables[posterior.table_name]
-    if posterior.unread:
+    if posterior.unreadable_sites:
         raise ValueError(
-            f"{listing(posterior.unread)} is recomputed from the model. Give that to open_run, or "
-            f"leave it out with run.select(sites={'~' + posterior.unread[0]!r})."
+            f"{format_names(posterior.unreadable_sites)} is recomputed from the model. Give that "
+            "to open_run, or leave it out with "
+            f"run.select(sites={'~' + posterior.unreadable_sites[0]!r})."
         )
     if summed := posterior.moment_sites:
-        say(f"the moments of {listing(summed)} are not draws, so only a store can keep them.")
+        log_message(
+            f"the moments of {format_names(summed)} are not draws, so only a store can keep them."
+        )
     tree = to_datatree(posterior, None, None, False, {}, only=tables)
     _write_netcdf(tree, path, posterior.draws.budget.in_force())
 
@@ -161,10 +164,12 @@ def save_observed(posterior: Posterior, target: Target) -> None:
     if posterior.call is None or target.root is None:
         return
     if not Catalog.require(target.location).tables.get(side_tables.OBSERVED_TABLE):
-        save_beside(side_tables.observed_from_model(posterior.call, posterior.draws.budget), target)
+        save_side_table(
+            side_tables.observed_from_model(posterior.call, posterior.draws.budget), target
+        )
 
 
-def save_beside(table: Posterior, run: Target) -> None:
+def save_side_table(table: Posterior, run: Target) -> None:
     """Add a table to a run's segment, replacing any table of the same name."""
     _write_table(
         table, dataclasses.replace(run, table=table.table_name, joins=True, if_exists="overwrite")
@@ -202,13 +207,16 @@ def _write_table(posterior: Posterior, target: Target, has_observed: bool = Fals
     writer = open_table(target, manifest, record_bytes=output.record_bytes)
     assert isinstance(writer, DiskWriter)
     size, fields = output.layout.block_size, view.schema.fields
-    with contextlib.closing(writer), bar(view.num_chains * view.num_draws, "saving") as progress:
+    with (
+        contextlib.closing(writer),
+        delayed_bar(view.num_chains * view.num_draws, "saving") as progress,
+    ):
         for chain in range(view.num_chains):
             for start in range(0, view.num_draws, size):
                 stop = min(start + size, view.num_draws)
                 rows = slice(chain, chain + 1), slice(start, stop)
                 for number, source in view.sources.items():
-                    values = source.read((*rows, *everything(source.shape[2:])))
+                    values = source.read((*rows, *whole_region(source.shape[2:])))
                     block = {number: values.astype(fields[number].stored, copy=False)}
                     writer.write(chain, start, block)
                 progress.update(stop - start)

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from .._arrays.sources import Picked
-from .._collect.collect_fields import Sites, choose_sites, leaves_of
-from .._runtime.messages import listing, say
+from .._collect.collect_fields import Sites, choose_sites, name_leaves
+from .._runtime.messages import format_names, log_message
 from .._runtime.types import Array
 from .._store.host import Draws
 from . import known_errors
@@ -39,11 +39,11 @@ def select(posterior: Posterior, sites: Sites, chains: Positions, draws: Positio
     kept = [n for n in range(len(view.schema.fields)) if n in chosen or n not in names]
     if summed and not has_sums:
         kept = [number for number in kept if number not in summed]
-        left = listing(view.schema.fields[number].name for number in summed)
+        left = format_names(view.schema.fields[number].name for number in summed)
         why = f"{left} is kept only as moments, which are those of all draws of a finished run"
         if sites is not None and any(number in chosen for number in summed):
             raise ValueError(f"{why}. Leave it out of sites=, or select all the draws.")
-        say(f"{why}, so it is left out of this selection.")
+        log_message(f"{why}, so it is left out of this selection.")
 
     facts = _facts_without(facts, [view.sites[n] for n in view.sites if n not in kept], chosen)
     view = view.with_fields(kept, facts.prune(view.schema.skeleton, kept))
@@ -93,7 +93,7 @@ def _site_paths(view: ViewTable, facts: RunFacts) -> dict[int | str, Collection[
     """Return the names that match each site, by field number, or by name for a recomputed site."""
     names: dict[int | str, Collection[str]] = {n: [name] for n, name in view.sites.items()}
     skeleton = view.schema.skeleton
-    for leaf in leaves_of(skeleton[facts.sample_field] if facts.sample_field else skeleton, ""):
+    for leaf in name_leaves(skeleton[facts.sample_field] if facts.sample_field else skeleton, ""):
         names[leaf.value] = [view.schema.fields[leaf.value].name, *leaf.paths]
     return names | {name: [name] for name in facts.recomputed}
 
@@ -105,8 +105,8 @@ def _facts_without(
     recomputed = {name: row for name, row in facts.recomputed.items() if name in chosen}
     if recomputed and (needed := [name for name in dropped if name in (facts.latents or ())]):
         raise ValueError(
-            f"{listing(recomputed)} is recomputed from the latents, so it needs {listing(needed)}. "
-            "Select those too, or give open_run the model."
+            f"{format_names(recomputed)} is recomputed from the latents, so it needs "
+            f"{format_names(needed)}. Select those too, or give open_run the model."
         )
     absent = facts.absent | dict.fromkeys(dropped, _LEFT_OUT)
     return dataclasses.replace(facts, absent=absent, recomputed=recomputed)

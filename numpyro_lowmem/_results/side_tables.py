@@ -25,7 +25,7 @@ from .views import ViewTable
 
 _LOO_PREFIX = "loo-"
 """The start of the name of a LOO table. No prediction can have such a name."""
-NUMBERS = ("elpd", "se", "p", "good_k")
+LOO_TOTALS = ("elpd", "se", "p", "good_k")
 """The totals of a LOO, which the manifest holds as text since JSON has no NaN."""
 
 OBSERVED_TABLE = "observed-data"
@@ -51,7 +51,7 @@ def is_loo(table: str) -> bool:
     return table.startswith(_LOO_PREFIX)
 
 
-def table_for(location: Location, site: str) -> str:
+def loo_table_name(location: Location, site: str) -> str:
     """Return the name of the table with this site's LOO results, or else an unused name."""
     tables = Catalog.require(location).tables
     for name in filter(is_loo, tables):
@@ -60,7 +60,7 @@ def table_for(location: Location, site: str) -> str:
     return next(name for n in itertools.count() if (name := f"{_LOO_PREFIX}{n}") not in tables)
 
 
-def as_table(
+def loo_to_table(
     name: str, totals: Json, arrays: Mapping[str, np.ndarray], dims: Sequence[str], budget: Budget
 ) -> Posterior:
     """Wrap LOO results as a table. `totals` has the fields of `StoredLoo` that are not arrays."""
@@ -73,7 +73,7 @@ def stored_loos(tables: Mapping[str, Posterior]) -> list[StoredLoo]:
     return [
         StoredLoo(
             site=str(totals["site"]),
-            **{name: float(totals[name]) for name in NUMBERS},
+            **{name: float(totals[name]) for name in LOO_TOTALS},
             dims=table.facts.dims.get("pareto_k", []),
             n_samples=int(totals["n_samples"]),
             pareto_k=as_source(table.lazy_samples()["pareto_k"]),

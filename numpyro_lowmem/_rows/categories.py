@@ -9,16 +9,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._runtime.columns import (
-    NO_CATEGORY,
-    NotNumbers,
-    Unusable,
+    MISSING_CATEGORY,
+    NonNumericError,
+    UnusableColumn,
     as_arrow,
     holds_text,
     is_arrow,
     is_column,
 )
-from .._runtime.messages import listing, say
-from .._runtime.stored_arrays import is_stored, place_of, read, take
+from .._runtime.messages import format_names, log_message
+from .._runtime.stored_arrays import buffer_key, is_stored, read_rows, take_rows
 from .._runtime.types import Arguments, Model
 
 Categories: TypeAlias = Mapping[str, Sequence[Hashable]]
@@ -34,7 +34,9 @@ _stored_labels: dict[Hashable, list[str]] = {}
 def sorted_categories(pieces: Iterable[object], name: str) -> list[str]:
     """Return the sorted labels in the pieces of a column of text, and print them for the user."""
     labels = sorted({label for piece in pieces for label in _factorize(piece)[1]})
-    say(f"{name!r} holds text, so the model gets codes, which count from 0: {listing(labels)}.")
+    log_message(
+        f"{name!r} holds text, so the model gets codes, which count from 0: {format_names(labels)}."
+    )
     return labels
 
 
@@ -44,7 +46,9 @@ def encode(piece: object, codes: Mapping[Hashable, int]) -> np.ndarray:
     found = np.array([codes.get(label, -1) for label in labels], np.int32)[local]
     if (found < 0).any():
         unknown = labels[local[found < 0][0]]
-        raise NotNumbers(f"holds {unknown!r}, which is not among its categories. Drop those rows")
+        raise NonNumericError(
+            f"holds {unknown!r}, which is not among its categories. Drop those rows"
+        )
     return found
 
 
@@ -52,7 +56,7 @@ def _factorize(piece: Any) -> tuple[np.ndarray, list[str]]:
     """Return codes that hold for this piece alone, and their labels."""
     if is_arrow(piece):
         if piece.null_count:
-            raise NotNumbers(NO_CATEGORY)
+            raise NonNumericError(MISSING_CATEGORY)
         piece = piece.dictionary_encode()
         piece = piece.combine_chunks() if hasattr(piece, "chunks") else piece
         return piece.indices.to_numpy(), piece.dictionary.to_pylist()
@@ -60,7 +64,7 @@ def _factorize(piece: Any) -> tuple[np.ndarray, list[str]]:
     local = [known.setdefault(item, len(known)) for item in np.ravel(piece).tolist()]
     labels = [x.decode(errors="backslashreplace") if isinstance(x, bytes) else x for x in known]
     if not all(isinstance(label, str) for label in labels):
-        raise NotNumbers(NO_CATEGORY)
+        raise NonNumericError(MISSING_CATEGORY)
     return np.array(local, np.int32).reshape(np.shape(piece)), labels
 
 
@@ -73,7 +77,7 @@ class TextColumn:
     def __init__(self, text: Any, name: str) -> None:
         self._text = as_arrow(text)
         self.shape = (len(text),) if is_column(text) else tuple(np.shape(text))
-        known = _stored_labels.get(place := place_of(text))
+        known = _stored_labels.get(place := buffer_key(text))
         self.categories = known or sorted_categories(self._pieces(), name)
         self._codes: dict[Hashable, int] = {
             label: code for code, label in enumerate(self.categories)
@@ -89,7 +93,7 @@ class TextColumn:
     def _pieces(self) -> Iterator[object]:
         for start in range(0, self.shape[0], _PIECE_ROWS):
             if is_stored(self._text):
-                yield read(self._text, start, start + _PIECE_ROWS)
+                yield read_rows(self._text, start, start + _PIECE_ROWS)
             else:
                 yield getattr(self._text, "iloc", self._text)[start : start + _PIECE_ROWS]
 
@@ -97,16 +101,16 @@ class TextColumn:
         if self._encoded is not None:
             return self._encoded[rows]
         if isinstance(rows, slice):
-            return encode(read(self._text, *rows.indices(self.shape[0])[:2]), self._codes)
-        return encode(take(self._text, rows), self._codes)
+            return encode(read_rows(self._text, *rows.indices(self.shape[0])[:2]), self._codes)
+        return encode(take_rows(self._text, rows), self._codes)
 
 
-def with_codes(column: Any, name: str) -> Any:
+def encode_text(column: Any, name: str) -> Any:
     """Return a `TextColumn` for a column of text, and any other column unchanged."""
     try:
         return TextColumn(column, name) if holds_text(column) else column
-    except NotNumbers as error:
-        return Unusable(name, str(error), len(column))
+    except NonNumericError as error:
+        return UnusableColumn(name, str(error), len(column))
 
 
 def categories_in(model: Model | None, call: Arguments) -> dict[str, list[str]]:
@@ -127,12 +131,12 @@ def _iter_categories(
         elif isinstance(value, list | tuple) and any(map(is_stored, value[:16])):
             yield from _iter_categories({f"{name}[{n}]": x for n, x in enumerate(value)}, depth + 1)
         elif is_stored(value):
-            labels = getattr(with_codes(value, name), "categories", None)
+            labels = getattr(encode_text(value, name), "categories", None)
             if isinstance(labels, list):
-                yield str(name), storable(labels)
+                yield str(name), labels_as_text(labels)
 
 
-def storable(labels: Iterable[object]) -> list[str]:
+def labels_as_text(labels: Iterable[object]) -> list[str]:
     """Convert labels, such as dates, to the text that a manifest holds."""
     return list(map(str, labels))
 
@@ -142,8 +146,9 @@ def require_same_categories(fitted: Categories, model: Model | None, call: Argum
     for name, labels in categories_in(model, call).items() if fitted else ():
         if name in fitted and labels != list(fitted[name][: len(labels)]):
             raise ValueError(
-                f"{name!r} has the categories {listing(labels)}, but the model was fitted with "
-                f"{listing(storable(fitted[name]))}, so its codes would mean other labels. Open "
-                "the new rows with open_rows(path, categories=fitted.categories), where fitted is "
-                "the run or the result of fit. A label that the fit never saw has no code."
+                f"{name!r} has the categories {format_names(labels)}, but the model was fitted "
+                f"with {format_names(labels_as_text(fitted[name]))}, so its codes would mean other "
+                "labels. Open the new rows with open_rows(path, categories=fitted.categories), "
+                "where fitted is the run or the result of fit. A label that the fit never saw has "
+                "no code."
             )

@@ -17,16 +17,16 @@ from jax.extend.core import ClosedJaxpr
 from numpyro import handlers
 
 from .. import _patches
-from .._runtime.columns import Unusable, too_wide
+from .._runtime.columns import UnusableColumn, integer_overflow_reason
 from .._runtime.devices import host_device
-from .._runtime.messages import listing
+from .._runtime.messages import format_names
 from .._runtime.options import MiB
-from .._runtime.stored_arrays import RowSource, native_dtype, owner_of, place_of, read
+from .._runtime.stored_arrays import RowSource, base_array, buffer_key, native_dtype, read_rows
 from .._runtime.types import Array, SiteMessage
 from .._tiling.graph import Graph, Node, Value, abstract_inputs
 from .._tiling.rules import Chunk, Dimension, Fold, dimensions
 from .._tiling.streaming import jax_dtype
-from .._tracing.eager import converting_afresh
+from .._tracing.eager import uncached_conversions
 from .._tracing.hashing import array_digest
 from .._tracing.jaxpr import inner_jaxprs, scan_layout
 from .._tracing.model_trace import OwnSites, SiteKey, arrays_in, log_prob_of
@@ -72,7 +72,7 @@ class _Widths(NamedTuple):
     narrow: Array
 
 
-def require_narrowable(function: ColumnFunction, columns: Mapping[str, RowSource]) -> None:
+def check_downcast(function: ColumnFunction, columns: Mapping[str, RowSource]) -> None:
     """Raise a `ValueError` if the model would compute other values from these columns in 32 bits.
 
     `function` calls the bare model. It is traced once, with a full-length array for each column,
@@ -82,10 +82,10 @@ def require_narrowable(function: ColumnFunction, columns: Mapping[str, RowSource
     The columns are read, a slab at a time, only if the model does arithmetic on a wide one, and
     only once for the same arithmetic on the same columns.
     """
-    if not may_narrow(columns):
+    if not may_downcast(columns):
         return
     arithmetic = _ColumnArithmetic(function, columns)
-    key = _signature(arithmetic), *map(place_of, columns.values())
+    key = _signature(arithmetic), *map(buffer_key, columns.values())
     if key in _passed:
         return
     errors = _NarrowingErrors(arithmetic)
@@ -108,18 +108,18 @@ def require_narrowable(function: ColumnFunction, columns: Mapping[str, RowSource
     errors.require_small()
     with contextlib.suppress(TypeError):  # without a weak reference, the key could be reused
         for column in columns.values():
-            weakref.finalize(owner_of(column), _passed.discard, key)
+            weakref.finalize(base_array(column), _passed.discard, key)
         _passed.add(key)
 
 
-def may_narrow(columns: Mapping[str, RowSource]) -> bool:
+def may_downcast(columns: Mapping[str, RowSource]) -> bool:
     """Return whether any column can hold more digits than a float32."""
     dtypes = map(native_dtype, columns.values())
     return any(x.itemsize > 4 or (x.kind in "iu" and x.itemsize == 4) for x in dtypes)
 
 
-class BatchWidths:
-    """The check of `require_narrowable`, applied to minibatches as they arrive."""
+class BatchDowncastCheck:
+    """The check of `check_downcast`, applied to minibatches as they arrive."""
 
     def __init__(self, function: ColumnFunction, batch: Mapping[str, np.ndarray]) -> None:
         self._arithmetic = arithmetic = _ColumnArithmetic(function, batch)
@@ -263,7 +263,7 @@ class _WidthEvaluator:
         if value in self._whole:
             return self._whole[value]
         if (name := self._arithmetic.columns.get(value)) is not None:
-            found = _cast_both(read(self._columns[name], 0, value.shape[0]), value)
+            found = _cast_both(read_rows(self._columns[name], 0, value.shape[0]), value)
         elif (node := value.node) is None:
             found = self._arithmetic.constant(value)
         elif node in self._arithmetic.folds and self._on_summed is not None:
@@ -337,7 +337,7 @@ class _WidthEvaluator:
 
 def _read_chunk(column: RowSource, chunk: Chunk) -> np.ndarray:
     start, size = chunk.span(column.shape[0])
-    return read(column, int(start), int(start) + size)
+    return read_rows(column, int(start), int(start) + size)
 
 
 def _wide_dtype(dtype: np.dtype) -> np.dtype:
@@ -409,7 +409,11 @@ def _trace(
 
     shapes = [jax.ShapeDtypeStruct(x.shape, jax_dtype(x)) for x in columns]
     # The model's own call will give its warnings.
-    with converting_afresh(), _patches.CONVERSION.wrapped(recording), _patches.ignoring_warnings():
+    with (
+        uncached_conversions(),
+        _patches.CONVERSION.wrapped(recording),
+        _patches.ignoring_warnings(),
+    ):
         return jax.make_jaxpr(run)(jax.ShapeDtypeStruct((), np.int32), shapes), originals
 
 
@@ -456,15 +460,15 @@ class _NarrowingErrors:
             change = f"by up to {worst:.2g}" if np.isfinite(worst) else "altogether in some rows"
             raise ValueError(
                 "Rounding to JAX's 32 bits changes what the model computes from the column "
-                f"{listing(sorted(self._arithmetic.sources[value]))} {change}, as it does when "
-                "timestamps are subtracted or integers are squared. Do that arithmetic beforehand "
-                "and pass its result as a column, or call numpyro.enable_x64()."
+                f"{format_names(sorted(self._arithmetic.sources[value]))} {change}, as it does "
+                "when timestamps are subtracted or integers are squared. Do that arithmetic "
+                "beforehand and pass its result as a column, or call numpyro.enable_x64()."
             )
 
 
 def _check_integer_range(name: str, rows: np.ndarray) -> None:
-    if fault := too_wide(rows):
-        raise Unusable(name, fault).error()
+    if fault := integer_overflow_reason(rows):
+        raise UnusableColumn(name, fault).error()
 
 
 @contextlib.contextmanager

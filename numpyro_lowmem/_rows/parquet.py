@@ -14,15 +14,15 @@ from numpy.typing import DTypeLike
 
 from .._pickles import stable
 from .._runtime.columns import (
-    OTHER_ORDERS,
-    NotNumbers,
-    Unusable,
+    CONFLICTING_ORDERS,
+    NonNumericError,
+    UnusableColumn,
+    category_labels,
     holds_text,
     is_instance,
-    labels_of,
-    numbers_of,
+    to_numeric,
 )
-from .._runtime.messages import listing, require_extra, say, suggest
+from .._runtime.messages import format_names, log_message, require_extra, suggest
 from .._runtime.options import MiB
 from .categories import Categories, encode, sorted_categories
 
@@ -71,7 +71,7 @@ def _is_pyarrow_file(path: object) -> bool:
 
 
 @stable
-class ParquetRows(Mapping[str, "ParquetColumn | Unusable"]):
+class ParquetRows(Mapping[str, "ParquetColumn | UnusableColumn"]):
     """The mapping that `open_rows` returns. Each column is opened at its first use."""
 
     def __init__(self, paths: object, categories: Categories) -> None:
@@ -81,21 +81,21 @@ class ParquetRows(Mapping[str, "ParquetColumn | Unusable"]):
         self._files = [file for path in paths for file in _open_files(path)]
         self.num_rows = sum(file.metadata.num_rows for file in self._files)
         if not self.num_rows:
-            raise ValueError(f"There are no rows of Parquet in {listing(map(str, paths))}.")
+            raise ValueError(f"There are no rows of Parquet in {format_names(map(str, paths))}.")
         self._names, self._categories = self._files[0].names, categories
         for file in self._files:
             if odd := sorted(set(file.names) ^ set(self._names)):
-                raise ValueError(f"Only some of the Parquet files have {listing(odd)}.")
-        self._opened: dict[str, ParquetColumn | Unusable] = {}
+                raise ValueError(f"Only some of the Parquet files have {format_names(odd)}.")
+        self._opened: dict[str, ParquetColumn | UnusableColumn] = {}
 
-    def __getitem__(self, name: str) -> "ParquetColumn | Unusable":
+    def __getitem__(self, name: str) -> "ParquetColumn | UnusableColumn":
         if name not in self:
             raise KeyError(f"There is no column {name!r}. {suggest(str(name), self)}")
         if name not in self._opened:
             try:
                 self._opened[name] = ParquetColumn(self._files, name, self._categories.get(name))
-            except NotNumbers as error:
-                self._opened[name] = Unusable(name, str(error), self.num_rows)
+            except NonNumericError as error:
+                self._opened[name] = UnusableColumn(name, str(error), self.num_rows)
         return self._opened[name]
 
     def __contains__(self, name: object) -> bool:
@@ -108,7 +108,7 @@ class ParquetRows(Mapping[str, "ParquetColumn | Unusable"]):
         return len(set(self._names))
 
     def __repr__(self) -> str:
-        return f"<{self.num_rows:,} rows of Parquet, with the columns {listing(self)}>"
+        return f"<{self.num_rows:,} rows of Parquet, with the columns {format_names(self)}>"
 
 
 @stable
@@ -223,7 +223,7 @@ class ParquetColumn:
         self, files: list[ParquetFile], name: str, labels: Sequence[Hashable] | None
     ) -> None:
         if files[0].names.count(name) > 1:
-            raise NotNumbers("is in the file twice. Drop or rename one")
+            raise NonNumericError("is in the file twice. Drop or rename one")
         self._files, self.name = files, name
         self._groups = [
             (number, group, file.metadata.row_group(group).num_rows)
@@ -241,7 +241,7 @@ class ParquetColumn:
         pieces = itertools.islice(self._pieces(0), 1 if is_plain else None)
         (self.dtype, row), *others = {(x.dtype, x.shape[1:]) for x in map(self._decode, pieces)}
         if others:
-            raise NotNumbers(_TYPE_CHANGES)
+            raise NonNumericError(_TYPE_CHANGES)
         self.shape = (self._starts[-1], *row)
 
     def _refuse(self, *others: object) -> NoReturn:
@@ -258,24 +258,24 @@ class ParquetColumn:
         first = next(self._pieces(0))
         if holds_text(first):
             return list(sorted_categories(self._pieces(0), self.name) if given is None else given)
-        numbers_of(first)  # raises for a type that JAX cannot take
-        if labels_of(first) is None:
+        to_numeric(first)  # raises for a type that JAX cannot take
+        if category_labels(first) is None:
             return None
         if given is not None:  # a manifest holds labels as text
-            by_text = {str(x): x for piece in self._pieces(0) for x in labels_of(piece) or ()}
+            by_text = {str(x): x for piece in self._pieces(0) for x in category_labels(piece) or ()}
             return [by_text.get(str(label), label) for label in given]
         # Each row group has a dictionary of its own.
         known: dict[Hashable, int] = {}
         is_renumbered = False
         for piece in self._pieces(0):
-            codes = [known.setdefault(label, len(known)) for label in labels_of(piece) or ()]
+            codes = [known.setdefault(label, len(known)) for label in category_labels(piece) or ()]
             is_renumbered |= codes != list(range(len(codes)))
         if is_renumbered and first.type.ordered:
-            raise NotNumbers(OTHER_ORDERS)
+            raise NonNumericError(CONFLICTING_ORDERS)
         if is_renumbered:
-            say(
+            log_message(
                 f"the row groups have different categories for {self.name!r}, so its codes count "
-                f"them as they come: {listing(map(str, known))}."
+                f"them as they come: {format_names(map(str, known))}."
             )
         return list(known)
 
@@ -285,9 +285,11 @@ class ParquetColumn:
             yield from file.pieces(self.name, 0 if number else within)
 
     def _decode(self, piece: "pa.Array") -> np.ndarray:
-        if (holds_text(piece) or labels_of(piece) is not None) != (self.categories is not None):
-            raise NotNumbers(_TYPE_CHANGES)
-        return numbers_of(piece) if self.categories is None else encode(piece, self._codes)
+        if (holds_text(piece) or category_labels(piece) is not None) != (
+            self.categories is not None
+        ):
+            raise NonNumericError(_TYPE_CHANGES)
+        return to_numeric(piece) if self.categories is None else encode(piece, self._codes)
 
     @property
     def chunks(self) -> tuple[int, ...]:

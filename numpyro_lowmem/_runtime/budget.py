@@ -15,7 +15,7 @@ import psutil
 from .._pickles import stable
 from .options import Bytes, MiB, current_options, format_bytes, parse_bytes
 
-UNLESS_WRONG = (
+CHECK_MEMORY_HINT = (
     "If these figures are wrong for your machine, turn the check off with "
     "numpyro_lowmem.options(check_memory=False)."
 )
@@ -42,7 +42,7 @@ def require_memory(nbytes: int, what: str, remedy: str) -> None:
     if nbytes > MiB and checks_memory() and nbytes > (available := available_memory()):
         raise MemoryError(
             f"{what} needs {format_bytes(nbytes)}, but only {format_bytes(available)} of memory "
-            f"is available. {remedy} {UNLESS_WRONG}"
+            f"is available. {remedy} {CHECK_MEMORY_HINT}"
         )
 
 
@@ -111,7 +111,7 @@ class Budget:
         return cls(max(int(available_memory() * _DEFAULT_SHARE), MiB), "default")
 
     @classmethod
-    def unpickled(cls, budget: "int | Budget") -> "Budget":
+    def from_pickle(cls, budget: "int | Budget") -> "Budget":
         """Convert a pickled budget. Release 0.1.0 stored a number, which any option overrode."""
         return budget if isinstance(budget, Budget) else cls(budget, "default")
 
@@ -177,7 +177,7 @@ class Budget:
         return self.nbytes // 4
 
     @property
-    def batch_in_passing(self) -> int:
+    def transient_batch(self) -> int:
         """A batch of results that is computed, read once and dropped."""
         return self.nbytes // 16
 
@@ -207,7 +207,7 @@ class MallocTrimmer:
         self._process = psutil.Process()
         self._max_rss = self._process.memory_info().rss + budget.nbytes // 2
 
-    def tidy(self) -> None:
+    def trim(self) -> None:
         """Release freed memory if the process has grown too much."""
         if self._process.memory_info().rss > self._max_rss:
             release_freed_memory()

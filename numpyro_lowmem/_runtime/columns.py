@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import jax
 import numpy as np
 
-from .stored_arrays import is_stored, native_dtype, numpy_dtype, read
+from .stored_arrays import is_stored, native_dtype, numpy_dtype, read_rows
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,23 +31,23 @@ _MISSING = (
     "has missing values, and only floats can hold NaN. Fill them in, drop those rows, or cast it "
     "to floats and mask the NaNs in the model"
 )
-NO_CATEGORY = "has missing values. Give them a category of their own, or drop those rows"
+MISSING_CATEGORY = "has missing values. Give them a category of their own, or drop those rows"
 _RAGGED = "holds lists that are missing or differ in length. Pad them to one length"
 _MASKED = (
     "is masked, and JAX would use the hidden values. Pass its mask as another column, for "
     "handlers.mask, or drop those rows"
 )
-OTHER_ORDERS = (
+CONFLICTING_ORDERS = (
     "has ordered categories that differ from one part of the data to the next. Give every part "
     "the same categories"
 )
 
 
-class NotNumbers(ValueError):
-    """A column cannot be an array of numbers. Its message is the reason of an `Unusable`."""
+class NonNumericError(ValueError):
+    """A column cannot be an array of numbers. Its message is the reason of an `UnusableColumn`."""
 
 
-class Unusable:
+class UnusableColumn:
     """Placeholder for a column that cannot be an array of numbers. It raises if used as one.
 
     `reason` continues the sentence "The column 'name'", and ends with the remedy.
@@ -126,7 +126,7 @@ def holds_text(value: Any) -> bool:
     if is_instance(dtype, "pandas", "StringDtype"):
         return True
     if isinstance(dtype, np.dtype) and dtype.kind == "O" and value.shape:
-        return any(isinstance(item, str | bytes) for item in read(value, 0, 1).flat)
+        return any(isinstance(item, str | bytes) for item in read_rows(value, 0, 1).flat)
     return isinstance(dtype, np.dtype) and dtype.kind in "SUT"
 
 
@@ -143,35 +143,35 @@ def raw_columns(table: Any) -> dict[str, Any]:
     found: dict[str, object] = {}
     for label, values in pairs:
         name = str(label)
-        twice = Unusable(name, "is in the table twice. Drop or rename one", len(values))
+        twice = UnusableColumn(name, "is in the table twice. Drop or rename one", len(values))
         found[name] = twice if name in found else values
     return found
 
 
-def column(value: Any, name: str) -> np.ndarray | Unusable:
-    """Convert a column to NumPy, without a copy if it is contiguous, or return an `Unusable`.
+def convert_column(value: Any, name: str) -> np.ndarray | UnusableColumn:
+    """Convert a column to NumPy, without a copy if it is contiguous, or return an `UnusableColumn`.
 
     Categories that are numbers give their values, and others their codes, in int32. A missing float
     is NaN. Lists of one length give a further axis.
     """
-    if isinstance(value, Unusable):
+    if isinstance(value, UnusableColumn):
         return value
     if hasattr(value, "todense"):
-        return Unusable(name, _SPARSE, value.shape[0])
+        return UnusableColumn(name, _SPARSE, value.shape[0])
     try:
-        return numbers_of(value)
-    except NotNumbers as error:
-        return Unusable(name, str(error), len(value))
+        return to_numeric(value)
+    except NonNumericError as error:
+        return UnusableColumn(name, str(error), len(value))
 
 
-def numbers_of(value: object) -> np.ndarray:
-    """Convert a column to NumPy, or raise `NotNumbers` if it is unusable."""
+def to_numeric(value: object) -> np.ndarray:
+    """Convert a column to NumPy, or raise `NonNumericError` if it is unusable."""
     value = as_arrow(value)
     convert = _from_pandas if _is_pandas(value) else _from_arrow if is_arrow(value) else _from_numpy
     return convert(value)
 
 
-def too_wide(values: np.ndarray) -> str | None:
+def integer_overflow_reason(values: np.ndarray) -> str | None:
     """Return the reason to refuse integers that JAX would wrap around, or `None`."""
     if values.dtype.kind not in "iu" or not values.size:
         return None
@@ -184,15 +184,15 @@ def too_wide(values: np.ndarray) -> str | None:
     )
 
 
-def gaps_as_nan(value: object, found: object) -> np.ndarray | None:
+def missing_as_nan(value: object, found: object) -> np.ndarray | None:
     """Return floats with NaN, if a column was `found` unusable only for its missing integers."""
-    if not isinstance(found, Unusable) or found.reason != _MISSING:
+    if not isinstance(found, UnusableColumn) or found.reason != _MISSING:
         return None
     floats = np.asarray(value)
     return floats if floats.dtype.kind == "f" else None
 
 
-def labels_of(value: Any) -> list[Any] | None:
+def category_labels(value: Any) -> list[Any] | None:
     """Return the labels of a usable column's codes, or `None` if it converts to values."""
     value = _pandas_values(value) if _is_pandas(value) else as_arrow(value)
     if is_stored(value) and not is_column(value):
@@ -211,18 +211,18 @@ def _is_pandas(value: object) -> bool:
     )
 
 
-def _unsupported(kind: object) -> NotNumbers:
-    return NotNumbers(f"holds {kind}, which JAX cannot take. Cast it to floats or integers")
+def _unsupported(kind: object) -> NonNumericError:
+    return NonNumericError(f"holds {kind}, which JAX cannot take. Cast it to floats or integers")
 
 
 def _from_numpy(value: object) -> np.ndarray:
     if np.ma.is_masked(value):
-        raise NotNumbers(_MASKED)
+        raise NonNumericError(_MASKED)
     array = np.asarray(value)
     if array.dtype.kind in "SUT":
-        raise NotNumbers(_TEXT)
+        raise NonNumericError(_TEXT)
     if array.dtype.kind in "mM":
-        raise NotNumbers(_TIMES)
+        raise NonNumericError(_TIMES)
     if array.dtype.kind == "O":
         return _from_objects(array)
     if issubclass(array.dtype.type, np.void):
@@ -233,20 +233,20 @@ def _from_numpy(value: object) -> np.ndarray:
 def _from_objects(array: np.ndarray) -> np.ndarray:
     first = next((item for item in array.flat if item is not None), None)
     if isinstance(first, str | bytes):
-        raise NotNumbers(_TEXT)
+        raise NonNumericError(_TEXT)
     try:
         values = np.array(array.tolist())
     except ValueError:
-        raise NotNumbers(_RAGGED) from None
+        raise NonNumericError(_RAGGED) from None
     if values.dtype.kind != "O":
         return _from_numpy(values)
     if hasattr(first, "isoformat"):
-        raise NotNumbers(_TIMES)
+        raise NonNumericError(_TIMES)
     raise _unsupported("Python objects, or missing values among them")
 
 
 def _are_numbers(categories: "pd.Index | pa.Array") -> bool:
-    return isinstance(column(categories, ""), np.ndarray)
+    return isinstance(convert_column(categories, ""), np.ndarray)
 
 
 def _to_list(categories: "pd.Index | pa.Array") -> list[object]:
@@ -273,31 +273,33 @@ def _from_pandas(value: "pd.Series") -> np.ndarray:
     if is_instance(dtype, "pandas", "CategoricalDtype"):
         return _decode_categories(values.codes, dtype.categories)
     if is_instance(dtype, "pandas", "StringDtype"):
-        raise NotNumbers(_TEXT)
+        raise NonNumericError(_TEXT)
     if dtype.kind in "mM" or is_instance(dtype, "pandas", "PeriodDtype"):
-        raise NotNumbers(_TIMES)
+        raise NonNumericError(_TIMES)
     if dtype.kind not in "biuf" or not hasattr(dtype, "numpy_dtype"):
         return _from_numpy(values)
     if dtype.kind == "f":
         return values.to_numpy(dtype.numpy_dtype, na_value=np.nan)
     if values.isna().any():
-        raise NotNumbers(_MISSING)
+        raise NonNumericError(_MISSING)
     return values.to_numpy(dtype.numpy_dtype)
 
 
 def _decode_categories(codes: np.ndarray, categories: "pd.Index | pa.Array") -> np.ndarray:
     """Return numeric categories' values, or else the codes. A code of -1 is a missing value."""
-    numbers, missing = column(categories, ""), codes < 0
-    if isinstance(numbers, Unusable):
+    numbers, missing = convert_column(categories, ""), codes < 0
+    if isinstance(numbers, UnusableColumn):
         if any(isinstance(label, Number) for label in _to_list(categories[:1])):
-            raise NotNumbers(numbers.reason)  # the codes of decimals would pass for their values
+            raise NonNumericError(
+                numbers.reason
+            )  # the codes of decimals would pass for their values
         if missing.any():
-            raise NotNumbers(NO_CATEGORY)
+            raise NonNumericError(MISSING_CATEGORY)
         return codes.astype(np.int32, copy=False)  # arithmetic on pandas' int8 would overflow
     if not missing.any():
         return numbers[codes]
     if numbers.dtype.kind != "f":
-        raise NotNumbers(_MISSING)
+        raise NonNumericError(_MISSING)
     return np.append(numbers, numbers.dtype.type("nan"))[codes]
 
 
@@ -308,7 +310,7 @@ def _combine_chunks(array: "pa.Array | pa.ChunkedArray") -> "pa.Array":
     if getattr(array.type, "ordered", False) and not all(
         chunk.dictionary.equals(array.chunk(0).dictionary) for chunk in array.chunks
     ):
-        raise NotNumbers(OTHER_ORDERS)
+        raise NonNumericError(CONFLICTING_ORDERS)
     return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
 
 
@@ -316,7 +318,7 @@ def _from_arrow(array: "pa.Array | pa.ChunkedArray") -> np.ndarray:
     types, kind = sys.modules["pyarrow"].types, array.type
     if types.is_floating(kind) or types.is_integer(kind) or types.is_boolean(kind):
         if array.null_count and not types.is_floating(kind):
-            raise NotNumbers(_MISSING)
+            raise NonNumericError(_MISSING)
         return _combine_chunks(array).to_numpy(zero_copy_only=False)
     if types.is_dictionary(kind):
         return _from_dictionary(array)
@@ -328,14 +330,14 @@ def _from_arrow(array: "pa.Array | pa.ChunkedArray") -> np.ndarray:
         if kind.permutation is None or kind.permutation == sorted(kind.permutation):
             return flat.reshape(len(flat), *kind.shape)
     if types.is_temporal(kind):
-        raise NotNumbers(_TIMES)
-    raise NotNumbers(_TEXT) if "string" in str(kind).partition("<")[0] else _unsupported(kind)
+        raise NonNumericError(_TIMES)
+    raise NonNumericError(_TEXT) if "string" in str(kind).partition("<")[0] else _unsupported(kind)
 
 
 def _from_dictionary(array: "pa.Array | pa.ChunkedArray") -> np.ndarray:
     chunks = getattr(array, "chunks", [array])
     if any(chunk.dictionary.null_count for chunk in chunks):
-        raise NotNumbers("has a null among its categories. Give it a name, or drop those rows")
+        raise NonNumericError("has a null among its categories. Give it a name, or drop those rows")
     array = _combine_chunks(array)
     return _decode_categories(
         array.indices.cast("int32").fill_null(-1).to_numpy(), array.dictionary
@@ -344,10 +346,10 @@ def _from_dictionary(array: "pa.Array | pa.ChunkedArray") -> np.ndarray:
 
 def _from_lists(array: "pa.Array") -> np.ndarray:
     if array.null_count:
-        raise NotNumbers(_RAGGED)
+        raise NonNumericError(_RAGGED)
     lengths = array.value_lengths().unique().to_pylist()
     if len(lengths) > 1:
-        raise NotNumbers(_RAGGED)
+        raise NonNumericError(_RAGGED)
     if is_instance(array.type.value_type, "pyarrow", "DictionaryType"):
         raise _unsupported(array.type)
     values = _from_arrow(array.flatten())

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from .. import _upstream  # noqa: F401 (loaded now, and not in the middle of a fork)
 from .budget import available_memory
-from .signals import is_unusable
+from .signals import is_broken_by_fork
 from .types import Device, DeviceName, PyTree
 
 # Two are alive at once. The rest of an accelerator's room is for the states and the step.
@@ -110,7 +110,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike | None) -> np.ndarray
     return raw[start : start + nbytes].view(dtype).reshape(shape)
 
 
-def contiguous(values: np.ndarray) -> np.ndarray:
+def as_contiguous(values: np.ndarray) -> np.ndarray:
     """Return `values` if it is C-contiguous, and else an aligned copy."""
     if values.flags.c_contiguous:
         return values
@@ -122,7 +122,7 @@ def contiguous(values: np.ndarray) -> np.ndarray:
 def as_host_array(values: np.ndarray) -> Any:
     """Return `values` as a `jax.Array` on the CPU, or a read-only view if JAX cannot hold them."""
     is_narrowed = jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype  # without x64
-    if is_narrowed or is_unusable("JAX") or (host := host_device()) is None:
+    if is_narrowed or is_broken_by_fork("JAX") or (host := host_device()) is None:
         view = values.view()
         view.flags.writeable = False
         return view
@@ -133,7 +133,7 @@ def as_host_array(values: np.ndarray) -> Any:
 
 def would_leave_host() -> bool:
     """Return whether computing on a host array would copy all of it to another device."""
-    return not is_unusable("JAX") and host_device() not in (None, default_device())
+    return not is_broken_by_fork("JAX") and host_device() not in (None, default_device())
 
 
 def uses_x64() -> bool:
@@ -161,7 +161,7 @@ def key_impl(value: object) -> str:
     return seen[0]
 
 
-def like(template: object, values: np.ndarray) -> jax.Array:
+def from_host(template: object, values: np.ndarray) -> jax.Array:
     """Undo `to_host`: copy values to the default device, as keys if `template` is a key."""
     array = jax.numpy.array(values)
     return jax.random.wrap_key_data(array, impl=key_impl(template)) if is_key(template) else array
@@ -179,7 +179,7 @@ def to_host(value: object) -> np.ndarray:
     return np.asarray(value)
 
 
-def pieces_on_host(value: Any, most_bytes: int) -> Iterator[np.ndarray]:
+def iter_host_rows(value: Any, most_bytes: int) -> Iterator[np.ndarray]:
     """Yield an array's rows in NumPy, some at a time, so that the host holds no whole copy."""
     on_accelerator = _is_concrete(value) and any(map(is_accelerator, value.devices()))
     is_sliced = on_accelerator and len(value.devices()) == 1 and value.ndim and not is_key(value)
@@ -201,7 +201,7 @@ def move_to(tree: PyTree, device: Device | None) -> PyTree:
     return _map_arrays(lambda array: jax.device_put(array, device), tree)
 
 
-def placed_as(tree: PyTree, shardings: PyTree) -> PyTree:
+def match_shardings(tree: PyTree, shardings: PyTree) -> PyTree:
     """Give each array the sharding that a compiled function expects. `None` means any."""
 
     def placed(leaf: jax.Array, to: jax.sharding.Sharding | None) -> jax.Array:

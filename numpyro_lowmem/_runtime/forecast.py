@@ -7,9 +7,9 @@ from typing import Self
 import jax
 
 from .._pickles import stable
-from .budget import UNLESS_WRONG, available_memory
+from .budget import CHECK_MEMORY_HINT, available_memory
 from .devices import free_bytes, is_accelerator, without_keys
-from .messages import for_notebook, plain, table, tag
+from .messages import escape_unprintable, for_notebook, table, tag
 from .options import MiB, format_bytes
 from .types import Device, PyTree
 
@@ -116,7 +116,7 @@ class Forecast:
         rows: list[tuple[str, ...]] = []
         for name, site in ranked[:most]:
             sizes = format_bytes(site.nbytes), format_bytes(site.stock_nbytes)
-            rows.append((plain(name), str(site.shape), site.kept_as, *sizes))
+            rows.append((escape_unprintable(name), str(site.shape), site.kept_as, *sizes))
         if rest := [site for _, site in ranked[most:]]:
             ours, stock = sum(s.nbytes for s in rest), sum(s.stock_nbytes for s in rest)
             rows.append((f"{len(rest)} more", "", "", format_bytes(ours), format_bytes(stock)))
@@ -140,11 +140,12 @@ class DoesNotFit(MemoryError):
 
     def __str__(self) -> str:
         if self._message is not None:
-            return f"{self._message} {UNLESS_WRONG}"
-        return f"This call cannot finish, so it was not started.\n\n{self.forecast}\n{UNLESS_WRONG}"
+            return f"{self._message} {CHECK_MEMORY_HINT}"
+        details = f"{self.forecast}\n{CHECK_MEMORY_HINT}"
+        return f"This call cannot finish, so it was not started.\n\n{details}"
 
     @classmethod
-    def needing(cls, nbytes: int, device: Device | None, remedy: str) -> Self:
+    def for_device(cls, nbytes: int, device: Device | None, remedy: str) -> Self:
         """Refuse a call of which only these bytes on the device could be estimated."""
         found = _bare_forecast(0 if is_accelerator(device) else nbytes, nbytes)
         return cls(found.with_problems(memory_problems(found, device, remedy)))
@@ -159,10 +160,10 @@ class DoesNotFit(MemoryError):
     def for_workers(cls, nbytes: int) -> Self:
         """Refuse a step that needs more than an executor's worker has."""
         problem = f"A step needs {format_bytes(nbytes)}, which is more than a worker has free."
-        return cls.saying(nbytes, None, problem)
+        return cls.with_message(nbytes, None, problem)
 
     @classmethod
-    def saying(cls, nbytes: int, device: Device | None, problem: str) -> Self:
+    def with_message(cls, nbytes: int, device: Device | None, problem: str) -> Self:
         """Refuse a call with `problem` as the whole message."""
         found = _bare_forecast(0 if is_accelerator(device) else nbytes, nbytes)
         return cls(found.with_problems((problem,)), problem)

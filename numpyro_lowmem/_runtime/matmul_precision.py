@@ -15,7 +15,7 @@ _is_hidden_from_xla = jax.make_user_context(False)
 
 
 @contextlib.contextmanager
-def full_products() -> Iterator[None]:
+def full_matmul_precision() -> Iterator[None]:
     """Trace products in full float32, in this thread, unless the user has set a precision.
 
     TF32 keeps ten bits, which makes a log density a staircase. A CPU's products are full already,
@@ -32,12 +32,12 @@ def full_products() -> Iterator[None]:
         yield
 
 
-def users_products() -> contextlib.AbstractContextManager[object]:
-    """Undo `full_products`, for code that is to see the user's own setting."""
+def user_matmul_precision() -> contextlib.AbstractContextManager[object]:
+    """Undo `full_matmul_precision`, for code that is to see the user's own setting."""
     return _explicit_precision(None) if _current_precision() is _OURS else contextlib.nullcontext()
 
 
-def highest_products() -> contextlib.AbstractContextManager[object]:
+def highest_matmul_precision() -> contextlib.AbstractContextManager[object]:
     """Use full products whatever the setting, so that every device gives the same trace."""
     return _explicit_precision("highest")
 

@@ -37,24 +37,24 @@ def warn(message: str) -> None:
         or frame.f_globals.get("__name__") in ("contextlib", "weakref")
     ):
         frame, level = frame.f_back, level + 1
-    warnings.warn(plain(message), LowMemWarning, stacklevel=level)
+    warnings.warn(escape_unprintable(message), LowMemWarning, stacklevel=level)
 
 
-def warn_and_go_on(message: str) -> None:
+def warn_or_log(message: str) -> None:
     """Warn without raising. If warnings are errors, print it, since stock would not have raised."""
     try:
         warn(message)
     except LowMemWarning:
-        say(message)
+        log_message(message)
 
 
-def say(message: str) -> None:
+def log_message(message: str) -> None:
     """Print one line on stderr without tearing a progress bar."""
     with contextlib.suppress(OSError):  # a job's log is often on the disk that has just failed
-        tqdm.write(f"numpyro-lowmem: {plain(message)}", file=sys.stderr)
+        tqdm.write(f"numpyro-lowmem: {escape_unprintable(message)}", file=sys.stderr)
 
 
-def plain(text: object) -> str:
+def escape_unprintable(text: object) -> str:
     """Escape unprintable characters, so that the text cannot send commands to a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
@@ -65,17 +65,17 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, known, n=1)
     if close:
         return f"Did you mean {close[0]!r}?"
-    return f"The choices are {listing(known)}." if known else "There is none to choose from."
+    return f"The choices are {format_names(known)}." if known else "There is none to choose from."
 
 
-def listing(names: Iterable[str], most: int = 8) -> str:
+def format_names(names: Iterable[str], most: int = 8) -> str:
     """Quote the first few names, and count the rest."""
     known = list(names)
     rest = f" and {len(known) - most} more" if len(known) > most else ""
     return ", ".join(map(repr, known[:most])) + rest
 
 
-def joined(parts: Iterable[str]) -> str:
+def join_phrases(parts: Iterable[str]) -> str:
     """Join distinct phrases with semicolons."""
     return "; ".join(dict.fromkeys(parts))
 
@@ -109,15 +109,18 @@ def require_extra(module: str, extra: str = "arviz") -> Any:
 
 def tag(name: str, /, *contents: Content, **attributes: str) -> Element:
     """Build an HTML element. Write `class_` for `class`, and `aria_label` for `aria-label`."""
-    named = {key.rstrip("_").replace("_", "-"): plain(text) for key, text in attributes.items()}
+    named = {
+        key.rstrip("_").replace("_", "-"): escape_unprintable(text)
+        for key, text in attributes.items()
+    }
     element = Element(name, named)
     for content in contents:
         if isinstance(content, Element):
             element.append(content)
         elif content is not None and len(element):
-            element[-1].tail = (element[-1].tail or "") + plain(content)
+            element[-1].tail = (element[-1].tail or "") + escape_unprintable(content)
         elif content is not None:
-            element.text = (element.text or "") + plain(content)
+            element.text = (element.text or "") + escape_unprintable(content)
     return element
 
 

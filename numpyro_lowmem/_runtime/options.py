@@ -95,7 +95,7 @@ def check_if_exists(if_exists: object) -> None:
         raise ValueError(f'if_exists must be "error", "resume" or "overwrite", not {if_exists!r}.')
 
 
-def checked_options(
+def validate_options(
     *,
     memory_budget: Bytes | None,
     device: "DeviceName | None",
@@ -155,7 +155,7 @@ def options(
     :return: a context manager.
     :raises ValueError: if a setting is not valid.
     """
-    layer = checked_options(
+    layer = validate_options(
         memory_budget=memory_budget,
         device=device,
         store_dir=store_dir,
@@ -165,12 +165,12 @@ def options(
         if_exists=if_exists,
         check_memory=check_memory,
     )
-    with layered(layer):
+    with use_options(layer):
         yield
 
 
 @contextlib.contextmanager
-def layered(layer: Options) -> Iterator[None]:
+def use_options(layer: Options) -> Iterator[None]:
     """Put a layer over the settings in force, for a block."""
     with using(_current, layer.over(_current.get() or Options())):
         yield
@@ -241,7 +241,7 @@ def format_bytes(size: float) -> str:
     return f"{size / 1024**power:.1f} {'KMGTP'[power - 1]}iB"
 
 
-def whole_number(value: object, name: str, least: int = 1) -> int:
+def check_count(value: object, name: str, least: int = 1) -> int:
     """Return an argument as an `int`, or raise unless it is an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")

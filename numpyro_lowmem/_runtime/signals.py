@@ -145,14 +145,14 @@ def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def is_unusable(library: Library) -> bool:
+def is_broken_by_fork(library: Library) -> bool:
     """Return whether this process was forked from one that had started the library."""
     return library in _inherited
 
 
-def require_own_threads(library: Library) -> None:
+def require_not_forked(library: Library) -> None:
     """Record that the library is in use, or raise if a fork has made it unusable."""
-    if is_unusable(library):
+    if is_broken_by_fork(library):
         raise RuntimeError(
             f"This process was forked from one that had used {library}, which cannot work after a "
             'fork. Start processes with multiprocessing.get_context("spawn"), or use threads.'

@@ -28,7 +28,7 @@ class RowSource(Protocol):
 def is_stored(array: object) -> bool:
     """Return whether an array's values are in a file or a store, and not in memory."""
     if isinstance(array, np.ndarray):
-        return isinstance(owner_of(array).base, mmap.mmap)
+        return isinstance(base_array(array).base, mmap.mmap)
     is_lazy = hasattr(type(array), "chunk_layout") or hasattr(type(array), "chunks")
     return is_lazy and bool(getattr(array, "shape", ()))
 
@@ -44,7 +44,7 @@ def native_dtype(array: RowSource) -> np.dtype:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-def read(array: RowSource, start: int, stop: int) -> Any:
+def read_rows(array: RowSource, start: int, stop: int) -> Any:
     """Read consecutive rows in native byte order, which JAX needs. A JAX array stays in JAX."""
     if isinstance(array, jax.Array):
         return array[start:stop]
@@ -52,7 +52,7 @@ def read(array: RowSource, start: int, stop: int) -> Any:
     return rows.astype(native_dtype(rows), copy=False)
 
 
-def take(array: RowSource, rows: np.ndarray) -> np.ndarray:
+def take_rows(array: RowSource, rows: np.ndarray) -> np.ndarray:
     """Read the rows with these indices, in any order and with repeats."""
     if isinstance(array, np.ndarray):
         return np.asarray(array[rows], native_dtype(array))
@@ -61,7 +61,7 @@ def take(array: RowSource, rows: np.ndarray) -> np.ndarray:
     return np.asarray(taken[inverse], native_dtype(taken))
 
 
-def pieces(value: RowSource, most_bytes: int) -> Iterator[np.ndarray]:
+def iter_rows(value: RowSource, most_bytes: int) -> Iterator[np.ndarray]:
     """Yield all rows in their stored byte order, at most `most_bytes` or one row at a time."""
     step = max(most_bytes // max(_read_raw(value, 0, 1).nbytes, 1), 1)
     return (_read_raw(value, start, start + step) for start in range(0, value.shape[0], step))
@@ -76,23 +76,23 @@ def _zero_based(array: RowSource) -> RowSource:
     return array.translate_to[0] if hasattr(array, "translate_to") else array
 
 
-def place_of(array: object) -> tuple[Hashable, ...]:
+def buffer_key(array: object) -> tuple[Hashable, ...]:
     """Return a key that is equal for two views of the same values, while either is alive."""
     if isinstance(array, np.ndarray):
         return array.ctypes.data, array.shape, array.strides, array.dtype
     return (id(array),)
 
 
-def owner_of(array: T) -> T:
+def base_array(array: T) -> T:
     """Return the array of which this is a view, or else the array itself."""
     while isinstance(getattr(array, "base", None), np.ndarray):
         array = array.base  # type: ignore[attr-defined]
     return array
 
 
-def by_path(array: np.ndarray) -> tuple[Callable[..., np.ndarray], tuple[object, ...]] | None:
+def reduce_memmap(array: np.ndarray) -> tuple[Callable[..., np.ndarray], tuple[object, ...]] | None:
     """Return a `__reduce__` value that reopens a memory map, or `None` if it cannot be."""
-    owner = owner_of(array)
+    owner = base_array(array)
     if not isinstance(owner, np.memmap) or owner.mode == "c" or not array.size:
         return None  # a change to a copy-on-write map is not in its file
     if owner.filename is None or not os.path.isfile(owner.filename):

@@ -186,7 +186,7 @@ class Pace:
             if self.overhead < CALL_SECONDS / _CALLS_PER_OVERHEAD:
                 break
 
-    def learn(self, steps: int, seconds: float, work: int = 0) -> None:
+    def update_limits(self, steps: int, seconds: float, work: int = 0) -> None:
         """Update the limits from the steps, the time and the work of the last call."""
         scale = self.seconds / max(seconds - self.overhead, seconds / 10, 1e-6)
         self.steps = max(

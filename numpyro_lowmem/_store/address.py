@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import tensorstore as ts
 
-from .._runtime.messages import warn_and_go_on
+from .._runtime.messages import warn_or_log
 from .._runtime.options import is_spec, spec_as_dict
 from .._runtime.types import Json
 from .backends import SCHEMES, Bucket, StorePath, locking_mode, redact, with_environment
@@ -146,7 +146,7 @@ def _file_settings(spec: Json) -> Json:
     found = {name: context.get(x, {}) if isinstance(x, str) else x for name, x in given.items()}
     settings = {name: value for name, value in found.items() if value not in ({}, None)}
     if locking_mode(settings) == "non_atomic":
-        warn_and_go_on(
+        warn_or_log(
             'With file_io_locking "non_atomic", a crash would destroy committed draws. The mode '
             '"none" is used instead, which also takes no locks.'
         )

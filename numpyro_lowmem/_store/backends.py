@@ -20,9 +20,9 @@ from typing import Protocol, TypeAlias, TypeVar
 import tensorstore as ts
 
 from .._pickles import stable
-from .._runtime.messages import plain, say
+from .._runtime.messages import escape_unprintable, log_message
 from .._runtime.types import Json
-from .errors import NOTHING_LOST, TENSORSTORE_ERRORS, DeniedError, Failure, StoreError, damaged
+from .errors import NOTHING_LOST, TENSORSTORE_ERRORS, DeniedError, Failure, StoreError, damage_error
 
 StorePath: TypeAlias = str | os.PathLike[str] | Mapping[str, object] | ts.KvStore.Spec | ts.KvStore
 Address = Path | str | Json
@@ -131,18 +131,18 @@ def retry(
             raise
         except (OSError, *TENSORSTORE_ERRORS) as error:
             failure = Failure.of(error)  # the error itself may repeat the credentials
-        what = plain(f"Cannot {action} in {place}: {redact(failure.message)}.")
+        what = escape_unprintable(f"Cannot {action} in {place}: {redact(failure.message)}.")
         if failure.is_damage(is_decoding):
             if has_seen_damage:  # the first time, the network or a stale cache may be at fault
-                raise damaged(place, what)
+                raise damage_error(place, what)
             has_seen_damage = True
             continue
         tries += 1
         if (delay := backend.retry_delay(failure, tries)) is None:
             kind = DeniedError if failure.errno in (errno.EACCES, errno.EPERM) else StoreError
-            raise kind(f"{what} {plain(backend.remedy(failure))}")
+            raise kind(f"{what} {escape_unprintable(backend.remedy(failure))}")
         if tries == QUICK_TRIES + 1:
-            say(f"trying again for up to {sum(RETRY_DELAYS):.0f} s. {what}")
+            log_message(f"trying again for up to {sum(RETRY_DELAYS):.0f} s. {what}")
         time.sleep(delay)
 
 

@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 from .._runtime.budget import Budget, available_memory
-from .._runtime.messages import say
+from .._runtime.messages import log_message
 from .._runtime.options import format_bytes
 from .errors import DamageError, NoRoomError
 from .location import Location
@@ -268,7 +268,7 @@ class TemporaryStore:
         if _COPIES_IN_PICKLING * nbytes <= available_memory():
             return True
         self.keep()
-        say(
+        log_message(
             f"{format_bytes(nbytes)} of draws are too large to copy into a pickle, so it holds the "
             f"path {self.location}, which will not be deleted. Pass store= to choose the place."
         )
@@ -339,9 +339,11 @@ def _delete_temporary(
     files = location.files_in("")
     has_draws = any(map(own.is_shard, files))
     if has_draws and not is_scratch and _fatal_error_id() not in (None, earlier_error):
-        say(f"the script has failed, so its draws stay at {location}. Read them with open_run.")
+        log_message(
+            f"the script has failed, so its draws stay at {location}. Read them with open_run."
+        )
     elif not all(key in own or _is_store_file(key) for key in files):
-        say(f"the temporary store {location} stays, as other files have been put into it.")
+        log_message(f"the temporary store {location} stays, as other files have been put into it.")
     else:
         with contextlib.suppress(OSError):
             location.delete(files)

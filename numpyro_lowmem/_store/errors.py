@@ -68,7 +68,7 @@ class Overflow(Exception):
         self.field = field
 
 
-def damaged(location: object, what: str) -> DamageError:
+def damage_error(location: object, what: str) -> DamageError:
     """Build the error for a lost or changed file, which the sentence `what` describes."""
     return DamageError(
         f"{what} The store is damaged: `numpyro-lowmem info --verify {location}` lists the files. "

@@ -17,20 +17,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays.draw_array import DrawArray, PickledArray, bytes_to_load, is_lazy
+from .._arrays.draw_array import DrawArray, PickledArray, bytes_to_load, is_draw_array
 from .._arrays.sources import MemorySource, Source, iter_tiles, nbytes_of, read_all
 from .._pickles import stable
 from .._runtime.budget import Budget, available_memory, release_freed_memory, require_memory
 from .._runtime.devices import (
     aligned_empty,
+    as_contiguous,
     as_host_array,
-    contiguous,
     default_device,
     host_device,
     would_leave_host,
 )
 from .._runtime.options import MiB, current_options
-from .._runtime.signals import is_unusable
+from .._runtime.signals import is_broken_by_fork
 from .._runtime.types import Array, PyTree
 from .schema import Commit, Layout, Readable, Schema
 
@@ -117,7 +117,7 @@ class Draws:
 
     def __init__(self, table: Readable, budget: Budget | int) -> None:
         self.table = table
-        self.budget = Budget.unpickled(budget)
+        self.budget = Budget.from_pickle(budget)
         self.count = min(table.counts)
         self._loaded: dict[int, np.ndarray] = {}
         self._arrays: dict[tuple[int, bool, bool], Array | DrawArray] = {}
@@ -133,7 +133,7 @@ class Draws:
 
         With `lazy`, which is by default the option, all but random keys are `DrawArray`s.
         """
-        lazy = chosen_laziness(lazy)
+        lazy = resolve_lazy(lazy)
         return jax.tree.map(
             lambda n: self._array(n, group_by_chain, lazy), part(self.table.schema.skeleton)
         )
@@ -167,7 +167,7 @@ class Draws:
 
     def _load(self, number: int, group_by_chain: bool) -> Array:
         if number not in self._loaded:
-            self._loaded[number] = contiguous(read_all(self.table.source(number, self.count)))
+            self._loaded[number] = as_contiguous(read_all(self.table.source(number, self.count)))
         # A reshape in NumPy is a view, and in JAX a copy.
         values = as_host_array(
             self._loaded[number].reshape(self.draw_array(number, group_by_chain).shape)
@@ -195,12 +195,12 @@ class Draws:
         return Draws, (self.table, self.budget)
 
 
-def chosen_laziness(lazy: bool | None) -> bool:
+def resolve_lazy(lazy: bool | None) -> bool:
     """Whether every site is to be a `DrawArray`: the argument, else the option."""
     return bool(current_options().lazy if lazy is None else lazy)
 
 
-def delivered(values: np.ndarray) -> Array | DrawArray:
+def as_result_array(values: np.ndarray) -> Array | DrawArray:
     """Wrap results in host memory as the kind of array that `Draws.tree` gives."""
     if values.ndim and _would_move_to_accelerator(values.nbytes):
         return DrawArray(MemorySource(values[None]), merged=True)
@@ -218,14 +218,14 @@ def _would_move_to_accelerator(nbytes: int) -> bool:
 
 def to_numpy(tree: PyTree) -> PyTree:
     """Load a pytree of draws, or refuse with its size."""
-    lazy = [leaf for leaf in jax.tree.leaves(tree, is_leaf=is_lazy) if is_lazy(leaf)]
+    lazy = [leaf for leaf in jax.tree.leaves(tree, is_leaf=is_draw_array) if is_draw_array(leaf)]
     require_memory(
         sum(map(bytes_to_load, lazy)),
         "Loading all the draws",
         "Use get_samples(), whose large sites stay on disk, and index or reduce them.",
     )
     return jax.tree.map(
-        lambda x: x.to_numpy() if is_lazy(x) else np.asarray(x), tree, is_leaf=is_lazy
+        lambda x: x.to_numpy() if is_draw_array(x) else np.asarray(x), tree, is_leaf=is_draw_array
     )
 
 
@@ -308,7 +308,7 @@ def _is_worth_owning(draws: Source | np.ndarray) -> bool:
     return (
         nbytes_of(draws) >= _MIN_DONATED_BYTES
         and jax.dtypes.canonicalize_dtype(draws.dtype) == draws.dtype
-        and not is_unusable("JAX")
+        and not is_broken_by_fork("JAX")
         and default_device() == host_device()
     )
 

@@ -21,14 +21,14 @@ from typing import NamedTuple
 
 import psutil
 
-from .._runtime.messages import plain, say
+from .._runtime.messages import escape_unprintable, log_message
 from .._runtime.signals import add_cleanup, remove_cleanup, uninterrupted
 from .errors import ReplacedError, StoreError
 from .location import Location
 from .manifest import PRIVATE, Catalog, check_count, parse_json
 
 _OWN_LOCK_FILE = re.compile(r"(.*/)?((zarr|writer|manifest)\.json|commit-\d+|c([./]\d+)*)\.__lock")
-CLAIM_KEY = f"{PRIVATE}/writer.json"
+LEASE_KEY = f"{PRIVATE}/writer.json"
 HEARTBEAT_SECONDS = 3.0
 LEASE_SECONDS = 15.0
 # A lease this old is dead even by a badly set clock.
@@ -68,15 +68,15 @@ class FencingToken:
     def check(self) -> None:
         """Raise if another writer has taken over."""
         if not self.is_valid():
-            raise replaced(self.location)
+            raise replaced_error(self.location)
 
     def should_stop(self) -> bool:
         """Whether the lease has gone, or its holder asks for a commit and no more work."""
-        holder = _parse_holder(self.location.read(CLAIM_KEY))
+        holder = _parse_holder(self.location.read(LEASE_KEY))
         return holder is None or holder.token != self._lease_token or holder.stop
 
     def _own_generation(self) -> bytes | None:
-        raw, generation = self.location.read_versioned(CLAIM_KEY)
+        raw, generation = self.location.read_versioned(LEASE_KEY)
         holder = _parse_holder(raw)
         return generation if holder is not None and holder.token == self._lease_token else None
 
@@ -93,7 +93,7 @@ class Lease(FencingToken):
         self._stop, self._rewriting = False, threading.Lock()
         # Unlike an `Event`, it may be used by a signal's handler in the middle of another use.
         self._released: queue.SimpleQueue[None] = queue.SimpleQueue()
-        raw, generation = location.read_versioned(CLAIM_KEY)
+        raw, generation = location.read_versioned(LEASE_KEY)
         holder = _parse_holder(raw)
         if holder is not None and _is_alive(holder, location):
             raise _busy_error(location, holder)
@@ -106,8 +106,8 @@ class Lease(FencingToken):
                 add_cleanup(self._on_interrupt)
                 _held_tokens.add(self.token)
                 self._heartbeat.start()
-                if not location.write(CLAIM_KEY, self._encode_holder(), if_equal=generation):
-                    raise _busy_error(location, _parse_holder(location.read(CLAIM_KEY)))
+                if not location.write(LEASE_KEY, self._encode_holder(), if_equal=generation):
+                    raise _busy_error(location, _parse_holder(location.read(LEASE_KEY)))
         except BaseException:
             self.release()
             raise
@@ -144,7 +144,7 @@ class Lease(FencingToken):
         # A failure needs no report: the writer meets the same fault, and the lease expires.
         with self._rewriting, contextlib.suppress(StoreError):
             if generation := self._own_generation():
-                self.location.write(CLAIM_KEY, value(), if_equal=generation)
+                self.location.write(LEASE_KEY, value(), if_equal=generation)
 
     def _renew_until_released(self) -> None:
         """Renew the lease, and in the end remove it: no signal can interrupt this thread."""
@@ -168,7 +168,9 @@ def break_dead_locks(location: Location, seconds: float) -> None:
     locks = filter(_OWN_LOCK_FILE.fullmatch, location.files_in(""))
     unchanged = {key: stamp for key in locks if (stamp := location.change_stamp(key))}
     if unchanged:
-        say(f"checking for up to {seconds:.0f} s whether the lock files in {location} are in use")
+        log_message(
+            f"checking for up to {seconds:.0f} s whether the lock files in {location} are in use"
+        )
     deadline = time.monotonic() + seconds
     while unchanged and time.monotonic() < deadline:
         time.sleep(seconds / 50)
@@ -180,14 +182,14 @@ def break_dead_locks(location: Location, seconds: float) -> None:
 
 def has_writer(location: Location) -> bool:
     """Whether a writer seems to be at work, judged at once and without writing."""
-    holder = _parse_holder(location.read(CLAIM_KEY))
+    holder = _parse_holder(location.read(LEASE_KEY))
     if holder is None:
         return False
     known = _is_process_alive(holder)
     return time.time() - holder.time < LEASE_SECONDS if known is None else known
 
 
-def replaced(location: Location) -> ReplacedError:
+def replaced_error(location: Location) -> ReplacedError:
     """Build the error for a writer that has lost its lease."""
     return ReplacedError(
         f"This process is no longer the writer of {location}: another has taken the store over, "
@@ -196,7 +198,11 @@ def replaced(location: Location) -> ReplacedError:
 
 
 def _busy_error(location: Location, holder: _Holder | None) -> StoreError:
-    who = plain(f"process {holder.pid} on {holder.host}") if holder else "another process"
+    who = (
+        escape_unprintable(f"process {holder.pid} on {holder.host}")
+        if holder
+        else "another process"
+    )
     return StoreError(
         f"{location} is being written by {who}, and a store has one writer at a time. Wait for "
         "it, stop it, or choose another path. To watch it, use open_run."
@@ -225,11 +231,13 @@ def _is_alive(holder: _Holder, location: Location) -> bool:
         return known
     if time.time() - holder.time > _STALE_SECONDS:
         return False
-    say(f"checking for up to {LEASE_SECONDS:.0f} s whether {holder.host} still writes {location}")
+    log_message(
+        f"checking for up to {LEASE_SECONDS:.0f} s whether {holder.host} still writes {location}"
+    )
     deadline = time.monotonic() + LEASE_SECONDS
     while time.monotonic() < deadline:
         time.sleep(HEARTBEAT_SECONDS / 10)
-        if _parse_holder(location.read(CLAIM_KEY)) != holder:
+        if _parse_holder(location.read(LEASE_KEY)) != holder:
             return True
     return False
 

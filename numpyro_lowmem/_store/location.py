@@ -14,8 +14,8 @@ from pathlib import Path
 import tensorstore as ts
 
 from .._pickles import stable
-from .._runtime.messages import plain
-from .._runtime.signals import require_own_threads
+from .._runtime.messages import escape_unprintable
+from .._runtime.signals import require_not_forked
 from .._runtime.types import Json
 from .address import parse_address
 from .backends import (
@@ -29,7 +29,7 @@ from .backends import (
     shared_file_system,
     wait_for,
 )
-from .errors import StoreError, damaged, store_missing
+from .errors import StoreError, damage_error, store_missing
 
 _DELETES_AT_ONCE = 256
 _SLOW_WRITE_SECONDS = 10.0
@@ -104,7 +104,7 @@ class Location:
 
         :param is_decoding: whether `work` reads part of a file that must exist and be complete.
         """
-        require_own_threads("TensorStore")
+        require_not_forked("TensorStore")
         result = self._retry(action, work, is_decoding)
         if self.bucket is not None:
             self.bucket.is_patient = True
@@ -141,7 +141,7 @@ class Location:
             cause = "it is there, but not as a file that can be read. Check what stands there"
         else:
             cause = "the service lists it, and answers 404 for it. Check the service and any proxy"
-        raise StoreError(plain(f"Cannot read {key} in {self}: {cause}."))
+        raise StoreError(escape_unprintable(f"Cannot read {key} in {self}: {cause}."))
 
     def has(self, key: str) -> bool:
         """Whether there is such a file.
@@ -156,7 +156,7 @@ class Location:
     def missing_file_error(self, key: str) -> StoreError:
         """Build the error for a required file. If the whole store has gone, that is not damage."""
         if self.has("zarr.json"):
-            return damaged(self, f"{key} is missing from {self}.")
+            return damage_error(self, f"{key} is missing from {self}.")
         return store_missing(self)
 
     def write(self, key: str, value: bytes | None, if_equal: bytes | None = None) -> bytes:
@@ -181,7 +181,7 @@ class Location:
             else:  # likewise after a failed sync, which is still owed
                 if_equal = generation
         raise StoreError(
-            plain(f"Cannot write {key} in {self}: it is refused with no reason given.")
+            escape_unprintable(f"Cannot write {key} in {self}: it is refused with no reason given.")
         )
 
     def wait_for_shards(self, futures: "list[ts.Future[None]]") -> None:

@@ -17,11 +17,11 @@ import jax
 import jax.numpy as jnp
 
 from .._pickles import stable
-from .._runtime.messages import plain
+from .._runtime.messages import escape_unprintable
 from .._runtime.options import MiB, format_bytes
 from .._runtime.types import Json
 from .._version import __version__
-from .errors import DamageError, StoreError, damaged, store_missing
+from .errors import DamageError, StoreError, damage_error, store_missing
 from .location import Location
 from .schema import (
     SMALL_FILE,
@@ -162,7 +162,9 @@ class Manifest:
             check_info(body["info"])
             return cls(str(body["id"]), schema, layout, arrays, body["info"])
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise damaged(location, f"Cannot read {key} in {location}: {plain(error)}.") from error
+            raise damage_error(
+                location, f"Cannot read {key} in {location}: {escape_unprintable(error)}."
+            ) from error
 
 
 @dataclasses.dataclass
@@ -297,7 +299,7 @@ def segments(root: Location) -> list[Location]:
 def require_small(location: Location, key: str) -> None:
     """Refuse a file of metadata before it is read into memory."""
     if (size := location.size_of(key)) > MAX_JSON_BYTES:
-        raise damaged(
+        raise damage_error(
             location,
             f"{key} in {location} has {format_bytes(size)}, and the limit is "
             f"{format_bytes(MAX_JSON_BYTES)}.",

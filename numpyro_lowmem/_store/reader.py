@@ -18,17 +18,17 @@ from .._arrays.sources import (
     MemorySource,
     Region,
     Source,
-    everything,
-    extent,
     nbytes_of,
+    region_shape,
     tile_shape,
+    whole_region,
 )
 from .._pickles import stable
 from .._runtime.devices import aligned_empty, as_host_array
 from .._runtime.options import MiB
 from .._runtime.types import Json, PyTree
 from .cleanup import TemporaryStore, is_pickling_for_workers
-from .errors import DamageError, StoreError, damaged
+from .errors import DamageError, StoreError, damage_error
 from .host import HostTable
 from .location import Location
 from .manifest import Manifest, manifest_key, read_manifest
@@ -89,7 +89,7 @@ class DiskTable:
         self.has_had_parts |= any(record.parts for record in records)
         self._reload_manifest()
         if max(self.counts) > self.layout.num_draws:
-            raise damaged(
+            raise damage_error(
                 self.location,
                 f"A checkpoint in {self.location} counts more draws than its table has room for.",
             )
@@ -143,7 +143,7 @@ class DiskTable:
 
     def _read(self, field: int, selection: Region, manifest: Manifest) -> np.ndarray:
         described, spec = manifest.schema.fields[field], manifest.arrays[field]
-        out = aligned_empty(extent(selection), jnp.dtype(described.dtype))
+        out = aligned_empty(region_shape(selection), jnp.dtype(described.dtype))
         if out.size == 0:
             return out
         array = self.array(field, manifest)
@@ -326,7 +326,7 @@ def damaged_files(table: DiskTable) -> Iterator[str]:
     """Yield every checkpoint and committed shard that is missing or fails its checksums."""
     yield from damaged_records(table.location, table.name, table.layout)
     for number in table.manifest.arrays:
-        event = everything(table.schema.fields[number].shape)
+        event = whole_region(table.schema.fields[number].shape)
         for key, chains, draws in _committed_shards(table, number):
             try:
                 table.read(number, (chains, draws, *event))
@@ -365,4 +365,6 @@ def read_params(table: DiskTable) -> PyTree:
         arrays = [as_host_array(commit.arrays[name].copy()) for name in note["arrays"]]
         return jax.tree.map(arrays.__getitem__, skeleton_from_json(note["tree"]))
     except (LookupError, TypeError, ValueError) as error:
-        raise damaged(table.location, f"The params in {table.location} cannot be read.") from error
+        raise damage_error(
+            table.location, f"The params in {table.location} cannot be read."
+        ) from error

@@ -17,10 +17,10 @@ from collections.abc import Iterator, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from .._runtime.messages import plain
+from .._runtime.messages import escape_unprintable
 from .._runtime.options import MiB
 from .._runtime.types import Json
-from .errors import DamageError, StoreError, damaged
+from .errors import DamageError, StoreError, damage_error
 from .location import Location
 from .manifest import MAX_DRAWS, PRIVATE, check_count, check_shape, parse_json
 from .schema import Commit, storable
@@ -137,8 +137,8 @@ def _decoding(location: Location, key: str) -> Iterator[None]:
     try:
         yield
     except (KeyError, TypeError, ValueError, struct.error) as error:
-        what = f"Cannot read the checkpoint {key} in {location}: {plain(error)}."
-        raise damaged(location, what) from error
+        what = f"Cannot read the checkpoint {key} in {location}: {escape_unprintable(error)}."
+        raise damage_error(location, what) from error
 
 
 def _decode_header(raw: bytes) -> tuple[Record, list[Json], memoryview]:

@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Callable
 
 from .._pickles import stable
-from .._runtime.messages import listing, plain
+from .._runtime.messages import escape_unprintable, format_names
 from .._runtime.options import IfExists as IfExists, check_if_exists, format_bytes
 from . import cleanup
 from .backends import MAX_OBJECT_BYTES
 from .cleanup import TemporaryStore
-from .errors import NoRoomError, ResumeError, StoreError, damaged
+from .errors import NoRoomError, ResumeError, StoreError, damage_error
 from .lease import LEASE_SECONDS, Lease, break_dead_locks
 from .location import Location
 from .manifest import Catalog, Manifest, read_manifest, require_storable, segment, segments
@@ -65,7 +65,7 @@ class Target:
     def replaces_store(self) -> bool:
         return self.if_exists == "overwrite" and not self.joins
 
-    def spelled(self, if_exists: IfExists) -> str:
+    def format_if_exists(self, if_exists: IfExists) -> str:
         """Format a value of `if_exists` as this user would pass it, for a message."""
         argument = f'if_exists="{if_exists}"'
         return f"the option {argument} (--if-exists {if_exists})" if self.is_assigned else argument
@@ -92,16 +92,17 @@ class Target:
         if taken and self.if_exists == "error":
             what = f"{self.table!r} draws" if self.joins else "a run"
             raise FileExistsError(
-                f"{location} already holds {what}. Pass {self.spelled('resume')} to continue or "
-                f"load, {self.spelled('overwrite')} to replace, or choose another path."
+                f"{location} already holds {what}. Pass {self.format_if_exists('resume')} to "
+                f"continue or load, {self.format_if_exists('overwrite')} to replace, or choose "
+                "another path."
             )
         if not taken or self.if_exists != "resume":
             return None
         if self.table not in own.tables:
             raise ResumeError(
-                f"Cannot resume {location}: it holds {listing(own.tables)}, and this call makes "
-                f"{self.table!r}. Repeat the calls that made it, in their order, or pass "
-                f"{self.spelled('overwrite')}."
+                f"Cannot resume {location}: it holds {format_names(own.tables)}, and this call "
+                f"makes {self.table!r}. Repeat the calls that made it, in their order, or pass "
+                f"{self.format_if_exists('overwrite')}."
             )
         return read_manifest(location, self.table)
 
@@ -147,7 +148,9 @@ def open_table(
         table = DiskTable(location, target.table, is_assigned=target.is_assigned)
         table.use_skeleton_of(planned.schema)
         if lost := list(itertools.islice(missing_files(table), _MAX_LISTED)):
-            raise damaged(location, f"Cannot resume {location}: it lacks {listing(lost)}.")
+            raise damage_error(
+                location, f"Cannot resume {location}: it lacks {format_names(lost)}."
+            )
         if _is_finished(table, wanted):
             return table
         extended = dataclasses.replace(resumed, layout=layout)
@@ -173,7 +176,7 @@ def open_table(
         table.use_skeleton_of(planned.schema)
         writer = DiskWriter(table, catalog, lease)
         if resumed is not None and planned.info:
-            writer.amend(planned.info)
+            writer.update_info(planned.info)
         if wanted.num_draws > table.layout.num_draws:
             writer.extend(wanted.num_draws)
         return writer
@@ -211,7 +214,7 @@ def _resumed_layout(target: Target, stored: Manifest, schema: Schema, wanted: La
     if stored.layout.num_draws > wanted.num_draws:
         differences.append(f"it is for {stored.layout.num_draws} draws, not {wanted.num_draws}")
     if differences:
-        raise mismatch(target, differences)
+        raise mismatch_error(target, differences)
     return dataclasses.replace(stored.layout, num_draws=wanted.num_draws)
 
 
@@ -234,9 +237,9 @@ def field_differences(stored: Schema, wanted: Schema) -> list[str]:
     return differences or (["the order of the fields differs"] if list(was) != list(now) else [])
 
 
-def mismatch(target: Target, differences: list[str]) -> ResumeError:
+def mismatch_error(target: Target, differences: list[str]) -> ResumeError:
     """Build the error that refuses to resume a different run."""
-    lines = "".join(f"\n  - {plain(difference)}" for difference in differences[:12])
+    lines = "".join(f"\n  - {escape_unprintable(difference)}" for difference in differences[:12])
     more = f"\n  - and {len(differences) - 12} more" if len(differences) > 12 else ""
     advice = ""
     if any(difference.startswith("num_chains") for difference in differences):
@@ -250,7 +253,7 @@ def mismatch(target: Target, differences: list[str]) -> ResumeError:
     return ResumeError(
         f"Cannot resume {target.location}: it holds a different run."
         f"{lines}{more}\nThe store is untouched. Undo the change, choose another path, or pass "
-        f"{target.spelled('overwrite')} to start again.{advice}"
+        f"{target.format_if_exists('overwrite')} to start again.{advice}"
     )
 
 

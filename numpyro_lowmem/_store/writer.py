@@ -14,12 +14,12 @@ from collections.abc import Iterable
 import numpy as np
 import tensorstore as ts
 
-from .._arrays.sources import Source, everything
+from .._arrays.sources import Source, whole_region
 from .._runtime.options import MiB
 from .._runtime.types import Json
 from . import cleanup
-from .errors import DamageError, ReplacedError, StoreError, damaged
-from .lease import FencingToken, Lease, replaced
+from .errors import DamageError, ReplacedError, StoreError, damage_error
+from .lease import FencingToken, Lease, replaced_error
 from .manifest import PARTS_VERSION, Catalog, Manifest, manifest_key
 from .reader import DiskTable
 from .records import (
@@ -64,7 +64,7 @@ class TableWriter:
 
     def __init__(self, table: DiskTable, fence: FencingToken) -> None:
         self.table = table
-        self._claim = fence
+        self._lease = fence
         self._location = table.location
         self._versions: dict[int, tuple[int, bytes]] = {}
         self._written = list(self.counts)
@@ -90,7 +90,7 @@ class TableWriter:
     def write(self, lane: int, start: int, values: dict[int, np.ndarray]) -> None:
         # Nothing fences a shard, so look first. A writer replaced after this look can only
         # repeat draws that its successor also makes, since it writes no rows but its own.
-        self._claim.check()
+        self._lease.check()
         chains, most = self.layout.chains(lane), bytes_in_flight(self._location.bucket is not None)
         batch: dict[int, np.ndarray] = {}
         for number, block in values.items():
@@ -126,7 +126,7 @@ class TableWriter:
         try:
             for number in fields:
                 if start % self.table.manifest.arrays[number].shard[1]:
-                    event = everything(self.schema.fields[number].shape)
+                    event = whole_region(self.schema.fields[number].shape)
                     self.table.read(number, (chains, slice(start - 1, start), *event))
         except StoreError as error:
             return error
@@ -140,10 +140,10 @@ class TableWriter:
             self._versions[lane] = (record.serial, generation)
             self.table.headers[lane] = dataclasses.replace(record.commit, arrays={})
             self._written[lane] = record.commit.count
-            if record.writer == self._claim.token:
+            if record.writer == self._lease.token:
                 return
             # Between the read and the swap: whoever leases the store later also swaps later.
-            self._claim.check()
+            self._lease.check()
             try:
                 self._swap(lane, record.commit, record.parts)
                 return
@@ -155,7 +155,7 @@ class TableWriter:
         """Publish a commit. Its arrays may be `stored` already."""
         key = record_key(self.table.name, lane)
         serial, generation = self._versions[lane]
-        record = Record(self.table.manifest.id, self._claim.token, serial + 1, commit, stored)
+        record = Record(self.table.manifest.id, self._lease.token, serial + 1, commit, stored)
         if stored is None and needs_parts(self._location, commit.nbytes):
             stored = write_parts(self._location, key, record.serial, record.writer, record.payloads)
             record = dataclasses.replace(record, parts=stored)
@@ -165,10 +165,10 @@ class TableWriter:
             # `touch` changes a file's generation too, and people do that against scratch purges.
             with contextlib.suppress(DamageError):
                 found, generation = read_record(self._location, key)
-                if (found.writer, found.serial) == (self._claim.token, serial):
+                if (found.writer, found.serial) == (self._lease.token, serial):
                     written = self._location.write(key, raw, if_equal=generation)
         if not written:
-            raise replaced(self._location)
+            raise replaced_error(self._location)
         self._versions[lane] = (serial + 1, written)
         self.table.headers[lane] = dataclasses.replace(commit, arrays={})
         self.table.has_had_parts |= stored is not None
@@ -182,7 +182,7 @@ class TableWriter:
             described = self.schema.fields[field]
             for key, _, _ in spec.files(described, chains, start, start - start % spec.shard[1]):
                 if self._location.read(key, 1) is None:
-                    raise damaged(self._location, f"{key} has gone from the store.")
+                    raise damage_error(self._location, f"{key} has gone from the store.")
 
 
 class DiskWriter(TableWriter):
@@ -190,25 +190,25 @@ class DiskWriter(TableWriter):
 
     def __init__(self, table: DiskTable, catalog: Catalog, lease: Lease) -> None:
         super().__init__(table, lease)
-        self.claim = lease
+        self.lease = lease
         self._catalog = catalog
         self._published_at = -math.inf
         for lane in range(self.layout.num_lanes):
             self._take_over(lane)
 
-    def follow(self) -> None:
+    def sync_commits(self) -> None:
         """Load and publish the commits that workers have made under this writer's lease."""
         self.table.refresh()
         self._written = list(self.counts)
         self._publish_if_due()
 
     def commit(self, lane: int, commit: Commit) -> None:
-        self._claim.check()
+        self._lease.check()
         self._swap(lane, commit)
         self._publish_if_due()
 
     def widen(self, field: int) -> None:
-        self._claim.check()
+        self._lease.check()
         old = self.table.manifest
         narrow, spec = old.schema.fields[field], old.arrays[field]
         new = dataclasses.replace(
@@ -236,18 +236,18 @@ class DiskWriter(TableWriter):
         self._write_manifest(dataclasses.replace(self.table.manifest, layout=layout))
         self.publish(each_array=True)
 
-    def amend(self, info: Json) -> None:
+    def update_info(self, info: Json) -> None:
         """Replace the manifest's `info`."""
-        self._claim.check()
+        self._lease.check()
         self._write_manifest(dataclasses.replace(self.table.manifest, info=info))
 
     def close(self) -> Readable:
         try:
-            if self.claim.interrupt is None:
-                self._claim.check()
+            if self.lease.interrupt is None:
+                self._lease.check()
                 self.publish(each_array=True)
         finally:
-            self.claim.release()
+            self.lease.release()
         return self.table
 
     def publish(self, each_array: bool = False) -> None:

@@ -10,22 +10,22 @@ from numpyro.infer.svi import SVIState
 
 from .._chunked.chunking import Chunking
 from .._fingerprint import numeric, v1
-from .._fingerprint.compare import described_data
+from .._fingerprint.compare import describe_data
 from .._fingerprint.environment import environment
-from .._fingerprint.functions import Inputs, discrete_latents, model_function
+from .._fingerprint.functions import ModelInputs, discrete_latents, model_function
 from .._fingerprint.spec import Results, RunSpec, UserFunction, UserStep
 from .._job.job import Job
 from .._minibatch.loader import DataLoader
 from .._runtime.devices import to_host
-from .._runtime.messages import listing
+from .._runtime.messages import format_names
 from .._runtime.types import Arguments, Device, Json, Params, PRNGKey, PyTree, Shape
 from .._store.manifest import Manifest
 from .._store.reader import DiskTable
-from .._store.target import mismatch
+from .._store.target import mismatch_error
 from .._tracing.hashing import constructor_settings, describe, tree_digest
 from .._tracing.jaxpr import Traced
 from .initial_state import PendingState, with_static_kwargs
-from .loop import Loop, LossRules
+from .loop import FitLoop, LossRules
 from .support_analysis import Supports
 from .support_handlers import auxiliary_name
 from .update import Optimiser
@@ -68,7 +68,7 @@ class FitSetup:
     example_call: Arguments
     """The model's arguments, with one batch."""
     first: PendingState
-    loop: Loop
+    loop: FitLoop
     eager_losses: list[jax.Array]
     """The loss of a first step that the loop could not take, if there was one."""
 
@@ -77,7 +77,7 @@ class FitSetup:
         return self.request.num_steps - len(self.eager_losses)
 
 
-class _ParamInputs(Inputs):
+class _ParamInputs(ModelInputs):
     """Points near the first params. A low-rank factor is too large to copy, and is held fixed."""
 
     def __init__(self, svi: SVI, first: PendingState, factor_shape: tuple[int, ...] | None) -> None:
@@ -93,7 +93,7 @@ class _ParamInputs(Inputs):
 
         return {
             _param_label(name): jax.tree.map(
-                perturb, tree, numeric.scattered_tree(tree, name, point)
+                perturb, tree, numeric.random_inputs(tree, name, point)
             )
             for name, tree in self.varied.items()
         }
@@ -133,7 +133,7 @@ def run_spec(fit: FitSetup, device: Device | None) -> RunSpec:
         settings=_describe_all(_settings(fit) | ({} if loader is None else loader.describe())),
         objects=objects,
         call=call,
-        data=described_data(fixed, svi.model, svi.guide),
+        data=describe_data(fixed, svi.model, svi.guide),
         functions=functions,
         steps={"the step of the model, the guide, the optimiser and the loss": step},
         enumerates=enumerates,
@@ -186,7 +186,7 @@ def _optimiser_function(optimiser: Optimiser, params: Params) -> UserFunction:
 
     def point(number: int) -> dict[str, PyTree]:
         shapes = jax.tree.map(shrink, params)
-        start, bottom = (numeric.scattered_tree(shapes, n, number) for n in ("start", "bottom"))
+        start, bottom = (numeric.random_inputs(shapes, n, number) for n in ("start", "bottom"))
         return {"start": start, "bottom": bottom, "step": jnp.int32(_SCHEDULE_STEPS[number])}
 
     def compute(point: dict[str, PyTree], _: None) -> Results:
@@ -276,7 +276,7 @@ def check_stored_supports(job: Job, supports: Iterable[Supports]) -> None:
     stored = str(job.stored.info.get("fingerprint"))
     if fixed := [n for own in supports for n in own.parents if auxiliary_name(n) not in stored]:
         cause = (
-            f"its guide did not follow the support of {listing(fixed)}, which depends on other "
-            "sites. Releases up to 0.2.0 never did, and the params that they stored are wrong"
+            f"its guide did not follow the support of {format_names(fixed)}, which depends on "
+            "other sites. Releases up to 0.2.0 never did, and the params that they stored are wrong"
         )
-        raise mismatch(job.target, [cause])
+        raise mismatch_error(job.target, [cause])

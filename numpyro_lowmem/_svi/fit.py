@@ -12,7 +12,7 @@ from numpyro.infer import ELBO, SVI, Trace_ELBO
 from numpyro.infer.svi import SVIState
 from tqdm import tqdm
 
-from .._collect.collect_fields import leaves_of, select
+from .._collect.collect_fields import name_leaves, select_fields
 from .._collect.output import Output
 from .._collect.sink import Block, restore_state
 from .._fingerprint.spec import RunSpec
@@ -22,10 +22,10 @@ from .._minibatch.prefetch import BatchStack, Prefetcher
 from .._pickles import stable
 from .._runtime.devices import as_host_array, is_key, to_host
 from .._runtime.forecast import tree_bytes
-from .._runtime.messages import bars_allowed, progress_bar, warn, warn_and_go_on
+from .._runtime.messages import bars_allowed, progress_bar, warn, warn_or_log
 from .._runtime.types import Params
 from .._store.reader import describe_params
-from .loop import MAX_STEPS_PER_CALL, Loop
+from .loop import MAX_STEPS_PER_CALL, FitLoop
 
 
 def make_reproducible(loss: ELBO) -> ELBO:
@@ -53,7 +53,7 @@ def report_bad_step(step: int, loss: ArrayLike, outcome: str) -> None:
     """Warn of a step that is not finite, counted from 0. `outcome` ends in "before" or the like."""
     value = np.asarray(loss)
     cause = "The update is not finite" if np.isfinite(value).all() else f"The loss is {value}"
-    warn_and_go_on(
+    warn_or_log(
         f"{cause} at step {step + 1} (losses[{step}]). {outcome} that step. Check the data for "
         "NaNs. Try a smaller step size, clipped gradients, or stable_update, which skips such "
         "steps."
@@ -102,13 +102,13 @@ class FitProgress:
 
 @dataclasses.dataclass(kw_only=True)
 class FitDriver:
-    """Drives a `Loop` to its last step.
+    """Drives a `FitLoop` to its last step.
 
     In a store, the losses are the table's draws, and the loop's carry is its checkpoint.
     """
 
     job: Job
-    loop: Loop
+    loop: FitLoop
     num_steps: int
     eager_losses: list[jax.Array]
     """The losses of steps that were taken before the loop's first. They are not stored."""
@@ -130,7 +130,7 @@ class FitDriver:
         """Open the job's store, and restore the loop from its last commit."""
         draw = {"loss": self.loop.loss}
         output = Output(
-            selection=select(draw, leaves_of(draw, self.job.target.table), ()),
+            selection=select_fields(draw, name_leaves(draw, self.job.target.table), ()),
             num_chains=1,
             num_draws=self.num_steps,
             target=self.job.target,
@@ -197,7 +197,7 @@ class FitDriver:
         if (writer := self.job.sink.writer if self._has_store else None) is not None:
             facts = writer.table.manifest.info.get("facts", {})
             if facts.get(fact) != value:
-                writer.amend(writer.table.manifest.info | {"facts": facts | {fact: value}})
+                writer.update_info(writer.table.manifest.info | {"facts": facts | {fact: value}})
 
     def _advance(self, stack: BatchStack, bar: tqdm) -> str | None:
         """Make one call of the loop. Return the reason if the fit must stop."""

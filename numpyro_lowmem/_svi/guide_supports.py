@@ -37,7 +37,7 @@ from numpyro.primitives import Messenger
 from .. import _upstream
 from .._map.validation import SizeCheck, shapes_of
 from .._pickles import stable
-from .._runtime.messages import listing
+from .._runtime.messages import format_names
 from .._runtime.types import Arguments, Array, Model, Params, PRNGKey, SiteMessage
 from .._tracing.hashing import describe
 from .sample_posterior import draw_in_batches
@@ -213,8 +213,8 @@ class FollowsSupports(_upstream.SetUpHooks):
             _require_followable(self, supports.parents)
             # For its deterministic sites, stock takes the fitted params for unconstrained ones.
             if isinstance(self, AutoContinuous) and _has_params_and_deterministics(self):
-                stock, names = _upstream.draw_constrainer(self), _site_names(self, "param")
-                _upstream.constrain_draws_by(
+                stock, names = _upstream.guide_postprocess_fn(self), _site_names(self, "param")
+                _upstream.set_guide_postprocess_fn(
                     self, functools.partial(_constrain_latents, stock, names)
                 )
             _unconstrain(self, supports.parents, is_part=False)
@@ -228,8 +228,8 @@ class FollowsSupports(_upstream.SetUpHooks):
     def _require_list(self) -> None:
         if not _unconstrained.get():
             raise ValueError(
-                f"The support of {listing(self._dependent)} depends on other sites, and this guide "
-                "is only a part of an AutoGuideList. Ask the whole list."
+                f"The support of {format_names(self._dependent)} depends on other sites, and this "
+                "guide is only a part of an AutoGuideList. Ask the whole list."
             )
 
     def _renamed_params(self) -> dict[str, str]:
@@ -509,10 +509,10 @@ def _unconstrain(guide: AutoGuide, dependent: Collection[str], is_part: bool) ->
     else:
         new = [name for name in names if name not in guide._dependent]
         if isinstance(guide, AutoDelta):
-            _upstream.start_guide_at(guide, {n: _first_value(sites, n) for n in new})
+            _upstream.set_init_locs(guide, {n: _first_value(sites, n) for n in new})
         sites.update({name: _as_real(sites[name]) for name in new})
         maps = {n: biject_to(site["fn"].support) for n, site in sites.items() if is_latent(site)}
-        _upstream.constrain_draws_by(guide, functools.partial(transform_fn, maps))
+        _upstream.set_guide_postprocess_fn(guide, functools.partial(transform_fn, maps))
     guide.prototype_trace, guide._dependent = sites, tuple(names)
     guide._is_part, guide._is_examined = is_part, True
 
@@ -536,7 +536,7 @@ def _first_value(sites: Mapping[str, SiteMessage], name: str) -> jax.Array:
     return value
 
 
-def require_mended(guide: object) -> None:
+def require_followed_supports(guide: object) -> None:
     """Raise if an automatic guide fixes a dependent support at its first value.
 
     Upgrading the guide here would hide that its params may come from a fit that was wrong too.
@@ -544,7 +544,7 @@ def require_mended(guide: object) -> None:
     is_stock = isinstance(guide, AutoGuide) and not follows_supports(guide)
     if is_stock and (fixed := find_parents(guide)):
         raise ValueError(
-            f"The support of {listing(fixed)} depends on other sites, and this automatic guide "
-            "fixes it at its first value, so its draws would be wrong. Fit the guide with "
+            f"The support of {format_names(fixed)} depends on other sites, and this automatic "
+            "guide fixes it at its first value, so its draws would be wrong. Fit the guide with "
             "LowMemSVI. If the params come from such a fit, call LowMemSVI.init with a new one."
         )

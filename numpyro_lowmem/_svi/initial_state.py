@@ -18,8 +18,8 @@ from .. import _patches
 from .._chunked.chunking import Chunking
 from .._runtime.budget import release_freed_memory
 from .._runtime.types import Arguments, Model, Params, PRNGKey, PyTree, SiteMessage
-from .._tracing.eager import passing_loops
-from .._tracing.leaks import held
+from .._tracing.eager import freeing_eager_loops
+from .._tracing.leaks import find_instances
 from .guide_supports import correct_draws, follows_supports, upgrade_guide
 from .low_rank_guide import count_factors, holding_factors, is_fresh_factor
 from .support_analysis import Parents, Supports
@@ -58,7 +58,7 @@ def init_pending(
     """Find stock's first params, and defer the optimiser's state. Sets `svi.constrain_fn`."""
     bare = copy.copy(svi)
     bare.optim = _NoOptimiser()
-    with holding_factors(count_factors(svi)), passing_loops():
+    with holding_factors(count_factors(svi)), freeing_eager_loops():
         found = stock_init(bare, rng_key, init_params, call)
     svi.constrain_fn, svi._supports = bare.constrain_fn, bare._supports
     # Initial values belong to the user or to the guide, and a loop would overwrite them.
@@ -171,5 +171,7 @@ class _GuideFinder(Messenger):
         if self._guides:
             return list(self._guides.values())
         # A method that was bound before the hook, as in `SVI(model, guide.__call__)`, evades it.
-        owners = {id(method.__self__): method.__self__ for method in held(MethodType, svi_guide)}
+        owners = {
+            id(method.__self__): method.__self__ for method in find_instances(MethodType, svi_guide)
+        }
         return [owner for owner in owners.values() if isinstance(owner, AutoGuide)]

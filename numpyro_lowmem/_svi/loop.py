@@ -16,7 +16,7 @@ from numpyro.infer.svi import SVIState
 from .._lowrank.tiled_update import FactorShape, call_tiled
 from .._memory.estimate import MemoryAdvisor, compiling_step
 from .._runtime.budget import available_memory, checks_memory, release_freed_memory
-from .._runtime.devices import device_of, is_accelerator, move_to, placed_as
+from .._runtime.devices import device_of, is_accelerator, match_shardings, move_to
 from .._runtime.forecast import DoesNotFit, temporary_bytes, tree_bytes
 from .._runtime.options import MiB
 from .._runtime.timing import Pace, Stopwatch
@@ -73,7 +73,7 @@ class LossRules:
     """Whether a step that is not finite is refused, and ends the call."""
 
 
-class Loop:
+class FitLoop:
     """The compiled loop of a fit, and the carry that it has reached.
 
     The carry is donated to every call, so nothing of the user's may be in it.
@@ -180,7 +180,7 @@ class Loop:
         losses, is_good = self._call(stop, stack, first, guard)
         taken = self.step - start
         seconds = time.perf_counter() - began
-        self.pace.learn(max(taken, 1), seconds)
+        self.pace.update_limits(max(taken, 1), seconds)
         self.watch.add("sampling", seconds)
         self.watch.count(taken, taken)
         return losses[:taken], None if is_good else losses[taken]
@@ -188,7 +188,7 @@ class Loop:
     def _call(self, stop: int, stack: PyTree, first: int, guard: bool) -> tuple[np.ndarray, bool]:
         counters = np.array([stop, first, guard], np.int32)
         assert self._compiled is not None
-        carry = placed_as(self.carry, self._compiled.input_shardings[0][0])
+        carry = match_shardings(self.carry, self._compiled.input_shardings[0][0])
         self.carry, losses, is_good = self._compiled(carry, self._constants, stack, counters)
         result = np.array(losses), bool(is_good)
         if self.factor_shape is not None:
@@ -217,7 +217,7 @@ class Loop:
     def _check_temporaries(self, temporary: int) -> None:
         if needed := self._unmet_bytes(temporary):
             remedy = self.remedy(needed, available_memory())
-            raise DoesNotFit.needing(needed, self.device, remedy)
+            raise DoesNotFit.for_device(needed, self.device, remedy)
 
     def _unmet_bytes(self, temporary: int) -> int:
         """Return the bytes that the first step allocates if the host lacks them, and else 0."""
@@ -230,7 +230,7 @@ class Loop:
     def remedy(self, needed: int, room: int) -> str:
         """Return advice on shrinking a step that needs `needed` bytes where `room` are free."""
         largest = footprint([self.step_traced.jaxpr]).largest
-        return self._advisor.of_step(largest, needed, room, tree_bytes(self.shapes))
+        return self._advisor.advise_on_step(largest, needed, room, tree_bytes(self.shapes))
 
     def compile(self) -> Compiled:
         """Compile the loop, without allocating a state."""

@@ -22,7 +22,7 @@ from .._runtime.budget import checks_memory
 from .._runtime.devices import free_bytes, is_accelerator
 from .._runtime.forecast import DoesNotFit
 from .._runtime.messages import warn
-from .._runtime.options import Bytes, MiB, current_options, format_bytes, parse_bytes, whole_number
+from .._runtime.options import Bytes, MiB, check_count, current_options, format_bytes, parse_bytes
 from .._runtime.types import Device, Model, Params
 from .guide_supports import FollowsSupports, Probabilities
 from .sample_posterior import BatchedSampling
@@ -87,7 +87,7 @@ class AutoLowRank(
             prefix=prefix,
             init_loc_fn=init_loc_fn,
             init_scale=init_scale,
-            rank=None if rank is None else whole_number(rank, "rank"),
+            rank=None if rank is None else check_count(rank, "rank"),
         )
 
     @staticmethod
@@ -102,7 +102,7 @@ class AutoLowRank(
         :raises ValueError: if not even a rank of 1 fits.
         """
         nbytes, itemsize = parse_bytes(memory_budget), jnp.result_type(float).itemsize
-        rank = largest_rank(whole_number(dim, "dim"), nbytes, itemsize, factors)
+        rank = largest_rank(check_count(dim, "dim"), nbytes, itemsize, factors)
         if rank < 1:
             least = fit_bytes(dim, 1, itemsize, factors)
             raise ValueError(
@@ -266,7 +266,7 @@ def _check_rank(dim: int, rank: int, itemsize: int) -> None:
     if needed > max(limit.nbytes, MiB):
         most = largest_rank(dim, limit.advised_bytes, itemsize, factors)
         remedy = f"The largest rank that would fit is {most}" if most else "No rank would fit"
-        raise DoesNotFit.saying(
+        raise DoesNotFit.with_message(
             needed,
             None,
             f"Fitting rank {rank} over {dim:,} latents needs {format_bytes(needed)}, with "

@@ -10,7 +10,13 @@ from numpyro.infer import SVI
 from numpyro.infer.autoguide import AutoDiagonalNormal, AutoGuideList, AutoMultivariateNormal
 from numpyro.infer.svi import SVIState
 
-from .._memory.estimate import Batch, MemoryAdvisor, MemoryEstimator, is_in_doubt, is_of_state
+from .._memory.estimate import (
+    MemoryAdvisor,
+    MemoryEstimator,
+    StepBatch,
+    is_state_sized,
+    needs_step_estimate,
+)
 from .._runtime.budget import available_memory
 from .._runtime.devices import free_bytes, is_accelerator
 from .._runtime.forecast import (
@@ -25,12 +31,12 @@ from .._runtime.forecast import (
 from .._runtime.options import format_bytes, options
 from .._runtime.timing import Stopwatch
 from .._runtime.types import Arguments, Device, Model, Params, PRNGKey, Shape
-from .._tracing.abstract import as_copies, guides_in, unheard
+from .._tracing.abstract import find_guides, hide_sites, isolate_guides
 from .._tracing.compile import ProgramCache
-from .._tracing.leaks import kept_tracers
-from .._tracing.liveness import ArraySize, made_bytes
+from .._tracing.leaks import leaked_tracers
+from .._tracing.liveness import ArraySize, pending_bytes
 from .initial_state import PendingState, init_pending, with_static_kwargs
-from .loop import Loop, LossRules
+from .loop import FitLoop, LossRules
 from .low_rank_guide import MemoryLimit, count_factors, factor_name, fit_bytes, largest_rank
 
 if TYPE_CHECKING:
@@ -84,14 +90,14 @@ def forecast(svi: "LowMemSVI", call: Arguments, device: Device | None) -> Foreca
             return dense
         with options(check_memory=False):  # a rank that is too large is in the table
             start = _estimate_init(init, estimator, is_exact=True)
-        if not is_of_state(start.largest, start.state_bytes):  # or the table has the cause
+        if not is_state_sized(start.largest, start.state_bytes):  # or the table has the cause
             _check_init_estimate(start, estimator.advisor)
         return estimator.trace(lambda call: _forecast_step(init, call, start)).result
 
     if found := estimator.forecast(size):
         return found
     # The model needs values in its first call, so a copy of the guide is set up for real.
-    with unheard(), as_copies(guides_in(svi.guide, [svi.guide, svi.model])):
+    with hide_sites(), isolate_guides(find_guides(svi.guide, [svi.guide, svi.model])):
         return _forecast_step(init, estimator.advisor.call, _InitEstimate(device))
 
 
@@ -114,7 +120,9 @@ def check_init_memory(
             start = _estimate_init(init, estimator, is_exact=False)  # AutoLowRank checks its rank
             _check_init_estimate(start, estimator.advisor)
             room = free_bytes(start.device)
-            if not (takes_steps and is_in_doubt(start.peak_bytes * _count_particles(svi), room)):
+            if not (
+                takes_steps and needs_step_estimate(start.peak_bytes * _count_particles(svi), room)
+            ):
                 return
             # A bound was enough so far, and the start is known to fit.
             found = estimator.trace(
@@ -137,7 +145,7 @@ def make_advisor(svi: SVI, call: Arguments) -> MemoryAdvisor:
         model=svi.model,
         call=with_static_kwargs(svi, call),
         otherwise=_PARAMS_REMEDY,
-        batch=Batch(count, advice),
+        batch=StepBatch(count, advice),
         for_rows="Or take smaller batches of rows, with `fit` and its batch_size.",
     )
 
@@ -159,7 +167,11 @@ def _make_estimator(
 def _estimate_init(init: _InitCall, estimator: MemoryEstimator, is_exact: bool) -> _InitEstimate:
     def first(call: Arguments) -> tuple[SVIState, int, int]:
         _, pending = init.on_copy(call)
-        return pending.make(), made_bytes(kept_tracers(init.svi.guide)), tree_bytes(pending.shapes)
+        return (
+            pending.make(),
+            pending_bytes(leaked_tracers(init.svi.guide)),
+            tree_bytes(pending.shapes),
+        )
 
     (_, kept, state), memory, device = estimator.trace(first)
     peak = memory.peak_bytes(free_bytes(device), is_exact)
@@ -168,8 +180,8 @@ def _estimate_init(init: _InitCall, estimator: MemoryEstimator, is_exact: bool) 
 
 def _check_init_estimate(start: _InitEstimate, advisor: MemoryAdvisor) -> None:
     if start.peak_bytes > free_bytes(start.device):
-        remedy = advisor.of_start(start.largest, start.state_bytes)
-        raise DoesNotFit.needing(start.peak_bytes, start.device, remedy)
+        remedy = advisor.advise_on_start(start.largest, start.state_bytes)
+        raise DoesNotFit.for_device(start.peak_bytes, start.device, remedy)
 
 
 def _forecast_dense_guide(init: _InitCall, estimator: MemoryEstimator) -> Forecast | None:
@@ -197,7 +209,7 @@ def _forecast_step(init: _InitCall, call: Arguments, start: _InitEstimate) -> Fo
     with options(check_memory=False):
         svi, first = init.on_copy(call)
     params, shapes = jax.eval_shape(lambda: first.params), first.shapes
-    loop = Loop(
+    loop = FitLoop(
         update=svi._update_function(call, stable=False, forward=False),
         svi=svi,
         first=dataclasses.replace(first, params=params),
@@ -208,7 +220,7 @@ def _forecast_step(init: _InitCall, call: Arguments, start: _InitEstimate) -> Fo
         advisor=make_advisor(svi, call),
     )
     temporary, device = temporary_bytes(loop.compile()), loop.device
-    copied, compiling = made_bytes(loop.step_traced.constants), compile_bytes(loop.size)
+    copied, compiling = pending_bytes(loop.step_traced.constants), compile_bytes(loop.size)
 
     state, total = tree_bytes(shapes), max(tree_bytes(params), 1)
     sites = {}
@@ -228,7 +240,7 @@ def _forecast_step(init: _InitCall, call: Arguments, start: _InitEstimate) -> Fo
     found = _make_forecast(sites, device, step, compiling, stock_step=max(running + state, step))
     remedy = loop.remedy(step, free_bytes(device))
     if is_in_start:
-        remedy = make_advisor(svi, call).of_start(start.largest, state)
+        remedy = make_advisor(svi, call).advise_on_start(start.largest, state)
     if name is None:
         return found.with_problems(memory_problems(found, device, remedy))
     # The rank is at fault unless something else is far larger than the factor.

@@ -17,7 +17,7 @@ from jax import lax
 from numpyro.infer.autoguide import AutoGuide
 
 from .. import _upstream
-from .._fingerprint.environment import in_force
+from .._fingerprint.environment import applying_options
 from .._map.function import DrawFunction, Samples
 from .._map.map_draws import map_draws
 from .._runtime.devices import to_host
@@ -76,7 +76,7 @@ def draw_in_batches(
     is_small = count <= 1 or count * _draw_bytes(guide.prototype_trace or {}) <= _ONE_BATCH_BYTES
     if is_small or _upstream.is_tracing() or _upstream.runs_eagerly():
         return sample(key, shape)
-    with in_force(Options(), data=params):
+    with applying_options(Options(), data=params):
         shape = tuple(shape)
         samples, function = _by_sliced_key(sample, key, shape) or _by_split_key(sample, key, shape)
         mapped = map_draws(

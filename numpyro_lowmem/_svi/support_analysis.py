@@ -22,7 +22,7 @@ from numpyro.infer.autoguide import AutoGuide, AutoGuideList, AutoSemiDAIS
 
 from .. import _upstream
 from .._pickles import stable
-from .._runtime.messages import listing
+from .._runtime.messages import format_names
 from .._runtime.types import Arguments, Model, ModelTrace, PyTree, SiteMessage
 from .._tracing.compile import program_key
 from .._tracing.jaxpr import Traced
@@ -153,7 +153,7 @@ def _first_bounds(guide: AutoGuide, names: Collection[str] = ()) -> Bounds:
 
 def cannot_follow_error(name: str, parents: Iterable[str]) -> ValueError:
     return ValueError(
-        f"The support of {name!r} depends on {listing(sorted(parents))}, which this automatic "
+        f"The support of {name!r} depends on {format_names(sorted(parents))}, which this automatic "
         "guide cannot follow, so its fit would be wrong. Sample a latent with fixed bounds and "
         f"compute {name!r} from it, as in `top * sample('share', Uniform(0, 1))`, or write the "
         "guide as a function."
@@ -162,15 +162,15 @@ def cannot_follow_error(name: str, parents: Iterable[str]) -> ValueError:
 
 def batch_dependence_error(names: Iterable[str]) -> ValueError:
     return ValueError(
-        f"The support of {listing(names)} is computed from the batch, so it would change at every "
-        "step, and an automatic guide has only one. Compute the bounds from the whole data set, "
-        "and pass them in model_kwargs."
+        f"The support of {format_names(names)} is computed from the batch, so it would change at "
+        "every step, and an automatic guide has only one. Compute the bounds from the whole data "
+        "set, and pass them in model_kwargs."
     )
 
 
 def _changed_message(names: Iterable[str]) -> str:
     return (
-        f"The support of {listing(names)} is not the one that the automatic guide was set up "
+        f"The support of {format_names(names)} is not the one that the automatic guide was set up "
         "with, so its fit would be wrong. For other data, make a new guide. With minibatches, "
         "compute the bounds from the whole data set."
     )

@@ -19,13 +19,13 @@ from numpyro.infer.autoguide import AutoGuide
 from numpyro.infer.svi import SVIRunResult, SVIState
 
 from .. import _upstream
-from .._arrays.origin import remember_categories
+from .._arrays.origin import record_categories
 from .._chunked.arguments import has_lazy_columns
-from .._chunked.bad_rows import bad_row
+from .._chunked.bad_rows import describe_bad_row
 from .._chunked.chunking import Chunking
-from .._fingerprint.environment import in_force
-from .._job.job import Job, assigned
-from .._memory.auto_chunk import chunking_if_needed, forecast_with_chunks
+from .._fingerprint.environment import applying_options
+from .._job.job import Job, assign_store
+from .._memory.auto_chunk import forecast_with_chunks, retry_in_chunks
 from .._minibatch.convert import ModelSignature, is_validation_error, naming_missing_values
 from .._minibatch.loader import DataLoader, make_loader
 from .._minibatch.prefetch import Prefetcher
@@ -33,15 +33,15 @@ from .._minibatch.scaling import BatchModel, ScaleSites, describe_scales, row_sc
 from .._pickles import stable
 from .._runtime.devices import move_to, to_host
 from .._runtime.forecast import Forecast
-from .._runtime.messages import say
-from .._runtime.options import current_options, whole_number
+from .._runtime.messages import log_message
+from .._runtime.options import check_count, current_options
 from .._runtime.timing import Timing
 from .._runtime.types import Arguments, Device, DeviceName, Json, Model, Params, PRNGKey, PyTree
 from .._store.backends import StorePath
 from .._store.location import Location
 from .._store.target import IfExists, Target
-from .._tracing.compile import ProgramCache, checked_call, require_model_arguments
-from .._tracing.leaks import held
+from .._tracing.compile import ProgramCache, require_model_arguments, validate_call
+from .._tracing.leaks import find_instances
 from .._tracing.model_trace import unchunked
 from .fingerprint import (
     FitRequest,
@@ -61,7 +61,7 @@ from .fit import (
     report_bad_step,
 )
 from .initial_state import PendingState, copy_tree, init_pending, stock_init, with_static_kwargs
-from .loop import Loop, LossRules, StateStructureError, Update
+from .loop import FitLoop, LossRules, StateStructureError, Update
 from .memory import check_init_memory, forecast, make_advisor
 from .support_analysis import Supports, batch_dependence_error
 from .update import CompiledSteps, StepCall, StepResult
@@ -130,7 +130,7 @@ class LowMemSVI(SVI):
             return stock_init(self, rng_key, init_params, call)
         chunking, self._chunked_as = self._chunking or self._chunking_of(call), None
         with (
-            in_force(self._options, data=(call, self.static_kwargs)) as device,
+            applying_options(self._options, data=(call, self.static_kwargs)) as device,
             self._in_chunks(chunking),
         ):
             check_init_memory(self, rng_key, init_params, call, device, takes_steps=False)
@@ -224,7 +224,10 @@ class LowMemSVI(SVI):
                 **kwargs,
             )
         self.last_good_state = None
-        call, target = Arguments(args, kwargs), assigned(Target(table="fit"), self._options, "fit")
+        call, target = (
+            Arguments(args, kwargs),
+            assign_store(Target(table="fit"), self._options, "fit"),
+        )
         request = FitRequest(
             rng_key=rng_key,
             num_steps=num_steps,
@@ -312,12 +315,12 @@ class LowMemSVI(SVI):
         """
         if _upstream.is_tracing():
             raise ValueError("`fit` cannot run under jit or vmap. Use `run` there.")
-        num_steps = whole_number(num_steps, "num_steps")
-        callback_every = whole_number(callback_every, "callback_every")
+        num_steps = check_count(num_steps, "num_steps")
+        callback_every = check_count(callback_every, "callback_every")
         rules = LossRules(
             bool(keep_best),
-            whole_number(smoothing, "smoothing"),
-            None if patience is None else whole_number(patience, "patience"),
+            check_count(smoothing, "smoothing"),
+            None if patience is None else check_count(patience, "patience"),
             guarded=not stable_update,
         )
         if callback is not None and not callable(callback):
@@ -325,9 +328,9 @@ class LowMemSVI(SVI):
         if batches is None and (batch_size or num_rows):
             raise ValueError("batch_size and num_rows need the data in batches=.")
         target = Target(None if store is None else Location(store), if_exists, table="fit")
-        target = assigned(target, self._options, "fit")
+        target = assign_store(target, self._options, "fit")
         stored = target.inspect()  # before the first batch is taken from a generator
-        call, loader = checked_call(None, model_args, model_kwargs), None
+        call, loader = validate_call(None, model_args, model_kwargs), None
         if batches is not None:
             signature = ModelSignature.of(self, call)
             store_dir = current_options().over(self._options).store_dir
@@ -348,7 +351,7 @@ class LowMemSVI(SVI):
             losses, stopped = driver.run()
             last, params = driver.loop.carry, driver.result_params()
             best_step = int(last.best_step if math.isfinite(last.lowest) else last.step)
-            remember_categories(categories := driver.prefetcher.categories, params, self.model)
+            record_categories(categories := driver.prefetcher.categories, params, self.model)
             labels = tuple((name, tuple(values)) for name, values in categories.items())
             return FitResult(params, last.state, jnp.asarray(losses), best_step, stopped, labels)
 
@@ -363,7 +366,7 @@ class LowMemSVI(SVI):
         """
         call = Arguments(args, kwargs)
         require_model_arguments(self.model, with_static_kwargs(self, call))
-        with in_force(self._options, data=(call, self.static_kwargs)) as device:
+        with applying_options(self._options, data=(call, self.static_kwargs)) as device:
 
             def attempt(chunking: Chunking) -> Forecast:
                 with self._in_chunks(chunking):
@@ -397,12 +400,12 @@ class LowMemSVI(SVI):
     @contextlib.contextmanager
     def _in_chunks(self, chunking: Chunking) -> Iterator[None]:
         """Apply a chunking inside the block. A guide that is set up there keeps a chunked model."""
-        guides = held(AutoGuide, self.guide) if chunking.is_unasked else []
+        guides = find_instances(AutoGuide, self.guide) if chunking.is_unasked else []
         places = [(self, "model"), *([(guide, "model") for guide in guides] or [(self, "guide")])]
         unset = [guide for guide in guides if guide.prototype_trace is None]
         before, self._chunking = self._chunking, chunking
         try:
-            with chunking.wrapping(places):
+            with chunking.wrap_attributes(places):
                 yield
         finally:
             self._chunking = before
@@ -467,7 +470,7 @@ class LowMemSVI(SVI):
 
         chunking = self._chunking_of(example, job.stored_info)
         full_call = with_static_kwargs(self, example)
-        setup = chunking_if_needed(attempt, chunking, self.model, full_call, job.stored is None)
+        setup = retry_in_chunks(attempt, chunking, self.model, full_call, job.stored is None)
         setup.chunking.announce()
         self._chunked_as = setup.chunking.info if setup.chunking.is_unasked else None
         return setup
@@ -494,7 +497,7 @@ class LowMemSVI(SVI):
         is_stable = not request.rules.guarded
         update = scaled._update_function(request.call, is_stable, request.forward_mode)
         make_loop = functools.partial(
-            Loop,
+            FitLoop,
             svi=self,
             update=update,
             stack=stack_shapes,
@@ -604,13 +607,17 @@ class LowMemSVI(SVI):
         readers = [model] if is_automatic else [model, guide]
         loader.check_downcast(lambda batch: [function(batch) for function in readers])
         if in_model:
-            say(f"in batches of {size:,}, {describe_scales(in_model)}.")
+            log_message(f"in batches of {size:,}, {describe_scales(in_model)}.")
         return ScaleSites(self.model, in_model), ScaleSites(self.guide, in_guide)
 
     def _require_valid_start(self, step: int, call: Arguments) -> None:
         """Raise the error of an automatic guide's set-up, which it cannot raise when traced."""
         is_traced = self._chunking and self._chunking.is_on and isinstance(self.guide, AutoGuide)
-        if not step and is_traced and (row := bad_row(self.model, with_static_kwargs(self, call))):
+        if (
+            not step
+            and is_traced
+            and (row := describe_bad_row(self.model, with_static_kwargs(self, call)))
+        ):
             raise RuntimeError(f"Cannot find valid initial parameters. {row}")
 
     def _step(self, step_call: StepCall, state: SVIState) -> StepResult:
@@ -626,7 +633,7 @@ class LowMemSVI(SVI):
             )
         if _upstream.is_tracing() or _upstream.runs_eagerly():
             return step_call.run_stock(self, state)
-        with in_force(self._options, data=step_call.call) as device:
+        with applying_options(self._options, data=step_call.call) as device:
             state, call = move_to((state, step_call.call), device)
             step_call = dataclasses.replace(step_call, call=call)
             if current_options().jit_updates is False:

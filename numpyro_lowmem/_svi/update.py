@@ -28,8 +28,8 @@ from .._runtime.budget import release_freed_memory
 from .._runtime.devices import is_out_of_memory, uses_x64
 from .._runtime.messages import warn
 from .._runtime.types import Arguments, Array, Params, PyTree, Shape, SiteMessage
-from .._tracing.compile import ProgramCache, has_own_rules, program_key
-from .._tracing.jaxpr import Constant, Traced, call_with_floats, floats_of
+from .._tracing.compile import ProgramCache, has_custom_derivatives, program_key
+from .._tracing.jaxpr import Constant, Traced, call_with_floats, scalar_floats
 from .._tracing.model_trace import has_chunked_call
 from .loop import tiled_factor_shape
 
@@ -123,7 +123,7 @@ class CompiledSteps:
         program = self._programs.get(
             (step_call.method, step_call.forward_mode, shape, structure, keys), build
         )
-        floats = [value for traced in traces for value in floats_of(traced.jaxpr)]
+        floats = [value for traced in traces for value in scalar_floats(traced.jaxpr)]
         packed = np.array(floats, jax.numpy.result_type(float))
         if shape is not None:  # the step holds the state twice, so it is the peak
             release_freed_memory()
@@ -174,7 +174,7 @@ def _trace_step(
         params = optimiser.params(svi.optim, state.optim_state)
         traced = Traced.of(loss, state, params.shapes)
         # Only the trace of a gradient shows a rule of the user's own for a derivative.
-        if not has_own_rules(traced.jaxpr):
+        if not has_custom_derivatives(traced.jaxpr):
             update = optimiser.update(svi.optim, params.shapes, state.optim_state, traced.shapes[1])
             return [traced, params, update]
     return [Traced.of(lambda state: step_call.run_stock(svi, state), state)]
@@ -189,7 +189,7 @@ def _compile_step(
 ) -> _Program:
     """Assemble the traces into one jitted step."""
     bare = [traced.without_constants() for traced in traces]
-    counts = [sum(1 for _ in floats_of(traced.jaxpr)) for traced in traces]
+    counts = [sum(1 for _ in scalar_floats(traced.jaxpr)) for traced in traces]
     optimiser = copy.copy(optimiser)
 
     def step(constants: list[list[Constant]], floats: Array, state: SVIState) -> StepResult:
@@ -215,7 +215,7 @@ def _compile_step(
         if not has_chunked_call(bare[0].jaxpr):
             return step(constants, floats, state)
         traced = Traced.of(lambda state: step(constants, floats, state), state)
-        return Chunking().fused(traced)(state)
+        return Chunking().fuse(traced)(state)
 
     def svi_step(constants: list[list[Constant]], floats: Array, state: SVIState) -> StepResult:
         if shape is None or method == "evaluate":

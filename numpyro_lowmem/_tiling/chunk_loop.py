@@ -51,7 +51,9 @@ def run_pass(loop: Pass, rows: PassRows, size: int, whole: Callable[[Value], Arr
 
     The last chunk is traced at its own length, so no row is ever padding.
     """
-    totals = [_Total(value, step, rows.count, whole) for value, step in loop.targets.items()]
+    totals = [
+        _TargetAccumulator(value, step, rows.count, whole) for value, step in loop.targets.items()
+    ]
     shared = {x: whole(x) for x in loop.shared}
 
     def add_chunk(
@@ -124,7 +126,7 @@ def _weight(piece: Array, axis: int | None, weights: jax.Array) -> Array:
     return piece * lax.broadcast_in_dim(weights, piece.shape, [axis])
 
 
-class _Total:
+class _TargetAccumulator:
     """Accumulates one target of a pass, by filling in its rows or by folding its parts."""
 
     def __init__(

@@ -38,7 +38,7 @@ class _CoupledRows(Exception):
     """The rows cannot be shown to be independent."""
 
 
-def bodies(node: Node) -> list[AnyJaxpr]:
+def bodies_of(node: Node) -> list[AnyJaxpr]:
     """Return the jaxprs of a `scan`, a `cond` or a `while` (its test first), or else none."""
     if node.name == "cond" and not node.params.get("branches_platforms"):
         return list(node.params["branches"])
@@ -46,7 +46,7 @@ def bodies(node: Node) -> list[AnyJaxpr]:
     return [node.params[name] for name in names]
 
 
-def invariants(node: Node) -> range:
+def invariant_operands(node: Node) -> range:
     """Return the indices of the operands that reach the bodies unchanged."""
     if node.name == "cond":
         return range(1, len(node.operands))
@@ -60,9 +60,9 @@ def rebuild(node: Node, operands: Sequence[Any], call: CallBody, length: int = 0
 
     The `invariants` among the operands may be any objects, since only `call` reads them.
     """
-    fixed = [operands[index] for index in invariants(node)]
+    fixed = [operands[index] for index in invariant_operands(node)]
     if node.name == "cond":
-        branches = [functools.partial(call, n, fixed) for n in range(len(bodies(node)))]
+        branches = [functools.partial(call, n, fixed) for n in range(len(bodies_of(node)))]
         return list(lax.switch(operands[0], branches))
     rest = list(operands[len(fixed) :])
     if node.name == "while":
@@ -104,7 +104,7 @@ def _while(
 
 def dimensions_of(node: Node, lengths: Sequence[int]) -> list[Dimension]:
     """Return the dimensions of any node. Those of control flow are sought among `lengths`."""
-    if not bodies(node) or node.equation.effects:
+    if not bodies_of(node) or node.equation.effects:
         return dimensions(node)
     found = []
     for length in lengths:
@@ -199,7 +199,7 @@ def _cut_bodies(node: Node, length: int) -> Dimension:
     axes = [_row_axis(x, length) for x in node.results]
     if all(axis is None for axis in (*operands, *axes)):
         raise _CoupledRows
-    fixed, jaxprs = len(invariants(node)), bodies(node)
+    fixed, jaxprs = len(invariant_operands(node)), bodies_of(node)
     carried = len(node.results) * (node.name == "while")
     carry_offsets = [fixed] * len(jaxprs)
     if node.name == "scan":
@@ -231,7 +231,7 @@ def _cut_bodies(node: Node, length: int) -> Dimension:
 
 def _cut_scan_axis(node: Node) -> Dimension:
     """Cut a scan over the rows, as in `lax.map`. It may carry only sums that no step reads."""
-    (jaxpr,), (fixed, carried) = bodies(node), scan_layout(node.equation)
+    (jaxpr,), (fixed, carried) = bodies_of(node), scan_layout(node.equation)
     inputs = abstract_inputs(jaxpr)
     graph = Graph(jaxpr, inputs, lambda length: False)
     users = collections.defaultdict(list)

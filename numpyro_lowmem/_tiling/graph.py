@@ -77,7 +77,7 @@ class Node:
     def frames(self) -> list[Frame]:
         """The Python calls that led to the equation, the innermost first."""
         equations = reversed((*self.calls, self.equation))
-        return [frame for equation in equations for frame in _upstream.frames_of(equation)]
+        return [frame for equation in equations for frame in _upstream.source_frames(equation)]
 
     @property
     def name(self) -> str:
@@ -185,7 +185,7 @@ def _swap_product(transpose: JaxprEqn, matrix: Value) -> tuple[AnyJaxpr, list[Va
 def _expand_random(equation: JaxprEqn) -> AnyJaxpr | None:
     """Trace a random primitive's implementation: by default, a hash of the key and each index."""
     name, params, key = equation.primitive.name, equation.params, aval_of(equation.invars[0])
-    generator = _upstream.generator_of(key)
+    generator = _upstream.prng_impl(key)
     if generator.name != "threefry2x32" or params.get("num_streams", 1) != 1:
         return None
 
@@ -202,7 +202,7 @@ def _expand_random(equation: JaxprEqn) -> AnyJaxpr | None:
         """JAX splits the key into one for each element, and draws each by rejection."""
         count = math.prod(shapes.shape[keys.ndim :])
         keys = jax.vmap(lambda key: jax.random.split(key, count))(keys.ravel())
-        draw = functools.partial(_upstream.gamma_draw, log_space=params["log_space"])
+        draw = functools.partial(_upstream.sample_gamma, log_space=params["log_space"])
         return _vmap_leading(draw, shapes.ndim)(keys.reshape(shapes.shape), shapes)
 
     function = gamma if name == "random_gamma" else split if name == "random_split" else bits

@@ -19,7 +19,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 
 from .. import _upstream
 from .._runtime.types import Array, PyTree
-from .._tracing.compile import ProgramCache, has_own_rules, program_key
+from .._tracing.compile import ProgramCache, has_custom_derivatives, program_key
 from .._tracing.jaxpr import JaxprStats, Traced, aval_of
 from .._tracing.model_trace import IN_CHUNKS, chunked_calls
 from .streaming import placeholder, streamed
@@ -169,7 +169,7 @@ def _jvp(
     dtypes = [x.dtype for x in avals] + [x.dtype for x in active]
     is_real = all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
     # A user's own rule may not be linear in the cotangent, as when it clips.
-    if len(avals) == 1 and is_real and not has_own_rules(jaxpr):
+    if len(avals) == 1 and is_real and not has_custom_derivatives(jaxpr):
         try:
             results, gradient = _bind(with_gradient, **settings)
         except ValueError as error:
@@ -227,7 +227,7 @@ def _is_uniform(array: Array) -> bool:
     """Return whether all elements are known to be equal, as in the cotangent of a sum."""
     if not isinstance(array, jax.core.Tracer):
         return bool(np.size(array) and np.all((values := np.asarray(array)) == values.flat[0]))
-    name, operands = _upstream.origin_of(array)
+    name, operands = _upstream.defining_operation(array)
     return np.size(array) == 1 or (name in _KEEP_UNIFORM and all(map(_is_uniform, operands)))
 
 

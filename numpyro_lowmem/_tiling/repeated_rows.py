@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from .._runtime.options import MiB
-from .._runtime.stored_arrays import RowSource, place_of, read
+from .._runtime.stored_arrays import RowSource, buffer_key, read_rows
 from .chunk_loop import PassRows
 from .graph import Value
 from .rules import Fold
@@ -46,7 +46,7 @@ def deduplicate(loop: Pass, cache: DistinctCache) -> PassRows | None:
         return None
     columns = [rows_first(x.array, axis) for x, axis in loop.sources]
     if all(x.is_streamed for x, _ in loop.sources):
-        if (key := tuple(map(place_of, columns))) not in cache:
+        if (key := tuple(map(buffer_key, columns))) not in cache:
             cache[key] = columns, find_distinct_rows(columns)
         distinct = cache[key][1]
     else:
@@ -90,7 +90,7 @@ def find_distinct_rows(columns: Sequence[RowSource]) -> DistinctRows | None:
     slab_rows = max(_SLAB_BYTES // width, 1024)
     known, counts = np.zeros(0, np.uint64), np.zeros(0, np.int64)
     for start in range(0, total, slab_rows):
-        slabs = [np.asarray(read(x, start, start + slab_rows)) for x in columns]
+        slabs = [np.asarray(read_rows(x, start, start + slab_rows)) for x in columns]
         words = _as_words(slabs)
         hashes = _hash_rows(words)
         if not start:

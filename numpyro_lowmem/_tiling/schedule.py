@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from .control_flow import bodies, dimensions_of
+from .control_flow import bodies_of, dimensions_of
 from .graph import Graph, Node, Value
 from .rules import Dimension, Fold
 
@@ -89,7 +89,7 @@ class PassSchedule:
         state_bytes = max((x.nbytes for x in inputs if not x.is_data), default=0)
         heavy = {x for x in inputs if x.is_data and self._has_rows(x)}
         for node in self.graph.nodes:
-            inherits = not heavy.isdisjoint(node.operands) or bodies(node)
+            inherits = not heavy.isdisjoint(node.operands) or bodies_of(node)
             over_rows = filter(self._has_rows, node.results)
             heavy.update(x for x in over_rows if inherits or x.nbytes > state_bytes)
         return heavy
@@ -177,7 +177,7 @@ class PassSchedule:
     def _saves_nothing(self, step: NodeCut) -> bool:
         """Return whether the step's result and all its operands are held whole in any case."""
         is_held = (x in self._whole or _is_resident(x) for x in step.node.operands)
-        return not step.folds and not bodies(step.node) and all(is_held)
+        return not step.folds and not bodies_of(step.node) and all(is_held)
 
     def _fill_body(self, loop: Pass, stage: int, ready: Mapping[Value, int]) -> None:
         """Set a pass's steps and sources, by walking back from its targets."""

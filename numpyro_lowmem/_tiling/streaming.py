@@ -19,8 +19,8 @@ from numpy.typing import ArrayLike
 from .. import _upstream
 from .._runtime.devices import host_device, is_accelerator
 from .._runtime.options import MiB
-from .._runtime.stored_arrays import RowSource, is_stored, native_dtype, place_of, read
-from .._tracing.jaxpr import Reads
+from .._runtime.stored_arrays import RowSource, buffer_key, is_stored, native_dtype, read_rows
+from .._tracing.jaxpr import ReadCallback
 
 # Each read is a Python callback, so it brings many chunks. On a CPU they should fit the cache.
 _CPU_SLAB_BYTES, _ACCELERATOR_SLAB_BYTES = 6 * MiB, 64 * MiB
@@ -91,7 +91,7 @@ class _ReadAhead:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class SlabReader(Reads):
+class SlabReader(ReadCallback):
     """A callback that reads `rows` rows of each array, and prefetches the next slab up to `end`.
 
     The last slab ends at `end`, and so may overlap the one before. An `end` of 0 marks a
@@ -131,13 +131,13 @@ class SlabReader(Reads):
         return self._fetch(first) if ready is None else ready.result()
 
     def _fetch(self, start: int) -> list[np.ndarray]:
-        slabs = [np.ascontiguousarray(read(x, start, start + self.rows)) for x in self.arrays]
+        slabs = [np.ascontiguousarray(read_rows(x, start, start + self.rows)) for x in self.arrays]
         for slab in filter(is_stored, slabs):
             slab.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max(initial=0)  # pages it in
         return slabs
 
     def _key(self) -> tuple[object, ...]:
-        return self.rows, self.end, *map(place_of, self.arrays)
+        return self.rows, self.end, *map(buffer_key, self.arrays)
 
     def __hash__(self) -> int:
         return hash(self._key())
@@ -147,7 +147,7 @@ class SlabReader(Reads):
 
 
 @dataclasses.dataclass(frozen=True)
-class _BufferFiller(Reads):
+class _BufferFiller(ReadCallback):
     """A `buffer_callback` that copies a reader's slab into the program's buffers on the host."""
 
     arrays: tuple[RowSource, ...] = dataclasses.field(compare=False)

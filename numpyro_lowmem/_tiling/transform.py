@@ -13,13 +13,13 @@ from jax.extend.core import JaxprEqn
 from .. import _upstream
 from .._runtime.devices import is_accelerator
 from .._runtime.options import KiB, MiB
-from .._runtime.stored_arrays import read
+from .._runtime.stored_arrays import read_rows
 from .._runtime.types import Array, PyTree
 from .._tracing.jaxpr import AnyJaxpr, Atom, Traced, is_literal, iter_equations, variables
 from .._tracing.liveness import ArraySize
 from . import chunk_loop
 from .chunk_loop import PassRows
-from .control_flow import bodies, invariants, rebuild
+from .control_flow import bodies_of, invariant_operands, rebuild
 from .graph import Frame, Graph, Node, Value, abstract_inputs, has_long_axis
 from .repeated_rows import DistinctCache, deduplicate, has_repeated_rows
 from .schedule import Pass, PassSchedule
@@ -148,8 +148,8 @@ class Interpreter:
             if isinstance(task, Pass):
                 rows = deduplicate(task, self._tiling.distinct) or _all_rows(task, whole)
                 results = chunk_loop.run_pass(task, rows, self._tiling.sizes[task.rows], whole)
-            elif bodies(task) and has_long_axis(task.equation, self._is_long):
-                fixed, operands = invariants(task), enumerate(task.operands)
+            elif bodies_of(task) and has_long_axis(task.equation, self._is_long):
+                fixed, operands = invariant_operands(task), enumerate(task.operands)
                 given = [as_body_input(x) if n in fixed else whole(x) for n, x in operands]
                 results = self._run_control_flow(task, given)
             else:
@@ -172,7 +172,7 @@ class Interpreter:
         """Run a loop or a branch that cannot be cut itself, and cut its bodies instead."""
 
         def call(index: int, given: list[Value | Array]) -> list[Array]:
-            jaxpr = bodies(node)[index]
+            jaxpr = bodies_of(node)[index]
             pairs = zip(variables(jaxpr)[1], given, strict=True)
             inputs = [x if isinstance(x, Value) else Value(var.aval, array=x) for var, x in pairs]
             return self._run_jaxpr(jaxpr, inputs)
@@ -188,7 +188,7 @@ def _all_rows(loop: Pass, whole: Callable[[Value], Array]) -> PassRows:
     )
 
 
-class Windows:
+class RowWindows:
     """Computes a traced function's only result for one range of rows at a time.
 
     That is possible if the function's last pass fills the result in, and then `axis` is set.
@@ -212,12 +212,12 @@ class Windows:
         for task in schedule.tasks[:-1]:
             nodes = [step.node for step in task.steps] if isinstance(task, Pass) else [task]
             needed_whole.update(x for node in nodes for x in node.operands)
-        self.windowed: dict[int, int] = {}
+        self.argument_axes: dict[int, int] = {}
         """The arguments of which a window needs only its own rows: the axis, by their index."""
         for index, argument in enumerate(arguments):
             axes = [axis for x, axis in last.sources if x is argument]
             if len(axes) == 1 and argument not in needed_whole:
-                self.windowed[index] = axes[0]
+                self.argument_axes[index] = axes[0]
 
     def _plan(self, arguments: Sequence[object]) -> tuple[Interpreter, list[Value], PassSchedule]:
         constants = self._traced.constants
@@ -236,7 +236,7 @@ class Windows:
             *earlier, last = schedule.tasks
             assert isinstance(last, Pass)
             whole = interpreter.run_tasks(earlier, schedule)
-            sliced_already = {arguments[index] for index in self.windowed}
+            sliced_already = {arguments[index] for index in self.argument_axes}
             offset = jnp.asarray(np.array([start], np.int32))[0]
 
             def take_rows(value: Value, axis: int) -> Array:
@@ -245,7 +245,9 @@ class Windows:
                     return value.array
                 if isinstance(value.array, np.ndarray) or last.streams(value, axis):
                     array = np.moveaxis(np.asarray(value.array), axis, 0) if axis else value.array
-                    rows = np.array(read(array, start * per_row, stop * per_row), jax_dtype(array))
+                    rows = np.array(
+                        read_rows(array, start * per_row, stop * per_row), jax_dtype(array)
+                    )
                     return np.moveaxis(rows, 0, axis)
                 size = (stop - start) * per_row
                 return lax.dynamic_slice_in_dim(whole(value), offset * per_row, size, axis)
@@ -255,7 +257,7 @@ class Windows:
             return chunk_loop.run_pass(last, rows, self._tiling.sizes[self.rows], whole)
 
         avals = list(self._avals)
-        for index, axis in self.windowed.items():
+        for index, axis in self.argument_axes.items():
             shape = list(avals[index].shape)
             shape[axis] = shape[axis] // self.rows * (stop - start)
             avals[index] = jax.ShapeDtypeStruct(shape, avals[index].dtype)

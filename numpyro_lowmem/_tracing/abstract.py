@@ -14,9 +14,9 @@ from numpyro.primitives import Messenger
 from .. import _patches, _upstream
 from .._runtime.types import Arguments, Model, SiteMessage
 from .._upstream import ClosedJaxpr, PrunedJaxpr
-from .eager import converting_afresh, skipping_large_arguments
+from .eager import skipping_large_arguments, uncached_conversions
 from .jaxpr import Constant
-from .leaks import fill_in, held, kept_tracers
+from .leaks import find_instances, leaked_tracers, replace_tracers
 from .liveness import EagerMemory, footprint
 from .numpy_proxy import ProxiedArguments
 
@@ -45,16 +45,16 @@ def trace_abstractly(
 
     def traced(*narrowed: Tracer) -> tuple[list[Tracer], list[Tracer]]:
         stand_ins = dict(zip(map(id, proxied.wide), narrowed, strict=True))
-        with as_copies(guides := guides_in(guide, roots)), converting_afresh(stand_ins):
+        with isolate_guides(guides := find_guides(guide, roots)), uncached_conversions(stand_ins):
             try:
-                with unheard() as sites:
+                with hide_sites() as sites:
                     results.append(function(proxied.call))
             except Exception as error:
                 errors.append(error)
             # Eager code holds the model's trace, and so each distribution's arrays, to its end.
-            alive = kept_tracers(results, sites, guides)
+            alive = leaked_tracers(results, sites, guides)
         proxied.write_back()
-        memoised.extend(kept_tracers(*roots))
+        memoised.extend(leaked_tracers(*roots))
         return memoised, alive
 
     wide = [
@@ -64,14 +64,14 @@ def trace_abstractly(
         closed = jax.make_jaxpr(traced)(*wide)
     if memoised:
         values = _compute_outputs(closed, len(memoised), proxied.originals(proxied.wide), room)
-        fill_in(roots, [memoised[n] for n in values], list(values.values()))
+        replace_tracers(roots, [memoised[n] for n in values], list(values.values()))
     if errors:
         raise errors.pop()
     return results.pop(), EagerMemory(closed)
 
 
 @contextlib.contextmanager
-def unheard() -> Iterator[list[object]]:
+def hide_sites() -> Iterator[list[object]]:
     """Hide a model's sites from the user's handlers, and mute warnings that the real call gives.
 
     Yields a list that collects the distributions and the values of those sites.
@@ -95,9 +95,9 @@ class _SiteBlocker(Messenger):
             self.sites += msg.get("fn"), msg["value"]
 
 
-def guides_in(guide: object, roots: Sequence[object]) -> list[object]:
+def find_guides(guide: object, roots: Sequence[object]) -> list[object]:
     """Return the guides that set themselves up on their first call, using that call's key."""
-    found: list[object] = held(AutoGuide, *roots)
+    found: list[object] = find_instances(AutoGuide, *roots)
     while isinstance(guide, Messenger):
         guide = guide.fn
     is_object = hasattr(guide, "__dict__") and not inspect.isroutine(guide)
@@ -105,7 +105,7 @@ def guides_in(guide: object, roots: Sequence[object]) -> list[object]:
 
 
 @contextlib.contextmanager
-def as_copies(guides: Sequence[object]) -> Iterator[None]:
+def isolate_guides(guides: Sequence[object]) -> Iterator[None]:
     """Make each guide work on a copy of its attributes inside the block.
 
     The object keeps its identity, since the model may reach it through a closure or a global.

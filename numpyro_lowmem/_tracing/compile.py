@@ -28,7 +28,7 @@ from .. import _upstream
 from .._runtime.budget import release_freed_memory
 from .._runtime.devices import default_device, is_key
 from .._runtime.options import MiB
-from .._runtime.signals import require_own_threads
+from .._runtime.signals import require_not_forked
 from .._runtime.types import Arguments, Device, Model, PyTree, Shape
 from .hashing import array_digest, closure_variables
 from .jaxpr import (
@@ -48,7 +48,7 @@ from .jaxpr import (
 
 Program = TypeVar("Program")
 
-AT_ONCE_BYTES = 150 * MiB
+PARALLEL_COMPILE_BYTES = 150 * MiB
 """The approximate memory of a second compilation that runs beside the first."""
 
 # Closures that nest deeper than this are compared by identity, which at worst compiles again.
@@ -88,7 +88,8 @@ def compile_for_each(
 ) -> list[Compiled]:
     """Compile a function once for each list of examples.
 
-    With `at_once` they compile in parallel, which saves a second or so and takes `AT_ONCE_BYTES`.
+    With `at_once` they compile in parallel, which saves a second or so and takes
+    `PARALLEL_COMPILE_BYTES`.
     """
     *others, last = calls
     with ThreadPoolExecutor(thread_name_prefix="lowmem-compiler") as pool:
@@ -105,7 +106,7 @@ def compile_for_each(
 def _lower(
     function: Callable[..., PyTree], examples: Sequence[PyTree], donate: int | None
 ) -> Lowered:
-    require_own_threads("JAX")
+    require_not_forked("JAX")
     # With `keep_unused`, JAX 0.12 would keep the program and its constants for ever.
     return jax.jit(function, donate_argnums=() if donate is None else donate).lower(*examples)
 
@@ -218,19 +219,19 @@ class _HashedTuple:
 def program_key(traced: Traced, *, any_floats: bool = False) -> Hashable:
     """Return a key that is equal for two traces which differ only in their `constants`' values.
 
-    With `any_floats`, they may also differ in the scalars of `floats_of`. The key has every
+    With `any_floats`, they may also differ in the scalars of `scalar_floats`. The key has every
     equation in order, and holds only in this process. `hashing.dataflow` compares across processes.
     """
     return _jaxpr_key(traced.jaxpr, any_floats), traced.used, traced.structure
 
 
-def has_own_rules(jaxpr: AnyJaxpr) -> bool:
+def has_custom_derivatives(jaxpr: AnyJaxpr) -> bool:
     """Return whether a jaxpr has a custom derivative that may be the user's. Keys omit those."""
 
     def is_users(equation: JaxprEqn) -> bool:
         if equation.primitive.name != "custom_jvp_call":
             return equation.primitive.name.startswith("custom_v")
-        return not _upstream.source_of(equation.params["call_jaxpr"]).startswith(_LIBRARY_PATHS)
+        return not _upstream.source_file(equation.params["call_jaxpr"]).startswith(_LIBRARY_PATHS)
 
     return any(map(is_users, iter_equations(jaxpr.eqns)))
 
@@ -349,7 +350,7 @@ def _is_numeric(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | int | float | complex)
 
 
-def checked_call(
+def validate_call(
     model: Model | None, args: object, kwargs: Mapping[str, object] | None
 ) -> Arguments:
     """Return `model_args` and `model_kwargs` as a call, or raise if they do not fit the model."""
@@ -393,7 +394,7 @@ def _can_deadlock(stats: JaxprStats) -> bool:
     return stats.decomposes_batches and jax.__version_info__ < (0, 12)
 
 
-def why_not_in_threads(stats: JaxprStats) -> str | None:
+def thread_unsafe_reason(stats: JaxprStats) -> str | None:
     """Return the reason to run a program in only one thread, or `None`."""
     if stats.calls_python:
         return (

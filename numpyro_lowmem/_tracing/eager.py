@@ -45,7 +45,7 @@ _valid_matrices: ContextVar[set[Hashable]] = ContextVar("valid_matrices")
 _conversions: ContextVar[tuple[_Conversions, Mapping[int, object]]] = ContextVar("conversions")
 
 
-class InStep(Messenger):
+class SyncObservedSites(Messenger):
     """Handler that waits at each observed site until its distribution's parameters are computed.
 
     An eager operation copies its NumPy operands to the device, and JAX queues the next one
@@ -66,7 +66,7 @@ class InStep(Messenger):
 
 
 @contextlib.contextmanager
-def passing_loops() -> Iterator[None]:
+def freeing_eager_loops() -> Iterator[None]:
     """Free, at the end of the block, the programs of loops and branches that ran eagerly in it.
 
     JAX compiles each as a program of its own, and keeps the last 4,096. A model's `scan` is a new
@@ -156,7 +156,7 @@ def _is_traced(value: object) -> bool:
 
 
 @contextlib.contextmanager
-def converting_afresh(stand_ins: Mapping[int, object] | None = None) -> Iterator[None]:
+def uncached_conversions(stand_ins: Mapping[int, object] | None = None) -> Iterator[None]:
     """Bypass JAX's cache of converted 64-bit NumPy arrays inside the block.
 
     JAX keeps a conversion for as long as any trace holds it, keyed by the array's identity alone.

@@ -24,9 +24,9 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from .. import _upstream
-from .._runtime.devices import pieces_on_host, without_keys
+from .._runtime.devices import iter_host_rows, without_keys
 from .._runtime.options import MiB
-from .._runtime.stored_arrays import RowSource, is_stored, numpy_dtype, pieces, place_of
+from .._runtime.stored_arrays import RowSource, buffer_key, is_stored, iter_rows, numpy_dtype
 from .._runtime.types import PyTree
 from .jaxpr import (
     AnyJaxpr,
@@ -82,17 +82,17 @@ def array_digest(value: object, dtype: str | None = None) -> str:
     """Return an array's dtype, shape and a hash of its values, cast to `dtype` if given."""
     if (known := _stored_digests.get(None)) is None or not is_stored(value):
         return _digest(value, dtype)
-    if (key := (place_of(value), dtype)) not in known:
+    if (key := (buffer_key(value), dtype)) not in known:
         known[key] = value, _digest(value, dtype)  # while it lives, no other takes its place
     return known[key][1]
 
 
 def _digest(value: Any, dtype: str | None) -> str:
     if is_stored(value) and not isinstance(value, np.ndarray):
-        array, in_pieces = value, pieces
+        array, in_pieces = value, iter_rows
     else:
         array = without_keys(value) if isinstance(value, jax.Array) else np.asarray(value)
-        in_pieces = pieces_on_host
+        in_pieces = iter_host_rows
     digest, note = hashlib.sha256(), ""
     for rows in in_pieces(array, 16 * MiB):
         piece = np.ascontiguousarray(rows, dtype).reshape(-1)
@@ -186,22 +186,22 @@ def data_digests(tree: PyTree) -> list[str]:
     return sorted(digests)
 
 
-def closed_over(function: object, seen: set[int] | None = None) -> dict[str, str]:
+def closure_digests(function: object, seen: set[int] | None = None) -> dict[str, str]:
     """Return digests, by name, of the arrays in a function's closure, defaults and globals."""
     seen = set() if seen is None else seen
     if id(function) in seen:
         return {}
     seen.add(id(function))
     found: dict[str, str] = {}
-    for name, value in _references(function):
+    for name, value in direct_references(function):
         if not callable(value):
             found.update({k: v for k, v in describe(value, name).items() if is_array_digest(v)})
         elif not isinstance(value, type):
-            found.update(closed_over(value, seen))
+            found.update(closure_digests(value, seen))
     return found
 
 
-def _references(function: Any) -> Iterator[tuple[str, object]]:
+def direct_references(function: Any) -> Iterator[tuple[str, object]]:
     """Yield the name and the value of each object that a callable refers to directly."""
     if isinstance(function, functools.partial):
         yield "func", function.func
@@ -218,12 +218,12 @@ def _references(function: Any) -> Iterator[tuple[str, object]]:
             (f"defaults[{i}]", value) for i, value in enumerate(function.__defaults__ or ())
         )
         scope = function.__globals__
-        for name in _global_names(function.__code__):
+        for name in global_names(function.__code__):
             if name in scope and not isinstance(scope[name], ModuleType):
                 yield name, scope[name]
             elif name in scope and is_user_module(scope[name]):  # as in `config.X`
                 held = vars(scope[name])
-                used = (key for key in _global_names(function.__code__) if key in held)
+                used = (key for key in global_names(function.__code__) if key in held)
                 yield from ((f"{name}.{key}", held[key]) for key in used)
 
 
@@ -251,12 +251,12 @@ def is_user_module(module: ModuleType) -> bool:
     return bool(file) and is_user_code(file) and not file.startswith(sysconfig.get_path("stdlib"))
 
 
-def _global_names(code: CodeType) -> Iterator[str]:
+def global_names(code: CodeType) -> Iterator[str]:
     """Yield the globals and attributes that some code, or a function inside it, names."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _global_names(constant)
+            yield from global_names(constant)
 
 
 def constructor_settings(

@@ -76,7 +76,7 @@ class Traced(eqx.Module):
         return cls(constants, jaxpr, tuple(used), structure, tuple(leaves))
 
     @classmethod
-    def so_far(cls, tracers: list[jax.Array]) -> Self | None:
+    def from_tracers(cls, tracers: list[jax.Array]) -> Self | None:
         """Return a function of no arguments that computes values of a trace that is still open.
 
         Return `None` if they depend on an argument of that trace, or of an outer one.
@@ -118,7 +118,7 @@ class Traced(eqx.Module):
         shapes = [self.leaf_shapes[number] for number in sorted(chosen)]
         return Traced(constants, jaxpr, used, jax.tree.structure(shapes), tuple(shapes))
 
-    def through(self, function: Callable[..., PyTree]) -> "Traced":
+    def trace_alike(self, function: Callable[..., PyTree]) -> "Traced":
         """Trace another function on the same arguments, given as one list of their leaves."""
         avals = (var.aval for var in self.jaxpr.invars[len(self.constants) :])
         return Traced.of(function, [next(avals) if is_used else 0 for is_used in self.used])
@@ -215,16 +215,16 @@ def scan_layout(equation: JaxprEqn) -> ScanLayout:
     return ScanLayout(count_unstacked(equation.invars, inputs) - carried, carried)
 
 
-class Reads:
+class ReadCallback:
     """Base class of a callback that only reads `arrays`. They count as data, like constants."""
 
     arrays: tuple[RowSource, ...]
 
 
-def reader_of(equation: JaxprEqn) -> Reads | None:
+def reader_of(equation: JaxprEqn) -> ReadCallback | None:
     """Return an equation's callback if that only reads data."""
     callback = _upstream.callback_of(equation)
-    return callback if isinstance(callback, Reads) else None
+    return callback if isinstance(callback, ReadCallback) else None
 
 
 class JaxprStats:
@@ -304,12 +304,12 @@ def lifts_inner_floats(equation: JaxprEqn) -> bool:
     return equation.primitive.name in ("scan", "cond") and is_plain_branch
 
 
-def floats_of(jaxpr: AnyJaxpr) -> Iterator[float]:
+def scalar_floats(jaxpr: AnyJaxpr) -> Iterator[float]:
     """Yield a jaxpr's scalar floats, in the order in which `call_with_floats` takes them."""
     for equation in jaxpr.eqns:
         yield from (float(atom.val) for atom in equation.invars if is_float_literal(atom))
         for body in inner_jaxprs(equation) if lifts_inner_floats(equation) else ():
-            yield from floats_of(body)
+            yield from scalar_floats(body)
     yield from (float(atom.val) for atom in jaxpr.outvars if is_float_literal(atom))
 
 
@@ -329,7 +329,7 @@ def _eval_with_floats(
 
     def apply(equation: JaxprEqn, values: list[Constant]) -> Sequence[Constant]:
         bodies = list(inner_jaxprs(equation)) if lifts_inner_floats(equation) else []
-        shares = [[next(rest) for _ in floats_of(body)] for body in bodies]
+        shares = [[next(rest) for _ in scalar_floats(body)] for body in bodies]
         if not any(shares):
             return _upstream.bind(equation, values)
         if equation.primitive.name == "scan":
@@ -367,20 +367,22 @@ def large_constants(functions: Sequence[Traced], least: int | None) -> list[Cons
     large: list[Constant] = []
     for value in (value for traced in functions for value in traced.constants):
         nbytes = math.prod(value.shape) * value.dtype.itemsize
-        if least is not None and nbytes >= least and place_among(large, value) is None:
+        if least is not None and nbytes >= least and find_constant(large, value) is None:
             large.append(value)
     return large
 
 
-def place_among(large: Sequence[Constant], value: Constant) -> int | None:
+def find_constant(large: Sequence[Constant], value: Constant) -> int | None:
     """Return the index of the constant that equals `value`, or `None`."""
     # Each trace converts float64 data afresh, so equal arrays need not be the same object.
     return next((n for n, known in enumerate(large) if _is_equal(known, value)), None)
 
 
-def lifted(traced: Traced, large: Sequence[Constant], stand_ins: Sequence[object]) -> Traced:
+def replace_constants(
+    traced: Traced, large: Sequence[Constant], stand_ins: Sequence[object]
+) -> Traced:
     """Replace each of the `large` constants by its stand-in, such as a tracer."""
-    places = [place_among(large, value) for value in traced.constants]
+    places = [find_constant(large, value) for value in traced.constants]
     pairs = zip(traced.constants, places, strict=True)
     return traced.with_constants([x if n is None else stand_ins[n] for x, n in pairs])
 
@@ -392,7 +394,7 @@ def on_device(value: Constant) -> jax.Array:
     return jax.block_until_ready(jax.device_put(np.asarray(value)))
 
 
-def put_large(tree: PyTree, least: int | None) -> PyTree:
+def device_put_large(tree: PyTree, least: int | None) -> PyTree:
     """Copy a pytree's NumPy arrays of `least` bytes or more to the default device."""
 
     def is_large(x: object) -> bool:

@@ -44,11 +44,11 @@ def call_compiled(function: Callable[[], PyTree], *roots: object) -> PyTree:
     def with_kept() -> PyTree:
         arrays, rest = eqx.partition(function(), lambda leaf: isinstance(leaf, Tracer))
         others.append(rest)
-        tracers.extend(kept_tracers(*roots))
+        tracers.extend(leaked_tracers(*roots))
         return arrays, tracers
 
     arrays, values = _run_compiled(Traced.of(with_kept))
-    fill_in(roots, tracers, values)
+    replace_tracers(roots, tracers, values)
     return eqx.combine(arrays, *others)
 
 
@@ -60,20 +60,22 @@ def _run_compiled(traced: Traced) -> PyTree:
     return jax.jit(lambda constants: bare.with_constants(constants)())(traced.constants)
 
 
-def kept_tracers(*roots: object) -> list[Tracer]:
+def leaked_tracers(*roots: object) -> list[Tracer]:
     """Return the tracers of the current trace that these objects hold, each once.
 
     Call it at the end of a function that is being traced, and return them from that function.
     """
-    return list(filter(_upstream.is_of_current_trace, held(Tracer, *roots)))
+    return list(filter(_upstream.is_of_current_trace, find_instances(Tracer, *roots)))
 
 
-def held(kind: type[T], *roots: object) -> list[T]:
+def find_instances(kind: type[T], *roots: object) -> list[T]:
     """Return the instances of a class that the roots refer to at any depth, each once."""
     return [part for part in _walk(roots) if issubclass(type(part), kind)]
 
 
-def fill_in(roots: Iterable[object], tracers: Sequence[object], values: Sequence[object]) -> None:
+def replace_tracers(
+    roots: Iterable[object], tracers: Sequence[object], values: Sequence[object]
+) -> None:
     """Replace each tracer by its value wherever the roots hold it. Tuples are rebuilt."""
     if not tracers:
         return

@@ -114,7 +114,7 @@ class EagerMemory:
         copied: list[object] = [var.aval for var in closed.invars if id(var) in used]
         copied += [x for x in self.constants if not isinstance(x, jax.Array)]
         self.largest = max([footprint([closed], self._known).largest, *map(ArraySize.of, copied)])
-        self._operations = list(self._list_operations(closed, made_bytes(copied), 1))
+        self._operations = list(self._list_operations(closed, pending_bytes(copied), 1))
 
     def peak_bytes(self, room: int, is_exact: bool) -> int:
         """Return the peak, compiling those operations at which it could occur.
@@ -157,7 +157,7 @@ class EagerMemory:
                 yield from self._list_operations(body, before, copies * _num_replicas(equation))
 
 
-def made_bytes(constants: Sequence[object]) -> int:
+def pending_bytes(constants: Sequence[object]) -> int:
     """Return the size of those constants that are not on a device yet: NumPy's, and tracers."""
     pending = (
         x for x in constants if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array)

@@ -18,7 +18,7 @@ import numpy as np
 from .._runtime.budget import available_memory
 from .._runtime.options import MiB, using
 from .._runtime.types import Arguments
-from .leaks import fill_in, held
+from .leaks import find_instances, replace_tracers
 from .liveness import ArraySize
 
 T = TypeVar("T")
@@ -111,9 +111,9 @@ class ProxiedArguments:
                 self._unwrap_leaked(roots)
 
     def _unwrap_leaked(self, roots: Sequence[object]) -> None:
-        objects = held(object, *roots)
+        objects = find_instances(object, *roots)
         kept = [x for x in objects if type(x) is NumpyProxy]
-        fill_in(roots, kept, self.originals(kept))
+        replace_tracers(roots, kept, self.originals(kept))
         containers: Iterator[Any] = (x for x in objects if type(x) in _KEYED)
         keys = (
             key if type(key) is tuple else [key] for container in containers for key in container

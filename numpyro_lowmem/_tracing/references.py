@@ -18,7 +18,7 @@ from collections.abc import Iterator
 
 from numpyro.infer.mcmc import MCMCKernel
 
-from .hashing import _references, closure_variables, is_user_module, stable_repr
+from .hashing import closure_variables, direct_references, is_user_module, stable_repr
 
 # Below these, neither rows x rows nor the product of three axes makes an array of over 100 MB.
 _LARGE_AXIS = 5000
@@ -226,10 +226,10 @@ def _code_parts(value: object) -> Iterator[tuple[object, object]]:
     elif isinstance(value, types.FunctionType):
         yield from vars(value).items()
         if _is_user_defined(value):
-            yield from (*_references(value), *(value.__kwdefaults__ or {}).items())
+            yield from (*direct_references(value), *(value.__kwdefaults__ or {}).items())
     elif callable(value) or isinstance(value, MCMCKernel) or _is_user_defined(type(value)):
         yield "__class__", type(value)
-        yield from _references(value)
+        yield from direct_references(value)
 
 
 def code_hash(code: types.CodeType) -> str:

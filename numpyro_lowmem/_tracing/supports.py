@@ -28,7 +28,7 @@ from .jaxpr import Traced
 Constrain: TypeAlias = Callable[[Sites], Sites]
 
 
-class SupportWatch(Messenger):
+class SupportDetector(Messenger):
     """Handler that notes, during a trace, whether any latent's support depends on a tracer."""
 
     has_run_model = False
@@ -70,7 +70,9 @@ def misconstrained_sites(
     return wrong
 
 
-def corrected(stock: Constrain, model: Model, call: Arguments, wrong: Collection[str]) -> Constrain:
+def correct_postprocess_fn(
+    stock: Constrain, model: Model, call: Arguments, wrong: Collection[str]
+) -> Constrain:
     """Wrap stock's function to replay the model for the `wrong` latents and derived sites."""
 
     def constrain(position: Sites) -> Sites:

@@ -38,7 +38,7 @@ def in_tensorstore(path, values):
 
 
 def test_rows_are_read_a_slab_at_a_time_and_give_the_same_density(tmp_path, monkeypatch, x64):
-    data, lengths, read = forms.make_data(203), [], streaming.read
+    data, lengths, read = forms.make_data(203), [], streaming.read_rows
 
     def counted(array, start, stop):
         lengths.append(stop - start)
@@ -48,7 +48,7 @@ def test_rows_are_read_a_slab_at_a_time_and_give_the_same_density(tmp_path, monk
     x = mapped(tmp_path / "x.npy", np.r_[data["x"], data["x"]].astype(">f8"))[203:]
     y = in_tensorstore(tmp_path / "y", np.r_[np.zeros(7), data["y"]])[7:]
     monkeypatch.setattr(streaming, "_CPU_SLAB_BYTES", 1024)
-    monkeypatch.setattr(streaming, "read", counted)
+    monkeypatch.setattr(streaming, "read_rows", counted)
     assert_same_density(chunked(MODEL, "data", 8), MODEL, data, given=({"x": x, "y": y},))
     assert max(lengths) == 32
 

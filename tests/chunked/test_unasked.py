@@ -131,7 +131,7 @@ def test_a_resumed_run_keeps_the_choice_where_it_would_now_fit(store, monkeypatc
 
 @pytest.mark.full
 def test_the_choice_and_the_size_suit_the_workers_device(store, monkeypatch, capsys):
-    monkeypatch.setattr(job, "_FITS_ANYWHERE", 0)
+    monkeypatch.setattr(job, "_FITS_ANY_WORKER", 0)
     monkeypatch.setattr(job, "free_bytes", lambda device: 50 * MiB)
     monkeypatch.setattr(job, "is_accelerator", lambda device: True)
     with ThreadPoolExecutor(1) as pool:

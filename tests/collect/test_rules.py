@@ -4,14 +4,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from numpyro_lowmem._collect.collect_fields import leaves_of, parse_rules, select
+from numpyro_lowmem._collect.collect_fields import name_leaves, parse_rules, select_fields
 
 SITES = ["beta_1", "beta_2", "mu", "a.b", "x[0]", "x0", "star*", "starry"]
 DRAW = {**{name: np.zeros(2, np.float32) for name in SITES}, "n": np.zeros(2, np.int32)}
 
 
 def kept(collect_fields):
-    schema = select(DRAW, leaves_of(DRAW, "posterior", "z"), parse_rules(collect_fields)).schema
+    schema = select_fields(
+        DRAW, name_leaves(DRAW, "posterior", "z"), parse_rules(collect_fields)
+    ).schema
     return {field.name: field.stored or "moments" for field in schema.fields}
 
 

@@ -15,7 +15,7 @@ from numpyro_lowmem import BatchedPredictive, LowMemMCMC, LowMemSVI, chunked, op
 from numpyro_lowmem._map.mapper import Mapper
 from numpyro_lowmem._mcmc.advance import Advance
 from numpyro_lowmem._svi import sample_posterior
-from numpyro_lowmem._svi.loop import Loop
+from numpyro_lowmem._svi.loop import FitLoop
 from numpyro_lowmem._tiling import streaming, transform
 from numpyro_lowmem.infer.autoguide import AutoNormal
 from tests.support import KEY
@@ -51,7 +51,7 @@ def within_the_room(monkeypatch):
             return lambda *a, **k: (call(*a, **k), held.append(bytes_on(device) - before))[0]
 
         with monkeypatch.context() as patch, standing_in(ROOM, has_cpu=has_cpu) as device:
-            for owner, name in ((Mapper, "call"), (Advance, "__call__"), (Loop, "_call")):
+            for owner, name in ((Mapper, "call"), (Advance, "__call__"), (FitLoop, "_call")):
                 patch.setattr(owner, name, measuring(getattr(owner, name)))
             before = bytes_on(device)
             with transfers() as moved:

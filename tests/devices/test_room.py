@@ -142,13 +142,13 @@ def test_the_next_batch_is_computed_while_one_is_copied(accelerator, monkeypatch
 def test_hashing_reads_pieces_and_leaves_no_copy_on_the_host(shape, accelerator, monkeypatch):
     values = np.arange(math.prod(shape), dtype="f4").reshape(shape)
     data, expected = jax.device_put(values, accelerator), hashing.array_digest(values)
-    read, pieces = [], hashing.pieces_on_host
+    read, pieces = [], hashing.iter_host_rows
 
     def watched(array, _):
         for piece in pieces(array, 10_000):
             read.append(piece.base.nbytes if isinstance(piece.base, np.ndarray) else piece.nbytes)
             yield piece
 
-    monkeypatch.setattr(hashing, "pieces_on_host", watched)
+    monkeypatch.setattr(hashing, "iter_host_rows", watched)
     assert hashing.array_digest(data) == expected
     assert max(read) <= 10_000 and data._npy_value is None

@@ -236,7 +236,7 @@ def test_a_killed_writers_lock_files_are_broken_and_a_live_one_is_not(store, mon
     live = store / ".lowmem/draws/commit-1.__lock"
     live.touch()
     with (
-        mock.patch("numpyro_lowmem._store.lease.say", lambda _: os.utime(live, (1, 1))),
+        mock.patch("numpyro_lowmem._store.lease.log_message", lambda _: os.utime(live, (1, 1))),
         pytest.raises(StoreError, match="commit-1.__lock.*may have left its lock"),
     ):
         walk(store=spec, if_exists="resume")

@@ -20,7 +20,7 @@ from numpyro_lowmem import (
     loo,
     open_run,
 )
-from numpyro_lowmem._store.lease import CLAIM_KEY
+from numpyro_lowmem._store.lease import LEASE_KEY
 from tests.support import KEY, assert_identical, walk, walk_start
 
 PACKAGE = os.path.dirname(_runtime.__path__[0])
@@ -124,7 +124,7 @@ class Keyboard:
 
     def __init__(self, store, moment=None, presses=1):
         self.count, self.claimed, self.has_pressed = 0, [], False
-        self._claim, self._moment, self._presses = store / CLAIM_KEY, moment, presses
+        self._lease, self._moment, self._presses = store / LEASE_KEY, moment, presses
 
     def watch(self, cell, store):
         """Return the interrupt, if one came out, with the frames in its traceback."""
@@ -139,7 +139,7 @@ class Keyboard:
     def _see(self, frame, event, _):
         frames = filter(None, (frame, frame.f_back))
         if event == "call" and any(f.f_code.co_filename.startswith(PACKAGE) for f in frames):
-            if self._moment is None and os.path.exists(self._claim):
+            if self._moment is None and os.path.exists(self._lease):
                 self.claimed.append(self.count)
             if self.count == self._moment:
                 sys.setprofile(None)
@@ -162,7 +162,7 @@ def interrupt_at_random(make, folder, trials):
         store, moment = folder / str(trial), int(rng.integers(low, min(high, dry_run.count)))
         keyboard = Keyboard(store, moment, presses=1 + trial % 2)
         held.append(keyboard.watch(cell, store))
-        assert not (store / CLAIM_KEY).exists(), (trial, moment)
+        assert not (store / LEASE_KEY).exists(), (trial, moment)
         assert_identical(cell(store), expected)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler or make is collecting
     assert sum(map(bool, held)) > trials / 2
@@ -192,7 +192,7 @@ def test_a_collector_commits_at_ctrl_c_and_can_go_on(is_named, store):
     collector.append({"x": rows[:5]})
     press()
     assert open_run(collector.path).num_draws == collector.num_draws == (5,)
-    assert not (collector.path / CLAIM_KEY).exists()
+    assert not (collector.path / LEASE_KEY).exists()
     collector.append({"x": rows[5:]})
     collector.close()
     assert_identical(collector.to_numpy(), {"x": rows})
@@ -226,7 +226,7 @@ def test_a_collector_from_an_earlier_cell_is_released_once_it_is_used(store):
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         collector.append({"x": ROWS[3:6]})
         press()
-        assert open_run(store).num_draws == (6,) and not (store / CLAIM_KEY).exists()
+        assert open_run(store).num_draws == (6,) and not (store / LEASE_KEY).exists()
 
 
 def test_a_handler_that_returns_leaves_the_store_claimed(store):
@@ -235,5 +235,5 @@ def test_a_handler_that_returns_leaves_the_store_claimed(store):
     with SampleCollector(12, store=store) as collector:
         collector.append({"x": ROWS})
         signal.raise_signal(signal.SIGINT)
-        assert seen and (store / CLAIM_KEY).exists()
+        assert seen and (store / LEASE_KEY).exists()
     assert signal.getsignal(signal.SIGINT) is handler

@@ -13,7 +13,7 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.infer import NUTS, SVI, Trace_ELBO, autoguide
 
-from numpyro_lowmem._tracing.leaks import call_compiled, kept_tracers
+from numpyro_lowmem._tracing.leaks import call_compiled, leaked_tracers
 
 Pair = collections.namedtuple("Pair", "first second")
 KEPT = None
@@ -139,7 +139,7 @@ def test_the_tracers_of_other_traces_are_left_alone():
     kept = []
     jax.make_jaxpr(kept.append)(1.0)
     jax.vmap(kept.append)(jnp.ones(2))
-    assert call_compiled(lambda: len(kept_tracers(kept))) == 0
+    assert call_compiled(lambda: len(leaked_tracers(kept))) == 0
 
 
 def model(y):

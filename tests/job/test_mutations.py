@@ -15,7 +15,7 @@ import pytest
 import scipy.stats
 
 from numpyro_lowmem._fingerprint import environment
-from numpyro_lowmem._fingerprint.compare import Fingerprint, described_data
+from numpyro_lowmem._fingerprint.compare import Fingerprint, describe_data
 from numpyro_lowmem._fingerprint.functions import model_function
 from numpyro_lowmem._fingerprint.spec import RunSpec
 from numpyro_lowmem._runtime.types import Arguments
@@ -95,7 +95,7 @@ def run_spec(expression, family):
         numpyro.sample("y", family(mean, 1.0), obs=y)
 
     call = Arguments((), DATA)
-    functions, data = [model_function("the model", model, call)[0]], described_data(call, model)
+    functions, data = [model_function("the model", model, call)[0]], describe_data(call, model)
     return RunSpec(kind="mcmc", device=None, settings={}, call=call, functions=functions, data=data)
 
 

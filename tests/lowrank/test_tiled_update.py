@@ -53,8 +53,8 @@ def assert_same_fit(ours, stock):
 def test_run_matches_stock_with_no_temporary_as_large_as_the_factor(
     optimiser, particles, monkeypatch
 ):
-    loops, compile_loop = [], loop.Loop.compile
-    monkeypatch.setattr(loop.Loop, "compile", lambda s: loops.append(s) or compile_loop(s))
+    loops, compile_loop = [], loop.FitLoop.compile
+    monkeypatch.setattr(loop.FitLoop, "compile", lambda s: loops.append(s) or compile_loop(s))
     ours, stock = (
         make(c, optimiser, particles).run(KEY, 5, progress_bar=False) for c in (LowMemSVI, SVI)
     )

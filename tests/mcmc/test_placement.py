@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from numpyro_lowmem import DrawArray, StoreError, open_run, options
-from numpyro_lowmem._collect.output import place
+from numpyro_lowmem._collect.output import plan_placement
 from numpyro_lowmem._store import cleanup, host
 from numpyro_lowmem._store.schema import Field, Schema
 from tests.support import KEY, assert_identical, assert_same_run, snapshot, walk, walk_start
@@ -181,7 +181,7 @@ def test_very_many_sites_get_larger_blocks_as_far_as_the_budget_allows():
     def block_size(sites, budget):
         fields = tuple(Field(str(n), "", (1000,), "float32", "float32") for n in range(sites))
         sizes = {"num_chains": 1, "num_draws": 3200, "lane_width": 1}
-        return place(Schema(fields, None), budget=budget, on_disk=True, **sizes).block_size
+        return plan_placement(Schema(fields, None), budget=budget, on_disk=True, **sizes).block_size
 
     assert block_size(100, 2**33) == 41
     assert block_size(1000, 2**33) == 32

@@ -21,7 +21,7 @@ from numpyro_lowmem._minibatch import scratch_file
 from numpyro_lowmem._minibatch.convert import ModelSignature
 from numpyro_lowmem._minibatch.loader import make_loader
 from numpyro_lowmem._rows import parquet
-from numpyro_lowmem._runtime.columns import column, raw_columns
+from numpyro_lowmem._runtime.columns import convert_column, raw_columns
 from numpyro_lowmem._runtime.types import Arguments
 from tests.support import KEY
 
@@ -120,13 +120,15 @@ def test_columns_become_plain_numbers_or_say_why_not():
     expected = {"count": np.int16([4, 5]), "flag": [True, False], "real": np.float32([np.nan, 2])}
     expected |= {"year": [2021, 2020], "vector": [[1.0, 2.0], [3.0, 4.0]]}
     for table in frame, pa.Table.from_pandas(frame), pl.from_pandas(frame):
-        columns = {name: column(values, name) for name, values in raw_columns(table).items()}
+        columns = {
+            name: convert_column(values, name) for name, values in raw_columns(table).items()
+        }
         for name, values in expected.items():
             np.testing.assert_array_equal(columns[name], values, strict=True)
         for name in "gap", "unknown", "ragged":
             with pytest.raises(ValueError, match=f"'{name}' .*missing"):
                 np.asarray(columns[name])
-    assert np.shares_memory(column(pa.array(ARRAYS["y"]), "y"), ARRAYS["y"])
+    assert np.shares_memory(convert_column(pa.array(ARRAYS["y"]), "y"), ARRAYS["y"])
 
 
 def test_a_code_means_the_same_in_every_batch(path, capsys):

@@ -15,7 +15,7 @@ from numpyro.infer import MCMC
 from numpyro_lowmem import BatchedPredictive, DrawArray, open_run, options
 from numpyro_lowmem._arrays.draw_array import PickledArray
 from numpyro_lowmem._arrays.sources import MemorySource
-from numpyro_lowmem._cluster.executors import pickled
+from numpyro_lowmem._cluster.executors import pickle_work
 from numpyro_lowmem._store import host
 from tests.support import KEY, assert_identical, assert_same_run, regression, walk
 
@@ -71,7 +71,10 @@ def test_workers_and_those_who_name_a_store_get_its_path(tmp_path):
     with options(store=tmp_path):
         mcmc = walk(size=SIZE)
     draws = mcmc.get_samples()["a"]
-    for saved in (pickled(draws, {}, False), pickle.dumps(open_run(mcmc.path).get_samples()["a"])):
+    for saved in (
+        pickle_work(draws, {}, False),
+        pickle.dumps(open_run(mcmc.path).get_samples()["a"]),
+    ):
         assert len(saved) < draws.nbytes / 4
         assert_identical(pickle.loads(saved), draws)
 

@@ -12,7 +12,7 @@ from numpyro_lowmem import ResumeError, chunked, open_run
 from numpyro_lowmem._fingerprint import compare, environment
 from numpyro_lowmem._kernels import nuts
 from numpyro_lowmem._lowrank.gaussian import ScaledLowRankNormal
-from numpyro_lowmem._tiling.chunk_loop import _Total
+from numpyro_lowmem._tiling.chunk_loop import _TargetAccumulator
 from numpyro_lowmem._tracing.hashing import differences
 from tests.released import calls
 from tests.released.conftest import RELEASES, Release
@@ -33,8 +33,8 @@ def rewrite(patch):
         state = step(*args, **kwargs)
         return state._replace(energy=0 - (0 - state.energy))
 
-    result = _Total.result
-    patch.setattr(_Total, "result", lambda *args: result(*args) * 1)
+    result = _TargetAccumulator.result
+    patch.setattr(_TargetAccumulator, "result", lambda *args: result(*args) * 1)
     patch.setattr(nuts, "next_state", next_state)
     patch.setattr(ScaledLowRankNormal, "log_prob", lambda *args: 0 - (0 - log_prob(*args)))
 

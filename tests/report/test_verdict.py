@@ -21,7 +21,7 @@ from numpyro_lowmem import (
     summary,
     until_converged,
 )
-from numpyro_lowmem._diagnostics.screening import examine
+from numpyro_lowmem._diagnostics.screening import screen_sites
 from numpyro_lowmem._diagnostics.tiled import find_sites
 from numpyro_lowmem._mcmc.kernels import kernel_names
 from numpyro_lowmem._results.report import html
@@ -45,7 +45,7 @@ def verdict(tmp_path, monkeypatch):
 
 
 def diagnose(sites, budget="1GB"):
-    return list(examine(find_sites(sites), Budget.of(budget)))
+    return list(screen_sites(find_sites(sites), Budget.of(budget)))
 
 
 @pytest.mark.full

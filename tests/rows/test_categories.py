@@ -10,8 +10,8 @@ from numpyro.infer import HMC, Trace_ELBO, autoguide
 
 import numpyro_lowmem as lowmem
 from numpyro_lowmem import BatchedPredictive, open_rows, open_run
-from numpyro_lowmem._rows.categories import categories_in, with_codes
-from numpyro_lowmem._runtime.stored_arrays import is_stored, read
+from numpyro_lowmem._rows.categories import categories_in, encode_text
+from numpyro_lowmem._runtime.stored_arrays import is_stored, read_rows
 from numpyro_lowmem._runtime.types import Arguments
 from tests.support import KEY, assert_identical
 
@@ -90,8 +90,8 @@ def test_a_run_stores_its_categories_and_predicts_only_with_them(store, new):
 def test_stored_text_is_read_as_codes_and_its_labels_are_found_once(tmp_path, capsys):
     np.save(tmp_path / "state.npy", FRAME.state.to_numpy("S2"))
     text = np.load(tmp_path / "state.npy", mmap_mode="r")
-    codes = with_codes(text, "state")
-    assert is_stored(codes) and read(codes, 57, 99).tolist() == [2, 0, 1]
+    codes = encode_text(text, "state")
+    assert is_stored(codes) and read_rows(codes, 57, 99).tolist() == [2, 0, 1]
     for call in Arguments((text,), {}), Arguments((0,), {"data": {"state": codes}}):
         assert categories_in(model, call) == LABELS
     assert capsys.readouterr().err.count("holds text") == 1
@@ -113,7 +113,7 @@ def test_a_fit_that_began_when_text_had_no_codes_resumes(store, monkeypatch):
         return make(ignoring).fit(KEY, steps, batches=FRAME, batch_size=20, **settings).losses
 
     with monkeypatch.context() as patch:  # as release 0.2.0 began it
-        patch.setattr("numpyro_lowmem._minibatch.convert.with_codes", lambda column, _: column)
+        patch.setattr("numpyro_lowmem._minibatch.convert.encode_text", lambda column, _: column)
         fit(4, store=store)
     for steps in 6, 8:
         assert_identical(fit(steps, store=store, if_exists="resume"), fit(steps))

@@ -15,7 +15,7 @@ import zarr
 
 from numpyro_lowmem import open_rows
 from numpyro_lowmem._rows import parquet
-from numpyro_lowmem._runtime.stored_arrays import is_stored, native_dtype, read, take
+from numpyro_lowmem._runtime.stored_arrays import is_stored, native_dtype, read_rows, take_rows
 
 ROWS = 100
 FRAME = pd.DataFrame(
@@ -57,7 +57,7 @@ def test_any_range_is_read_from_any_thread(path):
     ranges = np.sort(np.random.default_rng(0).integers(0, ROWS + 9, (300, 2))).tolist()
     with ThreadPoolExecutor(4) as pool:
         for (start, stop), rows in zip(
-            ranges, pool.map(lambda ends: read(column, *ends), ranges), strict=True
+            ranges, pool.map(lambda ends: read_rows(column, *ends), ranges), strict=True
         ):
             np.testing.assert_array_equal(rows, EXPECTED["x"][start:stop])
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(column))[-5:], EXPECTED["x"][-5:])
@@ -66,12 +66,12 @@ def test_any_range_is_read_from_any_thread(path):
 
 
 def test_passes_side_by_side_each_decode_a_row_once(path, monkeypatch):
-    column, decoded, usual = open_rows(path)["y"], [], parquet.numbers_of
-    monkeypatch.setattr(parquet, "numbers_of", lambda x: decoded.append(len(x)) or usual(x))
+    column, decoded, usual = open_rows(path)["y"], [], parquet.to_numeric
+    monkeypatch.setattr(parquet, "to_numeric", lambda x: decoded.append(len(x)) or usual(x))
     for start in range(0, ROWS + 50, 5):
         for at in start, start - 50:
             if 0 <= at < ROWS:
-                read(column, at, at + 5)
+                read_rows(column, at, at + 5)
     assert sum(decoded) == 2 * ROWS
 
 
@@ -144,5 +144,5 @@ def test_stored_arrays_are_read_in_the_native_byte_order(dtype, tmp_path):
         for array in *stored, file["x"], ts.open(spec).result():
             native, rows = values.astype(dtype[1:]), np.array([7, 2, 7])
             assert is_stored(array) and native_dtype(array) == native.dtype
-            np.testing.assert_array_equal(read(array, 15, 30), native[15:], strict=True)
-            np.testing.assert_array_equal(take(array, rows), native[rows], strict=True)
+            np.testing.assert_array_equal(read_rows(array, 15, 30), native[15:], strict=True)
+            np.testing.assert_array_equal(take_rows(array, rows), native[rows], strict=True)

@@ -10,7 +10,7 @@ from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 
 from numpyro_lowmem._rows import float32_check
-from numpyro_lowmem._rows.float32_check import require_narrowable
+from numpyro_lowmem._rows.float32_check import check_downcast
 
 ROWS, ORIGIN = 1000, 1.7e9
 RNG = np.random.default_rng(0)
@@ -74,7 +74,7 @@ def model_of(expression):
 
 
 def check(model, columns=COLUMNS):
-    require_narrowable(lambda arrays: model(**dict(zip(columns, arrays, strict=True))), columns)
+    check_downcast(lambda arrays: model(**dict(zip(columns, arrays, strict=True))), columns)
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ from numpyro_lowmem._runtime.timing import Pace
 def settle(step_seconds, overhead):
     pace = Pace(overhead=overhead)
     for _ in range(20):
-        pace.learn(pace.steps, overhead + pace.steps * step_seconds)
+        pace.update_limits(pace.steps, overhead + pace.steps * step_seconds)
     return pace.steps
 
 

@@ -6,7 +6,7 @@ from types import ModuleType
 import numpy as np
 import pytest
 
-from numpyro_lowmem._tracing.hashing import closed_over
+from numpyro_lowmem._tracing.hashing import closure_digests
 from numpyro_lowmem._tracing.references import UserCode
 
 
@@ -17,5 +17,5 @@ def test_only_the_users_functions_and_their_globals_are_hashed(folder, monkeypat
     exec(compile("def helper(): return TABLE", module.__file__, "exec"), vars(module))
     monkeypatch.setitem(sys.modules, module.__name__, module)
     is_users = folder == "project"
-    assert list(closed_over(module.helper)) == ["TABLE"] * is_users
+    assert list(closure_digests(module.helper)) == ["TABLE"] * is_users
     assert list(UserCode.of(module.helper).functions.values()) == ["helper"] * is_users

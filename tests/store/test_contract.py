@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from numpyro_lowmem._arrays.sources import everything
+from numpyro_lowmem._arrays.sources import whole_region
 from numpyro_lowmem._store.host import HostTable
 from numpyro_lowmem._store.location import Location
 from numpyro_lowmem._store.manifest import Manifest
@@ -35,7 +35,7 @@ def table(request, store):
     )
     yield table
     if kind == "disk":
-        table._claim.release()
+        table._lease.release()
 
 
 def write(table, lane, start, stop, commit=True):
@@ -47,7 +47,7 @@ def write(table, lane, start, stop, commit=True):
 
 def read(table, field):
     source = table.source(field, min(table.counts))
-    return source.read(everything(source.shape))
+    return source.read(whole_region(source.shape))
 
 
 def test_draws_come_back_however_they_were_cut(table):

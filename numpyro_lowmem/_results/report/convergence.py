@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
-from ..._collect.collect_fields import reduced_bytes
+from ..._collect.collect_fields import moments_bytes
 from ..._diagnostics.screening import (
     ESS_PER_CHAIN,
     SMALL_SITE,
@@ -485,7 +485,7 @@ def loss_findings(losses: np.ndarray, is_out_of_patience: bool = False) -> Itera
 def moment_findings(posterior: Posterior, labeller: Labeller, budget: Budget) -> Iterator[Finding]:
     """Check R-hat for the sites that are kept as moments, if their sums fit the budget."""
     schema, chains = posterior.draws.table.schema, posterior.num_chains
-    fits = _MOMENT_COPIES * chains * reduced_bytes(schema) <= budget.nbytes
+    fits = _MOMENT_COPIES * chains * moments_bytes(schema) <= budget.nbytes
     if not (schema.reduced and fits and chains > 1 and posterior.draws.count >= ESS_PER_CHAIN):
         return
     worst, within = [], 1 - 1 / posterior.draws.count

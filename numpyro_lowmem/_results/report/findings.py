@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from ..._pickles import stable
-from ..._runtime.messages import plain, suggest
+from ..._runtime.messages import escape_unprintable, suggest
 from ..posterior import Coords, Dims, Plates
 from ..status import shorten
 
@@ -31,7 +31,7 @@ class Finding:
     """What to try."""
 
     def __str__(self) -> str:
-        return plain(
+        return escape_unprintable(
             f"{self.title}. {self.text}" + f" What to try: {self.remedy}" * bool(self.remedy)
         )
 
@@ -63,7 +63,7 @@ class Report:
     def _lines(self) -> Iterator[str]:
         yield f"{self.headline}."
         yield from (f"- {finding}" for finding in self.findings)
-        yield f"The report is in {plain(self.path)}."
+        yield f"The report is in {escape_unprintable(self.path)}."
 
 
 def build_report(

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import jax
 import numpy as np
 
-from ..._arrays.draw_array import is_lazy
+from ..._arrays.draw_array import is_draw_array
 from ..._collect.collect_fields import MOMENTS, Sites
-from ..._diagnostics.screening import WORST_KEPT, SiteDiagnostics, WorstElement, examine
+from ..._diagnostics.screening import WORST_KEPT, SiteDiagnostics, WorstElement, screen_sites
 from ..._diagnostics.tiled import MIN_DRAWS, Site, find_sites
-from ..._map.map_draws import bar
+from ..._map.map_draws import delayed_bar
 from ..._store.reader import DiskTable
 from .. import known_errors, side_tables
 from ..posterior import Coords, Dims, Posterior
@@ -79,8 +79,10 @@ class Inspection:
     @functools.cached_property
     def site_diagnostics(self) -> list[SiteDiagnostics]:
         """The diagnostics of each site, the worst first."""
-        with bar(sum(site.size for site in self._sites), "report", unit="element") as progress:
-            found = list(examine(self._sites, self.budget, progress.update))
+        with delayed_bar(
+            sum(site.size for site in self._sites), "report", unit="element"
+        ) as progress:
+            found = list(screen_sites(self._sites, self.budget, progress.update))
         return sorted(found, key=lambda diag: diag.badness, reverse=True)
 
     @functools.cached_property
@@ -155,7 +157,9 @@ class Inspection:
             yield Finding("note", "Nothing to converge", text)
         elif not self._has_draws:
             yield self._too_short()
-        if wrong := known_errors.describe_note(self.posterior.info.get(known_errors.KEY)):
+        if wrong := known_errors.describe_note(
+            self.posterior.info.get(known_errors.MISCONSTRAINED)
+        ):
             yield Finding("fault", "Wrong draws", f"Here {wrong}")
         remedies, latents = Remedies.of(self.posterior), self.posterior.facts.latents or ()
         if self.sampler_stats is not None:  # they are the likely cause of what follows
@@ -200,7 +204,9 @@ class Inspection:
         self._unchecked = {
             **dict.fromkeys(facts.absent_latents, "not in these draws"),
             **dict.fromkeys(posterior.moment_sites, f"kept only as {MOMENTS}"),
-            **dict.fromkeys(posterior.unread, "recomputed from the model, which was not given"),
+            **dict.fromkeys(
+                posterior.unreadable_sites, "recomputed from the model, which was not given"
+            ),
         }
         if asked is None:  # reading one by element would first put it all on a disk
             recomputed = [name for name in facts.recomputed if name not in self._unchecked]
@@ -209,7 +215,7 @@ class Inspection:
             )
         if isinstance(draws, Mapping):
             for name, own in draws.items():
-                if any(x.dtype.kind == "c" for x in jax.tree.leaves(own, is_leaf=is_lazy)):
+                if any(x.dtype.kind == "c" for x in jax.tree.leaves(own, is_leaf=is_draw_array)):
                     self._unchecked[name] = "complex"
             draws = {name: own for name, own in draws.items() if name not in self._unchecked}
         return [site for site in find_sites(draws) if site.size]

@@ -8,8 +8,8 @@ import numpy as np
 
 from ..._arrays.draw_array import as_source
 from ..._arrays.sources import Source, tile_shape, tiles
-from ..._collect.collect_fields import lazy_leaves
-from ..._fingerprint.compare import predicted_from
+from ..._collect.collect_fields import name_lazy_leaves
+from ..._fingerprint.compare import prediction_arguments
 from ..._runtime.budget import Budget
 from .. import side_tables
 from ..posterior import Posterior
@@ -113,7 +113,7 @@ class PredictiveChecks:
                 "and the report observed=True."
             )
         for group, table in self._predicted.items() if known else ():
-            pairs = [x for x in lazy_leaves(table.lazy_samples()) if x.name in known]
+            pairs = [x for x in name_lazy_leaves(table.lazy_samples()) if x.name in known]
             if not pairs:
                 self.remarks.append(f"{group} has none of the observed sites.")
             for leaf in pairs:
@@ -186,7 +186,7 @@ class PredictiveChecks:
         return layout.num_chains * layout.num_draws < run.num_chains * run.draws.count
 
     def _has_other_data(self, group: str) -> bool:
-        given = predicted_from(self._tables[group].info)
+        given = prediction_arguments(self._tables[group].info)
         fitted = self._fitted.origin.data
         return bool(given and fitted is not None and set(given) - set(fitted))
 
