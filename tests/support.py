@@ -1,6 +1,7 @@
 """Models and checks that several test modules share."""
 
 import hashlib
+import pickletools
 from collections import namedtuple
 
 import jax
@@ -10,7 +11,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.infer.mcmc import MCMCKernel
 
-from numpyro_lowmem import LowMemMCMC
+from numpyro_lowmem import LowMemMCMC, _pickles
 
 KEY = jax.random.key(7)
 X = np.linspace(-1, 1, 12, dtype=np.float32)
@@ -104,3 +105,10 @@ def stop_after(calls):
     """A callback that stops the run on its `calls`-th call."""
     seen = []
     return lambda progress: seen.append(progress) or len(seen) == calls
+
+
+def assert_names_lasting_modules(pickled):
+    """Of this package's modules, a pickle may name only those that every release will keep."""
+    texts = {value for _, value, _ in pickletools.genops(pickled) if isinstance(value, str)}
+    lasting = {"numpyro_lowmem", *(f"numpyro_lowmem.{name}" for name in _pickles._MODULES)}
+    assert {text for text in texts if text.startswith("numpyro_lowmem")} <= lasting

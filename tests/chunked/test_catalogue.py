@@ -9,7 +9,7 @@ from numpyro.infer.util import constrain_fn
 
 from numpyro_lowmem import chunked
 from numpyro_lowmem._chunked.chunking import Chunking
-from numpyro_lowmem._tiling.graph import all_equations
+from numpyro_lowmem._tracing.jaxpr import iter_equations
 from tests.chunked import catalogue
 from tests.chunked.catalogue import COUPLED, DATA, INDEPENDENT, ROWS, SUMMED
 from tests.chunked.checks import assert_close, potential, some_point
@@ -54,7 +54,7 @@ def test_a_form_is_exact_and_holds_no_rows(name, x64):
     latents = max(np.size(x) for x in jax.tree.leaves(point))
     made = {
         equation.primitive.name
-        for equation in all_equations(as_a_step.jaxpr.eqns)
+        for equation in iter_equations(as_a_step.jaxpr.eqns)
         for var in equation.outvars
         if ROWS in var.aval.shape and var.aval.size > (latents if latents >= ROWS else 0)
     }

@@ -13,7 +13,7 @@ import pytest
 
 from numpyro_lowmem import LowMemWarning, SampleCollector, open_run
 from numpyro_lowmem._store.host import HostTable
-from tests.support import assert_identical
+from tests.support import assert_identical, assert_names_lasting_modules
 
 RNG = np.random.default_rng
 
@@ -186,11 +186,11 @@ def test_harmful_rounding_gets_one_warning(values, text):
 
 
 @pytest.mark.parametrize("is_stored", [False, True])
-def test_a_closed_collector_pickles_without_naming_a_private_module(is_stored, store):
+def test_a_closed_collector_pickles_without_its_writer(is_stored, store):
     with SampleCollector(4, store=store if is_stored else None) as collector:
         collector.append({"x": np.arange(3)})
     pickled = pickle.dumps(collector)
-    assert b"numpyro_lowmem._" not in pickled
+    assert_names_lasting_modules(pickled)
     loaded = pickle.loads(pickled)
     loaded.close()
     assert loaded.num_draws == (3,) and loaded.get_samples()["x"].tolist() == [0, 1, 2]

@@ -183,7 +183,7 @@ def test_a_client_leaves_the_memory_to_its_workers_or_says_how(accelerator, monk
     for used, is_said in ((2**35, False), (0, True)):
         pool_of = {"pool_bytes": 2**35, "bytes_in_use": used}
         monkeypatch.setattr(devices, "_statistics", lambda _, known=pool_of: known)
-        executors.say_what_the_client_holds()
+        executors._report_reserved_memory()
         assert ("holds 32.0 GiB" in capsys.readouterr().err) == is_said
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import pickle
-import pickletools
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,9 +13,18 @@ import pytest
 from numpyro.infer import MCMC, NUTS
 
 from benchmarks import faults
-from numpyro_lowmem import LowMemMCMC, LowRankNUTS, ResumeError, _pickles, open_run
+from numpyro_lowmem import LowMemMCMC, LowRankNUTS, ResumeError, open_run
 from numpyro_lowmem._mcmc.advance import Advance
-from tests.support import KEY, X, Y, assert_identical, assert_same_run, regression, stop_after
+from tests.support import (
+    KEY,
+    X,
+    Y,
+    assert_identical,
+    assert_names_lasting_modules,
+    assert_same_run,
+    regression,
+    stop_after,
+)
 
 FIELDS = ("accept_prob", "adapt_state.step_size", "energy", "num_steps", "potential_energy")
 SIZE = {"num_warmup": 40, "num_samples": 20, "num_chains": 2, "progress_bar": False}
@@ -169,9 +177,7 @@ def test_a_separate_warmup_goes_on_after_pickling_and_from_its_middle():
     mcmc.warmup(KEY, X, Y)
     assert mcmc.post_warmup_state.warmup is None
     raw = pickle.dumps(mcmc)
-    texts = {value for _, value, _ in pickletools.genops(raw) if isinstance(value, str)}
-    lasting = {"numpyro_lowmem", *(f"numpyro_lowmem.{name}" for name in _pickles._MODULES)}
-    assert {text for text in texts if text.startswith("numpyro_lowmem")} <= lasting
+    assert_names_lasting_modules(raw)
     mcmc = pickle.loads(raw)
     mcmc.run(mcmc.post_warmup_state.rng_key, X, Y, extra_fields=FIELDS)
     assert_same_run(mcmc, whole())

@@ -3,7 +3,6 @@
 import ast
 import importlib
 import pickle
-import pickletools
 import re
 import shutil
 import subprocess
@@ -20,7 +19,7 @@ from numpyro_lowmem import DrawArray, _pickles, open_run, summary
 from tests.released import calls
 from tests.released.calls import KEY, X, Y
 from tests.released.conftest import Release
-from tests.support import assert_identical
+from tests.support import assert_identical, assert_names_lasting_modules
 
 PACKAGE = Path(numpyro_lowmem.__file__).parent
 
@@ -100,9 +99,7 @@ def test_every_other_public_object_works(release):
 )
 def test_a_new_pickle_names_only_modules_that_will_stay(name, first_release):
     raw = pickle.dumps(first_release.load(name))
-    texts = {value for _, value, _ in pickletools.genops(raw) if isinstance(value, str)}
-    modules = {text for text in texts if text.startswith("numpyro_lowmem")}
-    assert modules <= {"numpyro_lowmem", *(f"numpyro_lowmem.{name}" for name in _pickles._MODULES)}
+    assert_names_lasting_modules(raw)
     assert type(pickle.loads(raw)) is type(first_release.load(name))
 
 

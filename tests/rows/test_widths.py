@@ -123,9 +123,9 @@ def test_observations_weights_and_deterministic_sites_are_judged_too():
 
 
 def test_it_hides_its_sites_works_inside_a_trace_and_reads_a_column_once(monkeypatch):
-    reads, usual = [], float32_check.read
+    reads, usual = [], float32_check.read_rows
     monkeypatch.setattr(
-        float32_check, "read", lambda x, *ends: reads.append(ends) or usual(x, *ends)
+        float32_check, "read_rows", lambda x, *ends: reads.append(ends) or usual(x, *ends)
     )
     columns = {"year": COLUMNS["year"].copy()}
     before = len(float32_check._passed)

@@ -10,8 +10,8 @@ from jax import lax
 from jax.scipy.special import logsumexp
 
 from numpyro_lowmem._tiling import repeated_rows, streaming
-from numpyro_lowmem._tiling.graph import all_equations
 from numpyro_lowmem._tiling.transform import Tiling, cut
+from numpyro_lowmem._tracing.jaxpr import iter_equations
 
 N, K = 23, 4
 
@@ -82,7 +82,7 @@ def test_a_random_program_is_the_same_when_it_is_cut(seed):
 
 
 def made_shapes(function, *arguments):
-    equations = all_equations(jax.make_jaxpr(function)(*arguments).eqns)
+    equations = iter_equations(jax.make_jaxpr(function)(*arguments).eqns)
     return {var.aval.shape for equation in equations for var in equation.outvars}
 
 
