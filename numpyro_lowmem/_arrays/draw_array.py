@@ -60,6 +60,12 @@ _OPERATORS: dict[np.ufunc, Callable[..., object]] = {}
 # NumPy's functions and attributes that give a view, where stock gives a JAX array.
 _VIEW_FUNCTIONS = {np.reshape, np.transpose, np.squeeze, np.swapaxes, np.moveaxis}
 _VIEW_ATTRIBUTES = {"T", "mT", "ravel", "reshape", "squeeze", "swapaxes", "transpose"}
+# NumPy's functions that change their first argument, and those that may return a view of it.
+_IN_PLACE_FUNCTIONS = {np.put, np.put_along_axis, np.place, np.putmask, np.copyto, np.fill_diagonal}
+_ALIASING_FUNCTIONS = {
+    *_VIEW_FUNCTIONS,
+    *(np.ravel, np.expand_dims, np.atleast_1d, np.atleast_2d, np.flip, np.split, np.array_split),
+}
 _JAX_ONLY_METHODS = {"ptp", "to_device"}
 # The attributes of a JAX array that do not depend on its values.
 _PLACEMENT_ATTRIBUTES = {
@@ -122,6 +128,10 @@ class DrawArray(Reductions):
     """The writable values of a NumPy result, once they have been needed."""
     _base: "tuple[DrawArray, Any] | None" = None
     """For a slice of a NumPy result, that result and the index, so that assignment reaches it."""
+    _slices: "weakref.WeakValueDictionary[int, DrawArray] | None" = None
+    """The arrays whose `_base` this is, by their ids, so that a change reaches them."""
+    _assigned_row: int | None = None
+    """The row of `_buffer` that was last assigned to, until the next read by an index."""
 
     def __init__(
         self, source: Source, merged: bool = False, budget: Budget | None = None, *_: object
@@ -189,6 +199,7 @@ class DrawArray(Reductions):
         if any(map(_is_tracer, jax.tree.leaves(index, is_leaf=is_draw_array))):
             return self.__jax_array__()[_load_all(index)]
         if self._buffer is not None:
+            self._assigned_row = None
             return self._buffer[index]
         if (view := expressions.indexed(self._view, index)) is None:
             return self._read_draws(index)
@@ -196,6 +207,8 @@ class DrawArray(Reductions):
             return self._result(view, "jax" if self._kind == "site" else self._kind)
         result = self._derive(view, "numpy")
         result._base = self, index
+        self._slices = self._slices or weakref.WeakValueDictionary()
+        self._slices[id(result)] = result
         return result
 
     def __setitem__(self, index: Any, value: ArrayLike) -> None:
@@ -204,7 +217,22 @@ class DrawArray(Reductions):
                 "This DrawArray is read-only, like a JAX array. Use x.at[index].set(value), or "
                 "change a copy: np.array(x)."
             )
-        self._writable()[index] = value
+        values = self._writable()
+        row = int(index) if isinstance(index, int | np.integer) and values.ndim > 1 else None
+        # `shuffle` swaps the rows of anything but an ndarray as `y[i], y[j] = y[j], y[i]`. Rows are
+        # views, so that would copy one over the other.
+        if (
+            row is not None
+            and self._assigned_row not in (None, row)
+            and isinstance(value, np.ndarray)
+            and np.shares_memory(value, values[self._assigned_row])
+        ):
+            raise TypeError(
+                "The rows of a DrawArray cannot be swapped or shuffled in place, and this one has "
+                "lost a row. Compute it again, and shuffle a copy: np.array(x)."
+            )
+        values[index] = value
+        self._assigned_row = row
 
     def __iter__(self) -> Iterator[Any]:
         if self._buffer is not None:
@@ -310,6 +338,8 @@ class DrawArray(Reductions):
                 return self
         if outputs:
             kwargs["out"] = tuple(x._writable() if is_draw_array(x) else x for x in outputs)
+        if method == "at" and inputs[0] is self:
+            inputs = (self._as_assignable(), *inputs[1:])
         self._require_room(ufunc, inputs, has_result=method == "__call__" and not outputs)
         return getattr(ufunc, method)(*_load_all(inputs), **_load_all(kwargs))
 
@@ -320,6 +350,8 @@ class DrawArray(Reductions):
         args: tuple[object, ...],
         kwargs: dict[str, object],
     ) -> object:
+        if isinstance(out := kwargs.get("out"), DrawArray):
+            return func(*args, **kwargs | {"out": out._as_assignable()})
         if func in TILED_FUNCTIONS and args and args[0] is self:
             return TILED_FUNCTIONS[func](*args, **kwargs)
         operands = _as_operands(args) if func is np.where and len(args) == 3 else None
@@ -327,8 +359,11 @@ class DrawArray(Reductions):
             return result
         if func in _VIEW_FUNCTIONS and self._follows_jax:
             return self._from_host(np.asarray(func(*_load_all(args), **_load_all(kwargs))))
-        if func in (np.put, np.place, np.putmask, np.copyto) and args and args[0] is self:
-            args = (self._as_ndarray(), *args[1:])
+        if args and args[0] is self:
+            if func in _IN_PLACE_FUNCTIONS or (func is np.nan_to_num and not kwargs.get("copy", 1)):
+                args = (self._as_assignable(), *args[1:])
+            elif func in _ALIASING_FUNCTIONS:
+                args = (self._as_ndarray(), *args[1:])
         return func(*_load_all(args), **_load_all(kwargs))
 
     def _apply_operator(self, ufunc: np.ufunc, inputs: Sequence[object]) -> Any:
@@ -420,6 +455,12 @@ class DrawArray(Reductions):
 
     def _set_source(self, source: Source) -> None:
         self._source, self._loaded = source, None
+        for part in list(self._slices.values()) if self._slices else ():
+            if self._buffer is not None:
+                part._writable()
+            elif part._base and (view := expressions.indexed(self._view, part._base[1])):
+                part._merged = view.merged
+                part._set_source(view.source)
 
     # Loading
 
@@ -449,6 +490,10 @@ class DrawArray(Reductions):
         """Load every draw, writably if stock's array would be, unless more must be loaded."""
         is_writable = self._kind == "numpy" and (self._base is None or self._buffer is not None)
         return self._writable() if is_writable else self._load()
+
+    def _as_assignable(self) -> np.ndarray:
+        """Load every draw for a function that changes them, which only a NumPy result allows."""
+        return self._writable() if self._kind == "numpy" else self._load()
 
     def _stock_array(self) -> Array:
         """Load the JAX or NumPy array that this one stands for, on the host."""
@@ -540,8 +585,10 @@ class DrawArray(Reductions):
                 return self._from_host(get(self._load(), *args, **kwargs))
             if self._follows_jax and hasattr(jax.Array, name) and name != "flat":
                 return self._call_loaded(get, self, *args, **kwargs)
-            is_in_place = self._kind == "numpy" and name in ("fill", "partition", "put", "sort")
-            return get(self._writable() if is_in_place else self._as_ndarray(), *args, **kwargs)
+            is_in_place = name in ("fill", "partition", "put", "sort")
+            return get(
+                self._as_assignable() if is_in_place else self._as_ndarray(), *args, **kwargs
+            )
 
         return forward if is_method else forward()  # `hasattr` of a method loads nothing
 
@@ -574,7 +621,7 @@ class DrawArray(Reductions):
         return not (stored and all(getattr(x, "is_pickled_as_a_path", False) for x in stored))
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_loaded": None, "_base": None}
+        return {**vars(self), "_loaded": None, "_base": None, "_slices": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         budget = state["_budget"]
@@ -661,9 +708,14 @@ def _promote(ufunc: np.ufunc, inputs: Sequence[object]) -> tuple[np.dtype, Kind]
     """Return the dtype in which JAX would compute an operator, and the kind of its result."""
 
     def example(x: object) -> object:
-        if isinstance(x, DrawArray):
-            return np.zeros((), x.dtype).item() if x._kind == "weak" else x.dtype
-        return x if isinstance(x, Number | jax.Array) else np.asarray(x).dtype
+        if isinstance(x, DrawArray) and x._kind == "weak":
+            return np.zeros((), x.dtype).item()
+        if isinstance(x, Number | jax.Array):
+            return x
+        # JAX 0.12 warns of a 64-bit dtype that is named while x64 is off.
+        return jax.dtypes.canonicalize_dtype(
+            x.dtype if isinstance(x, DrawArray) else np.asarray(x).dtype
+        )
 
     dtype, is_weak = jax.dtypes.result_type(*map(example, inputs), return_weak_type_flag=True)
     if ufunc is np.divide:

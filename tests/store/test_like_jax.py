@@ -236,6 +236,50 @@ def test_a_numpy_result_can_be_changed_in_place(sites):
         np.square(sites["x"])[0][1] = 7
 
 
+CHANGES = {
+    "operator": lambda y: operator.imul(y, 2),
+    "slice": lambda y: operator.imul(y[1:], 2),
+    "assignment": lambda y: operator.setitem(y, y > 4, 0),
+    "out": lambda y: np.clip(y, 1, 2, out=y),
+    "out of a slice": lambda y: np.cumsum(y[:, 0], out=y[:, 1]),
+    "at": lambda y: np.add.at(y, [1, 1], 1),
+    "diagonal": lambda y: np.fill_diagonal(y[:3], 0),
+    "along an axis": lambda y: np.put_along_axis(y, np.zeros((12, 1), int), 0, 1),
+    "nan_to_num": lambda y: np.nan_to_num(operator.imul(y, np.nan), copy=False),
+    "reshape": lambda y: operator.isub(np.reshape(y, -1), 1),
+    "ravel": lambda y: operator.isub(np.ravel(y), 1),
+    "rows": lambda y: [operator.setitem(y, i, y[i - 1]) for i in range(1, 5)],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_in_place_reaches_the_slices_that_were_taken_before(change, sites):
+    def script(x):
+        y = np.square(x)
+        column, corner, copied = y[:, 0], y[1:][:4, :2], y[:, [0]]
+        CHANGES[change](y)
+        return [column.mean(), column, corner, copied, y, pickle.loads(pickle.dumps(y))]
+
+    assert_same(script(sites["x"]), script(jnp.asarray(SITES["x"])))
+
+
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+def test_a_shuffle_that_would_repeat_rows_is_refused(sites):
+    with pytest.raises(TypeError, match=r"shuffle a copy: np\.array"):
+        np.random.default_rng(0).shuffle(np.square(sites["x"]))
+    ours, expected = np.square(sites["x"][:, 0]), np.square(SITES["x"][:, 0])
+    for values in (ours, expected):
+        np.random.default_rng(0).shuffle(values)
+    assert_same(ours, expected)
+
+
+def test_a_64_bit_operand_gives_no_warning(sites):
+    x = sites["x"]
+    with warnings.catch_warnings(action="error"):
+        results = x @ np.ones(3), np.arange(3) * x, x + x.astype("float64")
+    assert all(result.dtype == np.float32 for result in results)
+
+
 def test_warnings_are_those_of_the_line_that_wrote_the_expression(sites):
     zeros = sites["x"] * 0
     with np.errstate(divide="ignore"):
