@@ -89,7 +89,9 @@ _INNER = {
     "ViewTable": "_results.views",
     "Warmup": "_kernels.adaptation",
     "Window": "_kernels.adaptation",
+    "_Reader": "_results.datatree:_DaskSource",
     "_constrain_latents": "_svi.guide_supports",
+    "_divergence": "_chunked.row_distribution:_kl_of_whole",
     "_labels": "_lowrank.optim",
     "_raise_not_pickled": "_chunked.row_distribution",
     "_revive": "_store.reader",
@@ -100,19 +102,22 @@ _INNER = {
 }
 
 # The modules that pickles name: first those of earlier releases that are gone, then the homes of
-# public classes.
+# public classes, then others that 0.1.0 or cloudpickle names.
 _MODULES = {
     *("_collect.rules", "_diagnostics.table", "_mcmc.segments", "_predict.loo_result"),
     *("_registry.installing", "_results.computed", "_results.model_call", "_runtime.executors"),
     *("_store.arrays", "_store.disk", "_store.draw_array", "_store.protocol", "_store.reading"),
     *("_store.services", "_store.tiles", "_svi.fitting", "_svi.gaussian", "_svi.guide"),
     *("_svi.losses", "_svi.optim", "_svi.result", "_svi.self_compiling"),
-    *("_collect.selection", "_collect.staging"),
+    *("_chunked.distribution", "_collect.selection", "_collect.staging", "_results.dask_arrays"),
     *("_arrays.draw_array", "_cluster.executors", "_collect.collector", "_collect.moments"),
     *("_kernels.nuts", "_mcmc.callbacks", "_mcmc.mcmc", "_predict.loo", "_predict.predictive"),
     *("_results.report.findings", "_results.run", "_runtime.forecast", "_runtime.messages"),
     *("_runtime.timing", "_store.errors", "_svi.autoguides", "_svi.fit", "_svi.low_rank_guide"),
     "_svi.svi",
+    *("_chunked.row_distribution", "_diagnostics.summary", "_predict.likelihood"),
+    *("_results.posterior", "_runtime.budget", "_runtime.options", "_store.host"),
+    *("_store.location", "_store.manifest", "_store.schema", "_store.target"),
 }
 
 # Classes in earlier releases' pickles that nothing reads after loading: an empty cache of an SVI

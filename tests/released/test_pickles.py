@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cloudpickle
 import jax
 import numpy as np
 import pytest
@@ -172,6 +173,22 @@ def test_what_the_second_release_added_works(tmp_path):
 def test_a_closed_collector_of_the_second_release_has_its_draws(tmp_path):
     collector = Release("0.2.0", tmp_path).load("closed-collector")
     assert collector.get_samples()["x"].tolist() == [0, 1, 2]
+
+
+def test_a_dask_array_of_the_second_release_reads(tmp_path):
+    pytest.importorskip("xarray")
+    assert Release("0.2.0", tmp_path).load("dask-source")[0, 1:].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["RowDistribution", "_divergence"])
+def test_what_the_second_release_registered_with_kl_divergence_loads(name):
+    """cloudpickle saves `kl_divergence` by value, with all that is registered with it."""
+    found = pickle.loads(f"cnumpyro_lowmem._chunked.distribution\n{name}\n.".encode())
+    assert_names_lasting_modules(cloudpickle.dumps(found))
+
+
+def test_cloudpickle_names_only_modules_that_will_stay(first_release):
+    assert_names_lasting_modules(cloudpickle.dumps(first_release.load("mcmc-stored")))
 
 
 def test_a_low_rank_kernel_starts_a_chain(later_release):
