@@ -89,6 +89,7 @@ _INNER = {
     "ViewTable": "_results.views",
     "Warmup": "_kernels.adaptation",
     "Window": "_kernels.adaptation",
+    "_LazyDraws": "_results.datatree:_XarraySource",
     "_Reader": "_results.datatree:_DaskSource",
     "_constrain_latents": "_svi.guide_supports",
     "_divergence": "_chunked.row_distribution:_kl_of_whole",
@@ -116,6 +117,7 @@ _MODULES = {
     *("_runtime.timing", "_store.errors", "_svi.autoguides", "_svi.fit", "_svi.low_rank_guide"),
     "_svi.svi",
     *("_chunked.row_distribution", "_diagnostics.summary", "_predict.likelihood"),
+    "_results.datatree",
     *("_results.posterior", "_runtime.budget", "_runtime.options", "_store.host"),
     *("_store.location", "_store.manifest", "_store.schema", "_store.target"),
 }

@@ -16,6 +16,7 @@ from .._arrays.draw_array import DrawArray, as_source
 from .._arrays.origin import origin_of
 from .._arrays.sources import Source, positions, region_shape, tile_shape, whole_region
 from .._collect.collect_fields import name_lazy_leaves
+from .._pickles import stable
 from .._runtime.budget import Budget, require_memory, usable_cores
 from .._runtime.devices import without_keys
 from .._runtime.messages import require_extra, suggest
@@ -149,6 +150,7 @@ class TreeBuilder:
         self.groups[group] = dataset.assign_coords(coords)
 
 
+@stable
 class _DaskSource:
     """An array-like over a `Source`, for Dask to index."""
 
@@ -167,6 +169,7 @@ class _DaskSource:
         vars(self).update(state, _source=cloudpickle.loads(state["_source"]))
 
 
+@stable
 class _XarraySource(xarray.backends.BackendArray):
     """An xarray backend over a `Source`, which reads only what is selected."""
 

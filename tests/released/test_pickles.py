@@ -180,6 +180,13 @@ def test_a_dask_array_of_the_second_release_reads(tmp_path):
     assert Release("0.2.0", tmp_path).load("dask-source")[0, 1:].tolist() == [1, 2]
 
 
+def test_a_datatree_of_the_second_release_reads(tmp_path):
+    indexing = pytest.importorskip("xarray.core.indexing")
+    source = Release("0.2.0", tmp_path).load("xarray-source")
+    assert np.asarray(indexing.LazilyIndexedArray(source)).tolist() == [[0, 1, 2]]
+    assert_names_lasting_modules(pickle.dumps(source))
+
+
 @pytest.mark.parametrize("name", ["RowDistribution", "_divergence"])
 def test_what_the_second_release_registered_with_kl_divergence_loads(name):
     """cloudpickle saves `kl_divergence` by value, with all that is registered with it."""
