@@ -10,7 +10,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from numpyro.infer import SVI
-from numpyro.infer.autoguide import AutoGuide, AutoGuideList
+from numpyro.infer.autoguide import AutoContinuous, AutoGuide, AutoGuideList
 from numpyro.infer.svi import SVIState
 from numpyro.primitives import Messenger
 
@@ -135,9 +135,10 @@ class _NoOptimiser:
 
 
 class _GuideFinder(Messenger):
-    """Finds the automatic guides that draw, though a function or a handler may hide them.
+    """Finds the automatic guides that are being fitted, also inside a function or a handler.
 
-    An `AutoGuideList` stands for its parts. A guide whose draws are blocked is not being fitted.
+    Those are the guides whose draws or params are not blocked. An `AutoGuideList` stands for the
+    guides that are its parts, but not for one that a part wraps.
     """
 
     def __init__(self) -> None:
@@ -161,17 +162,21 @@ class _GuideFinder(Messenger):
         return tracked
 
     def process_message(self, msg: SiteMessage) -> None:
-        for guide in self._running if msg["type"] == "sample" else ():
-            self._guides[id(guide)] = guide
-            if isinstance(guide, AutoGuideList):
-                break
+        if msg["type"] in ("sample", "param"):
+            self._guides |= {id(guide): guide for guide in self._running}
 
     def found(self, svi_guide: Model) -> list[AutoGuide]:
-        """Return the guides that have drawn, the outermost first."""
-        if self._guides:
-            return list(self._guides.values())
+        """Return the guides that are being fitted, the outermost first."""
         # A method that was bound before the hook, as in `SVI(model, guide.__call__)`, evades it.
-        owners = {
-            id(method.__self__): method.__self__ for method in find_instances(MethodType, svi_guide)
-        }
-        return [owner for owner in owners.values() if isinstance(owner, AutoGuide)]
+        bound = filter(_may_draw, find_instances(MethodType, svi_guide))
+        guides = self._guides | {id(method.__self__): method.__self__ for method in bound}
+        lists = (guide for guide in guides.values() if isinstance(guide, AutoGuideList))
+        parts = {id(part) for guide in lists for part in guide}
+        return [guide for key, guide in guides.items() if key not in parts]
+
+
+def _may_draw(method: MethodType) -> bool:
+    """Return whether this is the call, or a user's own method, of a guide that has been set up."""
+    guide, name = method.__self__, getattr(method, "__name__", "")
+    is_set_up = isinstance(guide, AutoGuide) and guide.prototype_trace is not None
+    return is_set_up and (name == "__call__" or not hasattr(AutoContinuous, name))

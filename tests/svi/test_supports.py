@@ -348,3 +348,45 @@ def test_a_guide_that_is_only_consulted_is_left_alone_and_no_hook_stays():
 
     make(nested, guide).init(KEY)
     assert type(earlier) is stock.AutoNormal and calls() == before
+
+
+def in_a_list(wrap):
+    guide = stock.AutoGuideList(nested)
+    guide.append(wrap(stock.AutoNormal(nested)))
+    return guide
+
+
+def test_a_bound_call_is_refused_beside_another_guide_too():
+    call = stock.AutoNormal(nested).__call__
+    other = stock.AutoNormal(lambda: numpyro.sample("other", dist.Normal()))
+    with pytest.raises(ValueError, match="support of 'part' depends on 'top'"):
+        make(nested, lambda: (call(), other())).init(KEY)
+
+
+def drawn_again_as_points():
+    inner = stock.AutoNormal(nested)
+
+    def guide():
+        with handlers.block(hide_fn=lambda site: site["type"] == "sample"):
+            drawn = inner()
+        for name, value in drawn.items():
+            numpyro.sample(name, dist.Delta(value))
+
+    return guide
+
+
+@pytest.mark.filterwarnings("ignore:Found non-auxiliary vars in guide")
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda: in_a_list(lambda part: lambda: part()),
+        lambda: in_a_list(lambda part: handlers.scale(part, 1.0)),
+        drawn_again_as_points,
+    ],
+    ids=["function in a list", "handler in a list", "drawn again"],
+)
+def test_a_hidden_guide_follows_its_supports(hide):
+    svi = make(nested, guide := hide())
+    params = svi.get_params(svi.init(KEY)) | {"top_auto_loc": np.float32(-8)}
+    drawn = handlers.trace(handlers.substitute(handlers.seed(guide, 0), params)).get_trace()
+    assert 0 < drawn["part"]["value"] < drawn["top"]["value"] < 0.01
