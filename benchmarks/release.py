@@ -55,7 +55,7 @@ def sample(folder: Path, package: str, source: str, kernel: str, **size: int) ->
 
 
 def _time_checks() -> list[float]:
-    from numpyro_lowmem._mcmc.precision import NoiseMonitor
+    from numpyro_lowmem._mcmc.rounding import NoiseMonitor
 
     see, seconds = NoiseMonitor.check_lane, []
 

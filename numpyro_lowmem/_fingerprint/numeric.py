@@ -16,11 +16,11 @@ import numpy as np
 from .._chunked.chunking import Chunking
 from .._runtime.budget import release_freed_memory
 from .._runtime.devices import aligned_empty, to_host
-from .._runtime.matmul_precision import highest_matmul_precision
 from .._runtime.types import Array, PyTree, Shape
 from .._tracing.compile import compile_for
 from .._tracing.jaxpr import AnyJaxpr, Traced, inner_jaxprs
 from .._tracing.liveness import ArraySize
+from .._tracing.precision import highest_matmul_precision
 
 # The scale of each point around zero. The last is that of NumPyro's own initial values.
 SCALES = (0.1, 0.5, 1.0, 2.0)

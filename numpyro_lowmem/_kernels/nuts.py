@@ -12,10 +12,10 @@ from numpyro.util import identity
 from .. import _upstream
 from .._chunked.chunking import Chunking
 from .._pickles import stable
-from .._runtime.matmul_precision import full_matmul_precision
 from .._runtime.options import check_count
 from .._runtime.types import Arguments, Model, PRNGKey, PyTree
 from .._tracing.compile import ProgramCache
+from .._tracing.precision import full_matmul_precision
 from .adaptation import WarmupStage
 from .chain_state import (
     ChainInitializer,

@@ -20,10 +20,10 @@ from .._chunked.chunking import Chunking
 from .._runtime.devices import aligned_empty, as_contiguous, to_host, uses_x64, without_keys
 from .._runtime.options import Options, use_options
 from .._runtime.types import Array, PyTree, Shape
-from .._tracing import float64
-from .._tracing.float64 import x64_if
+from .._tracing import precision
 from .._tracing.hashing import array_digest
 from .._tracing.jaxpr import AnyJaxpr, Traced
+from .._tracing.precision import x64_if
 
 Row = Mapping[str, PyTree]
 """One draw of each input, by the input's name."""
@@ -294,8 +294,8 @@ class Samples:
             return DrawFunction.of(lambda row: function(self.by_site(row)), shapes)
 
         def wide(row: Row) -> PyTree:
-            result = function(float64.to_float64(self.by_site(row)))
-            return float64.to_32_bit(jax.tree.map(jax.numpy.asarray, result))
+            result = function(precision.to_float64(self.by_site(row)))
+            return precision.to_32_bit(jax.tree.map(jax.numpy.asarray, result))
 
         with x64_if(True):
             return dataclasses.replace(DrawFunction.of(wide, shapes), in_float64=True)

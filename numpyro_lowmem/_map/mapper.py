@@ -38,8 +38,8 @@ from .._tracing.compile import (
     thread_unsafe_reason,
     zeros_for,
 )
-from .._tracing.float64 import x64_if
 from .._tracing.jaxpr import JaxprStats, Traced
+from .._tracing.precision import x64_if
 from .function import DrawFunction, Rows, row_bytes
 
 # Saving less memory than this is not worth giving up any overlap.

@@ -18,10 +18,10 @@ from numpyro import handlers
 from numpyro.distributions import Distribution
 from numpyro.infer import log_likelihood as stock_log_likelihood
 
-from .._runtime.matmul_precision import full_matmul_precision
 from .._runtime.messages import format_names
 from .._runtime.types import Arguments, Model, ModelTrace, PyTree, SiteMessage
 from .._tracing.model_trace import log_prob_of, trace_given
+from .._tracing.precision import full_matmul_precision
 from .function import DrawFunction, Samples
 from .validation import MissingLatentError, RequireLatents
 

@@ -27,17 +27,17 @@ from .._runtime.options import format_bytes
 from .._runtime.types import Arguments, Json, KernelState, Model, PRNGKey, PyTree
 from .._store.host import DonatableDraws, Draws
 from .._store.reader import DiskTable
-from .._tracing.float64 import move_64_bit_to_host, to_32_bit, user_settings
 from .._tracing.jaxpr import Traced
 from .._tracing.model_trace import deterministic_values
+from .._tracing.precision import move_64_bit_to_host, to_32_bit, user_settings
 from .callbacks import Progress, UntilConverged
 from .fingerprint import run_spec
 from .kernels import kernel_names
 from .memory import check_memory, check_worker_memory
-from .precision import NeedsFloat64, NoiseMonitor, RoundingError
 from .program import Program
 from .remote import RemoteScheduler
 from .request import Schedule
+from .rounding import NeedsFloat64, NoiseMonitor, RoundingError
 from .scheduler import ChainScheduler, Lane
 
 # More chains than this would not fit a terminal, and share one bar.

@@ -23,15 +23,15 @@ from .._runtime.devices import uses_x64
 from .._runtime.types import Device, Json, KernelState, ModelTrace, Position, PyTree
 from .._store.errors import ResumeError
 from .._store.reader import DiskTable
-from .._tracing import float64
+from .._tracing import precision
 from .._tracing.hashing import array_digest, constructor_settings, describe, tree_digest
 from .._tracing.jaxpr import Traced
 from .._tracing.model_trace import plate_dims
 from .initialization import without_buffers
 from .kernels import Kernel, all_kernels, copy_kernel, inner_kernels, is_library_method
-from .precision import NoiseMonitor, RoundingError
 from .program import Program
 from .request import Schedule
+from .rounding import NoiseMonitor, RoundingError
 from .scheduler import NOISE_CHECK
 
 # At a checkpoint the gradient is a small difference of large sums.
@@ -41,9 +41,9 @@ _TOLERANCES = {"value": 1e-4, "gradient": 1e-2}
 def run_spec(program: Program, job: Job, facts: RunFacts | None = None) -> RunSpec:
     """Describe the run for its fingerprint. Without `facts`, as on a worker, it is not stored."""
     request = program.request
-    with float64.x64_if(request.in_float64):
+    with precision.x64_if(request.in_float64):
         position = program.position(program.state)
-        position = float64.to_32_bit(position) if request.in_float64 else position
+        position = precision.to_32_bit(position) if request.in_float64 else position
     functions, trace = _user_functions(program, position)
     settings = {**_settings(program), "jit_model_args": str(request.jit_model_args)}
     if request.model is None and program.arguments:  # no trace of a model shows their values
@@ -79,7 +79,7 @@ def _user_step(program: Program) -> UserStep:
         def step(state: KernelState, arguments: list[jax.Array]) -> KernelState:
             return kernel.sample(state, *program.join_arguments(arguments))
 
-        with float64.x64_if(program.request.in_float64):
+        with precision.x64_if(program.request.in_float64):
             example = program.request.chains.unmapped(program.state)
             return Traced.of(step, example, program.arguments)
 
@@ -232,7 +232,7 @@ def _conflicts(
         ]
     if table.layout.lane_width != program.request.chains.width:
         return ['its chains advanced together, so it needs chain_method="parallel" and no executor']
-    with float64.sampling_settings(program.request.in_float64):
+    with precision.sampling_settings(program.request.in_float64):
         differences = [] if is_proven else _checkpoint_differences(program, table)
         if not differences and _is_spoilt(program, table):
             raise ResumeError(

@@ -18,7 +18,7 @@ from .._kernels.chain_state import LowRankState
 from .._kernels.nuts import LowRankNUTS
 from .._runtime.devices import to_host
 from .._runtime.types import KernelState, PRNGKey, PyTree
-from .._tracing import float64, jaxpr
+from .._tracing import jaxpr, precision
 from .._tracing.eager import SyncObservedSites
 from .._tracing.leaks import call_compiled
 from .kernels import Kernel, continuous_kernel, copy_kernel, reset_kernel
@@ -73,14 +73,16 @@ def _new_state(request: Request, lane: int, init: InitFn) -> InitialState:
     """Initialise a lane, in float64 throughout if the run is."""
     key, init_params = request.chains.select_lane((request.rng_key, request.init_params), lane)
     initial = _init_chains(request, lane, init, (key, init_params))
-    if not (request.in_float64 and float64.has_dtype(initial.state, "float32")):
+    if not (request.in_float64 and precision.has_dtype(initial.state, "float32")):
         return initial
     position = getattr(initial.state, request.kernel.sample_field)
-    if float64.has_dtype(position, "float32"):  # as `init_to_value` may give, so its energy is too
+    if precision.has_dtype(
+        position, "float32"
+    ):  # as `init_to_value` may give, so its energy is too
         initial = _init_chains(
-            request, lane, make_init(request), (key, float64.to_float64(position))
+            request, lane, make_init(request), (key, precision.to_float64(position))
         )
-    return initial._replace(state=float64.to_float64(initial.state))
+    return initial._replace(state=precision.to_float64(initial.state))
 
 
 def _init_chains(

@@ -22,7 +22,6 @@ from .._results.run import Run
 from .._results.save import save_observed, to_datatree
 from .._runtime.devices import move_to, require_one_host, uses_x64
 from .._runtime.forecast import Forecast
-from .._runtime.matmul_precision import full_matmul_precision
 from .._runtime.messages import bars_allowed, log_message
 from .._runtime.options import (
     Bytes,
@@ -39,8 +38,9 @@ from .._store.location import Location
 from .._store.manifest import Manifest
 from .._store.reader import DiskTable
 from .._store.target import IfExists, Target
-from .._tracing import float64, jaxpr
+from .._tracing import jaxpr, precision
 from .._tracing.compile import ProgramCache, require_model_arguments
+from .._tracing.precision import full_matmul_precision
 from . import warm_state
 from .advance import Advance
 from .callbacks import Callback, until_converged
@@ -57,10 +57,10 @@ from .fields import STATISTICS
 from .initialization import initialize_lane
 from .kernels import Kernel, PostprocessFn, all_kernels, with_rng_key
 from .memory import check_init_memory, forecast
-from .precision import NeedsFloat64, RoundingError
 from .program import Program
 from .remote import ChainWork
 from .request import Request, Schedule, Segments
+from .rounding import NeedsFloat64, RoundingError
 
 if TYPE_CHECKING:
     from xarray import DataTree
@@ -335,7 +335,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         target = self._segments.next_target(self._target, is_warmup=False)
         attempt = _Attempt("run", target, key, call, extra_fields, init_params)
         in_float64 = self._is_in_float64(attempt, None)
-        with self._job(target, call) as job, float64.sampling_settings(in_float64):
+        with self._job(target, call) as job, precision.sampling_settings(in_float64):
 
             def estimate(chunking: Chunking) -> Forecast:
                 with self._wrapping_models(chunking):
@@ -513,7 +513,7 @@ class LowMemMCMC(_upstream.StockMCMC):
 
         with self._job(attempt.job_target, attempt.call) as job:
             in_float64 = self._is_in_float64(attempt, job.stored)
-            with float64.sampling_settings(in_float64):
+            with precision.sampling_settings(in_float64):
                 chunking, model = self._chunking(attempt, job.stored_info), self._user_model
                 retry_in_chunks(sample, chunking, model, attempt.call, not job.stored)
 
@@ -522,10 +522,10 @@ class LowMemMCMC(_upstream.StockMCMC):
         if self._executor is not None and kind != "compile":
             # The request is pickled before `init` has left its closures in the kernel.
             given = request.init_params
-            start = float64.move_64_bit_to_host(given) if request.in_float64 else given
+            start = precision.move_64_bit_to_host(given) if request.in_float64 else given
             work = ChainWork(dataclasses.replace(request, callback=None, init_params=start))
             parts = {"the model's arguments": call, "the model": self.sampler}
-            with float64.user_settings(request.in_float64):
+            with precision.user_settings(request.in_float64):
                 job.start_workers(self._executor, work, parts, chunking)
         check_init_memory(request, job)
         if request.warm_state is not None and kind != "compile":
@@ -554,7 +554,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         if self.last_state is not None and kind != "compile":
             warm_state.record_origin(request, self.last_state)
         if self._keeps_observed and kind == "run":
-            with float64.user_settings(request.in_float64):
+            with precision.user_settings(request.in_float64):
                 save_observed(self._results("run"), attempt.target)
 
     def _is_in_float64(self, attempt: _Attempt, stored: Manifest | None) -> bool:
@@ -567,7 +567,7 @@ class LowMemMCMC(_upstream.StockMCMC):
 
     def _has_float64_state(self) -> bool:
         position = getattr(self.post_warmup_state, self.sampler.sample_field, None)
-        return float64.has_dtype(position, "float64")
+        return precision.has_dtype(position, "float64")
 
     def _request(
         self,

@@ -18,7 +18,7 @@ from .._runtime.forecast import tree_bytes
 from .._runtime.timing import Stopwatch
 from .._runtime.types import Arguments, Device, KernelState, Position, PyTree, Shape
 from .._store.schema import Commit
-from .._tracing import float64, jaxpr, supports
+from .._tracing import jaxpr, precision, supports
 from .._tracing.compile import (
     ByValue,
     ProgramCache,
@@ -124,7 +124,7 @@ class Program:
                 return drawn
             # In float32 the energies would show nothing of the chain.
             return {
-                k: x if k.endswith("energy") else float64.to_32_bit(x) for k, x in drawn.items()
+                k: x if k.endswith("energy") else precision.to_32_bit(x) for k, x in drawn.items()
             }
 
         return request.chunking.cut(draw)

@@ -10,12 +10,12 @@ from .._fingerprint.compare import Fingerprint
 from .._job.job import Job, WorkerJob
 from .._store.schema import Commit
 from .._tracing.compile import ProgramCache, deadlock_guard
-from .._tracing.float64 import sampling_settings, user_settings
+from .._tracing.precision import sampling_settings, user_settings
 from .fingerprint import run_spec
 from .memory import check_init_memory
-from .precision import NoiseMonitor
 from .program import Program
 from .request import Request
+from .rounding import NoiseMonitor
 from .scheduler import ChainScheduler, Lane
 
 

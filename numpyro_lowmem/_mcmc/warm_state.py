@@ -18,8 +18,8 @@ from .._tracing.hashing import dataflow, describe, tree_digest
 from .._tracing.jaxpr import Traced
 from .chains import chain_params
 from .kernels import continuous_kernel, inner_kernels, is_library_method
-from .precision import ChainPoint, Potential, roughest_line, rounding_floor
 from .request import Request
+from .rounding import ChainPoint, Potential, roughest_line, rounding_floor
 
 # An object that only continues from a state is often given little or no warmup.
 _MIN_WARMUP, _MIN_WARMUP_WITHOUT_GRADIENTS = 200, 5000

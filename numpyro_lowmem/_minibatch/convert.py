@@ -15,7 +15,7 @@ from numpyro.infer import SVI
 from numpyro.infer.autoguide import AutoGuide
 
 from .._rows.categories import encode_text, labels_as_text
-from .._runtime.columns import (
+from .._rows.columns import (
     UnusableColumn,
     category_labels,
     convert_column,

@@ -1,22 +1,26 @@
-"""Data loaders: minibatches of one shape, from data that stays on the host."""
+"""Data loaders, which take minibatches of one shape from host data, and their `Prefetcher`."""
 
+import contextlib
 import hashlib
 import itertools
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import Any, Protocol
+from concurrent.futures import Future, wait
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
 from .._arrays.draw_array import is_draw_array
+from .._rows.columns import UnusableColumn, is_arrow_table, is_instance
 from .._rows.float32_check import BatchDowncastCheck, may_downcast
 from .._rows.parquet import ParquetColumn, ParquetRows, is_parquet
-from .._runtime.columns import UnusableColumn, is_arrow_table, is_instance
-from .._runtime.devices import aligned_empty
-from .._runtime.options import GiB, MiB, check_count, format_bytes
+from .._runtime.budget import Budget
+from .._runtime.devices import aligned_empty, buffer_bytes, uses_x64
+from .._runtime.options import GiB, MiB, check_count, format_bytes, pool_under_options
 from .._runtime.stored_arrays import RowSource, is_stored, native_dtype, read_rows, take_rows
-from .._runtime.types import PyTree
+from .._runtime.types import Device, PyTree
 from .._tracing.hashing import array_digest
 from .convert import BatchConverter, ModelSignature, column_name, count_rows
 from .scratch_file import unpack_parquet
@@ -30,6 +34,7 @@ _SAMPLED_ABOVE_BYTES = GiB
 # By this share an epoch may differ from `num_rows`, as when a loader draws each row by chance.
 _ROWS_TOLERANCE = 0.02
 _BYTES_PER_READ = 16 * MiB
+_STACK_BYTES = 8 * MiB
 
 
 class DataLoader(Protocol):
@@ -467,3 +472,83 @@ def _describe_rows(columns: PyTree) -> PyTree:
         return "unusable" if is_unusable else f"{column.dtype}{list(column.shape[1:])}"
 
     return jax.tree.map(kind, columns, is_leaf=lambda node: isinstance(node, UnusableColumn))
+
+
+class BatchStack(NamedTuple):
+    """The batches of the steps from `first` up to `end`."""
+
+    first: int
+    end: int
+    batches: PyTree
+
+
+class Prefetcher:
+    """Holds the stack of batches that the loop is on, while a thread reads the next.
+
+    Without a loader, one empty stack covers all the steps.
+    """
+
+    def __init__(self, loader: DataLoader | None, budget: Budget, device: Device | None) -> None:
+        self._loader, self._size = loader, 0
+        self.shapes: PyTree = None
+        """The shapes of a stack."""
+        if loader is not None:
+            example = loader.example()
+            batch_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(example))
+            room = min(_STACK_BYTES, budget.batch_inputs, buffer_bytes(device))
+            fitting = room // (batch_bytes + 32 * loader.batch_size)
+            self._size = size = max(min(fitting, MAX_BATCHES_PER_STACK), 1)
+            self.shapes = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype),
+                jax.eval_shape(lambda batch: batch, example),
+            )
+
+    @contextlib.contextmanager
+    def reading(self, step: int, num_steps: int) -> Iterator[None]:
+        """Inside the block, `stack_for` gives the stacks from `step` on."""
+        self._num_steps, self._x64 = num_steps, uses_x64()
+        self._current = BatchStack(step, num_steps if self._loader is None else step, None)
+        self._reader = pool_under_options(1, "lowmem-batches")
+        self._ahead = self._read_next()
+        try:
+            yield
+        finally:
+            # Do not wait after Ctrl-C: the user's iterator may be what hangs.
+            self._reader.shutdown(wait=not isinstance(sys.exception(), KeyboardInterrupt))
+
+    def stack_for(self, step: int, is_stopping: Callable[[], bool]) -> BatchStack | None:
+        """Return the stack with this step's batch, or `None` at the data's end or on a stop."""
+        if step < self._current.end:
+            return self._current
+        assert self._ahead is not None
+        while not wait([self._ahead], 0.2).done:
+            if is_stopping():
+                return None
+        batches, count = self._ahead.result()
+        if count == 0:
+            return None
+        self._current = BatchStack(step, step + count, batches)
+        self._ahead = self._read_next()
+        return self._current
+
+    def checksum(self, step: int) -> int | None:
+        return None if self._loader is None else self._loader.checksum(step)
+
+    @property
+    def categories(self) -> dict[str, list[str]]:
+        return {} if self._loader is None else self._loader.converter.categories
+
+    def require_whole_epochs(self) -> None:
+        if self._loader is not None:
+            self._loader.require_whole_epochs()
+
+    def _read_next(self) -> Future[tuple[PyTree, int]] | None:
+        loader, step, size = self._loader, self._current.end, self._size
+        if loader is None or step >= self._num_steps:
+            return None
+
+        def read() -> tuple[PyTree, int]:
+            with jax.enable_x64(self._x64):
+                return loader.stack(step, min(size, self._num_steps - step), size)
+
+        return self._reader.submit(read)

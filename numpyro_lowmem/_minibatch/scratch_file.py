@@ -12,8 +12,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from .._rows.columns import UnusableColumn, integer_overflow_reason
 from .._rows.parquet import ParquetColumn
-from .._runtime.columns import UnusableColumn, integer_overflow_reason
 from .._runtime.options import MiB, format_bytes
 from .._runtime.stored_arrays import iter_rows
 from .._store.cleanup import choose_directory

@@ -19,11 +19,11 @@ from .._memory.auto_chunk import retry_in_chunks
 from .._pickles import stable
 from .._results.recompute import ModelCall
 from .._runtime.devices import move_to
-from .._runtime.matmul_precision import full_matmul_precision
 from .._runtime.options import Options
 from .._runtime.types import Arguments, Array, Device, Model, PyTree, SiteMessage
 from .._tracing.hashing import data_digests, describe
 from .._tracing.model_trace import plate_dims
+from .._tracing.precision import full_matmul_precision
 from .memory import check_tracing_memory
 
 # A stored value within this many ulps of the model's own is kept, so as to give stock's bits.

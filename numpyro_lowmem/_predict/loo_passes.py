@@ -21,7 +21,7 @@ from .._runtime.types import Device, Shape
 from .._tiling.primitive import tiling_of
 from .._tiling.transform import RowWindows
 from .._tracing.compile import ProgramCache
-from .._tracing.float64 import x64_if
+from .._tracing.precision import x64_if
 
 # Tails take half the budget, but no more than this: another pass costs less than a crash.
 _MAX_TAIL_BYTES = 1024 * MiB

@@ -20,9 +20,9 @@ from .._runtime.devices import free_bytes
 from .._runtime.forecast import DoesNotFit, Forecast, compile_bytes, memory_problems
 from .._runtime.types import Arguments, Device, Model, PyTree
 from .._tracing.compile import ProgramCache
-from .._tracing.float64 import x64_if
 from .._tracing.jaxpr import Traced
 from .._tracing.liveness import footprint, pending_bytes, scratch_bytes
+from .._tracing.precision import x64_if
 from .draw import Prediction, TracedPrediction
 
 _REMEDY = "One draw takes most of that: return fewer sites, or use a larger machine."

@@ -32,7 +32,6 @@ from .._map.validation import RequireLatents, SizeCheck
 from .._pickles import stable
 from .._runtime.budget import Budget
 from .._runtime.devices import aligned_empty, move_to, uses_x64
-from .._runtime.matmul_precision import full_matmul_precision
 from .._runtime.messages import escape_unprintable
 from .._runtime.options import Options, current_options
 from .._runtime.types import Arguments, Array, Device, Model, Shape
@@ -49,6 +48,7 @@ from .._tracing.hashing import (
 )
 from .._tracing.jaxpr import JaxprStats, Traced
 from .._tracing.model_trace import deterministic_values
+from .._tracing.precision import full_matmul_precision
 from .._tracing.references import code_hash
 
 # A budget that holds this many draws is never refused as too small.

@@ -1,1 +1,1 @@
-"""Columns of data: lazy Parquet files, codes for text, and the check for JAX's 32 bits."""
+"""Columns of data: data frames, lazy Parquet files, codes for text, and the float32 check."""

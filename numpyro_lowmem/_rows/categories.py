@@ -8,7 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._runtime.columns import (
+from .._runtime.messages import format_names, log_message
+from .._runtime.stored_arrays import buffer_key, is_stored, read_rows, take_rows
+from .._runtime.types import Arguments, Model
+from .columns import (
     MISSING_CATEGORY,
     NonNumericError,
     UnusableColumn,
@@ -17,9 +20,6 @@ from .._runtime.columns import (
     is_arrow,
     is_column,
 )
-from .._runtime.messages import format_names, log_message
-from .._runtime.stored_arrays import buffer_key, is_stored, read_rows, take_rows
-from .._runtime.types import Arguments, Model
 
 Categories: TypeAlias = Mapping[str, Sequence[Hashable]]
 """For each column, the label that each of its codes stands for."""

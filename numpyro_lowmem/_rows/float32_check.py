@@ -17,7 +17,6 @@ from jax.extend.core import ClosedJaxpr
 from numpyro import handlers
 
 from .. import _patches
-from .._runtime.columns import UnusableColumn, integer_overflow_reason
 from .._runtime.devices import host_device
 from .._runtime.messages import format_names
 from .._runtime.options import MiB
@@ -30,6 +29,7 @@ from .._tracing.eager import uncached_conversions
 from .._tracing.hashing import array_digest
 from .._tracing.jaxpr import inner_jaxprs, scan_layout
 from .._tracing.model_trace import OwnSites, SiteKey, arrays_in, log_prob_of
+from .columns import UnusableColumn, integer_overflow_reason
 
 ColumnFunction: TypeAlias = Callable[[list[jax.Array]], object]
 """Calls a model, with these arrays in place of its columns."""

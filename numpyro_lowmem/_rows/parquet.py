@@ -13,7 +13,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._pickles import stable
-from .._runtime.columns import (
+from .._runtime.messages import format_names, log_message, require_extra, suggest
+from .._runtime.options import MiB
+from .categories import Categories, encode, sorted_categories
+from .columns import (
     CONFLICTING_ORDERS,
     NonNumericError,
     UnusableColumn,
@@ -22,9 +25,6 @@ from .._runtime.columns import (
     is_instance,
     to_numeric,
 )
-from .._runtime.messages import format_names, log_message, require_extra, suggest
-from .._runtime.options import MiB
-from .categories import Categories, encode, sorted_categories
 
 if TYPE_CHECKING:
     import pyarrow as pa

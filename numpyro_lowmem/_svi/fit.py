@@ -18,7 +18,7 @@ from .._collect.sink import Block, restore_state
 from .._fingerprint.spec import RunSpec
 from .._job.job import Job
 from .._minibatch.convert import describe_missing
-from .._minibatch.prefetch import BatchStack, Prefetcher
+from .._minibatch.loader import BatchStack, Prefetcher
 from .._pickles import stable
 from .._runtime.devices import as_host_array, is_key, to_host
 from .._runtime.forecast import tree_bytes

@@ -27,8 +27,7 @@ from .._fingerprint.environment import applying_options
 from .._job.job import Job, assign_store
 from .._memory.auto_chunk import forecast_with_chunks, retry_in_chunks
 from .._minibatch.convert import ModelSignature, is_validation_error, naming_missing_values
-from .._minibatch.loader import DataLoader, make_loader
-from .._minibatch.prefetch import Prefetcher
+from .._minibatch.loader import DataLoader, Prefetcher, make_loader
 from .._minibatch.scaling import BatchModel, ScaleSites, describe_scales, row_scales
 from .._pickles import stable
 from .._runtime.devices import move_to, to_host
@@ -648,9 +647,6 @@ class LowMemSVI(SVI):
             return method(state, *args, forward_mode_differentiation=forward, **kwargs)
 
         return update if self._chunking is None else self._chunking.cut(update, is_step=True)
-
-
-# The last is what release 0.1.0 had.
 
 
 def _with_batch(call: Arguments, batch: PyTree) -> Arguments:

@@ -26,7 +26,7 @@ from numpyro_lowmem import (
     open_run,
 )
 from numpyro_lowmem._chunked.chunking import Chunking
-from numpyro_lowmem._mcmc.precision import ChainPoint, Potential, roughest_line
+from numpyro_lowmem._mcmc.rounding import ChainPoint, Potential, roughest_line
 from numpyro_lowmem._runtime.types import Arguments
 from tests.mcmc.test_kernels import KERNELS
 from tests.support import KEY, X, Y, assert_identical, assert_same_run, regression

@@ -274,7 +274,7 @@ def fit_on(arithmetic, batches, **settings):
     ],
 )
 def test_one_row_that_narrowing_would_change_is_refused(arithmetic, usual, odd, monkeypatch):
-    monkeypatch.setattr("numpyro_lowmem._minibatch.prefetch._STACK_BYTES", 5000)
+    monkeypatch.setattr("numpyro_lowmem._minibatch.loader._STACK_BYTES", 5000)
     monkeypatch.setattr("numpyro_lowmem._minibatch.convert._SAMPLED_ROWS", 2)
     monkeypatch.setattr("numpyro_lowmem._rows.float32_check._SLAB_BYTES", 1000)
     values = np.full(ROWS, usual)

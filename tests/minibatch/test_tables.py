@@ -21,7 +21,7 @@ from numpyro_lowmem._minibatch import scratch_file
 from numpyro_lowmem._minibatch.convert import ModelSignature
 from numpyro_lowmem._minibatch.loader import make_loader
 from numpyro_lowmem._rows import parquet
-from numpyro_lowmem._runtime.columns import convert_column, raw_columns
+from numpyro_lowmem._rows.columns import convert_column, raw_columns
 from numpyro_lowmem._runtime.types import Arguments
 from tests.support import KEY
 

@@ -11,7 +11,7 @@ from numpyro import infer
 
 from numpyro_lowmem import LowMemMCMC, chunked, log_likelihood, loo
 from numpyro_lowmem._map import mapper
-from numpyro_lowmem._runtime import matmul_precision
+from numpyro_lowmem._tracing import precision
 from tests.support import KEY, X, Y, assert_identical
 
 DESIGN = np.stack([X**0, X], 1)
@@ -32,8 +32,8 @@ def products(text):
 @pytest.fixture(autouse=True)
 def as_with_a_gpu(monkeypatch):
     """It asks by a synonym, as JAX has cached what other tests traced for the CPU."""
-    monkeypatch.setattr(matmul_precision, "_has_only_cpus", lambda: False)
-    monkeypatch.setattr(matmul_precision, "_OURS", "FLOAT32".lower())
+    monkeypatch.setattr(precision, "_has_only_cpus", lambda: False)
+    monkeypatch.setattr(precision, "_OURS", "FLOAT32".lower())
 
 
 @pytest.fixture

@@ -98,7 +98,7 @@ def test_stored_text_is_read_as_codes_and_its_labels_are_found_once(tmp_path, ca
 
 
 def test_categories_that_an_iterable_adds_are_stored(store, monkeypatch):
-    monkeypatch.setattr("numpyro_lowmem._minibatch.prefetch._STACK_BYTES", 1)
+    monkeypatch.setattr("numpyro_lowmem._minibatch.loader._STACK_BYTES", 1)
     parts = [FRAME[FRAME.state <= last].astype({"state": "category"}) for last in ("AL", "WY")]
     result = make().fit(KEY, 8, batches=parts, batch_size=10, store=store)
     assert result.categories == open_run(store).categories == LABELS

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import jax
 import numpy as np
 
-from .stored_arrays import is_stored, native_dtype, numpy_dtype, read_rows
+from .._runtime.stored_arrays import is_stored, native_dtype, numpy_dtype, read_rows
 
 if TYPE_CHECKING:
     import pandas as pd

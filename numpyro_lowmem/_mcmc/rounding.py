@@ -21,7 +21,7 @@ from .. import _upstream
 from .._runtime.devices import is_key, iter_host_rows, to_host, uses_x64
 from .._runtime.messages import format_names
 from .._runtime.types import KernelState, PyTree
-from .._tracing import float64
+from .._tracing import precision
 from .._tracing.compile import cache_of, program_key
 from .._tracing.jaxpr import (
     AnyJaxpr,
@@ -360,8 +360,8 @@ class NoiseMonitor:
     def _rescan_in_float64(
         self, line: LineScan | None, point: ChainPoint
     ) -> tuple[Potential, LineScan | None]:
-        with float64.x64_if(True):
-            wide = point._replace(position=float64.to_float64(point.position))
+        with precision.x64_if(True):
+            wide = point._replace(position=precision.to_float64(point.position))
             potential = self._trace_potential(wide)
             assert potential is not None
             return potential, line and line.rescan(potential, wide)
@@ -527,7 +527,7 @@ def _narrows_floats(jaxpr: AnyJaxpr) -> bool:
 
 
 def _is_float32(point: ChainPoint) -> bool:
-    return float64.has_dtype((point.position, point.energy), "float32")
+    return precision.has_dtype((point.position, point.energy), "float32")
 
 
 def _float64_error(noise: float, is_narrowed: bool) -> RoundingError:
