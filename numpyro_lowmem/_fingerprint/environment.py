@@ -1,11 +1,11 @@
-"""The environment of a call: its options, its device, and the versions of the libraries."""
+"""The environment of a call: its device, and the versions of the libraries."""
 
 import contextlib
 import functools
 import importlib.metadata
 import platform
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
@@ -15,30 +15,11 @@ import numpyro
 
 from .. import _upstream
 from .._runtime.budget import usable_cores
-from .._runtime.devices import computing_on, default_device, device_of, resolve_device
-from .._runtime.options import Options, current_options, use_options
-from .._runtime.signals import require_not_forked
-from .._runtime.types import Device, PyTree
+from .._runtime.devices import default_device
+from .._runtime.types import Device
 from .._tracing.hashing import is_user_code
 
 _PACKAGE = __name__.partition(".")[0]
-# Debian's Python installs into the second.
-
-
-@contextlib.contextmanager
-def applying_options(
-    remembered: Options, explicit: Options | None = None, data: PyTree = None
-) -> Iterator[Device | None]:
-    """Apply the options of one call, and yield its device, or `None` if none is chosen.
-
-    The call's `explicit` arguments take precedence, then the caller's options, and then those that
-    its object `remembered` when it was made. The device defaults to that of `data`.
-    """
-    require_not_forked("JAX")
-    chosen = (explicit or Options()).over(current_options().over(remembered))
-    device = resolve_device(chosen.device) or device_of(data)
-    with use_options(chosen), computing_on(device):
-        yield device
 
 
 def environment(device: Device | None) -> dict[str, str]:

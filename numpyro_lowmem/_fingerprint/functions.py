@@ -27,8 +27,15 @@ from .._runtime.options import MiB
 from .._runtime.types import Arguments, Array, Json, Model, ModelTrace, PyTree, Shape, SiteMessage
 from .._tracing.compile import has_custom_derivatives
 from .._tracing.hashing import COPIES, Flow, Trait, array_digest, dataflow
-from .._tracing.jaxpr import AnyJaxpr, JaxprStats, Traced, inner_jaxprs
-from .._tracing.model_trace import chunked_calls, has_chunked_call, unchunked
+from .._tracing.jaxpr import (
+    AnyJaxpr,
+    JaxprStats,
+    Traced,
+    chunked_calls,
+    has_chunked_call,
+    inner_jaxprs,
+)
+from .._tracing.model_trace import unchunked
 from .._tracing.precision import highest_matmul_precision, user_matmul_precision
 from .._tracing.references import UserCode
 from . import numeric

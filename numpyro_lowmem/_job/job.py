@@ -27,12 +27,11 @@ from .._cluster.executors import ExecutorLike, Work, WorkerError, Workers, pickl
 from .._collect.output import Output
 from .._collect.sink import Sink
 from .._fingerprint.compare import Fingerprint, compare_with_stored, stored_fingerprint
-from .._fingerprint.environment import applying_options
 from .._fingerprint.spec import Comparison, RunSpec
 from .._memory.estimate import explain_out_of_memory
 from .._runtime import timing
 from .._runtime.budget import Budget, checks_memory, release_freed_memory
-from .._runtime.devices import free_bytes, is_accelerator, is_out_of_memory
+from .._runtime.devices import applying_options, free_bytes, is_accelerator, is_out_of_memory
 from .._runtime.messages import log_message, warn
 from .._runtime.options import Bytes, MiB, Options, current_options
 from .._runtime.signals import DeferredSignals, uninterrupted

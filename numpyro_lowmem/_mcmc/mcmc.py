@@ -39,7 +39,8 @@ from .._store.manifest import Manifest
 from .._store.reader import DiskTable
 from .._store.target import IfExists, Target
 from .._tracing import jaxpr, precision
-from .._tracing.compile import ProgramCache, require_model_arguments
+from .._tracing.compile import ProgramCache
+from .._tracing.model_args import require_model_arguments
 from .._tracing.precision import full_matmul_precision
 from . import warm_state
 from .advance import Advance

@@ -19,15 +19,10 @@ from .._runtime.timing import Stopwatch
 from .._runtime.types import Arguments, Device, KernelState, Position, PyTree, Shape
 from .._store.schema import Commit
 from .._tracing import jaxpr, precision, supports
-from .._tracing.compile import (
-    ByValue,
-    ProgramCache,
-    program_key,
-    split_arguments,
-    thread_unsafe_reason,
-)
+from .._tracing.compile import ByValue, ProgramCache, program_key, thread_unsafe_reason
 from .._tracing.jaxpr import Constant, JaxprStats, Traced
 from .._tracing.liveness import pending_bytes
+from .._tracing.model_args import split_arguments
 from .advance import Advance, StateFn
 from .fields import Fields
 from .initialization import (

@@ -10,7 +10,6 @@ from numpyro.primitives import Messenger
 from .. import _upstream
 from .._arrays.origin import Origin, record_origin
 from .._chunked.chunking import Chunking
-from .._fingerprint.environment import applying_options
 from .._map.function import DrawFunction, DrawsLike, Samples, get_draws_dict
 from .._map.map_draws import map_draws
 from .._map.pointwise import trace_likelihood
@@ -18,7 +17,7 @@ from .._map.validation import RequireLatents, require_fitted_categories
 from .._memory.auto_chunk import retry_in_chunks
 from .._pickles import stable
 from .._results.recompute import ModelCall
-from .._runtime.devices import move_to
+from .._runtime.devices import applying_options, move_to
 from .._runtime.options import Options
 from .._runtime.types import Arguments, Array, Device, Model, PyTree, SiteMessage
 from .._tracing.hashing import data_digests, describe

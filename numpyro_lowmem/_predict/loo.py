@@ -18,7 +18,6 @@ from .._chunked.chunking import Chunking
 from .._diagnostics.psis import Pointwise
 from .._diagnostics.summary import relative_efficiency
 from .._fingerprint.compare import compare_model
-from .._fingerprint.environment import applying_options
 from .._map.function import DrawFunction, DrawsLike, Samples, get_draws_dict
 from .._map.pointwise import trace_marginal_likelihood
 from .._map.validation import RequireLatents
@@ -29,16 +28,17 @@ from .._results.recompute import ModelCall
 from .._results.run import Run
 from .._results.save import save_side_table
 from .._runtime.budget import Budget
-from .._runtime.devices import move_to
+from .._runtime.devices import applying_options, move_to
 from .._runtime.messages import escape_unprintable, format_names, require_extra, suggest, warn
 from .._runtime.options import Bytes, Options
 from .._runtime.types import Arguments, Device, DeviceName, Model, Params, PRNGKey, PyTree
 from .._store.backends import StorePath
 from .._store.location import Location
 from .._store.target import Target
-from .._tracing.compile import cache_of, validate_call
+from .._tracing.compile import cache_of
 from .._tracing.hashing import data_digests
 from .._tracing.jaxpr import Traced
+from .._tracing.model_args import validate_call
 from .._tracing.model_trace import plate_dims, trace_given
 from .loo_passes import PsisPasses, RowTiles
 from .memory import check_tracing_memory

@@ -38,8 +38,9 @@ from .._store.manifest import Catalog, read_manifest, segments
 from .._store.schema import is_reserved_here
 from .._store.target import IfExists, Target
 from .._svi.guide_supports import require_followed_supports
-from .._tracing.compile import ProgramCache, require_model_arguments
+from .._tracing.compile import ProgramCache
 from .._tracing.liveness import footprint
+from .._tracing.model_args import require_model_arguments
 from .._tracing.model_trace import plate_dims
 from .draw import DrawPredictor, Prediction, TracedPrediction
 from .fingerprint import run_spec

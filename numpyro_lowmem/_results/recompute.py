@@ -23,7 +23,6 @@ from .._arrays.origin import Origin
 from .._arrays.sources import Region, Source, positions, region_shape
 from .._chunked.model import unwrap_model
 from .._collect.output import BLOCK_BYTES
-from .._fingerprint.environment import applying_options
 from .._map.function import DrawFunction, Samples
 from .._map.map_draws import map_draws
 from .._map.mapper import Mapper
@@ -31,7 +30,7 @@ from .._map.pointwise import trace_marginal_likelihood
 from .._map.validation import RequireLatents, SizeCheck
 from .._pickles import stable
 from .._runtime.budget import Budget
-from .._runtime.devices import aligned_empty, move_to, uses_x64
+from .._runtime.devices import aligned_empty, applying_options, move_to, uses_x64
 from .._runtime.messages import escape_unprintable
 from .._runtime.options import Options, current_options
 from .._runtime.types import Arguments, Array, Device, Model, Shape

@@ -29,7 +29,7 @@ from .._store.manifest import Catalog, segments
 from .._store.reader import DiskTable, read_params
 from .._store.schema import Readable
 from .._store.target import IfExists, Target, is_prior_check
-from .._tracing.compile import validate_call
+from .._tracing.model_args import validate_call
 from .concat import join
 from .known_errors import warn_if_marked, warn_if_misconstrained
 from .map import DrawMap, map_run

@@ -1,4 +1,4 @@
-"""Choosing a device, measuring its free memory, and moving arrays between it and the host."""
+"""Choosing a call's device from its options, measuring its memory, and moving arrays to it."""
 
 import contextlib
 import math
@@ -12,7 +12,8 @@ from numpy.typing import DTypeLike
 
 from .. import _upstream  # noqa: F401 (loaded now, and not in the middle of a fork)
 from .budget import available_memory
-from .signals import is_broken_by_fork
+from .options import Options, current_options, use_options
+from .signals import is_broken_by_fork, require_not_forked
 from .types import Device, DeviceName, PyTree
 
 # Two are alive at once. The rest of an accelerator's room is for the states and the step.
@@ -52,6 +53,22 @@ def host_device() -> Device | None:
 def computing_on(device: Device | None) -> contextlib.AbstractContextManager[object]:
     """Make `device`, if there is one, JAX's default."""
     return contextlib.nullcontext() if device is None else jax.default_device(device)
+
+
+@contextlib.contextmanager
+def applying_options(
+    remembered: Options, explicit: Options | None = None, data: PyTree = None
+) -> Iterator[Device | None]:
+    """Apply the options of one call, and yield its device, or `None` if none is chosen.
+
+    The call's `explicit` arguments take precedence, then the caller's options, and then those that
+    its object `remembered` when it was made. The device defaults to that of `data`.
+    """
+    require_not_forked("JAX")
+    chosen = (explicit or Options()).over(current_options().over(remembered))
+    device = resolve_device(chosen.device) or device_of(data)
+    with use_options(chosen), computing_on(device):
+        yield device
 
 
 def is_accelerator(device: Device | None) -> bool:

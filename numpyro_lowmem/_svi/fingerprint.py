@@ -6,26 +6,23 @@ from collections.abc import Callable, Iterable, Mapping
 import jax
 import jax.numpy as jnp
 from numpyro.infer import SVI
-from numpyro.infer.svi import SVIState
 
-from .._chunked.chunking import Chunking
 from .._fingerprint import numeric, v1
 from .._fingerprint.compare import describe_data
 from .._fingerprint.environment import environment
 from .._fingerprint.functions import ModelInputs, discrete_latents, model_function
 from .._fingerprint.spec import Results, RunSpec, UserFunction, UserStep
 from .._job.job import Job
-from .._minibatch.loader import DataLoader
 from .._runtime.devices import to_host
 from .._runtime.messages import format_names
-from .._runtime.types import Arguments, Device, Json, Params, PRNGKey, PyTree, Shape
+from .._runtime.types import Arguments, Device, Json, Params, PyTree, Shape
 from .._store.manifest import Manifest
 from .._store.reader import DiskTable
 from .._store.target import mismatch_error
 from .._tracing.hashing import constructor_settings, describe, tree_digest
 from .._tracing.jaxpr import Traced
+from .fit import FitSetup
 from .initial_state import PendingState, with_static_kwargs
-from .loop import FitLoop, LossRules
 from .support_analysis import Supports
 from .support_handlers import auxiliary_name
 from .update import Optimiser
@@ -35,46 +32,6 @@ _SCHEDULE_STEPS = (0, 30, 1000, 20_000)
 _MAX_VALUES, _MAX_AXIS = 2**20, 256
 # Adam's correction of its bias loses digits in float32.
 _OPTIMISER_TOLERANCE = 1e-3
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class FitRequest:
-    """The arguments of one call of `run` or `fit`."""
-
-    rng_key: PRNGKey
-    num_steps: int
-    call: Arguments
-    """The model's arguments, without a batch."""
-    rules: LossRules
-    init_params: Params | None
-    init_state: SVIState | None = None
-    forward_mode: bool = False
-    loader: DataLoader | None = None
-    scale_likelihood: bool = False
-    is_run: bool = False
-    """Whether it is stock's `run`, which must keep stock's losses and take all stock's models."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class FitSetup:
-    """A request, with everything that was prepared for its first step."""
-
-    request: FitRequest
-    svi: SVI
-    """The user's own object."""
-    scaled: SVI
-    """The copy that takes the steps. Its likelihood stands for the whole data set."""
-    chunking: Chunking
-    example_call: Arguments
-    """The model's arguments, with one batch."""
-    first: PendingState
-    loop: FitLoop
-    eager_losses: list[jax.Array]
-    """The loss of a first step that the loop could not take, if there was one."""
-
-    @property
-    def loop_steps(self) -> int:
-        return self.request.num_steps - len(self.eager_losses)
 
 
 class _ParamInputs(ModelInputs):

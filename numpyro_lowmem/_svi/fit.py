@@ -12,20 +12,22 @@ from numpyro.infer import ELBO, SVI, Trace_ELBO
 from numpyro.infer.svi import SVIState
 from tqdm import tqdm
 
+from .._chunked.chunking import Chunking
 from .._collect.collect_fields import name_leaves, select_fields
 from .._collect.output import Output
 from .._collect.sink import Block, restore_state
 from .._fingerprint.spec import RunSpec
 from .._job.job import Job
 from .._minibatch.convert import describe_missing
-from .._minibatch.loader import BatchStack, Prefetcher
+from .._minibatch.loader import BatchStack, DataLoader, Prefetcher
 from .._pickles import stable
 from .._runtime.devices import as_host_array, is_key, to_host
 from .._runtime.forecast import tree_bytes
 from .._runtime.messages import bars_allowed, progress_bar, warn, warn_or_log
-from .._runtime.types import Params
+from .._runtime.types import Arguments, Params, PRNGKey
 from .._store.reader import describe_params
-from .loop import MAX_STEPS_PER_CALL, FitLoop
+from .initial_state import PendingState
+from .loop import MAX_STEPS_PER_CALL, FitLoop, LossRules
 
 
 def make_reproducible(loss: ELBO) -> ELBO:
@@ -98,6 +100,46 @@ class FitProgress:
         :return: a copy, which may be kept.
         """
         return self._params()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FitRequest:
+    """The arguments of one call of `run` or `fit`."""
+
+    rng_key: PRNGKey
+    num_steps: int
+    call: Arguments
+    """The model's arguments, without a batch."""
+    rules: LossRules
+    init_params: Params | None
+    init_state: SVIState | None = None
+    forward_mode: bool = False
+    loader: DataLoader | None = None
+    scale_likelihood: bool = False
+    is_run: bool = False
+    """Whether it is stock's `run`, which must keep stock's losses and take all stock's models."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FitSetup:
+    """A request, with everything that was prepared for its first step."""
+
+    request: FitRequest
+    svi: SVI
+    """The user's own object."""
+    scaled: SVI
+    """The copy that takes the steps. Its likelihood stands for the whole data set."""
+    chunking: Chunking
+    example_call: Arguments
+    """The model's arguments, with one batch."""
+    first: PendingState
+    loop: FitLoop
+    eager_losses: list[jax.Array]
+    """The loss of a first step that the loop could not take, if there was one."""
+
+    @property
+    def loop_steps(self) -> int:
+        return self.request.num_steps - len(self.eager_losses)
 
 
 @dataclasses.dataclass(kw_only=True)

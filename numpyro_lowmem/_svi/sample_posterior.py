@@ -17,10 +17,9 @@ from jax import lax
 from numpyro.infer.autoguide import AutoGuide
 
 from .. import _upstream
-from .._fingerprint.environment import applying_options
 from .._map.function import DrawFunction, Samples
 from .._map.map_draws import map_draws
-from .._runtime.devices import to_host
+from .._runtime.devices import applying_options, to_host
 from .._runtime.options import MiB, Options
 from .._runtime.types import Arguments, ModelTrace, Params, PRNGKey
 from .support_analysis import is_latent

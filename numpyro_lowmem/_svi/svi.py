@@ -23,14 +23,13 @@ from .._arrays.origin import record_categories
 from .._chunked.arguments import has_lazy_columns
 from .._chunked.bad_rows import describe_bad_row
 from .._chunked.chunking import Chunking
-from .._fingerprint.environment import applying_options
 from .._job.job import Job, assign_store
 from .._memory.auto_chunk import forecast_with_chunks, retry_in_chunks
 from .._minibatch.convert import ModelSignature, is_validation_error, naming_missing_values
 from .._minibatch.loader import DataLoader, Prefetcher, make_loader
 from .._minibatch.scaling import BatchModel, ScaleSites, describe_scales, row_scales
 from .._pickles import stable
-from .._runtime.devices import move_to, to_host
+from .._runtime.devices import applying_options, move_to, to_host
 from .._runtime.forecast import Forecast
 from .._runtime.messages import log_message
 from .._runtime.options import check_count, current_options
@@ -39,12 +38,11 @@ from .._runtime.types import Arguments, Device, DeviceName, Json, Model, Params,
 from .._store.backends import StorePath
 from .._store.location import Location
 from .._store.target import IfExists, Target
-from .._tracing.compile import ProgramCache, require_model_arguments, validate_call
+from .._tracing.compile import ProgramCache
 from .._tracing.leaks import find_instances
+from .._tracing.model_args import require_model_arguments, validate_call
 from .._tracing.model_trace import unchunked
 from .fingerprint import (
-    FitRequest,
-    FitSetup,
     began_with_sampled_digests,
     check_stored_supports,
     run_spec,
@@ -53,7 +51,9 @@ from .fingerprint import (
 from .fit import (
     FitDriver,
     FitProgress,
+    FitRequest,
     FitResult,
+    FitSetup,
     LossWatch,
     copy_to_host,
     make_reproducible,

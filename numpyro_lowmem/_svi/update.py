@@ -29,8 +29,7 @@ from .._runtime.devices import is_out_of_memory, uses_x64
 from .._runtime.messages import warn
 from .._runtime.types import Arguments, Array, Params, PyTree, Shape, SiteMessage
 from .._tracing.compile import ProgramCache, has_custom_derivatives, program_key
-from .._tracing.jaxpr import Constant, Traced, call_with_floats, scalar_floats
-from .._tracing.model_trace import has_chunked_call
+from .._tracing.jaxpr import Constant, Traced, call_with_floats, has_chunked_call, scalar_floats
 from .loop import tiled_factor_shape
 
 StepMethod = Literal["update", "stable_update", "evaluate"]

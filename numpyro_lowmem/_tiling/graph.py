@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn
 from .. import _upstream
 from .._runtime.types import Array
 from .._tracing.jaxpr import (
+    IN_CHUNKS,
     AnyJaxpr,
     Atom,
     aval_of,
@@ -22,7 +23,6 @@ from .._tracing.jaxpr import (
     own_constants,
     variables,
 )
-from .._tracing.model_trace import IN_CHUNKS
 from .streaming import placeholder_source
 
 IsLong: TypeAlias = Callable[[int], bool]

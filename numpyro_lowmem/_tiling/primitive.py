@@ -20,8 +20,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from .. import _upstream
 from .._runtime.types import Array, PyTree
 from .._tracing.compile import ProgramCache, has_custom_derivatives, program_key
-from .._tracing.jaxpr import JaxprStats, Traced, aval_of
-from .._tracing.model_trace import IN_CHUNKS, chunked_calls
+from .._tracing.jaxpr import IN_CHUNKS, JaxprStats, Traced, aval_of, chunked_calls
 from .streaming import placeholder, streamed
 from .transform import Tiling, evaluate
 

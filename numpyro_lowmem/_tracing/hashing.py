@@ -29,6 +29,7 @@ from .._runtime.options import MiB
 from .._runtime.stored_arrays import RowSource, buffer_key, is_stored, iter_rows, numpy_dtype
 from .._runtime.types import PyTree
 from .jaxpr import (
+    IN_CHUNKS,
     AnyJaxpr,
     Atom,
     Traced,
@@ -40,7 +41,6 @@ from .jaxpr import (
     scan_layout,
     variables,
 )
-from .model_trace import IN_CHUNKS
 
 _MAX_DEPTH = 6
 _NARROW = {"float64": "float32", "int64": "int32"}

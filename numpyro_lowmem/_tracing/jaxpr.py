@@ -39,6 +39,8 @@ Operation: TypeAlias = tuple[str, str]
 
 LIFTED_BYTES = 32 * MiB
 """The size from which MCMC lifts a constant."""
+IN_CHUNKS = "in_chunks"
+"""The name of the primitive by which a chunked model calls its parts."""
 
 _DECOMPOSITIONS = {
     *("cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "qr", "svd"),
@@ -166,6 +168,20 @@ def inner_jaxprs(equation: JaxprEqn) -> Iterator[AnyJaxpr]:
     """Yield the bodies of a call, a loop or a branch. `jaxprs_in_params` drops their constants."""
     for value in equation.params.values():
         yield from filter(is_jaxpr, value if isinstance(value, tuple | list) else (value,))
+
+
+def chunked_calls(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
+    """Yield the outermost equations of chunked models in a jaxpr and its bodies."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == IN_CHUNKS:
+            yield equation
+        else:
+            for body in inner_jaxprs(equation):
+                yield from chunked_calls(body)
+
+
+def has_chunked_call(jaxpr: AnyJaxpr) -> bool:
+    return any(True for _ in chunked_calls(jaxpr))
 
 
 def iter_equations(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:

@@ -1,18 +1,17 @@
 """Running a model for its NumPyro trace: its sites, their plates and their values.
 
-It also has the switch and the primitive's name by which a chunked model is found in a jaxpr.
+Under `unchunked`, a chunked model runs on all its rows, and so gives the plain model's trace.
 """
 
 import contextlib
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
 from numpy.typing import DTypeLike
 from numpyro import handlers
 from numpyro.distributions import Distribution, biject_to
@@ -20,13 +19,10 @@ from numpyro.primitives import Messenger
 
 from .. import _patches
 from .._runtime.types import Arguments, Array, Model, ModelTrace, PyTree, SiteMessage
-from .jaxpr import AnyJaxpr, inner_jaxprs
 
 SiteKey: TypeAlias = tuple[str, str | None]
 """A site's type and name. A plate and a sample site may have the same name."""
 
-IN_CHUNKS = "in_chunks"
-"""The name of the primitive by which a chunked model calls its parts."""
 # Unlike a context variable, this is a part of the key of each trace that JAX caches.
 _is_unchunked = jax.make_user_context(False)
 
@@ -168,17 +164,3 @@ def unchunked() -> contextlib.AbstractContextManager[object]:
 def is_unchunked() -> bool:
     """Return whether `unchunked` is in force."""
     return bool(_is_unchunked.value)
-
-
-def chunked_calls(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
-    """Yield the outermost equations of chunked models in a jaxpr and its bodies."""
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == IN_CHUNKS:
-            yield equation
-        else:
-            for body in inner_jaxprs(equation):
-                yield from chunked_calls(body)
-
-
-def has_chunked_call(jaxpr: AnyJaxpr) -> bool:
-    return any(True for _ in chunked_calls(jaxpr))
