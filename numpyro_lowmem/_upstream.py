@@ -91,6 +91,12 @@ def runs_eagerly() -> bool:
     )
 
 
+def outside_traces() -> contextlib.AbstractContextManager[object]:
+    """Return a context in which JAX computes at once, even inside `jit` or another trace."""
+    context: contextlib.AbstractContextManager[object] = private("jax.core", "eval_context")()
+    return context
+
+
 def jax_has_started() -> bool:
     """Return whether a backend and its threads are known to exist, without starting one."""
     with contextlib.suppress(ImportError):  # it serves only to explain a hang after a fork

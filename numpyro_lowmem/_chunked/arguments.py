@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .. import _upstream
 from .._rows.categories import encode_text
 from .._rows.float32_check import check_downcast
 from .._rows.parquet import ParquetColumn, ParquetRows
@@ -238,7 +239,7 @@ def _check_bounds(index: jax.Array, axis: int, size: int) -> None:
     traced = Traced.from_tracers([index.min(), index.max()])
     if traced is None:  # the index depends on a latent
         return
-    with jax.core.eval_context():
+    with _upstream.outside_traces():
         lowest, highest = map(int, run_compiled(Traced.of(cut(traced))))
     if lowest < -size or highest >= size:
         wrong = highest if highest >= size else lowest

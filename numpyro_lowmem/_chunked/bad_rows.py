@@ -108,7 +108,7 @@ def describe_bad_row(model: Model, call: Arguments, latents: Params | None = Non
         return list(found.values())
 
     # The call has failed already, and its own error is to be raised whatever happens here.
-    with contextlib.suppress(Exception), jax.core.eval_context(), _patches.only_handlers([]):
+    with contextlib.suppress(Exception), _upstream.outside_traces(), _patches.only_handlers([]):
         with _patches.ignoring_warnings(), unchunked():
             traced = Traced.of(cut(faults))
         return describe_fault(dict(zip(order, run_compiled(traced), strict=True)))

@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from numpyro import handlers
 
-from .. import _patches
+from .. import _patches, _upstream
 from .._runtime.devices import host_device
 from .._runtime.messages import format_names
 from .._runtime.options import MiB
@@ -474,7 +474,7 @@ def _check_integer_range(name: str, rows: np.ndarray) -> None:
 @contextlib.contextmanager
 def _in_both_widths() -> Iterator[None]:
     on_host = jax.default_device(host_device())
-    with jax.core.eval_context(), jax.enable_x64(True), on_host, np.errstate(all="ignore"):
+    with _upstream.outside_traces(), jax.enable_x64(True), on_host, np.errstate(all="ignore"):
         yield
 
 
