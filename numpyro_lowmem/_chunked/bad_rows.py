@@ -18,7 +18,7 @@ from .._runtime.types import Arguments, Model, Params, SiteMessage
 from .._tiling.primitive import run_compiled
 from .._tiling.transform import cut
 from .._tracing.jaxpr import Traced
-from .._tracing.model_trace import unchunked
+from .._tracing.model_trace import log_prob_of, trace_model, unchunked
 
 
 class FirstFault(NamedTuple):
@@ -95,11 +95,11 @@ def describe_bad_row(model: Model, call: Arguments, latents: Params | None = Non
         given = handlers.substitute(handlers.seed(model, 0), dict(latents or {}))
         given = handlers.substitute(given, substitute_fn=init_to_uniform)
         with _patches.validating(False):
-            trace = handlers.trace(given).get_trace(*call.args, **call.kwargs)
+            trace = trace_model(given, call)
         sites = [site for site in trace.values() if site["type"] == "sample"]
         found = {k: v for site in sites for k, v in _check_parameters(site, False).items()}
         for site in sites:
-            is_finite = jnp.isfinite(site["fn"].log_prob(site["value"]))
+            is_finite = jnp.isfinite(log_prob_of(site))
             if site["is_observed"] and not isinstance(site["fn"], MaskedDistribution):
                 is_finite &= site["fn"].support(site["value"])  # as validation would have it
             text = f"The log probability of {site['name']!r} is not finite"

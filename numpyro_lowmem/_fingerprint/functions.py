@@ -35,7 +35,7 @@ from .._tracing.jaxpr import (
     has_chunked_call,
     inner_jaxprs,
 )
-from .._tracing.model_trace import unchunked
+from .._tracing.model_trace import trace_model, unchunked
 from .._tracing.precision import highest_matmul_precision, user_matmul_precision
 from .._tracing.references import UserCode
 from . import numeric
@@ -334,7 +334,7 @@ def model_function(
     ) -> ModelTrace:
         pinned = handlers.substitute(model, given.substituted(point, held))
         pinned = handlers.substitute(pinned, substitute_fn=pin)
-        return handlers.trace(handlers.seed(pinned, 0)).get_trace(*call.args, **call.kwargs)
+        return trace_model(handlers.seed(pinned, 0), call)
 
     def note_shape(site: SiteMessage) -> jax.Array | None:
         if (shape := _unconstrained_shape(site)) is None:

@@ -31,6 +31,7 @@ from .._runtime.types import Arguments, Model, Params, PRNGKey, PyTree
 from .._tracing.compile import ProgramCache, program_key
 from .._tracing.jaxpr import Constant, Traced
 from .._tracing.leaks import call_compiled
+from .._tracing.model_trace import trace_model
 from .adaptation import (
     MIN_WARMUP_FOR_METRIC,
     AdaptState,
@@ -270,7 +271,7 @@ def _fix_params(model: Model, call: Arguments, strategy: InitStrategy) -> Model:
 
     def computed_params() -> Params:
         seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=strategy)
-        sites = handlers.trace(seeded).get_trace(*call.args, **call.kwargs)
+        sites = trace_model(seeded, call)
         return {
             name: site["value"]
             for name, site in sites.items()

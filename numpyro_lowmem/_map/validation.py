@@ -19,7 +19,7 @@ from .._arrays.origin import Origin, latest_categories, latest_model_facts, orig
 from .._rows.categories import require_same_categories
 from .._runtime.types import Arguments, Model, ModelTrace, PyTree, SiteMessage
 from .._tracing.jaxpr import AnyJaxpr, Traced, inner_jaxprs
-from .._tracing.model_trace import log_prob_of, unchunked
+from .._tracing.model_trace import log_prob_of, trace_model, unchunked
 from .function import Samples
 
 _AxisUse = tuple[str, int]
@@ -309,7 +309,7 @@ def _only_broadcasts(
         def results(value: jax.Array) -> list[PyTree]:
             given = handlers.substitute(handlers.seed(model, 0), {**values, name: value})
             with handlers.block(), unchunked():
-                sites = handlers.trace(given).get_trace(*call.args, **call.kwargs).values()
+                sites = trace_model(given, call).values()
             return [
                 log_prob_of(site) if site.get("is_observed") else site["value"]
                 for site in sites

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
-from numpyro import handlers
 
 from .._chunked.arguments import has_files
 from .._chunked.chunking import Chunking
@@ -14,7 +13,7 @@ from .._runtime.devices import free_bytes
 from .._runtime.forecast import DoesNotFit, Forecast
 from .._runtime.types import Arguments, Device, Model
 from .._tracing.abstract import trace_abstractly
-from .estimate import at_initial_values
+from .._tracing.model_trace import at_initial_values, trace_model
 
 Result = TypeVar("Result")
 
@@ -83,9 +82,7 @@ def _chunks_cannot_help(model: Model | None, call: Arguments) -> bool:
         return False
 
     def has_square_site(call: Arguments) -> bool:
-        sites = (
-            handlers.trace(at_initial_values(model)).get_trace(*call.args, **call.kwargs).values()
-        )
+        sites = trace_model(at_initial_values(model), call).values()
         observed = (site for site in sites if site["type"] == "sample" and site["is_observed"])
         pairs = [(np.shape(site["value"]), site["fn"].shape()) for site in observed]
         return any(

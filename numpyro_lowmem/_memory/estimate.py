@@ -13,8 +13,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
-from numpyro import handlers
-from numpyro.infer import init_to_uniform
 
 from .. import _upstream
 from .._chunked.model import Chunked
@@ -28,6 +26,7 @@ from .._tracing.abstract import hide_sites, trace_abstractly
 from .._tracing.jaxpr import AnyJaxpr
 from .._tracing.leaks import find_instances
 from .._tracing.liveness import ArraySize, EagerMemory, footprint
+from .._tracing.model_trace import call_once
 from .._tracing.references import may_be_large, reachable
 
 ArgumentShapes = dict[str, list[tuple[int, ...]]]
@@ -258,16 +257,6 @@ def needs_step_estimate(start_bytes: int, room: int) -> bool:
 def is_state_sized(largest: ArraySize, state_bytes: int) -> bool:
     """Return whether the latents or the params explain an array's size, whatever the data."""
     return largest.nbytes <= _STATE_MULTIPLE * state_bytes
-
-
-def at_initial_values(model: Model) -> Model:
-    """Return the model with its latents at `init_to_uniform`'s values for a fixed key."""
-    return handlers.substitute(handlers.seed(model, 0), substitute_fn=init_to_uniform)
-
-
-def call_once(model: Model, call: Arguments) -> None:
-    """Call a model or a guide for the side effects of a first call, such as memoising."""
-    at_initial_values(model)(*call.args, **call.kwargs)
 
 
 def _first_line(error: BaseException) -> str:

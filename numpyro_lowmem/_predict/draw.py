@@ -20,6 +20,7 @@ from .._runtime.devices import without_keys
 from .._runtime.messages import suggest
 from .._runtime.types import Arguments, Model, ModelTrace, PRNGKey, PyTree, Shape
 from .._tracing.compile import ProgramCache
+from .._tracing.model_trace import trace_model
 
 _MODEL_KEY, _GUIDE_KEY = "the model's keys", "the guide's keys"
 
@@ -126,7 +127,7 @@ class DrawPredictor:
 
         model = handlers.mask(model, mask=True)
         known = handlers.seed(handlers.condition(model, latents), 0)
-        sites = handlers.trace(known).get_trace(*self.call.args, **self.call.kwargs)
+        sites = trace_model(known, self.call)
         kinds = {name: site["type"] for name, site in sites.items()}
         if self.exclude_deterministic:
             given = {name: x for name, x in latents.items() if kinds.get(name) != "deterministic"}

@@ -14,7 +14,7 @@ from .._collect.output import Output
 from .._job.job import Job
 from .._map.function import DrawFunction, row_bytes
 from .._map.mapper import CompiledBatch, Mapper
-from .._memory.estimate import MemoryAdvisor, MemoryEstimate, MemoryEstimator, StepBatch, call_once
+from .._memory.estimate import MemoryAdvisor, MemoryEstimate, MemoryEstimator, StepBatch
 from .._runtime.budget import available_memory, checks_memory
 from .._runtime.devices import free_bytes
 from .._runtime.forecast import DoesNotFit, Forecast, compile_bytes, memory_problems
@@ -22,6 +22,7 @@ from .._runtime.types import Arguments, Device, Model, PyTree
 from .._tracing.compile import ProgramCache
 from .._tracing.jaxpr import Traced
 from .._tracing.liveness import footprint, pending_bytes, scratch_bytes
+from .._tracing.model_trace import call_once
 from .._tracing.precision import x64_if
 from .draw import Prediction, TracedPrediction
 

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from numpyro import handlers
 from numpyro.distributions import Distribution, biject_to
+from numpyro.infer import init_to_uniform
 from numpyro.primitives import Messenger
 
 from .. import _patches
@@ -25,6 +26,21 @@ SiteKey: TypeAlias = tuple[str, str | None]
 
 # Unlike a context variable, this is a part of the key of each trace that JAX caches.
 _is_unchunked = jax.make_user_context(False)
+
+
+def trace_model(model: Model, call: Arguments) -> ModelTrace:
+    """Call a model, and return its sites."""
+    return handlers.trace(model).get_trace(*call.args, **call.kwargs)
+
+
+def at_initial_values(model: Model) -> Model:
+    """Return the model with its latents at `init_to_uniform`'s values for a fixed key."""
+    return handlers.substitute(handlers.seed(model, 0), substitute_fn=init_to_uniform)
+
+
+def call_once(model: Model, call: Arguments) -> None:
+    """Call a model or a guide for the side effects of a first call, such as memoising."""
+    at_initial_values(model)(*call.args, **call.kwargs)
 
 
 def fixed_point(position: PyTree) -> PyTree:
@@ -64,9 +80,8 @@ def at_fixed_point(model: Model) -> Model:
 
 def trace_at_fixed_point(model: Model, call: Arguments) -> ModelTrace:
     """Run `at_fixed_point(model)` eagerly, and return its trace."""
-    args, kwargs = call
     with _patches.ignoring_warnings():  # the real call gives the model's warnings
-        return handlers.trace(handlers.seed(at_fixed_point(model), 0)).get_trace(*args, **kwargs)
+        return trace_model(handlers.seed(at_fixed_point(model), 0), call)
 
 
 def trace_given(model: Model, latents: Mapping[str, object], call: Arguments) -> ModelTrace:
@@ -75,8 +90,7 @@ def trace_given(model: Model, latents: Mapping[str, object], call: Arguments) ->
     def latent(site: SiteMessage) -> object:
         return latents.get(site["name"]) if site["type"] == "sample" else None
 
-    seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=latent)
-    return handlers.trace(seeded).get_trace(*call.args, **call.kwargs)
+    return trace_model(handlers.substitute(handlers.seed(model, 0), substitute_fn=latent), call)
 
 
 def deterministic_values(
