@@ -34,7 +34,7 @@ from .._tracing.model_trace import trace_at_fixed_point
 from .._tracing.references import PYTHON, UserCode
 from .._version import __version__
 from . import numeric, v1
-from .environment import environment, is_cpu, tracing_conditions
+from .environment import is_cpu, tracing_conditions
 from .functions import ConstantNamer, FunctionDigest, TracedFunction, digest_step, model_function
 from .numeric import Sketch
 from .spec import Comparison, RunSpec, UserStep
@@ -96,8 +96,7 @@ class Fingerprint:
         """Fingerprint a call. With `stored`, skip whatever a comparison with that does not need."""
         order = repr([list(function.sites) for function in spec.functions])
         current_environment = {
-            **environment(spec.device),
-            **spec.environment,
+            **spec.full_environment(),
             _ORDER: f"#{hashlib.sha256(order.encode()).hexdigest()[:8]}",
         }
         version = VERSION if stored is None else stored.version
@@ -409,7 +408,7 @@ def compare_with_stored(location: Location, info: Json, spec: RunSpec) -> Compar
     if info.get("kind") != spec.kind:
         return Comparison(faults=[f"it was not made by {_MADE_BY[spec.kind]}"])
     if (stored := stored_fingerprint(location, info)) is None:
-        now = spec.v1_fingerprint()
+        now = spec.v1_fingerprint() | {"environment": spec.full_environment()}
         with _parsing(location):
             return v1.compare_v1(info["fingerprint"], now)
     current = Fingerprint.take(spec, stored)

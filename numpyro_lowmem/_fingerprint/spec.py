@@ -11,6 +11,7 @@ from .._runtime.messages import join_phrases
 from .._runtime.types import Arguments, Device, Json, PyTree
 from .._store.reader import DiskTable
 from .._tracing.jaxpr import Traced
+from .environment import environment
 
 Kind = Literal["mcmc", "prediction", "svi", "map"]
 
@@ -104,12 +105,16 @@ class RunSpec:
     info: Json = dataclasses.field(default_factory=dict)
     """Entries for the manifest's `info`, beside the fingerprint."""
     v1_fingerprint: Callable[[], Json] = dict
-    """Makes the fingerprint that release 0.1.0 would have taken."""
+    """Makes the fingerprint that release 0.1.0 would have taken, without its environment."""
     conflicts: Callable[[DiskTable, bool], list[str]] = _no_conflicts
     """Returns the reasons why a stored table with this fingerprint still cannot be resumed.
 
     Its second argument is whether the dataflow has proven the functions to be the same.
     """
+
+    def full_environment(self) -> dict[str, str]:
+        """Return the versions and the device, with the driver's additions."""
+        return {**environment(self.device), **self.environment}
 
 
 @dataclasses.dataclass(kw_only=True)

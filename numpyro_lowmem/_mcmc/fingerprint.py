@@ -11,7 +11,7 @@ import numpy as np
 from .. import _upstream
 from .._fingerprint import numeric, v1
 from .._fingerprint.compare import describe_data
-from .._fingerprint.environment import environment, is_cpu
+from .._fingerprint.environment import is_cpu
 from .._fingerprint.functions import discrete_latents, model_function
 from .._fingerprint.spec import Results, RunSpec, UserFunction, UserStep
 from .._job.job import Job
@@ -62,7 +62,7 @@ def run_spec(program: Program, job: Job, facts: RunFacts | None = None) -> RunSp
         steps={"the kernel's step": _user_step(program)},
         enumerates=bool(discrete_latents(trace) - sampled),
         start={} if remembers_init else {"the initial state": position},
-        environment=_run_environment(program),
+        environment={"a device per chain": str(request.chains.transform is jax.pmap)},
         only_in_steps=["the kernel's own code, and functions that it was given"],
         chunking=request.chunking,
         info={} if facts is None else _manifest_info(program, facts, trace),
@@ -208,10 +208,6 @@ def _device(program: Program) -> Device:
     return min(jax.tree.leaves(program.state)[0].devices(), key=lambda device: device.id)
 
 
-def _run_environment(program: Program) -> dict[str, str]:
-    return {"a device per chain": str(program.request.chains.transform is jax.pmap)}
-
-
 def _conflicts(
     program: Program, facts: RunFacts | None, table: DiskTable, is_proven: bool
 ) -> list[str]:
@@ -309,5 +305,4 @@ def _v1_fingerprint(program: Program) -> Json:
         "model": model,
         "program": v1.operation_digests(jaxprs),
         "start": tree_digest(position) if is_repeatable else None,
-        "environment": {**environment(device), **_run_environment(program)},
     }

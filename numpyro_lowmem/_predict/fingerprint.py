@@ -6,7 +6,6 @@ from numpyro import handlers
 
 from .._fingerprint import v1
 from .._fingerprint.compare import describe_data
-from .._fingerprint.environment import environment
 from .._fingerprint.functions import ModelInputs, model_function
 from .._fingerprint.numeric import SCALES
 from .._fingerprint.spec import RunSpec, UserStep
@@ -38,9 +37,8 @@ def run_spec(traced: TracedPrediction, device: Device | None, info: Json | None)
     is_our_guide = any(function.is_ours for function in functions)
 
     def stage(number: int) -> Traced:
-        return (prediction.trace(is_checked=True) if is_unchunked() else traced).function.stages[
-            number
-        ]
+        current = prediction.trace(is_checked=True) if is_unchunked() else traced
+        return current.function.stages[number]
 
     steps = {"the prediction": UserStep(trace=lambda: stage(-1))}
     if len(traced.function.stages) > 1:
@@ -61,7 +59,7 @@ def run_spec(traced: TracedPrediction, device: Device | None, info: Json | None)
         ],
         chunking=prediction.chunking,
         info=info or {},
-        v1_fingerprint=lambda: _v1_fingerprint(traced, device),
+        v1_fingerprint=lambda: _v1_fingerprint(traced),
     )
 
 
@@ -101,7 +99,7 @@ def _describe_inputs(traced: TracedPrediction, with_sites: bool) -> dict[str, st
     return described
 
 
-def _v1_fingerprint(traced: TracedPrediction, device: Device | None) -> Json:
+def _v1_fingerprint(traced: TracedPrediction) -> Json:
     """Return the fingerprint that release 0.1.0 would have taken."""
     prediction, (args, kwargs) = traced.prediction, traced.prediction.draw.call
     call = {
@@ -113,8 +111,4 @@ def _v1_fingerprint(traced: TracedPrediction, device: Device | None) -> Json:
     settings = describe(call, "the call's ") | _describe_inputs(traced, with_sites=False)
     if keys := [name for name in traced.function.inputs if name.endswith("'s keys")]:
         settings["the key of each draw"] = hash_source(traced.rows[keys[-1]].source)
-    return {
-        "settings": settings,
-        "program": v1.program_digests(traced.function.stages),
-        "environment": environment(device),
-    }
+    return {"settings": settings, "program": v1.program_digests(traced.function.stages)}

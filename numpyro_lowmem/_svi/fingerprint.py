@@ -9,7 +9,6 @@ from numpyro.infer import SVI
 
 from .._fingerprint import numeric, v1
 from .._fingerprint.compare import describe_data
-from .._fingerprint.environment import environment
 from .._fingerprint.functions import ModelInputs, discrete_latents, model_function
 from .._fingerprint.spec import Results, RunSpec, UserFunction, UserStep
 from .._job.job import Job
@@ -101,7 +100,7 @@ def run_spec(fit: FitSetup, device: Device | None) -> RunSpec:
         ],
         unseen=[] if loader is None else loader.unseen(),
         info={"facts": {"categories": {} if loader is None else loader.converter.categories}},
-        v1_fingerprint=lambda: _v1_fingerprint(fit, device),
+        v1_fingerprint=lambda: _v1_fingerprint(fit),
         conflicts=lambda table, _: _conflicts(fit, table),
     )
 
@@ -203,13 +202,12 @@ def _conflicts(fit: FitSetup, table: DiskTable) -> list[str]:
     return []
 
 
-def _v1_fingerprint(fit: FitSetup, device: Device | None) -> Json:
+def _v1_fingerprint(fit: FitSetup) -> Json:
     (args, kwargs), loader = fit.request.call, fit.request.loader
     given = _settings(fit) | {"model_args": args, "model_kwargs": kwargs}
     return {
         "settings": _describe_all(given | ({} if loader is None else loader.describe_v1())),
         "program": v1.program_digests([fit.loop.step_traced]),
-        "environment": environment(device),
     }
 
 
