@@ -12,7 +12,7 @@ import signal
 import time
 from collections.abc import Callable, Mapping
 from types import TracebackType
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 from .._chunked.chunking import Chunking
 from .._cluster.dispatch import (
@@ -45,6 +45,8 @@ from .._store.schema import Writable
 from .._store.target import Target, field_differences, mismatch_error
 from .._tracing.eager import freeing_eager_loops, uncached_conversions, validating_matrices_once
 from .._tracing.hashing import hashing_files_once
+
+W = TypeVar("W", bound=Work)
 
 _CHEAP_BYTES = MiB
 _CHECKPOINT_BYTES_PER_SECOND = 2 * MiB
@@ -168,15 +170,10 @@ class Job:
         assert self._sink is not None
         return self._sink
 
-    @property
-    def budget_for_workers(self) -> int | None:
-        """The user's budget in bytes, or `None` to let each worker choose its default."""
-        return self.budget.nbytes if self.budget.is_given else None
-
     def start_workers(
         self, executor: ExecutorLike, work: Work, parts: Mapping[str, object], chunking: Chunking
     ) -> Workers:
-        """Attach an executor, and pickle `work` for its workers. `parts` is as for `pickled`."""
+        """Attach an executor, and pickle its workers' `work`. `parts` is as for `pickle_work`."""
         self.workers = self._stack.enter_context(Workers(executor))
         if chunking.is_on is not False:
             chunking.on_accelerator = all(self.workers.ask_all(is_accelerator, None))
@@ -215,6 +212,13 @@ class Job:
         """Return the dispatcher of tasks for a job that has workers."""
         assert self.workers is not None
         return Dispatch(self.workers, self.sink, self.watch, self.is_stopping)
+
+    def make_task(
+        self, write_token: WriteToken, compute: Callable[[W, "WorkerJob"], None]
+    ) -> "WorkerTask[W]":
+        """Return a task that calls `compute` with a worker's prepared work and its job."""
+        budget = self.budget.nbytes if self.budget.is_given else None
+        return WorkerTask(compute, write_token, self.fingerprint, budget)
 
     def is_stopping(self) -> bool:
         """Return whether the driver should commit and return. Any thread may call this."""
@@ -320,14 +324,31 @@ class Job:
         return comparison
 
 
+@dataclasses.dataclass(frozen=True)
+class WorkerTask(Generic[W]):
+    """A part of the client's job, which an executor calls on a worker."""
+
+    compute: Callable[[W, "WorkerJob"], None]
+    write_token: WriteToken
+    fingerprint: Fingerprint
+    memory_budget: int | None
+    """The user's budget in bytes, or `None` to let each worker choose its default."""
+
+    def __call__(self, prepare: Callable[[], W]) -> Outcome:
+        job = WorkerJob(self.write_token, self.fingerprint, self.memory_budget)
+        return job.serve(lambda: self.compute(prepare(), job))
+
+
 class WorkerJob(Job):
     """A worker's job. The client has opened its table, and may ask it to stop."""
 
-    def __init__(self, write_token: WriteToken, memory_budget: int | None) -> None:
+    def __init__(
+        self, write_token: WriteToken, fingerprint: Fingerprint, memory_budget: int | None
+    ) -> None:
         target = Target(write_token.root, table=write_token.table)
         super().__init__(target=target, memory_budget=memory_budget)
         self.fencing_token, self.outcome = write_token.to_fencing_token(), Outcome()
-        self._write_token = write_token
+        self._write_token, self.fingerprint = write_token, fingerprint
         self._polled_at, self._is_stop_requested = -1e9, False
 
     def table(self) -> DiskTable:
@@ -341,12 +362,12 @@ class WorkerJob(Job):
             Sink(writer, block_size=block_size, target=self.target, report=report), checkpoint_bytes
         )
 
-    def require_same(self, expected: Fingerprint, spec: RunSpec) -> None:
+    def require_same(self, spec: RunSpec) -> None:
         """Raise unless the worker's model and data match the client's fingerprint.
 
         A model that is pickled by name may find other code or other globals on the worker.
         """
-        comparison = expected.compare(Fingerprint.take(spec, expected), partly=True)
+        comparison = self.fingerprint.compare(Fingerprint.take(spec, self.fingerprint), partly=True)
         if comparison.faults:
             faults = "; ".join(comparison.faults[:5])
             raise WorkerError(
@@ -364,22 +385,19 @@ class WorkerJob(Job):
         """Return whether a signal has come or the client asks to stop, polling the store."""
         waited = time.monotonic() - self._polled_at
         if not self._is_stop_requested and waited > poll_seconds(self._write_token.root):
-            self._is_stop_requested, self._polled_at = (
-                self.fencing_token.should_stop(),
-                time.monotonic(),
-            )
+            self._is_stop_requested = self.fencing_token.should_stop()
+            self._polled_at = time.monotonic()
         return self._is_stop_requested or super().is_stopping()
 
-    def serve(self, work: Callable[[Self], None]) -> Outcome:
+    def serve(self, work: Callable[[], None]) -> Outcome:
         """Run `work`, and return its outcome with whatever only the client can handle."""
-        if (
-            not self.fencing_token.has_store()
-        ):  # a worker may have joined after the others were asked
+        # A worker may have joined after the others were asked.
+        if not self.fencing_token.has_store():
             raise store_not_visible(self._write_token.root, "it finds nothing there")
         try:
             with self._signals, self:
                 if not self.is_stopping():
-                    work(self)
+                    work()
         except Overflow as overflow:
             self.outcome.overflow = overflow.field
         except ReplacedError:

@@ -1,13 +1,13 @@
 """Running chains as an executor's tasks: the task on a worker, and the client's scheduler."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
-from .._cluster.dispatch import LaneWriter, Outcome, WriteToken
+from .._cluster.dispatch import LaneWriter
 from .._cluster.executors import model_lock
-from .._fingerprint.compare import Fingerprint
-from .._job.job import Job, WorkerJob
+from .._job.job import Job, WorkerJob, WorkerTask
 from .._store.schema import Commit
 from .._tracing.compile import ProgramCache, deadlock_guard
 from .._tracing.precision import sampling_settings, user_settings
@@ -33,54 +33,41 @@ class ChainWork:
         self._noise_monitor = NoiseMonitor(self.program)
         return self
 
-    def check_noise(self, lane: Lane) -> None:
+    def advance(
+        self, job: WorkerJob, *, number: int, goal: int, seconds: float, block_size: int
+    ) -> None:
+        """Advance a lane from its last commit to step `goal`, or as far as `seconds` allow."""
+        with sampling_settings(self.request.in_float64):
+            program, writer = self.program, LaneWriter(job.table(), job.fencing_token, number)
+            commit = writer.last_commit(number)
+            # This worker's budget, or its accelerator's room, may be less than the client's.
+            output = program.plan_output(job, block_size=block_size)
+            with model_lock():
+                if not self.is_checked:
+                    with user_settings(self.request.in_float64):
+                        job.require_same(run_spec(program, job))
+                    self.is_checked = True
+                if commit.notes:
+                    lane = Lane.from_commit(number, program, commit)
+                else:
+                    lane = Lane.start(number, program.initial_state(number), 1)
+                advance = program.prepare_advance(output.placement.block_size, job.watch)
+            size = min(output.placement.block_size, block_size)
+            job.open_sink(writer, size, output.checkpoint_bytes)
+            scheduler = ChainScheduler(
+                lanes=[lane],
+                program=program,
+                advance=advance,
+                job=job,
+                check_noise=self._check_noise,
+            )
+            scheduler.advance_to(goal, seconds)
+            scheduler.commit_all()
+            job.outcome.reached = Commit(notes=lane.to_notes(program.request.schedule.total_steps))
+
+    def _check_noise(self, lane: Lane) -> None:
         with model_lock(), deadlock_guard(self.program.jaxpr_stats):
             self._noise_monitor.check_lane(lane)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ChainTask:
-    """Advances a chain from its last commit to step `goal`, or as far as `seconds` allow."""
-
-    write_token: WriteToken
-    fingerprint: Fingerprint
-    memory_budget: int | None
-    lane: int
-    goal: int
-    seconds: float
-    block_size: int
-
-    def __call__(self, prepare: Callable[[], ChainWork]) -> Outcome:
-        def sample(job: WorkerJob) -> None:
-            work = prepare()
-            with sampling_settings(work.request.in_float64):
-                self._sample(work, job)
-
-        return WorkerJob(self.write_token, self.memory_budget).serve(sample)
-
-    def _sample(self, work: ChainWork, job: WorkerJob) -> None:
-        program, writer = work.program, LaneWriter(job.table(), job.fencing_token, self.lane)
-        commit = writer.last_commit(self.lane)
-        # This worker's budget, or its accelerator's room, may be less than the client's.
-        output = program.plan_output(job, block_size=self.block_size)
-        with model_lock():
-            if not work.is_checked:
-                with user_settings(work.request.in_float64):
-                    job.require_same(self.fingerprint, run_spec(program, job))
-                work.is_checked = True
-            if commit.notes:
-                lane = Lane.from_commit(self.lane, program, commit)
-            else:
-                lane = Lane.start(self.lane, program.initial_state(self.lane), 1)
-            advance = program.prepare_advance(output.placement.block_size, job.watch)
-        size = min(output.placement.block_size, self.block_size)
-        job.open_sink(writer, size, output.checkpoint_bytes)
-        scheduler = ChainScheduler(
-            lanes=[lane], program=program, advance=advance, job=job, check_noise=work.check_noise
-        )
-        scheduler.advance_to(self.goal, self.seconds)
-        scheduler.commit_all()
-        job.outcome.reached = Commit(notes=lane.to_notes(program.request.schedule.total_steps))
 
 
 class RemoteScheduler:
@@ -95,20 +82,15 @@ class RemoteScheduler:
     def advance_to(self, goal: int, seconds: float = math.inf) -> None:
         """Advance every lane to step `goal`, or by one task of about `seconds`."""
         job, finished = self._job, set()
+        advance = functools.partial(ChainWork.advance, goal=goal, seconds=seconds)
 
-        def pending_tasks() -> dict[int, ChainTask]:
+        def pending_tasks() -> dict[int, WorkerTask[ChainWork]]:
+            token, size = self._dispatch.write_token, job.sink.block_size
+            pending = (lane.number for lane in self._lanes if lane.step < goal)
             return {
-                lane.number: ChainTask(
-                    write_token=self._dispatch.write_token,
-                    fingerprint=job.fingerprint,
-                    memory_budget=job.budget_for_workers,
-                    lane=lane.number,
-                    goal=goal,
-                    seconds=seconds,
-                    block_size=job.sink.block_size,
-                )
-                for lane in self._lanes
-                if lane.step < goal and lane.number not in finished
+                n: job.make_task(token, functools.partial(advance, number=n, block_size=size))
+                for n in pending
+                if n not in finished
             }
 
         def on_done(number: int, reached: Commit) -> None:

@@ -1,17 +1,16 @@
 """Prediction on an executor. Workers write ranges of draws, and the client commits them."""
 
 import dataclasses
+import functools
 import math
 import threading
 import time
-from collections.abc import Callable
 from typing import cast
 
-from .._cluster.dispatch import Outcome, RangeWriter, WriteToken
+from .._cluster.dispatch import RangeWriter
 from .._cluster.executors import model_lock
 from .._collect.collect_fields import moments_bytes
-from .._fingerprint.compare import Fingerprint
-from .._job.job import Job, WorkerJob
+from .._job.job import Job, WorkerJob, WorkerTask
 from .._map.map_draws import block_spans, delayed_bar, fill_spans
 from .._map.mapper import CompiledBatch, Mapper
 from .._store.reader import DiskTable
@@ -38,53 +37,38 @@ class PredictionWork:
         self._cache: ProgramCache[CompiledBatch] = ProgramCache()
         return self
 
-    def mapper(self, job: WorkerJob, block_size: int, expected: Fingerprint) -> Mapper:
-        """Return this thread's mapper. The first thread also checks the client's fingerprint."""
-        if not hasattr(self._local, "mapper"):
-            with model_lock():
-                if not self.is_checked:
-                    job.require_same(expected, run_spec(self._traced, job.device, None))
-                    self.is_checked = True
-                mapper = self._traced.mapper(job, self._cache)
-                mapper.fit(block_size, self.is_size_exact)
-            self._local.mapper = mapper
-        return self._local.mapper
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RangeTask:
-    """Computes draws `start` to `stop` of a chain. No other task writes to their shards."""
-
-    write_token: WriteToken
-    fingerprint: Fingerprint
-    memory_budget: int | None
-    chain: int
-    start: int
-    stop: int
-
-    def __call__(self, prepare: Callable[[], PredictionWork]) -> Outcome:
-        job = WorkerJob(self.write_token, self.memory_budget)
-        return job.serve(lambda job: self._predict(prepare(), job))
-
-    def _predict(self, work: PredictionWork, job: WorkerJob) -> None:
+    def predict(self, job: WorkerJob, *, chain: int, start: int, stop: int) -> None:
+        """Compute draws `start` to `stop` of a chain. No other task writes to their shards."""
         table = job.table()
         size = table.layout.block_size
-        writer = RangeWriter(table, job.fencing_token, self.chain, self.start)
+        writer = RangeWriter(table, job.fencing_token, chain, start)
         job.watch.end_setup(())
         with job.watch.measuring("compiling"):
-            mapper = work.mapper(job, size, self.fingerprint)
+            mapper = self._mapper(job, size)
         job.open_sink(writer, size, moments_bytes(table.schema))
         # The client commits only when a task returns, so a task must not run for long.
         deadline = time.monotonic() + job.policy.longest_gap
 
         def should_stop() -> bool:
-            has_begun = job.sink.taken[self.chain] > self.start
+            has_begun = job.sink.taken[chain] > start
             return job.is_stopping() or (has_begun and time.monotonic() > deadline)
 
-        spans = block_spans(table.layout, self.chain, self.start, self.stop)
+        spans = block_spans(table.layout, chain, start, stop)
         fill_spans(job, mapper, spans, on_progress=bool, threads=1, is_stopping=should_stop)
         job.sink.close()
-        job.outcome.reached = writer.last_commit(self.chain)
+        job.outcome.reached = writer.last_commit(chain)
+
+    def _mapper(self, job: WorkerJob, block_size: int) -> Mapper:
+        """Return this thread's mapper. The first thread also checks the client's fingerprint."""
+        if not hasattr(self._local, "mapper"):
+            with model_lock():
+                if not self.is_checked:
+                    job.require_same(run_spec(self._traced, job.device, None))
+                    self.is_checked = True
+                mapper = self._traced.mapper(job, self._cache)
+                mapper.fit(block_size, self.is_size_exact)
+            self._local.mapper = mapper
+        return self._local.mapper
 
 
 class RangeScheduler:
@@ -118,20 +102,16 @@ class RangeScheduler:
             self._dispatch.run(self._list_tasks, on_done, on_refresh)
         return sum(self._table.counts) == self._total
 
-    def _list_tasks(self) -> dict[tuple[int, int], RangeTask]:
+    def _list_tasks(self) -> dict[tuple[int, int], WorkerTask[PredictionWork]]:
         tasks, total = {}, self._table.layout.num_draws
         for chain, count in enumerate(self._table.counts):
             for first in range(count - count % self._length, total, self._length):
                 done, stop = self._written.get((chain, first)), min(first + self._length, total)
                 if (start := max(count, done.count if done else first)) < stop:
-                    tasks[chain, first] = RangeTask(
-                        write_token=self._dispatch.write_token,
-                        fingerprint=self._job.fingerprint,
-                        memory_budget=self._job.budget_for_workers,
-                        chain=chain,
-                        start=start,
-                        stop=stop,
+                    work = functools.partial(
+                        PredictionWork.predict, chain=chain, start=start, stop=stop
                     )
+                    tasks[chain, first] = self._job.make_task(self._dispatch.write_token, work)
                 if self._table.schema.reduced:  # running moments need the draws in order
                     break
         return tasks
