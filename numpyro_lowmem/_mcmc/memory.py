@@ -12,9 +12,10 @@ from .._kernels.chain_state import LowRankState
 from .._memory.estimate import (
     MemoryAdvisor,
     MemoryEstimator,
+    StartEstimate,
     StepBatch,
     compiling_step,
-    needs_step_estimate,
+    require_fit,
 )
 from .._runtime.budget import available_memory, checks_memory
 from .._runtime.devices import free_bytes, is_accelerator
@@ -46,22 +47,13 @@ _SA_REMEDY = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class _InitMemory:
-    """The device and the memory that `init` needs."""
-
-    device: Device | None
-    peak_bytes: int
-    largest: ArraySize
-
-
 def forecast(request: Request, job: Job, by_workers: bool) -> Forecast:
     """Forecast a run. It initialises a copy of the kernel, and leaves the user's unchanged."""
     estimator = _estimator(request, job.device)
 
     def compute() -> Forecast:
         init = _estimate_init(request, estimator, is_exact=True)
-        return _forecast_abstractly(request, estimator, init, job, by_workers)
+        return estimator.trace(lambda c: _forecast_step(request, c, init, job, by_workers)).result
 
     if needs_init(request) and (estimate := estimator.forecast(compute)):
         return estimate
@@ -79,12 +71,8 @@ def check_init_memory(request: Request, job: Job | None) -> None:
 
     def check() -> None:
         init = _estimate_init(request, estimator, is_exact=False)
-        if job is None or job.stored is not None or job.workers is not None:
-            return
-        if needs_step_estimate(
-            init.peak_bytes * request.chains.width, room := free_bytes(init.device)
-        ):
-            _require_fit(_forecast_abstractly(request, estimator, init, job, False), room)
+        if job is not None and job.stored is None and job.workers is None:
+            estimator.check_step(init, lambda call: _forecast_step(request, call, init, job, False))
 
     if needs_init(request):
         estimator.require_room(check, has_dense_mass(request.kernel))
@@ -97,7 +85,7 @@ def check_memory(program: Program, output: Output) -> None:
     bound += (2 * chains.num_lanes + 1) * program.state_bytes + program.data_bytes
     room = free_bytes(program.device) + _allocated_bytes(program)
     if checks_memory() and bound + output.held_bytes(1) > room:
-        _require_fit(_forecast_program(program, output), room)
+        require_fit(_forecast_program(program, output), room)
 
 
 def check_worker_memory(program: Program, output: Output, job: Job) -> None:
@@ -106,12 +94,6 @@ def check_worker_memory(program: Program, output: Output, job: Job) -> None:
         needed = _forecast_program(program, output).device_bytes
         if job.workers_lack_room(needed):
             raise DoesNotFit.for_workers(needed)
-
-
-def _require_fit(estimate: Forecast, room: int) -> None:
-    host_bytes = estimate.step_bytes + estimate.held_bytes  # compilation is over by now
-    if host_bytes > available_memory() or estimate.device_bytes > room:
-        raise DoesNotFit(estimate)
 
 
 def _estimator(request: Request, device: Device | None) -> MemoryEstimator:
@@ -127,7 +109,7 @@ def _for_abstract_trace(request: Request, call: Arguments) -> Request:
     )
 
 
-def _estimate_init(request: Request, estimator: MemoryEstimator, is_exact: bool) -> _InitMemory:
+def _estimate_init(request: Request, estimator: MemoryEstimator, is_exact: bool) -> StartEstimate:
     """Trace `init`. Raise `DoesNotFit` if it, or the states that it makes, cannot fit."""
 
     def initial_state(call: Arguments) -> KernelState:
@@ -145,7 +127,7 @@ def _estimate_init(request: Request, estimator: MemoryEstimator, is_exact: bool)
     if (needed := max(peak, (chains.num_lanes + 1) * state // memories)) > room:
         remedy = _init_remedy(_advisor(request, *shapes), memory.largest, needed, room, state)
         raise DoesNotFit.for_device(needed, device, remedy)
-    return _InitMemory(device, peak, memory.largest)
+    return StartEstimate(device, peak, memory.largest, state)
 
 
 def _init_remedy(
@@ -156,17 +138,12 @@ def _init_remedy(
     return advisor.advise_on_start(largest, state)  # `init` takes these chains one by one
 
 
-def _forecast_abstractly(
-    request: Request, estimator: MemoryEstimator, init: _InitMemory, job: Job, by_workers: bool
+def _forecast_step(
+    request: Request, call: Arguments, init: StartEstimate, job: Job, by_workers: bool
 ) -> Forecast:
-    """Forecast a program that is made inside a trace, so that no state is allocated."""
-
-    def compute(call: Arguments) -> Forecast:
-        abstract = _for_abstract_trace(request, call)
-        program = Program(abstract, device=init.device, cache=ProgramCache())
-        return _forecast_program(program, program.plan_output(job, by_workers), init)
-
-    return estimator.trace(compute).result
+    """Forecast a new program. Call this inside a trace, so that no state is allocated."""
+    program = Program(_for_abstract_trace(request, call), device=init.device, cache=ProgramCache())
+    return _forecast_program(program, program.plan_output(job, by_workers), init)
 
 
 def _advisor(request: Request, state: KernelState | None = None) -> MemoryAdvisor:
@@ -196,7 +173,7 @@ def _is_largest_leaf_square(state: KernelState) -> bool:
 
 
 def _forecast_program(
-    program: Program, output: Output, init: _InitMemory | None = None
+    program: Program, output: Output, init: StartEstimate | None = None
 ) -> Forecast:
     """Forecast a program by compiling its loop, which is not called and gets no block."""
     chains, rows = program.request.chains, program.block_rows(output, output.placement.block_size)

@@ -8,12 +8,13 @@ import numpy as np
 
 from .._chunked.arguments import has_files
 from .._chunked.chunking import Chunking
-from .._runtime.budget import available_memory, release_freed_memory
+from .._runtime.budget import release_freed_memory
 from .._runtime.devices import free_bytes
 from .._runtime.forecast import DoesNotFit, Forecast
 from .._runtime.types import Arguments, Device, Model
 from .._tracing.abstract import trace_abstractly
 from .._tracing.model_trace import at_initial_values, trace_model
+from .estimate import require_fit
 
 Result = TypeVar("Result")
 
@@ -59,9 +60,8 @@ def forecast_with_chunks(
 
     def attempt(chunking: Chunking) -> Forecast:
         estimate = forecast(chunking)
-        is_full = estimate.step_bytes + estimate.held_bytes > available_memory()
-        if not estimate.fits and (is_full or estimate.device_bytes > free_bytes(device)):
-            raise DoesNotFit(estimate)
+        if not estimate.fits:
+            require_fit(estimate, free_bytes(device))
         notes = (_CHUNKING_NOTE,) * bool(chunking.announcement) + chunking.notes
         return dataclasses.replace(estimate, notes=estimate.notes + notes)
 

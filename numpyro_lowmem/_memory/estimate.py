@@ -1,13 +1,15 @@
 """Estimating a call's memory from abstract traces, and advising on a call that does not fit.
 
 `MemoryEstimator` traces the functions that the call will run, so that the call can be refused
-before it allocates anything. `MemoryAdvisor` words the cause and the remedy.
+before it allocates anything. `MemoryAdvisor` words the cause and the remedy. Each driver's
+`memory.py` supplies its start, the arithmetic of its step, and its own remedies.
 """
 
 import contextlib
 import dataclasses
 import functools
 import inspect
+import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -68,6 +70,18 @@ class MemoryEstimate(NamedTuple, Generic[Result]):
     memory: EagerMemory
     device: Device | None
     """The chosen device, or else that of the data."""
+
+
+class StartEstimate(NamedTuple):
+    """The memory of the eager code with which a call starts, such as `init`."""
+
+    device: Device | None
+    peak_bytes: int = 0
+    largest: ArraySize = ArraySize()
+    state_bytes: int = 0
+    """The size of the latents or the params that it makes."""
+    kept_bytes: int = 0
+    """An automatic guide keeps the model's first trace, and its own initial values."""
 
 
 class _Untraceable(Exception):
@@ -179,6 +193,21 @@ class MemoryEstimator:
             with contextlib.suppress(_Untraceable):
                 check()
 
+    def check_start(self, start: StartEstimate) -> None:
+        """Raise `DoesNotFit` if a call's start cannot fit."""
+        if start.peak_bytes > free_bytes(start.device):
+            remedy = self.advisor.advise_on_start(start.largest, start.state_bytes)
+            raise DoesNotFit.for_device(start.peak_bytes, start.device, remedy)
+
+    def check_step(self, start: StartEstimate, forecast: Callable[[Arguments], Forecast]) -> None:
+        """Raise `DoesNotFit` if the `forecast` of the step after a large start does not fit.
+
+        After a small start, the driver checks the real step instead, which costs little.
+        """
+        room = free_bytes(start.device)
+        if _STEP_OVER_START * start.peak_bytes * self.advisor.batch.width > room:
+            require_fit(self.trace(forecast).result, room)
+
     def trace(self, function: Callable[[Arguments], Result]) -> MemoryEstimate[Result]:
         """Trace a function of the model's arguments, on a copy of the guide."""
         if _upstream.runs_eagerly():
@@ -215,6 +244,16 @@ class MemoryEstimator:
             raise DoesNotFit.for_device(largest.nbytes, self.device, remedy) from None
 
 
+def require_fit(forecast: Forecast, device_room: float = math.inf) -> None:
+    """Raise `DoesNotFit` if a forecast exceeds the host's free memory or `device_room`.
+
+    Its compilation is over by now, and so is not counted.
+    """
+    on_host = forecast.step_bytes + forecast.held_bytes
+    if on_host > available_memory() or forecast.device_bytes > device_room:
+        raise DoesNotFit(forecast)
+
+
 @contextlib.contextmanager
 def compiling_step(
     jaxpr: AnyJaxpr, advisor: MemoryAdvisor, device: Device | None, state_bytes: int
@@ -244,14 +283,6 @@ def explain_out_of_memory(
     detail = _first_line(error).rstrip(".")
     autotuning = _AUTOTUNING_NOTE if is_accelerator(device) else ""
     return f"The device ran out of memory ({detail}). {remedy} {autotuning}".rstrip()
-
-
-def needs_step_estimate(start_bytes: int, room: int) -> bool:
-    """Return whether a start of `start_bytes` is large enough to estimate the step beforehand.
-
-    Otherwise the step is estimated after the real start, which costs little.
-    """
-    return _STEP_OVER_START * start_bytes > room
 
 
 def is_state_sized(largest: ArraySize, state_bytes: int) -> bool:

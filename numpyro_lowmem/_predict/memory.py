@@ -14,7 +14,14 @@ from .._collect.output import Output
 from .._job.job import Job
 from .._map.function import DrawFunction, row_bytes
 from .._map.mapper import CompiledBatch, Mapper
-from .._memory.estimate import MemoryAdvisor, MemoryEstimate, MemoryEstimator, StepBatch
+from .._memory.estimate import (
+    MemoryAdvisor,
+    MemoryEstimate,
+    MemoryEstimator,
+    StartEstimate,
+    StepBatch,
+    require_fit,
+)
 from .._runtime.budget import available_memory, checks_memory
 from .._runtime.devices import free_bytes
 from .._runtime.forecast import DoesNotFit, Forecast, compile_bytes, memory_problems
@@ -51,10 +58,8 @@ def forecast_prediction(
             _memoise(estimator, draw.guide, draw.params)
         else:
             _, memory, device = estimator.trace(lambda call: _trace_function(prediction, call))
-            if (peak := memory.peak_bytes(free_bytes(device), is_exact=True)) > free_bytes(device):
-                raise DoesNotFit.for_device(
-                    peak, device, estimator.advisor.advise_on_start(memory.largest)
-                )
+            peak = memory.peak_bytes(free_bytes(device), is_exact=True)
+            estimator.check_start(StartEstimate(device, peak, memory.largest))
         return estimator.trace(lambda call: forecast_call(call, peak)).result
 
     return estimator.forecast(estimate) or forecast_call(draw.call)
@@ -88,9 +93,8 @@ def check_tracing_memory(
     def check() -> None:
         if count > 1:
             _memoise(estimator, guide, params)
-        _require_room_for_a_draw(
-            estimator.trace(lambda c: trace(c).in_chunks(chunking)), estimator.advisor
-        )
+        estimate = estimator.trace(lambda call: trace(call).in_chunks(chunking))
+        estimator.check_start(_estimate_draw(estimate))
 
     estimator.require_room(check)
 
@@ -105,11 +109,8 @@ def check_batch_memory(prediction: Prediction, mapper: Mapper, output: Output, e
     draws = output.placement.block_size if mapper.vectorize else 1
     if draws * mapper.stats.intermediate_bytes <= available_memory():
         return
-    found = _forecast_mapper(
-        mapper, output, exact, _advisor(prediction.draw.model, prediction.draw.call)
-    )
-    if found.step_bytes + found.held_bytes > available_memory():
-        raise DoesNotFit(found)
+    advisor = _advisor(prediction.draw.model, prediction.draw.call)
+    require_fit(_forecast_mapper(mapper, output, exact, advisor))
 
 
 def _with_call(prediction: Prediction, call: Arguments) -> Prediction:
@@ -145,10 +146,8 @@ def _memoise(estimator: MemoryEstimator, guide: Model | None, params: PyTree) ->
     estimator.trace(first_calls)
 
 
-def _require_room_for_a_draw(
-    estimate: MemoryEstimate[DrawFunction], advisor: MemoryAdvisor
-) -> None:
-    """Raise if one draw cannot fit, compiling it only if a rough bound leaves that in doubt."""
+def _estimate_draw(estimate: MemoryEstimate[DrawFunction]) -> StartEstimate:
+    """Estimate one draw's memory, compiling it only if a rough bound does not fit."""
     function, memory, device = estimate
     room, inner = free_bytes(device), footprint(function.jaxprs)
     needed = memory.peak_bytes(room, is_exact=False)
@@ -156,9 +155,7 @@ def _require_room_for_a_draw(
     if needed <= room < beside + inner.nbytes:
         with x64_if(function.in_float64):
             needed = beside + max(map(_temporary_bytes, function.stages))
-    if needed > room:
-        largest = max(inner.largest, memory.largest)
-        raise DoesNotFit.for_device(needed, device, advisor.advise_on_start(largest))
+    return StartEstimate(device, needed, max(inner.largest, memory.largest))
 
 
 def _copied_bytes(function: DrawFunction) -> int:

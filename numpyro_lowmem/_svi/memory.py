@@ -13,14 +13,13 @@ from numpyro.infer.svi import SVIState
 from .._memory.estimate import (
     MemoryAdvisor,
     MemoryEstimator,
+    StartEstimate,
     StepBatch,
     is_state_sized,
-    needs_step_estimate,
+    require_fit,
 )
-from .._runtime.budget import available_memory
 from .._runtime.devices import free_bytes, is_accelerator
 from .._runtime.forecast import (
-    DoesNotFit,
     Forecast,
     SiteForecast,
     compile_bytes,
@@ -34,7 +33,7 @@ from .._runtime.types import Arguments, Device, Model, Params, PRNGKey, Shape
 from .._tracing.abstract import find_guides, hide_sites, isolate_guides
 from .._tracing.compile import ProgramCache
 from .._tracing.leaks import leaked_tracers
-from .._tracing.liveness import ArraySize, pending_bytes
+from .._tracing.liveness import pending_bytes
 from .initial_state import PendingState, init_pending, with_static_kwargs
 from .loop import FitLoop, LossRules
 from .low_rank_guide import MemoryLimit, count_factors, factor_name, fit_bytes, largest_rank
@@ -54,17 +53,6 @@ _STOCK_TEMPORARY_FACTORS = 3.5
 _MAX_TRACED_DENSE_LATENTS = 2000
 _DENSE_TRACING_BYTES = 12
 _DENSE_TEMPORARY_SQUARES = 7
-
-
-class _InitEstimate(NamedTuple):
-    """The estimated memory of `init`."""
-
-    device: Device | None
-    peak_bytes: int = 0
-    kept_bytes: int = 0
-    """An automatic guide keeps the model's first trace, and its own initial values."""
-    largest: ArraySize = ArraySize()
-    state_bytes: int = 0
 
 
 class _InitCall(NamedTuple):
@@ -91,14 +79,14 @@ def forecast(svi: "LowMemSVI", call: Arguments, device: Device | None) -> Foreca
         with options(check_memory=False):  # a rank that is too large is in the table
             start = _estimate_init(init, estimator, is_exact=True)
         if not is_state_sized(start.largest, start.state_bytes):  # or the table has the cause
-            _check_init_estimate(start, estimator.advisor)
+            estimator.check_start(start)
         return estimator.trace(lambda call: _forecast_step(init, call, start)).result
 
     if found := estimator.forecast(size):
         return found
     # The model needs values in its first call, so a copy of the guide is set up for real.
     with hide_sites(), isolate_guides(find_guides(svi.guide, [svi.guide, svi.model])):
-        return _forecast_step(init, estimator.advisor.call, _InitEstimate(device))
+        return _forecast_step(init, estimator.advisor.call, StartEstimate(device))
 
 
 def check_init_memory(
@@ -110,33 +98,25 @@ def check_init_memory(
     takes_steps: bool,
 ) -> None:
     """Raise if `init` cannot fit, or, for a call that `takes_steps`, the step after it."""
-    init, estimator = (
-        _InitCall(svi, rng_key, init_params),
-        _make_estimator(svi, init_params, call, device),
-    )
+    init = _InitCall(svi, rng_key, init_params)
+    estimator = _make_estimator(svi, init_params, call, device)
 
     def check() -> None:
-        if (found := _forecast_dense_guide(init, estimator)) is None:
-            start = _estimate_init(init, estimator, is_exact=False)  # AutoLowRank checks its rank
-            _check_init_estimate(start, estimator.advisor)
-            room = free_bytes(start.device)
-            if not (
-                takes_steps and needs_step_estimate(start.peak_bytes * _count_particles(svi), room)
-            ):
-                return
-            # A bound was enough so far, and the start is known to fit.
-            found = estimator.trace(
-                lambda c: _forecast_step(init, c, start._replace(peak_bytes=0))
-            ).result
-        if found.step_bytes > available_memory() or found.device_bytes > free_bytes(device):
-            raise DoesNotFit(found)
+        if dense := _forecast_dense_guide(init, estimator):
+            return require_fit(dense, free_bytes(device))
+        start = _estimate_init(init, estimator, is_exact=False)  # AutoLowRank checks its rank
+        estimator.check_start(start)
+        if takes_steps:  # the start's peak is only a bound, and is known to fit
+            without_peak = start._replace(peak_bytes=0)
+            estimator.check_step(start, lambda call: _forecast_step(init, call, without_peak))
 
     estimator.require_room(check, is_dense=bool(_dense_parts(svi.guide)))
 
 
 def make_advisor(svi: SVI, call: Arguments) -> MemoryAdvisor:
     """Return the advisor for a fit that is too large. Its call has the static keywords."""
-    count = _count_particles(svi)
+    is_mapped = getattr(svi.loss, "vectorize_particles", True) is not False
+    count = int(getattr(svi.loss, "num_particles", 1)) if is_mapped else 1
     advice = (
         f"The step holds {count:,} particles at once: lower num_particles, or give the loss "
         "vectorize_particles=False, which takes them one by one."
@@ -150,12 +130,6 @@ def make_advisor(svi: SVI, call: Arguments) -> MemoryAdvisor:
     )
 
 
-def _count_particles(svi: SVI) -> int:
-    """Count the particles that a step holds at once."""
-    is_mapped = getattr(svi.loss, "vectorize_particles", True) is not False
-    return int(getattr(svi.loss, "num_particles", 1)) if is_mapped else 1
-
-
 def _make_estimator(
     svi: SVI, init_params: Params | None, call: Arguments, device: Device | None
 ) -> MemoryEstimator:
@@ -164,24 +138,15 @@ def _make_estimator(
     )
 
 
-def _estimate_init(init: _InitCall, estimator: MemoryEstimator, is_exact: bool) -> _InitEstimate:
+def _estimate_init(init: _InitCall, estimator: MemoryEstimator, is_exact: bool) -> StartEstimate:
     def first(call: Arguments) -> tuple[SVIState, int, int]:
         _, pending = init.on_copy(call)
-        return (
-            pending.make(),
-            pending_bytes(leaked_tracers(init.svi.guide)),
-            tree_bytes(pending.shapes),
-        )
+        state = pending.make()
+        return state, pending_bytes(leaked_tracers(init.svi.guide)), tree_bytes(pending.shapes)
 
     (_, kept, state), memory, device = estimator.trace(first)
     peak = memory.peak_bytes(free_bytes(device), is_exact)
-    return _InitEstimate(device, peak, kept, memory.largest, state)
-
-
-def _check_init_estimate(start: _InitEstimate, advisor: MemoryAdvisor) -> None:
-    if start.peak_bytes > free_bytes(start.device):
-        remedy = advisor.advise_on_start(start.largest, start.state_bytes)
-        raise DoesNotFit.for_device(start.peak_bytes, start.device, remedy)
+    return StartEstimate(device, peak, memory.largest, state, kept)
 
 
 def _forecast_dense_guide(init: _InitCall, estimator: MemoryEstimator) -> Forecast | None:
@@ -205,7 +170,7 @@ def _dense_parts(guide: Model) -> list[AutoMultivariateNormal]:
     return [part for part in parts if isinstance(part, AutoMultivariateNormal)]
 
 
-def _forecast_step(init: _InitCall, call: Arguments, start: _InitEstimate) -> Forecast:
+def _forecast_step(init: _InitCall, call: Arguments, start: StartEstimate) -> Forecast:
     with options(check_memory=False):
         svi, first = init.on_copy(call)
     params, shapes = jax.eval_shape(lambda: first.params), first.shapes

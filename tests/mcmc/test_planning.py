@@ -16,6 +16,7 @@ from numpyro_lowmem import LowMemMCMC, StoreError
 from numpyro_lowmem._collect import output
 from numpyro_lowmem._mcmc import memory
 from numpyro_lowmem._mcmc.program import Program
+from numpyro_lowmem._memory import estimate
 from numpyro_lowmem._runtime import budget, devices, forecast
 from numpyro_lowmem._store.location import Location
 from numpyro_lowmem._tracing import jaxpr
@@ -56,27 +57,27 @@ def test_a_forecast_changes_no_draw_and_is_flat_in_the_draws_on_disk(tmp_path):
 
 @pytest.mark.full
 def test_what_a_forecast_suggests_does_fit(store, monkeypatch):
-    def estimate(**settings):
+    def plan(**settings):
         return walk(run=False, num_samples=500, **settings).forecast(
             init_params=walk_start(2, 5000)
         )
 
-    spilled = estimate(memory_budget="5MB")
+    spilled = plan(memory_budget="5MB")
     assert spilled.fits and spilled.where == "a temporary store"
-    assert estimate(memory_budget=spilled.memory_budget).disk_bytes == 0
-    assert estimate(memory_budget="5MB", collect_fields=spilled.collect_fields).disk_bytes == 0
-    starved = estimate(memory_budget=1000)
-    least = estimate(memory_budget=starved.memory_budget)
+    assert plan(memory_budget=spilled.memory_budget).disk_bytes == 0
+    assert plan(memory_budget="5MB", collect_fields=spilled.collect_fields).disk_bytes == 0
+    starved = plan(memory_budget=1000)
+    least = plan(memory_budget=starved.memory_budget)
     assert not starved.fits and least.fits and least.held_bytes <= starved.memory_budget
     with monkeypatch.context() as patch:
         for module in (output, budget):
             patch.setattr(module, "available_memory", lambda: 5 * 2**20)
-        assert "5.0 MiB of memory that is free" in str(estimate(memory_budget="1TB"))
+        assert "5.0 MiB of memory that is free" in str(plan(memory_budget="1TB"))
 
     monkeypatch.setattr(Location, "free_bytes", lambda _: 2e6)
-    cramped = estimate(store=store)
+    cramped = plan(store=store)
     assert not cramped.fits and cramped.collect_fields == {"z.a": "moments"}
-    assert estimate(store=store, collect_fields=cramped.collect_fields).fits
+    assert plan(store=store, collect_fields=cramped.collect_fields).fits
     with pytest.raises(StoreError, match="collect_fields={'z.a': 'moments'} would fit"):
         walk(size=5000, num_samples=500, store=store)
 
@@ -90,7 +91,7 @@ def test_a_deterministic_site_is_offered_for_recomputing_first(store, monkeypatc
 
 def test_a_hopeless_run_is_refused_before_its_store_is_touched(store, monkeypatch):
     walk(store=store)
-    for module in (memory, forecast, devices):
+    for module in (memory, estimate, forecast, devices):
         monkeypatch.setattr(module, "available_memory", lambda: 10**6)
     with pytest.raises(MemoryError, match="(?s)not started.*Does not fit"):
         walk(size=100_000, store=store, if_exists="overwrite")

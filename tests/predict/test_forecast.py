@@ -8,6 +8,7 @@ from numpyro.infer import Predictive
 
 from numpyro_lowmem import BatchedPredictive
 from numpyro_lowmem._map import mapper
+from numpyro_lowmem._memory import estimate
 from numpyro_lowmem._predict import memory
 from numpyro_lowmem._store.location import Location
 from tests.support import KEY, assert_identical
@@ -39,7 +40,8 @@ def test_a_forecast_never_offers_to_drop_every_result():
 
 
 def test_a_draw_that_cannot_fit_is_refused(monkeypatch):
-    monkeypatch.setattr(memory, "available_memory", lambda: 10**5)
+    for module in (memory, estimate):
+        monkeypatch.setattr(module, "available_memory", lambda: 10**5)
     with pytest.raises(MemoryError, match="not started"):
         BatchedPredictive(model, num_samples=5)(KEY, 100_000)
 
