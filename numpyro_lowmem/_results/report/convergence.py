@@ -240,7 +240,7 @@ class ConvergenceChecks:
         if not (sites := [diag for diag in self._sites if diag.low_ess]):
             return
         diag, worst = self._worst(sites, lambda element: -element.ess)
-        remedy = "Mend the disagreement between the chains first, since it lowers the ESS too."
+        remedy = "Resolve the disagreement between the chains first, since it lowers the ESS too."
         needed = self._draws * diag.thresholds.ess / max(worst.ess, 1)
         if needed < _MAX_EXTRAPOLATION * self._draws or not any(
             diag.high_r_hat for diag in self._sites
