@@ -45,6 +45,8 @@ Kind = Literal["site", "jax", "weak", "numpy"]
 _ITERATION_BYTES = 32 * MiB
 # A small result of a large site is a real array. JAX takes nothing else as an index or in `lax`.
 _SMALL_RESULT_BYTES, _LARGE_SITE_BYTES = MiB, 32 * MiB
+# Up to here, rounding a sum to float32 costs under 1e-4. A timestamp would lose whole minutes.
+_LARGEST_ROUNDED_OPERAND = 1024
 # The sizes of one integer and of one read in `PickledArray`. Picklers take 1,000 items at a time.
 _PIECE_BYTES, _READ_BYTES = 16 * 1024, 16 * MiB
 _REMEDY = (
@@ -53,6 +55,8 @@ _REMEDY = (
 )
 
 _COMPARISONS = {np.less, np.less_equal, np.equal, np.not_equal, np.greater, np.greater_equal}
+# With float draws, rounding the other operand of these costs no more than the draws' own rounding.
+_AS_EXACT_AS_THE_DRAWS = {np.multiply, np.divide, np.matmul, *_COMPARISONS}
 # JAX gives these integers in place of booleans.
 _NUMERIC = {np.floor_divide, np.remainder, np.divmod, np.power, np.left_shift, np.right_shift}
 # The Python operator of each binary ufunc that has one. `_binary` fills it.
@@ -328,9 +332,7 @@ class DrawArray(Reductions):
         if any(isinstance(out, DrawArray) and out._kind != "numpy" for out in outputs):
             return NotImplemented
         if method == "__call__" and set(kwargs) <= {"dtype", "casting"}:
-            # NumPy turns `array * x` into this call.
-            is_reflected = ufunc in _OPERATORS and isinstance(inputs[0], np.ndarray | np.generic)
-            if is_reflected and self._follows_jax and not (kwargs or outputs):
+            if self._follows_jax and not kwargs and _is_taken_as_operator(ufunc, inputs, outputs):
                 return self._apply_operator(ufunc, inputs)
             if not outputs and (result := self._lazy_ufunc(ufunc, inputs, **kwargs)) is not None:
                 return result
@@ -672,6 +674,32 @@ def _is_tracer(value: object) -> bool:
 
 def _follows_jax(value: object) -> bool:
     return value._follows_jax if isinstance(value, DrawArray) else isinstance(value, jax.Array)
+
+
+def _is_taken_as_operator(ufunc: np.ufunc, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
+    """Whether to apply JAX's rules to a ufunc's call, whose second input is a `DrawArray`.
+
+    NumPy makes one call of `a - x` and `np.subtract(a, x)`, and one of `a -= x` and the same with
+    `out=a`. Under stock, the operators give a new 32-bit array, and the functions follow NumPy.
+    A call is taken as the operator unless that would spoil what the function gives.
+    """
+    if ufunc not in _OPERATORS or not isinstance(inputs[0], np.ndarray | np.generic):
+        return False
+    array, draws = inputs
+    if outputs:
+        return outputs[0] is array and not _can_hold_result(ufunc, array, draws)
+    return (
+        array.dtype == jax.dtypes.canonicalize_dtype(array.dtype)
+        or (ufunc in _AS_EXACT_AS_THE_DRAWS and draws.dtype.kind == "f")
+        or not np.any(np.abs(array) > _LARGEST_ROUNDED_OPERAND)
+    )
+
+
+def _can_hold_result(ufunc: np.ufunc, array: np.ndarray, other: DrawArray) -> bool:
+    """Whether NumPy can write `ufunc(array, other)` into `array`."""
+    dtype = ufunc.resolve_dtypes((array.dtype, other.dtype, *[None] * ufunc.nout))[-1]
+    fits = ufunc is np.matmul or np.broadcast_shapes(array.shape, other.shape) == array.shape
+    return fits and array.flags.writeable and np.can_cast(dtype, array.dtype, "same_kind")
 
 
 def _is_basic(index: object) -> bool:

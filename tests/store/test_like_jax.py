@@ -280,6 +280,46 @@ def test_a_64_bit_operand_gives_no_warning(sites):
     assert all(result.dtype == np.float32 for result in results)
 
 
+@pytest.mark.parametrize(
+    "ufunc", [np.add, np.subtract, np.multiply, np.divide, np.floor_divide, np.remainder, np.less]
+)
+@pytest.mark.parametrize(
+    "first", [1.7e9 + np.arange(3) / 7, -(2**40) + np.arange(3), np.int64(2**31 - 1)]
+)
+def test_numpys_function_keeps_the_64_bits_of_a_large_operand(ufunc, first, sites):
+    for name in ("x", "n"):
+        ours, stocks = ufunc(first, sites[name]), ufunc(first, jnp.asarray(SITES[name]))
+        assert isinstance(ours, DrawArray)
+        if name == "x" and ufunc in (np.multiply, np.divide):
+            assert ours.dtype == np.float32
+            np.testing.assert_allclose(ours, stocks, 2e-7)
+        else:
+            np.testing.assert_array_equal(np.array(ours), stocks, strict=True)
+
+
+def test_large_data_equals_its_stored_copy(store):
+    y = 1234.56 * np.arange(1, 4)
+    assert (y == collect(store, {"y": np.tile(y.astype("f4"), (12, 1))})["y"]).all()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: np.ones(3), lambda: np.ones((12, 3), int), lambda: np.asarray(jnp.ones((12, 3)))],
+    ids=["too small", "integers", "read-only"],
+)
+def test_adding_to_a_numpy_array_that_cannot_hold_the_result_makes_a_new_one(make, sites):
+    total = start = make()
+    total += sites["x"]
+    assert isinstance(total, DrawArray) and (start == 1).all()
+    assert_same(total, operator.iadd(make(), jnp.asarray(SITES["x"])))
+
+
+def test_a_numpy_array_that_is_named_as_the_output_gets_the_result(sites):
+    total = np.ones((12, 3))
+    np.add(total, sites["x"], out=total)
+    np.testing.assert_array_equal(total, 1 + SITES["x"])
+
+
 def test_warnings_are_those_of_the_line_that_wrote_the_expression(sites):
     zeros = sites["x"] * 0
     with np.errstate(divide="ignore"):
