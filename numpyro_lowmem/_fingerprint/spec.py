@@ -138,6 +138,6 @@ class Comparison:
     def drift_warning(self) -> str:
         checked = self.caveat or "The traced programs were checked, and are the same."
         return (
-            f"Resuming in other surroundings ({'; '.join(self.drift)}), so the results may not be "
-            f"bit-identical to those of an unbroken run. {checked}"
+            f"Resuming in another environment ({'; '.join(self.drift)}), so the results may not "
+            f"be bit-identical to those of an unbroken run. {checked}"
         )

@@ -151,7 +151,7 @@ def scattered(seed, groups, width=40):
 
 
 @pytest.mark.full
-@pytest.mark.filterwarnings("ignore:Resuming in other surroundings")
+@pytest.mark.filterwarnings("ignore:Resuming in another environment")
 @pytest.mark.parametrize(
     "driver, given", [("sample", jnp.asarray), ("predict", np.array), ("fit", np.float64)]
 )

@@ -19,7 +19,7 @@ from tests.released.conftest import RELEASES, Release
 from tests.support import assert_identical, snapshot
 from tools.pin_release import STOPPED, mapped_by
 
-pytestmark = pytest.mark.filterwarnings("ignore:Resuming in other surroundings")
+pytestmark = pytest.mark.filterwarnings("ignore:Resuming in another environment")
 
 HAIR = 1 + 1e-4
 TODAY = "today"

@@ -13,7 +13,7 @@ from tests.released.conftest import Release
 from tests.support import assert_identical, snapshot
 
 # The fixtures come from another machine, and perhaps from other versions.
-pytestmark = pytest.mark.filterwarnings("ignore:Resuming in other surroundings")
+pytestmark = pytest.mark.filterwarnings("ignore:Resuming in another environment")
 
 MOMENTS = {"collect_fields": {"z.mean": "moments"}}
 
