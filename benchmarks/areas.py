@@ -15,6 +15,7 @@ from .harness import MiB, Result, Session
 BUDGET_MIB = 100e6 / MiB
 _CHECKED_AREAS = 200
 PLAIN_MEAN = "np.exp(u).mean(0) with no option"
+_STEPS_THAT_COMPILE = {"fit", "new_areas", "predictive_check", "more_chains"}
 EXPRESSIONS = {
     "(u > 0).mean(0)": lambda u, w: (u > 0).mean(0),
     "np.exp(u).mean(0)": lambda u, w: np.exp(u).mean(0),
@@ -117,7 +118,9 @@ def suite(session: Session) -> None:
         return dict(zip(("fit", *steps), found.values(), strict=True))
 
     # With so few draws, a step takes little but what loading libraries and compiling take.
+    # But the site is then a JAX array, whose operators compile where a large site's do not.
     least = analysis(4)
+    least |= {name: least[PLAIN_MEAN] for name in least if name not in _STEPS_THAT_COMPILE}
     for count in (draws, 10 * draws):
         for name, result in analysis(count).items():
             share = (result.net - least[name].net) / BUDGET_MIB
