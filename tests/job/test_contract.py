@@ -37,7 +37,9 @@ def changed_environment(request, monkeypatch):
             monkeypatch.setattr(environment, "usable_cores", lambda: 999)
         else:
             monkeypatch.setattr(numpyro, "__version__", "0.22.99")
-        return functools.partial(pytest.warns, LowMemWarning, match="Resuming in another environment")
+        return functools.partial(
+            pytest.warns, LowMemWarning, match="Resuming in another environment"
+        )
 
     return move
 
