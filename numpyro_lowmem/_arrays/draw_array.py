@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from .._pickles import stable
 from .._runtime.budget import Budget, require_memory
-from .._runtime.devices import as_host_array, host_device, to_host, would_leave_host
+from .._runtime.devices import as_host_array, host_device, is_narrowed, to_host, would_leave_host
 from .._runtime.messages import log_message
 from .._runtime.options import Bytes, MiB, format_bytes
 from .._runtime.types import Array, PyTree
@@ -172,7 +172,7 @@ class DrawArray(Reductions):
     @property
     def _follows_jax(self) -> bool:
         # Where x64 is off, a small 64-bit site is a NumPy array too.
-        return self._kind != "numpy" and jax.dtypes.canonicalize_dtype(self.dtype) == self.dtype
+        return self._kind != "numpy" and not is_narrowed(self.dtype)
 
     def _current_budget(self) -> Budget:
         return Budget.of() if self._budget is None else self._budget.in_force()
@@ -689,7 +689,7 @@ def _is_taken_as_operator(ufunc: np.ufunc, inputs: Sequence[Any], outputs: Seque
     if outputs:
         return outputs[0] is array and not _can_hold_result(ufunc, array, draws)
     return (
-        array.dtype == jax.dtypes.canonicalize_dtype(array.dtype)
+        not is_narrowed(array.dtype)
         or (ufunc in _AS_EXACT_AS_THE_DRAWS and draws.dtype.kind == "f")
         or not np.any(np.abs(array) > _LARGEST_ROUNDED_OPERAND)
     )

@@ -138,8 +138,7 @@ def as_contiguous(values: np.ndarray) -> np.ndarray:
 
 def as_host_array(values: np.ndarray) -> Any:
     """Return `values` as a `jax.Array` on the CPU, or a read-only view if JAX cannot hold them."""
-    is_narrowed = jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype  # without x64
-    if is_narrowed or is_broken_by_fork("JAX") or (host := host_device()) is None:
+    if is_narrowed(values.dtype) or is_broken_by_fork("JAX") or (host := host_device()) is None:
         view = values.view()
         view.flags.writeable = False
         return view
@@ -156,6 +155,11 @@ def would_leave_host() -> bool:
 def uses_x64() -> bool:
     """Return whether 64-bit types are on in this thread."""
     return jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+
+
+def is_narrowed(dtype: np.dtype) -> bool:
+    """Return whether JAX would cut a dtype to 32 bits, as it does where x64 is off."""
+    return jax.dtypes.canonicalize_dtype(dtype) != dtype
 
 
 def is_key(value: object) -> bool:

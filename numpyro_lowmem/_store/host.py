@@ -27,6 +27,7 @@ from .._runtime.devices import (
     as_host_array,
     default_device,
     host_device,
+    is_narrowed,
     would_leave_host,
 )
 from .._runtime.options import MiB, current_options
@@ -307,7 +308,7 @@ jax.tree_util.register_pytree_node(
 def _is_worth_owning(draws: Source | np.ndarray) -> bool:
     return (
         nbytes_of(draws) >= _MIN_DONATED_BYTES
-        and jax.dtypes.canonicalize_dtype(draws.dtype) == draws.dtype
+        and not is_narrowed(draws.dtype)
         and not is_broken_by_fork("JAX")
         and default_device() == host_device()
     )

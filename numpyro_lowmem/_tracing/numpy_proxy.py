@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._runtime.budget import available_memory
+from .._runtime.devices import is_narrowed
 from .._runtime.options import MiB, using
 from .._runtime.types import Arguments
 from .leaks import find_instances, replace_tracers
@@ -134,7 +135,7 @@ class ProxiedArguments:
 
 
 def _is_large_and_wide(array: np.ndarray) -> bool:
-    return array.nbytes >= _WIDE_BYTES and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
+    return array.nbytes >= _WIDE_BYTES and is_narrowed(array.dtype)
 
 
 def _require_memory(result: _ArrayType | None) -> None:
