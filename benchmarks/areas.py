@@ -15,7 +15,7 @@ from .harness import MiB, Result, Session
 BUDGET_MIB = 100e6 / MiB
 _CHECKED_AREAS = 200
 PLAIN_MEAN = "np.exp(u).mean(0) with no option"
-_STEPS_THAT_COMPILE = {"fit", "new_areas", "predictive_check", "more_chains"}
+_STEPS_THAT_COMPILE = ("new_areas", "predictive_check", "more_chains")
 EXPRESSIONS = {
     "(u > 0).mean(0)": lambda u, w: (u > 0).mean(0),
     "np.exp(u).mean(0)": lambda u, w: np.exp(u).mean(0),
@@ -106,7 +106,7 @@ def suite(session: Session) -> None:
     areas, draws = session.size(50_000, 2000), session.size(3000, 200)
     steps = (PLAIN_MEAN, *(step.__name__ for step in STEPS))
 
-    def analysis(count: int) -> dict[str, Result]:
+    def analysis(count: int, steps: tuple[str, ...]) -> dict[str, Result]:
         store, found = str(session.scratch / f"{count}.zarr"), {}
         # The fit comes first even in a pass whose contenders run in reverse.
         for names in (("fit",), steps):
@@ -119,11 +119,10 @@ def suite(session: Session) -> None:
 
     # With so few draws, a step takes little but what loading libraries and compiling take.
     # But the site is then a JAX array, whose operators compile where a large site's do not.
-    least = analysis(4)
-    least |= {name: least[PLAIN_MEAN] for name in least if name not in _STEPS_THAT_COMPILE}
+    least = analysis(4, (PLAIN_MEAN, *_STEPS_THAT_COMPILE))
     for count in (draws, 10 * draws):
-        for name, result in analysis(count).items():
-            share = (result.net - least[name].net) / BUDGET_MIB
+        for name, result in analysis(count, steps).items():
+            share = (result.net - least.get(name, least[PLAIN_MEAN]).net) / BUDGET_MIB
             session.judge(f"areas, {count} draws, {name}: net less compilation / budget", share, 1)
             if "error" in result.extra:
                 session.judge(f"areas, {count} draws, {name}: error", result.extra["error"], 1e-5)
