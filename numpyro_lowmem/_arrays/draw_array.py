@@ -24,6 +24,7 @@ from .._runtime.budget import Budget, require_memory
 from .._runtime.devices import as_host_array, host_device, is_narrowed, to_host, would_leave_host
 from .._runtime.messages import log_message
 from .._runtime.options import Bytes, MiB, format_bytes
+from .._runtime.stored_arrays import native_dtype
 from .._runtime.types import Array, PyTree
 from . import expressions
 from .expressions import Number, Operand, View
@@ -689,7 +690,7 @@ def _is_taken_as_operator(ufunc: np.ufunc, inputs: Sequence[Any], outputs: Seque
     if outputs:
         return outputs[0] is array and not _can_hold_result(ufunc, array, draws)
     return (
-        not is_narrowed(array.dtype)
+        not is_narrowed(native_dtype(array))
         or (ufunc in _AS_EXACT_AS_THE_DRAWS and draws.dtype.kind == "f")
         or not np.any(np.abs(array) > _LARGEST_ROUNDED_OPERAND)
     )
@@ -742,7 +743,7 @@ def _promote(ufunc: np.ufunc, inputs: Sequence[object]) -> tuple[np.dtype, Kind]
             return x
         # JAX 0.12 warns of a 64-bit dtype that is named while x64 is off.
         return jax.dtypes.canonicalize_dtype(
-            x.dtype if isinstance(x, DrawArray) else np.asarray(x).dtype
+            x.dtype if isinstance(x, DrawArray) else native_dtype(np.asarray(x))
         )
 
     dtype, is_weak = jax.dtypes.result_type(*map(example, inputs), return_weak_type_flag=True)

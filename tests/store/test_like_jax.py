@@ -284,7 +284,13 @@ def test_a_64_bit_operand_gives_no_warning(sites):
     "ufunc", [np.add, np.subtract, np.multiply, np.divide, np.floor_divide, np.remainder, np.less]
 )
 @pytest.mark.parametrize(
-    "first", [1.7e9 + np.arange(3) / 7, -(2**40) + np.arange(3), np.int64(2**31 - 1)]
+    "first",
+    [
+        1.7e9 + np.arange(3) / 7,
+        (1.7e9 + np.arange(3)).astype(">f8"),
+        -(2**40) + np.arange(3),
+        np.int64(2**31 - 1),
+    ],
 )
 def test_numpys_function_keeps_the_64_bits_of_a_large_operand(ufunc, first, sites):
     for name in ("x", "n"):
