@@ -17,15 +17,8 @@ from .._runtime.types import Arguments, Model, PRNGKey, PyTree
 from .._tracing.compile import ProgramCache
 from .._tracing.precision import full_matmul_precision
 from .adaptation import WarmupStage
-from .chain_state import (
-    ChainInitializer,
-    InitResult,
-    InitStrategy,
-    LowRankState,
-    PotentialFn,
-    PotentialFnGen,
-    next_state,
-)
+from .chain_state import LowRankState, PotentialFn, next_state
+from .initializer import ChainInitializer, InitResult, InitStrategy, PotentialFnGen
 
 # The steps of a deeper tree could not be counted in 32 bits.
 _DEPTH_LIMIT = 29
