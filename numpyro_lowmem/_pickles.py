@@ -53,6 +53,7 @@ _INNER = {
     "Field": "_store.schema",
     "HostTable": "_store.host",
     "Joined": "_arrays.sources",
+    "KernelSwap": "_mcmc.kernel_swap",
     "Layout": "_store.schema",
     "Location": "_store.location",
     "LossWatch": "_svi.fit",

@@ -24,7 +24,7 @@ from numpyro.distributions import Distribution
 from numpyro.infer import HMC, MCMC, NUTS, SA, BarkerMH, Predictive
 from numpyro.infer.autoguide import AutoGuide
 from numpyro.infer.mcmc import MCMCKernel
-from numpyro.infer.util import constrain_fn
+from numpyro.infer.util import constrain_fn, get_potential_fn
 from numpyro.primitives import Messenger
 
 if TYPE_CHECKING:
@@ -284,6 +284,12 @@ def jits_model_args(mcmc: MCMC) -> bool:
     return bool(attribute(mcmc, "_jit_model_args"))
 
 
+def set_sampler(mcmc: MCMC, kernel: MCMCKernel) -> None:
+    """Change the kernel, and drop the functions and states that stock's `run` kept of the last."""
+    if kernel is not mcmc.sampler:
+        mcmc.sampler, mcmc._cache, mcmc._init_state_cache = kernel, {}, {}
+
+
 def pop_run_purpose(mcmc: MCMC) -> str:
     """Return and clear the purpose of a `run`: "warmup", "collect_warmup", "compile" or "run"."""
     params = dict(attribute(mcmc, "_collection_params"))
@@ -389,6 +395,19 @@ def max_tree_depth(kernel: MCMCKernel, is_warmup: bool) -> int | None:
         return None
     depth = attribute(kernel, "_max_tree_depth")
     return int(depth[0 if is_warmup else 1] if isinstance(depth, tuple) else depth)
+
+
+def nuts_arguments(kernel: MCMCKernel) -> dict[str, Any]:
+    """Return the arguments of `NUTS` as a kernel holds them, by name."""
+    return {name: attribute(kernel, f"_{name}") for name in inspect.signature(NUTS).parameters}
+
+
+def set_model_functions(kernel: MCMCKernel, potential: Potential) -> None:
+    """Give `NUTS` the functions that its `init` would. `potential` is as for `constrain`."""
+    model, enum = attribute(potential, "args")[0], attribute(potential, "keywords")["enum"]
+    kernel._potential_fn_gen, kernel._postprocess_fn = get_potential_fn(
+        model, {}, enum=enum, replay_model=True, dynamic_args=True
+    )
 
 
 def dense_mass_setting(kernel: MCMCKernel) -> bool | list[tuple[str, ...]]:

@@ -356,6 +356,13 @@ def test_kernels_keep_their_models_where_they_are_looked_for():
     assert kernel.model is abs
 
 
+def test_nuts_keeps_each_argument_under_its_name():
+    arguments = _upstream.nuts_arguments(numpyro.infer.NUTS(print, max_tree_depth=(3, 4)))
+    assert (arguments["model"], arguments["max_tree_depth"]) == (print, (3, 4))
+    # The kernel option has to pass on, ignore or object to each one.
+    assert len(arguments) == 15
+
+
 def test_an_operation_that_hides_its_steps_is_read_through():
     def flow(side):
         traced = Traced.of(lambda x: jax.numpy.searchsorted(np.arange(3.0), x, side), np.ones(2))

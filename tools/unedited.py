@@ -1,11 +1,13 @@
 """Kill unedited scripts under `numpyro-lowmem run --store`, and compare with stock's unbroken run.
 
     pip install pymc bambi
-    python -m tools.unedited [CASE ...]
+    python -m tools.unedited [--kernel low-rank] [CASE ...]
 
-Each script is killed three times while it samples. It exits with 1 on a difference.
+Each script is killed three times while it samples. It exits with 1 on a difference. With our kernel
+the draws must be those of its own unbroken run, and their means and variances agree with stock's.
 """
 
+import argparse
 import contextlib
 import subprocess
 import sys
@@ -13,11 +15,16 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+from numpyro.diagnostics import effective_sample_size
+
 from numpyro_lowmem import open_run
 
 KILLS = 3
+# In standard errors. Chance passes it about once in 200 scripts of 10,000 comparisons.
+MAX_ERROR = 5
 DATA = """
-import hashlib
+import hashlib, sys
 import numpy as np
 
 rng = np.random.default_rng(0)
@@ -28,6 +35,10 @@ y = x + rng.normal(size=2000)[group] + rng.normal(size=8000)
 def show(draws):
     for name in sorted(draws):
         print("result", name, hashlib.sha256(np.asarray(draws[name]).tobytes()).hexdigest())
+
+
+def keep(posterior):
+    np.savez(sys.argv[1], **{name: np.asarray(x) for name, x in posterior.items()})
 """
 CASES = {
     "NumPyro": """
@@ -42,6 +53,7 @@ def model(y=None):
 mcmc = MCMC(NUTS(model), num_warmup=200, num_samples=5000, num_chains=2, progress_bar=False)
 mcmc.run(jax.random.key(0), y)
 show(mcmc.get_samples() | Predictive(model, mcmc.get_samples())(jax.random.key(1)))
+keep(mcmc.get_samples(group_by_chain=True))
 """,
     "PyMC": """
 import pymc
@@ -52,6 +64,7 @@ with pymc.Model():
     tree = pymc.sample(4000, tune=200, chains=2, nuts_sampler="numpyro", random_seed=0,
                        progressbar=False, compute_convergence_checks=False)
 show({**tree.posterior.data_vars, **tree.sample_stats.data_vars})
+keep(tree.posterior.data_vars)
 """,
     "Bambi": """
 import bambi, pandas
@@ -61,6 +74,7 @@ model = bambi.Model("y ~ x + (1|group)", table)
 tree = model.fit(6000, 200, chains=2, inference_method="numpyro", random_seed=0, progressbar=False,
                  compute_convergence_checks=False)
 show({**tree.posterior.data_vars, **tree.sample_stats.data_vars})
+keep(tree.posterior.data_vars)
 """,
 }
 
@@ -90,26 +104,55 @@ def kill_after_a_commit(command: list[str], store: Path) -> int:
     return committed(store)
 
 
+def largest_error(ours: Path, stock: Path) -> float:
+    """The largest difference of an element's mean or variance, in Monte Carlo standard errors."""
+
+    def estimates(draws: np.ndarray) -> np.ndarray:
+        """Each moment, and the variance of its estimate."""
+        draws = draws.reshape(*draws.shape[:2], -1).astype(float)
+        both = np.concatenate([draws, np.square(draws - draws.mean((0, 1)))], axis=2)
+        return np.stack([both.mean((0, 1)), both.var((0, 1)) / effective_sample_size(both)])
+
+    errors = []
+    with np.load(ours) as one, np.load(stock) as other:
+        for name in other:
+            (a, a_variance), (b, b_variance) = estimates(one[name]), estimates(other[name])
+            errors.append(np.max(np.abs(a - b) / np.sqrt(a_variance + b_variance)))
+    return float(np.max(errors))
+
+
+def check(name: str, kernel: str, folder: Path) -> bool:
+    (script := folder / "script.py").write_text(DATA + CASES[name])
+    our_draws, stock_draws = folder / "ours.npz", folder / "stock.npz"
+    command = [sys.executable, "-m", "numpyro_lowmem", "run", "--kernel", kernel]
+    # The budget makes blocks small, so that there are commits to be killed between.
+    flags = ["--store", str(folder / "runs"), "--if-exists", "resume", "--memory-budget", "20MB"]
+    ours = [*command, *flags, str(script), str(our_draws)]
+    store = folder / "runs" / "000-mcmc.zarr"
+    kills = [kill_after_a_commit(ours, store) for _ in range(KILLS)]
+    found, unbroken = results(ours), results([sys.executable, str(script), str(stock_draws)])
+    agrees, comparison = True, ""
+    if kernel != "stock":
+        error = largest_error(our_draws, stock_draws)
+        agrees = error < MAX_ERROR and found != unbroken
+        comparison = f"; moments within {error:.1f} standard errors of stock's"
+        unbroken = results([*command, str(script), str(our_draws)])
+    identical = bool(found) and found == unbroken
+    print(
+        f"{name}: killed at {kills} draws; {len(found)} arrays; identical: {identical}{comparison}"
+    )
+    return identical and agrees
+
+
 def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--kernel", choices=["stock", "low-rank"], default="stock")
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    arguments = parser.parse_args()
     failed = False
-    for name in sys.argv[1:] or CASES:
+    for name in arguments.cases:
         with tempfile.TemporaryDirectory() as folder:
-            (script := Path(folder, "script.py")).write_text(DATA + CASES[name])
-            # The budget makes blocks small, so that there are commits to be killed between.
-            flags = [
-                "--store",
-                folder + "/runs",
-                "--if-exists",
-                "resume",
-                "--memory-budget",
-                "20MB",
-            ]
-            ours = [sys.executable, "-m", "numpyro_lowmem", "run", *flags, str(script)]
-            store = Path(folder, "runs", "000-mcmc.zarr")
-            kills = [kill_after_a_commit(ours, store) for _ in range(KILLS)]
-            found, stock = results(ours), results([sys.executable, str(script)])
-        print(f"{name}: killed at {kills} draws; {len(stock)} arrays; identical: {found == stock}")
-        failed |= found != stock or not stock
+            failed |= not check(name, arguments.kernel, Path(folder))
     return int(failed)
 
 

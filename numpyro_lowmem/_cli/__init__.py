@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, get_args
 
 from .._runtime.messages import escape_unprintable, format_names
-from .._runtime.options import IfExists, validate_options
+from .._runtime.options import IfExists, KernelChoice, validate_options
 from .._version import __version__
 from .script import run_script
 
@@ -45,6 +45,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument(
         "--if-exists", choices=get_args(IfExists), help="what to do with those of an earlier start"
+    )
+    run.add_argument(
+        "--kernel",
+        choices=get_args(KernelChoice),
+        help="low-rank runs the script's NUTS as LowRankNUTS, whose draws are not stock's",
     )
     run.add_argument("--memory-budget", metavar="SIZE", help='such as "2GB"')
     run.add_argument("--device", help='where to compute, such as "cpu" or "gpu:1"')

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -56,6 +56,7 @@ from .chains import (
 from .driver import Driver
 from .fields import STATISTICS
 from .initialization import initialize_lane
+from .kernel_swap import KernelSwap, choose_kernel, needs_own_warmup, require_stored_kernel
 from .kernels import Kernel, PostprocessFn, all_kernels, with_rng_key
 from .memory import check_init_memory, forecast
 from .program import Program
@@ -105,7 +106,8 @@ class LowMemMCMC(_upstream.StockMCMC):
     The arguments up to `jit_model_args` are stock's, and so are `last_state` and
     `post_warmup_state`.
 
-    :param sampler: any `MCMCKernel`, such as `NUTS(model)` or `LowRankNUTS(model)`.
+    :param sampler: any `MCMCKernel`, such as `NUTS(model)` or `LowRankNUTS(model)`. The option
+        `kernel="low-rank"` runs the first as the second.
     :param num_warmup: the steps in which each chain adapts.
     :param num_samples: the steps of each chain after those.
     :param num_chains: the number of chains.
@@ -142,6 +144,7 @@ class LowMemMCMC(_upstream.StockMCMC):
     _was_told_singly = False
     _keeps_observed = False
     _chunked_as: Json | None = None
+    _swap: KernelSwap | None = None
 
     def __init__(
         self,
@@ -283,6 +286,11 @@ class LowMemMCMC(_upstream.StockMCMC):
         :raises StoreError: if the store cannot be written.
         :raises WorkerError: if an executor's workers keep failing.
         """
+        swap = self._choose_kernel(extra_fields)
+        needs_warmup, call = (
+            needs_own_warmup(swap.chosen, self.post_warmup_state),
+            Arguments(args, kwargs),
+        )
         if _upstream.is_tracing():
             self._require_stock_settings()
             self._publish(None, None)
@@ -291,16 +299,19 @@ class LowMemMCMC(_upstream.StockMCMC):
                 super().run(
                     rng_key, *args, extra_fields=extra_fields, init_params=init_params, **kwargs
                 )
+            swap.share_functions(call)
             return
         kind, target = _upstream.pop_run_purpose(self), Target()
         if kind != "compile":
             target = self._segments.next_target(self._target, is_warmup=kind != "run")
             target = assign_store(target, self._options, "mcmc")
-        call = Arguments(args, kwargs)
-        attempt = _Attempt(kind, target, rng_key, call, extra_fields, init_params)
+        attempt = _Attempt(
+            kind, target, rng_key, call, extra_fields, init_params, needs_warmup=needs_warmup
+        )
         while True:
             try:
-                return self._run_attempt(attempt)
+                self._run_attempt(attempt)
+                return swap.share_functions(call)
             except warm_state.StaleStateError:
                 log_message(
                     "post_warmup_state is of another model or other data, so it warms up again."
@@ -336,7 +347,12 @@ class LowMemMCMC(_upstream.StockMCMC):
         target = self._segments.next_target(self._target, is_warmup=False)
         attempt = _Attempt("run", target, key, call, extra_fields, init_params)
         in_float64 = self._is_in_float64(attempt, None)
-        with self._job(target, call) as job, precision.sampling_settings(in_float64):
+        with (
+            self._trying_kernel(extra_fields) as needs_warmup,
+            self._job(target, call) as job,
+            precision.sampling_settings(in_float64),
+        ):
+            attempt = dataclasses.replace(attempt, needs_warmup=needs_warmup)
 
             def estimate(chunking: Chunking) -> Forecast:
                 with self._wrapping_models(chunking):
@@ -480,6 +496,30 @@ class LowMemMCMC(_upstream.StockMCMC):
             setattr(self, name, value)
         self._programs = ProgramCache()
 
+    def _choose_kernel(self, extra_fields: Sequence[str]) -> KernelSwap:
+        """Set `sampler` to the kernel that the `kernel` option gives this call."""
+        self._swap = choose_kernel(
+            self.sampler,
+            self._swap,
+            option=current_options().over(self._options).kernel,
+            num_warmup=self.num_warmup,
+            state=self.post_warmup_state,
+            extra_fields=extra_fields,
+            rules=self._rules,
+        )
+        _upstream.set_sampler(self, self._swap.chosen)
+        return self._swap
+
+    @contextlib.contextmanager
+    def _trying_kernel(self, extra_fields: Sequence[str]) -> Iterator[bool]:
+        """Choose the kernel for a block alone, and yield whether it has to warm up again."""
+        sampler, swap = self.sampler, self._swap
+        try:
+            yield needs_own_warmup(self._choose_kernel(extra_fields).chosen, self.post_warmup_state)
+        finally:
+            _upstream.set_sampler(self, sampler)
+            self._swap = swap
+
     def _job(self, target: Target, call: Arguments) -> Job:
         """Make a job on the chosen device, or else on the data's unless chains may be mapped."""
         require_one_host(call)
@@ -513,6 +553,8 @@ class LowMemMCMC(_upstream.StockMCMC):
                 self._sample(attempt, job, request)
 
         with self._job(attempt.job_target, attempt.call) as job:
+            assert self._swap is not None
+            require_stored_kernel(self._swap, job.target, job.stored_info)
             in_float64 = self._is_in_float64(attempt, job.stored)
             with precision.sampling_settings(in_float64):
                 chunking, model = self._chunking(attempt, job.stored_info), self._user_model

@@ -18,6 +18,7 @@ from .._pickles import stable
 from .._runtime.options import (
     Bytes,
     IfExists,
+    KernelChoice,
     Options,
     StoreDirectory,
     process_options,
@@ -65,6 +66,7 @@ def install(
     store: StoreDirectory | None = None,
     if_exists: IfExists | None = None,
     check_memory: bool | None = None,
+    kernel: KernelChoice | None = None,
     packages: Collection[str] | str = (),
 ) -> Installation:
     """Make NumPyro's names lead to the drop-ins, in every thread, until `uninstall`.
@@ -84,6 +86,7 @@ def install(
     :param store: as in `options`.
     :param if_exists: as in `options`.
     :param check_memory: as in `options`.
+    :param kernel: as in `options`.
     :param packages: modules of your own that have imported the stock names already. Libraries in
         site-packages, and whatever is imported later, need no mention.
     :return: a context manager that undoes this call. Without `with`, it lasts.
@@ -98,6 +101,7 @@ def install(
         store=store,
         if_exists=if_exists,
         check_memory=check_memory,
+        kernel=kernel,
     )
     named = frozenset([packages] if isinstance(packages, str) else packages)
     for name in named:

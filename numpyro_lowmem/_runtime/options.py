@@ -22,6 +22,7 @@ T = TypeVar("T")
 Bytes: TypeAlias = int | float | str
 """A number of bytes, or text such as `"2GB"`."""
 IfExists: TypeAlias = Literal["error", "resume", "overwrite"]
+KernelChoice: TypeAlias = Literal["stock", "low-rank"]
 StoreDirectory: TypeAlias = str | os.PathLike[str] | Mapping[str, object]
 """A path, a URL or a TensorStore kvstore spec."""
 
@@ -54,6 +55,7 @@ class Options:
     store: StoreSequence | None = None
     if_exists: IfExists | None = None
     check_memory: bool | None = None
+    kernel: KernelChoice | None = None
     is_installed: bool | None = dataclasses.field(default=None, compare=False)
 
     def __getstate__(self) -> dict[str, object]:
@@ -105,6 +107,7 @@ def validate_options(
     store: StoreDirectory | None,
     if_exists: IfExists | None,
     check_memory: bool | None,
+    kernel: KernelChoice | None,
 ) -> Options:
     """Validate a user's settings. The device is resolved later, since that starts a backend."""
     if isinstance(store_dir, Mapping) or (store_dir is not None and "://" in os.fspath(store_dir)):
@@ -116,6 +119,8 @@ def validate_options(
         check_if_exists(if_exists)
     if check_memory not in (None, True, False):
         raise ValueError(f"check_memory must be True or False, not {check_memory!r}.")
+    if kernel not in (None, *get_args(KernelChoice)):
+        raise ValueError(f'kernel must be "low-rank" or "stock", not {kernel!r}.')
     return Options(
         memory_budget=None if memory_budget is None else parse_bytes(memory_budget),
         device=device,
@@ -125,6 +130,7 @@ def validate_options(
         store=None if store is None else StoreSequence(store),
         if_exists=if_exists,
         check_memory=check_memory,
+        kernel=kernel,
     )
 
 
@@ -140,6 +146,7 @@ def options(
     store: StoreDirectory | None = None,
     if_exists: IfExists | None = None,
     check_memory: bool | None = None,
+    kernel: KernelChoice | None = None,
 ) -> Iterator[None]:
     """Set defaults inside a `with` block. Blocks nest, and an explicit argument always wins.
 
@@ -152,6 +159,8 @@ def options(
         the order of the calls. It may be a URL or a kvstore spec.
     :param if_exists: `"error"`, `"resume"` or `"overwrite"`, for those stores alone.
     :param check_memory: whether to refuse what seems not to fit the memory, as by default.
+    :param kernel: `"low-rank"` has `LowMemMCMC` run a `NUTS` as `LowRankNUTS`, or say why not.
+        `"stock"`, the default, runs the kernel that it is given.
     :return: a context manager.
     :raises ValueError: if a setting is not valid.
     """
@@ -164,6 +173,7 @@ def options(
         store=store,
         if_exists=if_exists,
         check_memory=check_memory,
+        kernel=kernel,
     )
     with use_options(layer):
         yield

@@ -66,6 +66,22 @@ def test_it_ends_as_python_would(run, tmp_path, source):
     )
 
 
+@pytest.mark.full
+def test_the_kernel_flag_runs_nuts_as_ours_or_says_why_not(run):
+    source = """
+import jax, numpyro
+from numpyro.infer import MCMC, NUTS
+for adapts in (True, False):
+    kernel = NUTS(potential_fn=jax.numpy.square, adapt_step_size=adapts)
+    mcmc = MCMC(kernel, num_warmup=10, num_samples=10, progress_bar=False)
+    mcmc.run(jax.random.key(0), init_params=1.0)
+    print(type(mcmc.last_state).__name__)
+"""
+    done = run(source, "--kernel", "low-rank", "script.py")
+    assert done.stdout.split() == ["LowRankState", "HMCState"], done.stderr
+    assert done.stderr.count("numpyro-lowmem:") == done.stderr.count("adapt_step_size=False") == 1
+
+
 def test_a_module_runs(run):
     assert run("import sys; print(__name__, sys.argv[1:])", "-m", "script", "a").stdout == (
         "__main__ ['a']\n"
@@ -79,6 +95,7 @@ def test_a_module_runs(run):
         (["other.py"], "no file 'other.py'"),
         (["-m", "other"], "no module 'other'"),
         (["--memory-budget", "lots", "script.py"], "Cannot read memory_budget"),
+        (["--kernel", "lowrank", "script.py"], "invalid choice: 'lowrank'"),
     ],
 )
 def test_a_bad_line_is_refused_before_the_script_starts(run, line, message):
