@@ -59,7 +59,15 @@ def dummy_credentials(monkeypatch):
 
 
 @pytest.fixture
-def compilations():
+def no_shared_programs(monkeypatch):
+    """Start without the programs that earlier tests have left for other objects."""
+    from numpyro_lowmem._tracing import compile
+
+    monkeypatch.setattr(compile._shared, "_programs", type(compile._shared._programs)())
+
+
+@pytest.fixture
+def compilations(no_shared_programs):
     """The names of the functions that XLA compiles during the test."""
     names = []
 

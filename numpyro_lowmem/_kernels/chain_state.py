@@ -7,8 +7,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
+from numpyro.util import while_loop
 
 from .._pickles import stable
+from .._runtime.forecast import tree_bytes
+from .._runtime.options import MiB
 from .._runtime.types import PRNGKey, PyTree
 from .adaptation import (
     AdaptState,
@@ -16,10 +19,14 @@ from .adaptation import (
     WarmupStage,
     adapt,
 )
+from .metric import Tree
+from .threefry import split
 from .trajectory import Leapfrog, Point, accept_prob, nuts_transition
 
 PotentialFn = Callable[[PyTree], jax.Array]
 """The negative log density of unconstrained latents."""
+
+_MAX_SMALL_BYTES = 8 * MiB
 
 
 @stable
@@ -55,11 +62,13 @@ def next_state(
     adapt_state, warmup = state.adapt_state, state.warmup
     start = Point(position, state.potential_energy, ravel_pytree(state.z_grad)[0])
     leapfrog = Leapfrog(lambda x: potential(unravel(x)), adapt_state.metric, adapt_state.step_size)
-    key, momentum_key, tree_key = jax.random.split(state.rng_key, 3)
+    key, momentum_key, tree_key = split(state.rng_key, 3)
     score_fn = accept_prob if warmup is None else functools.partial(stage.score, start)
     transition = nuts_transition(momentum_key, tree_key, start, leapfrog, max_depth, score_fn)
     if warmup is not None:
-        adapt_state, warmup = adapt(adapt_state, warmup, stage, start, transition, target)
+        adapt_state, warmup = _in_warmup(
+            stage, lambda old: adapt(*old, stage, start, transition, target), (adapt_state, warmup)
+        )
     point, stats = transition.point, transition.stats
     acceptance = stats.sum_accept_prob / stats.num_steps
     # As in stock, the mean starts again when warmup ends.
@@ -78,3 +87,17 @@ def next_state(
         rng_key=key,
         warmup=warmup,
     )
+
+
+def is_small(buffers: PyTree) -> bool:
+    """Return whether warmup's buffers cost less to carry to the end than a second loop does."""
+    return tree_bytes(buffers) <= _MAX_SMALL_BYTES
+
+
+def _in_warmup(stage: WarmupStage, update: Callable[[Tree], Tree], old: Tree) -> Tree:
+    """Apply an update that only matters in warmup, and skip it afterwards if the state is small."""
+    if not is_small(old):
+        return update(old)
+    # A loop of one turn or none works in place, where a branch would copy the buffers.
+    first = stage.step < stage.num_warmup, old
+    return while_loop(lambda c: c[0], lambda c: (jnp.array(False), update(c[1])), first)[1]

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
+from jax.stages import Compiled
 from jax.typing import ArrayLike
 from numpyro import handlers
 from numpyro.infer import init_to_uniform
@@ -27,8 +28,8 @@ from .._chunked.bad_rows import (
 from .._chunked.chunking import Chunking
 from .._runtime.messages import format_names
 from .._runtime.types import Arguments, Model, Params, PRNGKey, PyTree
-from .._tracing.compile import ProgramCache, program_key
-from .._tracing.jaxpr import Constant, Traced
+from .._tracing.compile import ProgramCache, compile_traced
+from .._tracing.jaxpr import Traced
 from .._tracing.leaks import call_compiled
 from .._tracing.model_trace import trace_model
 from .adaptation import (
@@ -39,6 +40,7 @@ from .adaptation import (
 )
 from .chain_state import LowRankState, PotentialFn
 from .metric import choose_rank, identity_metric
+from .threefry import split, unrolled
 from .trajectory import Leapfrog, Point
 
 PotentialFnGen = Callable[..., PotentialFn]
@@ -70,7 +72,7 @@ class ChainInitializer:
     strategy: InitStrategy
     rank: int | None
     num_warmup: int
-    programs: ProgramCache[Callable[..., InitResult]]
+    programs: ProgramCache[Compiled]
     chunking: Chunking
     potential_fn_gen: PotentialFnGen = dataclasses.field(init=False)
     """Set by the first call."""
@@ -88,7 +90,7 @@ class ChainInitializer:
             return state
         if fault := describe_fault(faults):
             raise ValueError(fault)
-        if not np.all(is_finite):
+        if not np.asarray(is_finite).all():
             raise RuntimeError(self._explain(state, np.asarray(is_finite), init_params is not None))
         return state
 
@@ -107,14 +109,9 @@ class ChainInitializer:
         else:
             call_compiled(call_potential, self.potential_fn)
         init_chains = self.chunking.cut(lambda seeds: self._init_chains(*seeds))
-        traced = Traced.of(init_chains, (key, init_params))
-        bare = traced.without_constants()
-
-        def start(constants: list[Constant], *seeds: PyTree) -> InitResult:
-            return bare.with_constants(constants)(*seeds)
-
-        program = self.programs.get(program_key(traced), lambda: jax.jit(start))
-        return lambda *seeds: program(traced.constants, *seeds)
+        traced = Traced.of(init_chains, seeds := (key, init_params))
+        start = compile_traced(traced, seeds, name="start", cache=self.programs, quick=True)
+        return lambda *seeds: start(seeds)
 
     def _init_chains(self, key: PRNGKey, init_params: PyTree) -> InitResult:
         if not is_prng_key(key):
@@ -122,7 +119,7 @@ class ChainInitializer:
         return self._init_chain(key, init_params)
 
     def _init_chain(self, key: PRNGKey, init_params: PyTree) -> InitResult:
-        key, start_key, step_key = jax.random.split(key, 3)
+        key, start_key, step_key = split(key, 3)
         self.potential_fn_gen, start, faults = self._find_start(start_key, init_params)
         potential = self.potential_fn_gen(*self.call.args, **self.call.kwargs)
         rank = choose_rank(sum(x.size for x in jax.tree.leaves(start.z)), self.rank)
@@ -259,7 +256,7 @@ def _init_uniformly(
     flat, unravel = ravel_pytree(prototype.z)
 
     def attempt(carry: tuple[jax.Array, ParamInfo]) -> tuple[jax.Array, ParamInfo]:
-        subkey = jax.random.fold_in(key, carry[0])
+        subkey = jax.random.fold_in(unrolled(key), carry[0])
         z = unravel(jax.random.uniform(subkey, flat.shape, flat.dtype, -radius, radius))
         return carry[0] + 1, _evaluate(potential, z)
 

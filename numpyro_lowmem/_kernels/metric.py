@@ -131,16 +131,20 @@ def fit_metric(samples: FitSamples, scale: jax.Array, previous: Metric) -> Metri
     rank = previous.stretch.size
     with jax.default_matmul_precision("highest"):
         if scale.size <= max(_MAX_FULL_RANK, rank):
-            basis = jnp.eye(scale.size, dtype=scale.dtype)
+            draws, gradients = samples.draws / scale, samples.gradients * scale
+            missing_root = jnp.diag(scale * jnp.sqrt(samples.missing_variance))
+            directions, stretch = _solve(samples, draws, gradients, missing_root, rank)
         else:
             scale = _fit_residual_scale(samples, scale, rank)
             residuals = samples.residuals(scale)
             basis = jnp.linalg.qr((_principal_components(residuals, rank).T @ residuals).T)[0].T
-        draw_root = samples.centring @ (samples.draws @ (basis / scale).T)
-        grad_root = samples.centring @ (samples.gradients @ (basis * scale).T)
-        missing_root = (basis * scale * jnp.sqrt(samples.missing_variance)).T
-        rotation, stretch = _solve([draw_root, jnp.vstack([grad_root, missing_root])], rank)
-        directions = rotation @ basis
+            draws, gradients = (
+                samples.draws @ (basis / scale).T,
+                samples.gradients @ (basis * scale).T,
+            )
+            missing_root = (basis * scale * jnp.sqrt(samples.missing_variance)).T
+            rotation, stretch = _solve(samples, draws, gradients, missing_root, rank)
+            directions = rotation @ basis
     is_finite = jnp.isfinite(directions).all() & jnp.isfinite(jnp.log(stretch)).all()
     is_needed = jnp.maximum(stretch, 1 / stretch) ** 2 > _EIGENVALUE_CUTOFF
     fitted = Metric(scale, directions, jnp.where(is_needed, stretch, 1))
@@ -174,16 +178,25 @@ def _principal_components(rows: jax.Array, count: int) -> jax.Array:
     return jnp.linalg.eigh(rows @ rows.T)[1][:, -count:]
 
 
-def _solve(roots: list[jax.Array], rank: int) -> tuple[jax.Array, jax.Array]:
+def _solve(
+    samples: FitSamples, draws: jax.Array, gradients: jax.Array, missing_root: jax.Array, rank: int
+) -> tuple[jax.Array, jax.Array]:
     """Return the `rank` directions where Σ is furthest from the identity, and its root along each.
 
-    `roots` are square roots of the covariances of the draws and of the gradients. In float32 the
-    covariances themselves would lose a narrow direction to rounding.
+    The arrays are the samples in some basis. It works with square roots of their covariances, as in
+    float32 the covariances themselves would lose a narrow direction to rounding.
     """
-    ridge = _RIDGE**0.5 * jnp.eye(roots[0].shape[1], dtype=roots[0].dtype)
-    draw_root, grad_root = (jnp.linalg.qr(jnp.vstack([root, ridge]), "r") for root in roots)
+    ridge = _RIDGE**0.5 * jnp.eye(draws.shape[1], dtype=draws.dtype)
+
+    def root(rows: jax.Array, *more: jax.Array) -> jax.Array:
+        centred = jnp.sqrt(samples.weights)[:, None] * (rows - samples.weights @ rows)
+        return jnp.linalg.qr(jnp.vstack([centred, *more, ridge]), "r")
+
+    draw_root, grad_root = root(draws), root(gradients, missing_root)
     vectors, values = _svd(draw_root @ grad_root.T)
     directions, stretch = _svd(draw_root.T @ vectors / jnp.sqrt(values))
+    if rank == stretch.size:
+        return directions.T, stretch
     furthest = jax.lax.top_k(jnp.abs(jnp.log(stretch)), rank)[1]
     return directions.T[furthest], stretch[furthest]
 

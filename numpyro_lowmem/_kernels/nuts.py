@@ -18,7 +18,7 @@ from .._tracing.compile import ProgramCache
 from .._tracing.precision import full_matmul_precision
 from .adaptation import WarmupStage
 from .chain_state import LowRankState, PotentialFn, next_state
-from .initializer import ChainInitializer, InitResult, InitStrategy, PotentialFnGen
+from .initializer import ChainInitializer, InitStrategy, PotentialFnGen
 
 # The steps of a deeper tree could not be counted in 32 bits.
 _DEPTH_LIMIT = 29
@@ -91,7 +91,7 @@ class LowRankNUTS(_upstream.StockKernel):
         self._target_accept_prob: float = float(target_accept_prob)
         self._max_tree_depth: int = int(max_tree_depth)
         self._potential_of: PotentialFnGen | None = None
-        self._programs: ProgramCache[Callable[..., InitResult]] = ProgramCache()
+        self._programs: ProgramCache[jax.stages.Compiled] = ProgramCache()
 
     @property
     def model(self) -> Model | None:

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.random import threefry_2x32
 from numpyro.util import while_loop
 
 from .._runtime.types import PRNGKey
 from .metric import Metric, precise_matmul, tree_where
+from .threefry import threefry, unrolled
 
 FlatPotential = Callable[[jax.Array], jax.Array]
 """The negative log density of a flat position."""
@@ -213,7 +213,7 @@ class _RandomVariates(NamedTuple):
     @classmethod
     def draw(cls, key: PRNGKey, index: jax.Array) -> "_RandomVariates":
         """Draw all three with one call of JAX's generator, as each call is slow to compile."""
-        bits = threefry_2x32(jax.random.key_data(key)[:2], jnp.uint32([index, 0]))
+        bits = threefry(jax.random.key_data(key)[:2], index)
         leaf, subtree = (bits >> 8).astype(jnp.float32) / 2**24
         return cls(leaf, subtree, bits[1] & 1 == 1)
 
@@ -254,7 +254,8 @@ def nuts_transition(
     score_fn: ScoreFn,
 ) -> Transition:
     """Double a trajectory from `start` until it turns or diverges, and sample a point of it."""
-    momentum = jax.random.normal(momentum_key, start.position.shape, start.position.dtype)
+    momentum = jax.random.normal(unrolled(momentum_key), start.position.shape, start.position.dtype)
+    momentum = jax.lax.optimization_barrier(momentum)
     kinetic = kinetic_energy(momentum)
     energy = start.potential + kinetic
 

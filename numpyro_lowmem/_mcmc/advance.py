@@ -10,19 +10,16 @@ from jax.stages import Compiled
 from numpyro.util import cond, identity, while_loop
 
 from .. import _upstream
+from .._runtime.budget import release_freed_memory
 from .._runtime.devices import match_shardings
-from .._runtime.forecast import temporary_bytes, tree_bytes
-from .._runtime.options import MiB
+from .._runtime.forecast import temporary_bytes
 from .._runtime.timing import Pace
 from .._runtime.types import KernelState, PyTree, Shape
 from .._store.schema import Schema
-from .._tracing.compile import PARALLEL_COMPILE_BYTES, compile_for_each, zeros_for
+from .._tracing.compile import compile_for, zeros_for
 from .chains import Chains
+from .initialization import WarmupBuffers
 from .kernels import find_statistic
-
-# The loops for states below this size are compiled concurrently. Compiling is most of a small
-# model's time, but sets the peak of a large one's memory.
-_MAX_BYTES_TO_COMPILE_AT_ONCE = MiB
 
 StateFn = Callable[[KernelState, list[jax.Array]], PyTree]
 """A function of a state and of the loop's inputs."""
@@ -70,13 +67,18 @@ class Advance:
         thinning: int,
         shared_leaves: set[int],
         rows: int,
-        states: Sequence[KernelState],
-        warmup_key: Hashable,
+        state: KernelState,
+        buffers: WarmupBuffers,
         inputs: Sequence[jax.Array | Shape],
     ) -> None:
-        """Compile the loop for each structure in `states`. They and `inputs` are not kept."""
-        self.rows, self.warmup_key = rows, warmup_key
-        self.temporary_bytes, self.extra_compile_bytes, self.overhead = 0, 0, 0.0
+        """Compile the loop for `state`, with and without `buffers` as they need.
+
+        The state and the `inputs` are not kept.
+        """
+        self.rows, self._buffers = rows, buffers
+        self.temporary_bytes, self.overhead = 0, 0.0
+        self.is_reusable = True
+        """False if data is compiled in that its key in a cache does not show."""
         front = (rows,) if chains.width == 1 else (chains.width, rows)
         shapes = [jax.ShapeDtypeStruct((*front, *f.shape), f.dtype) for f in schema.fields]
         loop = _build_loop(step, draw, chains, thinning)
@@ -89,13 +91,13 @@ class Advance:
         self._needs_timing = self._eager is None
         if self._eager is None:
             counters = np.zeros(len(Counters._fields), np.int32)
-            calls = [(state, shapes, inputs, counters) for state in states]
-            at_once = tree_bytes(states) < _MAX_BYTES_TO_COMPILE_AT_ONCE
-            self.extra_compile_bytes = at_once * (len(states) - 1) * PARALLEL_COMPILE_BYTES
-            compiled = compile_for_each(loop, calls, donate=1, at_once=at_once)
-            self._compiled = dict(zip(map(jax.tree.structure, states), compiled, strict=True))
-            self.new_block = zeros_for(compiled[0], 1, shapes)
-            self.temporary_bytes = max(map(temporary_bytes, compiled))
+            for example in buffers.loop_states(state):
+                if self._compiled:
+                    release_freed_memory()
+                compiled = compile_for(loop, example, shapes, inputs, counters, donate=1)
+                self._compiled[jax.tree.structure(example)] = compiled
+            self.new_block = zeros_for(compiled, 1, shapes)
+            self.temporary_bytes = max(map(temporary_bytes, self._compiled.values()))
 
     def __call__(
         self,
@@ -106,6 +108,7 @@ class Advance:
     ) -> tuple[KernelState, list[jax.Array], StepInfo]:
         """Run the loop, and wait for its result."""
         if (loop := self._eager) is None:
+            state = self._buffers.for_loop(state)
             loop = compiled = self._compiled[jax.tree.structure(state)]
             state = match_shardings(state, compiled.input_shardings[0][0])
         state, block, info = loop(state, block, inputs, np.array(counters, np.int32))

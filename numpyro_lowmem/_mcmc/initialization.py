@@ -14,7 +14,8 @@ import numpy as np
 
 from .. import _upstream
 from .._chunked.bad_rows import describe_bad_row
-from .._kernels.chain_state import LowRankState
+from .._kernels.adaptation import Warmup
+from .._kernels.chain_state import LowRankState, is_small
 from .._kernels.nuts import LowRankNUTS
 from .._runtime.devices import to_host
 from .._runtime.types import KernelState, PRNGKey, PyTree
@@ -156,29 +157,61 @@ def _require_finite(request: Request, kernel: Kernel, state: KernelState) -> Non
 
 @dataclasses.dataclass(frozen=True)
 class WarmupBuffers:
-    """The part of a `LowRankState` that is dropped after warmup. Other kernels have none."""
+    """The part of a `LowRankState` that is dropped after warmup. Other kernels have none.
+
+    Large buffers need a second loop, compiled without them. In place of small ones, the loop of
+    the warmup is given zeros, which it leaves alone.
+    """
 
     steps: int = 0
     """How many steps of the call carry the buffers."""
     shapes: PyTree = None
     """Their shapes, for one lane."""
+    has_one_loop: bool = False
 
     @classmethod
     def of(cls, request: Request, initial: KernelState) -> "WarmupBuffers":
-        if not isinstance(initial, LowRankState) or initial.warmup is None:
+        if not isinstance(initial, LowRankState):
             return cls()
-        steps = request.num_warmup
-        if request.warm_state is not None:  # it may be from the middle of a warmup
-            steps = max(int(to_host(initial.num_warmup).max() - to_host(initial.i).max()), 0)
+        steps = 0 if initial.warmup is None else request.num_warmup
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), initial.warmup)
-        return cls(steps, shapes if steps else None)
+        if isinstance(warm := request.warm_state, LowRankState):
+            total = int(to_host(warm.num_warmup).max())
+            if initial.warmup is not None:  # it may be from the middle of a warmup
+                steps = max(total - int(to_host(warm.i).max()), 0)
+            elif total:  # the same loop as in its warmup gives the bits of one whole run
+                shapes = _warmup_shapes(initial, total)
+        has_one_loop = shapes is not None and is_small(shapes)
+        return cls(steps, shapes if steps or has_one_loop else None, has_one_loop)
 
     def template(self, state: KernelState, step: int = 0) -> KernelState:
         """Give a state without buffers the structure that a lane's has after `step` steps."""
-        if isinstance(state, LowRankState) and step < self.steps:
-            return KernelState(state._replace(warmup=self.shapes))
-        return state
+        return _with_buffers(state, self.shapes) if step < self.steps else state
+
+    def loop_states(self, state: KernelState) -> list[KernelState]:
+        """Return a state without buffers in each structure for which a loop is compiled."""
+        if self.shapes is None:
+            return [state]
+        return [_with_buffers(state, self.shapes), *([] if self.has_one_loop else [state])]
+
+    def for_loop(self, state: KernelState) -> KernelState:
+        """Give a lane's state one of the structures of `loop_states`."""
+        if not (self.has_one_loop and isinstance(state, LowRankState) and state.warmup is None):
+            return state
+        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.shapes)
+        return _with_buffers(state, jax.device_put(zeros))
+
+
+def _warmup_shapes(state: LowRankState, num_warmup: int) -> PyTree:
+    def new(state: LowRankState) -> Warmup:
+        return Warmup.init(state.adapt_state, num_warmup)
+
+    return jax.eval_shape(jax.vmap(new) if state.i.ndim else new, state)
+
+
+def _with_buffers(state: KernelState, buffers: PyTree) -> KernelState:
+    return KernelState(state._replace(warmup=buffers)) if isinstance(state, LowRankState) else state
 
 
 def without_buffers(state: KernelState) -> KernelState:
-    return KernelState(state._replace(warmup=None)) if isinstance(state, LowRankState) else state
+    return _with_buffers(state, None)

@@ -536,13 +536,22 @@ class LowMemMCMC(_upstream.StockMCMC):
     def _user_model(self) -> Model | None:
         return getattr(self.sampler, "model", None)
 
+    @property
+    def _is_low_rank(self) -> bool:
+        """Whether the kernel is ours, so that its draws need not have stock's bits."""
+        return any(isinstance(x, LowRankNUTS) for x in all_kernels(self.sampler))
+
+    @property
+    def _lifted_bytes(self) -> int:
+        """Pass all data to the loop if the bits allow it, so that new data needs no new program."""
+        return 0 if self._is_low_rank else jaxpr.LIFTED_BYTES
+
     def _chunking(self, attempt: _Attempt, stored: Json) -> Chunking:
         """Choose the chunking. A run from a warm state, or a float64 retry, keeps the last."""
         functions = self._user_model, _upstream.potential_fn(self.sampler)
-        is_low_rank = any(isinstance(x, LowRankNUTS) for x in all_kernels(self.sampler))
         if not stored and (self.post_warmup_state is not None or attempt.in_float64):
             stored = {key: x for key, x in (self._chunked_as or {}).items() if key in INFO_KEYS}
-        return Chunking.of(*functions, call=attempt.call, info=stored, if_faster=is_low_rank)
+        return Chunking.of(*functions, call=attempt.call, info=stored, if_faster=self._is_low_rank)
 
     def _run_attempt(self, attempt: _Attempt) -> None:
         """Sample in one precision: over all rows, or in chunks if that does not fit."""
@@ -644,7 +653,7 @@ class LowMemMCMC(_upstream.StockMCMC):
             jit_model_args=_upstream.jits_model_args(self)
             and not (chunking.is_on and has_streamed_rows(call)),
             # Lifting can change the rounding, so a run goes on as it began.
-            lifted_bytes=stored.info.get("lifted_bytes") if stored else jaxpr.LIFTED_BYTES,
+            lifted_bytes=stored.info.get("lifted_bytes") if stored else self._lifted_bytes,
             in_float64=in_float64,
             chunking=chunking,
             rules=self._rules,

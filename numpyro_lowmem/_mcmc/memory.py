@@ -208,7 +208,7 @@ def _forecast_program(
     estimate = Forecast(
         held_bytes=held,
         step_bytes=on_host,
-        compile_bytes=compiling + advance.extra_compile_bytes,
+        compile_bytes=compiling,
         device_bytes=max(on_device, init_peak),
         stock_peak_bytes=max(stock, init_peak) + compiling,
         **outlook,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,14 @@ from .._runtime.timing import Stopwatch
 from .._runtime.types import Arguments, Device, KernelState, Position, PyTree, Shape
 from .._store.schema import Commit
 from .._tracing import jaxpr, precision, supports
-from .._tracing.compile import ByValue, ProgramCache, program_key, thread_unsafe_reason
+from .._tracing.compile import (
+    ByValue,
+    ProgramCache,
+    argument_key,
+    program_key,
+    shared_program,
+    thread_unsafe_reason,
+)
 from .._tracing.jaxpr import Constant, JaxprStats, Traced
 from .._tracing.liveness import pending_bytes
 from .._tracing.model_args import split_arguments
@@ -75,25 +82,30 @@ class Program:
 
         self._step_fn = self.make_step_fn()
         with (in_step := supports.SupportDetector()):
-            self._raw_step = Traced.of(self._step_fn, chains.unmapped(raw), self.arguments)
+            first_step = self._trace_step(self.warmup_buffers.loop_states(raw)[0])
+        self._stepped = without_buffers(first_step.shapes)
         self.state = self._cast_state(raw)
         example = chains.unmapped(self.state)
-        self.step = Traced.of(self._step_fn, example, self.arguments)
+        self._steps = list(map(self._trace_step, self.warmup_buffers.loop_states(self.state)))
+        self.step = self._steps[-1]
+        """The step that makes the draws."""
 
         self.misconstrained = self._find_misconstrained(in_step.has_computed_support)
         """The latents that stock would constrain wrongly."""
         self._draw_fn = self.make_draw_fn(self.misconstrained)
         # After a step, so that a first state and a later one with weak types give the same trace.
         with (in_draw := supports.SupportDetector()):
-            self.draw = Traced.of(self._draw_fn, self.step.shapes, self.arguments)
+            self.draw = Traced.of(self._draw_fn, without_buffers(self.step.shapes), self.arguments)
         self.replays_model = in_draw.has_run_model
         """Whether making a draw runs the model, as for deterministic sites."""
         drawn, front = self.draw.shapes, int(chains.vectorized)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[front:], x.dtype), drawn)
         self.selection = self.fields.select(shapes, example, "warmup_" if request.is_warmup else "")
-        min_bytes = None if _upstream.runs_eagerly() else request.lifted_bytes
-        self.large_constants = large = jaxpr.large_constants([self.step, self.draw], min_bytes)
-        for value in (*self.step.constants, *self.draw.constants):
+        self._min_bytes = None if _upstream.runs_eagerly() else request.lifted_bytes
+        functions = *self._steps, self.draw
+        self._constants = [x for traced in functions for x in traced.constants]
+        self.large_constants = large = jaxpr.large_constants(functions, self._min_bytes)
+        for value in self._constants:
             # A forecast traces `init`, so the results of that have no values to compile in.
             if isinstance(value, jax.core.Tracer) and jaxpr.find_constant(large, value) is None:
                 large.append(value)
@@ -215,12 +227,20 @@ class Program:
         """Compile the loop for blocks of `rows` draws. It allocates no block and copies no data."""
         if _upstream.runs_eagerly():
             return self._build_advance(rows)
-        warmup_key = self._warmup_key
 
-        def is_usable(cached: Advance) -> bool:
-            return cached.rows >= rows and (warmup_key is None or warmup_key == cached.warmup_key)
+        def build() -> Advance:
+            return self._build_advance(rows)
 
-        return self._cache.get(self._key, lambda: self._build_advance(rows, warmup_key), is_usable)
+        def serves(cached: Advance) -> bool:
+            return cached.rows >= rows and cached.is_reusable
+
+        def share() -> Advance:
+            if self._compiled_in(self._constants):
+                return build()
+            # The rows must be equal, as another object's larger block may not fit this budget.
+            return shared_program((self._key, rows), build, serves)
+
+        return self._cache.get(self._key, share, serves)
 
     @functools.cached_property
     def inputs(self) -> list[jax.Array]:
@@ -269,6 +289,12 @@ class Program:
         reason = min(limits, key=limits.__getitem__)
         return (min(wanted, limits[reason]), None) if limits[reason] > 1 else (1, reason)
 
+    def _trace_step(self, state: KernelState) -> Traced:
+        """Trace the step of a lane's state. JAX reuses the trace for a state of the same types."""
+        chains = self.request.chains
+        example = jax.eval_shape(chains.unmapped, state) if chains.transform else state
+        return Traced.of(self._step_fn, example, self.arguments)
+
     def _cast_state(self, state: KernelState) -> KernelState:
         """Give weakly typed leaves, such as a Python 0, the dtypes that they have after a step."""
 
@@ -279,7 +305,7 @@ class Program:
             return leaf if stays else jnp.asarray(leaf, after.dtype)
 
         leaves, structure = jax.tree.flatten(state)
-        pairs = zip(leaves, self._raw_step.leaf_shapes, strict=True)
+        pairs = zip(leaves, jax.tree.leaves(self._stepped), strict=True)
         return jax.tree.unflatten(structure, [cast(*pair) for pair in pairs])
 
     def _find_misconstrained(self, has_computed_support: bool) -> list[str]:
@@ -298,30 +324,29 @@ class Program:
 
         def constant_key(value: Constant) -> Hashable:
             index = jaxpr.find_constant(self.large_constants, value)
-            return ByValue(value) if index is None else index, getattr(value, "sharding", None)
+            return (ByValue(value), argument_key(value)) if index is None else index
 
-        traces = [(program_key(x), *map(constant_key, x.constants)) for x in (self.step, self.draw)]
-        request, shardings = self.request, [getattr(x, "sharding", None) for x in self.arguments]
-        loop = request.chains, request.schedule.thinning, self.selection.kept, self._shared_leaves
-        return *traces, *shardings, jax.tree.structure(self.state), loop, self.device
+        functions = *self._steps, self.draw
+        traces = [(program_key(x), *map(constant_key, x.constants)) for x in functions]
+        request, states = self.request, self.warmup_buffers.loop_states(self.state)
+        inputs = tuple(map(argument_key, (*self.arguments, *self.large_constants)))
+        chains = tuple(vars(request.chains).values())
+        loop = chains, request.schedule.thinning, self.selection.kept, self._shared_leaves
+        return *traces, jax.tree.structure(states), inputs, loop, self.device
 
-    @functools.cached_property
-    def _warmup_key(self) -> Hashable:
-        """The key of the step with warmup's buffers, which has the plain step's constants."""
-        if not self.warmup_buffers.steps:
-            return None
-        template = self.warmup_buffers.template(self.state)
-        example = jax.eval_shape(self.request.chains.unmapped, template)
-        return program_key(Traced.of(self._step_fn, example, self.arguments))
+    def _compiled_in(self, constants: Iterable[Constant]) -> list[Constant]:
+        """Return those of these constants that are not arguments of the loop."""
+        return [x for x in constants if jaxpr.find_constant(self.large_constants, x) is None]
 
-    def _build_advance(self, rows: int, warmup_key: Hashable = None) -> Advance:
-        step, draw = self._lift_constants(self._step_fn), self._lift_constants(self._draw_fn)
-        selection, buffers = self.selection, self.warmup_buffers
+    def _build_advance(self, rows: int) -> Advance:
+        missed: list[Constant] = []
+        step, draw = (self._lift_constants(f, missed) for f in (self._step_fn, self._draw_fn))
+        selection = self.selection
         constants = [
             x if isinstance(x, jax.Array) else jax.ShapeDtypeStruct(x.shape, x.dtype)
             for x in self.large_constants
         ]
-        return Advance(
+        advance = Advance(
             step=step,
             draw=lambda state, inputs: selection.pick(draw(without_buffers(state), inputs)),
             schema=selection.schema,
@@ -329,13 +354,18 @@ class Program:
             thinning=self.request.schedule.thinning,
             shared_leaves=self._leaves_that_stay_shared(),
             rows=rows,
-            states=[buffers.template(self.state), self.state] if buffers.steps else [self.state],
-            warmup_key=warmup_key,
+            state=self.state,
+            buffers=self.warmup_buffers,
             inputs=[*self.arguments, *constants],
         )
+        advance.is_reusable = not missed
+        return advance
 
-    def _lift_constants(self, function: StateFn) -> StateFn:
-        """Have a function take the large constants after its arguments. Its trace is cached."""
+    def _lift_constants(self, function: StateFn, missed: list[Constant]) -> StateFn:
+        """Have a function take the large constants after its arguments. Its trace is cached.
+
+        :param missed: receives any large constant that the model makes anew in each trace.
+        """
         large, count = self.large_constants, len(self.arguments)
         if not large:
             return jax.jit(function)
@@ -343,6 +373,7 @@ class Program:
         def lifted(state: KernelState, inputs: list[jax.Array]) -> PyTree:
             # It is traced where it is called, as a trace from outside `pmap` has another mesh.
             traced = Traced.of(function, state, inputs[:count])
+            missed.extend(self._compiled_in(jaxpr.large_constants([traced], self._min_bytes)))
             return jaxpr.replace_constants(traced, large, inputs[count:])(state, inputs[:count])
 
         return lifted

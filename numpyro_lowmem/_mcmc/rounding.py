@@ -22,7 +22,7 @@ from .._runtime.devices import is_key, iter_host_rows, to_host, uses_x64
 from .._runtime.messages import format_names
 from .._runtime.types import KernelState, PyTree
 from .._tracing import precision
-from .._tracing.compile import cache_of, program_key
+from .._tracing.compile import cache_of, compile_traced
 from .._tracing.jaxpr import (
     AnyJaxpr,
     Constant,
@@ -115,6 +115,7 @@ class Potential:
     traced: Traced
     """A function of a position, a direction, a distance and the `gibbs_values`."""
     kernel: Kernel
+    _compiled: list[Callable[..., jax.Array]] = dataclasses.field(init=False, default_factory=list)
 
     @classmethod
     def of(cls, request: Request, state: KernelState, point: ChainPoint) -> "Potential | None":
@@ -153,25 +154,16 @@ class Potential:
         """Return the energy as a function of the distance from the point."""
         arrays = point.position, list(direction), point.gibbs_values
         position, direction, gibbs = jax.device_put(arrays)
-        run, constants = self._compiled, self._constants
-        return lambda distance: float(run(constants, position, direction, float(distance), gibbs))
+        if not self._compiled:
+            traced = self.traced.with_constants(list(map(on_device, self.traced.constants)))
+            line, cache = (position, direction, 0.0, gibbs), cache_of(self.kernel)
+            self._compiled.append(compile_traced(traced, line, name="energy", cache=cache))
+        (energy,) = self._compiled
+        return lambda distance: float(energy((position, direction, float(distance), gibbs)))
 
     def at(self, point: ChainPoint) -> float:
         """Return the energy at the point."""
         return self.along(point, list(map(np.zeros_like, jax.tree.leaves(point.position))))(0)
-
-    @functools.cached_property
-    def _constants(self) -> list[jax.Array]:
-        return list(map(on_device, self.traced.constants))
-
-    @functools.cached_property
-    def _compiled(self) -> Callable[..., jax.Array]:
-        bare = self.traced.without_constants()
-
-        def energy(constants: list[jax.Array], *arguments: PyTree) -> jax.Array:
-            return bare.with_constants(constants)(*arguments)
-
-        return cache_of(self.kernel).get(program_key(bare), lambda: jax.jit(energy))
 
 
 class LineScan(NamedTuple):

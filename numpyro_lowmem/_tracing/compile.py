@@ -10,8 +10,7 @@ import functools
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -20,12 +19,10 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 from jax.extend.core import JaxprEqn, Literal
-from jax.stages import Compiled, Lowered
+from jax.stages import Compiled
 
 from .. import _upstream
-from .._runtime.budget import release_freed_memory
 from .._runtime.devices import default_device
-from .._runtime.options import MiB
 from .._runtime.signals import require_not_forked
 from .._runtime.types import Device, PyTree, Shape
 from .hashing import array_digest, closure_variables
@@ -34,6 +31,7 @@ from .jaxpr import (
     Atom,
     Constant,
     JaxprStats,
+    ReadCallback,
     Traced,
     aval_of,
     is_float_literal,
@@ -46,9 +44,12 @@ from .jaxpr import (
 
 Program = TypeVar("Program")
 
-PARALLEL_COMPILE_BYTES = 150 * MiB
-"""The approximate memory of a second compilation that runs beside the first."""
-
+# A fit has three programs: its start, its loop, and the potential for the check of its rounding.
+_SHARED_PROGRAMS = 12
+# A compiled-in array up to this size is taken for a library's table, and a larger one for data.
+_MAX_TABLE_BYTES = 1024
+# No object of these packages that is found in a key refers to a user's data.
+_PLAIN_PACKAGES = ("builtins", "jax", "jaxlib", "numpy", "numpyro_lowmem")
 # Closures that nest deeper than this are compared by identity, which at worst compiles again.
 _MAX_DEPTH = 8
 # The derivative rules in these packages depend on nothing that a user can change.
@@ -60,6 +61,7 @@ _caches: "weakref.WeakKeyDictionary[object, ProgramCache[Any]]" = weakref.WeakKe
 # Most of a trace is in the bodies of library functions, which JAX has cached.
 _body_keys: weakref.WeakKeyDictionary[AnyJaxpr, Hashable] = weakref.WeakKeyDictionary()
 _factorising = threading.RLock()
+_editing_caches = threading.RLock()
 
 
 def compile_for(
@@ -73,40 +75,44 @@ def compile_for(
     :param donate: the position of an argument whose memory the results may take over.
     :param quick: for a function that is called only a few times, spend less on optimising it.
     """
-    settings: dict[str, Any] = {"xla_backend_optimization_level": 0} if quick else {}
-    return _lower(function, examples, donate).compile(settings)
-
-
-def compile_for_each(
-    function: Callable[..., PyTree],
-    calls: Sequence[Sequence[PyTree]],
-    *,
-    donate: int | None,
-    at_once: bool,
-) -> list[Compiled]:
-    """Compile a function once for each list of examples.
-
-    With `at_once` they compile in parallel, which saves a second or so and takes
-    `PARALLEL_COMPILE_BYTES`.
-    """
-    *others, last = calls
-    with ThreadPoolExecutor(thread_name_prefix="lowmem-compiler") as pool:
-        pending = []
-        for examples in others:  # NumPyro's handlers are global, so only this thread traces
-            pending.append(pool.submit(_lower(function, examples, donate).compile))
-            if not at_once:
-                wait(pending)
-                release_freed_memory()
-        compiled = compile_for(function, *last, donate=donate)
-        return [*(future.result() for future in pending), compiled]
-
-
-def _lower(
-    function: Callable[..., PyTree], examples: Sequence[PyTree], donate: int | None
-) -> Lowered:
     require_not_forked("JAX")
+    settings: dict[str, Any] = {"xla_backend_optimization_level": 0} if quick else {}
     # With `keep_unused`, JAX 0.12 would keep the program and its constants for ever.
-    return jax.jit(function, donate_argnums=() if donate is None else donate).lower(*examples)
+    jitted = jax.jit(function, donate_argnums=() if donate is None else donate)
+    return jitted.lower(*examples).compile(settings)
+
+
+def compile_traced(
+    traced: Traced,
+    *examples: PyTree,
+    name: str,
+    cache: "ProgramCache[Compiled]",
+    quick: bool = False,
+) -> Callable[..., PyTree]:
+    """Compile a traced function for arguments like `examples`, with its constants passed in.
+
+    So one program serves all data of a shape. It is kept in `cache`, and shared if it can be.
+    """
+    bare, constants = traced.without_constants(), traced.constants
+
+    def function(constants: list[Constant], *arguments: PyTree) -> PyTree:
+        return bare.with_constants(constants)(*arguments)
+
+    def build() -> Compiled:
+        return compile_for(function, constants, *examples, quick=quick)
+
+    function.__name__ = name
+    if _upstream.is_tracing() or _upstream.runs_eagerly():
+        return functools.partial(jax.jit(function), constants)
+    leaves, structure = jax.tree.flatten((constants, examples))
+    key = program_key(traced), structure, *map(argument_key, leaves), quick
+    return functools.partial(cache.get(key, lambda: shared_program(key, build)), constants)
+
+
+def argument_key(value: Constant | float) -> Hashable:
+    """Return all that a program depends on of an argument: its type, and where it is."""
+    is_placed = not isinstance(value, jax.core.Tracer) and getattr(value, "committed", False)
+    return jax.typeof(value), getattr(value, "sharding", None) if is_placed else None
 
 
 def zeros_for(
@@ -128,7 +134,7 @@ def shapes_on(device: Device | None, tree: PyTree) -> PyTree:
 
 
 class ProgramCache(Generic[Program]):
-    """An LRU cache of compiled programs, which belongs to one object and dies with it.
+    """An LRU cache of compiled programs. Most belong to one object, and die with it.
 
     Models are traced afresh at every call, so that they see every change. The key is the structure
     of that trace, and only the compilation is saved.
@@ -148,13 +154,50 @@ class ProgramCache(Generic[Program]):
         # These change what a trace is compiled to, and not the trace.
         partitionable = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
         key = (key, partitionable, default_device())
-        if key not in self._programs or not serves(self._programs[key]):
-            self._programs.pop(key, None)
-            while len(self._programs) >= self._capacity:  # first, so as not to hold both
-                self._programs.popitem(last=False)
-            self._programs[key] = build()
-        self._programs.move_to_end(key)
-        return self._programs[key]
+        with _editing_caches:
+            if (program := self._programs.pop(key, None)) is not None and serves(program):
+                self._programs[key] = program
+                return program
+            del program
+            self._make_room()  # first, so as not to hold both
+        program = build()
+        with _editing_caches:
+            self._make_room()
+            self._programs[key] = program
+        return program
+
+    def _make_room(self) -> None:
+        while len(self._programs) >= self._capacity:
+            self._programs.popitem(last=False)
+
+
+_shared: ProgramCache[Any] = ProgramCache(_SHARED_PROGRAMS)
+
+
+def shared_program(
+    key: Hashable,
+    build: Callable[[], Program],
+    serves: Callable[[Program], bool] = lambda program: True,
+) -> Program:
+    """Return a program from the cache of the whole process, as `ProgramCache.get` does.
+
+    That cache keeps no data alive: a program whose key holds an array, a callback or any other
+    object of the user's is built, and not kept.
+    """
+    return _shared.get(key, build, serves) if _is_plain(key) else build()
+
+
+def _is_plain(key: object) -> bool:
+    if isinstance(key, tuple):
+        return all(map(_is_plain, key))
+    if isinstance(key, _HashedTuple):
+        return key.is_plain
+    if isinstance(key, ByValue):
+        return key.is_table
+    if isinstance(key, _ByIdentity | types.CodeType | ReadCallback):
+        return False
+    module = getattr(key, "__module__", type(key).__module__)
+    return str(module).partition(".")[0] in _PLAIN_PACKAGES
 
 
 def cache_of(owner: object) -> ProgramCache[Any]:
@@ -196,6 +239,10 @@ class ByValue:
             return False
         return self._array is other._array or (self._is_intact() and other._is_intact())
 
+    @property
+    def is_table(self) -> bool:
+        return self._array.nbytes <= _MAX_TABLE_BYTES
+
     def _is_intact(self) -> bool:
         is_deleted = isinstance(self._array, jax.Array) and self._array.is_deleted()
         return not is_deleted and array_digest(self._array) == self._digest
@@ -212,6 +259,10 @@ class _HashedTuple:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _HashedTuple) and self._parts == other._parts
+
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        return _is_plain(self._parts)
 
 
 def program_key(traced: Traced, *, any_floats: bool = False) -> Hashable:

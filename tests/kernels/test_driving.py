@@ -60,7 +60,7 @@ def test_both_drivers_give_the_same_draws(method):
     assert stock.last_state.warmup is not None and ours.last_state.warmup is None
     assert_identical(ours.last_state.rng_key, stock.last_state.rng_key)
     assert_identical(*(x.get_extra_fields(True)["num_steps"] for x in (ours, stock)))
-    # Stock samples with warmup's buffers. That is another program, and XLA may round it otherwise.
+    # Stock's loop is another program, and XLA may round it otherwise.
     close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5, strict=True)
     if method == "parallel":
         # Under pmap it may do so in warmup too, where a last bit grows to 0.0003 in 40 steps.
@@ -205,8 +205,6 @@ def test_a_forecast_counts_the_window_and_names_the_rank():
 
     vectors = (forecast(8).step_bytes - forecast(0).step_bytes) / (4 * 100_000)
     assert 3 * 56 < vectors < 8 * 56  # the directions, and a window of 24 draws and gradients
-    # A small model's two loops are compiled at once.
-    assert forecast(0, 10).compile_bytes > forecast(0).compile_bytes + 100 * 2**20
     hopeless = forecast(5000, 10_000_000)
     assert not hopeless.fits and "pass a lower rank" in str(hopeless)
 

@@ -169,7 +169,7 @@ def linear(x=DATA):
 
 
 @pytest.fixture
-def advances(monkeypatch):
+def advances(monkeypatch, no_shared_programs):
     """For each advance that is compiled, the arrays in its code and those that are passed."""
     seen = []
 
@@ -179,7 +179,7 @@ def advances(monkeypatch):
         seen.append((held, [x.shape for x in inputs]))
         return compile_for(function, state, block, inputs, counters, **settings)
 
-    monkeypatch.setattr("numpyro_lowmem._tracing.compile.compile_for", note)
+    monkeypatch.setattr("numpyro_lowmem._mcmc.advance.compile_for", note)
     return seen
 
 
