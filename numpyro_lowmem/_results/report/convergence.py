@@ -87,8 +87,7 @@ class Remedies:
     def faster_mixing(self) -> str:
         if _LOW_RANK in self.kernels:
             return "If the latents are correlated, a higher rank may help."
-        # It cannot take the place of a kernel that also samples discrete latents.
-        if len(self.kernels) == 1 and self.kernels[0] in _REPLACEABLE:
+        if self._is_replaceable:
             return f"{_LOW_RANK}, which adapts to correlations, often mixes faster."
         return ""
 
@@ -97,6 +96,18 @@ class Remedies:
         if any(name in _ADAPT_STEP_SIZE for name in self.kernels):
             return "Raise target_accept_prob to 0.95 or 0.99."
         return "Have the sampler take smaller steps."
+
+    def for_funnel(self, site: str) -> str:
+        """Return advice on a funnel in which `site` is the one whose spread changes."""
+        rewrite = f"{site} non-centred (LocScaleReparam), or centred if it is non-centred now."
+        if self._is_replaceable:
+            return f"Use {_LOW_RANK}, which learns each latent's centring. Or write {rewrite}"
+        return f"Write {rewrite} Or {self.smaller_steps[0].lower()}{self.smaller_steps[1:]}"
+
+    @property
+    def _is_replaceable(self) -> bool:
+        """Whether our kernel can take its place. It cannot where discrete latents are sampled."""
+        return len(self.kernels) == 1 and self.kernels[0] in _REPLACEABLE
 
 
 class ConvergenceChecks:

@@ -26,6 +26,7 @@ from .convergence import (
     moment_findings,
 )
 from .findings import Finding, Labeller, join_words
+from .funnels import FunnelCheck
 from .predictive_checks import ParetoCheck, PredictiveChecks
 
 MAX_SCALARS = 20
@@ -165,6 +166,10 @@ class Inspection:
         if self.sampler_stats is not None:  # they are the likely cause of what follows
             yield from self.sampler_stats.faults(remedies)
         if self.site_diagnostics:
+            diverging = self.sampler_stats.fields.get("diverging") if self.sampler_stats else None
+            yield from FunnelCheck(
+                self.site_diagnostics, self.posterior.facts.latents, diverging, self.budget
+            ).findings(self.labeller, remedies)
             yield from ConvergenceChecks(
                 self.site_diagnostics, self.labeller, latents, remedies
             ).findings()
