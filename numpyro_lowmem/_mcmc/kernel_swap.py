@@ -25,6 +25,8 @@ from .kernels import Kernel, all_kernels
 
 # With a shorter warmup, stock never replaces the mass matrix that it starts from.
 _MIN_WARMUP_FOR_MASS = 20
+# For dense_mass=True. On 100 correlated latents, the default rank has half of a dense matrix's ESS.
+_DENSE_RANK = 64
 
 
 @stable
@@ -116,6 +118,7 @@ def _as_low_rank(arguments: dict[str, Any]) -> LowRankNUTS:
     return LowRankNUTS(
         arguments["model"],
         arguments["potential_fn"],
+        rank=_DENSE_RANK if arguments["dense_mass"] is True else None,
         target_accept_prob=float(arguments["target_accept_prob"]),
         max_tree_depth=int(depth[1] if isinstance(depth, tuple) else depth),
         init_strategy=arguments["init_strategy"],

@@ -65,6 +65,7 @@ def test_the_draws_are_those_of_low_rank_nuts_with_the_same_arguments(capsys):
     mcmc.run(KEY)
     assert type(mcmc.sampler) is LowRankNUTS and not capsys.readouterr().err
     assert_same_run(mcmc, sampled(LowRankNUTS(regression, max_tree_depth=5, **shared)))
+    assert mcmc.sampler._rank == 64
     # The script's own object still knows the model.
     sites = kernel.postprocess_fn((), {})(mcmc.last_state.z)
     np.testing.assert_allclose(sites["sigma"], mcmc.get_samples()["sigma"][-1], rtol=1e-5)
