@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -222,6 +222,7 @@ def _find_model_start(
     key: PRNGKey, model: Model, call: Arguments, strategy: InitStrategy, init_params: PyTree
 ) -> tuple[PotentialFnGen, ParamInfo, Faults]:
     """Evaluate the model at `init_params`, or else at the point that `strategy` chooses."""
+    radius = _uniform_radius(strategy)
     start, potential_fn_gen, *_ = initialize_model(
         key,
         model,
@@ -229,6 +230,7 @@ def _find_model_start(
         dynamic_args=True,
         model_args=call.args,
         model_kwargs=call.kwargs,
+        validate_grad=init_params is None and radius is None,  # or else only its shapes are used
     )
     if not sum(x.size for x in jax.tree.leaves(start.z)):
         raise ValueError(
@@ -239,14 +241,19 @@ def _find_model_start(
     potential = potential_fn_gen(*call.args, **call.kwargs)
     if init_params is not None:
         start = _evaluate(potential, _check_init_params(init_params, start.z))
-    else:
-        partial = strategy if isinstance(strategy, functools.partial) else strategy()
-        if isinstance(partial, functools.partial) and partial.func is init_to_uniform:
-            radius = partial.keywords.get("radius", _INIT_RADIUS)
-            start = _init_uniformly(key, potential, start, radius)
+    elif radius is not None:
+        start = _init_uniformly(key, potential, start._replace(z_grad=start.z), radius)
     with (watch := ParameterValidator()):
         _upstream.constrain(potential, start.z)
     return potential_fn_gen, start, watch.faults
+
+
+def _uniform_radius(strategy: InitStrategy) -> float | None:
+    """Return the radius of `init_to_uniform`, or `None` for any other strategy."""
+    partial = strategy if isinstance(strategy, functools.partial) else strategy()
+    if isinstance(partial, functools.partial) and partial.func is init_to_uniform:
+        return cast(float, partial.keywords.get("radius", _INIT_RADIUS))
+    return None
 
 
 def _init_uniformly(

@@ -21,6 +21,7 @@ _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 
 
+@jax.jit
 def _rounds(words: jax.Array, counter: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """Return the two words of Threefry-2x32-20 for each counter, under a key of two words."""
     schedule = words[0], words[1], words[0] ^ words[1] ^ _PARITY
@@ -38,7 +39,6 @@ def _counters(shape: tuple[int, ...]) -> jax.Array:
     return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
 
 
-@jax.jit
 def threefry(words: jax.Array, counter: ArrayLike) -> jax.Array:
     """Return two random words for each counter, along a new last axis."""
     return compute_once(jnp.stack(_rounds(words, counter), -1))
@@ -58,8 +58,8 @@ def _split(words: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 _UNROLLED = define_prng_impl(
     key_shape=(2,),
     seed=threefry_prng_impl.seed,
-    split=jax.jit(_split, static_argnums=1),
-    random_bits=jax.jit(_random_bits, static_argnums=(1, 2)),
+    split=_split,
+    random_bits=_random_bits,
     fold_in=threefry,
     name="unrolled_threefry",
 )

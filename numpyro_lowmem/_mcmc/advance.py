@@ -81,6 +81,7 @@ class Advance:
         """False if data is compiled in that its key in a cache does not show."""
         front = (rows,) if chains.width == 1 else (chains.width, rows)
         shapes = [jax.ShapeDtypeStruct((*front, *f.shape), f.dtype) for f in schema.fields]
+        self.block_shapes = shapes
         loop = _build_loop(step, draw, chains, thinning)
         if chains.transform is not None:
             loop = _map_over_chains(loop, chains, shared_leaves)

@@ -32,6 +32,8 @@ NOISE_CHECK = "noise_check"
 # commit is taken to be the second away.
 _MAX_ROUND_FRACTION = 0.9
 _NEXT_COMMIT_FRACTION = 0.75
+# Releasing freed memory takes longer than a small model's slice, and so is done only this often.
+_RELEASE_SECONDS = 0.5
 
 
 class NoiseCheck(NamedTuple):
@@ -138,6 +140,11 @@ class ChainScheduler:
         self._layout = job.sink.table.layout
         self._draw_bytes = job.sink.table.schema.stored_nbytes * self._layout.lane_width
         self._x64 = uses_x64()
+        slice_bytes = (
+            program.state_bytes + advance.temporary_bytes + tree_bytes(advance.block_shapes)
+        )
+        self._has_large_slices = slice_bytes > MiB
+        self._next_release = time.monotonic() + _RELEASE_SECONDS
         self._has_failed = False
         self._phase_start: dict[str, float] = {}
         self._blocks = BlockPool(advance.new_block)
@@ -233,7 +240,9 @@ class ChainScheduler:
             if has_large_buffers:
                 written.result()
         self._blocks.put_back(block, written)
-        release_freed_memory()
+        if self._has_large_slices or time.monotonic() > self._next_release:
+            release_freed_memory()
+            self._next_release = time.monotonic() + _RELEASE_SECONDS
 
     def _call_advance(
         self, lane: Lane, block: list[jax.Array], stop: int, first_draw: int

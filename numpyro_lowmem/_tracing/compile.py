@@ -31,7 +31,6 @@ from .jaxpr import (
     Atom,
     Constant,
     JaxprStats,
-    ReadCallback,
     Traced,
     aval_of,
     is_float_literal,
@@ -49,7 +48,7 @@ _SHARED_PROGRAMS = 12
 # A compiled-in array up to this size is taken for a library's table, and a larger one for data.
 _MAX_TABLE_BYTES = 1024
 # No object of these packages that is found in a key refers to a user's data.
-_PLAIN_PACKAGES = ("builtins", "jax", "jaxlib", "numpy", "numpyro_lowmem")
+_PLAIN_PACKAGES = ("builtins", "jax", "jaxlib", "numpy")
 # Closures that nest deeper than this are compared by identity, which at worst compiles again.
 _MAX_DEPTH = 8
 # The derivative rules in these packages depend on nothing that a user can change.
@@ -194,10 +193,11 @@ def _is_plain(key: object) -> bool:
         return key.is_plain
     if isinstance(key, ByValue):
         return key.is_table
-    if isinstance(key, _ByIdentity | types.CodeType | ReadCallback):
-        return False
-    module = getattr(key, "__module__", type(key).__module__)
-    return str(module).partition(".")[0] in _PLAIN_PACKAGES
+    if isinstance(key, types.CodeType):
+        return key.co_filename.startswith(_LIBRARY_PATHS)
+    package = str(getattr(key, "__module__", type(key).__module__)).partition(".")[0]
+    is_definition = isinstance(key, type | types.FunctionType)
+    return package in _PLAIN_PACKAGES or (is_definition and package == "numpyro_lowmem")
 
 
 def cache_of(owner: object) -> ProgramCache[Any]:
