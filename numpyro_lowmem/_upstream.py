@@ -346,6 +346,27 @@ def constrain(potential: Potential, position: object) -> Sites:
     return constrain_fn(*attribute(potential, "args"), position, return_deterministic=True)
 
 
+def is_in_scan(site: Mapping[str, Any]) -> bool:
+    """Return whether a sample site is inside NumPyro's `scan`."""
+    return "_scan_current_index" in site["infer"]
+
+
+def scan_index(site: Mapping[str, Any]) -> jax.Array:
+    """Return the step of NumPyro's `scan` at which a site is being substituted."""
+    return site["infer"]["_scan_current_index"]  # type: ignore[no-any-return]
+
+
+class ScanWatcher(Messenger):
+    """Notes whether every `scan` of a model takes the rows of its latents one by one, in order."""
+
+    runs_forwards = True
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "control_flow" and "history" in msg["kwargs"]:
+            *_, is_reversed = msg["args"]
+            self.runs_forwards &= not (is_reversed or msg["kwargs"].get("enum"))
+
+
 def potential_fn(kernel: MCMCKernel) -> Potential | None:
     """Return the potential of a kernel that was given one in place of a model."""
     return None if getattr(kernel, "model", None) is not None else _given_potential(kernel)

@@ -14,7 +14,7 @@ LAYERS = [
     *("_mcmc", "_predict", "_svi", "_minibatch"),
     *("_results", "_diagnostics"),
     *("_map", "_job", "_memory", "_fingerprint", "_cluster", "_collect", "_store", "_arrays"),
-    *("_kernels", "_chunked", "_rows", "_lowrank"),
+    *("_kernels", "_centring", "_chunked", "_rows", "_lowrank"),
     *("_tiling", "_tracing", "_runtime", "_patches", "_upstream", "_pickles", "_version"),
 ]
 PACKAGE = Path(numpyro_lowmem.__file__).parent

@@ -11,13 +11,20 @@ import jax
 import jax.numpy as jnp
 from numpyro.util import while_loop
 
+from .._centring.conditional import LikelihoodMoments, Surrogate
 from .._pickles import stable
 from .._runtime.types import PRNGKey
+from .mapped import MappedPotential, model_point
 from .metric import FitSamples, Metric, fit_metric, fit_scale, missing_gradient_variance, tree_where
 from .trajectory import Leapfrog, Point, Transition, accept_prob, kinetic_energy
 
 MIN_WARMUP_FOR_METRIC = 20
 """A shorter warmup adapts only the step size."""
+MIN_WARMUP_FOR_CENTRING = 50
+"""In a shorter warmup every latent stays as it is written."""
+# The centring is fitted after this many steps and each doubling of them, in this part of warmup.
+_FIRST_CENTRING_FIT, _CENTRING_FRACTION = 20, 0.4
+_STEPS_BEFORE_OBSERVING = 5
 _EARLY_FRACTION, _MIN_EARLY_STEPS = 0.3, 75
 _FROZEN_FRACTION, _MIN_FROZEN_STEPS = 0.15, 10
 
@@ -84,7 +91,7 @@ class WelfordState(NamedTuple):
 
 @stable
 class Window(NamedTuple):
-    """A buffer of recent draws and their gradients, a row for each, in no order."""
+    """Recent draws of the model's own latents and their gradients, a row for each, in no order."""
 
     draws: jax.Array
     gradients: jax.Array
@@ -108,6 +115,20 @@ class Window(NamedTuple):
             return rows.at[oldest].set(jnp.where(is_kept, value, rows[oldest]))
 
         return Window(*map(put, self, (point.position, point.gradient, step)))
+
+    def in_space_of(
+        self, mapped: MappedPotential | None, is_used: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Return the draws and the gradients in the space where the chain now moves."""
+        if mapped is None:
+            return self.draws, self.gradients
+
+        def convert(row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+            draw, gradient, is_kept = row
+            point = mapped.enter(Point(draw, jnp.zeros((), draw.dtype), gradient))
+            return jnp.where(is_kept, point.position, 0), jnp.where(is_kept, point.gradient, 0)
+
+        return jax.lax.map(convert, (self.draws, self.gradients, is_used))
 
 
 @stable
@@ -155,6 +176,8 @@ class AdaptState(NamedTuple):
 
     step_size: jax.Array
     metric: Metric
+    surrogate: Surrogate | None = None
+    """What decides the centring, or `None` if every latent is sampled as it is written."""
 
 
 @stable
@@ -171,6 +194,8 @@ class Warmup(NamedTuple):
     """`None` for a metric with no directions."""
     has_scale: jax.Array
     has_directions: jax.Array
+    likelihood: LikelihoodMoments | None = None
+    """What the next surrogate is fitted to."""
 
     @classmethod
     def init(cls, adapt_state: AdaptState, num_warmup: int) -> "Warmup":
@@ -211,6 +236,12 @@ class WarmupStage(NamedTuple):
         done = self.step + 1
         return (done == self.freeze_step) | ((done < self.freeze_step) & (done % interval == 0))
 
+    @property
+    def is_centring_due(self) -> jax.Array:
+        rounds, rest = jnp.divmod(self.step + 1, _FIRST_CENTRING_FIT)
+        is_doubling = (rest == 0) & (rounds & (rounds - 1) == 0)
+        return is_doubling & (self.step < _CENTRING_FRACTION * self.num_warmup)
+
     def score(self, start: Point, delta_energy: jax.Array) -> jax.Array:
         """Return a leapfrog step's acceptance statistic. Late, a fall in energy is an error too."""
         tolerance = jnp.where(self.is_early, _EARLY_ROUNDING_TOLERANCE, _LATE_ROUNDING_TOLERANCE)
@@ -244,21 +275,52 @@ def adapt(
     start: Point,
     transition: Transition,
     target: float,
+    mapped: MappedPotential | None = None,
 ) -> tuple[AdaptState, Warmup]:
-    """Adapt the step size and the metric to a transition from `start`. After warmup both stay."""
+    """Adapt the step size, the metric and any map to a transition. After warmup they all stay."""
     descent = start.potential - transition.point.potential
     is_descending = descent > max(_DESCENT_THRESHOLD, start.position.size)
     is_usable = transition.has_moved & ~is_descending & (stage.step < stage.freeze_step)
-    had_scale = warmup.has_scale
+    had_scale, metric = warmup.has_scale, state.metric
     warmup = _record_draw(warmup, stage, transition.point, is_usable)
-    metric, warmup = _adapt_metric(state.metric, warmup, stage)
+    if mapped is not None:
+        mapped, metric, warmup = _adapt_centring(mapped, metric, warmup, stage, start, is_usable)
+    metric, warmup = _adapt_metric(metric, warmup, stage, mapped)
     is_too_short = warmup.has_scale & _is_step_lost_in_rounding(state, start.position)
     warmup = _adapt_step_size(warmup, stage, transition, target, is_too_short)
     restarted = DualAveraging.init(jnp.full_like(state.step_size, _RESTART_STEP_SIZE))
     search = tree_where(warmup.has_scale & ~had_scale, restarted, warmup.search)
     log_step = jnp.where(stage.step + 1 < stage.num_warmup, search.log_step, search.log_final)
     step_size = jnp.where(stage.step < stage.num_warmup, jnp.exp(log_step), state.step_size)
-    return AdaptState(step_size, metric), warmup._replace(search=search)
+    adapted = AdaptState(step_size, metric, mapped and mapped.surrogate)
+    return adapted, warmup._replace(search=search)
+
+
+def _adapt_centring(
+    mapped: MappedPotential,
+    metric: Metric,
+    warmup: Warmup,
+    stage: WarmupStage,
+    start: Point,
+    is_usable: jax.Array,
+) -> tuple[MappedPotential, Metric, Warmup]:
+    """Refit the surrogate when that is due. Only the window outlives the space that it replaces."""
+    assert warmup.likelihood is not None
+    is_due, is_observed = stage.is_centring_due, is_usable & (stage.step >= _STEPS_BEFORE_OBSERVING)
+    moments = warmup.likelihood.update(mapped.observe(start), is_observed)
+    surrogate = tree_where(is_due, moments.fit(mapped.surrogate), mapped.surrogate)
+    metric = metric._replace(
+        scale=jnp.where(is_due & (surrogate.precision >= 0), 1, metric.scale),
+        stretch=jnp.where(is_due, 1, metric.stretch),
+    )
+    empty = WelfordState.init(metric.scale)
+    warmup = warmup._replace(
+        foreground=tree_where(is_due, empty, warmup.foreground),
+        background=tree_where(is_due, empty, warmup.background),
+        has_directions=warmup.has_directions & ~is_due,
+        likelihood=tree_where(is_due, LikelihoodMoments.init(metric.scale), moments),
+    )
+    return mapped._replace(surrogate=surrogate), metric, warmup
 
 
 def _record_draw(warmup: Warmup, stage: WarmupStage, point: Point, is_usable: jax.Array) -> Warmup:
@@ -271,11 +333,11 @@ def _record_draw(warmup: Warmup, stage: WarmupStage, point: Point, is_usable: ja
         foreground=tree_where(swaps, background, foreground),
         background=tree_where(swaps, WelfordState.init(point.position), background),
         late_span=jnp.where(swaps & ~stage.is_early, _SPAN_GROWTH * span, warmup.late_span),
-        window=warmup.window and warmup.window.update(stage.step, point, is_usable),
+        window=warmup.window and warmup.window.update(stage.step, model_point(point), is_usable),
     )
 
 
-def _adapt_metric(metric: Metric, warmup: Warmup, stage: WarmupStage) -> tuple[Metric, Warmup]:
+def _adapt_metric(metric: Metric, warmup: Warmup, stage: WarmupStage, mapped: MappedPotential | None) -> tuple[Metric, Warmup]:
     welford, window = warmup.foreground, warmup.window
     has_scale = (welford.size >= _MIN_DRAWS_FOR_SCALE) & (stage.step < stage.freeze_step)
     draw_var, grad_var = welford.squares / welford.size
@@ -289,13 +351,13 @@ def _adapt_metric(metric: Metric, warmup: Warmup, stage: WarmupStage) -> tuple[M
     if window is None:
         return metric, warmup
     is_recent = window.steps >= _STALE_FRACTION * stage.step
-    samples = FitSamples(window.draws, window.gradients, is_recent, missing)
     is_enough = is_recent.sum() >= _MIN_DRAWS_FOR_DIRECTIONS
-    fitted = jax.lax.cond(
-        stage.is_fit_due,
-        lambda: tree_where(is_enough, fit_metric(samples, scale, metric), metric),
-        lambda: metric,
-    )
+
+    def fit() -> Metric:
+        samples = FitSamples(*window.in_space_of(mapped, is_recent), is_recent, missing)
+        return tree_where(is_enough, fit_metric(samples, scale, metric), metric)
+
+    fitted = jax.lax.cond(stage.is_fit_due, fit, lambda: metric)
     has_directions = warmup.has_directions | (stage.is_fit_due & is_enough)
     return fitted, warmup._replace(has_directions=has_directions)
 

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from numpyro.util import while_loop
 
+from .._centring.conditional import LikelihoodMoments, Surrogate
+from .._centring.structure import Structure
 from .._pickles import stable
 from .._runtime.forecast import tree_bytes
 from .._runtime.options import MiB
@@ -19,9 +21,10 @@ from .adaptation import (
     WarmupStage,
     adapt,
 )
+from .mapped import MappedPotential
 from .metric import Tree
 from .threefry import split
-from .trajectory import Leapfrog, Point, accept_prob, nuts_transition
+from .trajectory import Leapfrog, Point, accept_prob, evaluator, nuts_transition
 
 PotentialFn = Callable[[PyTree], jax.Array]
 """The negative log density of unconstrained latents."""
@@ -47,6 +50,8 @@ class LowRankState(NamedTuple):
     num_warmup: jax.Array
     warmup: Warmup | None
     """`None` when there is no warmup, or once `LowMemMCMC` has finished it."""
+    remainder: jax.Array | None = None
+    """Under a learned centring, the part of the chain's position that `z` loses by rounding."""
 
     def counter_leaves(self) -> tuple[int, ...]:
         """Return the indices of the leaves that are equal in all chains: the step counters."""
@@ -54,22 +59,44 @@ class LowRankState(NamedTuple):
         return tuple(index for index, leaf in enumerate(leaves) if id(leaf) in counters)
 
 
+def with_centring(state: LowRankState) -> LowRankState:
+    """Give a first state the fields with which warmup learns the centring."""
+    assert state.warmup is not None
+    like = state.adapt_state.metric.scale
+    return state._replace(
+        adapt_state=state.adapt_state._replace(surrogate=Surrogate.init(like)),
+        warmup=state.warmup._replace(likelihood=LikelihoodMoments.init(like)),
+        remainder=jnp.zeros_like(like),
+    )
+
+
 def next_state(
-    state: LowRankState, stage: WarmupStage, potential: PotentialFn, max_depth: int, target: float
+    state: LowRankState,
+    stage: WarmupStage,
+    potential: PotentialFn,
+    find_structure: Callable[[PyTree], Structure],
+    max_depth: int,
+    target: float,
 ) -> LowRankState:
     """Make one transition of one chain, and during warmup adapt to it."""
     position, unravel = ravel_pytree(state.z)
-    adapt_state, warmup = state.adapt_state, state.warmup
+    adapt_state, warmup, mapped = state.adapt_state, state.warmup, None
     start = Point(position, state.potential_energy, ravel_pytree(state.z_grad)[0])
-    leapfrog = Leapfrog(lambda x: potential(unravel(x)), adapt_state.metric, adapt_state.step_size)
+    evaluate = evaluator(lambda x: potential(unravel(x)))
+    if adapt_state.surrogate is not None and state.remainder is not None:
+        mapped = MappedPotential(evaluate, find_structure(state.z), adapt_state.surrogate)
+        start, evaluate = mapped.enter(start, state.remainder), mapped.evaluate
+    leapfrog = Leapfrog(evaluate, adapt_state.metric, adapt_state.step_size)
     key, momentum_key, tree_key = split(state.rng_key, 3)
     score_fn = accept_prob if warmup is None else functools.partial(stage.score, start)
     transition = nuts_transition(momentum_key, tree_key, start, leapfrog, max_depth, score_fn)
     if warmup is not None:
         adapt_state, warmup = _in_warmup(
-            stage, lambda old: adapt(*old, stage, start, transition, target), (adapt_state, warmup)
+            stage,
+            lambda old: adapt(*old, stage, start, transition, target, mapped),
+            (adapt_state, warmup),
         )
-    point, stats = transition.point, transition.stats
+    (point, remainder), stats = transition.point.aux or (transition.point, None), transition.stats
     acceptance = stats.sum_accept_prob / stats.num_steps
     # As in stock, the mean starts again when warmup ends.
     count = 1 + jnp.where(stage.step < stage.num_warmup, stage.step, stage.step - stage.num_warmup)
@@ -86,6 +113,7 @@ def next_state(
         adapt_state=adapt_state,
         rng_key=key,
         warmup=warmup,
+        remainder=remainder,
     )
 
 

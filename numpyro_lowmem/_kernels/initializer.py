@@ -18,6 +18,7 @@ from numpyro.infer.util import ParamInfo, initialize_model
 from numpyro.util import is_prng_key, while_loop
 
 from .. import _upstream
+from .._centring.structure import find_structure
 from .._chunked.bad_rows import (
     Faults,
     ParameterValidator,
@@ -33,15 +34,16 @@ from .._tracing.jaxpr import Traced
 from .._tracing.leaks import call_compiled
 from .._tracing.model_trace import trace_model
 from .adaptation import (
+    MIN_WARMUP_FOR_CENTRING,
     MIN_WARMUP_FOR_METRIC,
     AdaptState,
     Warmup,
     find_safe_step_size,
 )
-from .chain_state import LowRankState, PotentialFn
+from .chain_state import LowRankState, PotentialFn, with_centring
 from .metric import choose_rank, identity_metric
 from .threefry import split, unrolled
-from .trajectory import Leapfrog, Point
+from .trajectory import Leapfrog, Point, evaluator
 
 PotentialFnGen = Callable[..., PotentialFn]
 """From the model's arguments to its potential. It holds no data."""
@@ -71,6 +73,7 @@ class ChainInitializer:
     call: Arguments
     strategy: InitStrategy
     rank: int | None
+    reparam: bool
     num_warmup: int
     programs: ProgramCache[Compiled]
     chunking: Chunking
@@ -124,6 +127,9 @@ class ChainInitializer:
         potential = self.potential_fn_gen(*self.call.args, **self.call.kwargs)
         rank = choose_rank(sum(x.size for x in jax.tree.leaves(start.z)), self.rank)
         state = _init_state(key, step_key, potential, start, rank, self.num_warmup)
+        may_learn = self.reparam and self.num_warmup >= MIN_WARMUP_FOR_CENTRING
+        if may_learn and find_structure(potential, start.z, self.model is not None).stages:
+            state = with_centring(state)
         return InitResult(state, _is_finite(start), faults)
 
     def _find_start(
@@ -177,7 +183,7 @@ def _init_state(
     step_size, metric = jnp.ones((), position.dtype), identity_metric(position, rank)
     if num_warmup < MIN_WARMUP_FOR_METRIC:
         point = Point(position, energy, ravel_pytree(z_grad)[0])
-        leapfrog = Leapfrog(lambda x: potential(unravel(x)), metric, step_size)
+        leapfrog = Leapfrog(evaluator(lambda x: potential(unravel(x))), metric, step_size)
         step_size = find_safe_step_size(step_key, point, leapfrog)
     adapt_state = AdaptState(step_size, metric)
     zero = jnp.zeros((), jnp.result_type(energy, position))

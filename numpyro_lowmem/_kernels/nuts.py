@@ -5,11 +5,13 @@ import numbers
 from collections.abc import Callable
 
 import jax
+import numpy as np
 from numpyro.infer import init_to_uniform
 from numpyro.infer.util import ParamInfo
 from numpyro.util import identity
 
 from .. import _upstream
+from .._centring.structure import find_structure
 from .._chunked.chunking import Chunking
 from .._pickles import stable
 from .._runtime.options import check_count
@@ -49,6 +51,8 @@ class LowRankNUTS(_upstream.StockKernel):
         higher where it meets near divergences.
     :param max_tree_depth: a draw takes at most `2**max_tree_depth - 1` gradients.
     :param init_strategy: where a model's chains start, as for NumPyro's `NUTS`.
+    :param reparam: whether warmup learns the centring of each latent whose location or scale
+        depends on other latents. Draws are of the model's own sites either way.
     :raises ValueError: unless there is just one of `model` and `potential_fn`, or if a number is
         out of its range.
     :raises TypeError: if the model or `init_strategy` is not a function.
@@ -59,6 +63,9 @@ class LowRankNUTS(_upstream.StockKernel):
     default_fields = ("z", "diverging")
     """The fields that every run collects."""
 
+    # The default for kernels that were pickled without it.
+    _reparam = True
+
     def __init__(
         self,
         model: Model | None = None,
@@ -68,6 +75,7 @@ class LowRankNUTS(_upstream.StockKernel):
         target_accept_prob: float = 0.8,
         max_tree_depth: int = 10,
         init_strategy: InitStrategy = init_to_uniform,
+        reparam: bool = True,
     ) -> None:
         if (model is None) == (potential_fn is None):
             raise ValueError("LowRankNUTS needs either a model or a potential_fn, and not both.")
@@ -84,6 +92,9 @@ class LowRankNUTS(_upstream.StockKernel):
             )
         if check_count(max_tree_depth, "max_tree_depth") > _DEPTH_LIMIT:
             raise ValueError(f"max_tree_depth can be at most {_DEPTH_LIMIT}, not {max_tree_depth}.")
+        if not isinstance(reparam, bool | np.bool_):
+            raise TypeError(f"reparam must be True or False, not {reparam!r}.")
+        self._reparam: bool = bool(reparam)
         self._model: Model | None = model
         self._potential_fn: PotentialFn | None = potential_fn
         self._init_strategy: InitStrategy = init_strategy
@@ -133,6 +144,7 @@ class LowRankNUTS(_upstream.StockKernel):
             call=call,
             strategy=self._init_strategy,
             rank=self._rank,
+            reparam=self._reparam,
             num_warmup=check_count(num_warmup, "num_warmup", least=0),
             programs=self._programs,
             chunking=chunking,
@@ -160,9 +172,11 @@ class LowRankNUTS(_upstream.StockKernel):
         :return: the next state.
         :raises RuntimeError: before `init`.
         """
+        potential = self.get_potential_fn(model_args, model_kwargs)
         step = functools.partial(
             next_state,
-            potential=self.get_potential_fn(model_args, model_kwargs),
+            potential=potential,
+            find_structure=lambda z: find_structure(potential, z, self._model is not None),
             max_depth=self._max_tree_depth,
             target=self._target_accept_prob,
         )

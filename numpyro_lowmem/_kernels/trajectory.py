@@ -16,12 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.util import while_loop
 
-from .._runtime.types import PRNGKey
+from .._runtime.types import PRNGKey, PyTree
 from .metric import Metric, precise_matmul, tree_where
 from .threefry import threefry, unrolled
 
-FlatPotential = Callable[[jax.Array], jax.Array]
-"""The negative log density of a flat position."""
 ScoreFn = Callable[[jax.Array], jax.Array]
 """From a leapfrog step's energy error to the statistic, from 0 to 1, that tunes the step size."""
 
@@ -38,6 +36,17 @@ class Point(NamedTuple):
     position: jax.Array
     potential: jax.Array
     gradient: jax.Array
+    aux: PyTree = None
+    """Whatever else came of evaluating the potential."""
+
+
+Evaluate = Callable[[jax.Array], Point]
+"""From a flat position to its point."""
+
+
+def evaluator(potential: Callable[[jax.Array], jax.Array]) -> Evaluate:
+    """Return the function that evaluates a potential and its gradient."""
+    return lambda position: Point(position, *jax.value_and_grad(potential)(position))
 
 
 class Endpoint(NamedTuple):
@@ -53,7 +62,7 @@ class Endpoint(NamedTuple):
 class Leapfrog(NamedTuple):
     """The leapfrog integrator, with a fixed metric and step size."""
 
-    potential: FlatPotential
+    evaluate: Evaluate
     metric: Metric
     step_size: jax.Array
 
@@ -65,7 +74,7 @@ class Leapfrog(NamedTuple):
     def step(self, end: Endpoint) -> tuple[Endpoint, Point, jax.Array]:
         """Take a step outwards. Return the new endpoint, its point, and the momentum there."""
         position = end.position + self.step_size * self.metric.velocity(end.momentum)
-        point = Point(position, *jax.value_and_grad(self.potential)(position))
+        point = self.evaluate(position)
         kick = self._half_kick(point.gradient)
         momentum = end.momentum - kick
         return Endpoint(position, momentum - kick), point, momentum

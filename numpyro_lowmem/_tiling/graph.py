@@ -96,16 +96,21 @@ class Node:
 class Graph:
     """The nodes that a jaxpr's outputs or effects need, in topological order.
 
-    Inlining a call drops its custom derivative, so differentiate first.
+    Inlining a call drops its custom derivative, so differentiate first, or pass `keeps_derivatives`.
     """
 
     def __init__(
-        self, jaxpr: AnyJaxpr, inputs: Sequence[Value], is_long: IsLong = lambda length: True
+        self,
+        jaxpr: AnyJaxpr,
+        inputs: Sequence[Value],
+        is_long: IsLong = lambda length: True,
+        keeps_derivatives: bool = False,
     ) -> None:
         """A call in which no axis `is_long` stays one node."""
-        self._is_long = is_long
+        self._is_long, self._keeps_derivatives = is_long, keeps_derivatives
         self.nodes: list[Node] = []
-        self.outputs = self._add_jaxpr(_upstream.lower_jaxpr(jaxpr), inputs, ())
+        lowered = jaxpr if keeps_derivatives else _upstream.lower_jaxpr(jaxpr)
+        self.outputs = self._add_jaxpr(lowered, inputs, ())
         live, kept = set(self.outputs), []
         for node in reversed(self.nodes):
             if node.equation.effects or live.intersection(node.results):
@@ -137,7 +142,8 @@ class Graph:
             return [Value(equation.outvars[0].aval, array=array, is_data=True, is_streamed=True)]
         if name == "transpose" and (product := _swap_product(equation, *operands)):
             return self._add_jaxpr(*product, inside)
-        if name == IN_CHUNKS or has_long_axis(equation, self._is_long):
+        is_opaque = self._keeps_derivatives and name.startswith(("custom_", "stop_gradient"))
+        if not is_opaque and (name == IN_CHUNKS or has_long_axis(equation, self._is_long)):
             moves_nothing = name == "device_put" and not any(equation.params["devices"])
             if name in _IDENTITIES or moves_nothing:
                 return operands

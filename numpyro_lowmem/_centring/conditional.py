@@ -1,0 +1,256 @@
+"""The conditional map, from the space in which a chain moves to the model's latents, and its fit.
+
+Each element x has a prior with a location m and a scale s, which depend on other latents. Its
+likelihood gets a Gaussian *surrogate*, exp(ηx - λx²/2). Were that exact and the prior normal, z
+would be a standard normal whatever those latents are:
+
+    b = (1 + λs²)^-½        x = (m + s²η)b² + sbz        ε = (x - m)/s = s(η - λm)b² + bz
+
+With λ = 0 this is the non-centred form, and for a large λ it nears the centred one. It is a
+bijection for any λ ≥ 0 and η, so a poor fit costs only time.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from .._pickles import stable
+from .priors import Prior
+from .program import Part, Read
+from .structure import Block, Latents, Structure
+
+_AS_WRITTEN = -1.0
+_MAX_PRIOR_WEIGHT = 2.0
+
+
+@stable
+class Surrogate(NamedTuple):
+    """The Gaussian surrogate for each element's likelihood, in the view that the likelihood has."""
+
+    precision: jax.Array
+    """λ. Where it is negative nothing has been learned, and the element is sampled as written."""
+    linear: jax.Array
+    """η."""
+    prior_weight: jax.Array
+    """κ. It is 1 under a normal prior, and near 0 for an outlier under one with heavy tails."""
+
+    @classmethod
+    def init(cls, position: jax.Array) -> "Surrogate":
+        return cls(*(jnp.full_like(position, value) for value in (_AS_WRITTEN, 0, 1)))
+
+
+class Observation(NamedTuple):
+    """What one draw says about each element's likelihood."""
+
+    value: jax.Array
+    score: jax.Array
+    """The derivative of the log likelihood by the value. It includes the element's children."""
+    prior_weight: jax.Array
+    weight: jax.Array
+
+
+@stable
+class LikelihoodMoments(NamedTuple):
+    """Weighted running moments of observations. A row for each field but the weight."""
+
+    weight: jax.Array
+    mean: jax.Array
+    squares: jax.Array
+
+    @classmethod
+    def init(cls, position: jax.Array) -> "LikelihoodMoments":
+        zeros = jnp.zeros((3, position.size), position.dtype)
+        return cls(jnp.zeros_like(position), zeros, zeros)
+
+    def update(self, observation: Observation, is_usable: ArrayLike) -> "LikelihoodMoments":
+        pair = jnp.stack(observation[:-1])
+        weight, delta = self.weight + observation.weight, pair - self.mean
+        share = observation.weight / weight
+        new = weight, self.mean + share * delta, self.squares + self.weight * share * delta**2
+        is_kept = is_usable & jnp.isfinite(new[2]).all(0)
+        return LikelihoodMoments(*(jnp.where(is_kept, x, y) for x, y in zip(new, self, strict=True)))
+
+    def fit(self, previous: Surrogate) -> Surrogate:
+        """Fit a surrogate. An element with no finite fit keeps its previous one."""
+        precision = jnp.sqrt(self.squares[1]) / jnp.sqrt(self.squares[0])
+        linear = self.mean[1] + precision * self.mean[0]
+        is_finite = jnp.isfinite(linear)
+        pairs = zip((precision, linear, self.mean[2]), previous, strict=True)
+        return Surrogate(*(jnp.where(is_finite, new, old) for new, old in pairs))
+
+
+class Image(NamedTuple):
+    """A position of the chain, as the model's latents."""
+
+    latents: jax.Array
+    adjustment: jax.Array
+    """What the chain's potential has beyond the model's at `latents`."""
+    remainder: jax.Array
+    """The part of the position that is lost in rounding `latents`."""
+
+
+class _Conditional(NamedTuple):
+    """The map of some elements, given the latents that they depend on."""
+
+    loc: ArrayLike
+    scale: ArrayLike
+    precision: jax.Array
+    linear: jax.Array
+    prior_weight: jax.Array
+
+    @property
+    def shrinkage(self) -> jax.Array:
+        """b: the conditional posterior's width over the prior's."""
+        return jax.lax.rsqrt(self.prior_weight + self.precision * self.scale**2)
+
+    @property
+    def shift(self) -> jax.Array:
+        """The conditional posterior's mean, as a standardised value of the prior."""
+        return self.scale * self.shrinkage**2 * (self.linear - self.precision * self.loc)
+
+    @property
+    def mean(self) -> jax.Array:
+        return (self.prior_weight * self.loc + self.scale**2 * self.linear) * self.shrinkage**2
+
+    @property
+    def width(self) -> jax.Array:
+        return self.scale * self.shrinkage
+
+
+class _Inputs(NamedTuple):
+    """A block's position, and its surrogate as a function of the latent itself, not of its view."""
+
+    position: jax.Array
+    is_learned: jax.Array
+    precision: jax.Array
+    linear: jax.Array
+    prior_weight: jax.Array
+
+    def given(self, loc: ArrayLike, scale: ArrayLike) -> _Conditional:
+        return _Conditional(loc, scale, self.precision, self.linear, self.prior_weight)
+
+
+def _place(loc: ArrayLike, scale: ArrayLike, inputs: _Inputs) -> jax.Array:
+    conditional = inputs.given(loc, scale)
+    placed = conditional.mean + conditional.width * inputs.position
+    return jnp.where(inputs.is_learned, placed, inputs.position)
+
+
+@dataclasses.dataclass(frozen=True)
+class ConditionalMap:
+    """The map of a model's structure under one surrogate. All its vectors are flat."""
+
+    structure: Structure
+    surrogate: Surrogate
+
+    def forward(self, position: jax.Array, rounded: jax.Array | None = None) -> Image:
+        """Map a position to the latents. Pass those as `rounded` to get just the same floats."""
+        latents, remainders = self._split(position), {}
+        for block in self._blocks:
+            del latents[block.part]
+        read, adjustment = self.structure.program.reader(latents), jnp.zeros((), position.dtype)
+        for blocks, run_scan in self.structure.stages:
+            inputs = {block.part: self._inputs(block, position, read) for block in blocks}
+            if run_scan is None:
+                placed: Latents = {
+                    x.part: x.prior(read).generate(_place, inputs[x.part]) for x in blocks
+                }
+            else:
+                placed = run_scan(latents, _place, inputs)
+            for block in blocks:
+                value = placed[block.part].reshape(block.shape).astype(position.dtype)
+                latents[block.part] = value if rounded is None else _pin(value, _take(rounded, block))
+            for block in blocks:
+                own = block.prior(read), latents[block.part], inputs[block.part]
+                term, remainders[block.part] = _adjust(*own)
+                adjustment += term.astype(position.dtype)
+        return Image(self._join(latents, position), adjustment, self._join(remainders, 0 * position))
+
+    def inverse(self, latents: jax.Array) -> jax.Array:
+        """Return the position that maps to these latents."""
+        read, positions = self.structure.program.reader(self._split(latents)), {}
+        for block in self._blocks:
+            value, inputs = _take(latents, block), self._inputs(block, latents, read)
+            given = inputs.given(*block.prior(read).conditionals(value))
+            position = ((value - given.loc) / given.scale - given.shift) / given.shrinkage
+            positions[block.part] = jnp.where(inputs.is_learned, position, value)
+        return self._join(positions, latents)
+
+    def observe(self, latents: jax.Array, gradient: jax.Array) -> Observation:
+        """Read a draw, given the gradient of the chain's potential by its position there."""
+        read = self.structure.program.reader(self._split(latents))
+        values, scores, pulls, weights = {}, {}, {}, {}
+        for block in self._blocks:
+            value, inputs = _take(latents, block), self._inputs(block, latents, read)
+            prior, (offset, slope) = block.prior(read), _view(block, read)
+            given = inputs.given(*prior.conditionals(value))
+            width = jnp.where(inputs.is_learned, given.width, 1)
+            standardized = (value - given.loc) / given.scale
+            prior_score = _score(prior.standard.log_prob, standardized)
+            pull = jnp.where(standardized == 0, 1, -prior_score / standardized)
+            pulls[block.part] = jnp.minimum(pull, _MAX_PRIOR_WEIGHT)
+            score = -_take(gradient, block) / width - prior_score / given.scale
+            values[block.part], scores[block.part] = offset + slope * value, score / slope
+            # In a funnel's neck the score is mostly noise, and the surrogate hardly matters.
+            weights[block.part] = jnp.where(inputs.is_learned, slope * width, 1) ** 2
+        zeros = jnp.zeros_like(latents)
+        return Observation(*(self._join(each, zeros) for each in (values, scores, pulls, weights)))
+
+    @property
+    def _blocks(self) -> list[Block]:
+        return [block for stage in self.structure.stages for block in stage.blocks]
+
+    def _inputs(self, block: Block, position: jax.Array, read: Read) -> _Inputs:
+        precision, linear, prior_weight = (_take(x, block) for x in self.surrogate)
+        is_learned, precision = precision >= 0, jnp.maximum(precision, 0)
+        offset, slope = _view(block, read)
+        own = precision * slope**2, slope * (linear - precision * offset), prior_weight
+        return _Inputs(_take(position, block), is_learned, *(x.astype(position.dtype) for x in own))
+
+    def _split(self, flat: jax.Array) -> dict[Part, jax.Array]:
+        return {part: flat[part.start : part.stop] for part in self.structure.program.parts}
+
+    def _join(self, parts: Mapping[Part, jax.Array], default: jax.Array) -> jax.Array:
+        joined = self._split(default) | dict(parts)
+        return jnp.concatenate([x.ravel().astype(default.dtype) for x in joined.values()])
+
+
+def _adjust(prior: Prior, value: jax.Array, inputs: _Inputs) -> tuple[jax.Array, jax.Array]:
+    """Return a block's share of an image's adjustment, and its remainder.
+
+    Beside the Jacobian there is a term that would be 0 but for rounding. In a funnel's neck x - m
+    is lost in float32, so the model's prior at the rounded x is exchanged for that at ε.
+    """
+    given = inputs.given(*prior.conditionals(value))
+    rounded = (value - given.loc) / given.scale
+    exact = jnp.where(inputs.is_learned, given.shift + given.shrinkage * inputs.position, rounded)
+    log_prob = prior.standard.log_prob
+    terms = log_prob(rounded) - log_prob(exact) - jnp.log(given.width)
+    return jnp.where(inputs.is_learned, terms, 0).sum(), (exact - rounded) / given.shrinkage
+
+
+def _view(block: Block, read: Read) -> list[jax.Array]:
+    """Return the offset and the slope of a block's view. An infinite offset masks an element."""
+    terms = [jnp.asarray(x) for x in block.view.coefficients(read)]
+    return [jnp.where(jnp.isfinite(x), x, 0).reshape(block.shape if x.ndim else ()) for x in terms]
+
+
+def _take(flat: jax.Array, block: Block) -> jax.Array:
+    return flat[block.part.start : block.part.stop].reshape(block.shape)
+
+
+def _score(log_prob: Callable[[jax.Array], jax.Array], value: jax.Array) -> jax.Array:
+    return jax.grad(lambda x: log_prob(x).sum())(value)  # type: ignore[no-any-return]
+
+
+@jax.custom_jvp
+def _pin(value: jax.Array, rounded: jax.Array) -> jax.Array:
+    """Return `rounded`, with the derivative of `value`, which equals it but for rounding."""
+    return rounded
+
+
+_pin.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
