@@ -351,7 +351,7 @@ def is_in_scan(site: Mapping[str, Any]) -> bool:
     return "_scan_current_index" in site["infer"]
 
 
-def scan_index(site: Mapping[str, Any]) -> jax.Array:
+def scan_step(site: Mapping[str, Any]) -> jax.Array:
     """Return the step of NumPyro's `scan` at which a site is being substituted."""
     return site["infer"]["_scan_current_index"]  # type: ignore[no-any-return]
 

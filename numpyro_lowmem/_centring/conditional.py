@@ -72,7 +72,9 @@ class LikelihoodMoments(NamedTuple):
         share = observation.weight / weight
         new = weight, self.mean + share * delta, self.squares + self.weight * share * delta**2
         is_kept = is_usable & jnp.isfinite(new[2]).all(0)
-        return LikelihoodMoments(*(jnp.where(is_kept, x, y) for x, y in zip(new, self, strict=True)))
+        return LikelihoodMoments(
+            *(jnp.where(is_kept, x, y) for x, y in zip(new, self, strict=True))
+        )
 
     def fit(self, previous: Surrogate) -> Surrogate:
         """Fit a surrogate. An element with no finite fit keeps its previous one."""
@@ -118,7 +120,7 @@ class _Conditional(NamedTuple):
 
     @property
     def width(self) -> jax.Array:
-        return self.scale * self.shrinkage
+        return self.shrinkage * self.scale
 
 
 class _Inputs(NamedTuple):
@@ -163,12 +165,16 @@ class ConditionalMap:
                 placed = run_scan(latents, _place, inputs)
             for block in blocks:
                 value = placed[block.part].reshape(block.shape).astype(position.dtype)
-                latents[block.part] = value if rounded is None else _pin(value, _take(rounded, block))
+                latents[block.part] = (
+                    value if rounded is None else _pin(value, _take(rounded, block))
+                )
             for block in blocks:
                 own = block.prior(read), latents[block.part], inputs[block.part]
                 term, remainders[block.part] = _adjust(*own)
                 adjustment += term.astype(position.dtype)
-        return Image(self._join(latents, position), adjustment, self._join(remainders, 0 * position))
+        return Image(
+            self._join(latents, position), adjustment, self._join(remainders, 0 * position)
+        )
 
     def inverse(self, latents: jax.Array) -> jax.Array:
         """Return the position that maps to these latents."""

@@ -111,7 +111,9 @@ def find_prior(distribution: dist.Distribution, latent: jax.Array) -> Prior | No
     shape = distribution.shape()
     unconstrained = transforms.biject_to(distribution.support).inverse_shape(shape)
     fits = len(shape) <= latent.ndim and math.prod(unconstrained) <= latent.size
-    return prior if fits and np.broadcast_shapes(unconstrained, latent.shape) == latent.shape else None
+    return (
+        prior if fits and np.broadcast_shapes(unconstrained, latent.shape) == latent.shape else None
+    )
 
 
 def _prior_of(distribution: dist.Distribution) -> Prior | None:

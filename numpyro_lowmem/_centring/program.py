@@ -4,7 +4,7 @@ import collections
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +61,7 @@ class Program:
 
     def reader(self, latents: Mapping[Part, jax.Array]) -> Read:
         """Return a function that computes values. It raises if one needs a part that is absent."""
-        known: dict[Value, jax.Array] = {}
+        known: dict[Value, Any] = {}
 
         def read(wanted: Value) -> jax.Array:
             pending = [wanted]

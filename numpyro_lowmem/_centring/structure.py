@@ -201,7 +201,7 @@ def _scan_runner(
         def next_value(site: SiteMessage) -> jax.Array | None:
             if site["type"] != "sample" or site["name"] not in parts:
                 return None
-            step, distribution = _upstream.scan_index(site), site["fn"]
+            step, distribution = _upstream.scan_step(site), site["fn"]
             constrain = biject_to(distribution.support)
             shape = constrain.inverse_shape(distribution.shape(site["kwargs"]["sample_shape"]))
             own = jax.tree.map(lambda x: x[step].reshape(shape), inputs[parts[site["name"]]])
@@ -212,7 +212,9 @@ def _scan_runner(
         def scan() -> list[jax.Array]:
             # Parts that are not placed yet come after the scan, so any value will do for them.
             given = {
-                name: latents.get(layout.parts[name], jnp.zeros(x.size)).reshape(x.shape).astype(x.dtype)
+                name: latents.get(layout.parts[name], jnp.zeros(x.size))
+                .reshape(x.shape)
+                .astype(x.dtype)
                 for name, x in layout.shapes.items()
                 if name not in parts
             }

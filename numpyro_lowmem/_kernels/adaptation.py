@@ -5,7 +5,7 @@ forgotten. In the late phase the metric is fitted to more and more draws. In the
 frozen, so that the step size can settle.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,10 @@ _FIRST_CENTRING_FIT, _CENTRING_FRACTION = 20, 0.4
 _STEPS_BEFORE_OBSERVING = 5
 _EARLY_FRACTION, _MIN_EARLY_STEPS = 0.3, 75
 _FROZEN_FRACTION, _MIN_FROZEN_STEPS = 0.15, 10
+
+# Trees start this shallow, and may be one deeper after each span of steps, for some spans. All of
+# those are in the first half of warmup.
+_FIRST_DEPTH, _STEPS_PER_DEPTH, _LIMITED_SPANS = 4, 20, 6
 
 # The draws after which the variance estimates restart: fixed early on, and then growing by half.
 _EARLY_SPAN, _FIRST_LATE_SPAN, _SPAN_GROWTH = 10, 40, 1.5
@@ -116,6 +120,10 @@ class Window(NamedTuple):
 
         return Window(*map(put, self, (point.position, point.gradient, step)))
 
+    def since(self, step: jax.Array) -> "Window":
+        """Empty the rows from before a step."""
+        return self._replace(steps=jnp.where(self.steps < step, -1, self.steps))
+
     def in_space_of(
         self, mapped: MappedPotential | None, is_used: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
@@ -179,6 +187,13 @@ class AdaptState(NamedTuple):
     surrogate: Surrogate | None = None
     """What decides the centring, or `None` if every latent is sampled as it is written."""
 
+    @property
+    def inverse_mass_matrix(self) -> NoReturn:
+        raise AttributeError(
+            "LowRankNUTS has adapt_state.metric in place of an inverse_mass_matrix. If the option "
+            'kernel="low-rank" has replaced NUTS, make this run under options(kernel="stock").'
+        )
+
 
 @stable
 class Warmup(NamedTuple):
@@ -210,6 +225,7 @@ class Warmup(NamedTuple):
             window=Window.init(scale, rank, num_warmup) if needs_window else None,
             has_scale=jnp.array(False),
             has_directions=jnp.array(False),
+            likelihood=adapt_state.surrogate and LikelihoodMoments.init(scale),
         )
 
 
@@ -235,6 +251,13 @@ class WarmupStage(NamedTuple):
         interval = jnp.where(self.is_early, _EARLY_FIT_INTERVAL, _LATE_FIT_INTERVAL)
         done = self.step + 1
         return (done == self.freeze_step) | ((done < self.freeze_step) & (done % interval == 0))
+
+    @property
+    def depth_limit(self) -> jax.Array:
+        """The deepest tree. Under a metric that is not fitted yet, every tree would be full."""
+        span = jnp.clip(self.num_warmup // (2 * _LIMITED_SPANS), 1, _STEPS_PER_DEPTH)
+        is_limited = self.step < jnp.minimum(self.freeze_step, _LIMITED_SPANS * span)
+        return jnp.where(is_limited, _FIRST_DEPTH + self.step // span, jnp.iinfo(span.dtype).max)
 
     @property
     def is_centring_due(self) -> jax.Array:
@@ -318,6 +341,8 @@ def _adapt_centring(
         foreground=tree_where(is_due, empty, warmup.foreground),
         background=tree_where(is_due, empty, warmup.background),
         has_directions=warmup.has_directions & ~is_due,
+        # The rows from before the last fit were made while the map held the chain back.
+        window=warmup.window and warmup.window.since(jnp.where(is_due, stage.step // 2, 0)),
         likelihood=tree_where(is_due, LikelihoodMoments.init(metric.scale), moments),
     )
     return mapped._replace(surrogate=surrogate), metric, warmup
@@ -337,7 +362,9 @@ def _record_draw(warmup: Warmup, stage: WarmupStage, point: Point, is_usable: ja
     )
 
 
-def _adapt_metric(metric: Metric, warmup: Warmup, stage: WarmupStage, mapped: MappedPotential | None) -> tuple[Metric, Warmup]:
+def _adapt_metric(
+    metric: Metric, warmup: Warmup, stage: WarmupStage, mapped: MappedPotential | None
+) -> tuple[Metric, Warmup]:
     welford, window = warmup.foreground, warmup.window
     has_scale = (welford.size >= _MIN_DRAWS_FOR_SCALE) & (stage.step < stage.freeze_step)
     draw_var, grad_var = welford.squares / welford.size

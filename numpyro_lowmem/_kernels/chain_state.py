@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from numpyro.util import while_loop
 
-from .._centring.conditional import LikelihoodMoments, Surrogate
 from .._centring.structure import Structure
 from .._pickles import stable
 from .._runtime.forecast import tree_bytes
@@ -59,17 +58,6 @@ class LowRankState(NamedTuple):
         return tuple(index for index, leaf in enumerate(leaves) if id(leaf) in counters)
 
 
-def with_centring(state: LowRankState) -> LowRankState:
-    """Give a first state the fields with which warmup learns the centring."""
-    assert state.warmup is not None
-    like = state.adapt_state.metric.scale
-    return state._replace(
-        adapt_state=state.adapt_state._replace(surrogate=Surrogate.init(like)),
-        warmup=state.warmup._replace(likelihood=LikelihoodMoments.init(like)),
-        remainder=jnp.zeros_like(like),
-    )
-
-
 def next_state(
     state: LowRankState,
     stage: WarmupStage,
@@ -89,7 +77,10 @@ def next_state(
     leapfrog = Leapfrog(evaluate, adapt_state.metric, adapt_state.step_size)
     key, momentum_key, tree_key = split(state.rng_key, 3)
     score_fn = accept_prob if warmup is None else functools.partial(stage.score, start)
-    transition = nuts_transition(momentum_key, tree_key, start, leapfrog, max_depth, score_fn)
+    limit = None if warmup is None else stage.depth_limit
+    transition = nuts_transition(
+        momentum_key, tree_key, start, leapfrog, max_depth, score_fn, limit
+    )
     if warmup is not None:
         adapt_state, warmup = _in_warmup(
             stage,

@@ -18,6 +18,7 @@ from numpyro.infer.util import ParamInfo, initialize_model
 from numpyro.util import is_prng_key, while_loop
 
 from .. import _upstream
+from .._centring.conditional import Surrogate
 from .._centring.structure import find_structure
 from .._chunked.bad_rows import (
     Faults,
@@ -40,7 +41,7 @@ from .adaptation import (
     Warmup,
     find_safe_step_size,
 )
-from .chain_state import LowRankState, PotentialFn, with_centring
+from .chain_state import LowRankState, PotentialFn
 from .metric import choose_rank, identity_metric
 from .threefry import split, unrolled
 from .trajectory import Leapfrog, Point, evaluator
@@ -126,10 +127,11 @@ class ChainInitializer:
         self.potential_fn_gen, start, faults = self._find_start(start_key, init_params)
         potential = self.potential_fn_gen(*self.call.args, **self.call.kwargs)
         rank = choose_rank(sum(x.size for x in jax.tree.leaves(start.z)), self.rank)
-        state = _init_state(key, step_key, potential, start, rank, self.num_warmup)
         may_learn = self.reparam and self.num_warmup >= MIN_WARMUP_FOR_CENTRING
-        if may_learn and find_structure(potential, start.z, self.model is not None).stages:
-            state = with_centring(state)
+        learns = may_learn and bool(
+            find_structure(potential, start.z, self.model is not None).stages
+        )
+        state = _init_state(key, step_key, potential, start, rank, self.num_warmup, learns)
         return InitResult(state, _is_finite(start), faults)
 
     def _find_start(
@@ -176,6 +178,7 @@ def _init_state(
     start: ParamInfo,
     rank: int,
     num_warmup: int,
+    learns_centring: bool,
 ) -> LowRankState:
     # A weak type would change in the first step, and a loop's state must keep its types.
     z, energy, z_grad = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), start)
@@ -185,7 +188,9 @@ def _init_state(
         point = Point(position, energy, ravel_pytree(z_grad)[0])
         leapfrog = Leapfrog(evaluator(lambda x: potential(unravel(x))), metric, step_size)
         step_size = find_safe_step_size(step_key, point, leapfrog)
-    adapt_state = AdaptState(step_size, metric)
+    adapt_state = AdaptState(
+        step_size, metric, Surrogate.init(position) if learns_centring else None
+    )
     zero = jnp.zeros((), jnp.result_type(energy, position))
     return LowRankState(
         i=jnp.int32(0),
@@ -201,6 +206,7 @@ def _init_state(
         rng_key=key,
         num_warmup=jnp.int32(num_warmup),
         warmup=Warmup.init(adapt_state, num_warmup) if num_warmup else None,
+        remainder=jnp.zeros_like(position) if learns_centring else None,
     )
 
 

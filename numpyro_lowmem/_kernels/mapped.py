@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from .._centring.conditional import ConditionalMap, Observation, Surrogate
 from .._centring.structure import Structure
+from .._runtime.types import PyTree
 from .trajectory import Evaluate, Point
 
 
@@ -33,8 +34,10 @@ class MappedPotential(NamedTuple):
     def _map(self) -> ConditionalMap:
         return ConditionalMap(self.structure, self.surrogate)
 
-    def _pull_back(self, position: jax.Array, rounded: jax.Array | None, evaluate: Evaluate) -> Point:
-        def forward(position: jax.Array) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+    def _pull_back(
+        self, position: jax.Array, rounded: jax.Array | None, evaluate: Evaluate
+    ) -> Point:
+        def forward(position: jax.Array) -> tuple[PyTree, PyTree]:
             image = self._map.forward(position, rounded)
             return (image.latents, image.adjustment), image.remainder
 

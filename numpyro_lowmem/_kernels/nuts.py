@@ -94,7 +94,7 @@ class LowRankNUTS(_upstream.StockKernel):
             raise ValueError(f"max_tree_depth can be at most {_DEPTH_LIMIT}, not {max_tree_depth}.")
         if not isinstance(reparam, bool | np.bool_):
             raise TypeError(f"reparam must be True or False, not {reparam!r}.")
-        self._reparam: bool = bool(reparam)
+        self._reparam = bool(reparam)
         self._model: Model | None = model
         self._potential_fn: PotentialFn | None = potential_fn
         self._init_strategy: InitStrategy = init_strategy

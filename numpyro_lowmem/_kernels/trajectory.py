@@ -261,8 +261,13 @@ def nuts_transition(
     leapfrog: Leapfrog,
     max_depth: int,
     score_fn: ScoreFn,
+    depth_limit: jax.Array | None = None,
 ) -> Transition:
-    """Double a trajectory from `start` until it turns or diverges, and sample a point of it."""
+    """Double a trajectory from `start` until it turns or diverges, and sample a point of it.
+
+    :param depth_limit: a limit below `max_depth`, for this transition alone.
+    """
+    last_depth = max_depth if depth_limit is None else jnp.minimum(depth_limit, max_depth)
     momentum = jax.random.normal(unrolled(momentum_key), start.position.shape, start.position.dtype)
     momentum = jax.lax.optimization_barrier(momentum)
     kinetic = kinetic_energy(momentum)
@@ -320,7 +325,7 @@ def nuts_transition(
             variates=new.variates,
             depth=old.depth + 1,
             has_moved=old.has_moved | is_accepted,
-            is_done=new.turned.any() | new.stats.diverging | (old.depth + 1 == max_depth),
+            is_done=new.turned.any() | new.stats.diverging | (old.depth + 1 == last_depth),
         )
 
     zero, false, sketched = jnp.zeros_like(energy), jnp.array(False), sketch(momentum)

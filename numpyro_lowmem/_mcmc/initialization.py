@@ -6,7 +6,7 @@ A kernel's `init` also has a side effect that a run needs: it sets the kernel up
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -18,11 +18,11 @@ from .._kernels.adaptation import Warmup
 from .._kernels.chain_state import LowRankState, is_small
 from .._kernels.nuts import LowRankNUTS
 from .._runtime.devices import to_host
-from .._runtime.types import KernelState, PRNGKey, PyTree
+from .._runtime.types import Json, KernelState, PRNGKey, PyTree
 from .._tracing import jaxpr, precision
 from .._tracing.eager import SyncObservedSites
 from .._tracing.leaks import call_compiled
-from .kernels import Kernel, continuous_kernel, copy_kernel, reset_kernel
+from .kernels import Kernel, all_kernels, continuous_kernel, copy_kernel, reset_kernel
 from .request import Request
 
 InitFn = Callable[[PRNGKey, PyTree], PyTree]
@@ -49,6 +49,18 @@ def with_data_on_device(request: Request) -> Request:
     return dataclasses.replace(
         request, call=jaxpr.device_put_large(request.call, request.lifted_bytes)
     )
+
+
+@contextlib.contextmanager
+def as_it_began(kernel: Kernel, stored_info: Json) -> Iterator[None]:
+    """Turn the learned centring off, to resume a run of release 0.2.0. Its states have none."""
+    is_older = "fingerprint" in stored_info and "release" not in stored_info["fingerprint"]
+    with contextlib.ExitStack() as stack:
+        for each in all_kernels(kernel) if is_older else ():
+            if isinstance(each, LowRankNUTS):
+                stack.callback(setattr, each, "_reparam", each._reparam)
+                each._reparam = False
+        yield
 
 
 def make_init(request: Request) -> InitFn:

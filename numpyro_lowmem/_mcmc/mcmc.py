@@ -55,7 +55,7 @@ from .chains import (
 )
 from .driver import Driver
 from .fields import STATISTICS
-from .initialization import initialize_lane
+from .initialization import as_it_began, initialize_lane
 from .kernel_swap import KernelSwap, choose_kernel, needs_own_warmup, require_stored_kernel
 from .kernels import Kernel, PostprocessFn, all_kernels, with_rng_key
 from .memory import check_init_memory, forecast
@@ -557,7 +557,7 @@ class LowMemMCMC(_upstream.StockMCMC):
         """Sample in one precision: over all rows, or in chunks if that does not fit."""
 
         def sample(chunking: Chunking) -> None:
-            with self._wrapping_models(chunking):
+            with self._wrapping_models(chunking), as_it_began(self.sampler, job.stored_info):
                 request = self._request(attempt, job, job.stored, in_float64, chunking)
                 self._sample(attempt, job, request)
 
