@@ -351,11 +351,6 @@ def is_in_scan(site: Mapping[str, Any]) -> bool:
     return "_scan_current_index" in site["infer"]
 
 
-def scan_step(site: Mapping[str, Any]) -> jax.Array:
-    """Return the step of NumPyro's `scan` at which a site is being substituted."""
-    return site["infer"]["_scan_current_index"]  # type: ignore[no-any-return]
-
-
 class ScanWatcher(Messenger):
     """Notes whether every `scan` of a model takes the rows of its latents one by one, in order."""
 

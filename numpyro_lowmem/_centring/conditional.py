@@ -19,9 +19,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .._pickles import stable
+from .latent_graph import Part, Read
 from .priors import Prior
-from .program import Part, Read
-from .structure import Block, Latents, Structure
+from .structure import Effect, Latents, Structure
 
 _AS_WRITTEN = -1.0
 _MAX_PRIOR_WEIGHT = 2.0
@@ -124,7 +124,7 @@ class _Conditional(NamedTuple):
 
 
 class _Inputs(NamedTuple):
-    """A block's position, and its surrogate as a function of the latent itself, not of its view."""
+    """An effect's position, and its surrogate as a function of the latent itself, not of its view."""
 
     position: jax.Array
     is_learned: jax.Array
@@ -152,25 +152,25 @@ class ConditionalMap:
     def forward(self, position: jax.Array, rounded: jax.Array | None = None) -> Image:
         """Map a position to the latents. Pass those as `rounded` to get just the same floats."""
         latents, remainders = self._split(position), {}
-        for block in self._blocks:
-            del latents[block.part]
-        read, adjustment = self.structure.program.reader(latents), jnp.zeros((), position.dtype)
-        for blocks, run_scan in self.structure.stages:
-            inputs = {block.part: self._inputs(block, position, read) for block in blocks}
+        for effect in self._effects:
+            del latents[effect.part]
+        read, adjustment = self.structure.graph.reader(latents), jnp.zeros((), position.dtype)
+        for effects, run_scan in self.structure.stages:
+            inputs = {effect.part: self._inputs(effect, position, read) for effect in effects}
             if run_scan is None:
                 placed: Latents = {
-                    x.part: x.prior(read).generate(_place, inputs[x.part]) for x in blocks
+                    x.part: x.prior(read).generate(_place, inputs[x.part]) for x in effects
                 }
             else:
                 placed = run_scan(latents, _place, inputs)
-            for block in blocks:
-                value = placed[block.part].reshape(block.shape).astype(position.dtype)
-                latents[block.part] = (
-                    value if rounded is None else _pin(value, _take(rounded, block))
+            for effect in effects:
+                value = placed[effect.part].reshape(effect.shape).astype(position.dtype)
+                latents[effect.part] = (
+                    value if rounded is None else _pin(value, _take(rounded, effect))
                 )
-            for block in blocks:
-                own = block.prior(read), latents[block.part], inputs[block.part]
-                term, remainders[block.part] = _adjust(*own)
+            for effect in effects:
+                own = effect.prior(read), latents[effect.part], inputs[effect.part]
+                term, remainders[effect.part] = _adjust(*own)
                 adjustment += term.astype(position.dtype)
         return Image(
             self._join(latents, position), adjustment, self._join(remainders, 0 * position)
@@ -178,47 +178,49 @@ class ConditionalMap:
 
     def inverse(self, latents: jax.Array) -> jax.Array:
         """Return the position that maps to these latents."""
-        read, positions = self.structure.program.reader(self._split(latents)), {}
-        for block in self._blocks:
-            value, inputs = _take(latents, block), self._inputs(block, latents, read)
-            given = inputs.given(*block.prior(read).conditionals(value))
+        read, positions = self.structure.graph.reader(self._split(latents)), {}
+        for effect in self._effects:
+            value, inputs = _take(latents, effect), self._inputs(effect, latents, read)
+            given = inputs.given(*effect.prior(read).conditionals(value))
             position = ((value - given.loc) / given.scale - given.shift) / given.shrinkage
-            positions[block.part] = jnp.where(inputs.is_learned, position, value)
+            positions[effect.part] = jnp.where(inputs.is_learned, position, value)
         return self._join(positions, latents)
 
     def observe(self, latents: jax.Array, gradient: jax.Array) -> Observation:
         """Read a draw, given the gradient of the chain's potential by its position there."""
-        read = self.structure.program.reader(self._split(latents))
+        read = self.structure.graph.reader(self._split(latents))
         values, scores, pulls, weights = {}, {}, {}, {}
-        for block in self._blocks:
-            value, inputs = _take(latents, block), self._inputs(block, latents, read)
-            prior, (offset, slope) = block.prior(read), _view(block, read)
+        for effect in self._effects:
+            value, inputs = _take(latents, effect), self._inputs(effect, latents, read)
+            prior, (offset, slope) = effect.prior(read), _view(effect, read)
             given = inputs.given(*prior.conditionals(value))
             width = jnp.where(inputs.is_learned, given.width, 1)
             standardized = (value - given.loc) / given.scale
             prior_score = _score(prior.standard.log_prob, standardized)
             pull = jnp.where(standardized == 0, 1, -prior_score / standardized)
-            pulls[block.part] = jnp.minimum(pull, _MAX_PRIOR_WEIGHT)
-            score = -_take(gradient, block) / width - prior_score / given.scale
-            values[block.part], scores[block.part] = offset + slope * value, score / slope
+            pulls[effect.part] = jnp.minimum(pull, _MAX_PRIOR_WEIGHT)
+            score = -_take(gradient, effect) / width - prior_score / given.scale
+            values[effect.part], scores[effect.part] = offset + slope * value, score / slope
             # In a funnel's neck the score is mostly noise, and the surrogate hardly matters.
-            weights[block.part] = jnp.where(inputs.is_learned, slope * width, 1) ** 2
+            weights[effect.part] = jnp.where(inputs.is_learned, slope * width, 1) ** 2
         zeros = jnp.zeros_like(latents)
         return Observation(*(self._join(each, zeros) for each in (values, scores, pulls, weights)))
 
     @property
-    def _blocks(self) -> list[Block]:
-        return [block for stage in self.structure.stages for block in stage.blocks]
+    def _effects(self) -> list[Effect]:
+        return [effect for stage in self.structure.stages for effect in stage.effects]
 
-    def _inputs(self, block: Block, position: jax.Array, read: Read) -> _Inputs:
-        precision, linear, prior_weight = (_take(x, block) for x in self.surrogate)
+    def _inputs(self, effect: Effect, position: jax.Array, read: Read) -> _Inputs:
+        precision, linear, prior_weight = (_take(x, effect) for x in self.surrogate)
         is_learned, precision = precision >= 0, jnp.maximum(precision, 0)
-        offset, slope = _view(block, read)
+        offset, slope = _view(effect, read)
         own = precision * slope**2, slope * (linear - precision * offset), prior_weight
-        return _Inputs(_take(position, block), is_learned, *(x.astype(position.dtype) for x in own))
+        return _Inputs(
+            _take(position, effect), is_learned, *(x.astype(position.dtype) for x in own)
+        )
 
     def _split(self, flat: jax.Array) -> dict[Part, jax.Array]:
-        return {part: flat[part.start : part.stop] for part in self.structure.program.parts}
+        return {part: flat[part.start : part.stop] for part in self.structure.graph.parts}
 
     def _join(self, parts: Mapping[Part, jax.Array], default: jax.Array) -> jax.Array:
         joined = self._split(default) | dict(parts)
@@ -226,7 +228,7 @@ class ConditionalMap:
 
 
 def _adjust(prior: Prior, value: jax.Array, inputs: _Inputs) -> tuple[jax.Array, jax.Array]:
-    """Return a block's share of an image's adjustment, and its remainder.
+    """Return an effect's share of an image's adjustment, and its remainder.
 
     Beside the Jacobian there is a term that would be 0 but for rounding. In a funnel's neck x - m
     is lost in float32, so the model's prior at the rounded x is exchanged for that at ε.
@@ -239,14 +241,14 @@ def _adjust(prior: Prior, value: jax.Array, inputs: _Inputs) -> tuple[jax.Array,
     return jnp.where(inputs.is_learned, terms, 0).sum(), (exact - rounded) / given.shrinkage
 
 
-def _view(block: Block, read: Read) -> list[jax.Array]:
-    """Return the offset and the slope of a block's view. An infinite offset masks an element."""
-    terms = [jnp.asarray(x) for x in block.view.coefficients(read)]
-    return [jnp.where(jnp.isfinite(x), x, 0).reshape(block.shape if x.ndim else ()) for x in terms]
+def _view(effect: Effect, read: Read) -> list[jax.Array]:
+    """Return the offset and the slope of an effect's view. An infinite offset masks an element."""
+    terms = [jnp.asarray(x) for x in effect.view.coefficients(read)]
+    return [jnp.where(jnp.isfinite(x), x, 0).reshape(effect.shape if x.ndim else ()) for x in terms]
 
 
-def _take(flat: jax.Array, block: Block) -> jax.Array:
-    return flat[block.part.start : block.part.stop].reshape(block.shape)
+def _take(flat: jax.Array, effect: Effect) -> jax.Array:
+    return flat[effect.part.start : effect.part.stop].reshape(effect.shape)
 
 
 def _score(log_prob: Callable[[jax.Array], jax.Array], value: jax.Array) -> jax.Array:

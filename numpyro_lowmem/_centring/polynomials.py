@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .._tiling.graph import Node, Value
-from .program import KEEP_ORDER, Part, Program, Read, keeps_order, size_of
+from .latent_graph import KEEP_ORDER, LatentGraph, Part, Read, keeps_order, size_of
 
 Coefficients: TypeAlias = tuple[ArrayLike, ...]
 """From the constant upwards. Each is a scalar, or flat with an entry for each element."""
@@ -25,7 +25,7 @@ _SUMS = {"concatenate", "dot_general", "reduce_sum", "stack"}
 _ARITHMETIC = {"add", "add_any", "div", "mul", "sub"}
 
 
-class Layout(enum.IntEnum):
+class Arrangement(enum.IntEnum):
     """How the elements of a value follow from those of the polynomial."""
 
     SAME = enum.auto()
@@ -41,7 +41,7 @@ class Polynomial:
 
     degree: int = 1
     coefficients: Callable[[Read], Coefficients] = lambda read: (0.0, 1.0)
-    layout: Layout = Layout.SAME
+    arrangement: Arrangement = Arrangement.SAME
     parents: frozenset[Part] = frozenset()
     """The parts that the coefficients depend on."""
     is_scaled: bool = False
@@ -60,16 +60,16 @@ class Polynomial:
 
 
 def find_view(
-    program: Program, part: Part, prior_nodes: Set[Node], barred: Set[Part]
+    graph: LatentGraph, part: Part, prior_nodes: Set[Node], barred: Set[Part]
 ) -> Polynomial | None:
     """Return the last linear function of a part from which all of the likelihood is computed.
 
     :param prior_nodes: those that compute the part's Gaussian term, which are not followed.
     :param barred: parts that the view must not depend on.
     """
-    values, view, has_left_prior = program.aliases(part), Polynomial(), False
+    values, view, has_left_prior = graph.aliases(part), Polynomial(), False
     while True:
-        uses = [(value, node) for value in values for node in program.users[value]]
+        uses = [(value, node) for value in values for node in graph.users[value]]
         if len(uses) > 1:
             uses = [use for use in uses if use[1] not in prior_nodes]
         if len(uses) != 1:
@@ -78,27 +78,27 @@ def find_view(
         if node.name == "cumsum":  # a step is not seen alone, so its own likelihood misleads
             return None
         has_left_prior |= node not in prior_nodes
-        if (later := _apply(program, node, {value: view}, barred)) is None or later.degree > 1:
+        if (later := _apply(graph, node, {value: view}, barred)) is None or later.degree > 1:
             break
         values, view = node.results, later
     return view if has_left_prior else None
 
 
 def find_gaussian_term(
-    program: Program, part: Part, log_density: Value, barred: Set[Part]
+    graph: LatentGraph, part: Part, log_density: Value, barred: Set[Part]
 ) -> Polynomial | None:
     """Return the sum of the terms of a log density that are squares, each of one element."""
-    known = dict.fromkeys(program.aliases(part), Polynomial())
-    for node in program.nodes:
+    known = dict.fromkeys(graph.aliases(part), Polynomial())
+    for node in graph.nodes:
         own = {value: known[value] for value in node.operands if value in known}
-        if own and (found := _apply(program, node, own, barred)) is not None:
+        if own and (found := _apply(graph, node, own, barred)) is not None:
             known[node.results[0]] = dataclasses.replace(found, nodes=found.nodes | {node})
     term = known.get(log_density)
     return term if term is not None and term.degree == 2 else None
 
 
 def _apply(
-    program: Program, node: Node, known: dict[Value, Polynomial], barred: Set[Part]
+    graph: LatentGraph, node: Node, known: dict[Value, Polynomial], barred: Set[Part]
 ) -> Polynomial | None:
     """Return the polynomial that a node makes of the `known` operands, if it is one."""
     name, own = node.name, [known[x] for x in node.operands if x in known]
@@ -111,30 +111,32 @@ def _apply(
     if name == "square" or _is_power_of_two(node):
         return _product(first, first)
     if name in _ARITHMETIC and any(size_of(x) != size_of(node.results[0]) for x in known):
-        own = [_with_layout(polynomial, Layout.COPIED) for polynomial in own]
+        own = [_arranged(polynomial, Arrangement.COPIED) for polynomial in own]
     if name in ("mul", "dot_general") and not others:
         is_whole = name == "mul" or not node.results[0].shape
         return _product(own[0], own[1], is_summed=name != "mul") if is_whole else None
     if name in _ARITHMETIC and others:
-        return _combine(program, node, own[0], node.operands[0] in known, barred)
+        return _combine(graph, node, own[0], node.operands[0] in known, barred)
     if name in ("add", "add_any", "sub"):
         return _sum(own[0], own[1].negated() if name == "sub" else own[1])
     if name in _COPIES and node.operands[0] in known:
-        return _with_layout(first, Layout.COPIED)
+        return _arranged(first, Arrangement.COPIED)
     if name in _SUMS and (first.degree == 1 or name != "dot_general"):
         for polynomial in (x for x in own if x is not first):
             first = _sum(first, polynomial)
-        return _with_layout(first, Layout.SUMMED)
+        return _arranged(first, Arrangement.SUMMED)
     return None
 
 
 def _combine(
-    program: Program, node: Node, polynomial: Polynomial, is_left: bool, barred: Set[Part]
+    graph: LatentGraph, node: Node, polynomial: Polynomial, is_left: bool, barred: Set[Part]
 ) -> Polynomial | None:
     """Apply arithmetic with another value."""
     other, shape = node.operands[is_left], node.results[0].shape
-    scalar, parents = _scalar_behind(other), program.parents(other)
-    is_usable = parents.isdisjoint(barred) and (scalar or polynomial.layout is Layout.SAME)
+    scalar, parents = _scalar_behind(other), graph.parents(other)
+    is_usable = parents.isdisjoint(barred) and (
+        scalar or polynomial.arrangement is Arrangement.SAME
+    )
 
     def operand(read: Read) -> ArrayLike:
         if scalar is not None:
@@ -151,7 +153,7 @@ def _combine(
         result = polynomial if is_left or node.name != "sub" else polynomial.negated()
         if polynomial.degree == 2:  # its constant is of no use
             return result
-        if not is_usable or polynomial.layout is Layout.SUMMED:
+        if not is_usable or polynomial.arrangement is Arrangement.SUMMED:
             return dataclasses.replace(result, is_partial=True)
         shift = jnp.subtract if is_left and node.name == "sub" else jnp.add
         result = result.map(lambda terms, read: (shift(terms[0], operand(read)), terms[1]))
@@ -159,16 +161,18 @@ def _combine(
 
 
 def _product(left: Polynomial, right: Polynomial, is_summed: bool = False) -> Polynomial | None:
-    if any(x.degree > 1 or x.layout is not Layout.SAME or x.is_partial for x in (left, right)):
+    if any(
+        x.degree > 1 or x.arrangement is not Arrangement.SAME or x.is_partial for x in (left, right)
+    ):
         return None
 
     def coefficients(read: Read) -> Coefficients:
         (a, b), (c, d) = left.coefficients(read), right.coefficients(read)
         return 0.0, a * d + b * c, b * d
 
-    layout = Layout.SUMMED if is_summed else Layout.SAME
+    arrangement = Arrangement.SUMMED if is_summed else Arrangement.SAME
     return dataclasses.replace(
-        _merged(left, right), degree=2, coefficients=coefficients, layout=layout
+        _merged(left, right), degree=2, coefficients=coefficients, arrangement=arrangement
     )
 
 
@@ -186,7 +190,7 @@ def _sum(left: Polynomial, right: Polynomial) -> Polynomial:
 def _merged(left: Polynomial, right: Polynomial) -> Polynomial:
     return dataclasses.replace(
         left,
-        layout=max(left.layout, right.layout),
+        arrangement=max(left.arrangement, right.arrangement),
         parents=left.parents | right.parents,
         is_scaled=left.is_scaled or right.is_scaled,
         is_partial=left.is_partial or right.is_partial,
@@ -194,8 +198,8 @@ def _merged(left: Polynomial, right: Polynomial) -> Polynomial:
     )
 
 
-def _with_layout(polynomial: Polynomial, layout: Layout) -> Polynomial:
-    return dataclasses.replace(polynomial, layout=max(polynomial.layout, layout))
+def _arranged(polynomial: Polynomial, arrangement: Arrangement) -> Polynomial:
+    return dataclasses.replace(polynomial, arrangement=max(polynomial.arrangement, arrangement))
 
 
 def _scalar_behind(value: Value) -> Value | None:

@@ -1,4 +1,4 @@
-"""The families of priors that have a location and a scale, as distributions of unconstrained latents.
+"""The families of priors that have a location and a scale, for unconstrained latents.
 
 A prior gives each element's location and scale, given other latents and the elements before it.
 """

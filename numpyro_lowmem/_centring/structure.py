@@ -18,37 +18,37 @@ from .._runtime.types import ModelTrace, PyTree, SiteMessage
 from .._tiling.graph import Value
 from .._tracing.jaxpr import Traced
 from .._tracing.model_trace import log_prob_of, unchunked
+from .latent_graph import LatentGraph, Part, Read
 from .polynomials import Polynomial, find_gaussian_term, find_view
 from .priors import Independent, Place, Prior, find_prior, standard_normal
-from .program import Part, Program, Read
 
 Potential: TypeAlias = Callable[[PyTree], jax.Array]
 Latents: TypeAlias = Mapping[Part, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Block:
+class Effect:
     """A part of the latents whose location or scale depends on other parts."""
 
     part: Part
     shape: tuple[int, ...]
     prior: Callable[[Read], Prior]
-    view: Polynomial = Polynomial()
+    view: Polynomial = dataclasses.field(default_factory=Polynomial)
     """The linear function of it that the likelihood sees."""
 
 
 class Stage(NamedTuple):
-    """Blocks that are computed together. Only the sites of one `scan` need each other."""
+    """Effects that are computed together. Only the sites of one `scan` need each other."""
 
-    blocks: list[Block]
+    effects: list[Effect]
     run_scan: Callable[[Latents, Place, Mapping[Part, PyTree]], Latents] | None
-    """From the earlier latents, and each block's inputs, to the blocks' values."""
+    """From the earlier latents, and each effect's inputs, to the effects' values."""
 
 
 class Structure(NamedTuple):
     """The stages, each of which needs only earlier ones and the parts that are in none."""
 
-    program: Program
+    graph: LatentGraph
     stages: list[Stage]
 
 
@@ -62,9 +62,9 @@ def find_structure(potential: Potential, z: PyTree, is_model: bool) -> Structure
 
     with unchunked(), _patches.ignoring_warnings():  # the real trace gives the model's warnings
         traced = Traced.of(of_flat, layout.flat)
-    program = Program(traced, layout.cuts if is_model else None)
-    finder = _Finder(program)
-    priors, rest = program.outputs
+    graph = LatentGraph(traced, layout.cuts if is_model else None)
+    finder = _Finder(graph)
+    priors, rest = graph.outputs
     numbers, _ = jax.tree.unflatten(traced.structure, range(len(traced.leaf_shapes)))
     for name, prior in priors.items():
         # In the graph, all that comes out of a scan depends on all that goes in.
@@ -72,13 +72,13 @@ def find_structure(potential: Potential, z: PyTree, is_model: bool) -> Structure
             continue
         finder.add_site(layout.parts[name], jnp.shape(z[name]), prior, name in in_scans)
     # Where two parts could each be placed by the other, the larger one is the effect.
-    for part in sorted(program.parts, key=lambda part: (-len(part), -part.start)):
+    for part in sorted(graph.parts, key=lambda part: (-len(part), -part.start)):
         finder.add_what_is_traced(part, rest)
     stages = [
-        Stage(blocks, _scan_runner(potential, layout, blocks) if is_scan else None)
-        for blocks, is_scan in finder.in_order()
+        Stage(effects, _scan_runner(potential, layout, effects) if is_scan else None)
+        for effects, is_scan in finder.in_order()
     ]
-    return Structure(program, stages)
+    return Structure(graph, stages)
 
 
 class _Layout:
@@ -94,40 +94,40 @@ class _Layout:
 
 
 class _Finder:
-    """Collects blocks, and keeps each from depending on one that depends on it."""
+    """Collects effects, and keeps each from depending on one that depends on it."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._blocks: dict[Part, Block] = {}
+    def __init__(self, graph: LatentGraph) -> None:
+        self._graph = graph
+        self._effects: dict[Part, Effect] = {}
         self._parents: dict[Part, frozenset[Part]] = collections.defaultdict(frozenset)
         self._scanned: set[Part] = set()
 
     def add_site(self, part: Part, shape: tuple[int, ...], prior: PyTree, in_scan: bool) -> None:
-        """Add a site's prior, whose leaves are values of the program."""
-        parents = self._program.parents(*jax.tree.leaves(prior))
+        """Add a site's prior, whose leaves are values of the graph."""
+        parents = self._graph.parents(*jax.tree.leaves(prior))
         if part in parents and in_scan:
             self._scanned.add(part)
         elif not parents.isdisjoint(self._descendants(part)):
             return
-        self._blocks[part] = Block(part, shape, lambda read: jax.tree.map(read, prior))
+        self._effects[part] = Effect(part, shape, lambda read: jax.tree.map(read, prior))
         self._parents[part] = parents
 
     def add_what_is_traced(self, part: Part, log_density: Value) -> None:
         """Add a part's view, and its Gaussian term if no site has given it a prior."""
-        program, barred, term = self._program, self._descendants(part), Polynomial()
-        if (block := self._blocks.pop(part, None)) is None:
-            if (found := find_gaussian_term(program, part, log_density, barred)) is None:
+        graph, barred, term = self._graph, self._descendants(part), Polynomial()
+        if (effect := self._effects.pop(part, None)) is None:
+            if (found := find_gaussian_term(graph, part, log_density, barred)) is None:
                 return
             term = found
-            block = Block(part, (len(part),), lambda read: _prior_of_term(term, read))
-        view = find_view(program, part, term.nodes, barred) or Polynomial()
+            effect = Effect(part, (len(part),), lambda read: _prior_of_term(term, read))
+        view = find_view(graph, part, term.nodes, barred) or Polynomial()
         if self._parents[part] or term.parents or view.is_scaled:
-            self._blocks[part] = dataclasses.replace(block, view=view)
+            self._effects[part] = dataclasses.replace(effect, view=view)
             self._parents[part] |= term.parents | view.parents
 
-    def in_order(self) -> list[tuple[list[Block], bool]]:
-        """Return the blocks of each stage, and whether they are of a scan."""
-        stage_of = {part: self._stage(part) for part in self._blocks}
+    def in_order(self) -> list[tuple[list[Effect], bool]]:
+        """Return the effects of each stage, and whether they are of a scan."""
+        stage_of = {part: self._stage(part) for part in self._effects}
         needs = {
             stage: [
                 stage_of[parent]
@@ -138,7 +138,7 @@ class _Finder:
             for stage in stage_of.values()
         }
         return [
-            ([self._blocks[part] for part in stage], stage[0] in self._scanned)
+            ([self._effects[part] for part in stage], stage[0] in self._scanned)
             for stage in graphlib.TopologicalSorter(needs).static_order()
         ]
 
@@ -191,17 +191,17 @@ def _prior_of_term(term: Polynomial, read: Read) -> Prior:
 
 
 def _scan_runner(
-    potential: Potential, layout: _Layout, blocks: list[Block]
+    potential: Potential, layout: _Layout, effects: list[Effect]
 ) -> Callable[[Latents, Place, Mapping[Part, PyTree]], Latents]:
-    """Return a function that runs the model, and places these blocks step by step in its scan."""
-    scanned = {block.part for block in blocks}
+    """Return a function that runs the model, and places these effects step by step in its scan."""
+    scanned = {effect.part for effect in effects}
     parts = {name: part for name, part in layout.parts.items() if part in scanned}
 
     def run(latents: Latents, place: Place, inputs: Mapping[Part, PyTree]) -> Latents:
         def next_value(site: SiteMessage) -> jax.Array | None:
             if site["type"] != "sample" or site["name"] not in parts:
                 return None
-            step, distribution = _upstream.scan_step(site), site["fn"]
+            step, distribution = _upstream.scan_index(site), site["fn"]
             constrain = biject_to(distribution.support)
             shape = constrain.inverse_shape(distribution.shape(site["kwargs"]["sample_shape"]))
             own = jax.tree.map(lambda x: x[step].reshape(shape), inputs[parts[site["name"]]])

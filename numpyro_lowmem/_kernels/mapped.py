@@ -12,7 +12,7 @@ from .trajectory import Evaluate, Point
 
 
 class MappedPotential(NamedTuple):
-    """The potential under a conditional map. A point's `aux` is the model's own, and the remainder."""
+    """The potential under a map. A point's `aux` is the model's own point, and the remainder."""
 
     evaluate_model: Evaluate
     structure: Structure

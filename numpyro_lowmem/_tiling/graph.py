@@ -96,7 +96,8 @@ class Node:
 class Graph:
     """The nodes that a jaxpr's outputs or effects need, in topological order.
 
-    Inlining a call drops its custom derivative, so differentiate first, or pass `keeps_derivatives`.
+    Inlining a call drops its custom derivative, so differentiate first. With `keeps_derivatives`,
+    such a call stays one node.
     """
 
     def __init__(

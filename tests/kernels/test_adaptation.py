@@ -109,7 +109,8 @@ def test_a_latent_between_walls_gets_the_scale_of_its_draws_and_not_of_its_prior
 
 @pytest.mark.full
 def test_near_divergences_make_warmup_aim_higher():
-    states = chains(LowRankNUTS(schools.model), 8, 400, 500, schools.ERROR, schools.EFFECT)
+    kernel = LowRankNUTS(schools.model, reparam=False)
+    states = chains(kernel, 8, 400, 500, schools.ERROR, schools.EFFECT)
     assert states.accept_prob.mean() > 0.86 and states.diverging.sum() <= 3
 
 
@@ -119,4 +120,5 @@ def test_among_many_latents_a_few_that_narrow_make_warmup_aim_higher():
         scale = jnp.exp(0.6 * numpyro.sample("log_scale", dist.Normal()))
         numpyro.sample("x", dist.Normal(0, jnp.where(np.arange(100) < 5, scale, 1)))
 
-    assert 0.86 < chains(LowRankNUTS(model, rank=0), 8, 400, 300).accept_prob.mean() < 0.94
+    kernel = LowRankNUTS(model, rank=0, reparam=False)
+    assert 0.86 < chains(kernel, 8, 400, 300).accept_prob.mean() < 0.94

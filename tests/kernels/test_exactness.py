@@ -5,7 +5,7 @@ import pytest
 from benchmarks.exactness import TARGETS, calibration, planted, stationary, worst
 from numpyro_lowmem._kernels.trajectory import SKETCH_SIZE
 
-SIZES = {"few latents": (3, 20_000), "eight times the sketch": (8 * SKETCH_SIZE, 100)}
+SIZES = {"few latents": (3, 60_000), "eight times the sketch": (8 * SKETCH_SIZE, 100)}
 
 
 @pytest.mark.full_but("Gaussian-few latents")

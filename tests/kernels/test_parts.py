@@ -20,6 +20,7 @@ from numpyro_lowmem._kernels.trajectory import (
     Point,
     UTurnCheckpoints,
     add_leaf,
+    evaluator,
     sketch,
 )
 from tests.support import assert_identical
@@ -53,7 +54,7 @@ def test_the_metric_applies_its_matrix_and_the_transpose():
 
 def test_the_backward_end_retraces_the_forward_one():
     rng = np.random.default_rng(0)
-    leapfrog = Leapfrog(lambda x: jnp.cosh(x).sum(), some_metric(rng, 5, [2.0]), 0.02)
+    leapfrog = Leapfrog(evaluator(lambda x: jnp.cosh(x).sum()), some_metric(rng, 5, [2.0]), 0.02)
     position, momentum = rng.normal(size=(2, 5))
 
     @jax.jit

@@ -1,4 +1,4 @@
-"""`Program`: a traced function of the flat latents, whose values can be computed one at a time."""
+"""`LatentGraph`: a traced function of the flat latents, whose values can be computed singly."""
 
 import collections
 import itertools
@@ -23,7 +23,7 @@ KEEP_ORDER = {"broadcast_in_dim", "convert_element_type", "copy", "copy_p", "res
 """Primitives that leave every element as it is and where it is, if they keep the size."""
 
 
-class Program:
+class LatentGraph:
     """The graph of a function of the flat latents, with the parts that each value depends on."""
 
     def __init__(self, traced: Traced, cuts: Sequence[int] | None) -> None:
@@ -114,7 +114,7 @@ def is_float(value: Value) -> bool:
 
 def keeps_order(node: Node) -> bool:
     """Return whether a node's result is its operand, in another shape or another float type."""
-    if node.name not in KEEP_ORDER or node.params.get("dimensions") and node.name == "reshape":
+    if node.name not in KEEP_ORDER or (node.name == "reshape" and node.params["dimensions"]):
         return False
     return is_float(node.results[0]) and size_of(node.results[0]) == size_of(node.operands[0])
 
