@@ -37,6 +37,7 @@ JOBS: dict[str, tuple[str, int, dict[str, Any]]] = {
         500_000,
         {"num_warmup": 30, "num_samples": 20, "num_chains": 2},
     ),
+    "LowRankNUTS, small": ("small", 5000, {"num_warmup": 400, "num_chains": 4}),
     "a regression on 1 GB": ("regression", 2_500_000, {"num_samples": 5, "num_warmup": 5}),
     "prediction in memory": ("predict", 500_000, {"num_samples": 1000, "memory_budget": "5GB"}),
     "prediction to disk": ("predict", 5_000_000, {"num_samples": 50, "store": True}),
@@ -92,12 +93,14 @@ def _build(kind: str, size: int, settings: dict[str, Any]) -> tuple[Any, tuple[A
         model, data = workload.model, workload.make_data(size)
     elif kind == "series":
         model, data = series, crowd.make_data(size)
-    elif kind == "regression":
+    elif kind in ("regression", "small"):
         x = np.random.default_rng(0).standard_normal((size, 100), np.float32)
         model, data = regression, (x, x[:, 0].copy())
     kernel = NUTS(model, max_tree_depth=1 if size > 300_000 else 2, dense_mass=kind == "dense")
     if kind == "window":
         kernel = LowRankNUTS(model, rank=8, max_tree_depth=2)
+    elif kind == "small":
+        kernel = LowRankNUTS(model)
     return LowMemMCMC(kernel, **{"num_warmup": 10, "num_samples": 400, **settings}), data
 
 

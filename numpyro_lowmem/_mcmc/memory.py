@@ -19,7 +19,14 @@ from .._memory.estimate import (
 )
 from .._runtime.budget import available_memory, checks_memory
 from .._runtime.devices import free_bytes, is_accelerator
-from .._runtime.forecast import DoesNotFit, Forecast, compile_bytes, memory_problems, tree_bytes
+from .._runtime.forecast import (
+    DoesNotFit,
+    Forecast,
+    compile_bytes,
+    low_rank_compile_bytes,
+    memory_problems,
+    tree_bytes,
+)
 from .._runtime.types import Arguments, Device, KernelState
 from .._tracing.compile import ProgramCache
 from .._tracing.liveness import ArraySize, footprint
@@ -199,7 +206,8 @@ def _forecast_program(
     sharded = step - replicated + (threads + 1) * output.block_bytes(rows)
     on_device = replicated + sharded // chains.num_memories(program.device)
 
-    outlook, compiling = output.forecast_fields(), compile_bytes(program.jaxpr_stats.size)
+    outlook, size = output.forecast_fields(), program.jaxpr_stats.size
+    is_low_rank = isinstance(program.state, LowRankState)
     removed = {path.removeprefix(output.prefix) for path in program.fields.removed}
     draws = sum(site.stock_nbytes for name, site in outlook["sites"].items() if name not in removed)
     # Stock holds every draw twice as it joins the chains.
@@ -208,9 +216,9 @@ def _forecast_program(
     estimate = Forecast(
         held_bytes=held,
         step_bytes=on_host,
-        compile_bytes=compiling,
+        compile_bytes=low_rank_compile_bytes(size) if is_low_rank else compile_bytes(size),
         device_bytes=max(on_device, init_peak),
-        stock_peak_bytes=max(stock, init_peak) + compiling,
+        stock_peak_bytes=max(stock, init_peak) + compile_bytes(size),
         **outlook,
     )
     if output.by_workers:  # their memory cannot be seen from here

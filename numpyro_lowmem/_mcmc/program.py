@@ -87,8 +87,8 @@ class Program:
         self.state = self._cast_state(raw)
         example = chains.unmapped(self.state)
         self._steps = list(map(self._trace_step, self.warmup_buffers.loop_states(self.state)))
-        self.step = self._steps[-1]
-        """The step that makes the draws."""
+        self.step = self._steps[0]
+        """The step, with warmup's buffers if any loop has them."""
 
         self.misconstrained = self._find_misconstrained(in_step.has_computed_support)
         """The latents that stock would constrain wrongly."""

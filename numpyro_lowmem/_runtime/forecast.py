@@ -201,6 +201,12 @@ def compile_bytes(operations: int, evaluates: bool = True) -> int:
     return (222 if evaluates else 115) * MiB + 18_000 * operations
 
 
+def low_rank_compile_bytes(operations: int) -> int:
+    """Do as `compile_bytes` for `LowRankNUTS`, whose peak is the compiling of its one large loop."""
+    nbytes = 170 * MiB + 75_000 * operations
+    return nbytes if jax.__version_info__ >= (0, 11) else nbytes * 5 // 4
+
+
 def memory_problems(
     forecast: Forecast, device: Device | None, remedy: str, taken: int = 0
 ) -> tuple[str, ...]:
