@@ -222,7 +222,8 @@ class _RandomVariates(NamedTuple):
     @classmethod
     def draw(cls, key: PRNGKey, index: jax.Array) -> "_RandomVariates":
         """Draw all three with one call of JAX's generator, as each call is slow to compile."""
-        bits = threefry(jax.random.key_data(key)[:2], index)
+        # Tied to the index, the key's schedule is not moved out of the loop as many small parts.
+        bits = threefry(*jax.lax.optimization_barrier((jax.random.key_data(key)[:2], index)))
         leaf, subtree = (bits >> 8).astype(jnp.float32) / 2**24
         return cls(leaf, subtree, bits[1] & 1 == 1)
 

@@ -18,7 +18,6 @@ from .._runtime.types import KernelState, PyTree, Shape
 from .._store.schema import Schema
 from .._tracing.compile import compile_for, zeros_for
 from .chains import Chains
-from .initialization import WarmupBuffers
 from .kernels import find_statistic
 
 StateFn = Callable[[KernelState, list[jax.Array]], PyTree]
@@ -67,15 +66,11 @@ class Advance:
         thinning: int,
         shared_leaves: set[int],
         rows: int,
-        state: KernelState,
-        buffers: WarmupBuffers,
+        states: Sequence[KernelState],
         inputs: Sequence[jax.Array | Shape],
     ) -> None:
-        """Compile the loop for `state`, with and without `buffers` as they need.
-
-        The state and the `inputs` are not kept.
-        """
-        self.rows, self._buffers = rows, buffers
+        """Compile the loop for each structure in `states`. They and `inputs` are not kept."""
+        self.rows = rows
         self.temporary_bytes, self.overhead = 0, 0.0
         self.is_reusable = True
         """False if data is compiled in that its key in a cache does not show."""
@@ -92,11 +87,11 @@ class Advance:
         self._needs_timing = self._eager is None
         if self._eager is None:
             counters = np.zeros(len(Counters._fields), np.int32)
-            for example in buffers.loop_states(state):
+            for state in states:
                 if self._compiled:
                     release_freed_memory()
-                compiled = compile_for(loop, example, shapes, inputs, counters, donate=1)
-                self._compiled[jax.tree.structure(example)] = compiled
+                compiled = compile_for(loop, state, shapes, inputs, counters, donate=1)
+                self._compiled[jax.tree.structure(state)] = compiled
             self.new_block = zeros_for(compiled, 1, shapes)
             self.temporary_bytes = max(map(temporary_bytes, self._compiled.values()))
 
@@ -109,7 +104,6 @@ class Advance:
     ) -> tuple[KernelState, list[jax.Array], StepInfo]:
         """Run the loop, and wait for its result."""
         if (loop := self._eager) is None:
-            state = self._buffers.for_loop(state)
             loop = compiled = self._compiled[jax.tree.structure(state)]
             state = match_shardings(state, compiled.input_shardings[0][0])
         state, block, info = loop(state, block, inputs, np.array(counters, np.int32))

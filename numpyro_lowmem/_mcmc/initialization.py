@@ -210,8 +210,11 @@ class WarmupBuffers:
         """Give a lane's state one of the structures of `loop_states`."""
         if not (self.has_one_loop and isinstance(state, LowRankState) and state.warmup is None):
             return state
-        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.shapes)
-        return _with_buffers(state, jax.device_put(zeros))
+        return _with_buffers(state, self._zeros)
+
+    @functools.cached_property
+    def _zeros(self) -> PyTree:
+        return jax.device_put(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.shapes))
 
 
 def _warmup_shapes(state: LowRankState, num_warmup: int) -> PyTree:

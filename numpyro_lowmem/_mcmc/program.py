@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from .. import _upstream
@@ -262,7 +263,7 @@ class Program:
         self.inputs = inputs = advance.place_inputs(self.inputs)
         watch.end_setup(self.state)
         with watch.measuring("compiling"):
-            advance.measure_overhead(self.state, inputs)
+            advance.measure_overhead(self.warmup_buffers.for_loop(self.state), inputs)
         return advance
 
     def choose_threads(self, output: Output, temporary_bytes: int) -> tuple[int, str | None]:
@@ -332,7 +333,20 @@ class Program:
         inputs = tuple(map(argument_key, (*self.arguments, *self.large_constants)))
         chains = tuple(vars(request.chains).values())
         loop = chains, request.schedule.thinning, self.selection.kept, self._shared_leaves
-        return *traces, jax.tree.structure(states), inputs, loop, self.device
+        return *traces, jax.tree.structure(states), inputs, self._uniform_masks, loop, self.device
+
+    @functools.cached_property
+    def _uniform_masks(self) -> tuple[bool | None, ...]:
+        """For each large constant its one value, if it is a mask that XLA can then leave out.
+
+        NumPyro makes such a mask when it checks observations against their support.
+        """
+
+        def only_value(x: Constant) -> bool | None:
+            is_mask = not self._min_bytes and isinstance(x, np.ndarray) and x.dtype == bool
+            return bool(x.all()) if is_mask and x.all() == x.any() else None
+
+        return tuple(map(only_value, self.large_constants))
 
     def _compiled_in(self, constants: Iterable[Constant]) -> list[Constant]:
         """Return those of these constants that are not arguments of the loop."""
@@ -354,8 +368,7 @@ class Program:
             thinning=self.request.schedule.thinning,
             shared_leaves=self._leaves_that_stay_shared(),
             rows=rows,
-            state=self.state,
-            buffers=self.warmup_buffers,
+            states=self.warmup_buffers.loop_states(self.state),
             inputs=[*self.arguments, *constants],
         )
         advance.is_reusable = not missed
@@ -374,7 +387,9 @@ class Program:
             # It is traced where it is called, as a trace from outside `pmap` has another mesh.
             traced = Traced.of(function, state, inputs[:count])
             missed.extend(self._compiled_in(jaxpr.large_constants([traced], self._min_bytes)))
-            return jaxpr.replace_constants(traced, large, inputs[count:])(state, inputs[:count])
+            pairs = zip(inputs[count:], self._uniform_masks, strict=True)
+            given = [x if value is None else jnp.full(x.shape, value) for x, value in pairs]
+            return jaxpr.replace_constants(traced, large, given)(state, inputs[:count])
 
         return lifted
 

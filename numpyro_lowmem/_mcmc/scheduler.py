@@ -135,6 +135,7 @@ class ChainScheduler:
         self._deadlock_guard = deadlock_guard(program.jaxpr_stats)
         self._schedule, self._inputs = program.request.schedule, program.inputs
         self._buffer_steps = program.warmup_buffers.steps
+        self._for_loop = program.warmup_buffers.for_loop
         self._buffer_bytes = tree_bytes(program.warmup_buffers.shapes)
         self._sink, self._watch, self._threads = job.sink, job.watch, job.watch.workers
         self._layout = job.sink.table.layout
@@ -252,9 +253,9 @@ class ChainScheduler:
         stop = min(stop, lane.step + lane.pace.steps)
         max_gradients = lane.gradients_before_check(lane.pace.work)
         counters = Counters(lane.step, stop, self._schedule.first_step, first_draw, max_gradients)
-        began = time.monotonic()
+        began, state = time.monotonic(), self._for_loop(lane.state)
         with self._deadlock_guard:
-            state, block, info = self._advance(lane.state, block, self._inputs, counters)
+            state, block, info = self._advance(state, block, self._inputs, counters)
         seconds = time.monotonic() - began
         self._watch.add("sampling", seconds / self._threads)
         steps = (info.step - lane.step) * self._layout.lane_width

@@ -14,7 +14,7 @@ from numpyro.infer import MCMC, NUTS
 
 from benchmarks import faults
 from numpyro_lowmem import LowMemMCMC, LowRankNUTS, ResumeError, open_run
-from numpyro_lowmem._mcmc.advance import Advance
+from numpyro_lowmem._mcmc.scheduler import Lane
 from tests.support import (
     KEY,
     X,
@@ -130,14 +130,13 @@ def test_a_run_resumes_from_every_pause_and_only_warmup_has_buffers(store, monke
     def checkpoint():
         return sum(file.stat().st_size for file in store.rglob("commit-*"))
 
-    carried, sizes, usual = {}, {}, Advance.__call__
+    carried, sizes, usual = {}, {}, Lane.record
 
-    def spy(self, state, block, inputs, counters):
-        if counters.stop:
-            carried.setdefault(counters.step < 40, set()).add(state.warmup is not None)
-        return usual(self, state, block, inputs, counters)
+    def spy(self, state, info, seconds):
+        carried.setdefault(info.step < 40, set()).add(state.warmup is not None)
+        usual(self, state, info, seconds)
 
-    monkeypatch.setattr(Advance, "__call__", spy)
+    monkeypatch.setattr(Lane, "record", spy)
     kernel = LowRankNUTS(regression, max_tree_depth=5)
     for calls in (1, 2, 2, 2):
         mcmc = run(
