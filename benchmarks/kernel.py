@@ -1,4 +1,4 @@
-"""`LowRankNUTS`'s time and memory on models with very many latents."""
+"""`LowRankNUTS`'s time and memory on models with very many latents, and on a second fit."""
 
 import time
 from collections.abc import Iterator
@@ -95,6 +95,49 @@ def _correlated(session: Session) -> None:
     session.judge("five correlations: net peak, MiB", ours.net, 512)
 
 
+def two_fits(folder: Path, rows: int) -> Iterator[Any]:
+    """A regression with 26 latents, and then another with a new model, kernel, driver and data."""
+    import jax
+    import numpyro
+    import numpyro.distributions as dist
+
+    from numpyro_lowmem import LowMemMCMC, LowRankNUTS
+
+    compiled: list[str] = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda name, *_, **__: compiled.append(name)
+    )
+
+    def fit(seed: int) -> float:
+        def model(x: Any, y: Any) -> None:
+            weights = numpyro.sample("weights", dist.Normal().expand([x.shape[1]]).to_event())
+            noise = numpyro.sample("noise", dist.HalfNormal())
+            numpyro.sample("y", dist.Normal(x @ weights, noise), obs=y)
+
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(rows, 25))
+        y = x @ rng.normal(size=25) + rng.normal(size=rows)
+        compiled.clear()
+        began, size = time.perf_counter(), {"num_warmup": 400, "num_samples": 200, "num_chains": 4}
+        mcmc = LowMemMCMC(LowRankNUTS(model), progress_bar=False, **size)
+        mcmc.run(jax.random.key(seed), x, y)
+        jax.block_until_ready(mcmc.get_samples())
+        return time.perf_counter() - began
+
+    yield
+    first, second = fit(0), fit(1)
+    count = sum(name.endswith("backend_compile_duration") for name in compiled)
+    yield {"first_s": first, "second_s": second, "compilations": count}
+
+
+def _second_fit(session: Session) -> None:
+    (ours,) = session.measure("kernel:two_fits", {"ours": {"rows": 1000}}).values()
+    ratio = ours.extra["second_s"] / ours.extra["first_s"]
+    session.judge("a second fit: time / the first's", ratio, 0.25)
+    session.judge("a second fit: compilations", ours.extra["compilations"], 0)
+
+
 def suite(session: Session) -> None:
     _leapfrog(session)
     _correlated(session)
+    _second_fit(session)

@@ -361,6 +361,10 @@ def kernel() -> Iterator[Row]:
             "five correlations: worst R-hat"
         ),
         "The same: net peak, MiB": "five correlations: net peak, MiB",
+        "A second fit of a small regression, with new objects and data: time over the first's": (
+            "a second fit: time / the first's"
+        ),
+        "The same: programs compiled": "a second fit: compilations",
     }.items():
         yield row("kernel", text, key)
 

@@ -19,6 +19,8 @@ from .._runtime.types import PRNGKey
 # From Salmon, Moraes, Dror and Shaw (2011), "Parallel random numbers: as easy as 1, 2, 3".
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
+# An older XLA fuses through a barrier, and would repeat the rounds for each use of the numbers.
+_HONOURS_BARRIERS = jax.__version_info__ >= (0, 12)
 
 
 @jax.jit
@@ -68,7 +70,9 @@ _UNROLLED = define_prng_impl(
 def unrolled(key: PRNGKey) -> PRNGKey:
     """Return a key for use inside one program. That of another generator is left as it is."""
     words = jax.random.key_data(key)
-    return jax.random.wrap_key_data(words, impl=_UNROLLED) if words.shape == (2,) else key
+    if words.shape != (2,) or not _HONOURS_BARRIERS:
+        return key
+    return jax.random.wrap_key_data(words, impl=_UNROLLED)
 
 
 def split(key: PRNGKey, count: int) -> PRNGKey:

@@ -202,7 +202,7 @@ def compile_bytes(operations: int, evaluates: bool = True) -> int:
 
 
 def low_rank_compile_bytes(operations: int) -> int:
-    """Do as `compile_bytes` for `LowRankNUTS`, whose peak is the compiling of its one large loop."""
+    """Do as `compile_bytes` for `LowRankNUTS`, whose peak is in compiling one large loop."""
     nbytes = 170 * MiB + 75_000 * operations
     return nbytes if jax.__version_info__ >= (0, 11) else nbytes * 5 // 4
 

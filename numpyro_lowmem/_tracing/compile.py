@@ -1,6 +1,6 @@
 """Compiling ahead of the first call, and caching programs by the structure of their traces.
 
-It also says whether threads may share a program.
+Objects share those programs that hold no data. It also says whether threads may share a program.
 """
 
 import collections

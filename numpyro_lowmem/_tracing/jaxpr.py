@@ -38,7 +38,7 @@ Operation: TypeAlias = tuple[str, str]
 """The name of a primitive, and its literal operands and a few of its parameters as text."""
 
 LIFTED_BYTES = 32 * MiB
-"""The size from which MCMC lifts a constant."""
+"""The size from which MCMC lifts a constant, for a kernel that must give stock's bits."""
 IN_CHUNKS = "in_chunks"
 """The name of the primitive by which a chunked model calls its parts."""
 
