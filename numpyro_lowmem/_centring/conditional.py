@@ -124,7 +124,7 @@ class _Conditional(NamedTuple):
 
 
 class _Inputs(NamedTuple):
-    """An effect's position, and its surrogate as a function of the latent itself, not of its view."""
+    """An effect's position, and its surrogate as a function of the latent, not of its view."""
 
     position: jax.Array
     is_learned: jax.Array

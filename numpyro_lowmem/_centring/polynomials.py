@@ -51,6 +51,10 @@ class Polynomial:
     nodes: frozenset[Node] = frozenset()
     """The nodes that it has passed through."""
 
+    @property
+    def is_elementwise(self) -> bool:
+        return self.arrangement is Arrangement.SAME
+
     def map(self, function: Callable[[Coefficients, Read], Coefficients]) -> "Polynomial":
         earlier = self.coefficients
         return dataclasses.replace(self, coefficients=lambda read: function(earlier(read), read))
@@ -161,9 +165,7 @@ def _combine(
 
 
 def _product(left: Polynomial, right: Polynomial, is_summed: bool = False) -> Polynomial | None:
-    if any(
-        x.degree > 1 or x.arrangement is not Arrangement.SAME or x.is_partial for x in (left, right)
-    ):
+    if any(x.degree > 1 or not x.is_elementwise or x.is_partial for x in (left, right)):
         return None
 
     def coefficients(read: Read) -> Coefficients:

@@ -52,8 +52,11 @@ class Structure(NamedTuple):
     stages: list[Stage]
 
 
-def find_structure(potential: Potential, z: PyTree, is_model: bool) -> Structure:
-    """Trace a potential at latents shaped like `z`. With `is_model`, its sites give the priors."""
+def find_structure(potential: Potential, z: PyTree, is_model: bool) -> Structure | None:
+    """Trace a potential at latents shaped like `z`. Return `None` if it has no effects.
+
+    With `is_model` it is from `initialize_model`, and its sites give the priors.
+    """
     layout, in_scans = _Layout(z), set[str]()
 
     def of_flat(flat: jax.Array) -> tuple[dict[str, Prior], jax.Array]:
@@ -78,7 +81,7 @@ def find_structure(potential: Potential, z: PyTree, is_model: bool) -> Structure
         Stage(effects, _scan_runner(potential, layout, effects) if is_scan else None)
         for effects, is_scan in finder.in_order()
     ]
-    return Structure(graph, stages)
+    return Structure(graph, stages) if stages else None
 
 
 class _Layout:

@@ -32,18 +32,21 @@ _FROZEN_FRACTION, _MIN_FROZEN_STEPS = 0.15, 10
 # those are in the first half of warmup.
 _FIRST_DEPTH, _STEPS_PER_DEPTH, _LIMITED_SPANS = 4, 20, 6
 
+# After a warm start the early phase is short, and its draws are fitted to for this many steps.
+_WARM_EARLY_STEPS, _WARM_DRAWS_LAST = 20, 100
+
 # The draws after which the variance estimates restart: fixed early on, and then growing by half.
 _EARLY_SPAN, _FIRST_LATE_SPAN, _SPAN_GROWTH = 10, 40, 1.5
 # The steps between fits of the directions.
 _EARLY_FIT_INTERVAL, _LATE_FIT_INTERVAL = 10, 20
-_MIN_DRAWS_FOR_SCALE, _MIN_DRAWS_FOR_DIRECTIONS = 3, 10
+_MIN_DRAWS_FOR_SCALE, MIN_DRAWS_FOR_DIRECTIONS = 3, 10
 # A transition that loses this much potential, and more than 1 for each latent, is still descending
 # towards the posterior. A metric fitted out there can hold the chain up for hundreds of steps.
 _DESCENT_THRESHOLD = 1e4
 
 # A window has as many rows as make this many elements, within these bounds. More rows pay most on
 # hierarchical models, whose correlations change from draw to draw.
-_WINDOW_ELEMENTS, _MIN_ROWS, _MAX_ROWS = 2**19, 32, 128
+_WINDOW_ELEMENTS, _MIN_ROWS, MAX_WINDOW_ROWS = 2**19, 32, 128
 # Beyond this many latents, memory comes first.
 _MANY_LATENTS, _ROWS_FOR_MANY_LATENTS = 2**16, 24
 _ROWS_PER_DIRECTION = 2
@@ -93,6 +96,13 @@ class WelfordState(NamedTuple):
         return WelfordState(size, mean, self.squares + delta**2 * (self.size / size))
 
 
+def window_rows(num_latents: int) -> int:
+    """Return how many draws are worth keeping for a fit."""
+    if num_latents > _MANY_LATENTS:
+        return _ROWS_FOR_MANY_LATENTS
+    return min(max(_WINDOW_ELEMENTS // num_latents, _MIN_ROWS), MAX_WINDOW_ROWS)
+
+
 @stable
 class Window(NamedTuple):
     """Recent draws of the model's own latents and their gradients, a row for each, in no order."""
@@ -103,10 +113,9 @@ class Window(NamedTuple):
     """The step that gave each row, or -1 for an empty row."""
 
     @classmethod
-    def init(cls, position: jax.Array, rank: int, num_warmup: int) -> "Window":
-        rows = min(max(_WINDOW_ELEMENTS // position.size, _MIN_ROWS), _MAX_ROWS)
-        rows = _ROWS_FOR_MANY_LATENTS if position.size > _MANY_LATENTS else rows
-        rows = max(min(max(rows, _ROWS_PER_DIRECTION * rank), num_warmup), rank)
+    def init(cls, position: jax.Array, rank: int, num_draws: int) -> "Window":
+        rows = max(window_rows(position.size), _ROWS_PER_DIRECTION * rank)
+        rows = max(min(rows, num_draws), rank)
         zeros = jnp.zeros((rows, position.size), position.dtype)
         return cls(zeros, zeros, jnp.full(rows, -1, jnp.int32))
 
@@ -213,8 +222,9 @@ class Warmup(NamedTuple):
     """What the next surrogate is fitted to."""
 
     @classmethod
-    def init(cls, adapt_state: AdaptState, num_warmup: int) -> "Warmup":
+    def init(cls, adapt_state: AdaptState, num_warmup: int, is_warm: bool = False) -> "Warmup":
         scale, rank = adapt_state.metric.scale, adapt_state.metric.stretch.size
+        num_draws = num_warmup + is_warm * MAX_WINDOW_ROWS
         needs_window = rank and num_warmup >= MIN_WARMUP_FOR_METRIC
         return cls(
             search=DualAveraging.init(adapt_state.step_size),
@@ -222,7 +232,7 @@ class Warmup(NamedTuple):
             foreground=WelfordState.init(scale),
             background=WelfordState.init(scale),
             late_span=jnp.asarray(_FIRST_LATE_SPAN, scale.dtype),
-            window=Window.init(scale, rank, num_warmup) if needs_window else None,
+            window=Window.init(scale, rank, num_draws) if needs_window else None,
             has_scale=jnp.array(False),
             has_directions=jnp.array(False),
             likelihood=adapt_state.surrogate and LikelihoodMoments.init(scale),
@@ -234,6 +244,8 @@ class WarmupStage(NamedTuple):
 
     step: jax.Array
     num_warmup: jax.Array
+    is_warm: bool = False
+    """Whether the window began with the draws of a warm start, as those of step 0."""
 
     @property
     def freeze_step(self) -> jax.Array:
@@ -244,6 +256,8 @@ class WarmupStage(NamedTuple):
 
     @property
     def is_early(self) -> jax.Array:
+        if self.is_warm:
+            return self.step < _WARM_EARLY_STEPS
         return self.step < jnp.maximum(_EARLY_FRACTION * self.num_warmup, _MIN_EARLY_STEPS)
 
     @property
@@ -262,8 +276,14 @@ class WarmupStage(NamedTuple):
     @property
     def is_centring_due(self) -> jax.Array:
         rounds, rest = jnp.divmod(self.step + 1, _FIRST_CENTRING_FIT)
-        is_doubling = (rest == 0) & (rounds & (rounds - 1) == 0)
+        # The first few draws would add little to those of a warm start.
+        is_doubling = (rest == 0) & (rounds & (rounds - 1) == 0) & (rounds > self.is_warm)
         return is_doubling & (self.step < _CENTRING_FRACTION * self.num_warmup)
+
+    def stale_steps(self, fraction: float) -> jax.Array:
+        """Return that fraction of the steps so far. A warm start's draws last longer."""
+        is_young = self.is_warm & (self.step < _WARM_DRAWS_LAST)
+        return jnp.where(is_young, 0, fraction * self.step)
 
     def score(self, start: Point, delta_energy: jax.Array) -> jax.Array:
         """Return a leapfrog step's acceptance statistic. Late, a fall in energy is an error too."""
@@ -315,7 +335,7 @@ def adapt(
     search = tree_where(warmup.has_scale & ~had_scale, restarted, warmup.search)
     log_step = jnp.where(stage.step + 1 < stage.num_warmup, search.log_step, search.log_final)
     step_size = jnp.where(stage.step < stage.num_warmup, jnp.exp(log_step), state.step_size)
-    adapted = AdaptState(step_size, metric, mapped and mapped.surrogate)
+    adapted = AdaptState(step_size, metric, (mapped or state).surrogate)
     return adapted, warmup._replace(search=search)
 
 
@@ -342,7 +362,7 @@ def _adapt_centring(
         background=tree_where(is_due, empty, warmup.background),
         has_directions=warmup.has_directions & ~is_due,
         # The rows from before the last fit were made while the map held the chain back.
-        window=warmup.window and warmup.window.since(jnp.where(is_due, stage.step // 2, 0)),
+        window=warmup.window and warmup.window.since(is_due * stage.stale_steps(0.5) - 1),
         likelihood=tree_where(is_due, LikelihoodMoments.init(metric.scale), moments),
     )
     return mapped._replace(surrogate=surrogate), metric, warmup
@@ -366,7 +386,8 @@ def _adapt_metric(
     metric: Metric, warmup: Warmup, stage: WarmupStage, mapped: MappedPotential | None
 ) -> tuple[Metric, Warmup]:
     welford, window = warmup.foreground, warmup.window
-    has_scale = (welford.size >= _MIN_DRAWS_FOR_SCALE) & (stage.step < stage.freeze_step)
+    least = MIN_DRAWS_FOR_DIRECTIONS if stage.is_warm else _MIN_DRAWS_FOR_SCALE
+    has_scale = (welford.size >= least) & (stage.step < stage.freeze_step)
     draw_var, grad_var = welford.squares / welford.size
     # Early on, draws vary little because the chain is slow, and that is no sign of a hard bound.
     missing = jnp.where(stage.is_early, 0, missing_gradient_variance(draw_var, grad_var))
@@ -377,8 +398,8 @@ def _adapt_metric(
     warmup = warmup._replace(has_scale=warmup.has_scale | has_scale)
     if window is None:
         return metric, warmup
-    is_recent = window.steps >= _STALE_FRACTION * stage.step
-    is_enough = is_recent.sum() >= _MIN_DRAWS_FOR_DIRECTIONS
+    is_recent = window.steps >= stage.stale_steps(_STALE_FRACTION)
+    is_enough = is_recent.sum() >= MIN_DRAWS_FOR_DIRECTIONS
 
     def fit() -> Metric:
         samples = FitSamples(*window.in_space_of(mapped, is_recent), is_recent, missing)

@@ -51,6 +51,8 @@ class LowRankState(NamedTuple):
     """`None` when there is no warmup, or once `LowMemMCMC` has finished it."""
     remainder: jax.Array | None = None
     """Under a learned centring, the part of the chain's position that `z` loses by rounding."""
+    warm_draws: jax.Array | None = None
+    """The number of draws from which all latents started warm, or `None` if any started cold."""
 
     def counter_leaves(self) -> tuple[int, ...]:
         """Return the indices of the leaves that are equal in all chains: the step counters."""
@@ -62,17 +64,19 @@ def next_state(
     state: LowRankState,
     stage: WarmupStage,
     potential: PotentialFn,
-    find_structure: Callable[[PyTree], Structure],
+    find_structure: Callable[[PyTree], Structure | None],
     max_depth: int,
     target: float,
 ) -> LowRankState:
     """Make one transition of one chain, and during warmup adapt to it."""
     position, unravel = ravel_pytree(state.z)
+    stage = stage._replace(is_warm=state.warm_draws is not None)
     adapt_state, warmup, mapped = state.adapt_state, state.warmup, None
     start = Point(position, state.potential_energy, ravel_pytree(state.z_grad)[0])
     evaluate = evaluator(lambda x: potential(unravel(x)))
-    if adapt_state.surrogate is not None and state.remainder is not None:
-        mapped = MappedPotential(evaluate, find_structure(state.z), adapt_state.surrogate)
+    if adapt_state.surrogate is not None and (structure := find_structure(state.z)) is not None:
+        assert state.remainder is not None
+        mapped = MappedPotential(evaluate, structure, adapt_state.surrogate)
         start, evaluate = mapped.enter(start, state.remainder), mapped.evaluate
     leapfrog = Leapfrog(evaluate, adapt_state.metric, adapt_state.step_size)
     key, momentum_key, tree_key = split(state.rng_key, 3)
@@ -87,7 +91,10 @@ def next_state(
             lambda old: adapt(*old, stage, start, transition, target, mapped),
             (adapt_state, warmup),
         )
-    (point, remainder), stats = transition.point.aux or (transition.point, None), transition.stats
+    (point, remainder), stats = (
+        transition.point.aux or (transition.point, state.remainder),
+        transition.stats,
+    )
     acceptance = stats.sum_accept_prob / stats.num_steps
     # As in stock, the mean starts again when warmup ends.
     count = 1 + jnp.where(stage.step < stage.num_warmup, stage.step, stage.step - stage.num_warmup)

@@ -19,7 +19,7 @@ from numpyro.util import is_prng_key, while_loop
 
 from .. import _upstream
 from .._centring.conditional import Surrogate
-from .._centring.structure import find_structure
+from .._centring.structure import Structure, find_structure
 from .._chunked.bad_rows import (
     Faults,
     ParameterValidator,
@@ -42,9 +42,12 @@ from .adaptation import (
     find_safe_step_size,
 )
 from .chain_state import LowRankState, PotentialFn
-from .metric import choose_rank, identity_metric
+from .mapped import MappedPotential
+from .metric import choose_rank, identity_metric, is_finite, tree_where
 from .threefry import split, unrolled
-from .trajectory import Leapfrog, Point, evaluator
+from .trajectory import Evaluate, Leapfrog, Point, evaluator
+from .warm_draws import MatchedDraws
+from .warm_start import fit_warm_start
 
 PotentialFnGen = Callable[..., PotentialFn]
 """From the model's arguments to its potential. It holds no data."""
@@ -75,6 +78,7 @@ class ChainInitializer:
     strategy: InitStrategy
     rank: int | None
     reparam: bool
+    warm_draws: PyTree
     num_warmup: int
     programs: ProgramCache[Compiled]
     chunking: Chunking
@@ -86,16 +90,18 @@ class ChainInitializer:
         """Return the first state of a chain, or of one for each key. Raise if any is invalid."""
         with explaining_invalid_parameters(self.model, self.call):
             self._run = self._run or self._compile(key, init_params)
-            state, is_finite, faults = self._run(key, init_params)
-        if isinstance(is_finite, jax.core.Tracer):  # as under stock's `pmap`
+            state, are_finite, faults = self._run(key, init_params)
+        if isinstance(are_finite, jax.core.Tracer):  # as under stock's `pmap`
             is_valid = {f"{text}.": found == length for text, (found, length) in faults.items()}
-            for error, holds in {**is_valid, f"{_NOT_FINITE}.": is_finite}.items():
+            for error, holds in {**is_valid, f"{_NOT_FINITE}.": are_finite}.items():
                 state = state._replace(z=eqx.error_if(state.z, ~holds, error))
             return state
         if fault := describe_fault(faults):
             raise ValueError(fault)
-        if not np.asarray(is_finite).all():
-            raise RuntimeError(self._explain(state, np.asarray(is_finite), init_params is not None))
+        if not np.asarray(are_finite).all():
+            raise RuntimeError(
+                self._explain(state, np.asarray(are_finite), init_params is not None)
+            )
         return state
 
     def _compile(self, key: PRNGKey, init_params: PyTree) -> Callable[..., InitResult]:
@@ -126,13 +132,31 @@ class ChainInitializer:
         key, start_key, step_key = split(key, 3)
         self.potential_fn_gen, start, faults = self._find_start(start_key, init_params)
         potential = self.potential_fn_gen(*self.call.args, **self.call.kwargs)
-        rank = choose_rank(sum(x.size for x in jax.tree.leaves(start.z)), self.rank)
-        may_learn = self.reparam and self.num_warmup >= MIN_WARMUP_FOR_CENTRING
-        learns = may_learn and bool(
-            find_structure(potential, start.z, self.model is not None).stages
-        )
-        state = _init_state(key, step_key, potential, start, rank, self.num_warmup, learns)
-        return InitResult(state, _is_finite(start), faults)
+        # A weak type would change in the first step, and a loop's state must keep its types.
+        start = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), start)
+        (position, unravel), is_model = ravel_pytree(start.z), self.model is not None
+        point = Point(position, start.potential_energy, ravel_pytree(start.z_grad)[0])
+        rank, draws, structure, warm = choose_rank(position.size, self.rank), None, None, None
+        if self.warm_draws is not None:
+            draws = MatchedDraws.of(self.warm_draws, potential, start.z, is_model)
+        if self.reparam and (draws or self.num_warmup >= MIN_WARMUP_FOR_CENTRING):
+            structure = find_structure(potential, start.z, is_model)
+        if draws is None:
+            step_size, metric = jnp.ones((), position.dtype), identity_metric(position, rank)
+            adapt_state = AdaptState(step_size, metric, structure and Surrogate.init(position))
+        else:
+            warm_key, step_key = split(step_key, 2)
+            warm = fit_warm_start(warm_key, draws, potential, start.z, structure, rank)
+            adapt_state = warm.adapt_state
+            if init_params is None:
+                point = tree_where(is_finite(warm.point), warm.point, point)
+        if self.num_warmup < MIN_WARMUP_FOR_METRIC:
+            evaluate = evaluator(lambda x: potential(unravel(x)))
+            adapt_state = _with_safe_step_size(step_key, adapt_state, point, evaluate, structure)
+        state = _first_state(key, point, unravel, adapt_state, self.num_warmup)
+        if warm is not None and draws is not None and draws.is_whole:
+            state = warm.seed(state, self.num_warmup)
+        return InitResult(state, is_finite(point), faults)
 
     def _find_start(
         self, key: PRNGKey, init_params: PyTree
@@ -141,6 +165,8 @@ class ChainInitializer:
             return _find_model_start(key, self.model, self.call, self.strategy, init_params)
         potential = self.potential_fn
         assert potential is not None
+        if init_params is None:
+            init_params = jax.tree.map(lambda draws: np.asarray(draws[0]), self.warm_draws)
         if not sum(map(jnp.size, jax.tree.leaves(init_params))):
             raise ValueError(
                 "With a potential_fn, nothing tells what the latents are. Pass their unconstrained "
@@ -149,11 +175,11 @@ class ChainInitializer:
         z = jax.tree.map(_as_float, init_params)
         return lambda *args, **kwargs: potential, _evaluate(potential, z), {}
 
-    def _explain(self, state: LowRankState, is_finite: np.ndarray, has_init_params: bool) -> str:
+    def _explain(self, state: LowRankState, are_finite: np.ndarray, has_init_params: bool) -> str:
         """Return the error message for the first chain whose start is not finite."""
         z, z_grad = state.z, state.z_grad
-        if is_finite.ndim:
-            z, z_grad = jax.tree.map(lambda x: x[is_finite.argmin()], (z, z_grad))
+        if are_finite.ndim:
+            z, z_grad = jax.tree.map(lambda x: x[are_finite.argmin()], (z, z_grad))
         where = "at init_params" if has_init_params else "at any start that init_strategy tried"
         if self.model is None:
             return f"{_NOT_FINITE} {where}. Check potential_fn, or start elsewhere."
@@ -171,31 +197,29 @@ class ChainInitializer:
         )
 
 
-def _init_state(
+def _with_safe_step_size(
+    key: PRNGKey, state: AdaptState, point: Point, evaluate: Evaluate, structure: Structure | None
+) -> AdaptState:
+    if structure is not None and state.surrogate is not None:
+        mapped = MappedPotential(evaluate, structure, state.surrogate)
+        point, evaluate = mapped.enter(point), mapped.evaluate
+    leapfrog = Leapfrog(evaluate, state.metric, state.step_size)
+    return state._replace(step_size=find_safe_step_size(key, point, leapfrog))
+
+
+def _first_state(
     key: PRNGKey,
-    step_key: PRNGKey,
-    potential: PotentialFn,
-    start: ParamInfo,
-    rank: int,
+    point: Point,
+    unravel: Callable[[jax.Array], PyTree],
+    adapt_state: AdaptState,
     num_warmup: int,
-    learns_centring: bool,
 ) -> LowRankState:
-    # A weak type would change in the first step, and a loop's state must keep its types.
-    z, energy, z_grad = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), start)
-    position, unravel = ravel_pytree(z)
-    step_size, metric = jnp.ones((), position.dtype), identity_metric(position, rank)
-    if num_warmup < MIN_WARMUP_FOR_METRIC:
-        point = Point(position, energy, ravel_pytree(z_grad)[0])
-        leapfrog = Leapfrog(evaluator(lambda x: potential(unravel(x))), metric, step_size)
-        step_size = find_safe_step_size(step_key, point, leapfrog)
-    adapt_state = AdaptState(
-        step_size, metric, Surrogate.init(position) if learns_centring else None
-    )
+    position, energy = point.position, point.potential
     zero = jnp.zeros((), jnp.result_type(energy, position))
     return LowRankState(
         i=jnp.int32(0),
-        z=z,
-        z_grad=z_grad,
+        z=unravel(position),
+        z_grad=unravel(point.gradient),
         potential_energy=energy,
         energy=energy + zero,
         num_steps=jnp.int32(0),
@@ -206,7 +230,7 @@ def _init_state(
         rng_key=key,
         num_warmup=jnp.int32(num_warmup),
         warmup=Warmup.init(adapt_state, num_warmup) if num_warmup else None,
-        remainder=jnp.zeros_like(position) if learns_centring else None,
+        remainder=adapt_state.surrogate and jnp.zeros_like(position),
     )
 
 
@@ -280,7 +304,7 @@ def _init_uniformly(
         return carry[0] + 1, _evaluate(potential, z)
 
     first = jnp.int32(0), jax.tree.map(lambda x: jnp.full_like(x, jnp.nan), prototype)
-    return while_loop(lambda c: (c[0] < _INIT_ATTEMPTS) & ~_is_finite(c[1]), attempt, first)[1]
+    return while_loop(lambda c: (c[0] < _INIT_ATTEMPTS) & ~is_finite(c[1]), attempt, first)[1]
 
 
 def _check_init_params(init_params: PyTree, latents: dict[str, jax.Array]) -> dict[str, jax.Array]:
@@ -306,10 +330,6 @@ def _check_init_params(init_params: PyTree, latents: dict[str, jax.Array]) -> di
 
 def _evaluate(potential: PotentialFn, z: PyTree) -> ParamInfo:
     return ParamInfo(z, *jax.value_and_grad(potential)(z))
-
-
-def _is_finite(start: ParamInfo) -> jax.Array:
-    return jnp.isfinite(ravel_pytree(start)[0]).all()
 
 
 def _as_float(value: ArrayLike) -> jax.Array:

@@ -26,6 +26,9 @@ class MappedPotential(NamedTuple):
         position = self._map.inverse(own.position) + remainder
         return self._pull_back(position, own.position, lambda _: own)
 
+    def latents(self, position: jax.Array) -> jax.Array:
+        return self._map.forward(position).latents
+
     def observe(self, point: Point) -> Observation:
         """Return what one of this potential's points says about the likelihood."""
         return self._map.observe(model_point(point).position, point.gradient)

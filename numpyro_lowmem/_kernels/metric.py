@@ -145,10 +145,9 @@ def fit_metric(samples: FitSamples, scale: jax.Array, previous: Metric) -> Metri
             missing_root = (basis * scale * jnp.sqrt(samples.missing_variance)).T
             rotation, stretch = _solve(samples, draws, gradients, missing_root, rank)
             directions = rotation @ basis
-    is_finite = jnp.isfinite(directions).all() & jnp.isfinite(jnp.log(stretch)).all()
     is_needed = jnp.maximum(stretch, 1 / stretch) ** 2 > _EIGENVALUE_CUTOFF
     fitted = Metric(scale, directions, jnp.where(is_needed, stretch, 1))
-    return tree_where(is_finite, fitted, previous)
+    return tree_where(is_finite((directions, jnp.log(stretch))), fitted, previous)
 
 
 def _fit_residual_scale(samples: FitSamples, scale: jax.Array, rank: int) -> jax.Array:
@@ -203,10 +202,10 @@ def _solve(
 
 def _svd(square: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Return the left singular vectors and the singular values, or NaN for a non-finite matrix."""
-    is_finite = jnp.isfinite(square).all()
+    is_valid = is_finite(square)
     # LAPACK may never return from an infinity.
-    vectors, values, _ = jnp.linalg.svd(jnp.where(is_finite, square, 0))
-    return jnp.where(is_finite, vectors, jnp.nan), jnp.where(is_finite, values, jnp.nan)
+    vectors, values, _ = jnp.linalg.svd(jnp.where(is_valid, square, 0))
+    return jnp.where(is_valid, vectors, jnp.nan), jnp.where(is_valid, values, jnp.nan)
 
 
 def precise_matmul(left: jax.Array, right: jax.Array) -> jax.Array:
@@ -216,6 +215,11 @@ def precise_matmul(left: jax.Array, right: jax.Array) -> jax.Array:
     """
     highest = functools.partial(jnp.matmul, precision="highest")
     return jax.lax.platform_dependent(left, right, cpu=jnp.matmul, default=highest)
+
+
+def is_finite(tree: object) -> jax.Array:
+    """Return whether every element of a pytree is finite."""
+    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
 
 
 def tree_where(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:

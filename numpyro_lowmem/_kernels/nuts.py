@@ -21,6 +21,7 @@ from .._tracing.precision import full_matmul_precision
 from .adaptation import WarmupStage
 from .chain_state import LowRankState, PotentialFn, next_state
 from .initializer import ChainInitializer, InitStrategy, PotentialFnGen
+from .warm_draws import take_draws
 
 # The steps of a deeper tree could not be counted in 32 bits.
 _DEPTH_LIMIT = 29
@@ -53,9 +54,12 @@ class LowRankNUTS(_upstream.StockKernel):
     :param init_strategy: where a model's chains start, as for NumPyro's `NUTS`.
     :param reparam: whether warmup learns the centring of each latent whose location or scale
         depends on other latents. Draws are of the model's own sites either way.
-    :raises ValueError: unless there is just one of `model` and `potential_fn`, or if a number is
-        out of its range.
-    :raises TypeError: if the model or `init_strategy` is not a function.
+    :param warm_start: draws to start from, so that a short warmup will do: a `Run`, an `MCMC` that
+        has run, or a dict of at least 10 draws of each site. They need not be of this posterior.
+    :raises ValueError: unless there is just one of `model` and `potential_fn`, if a number is
+        out of its range, or if `warm_start` has too few draws.
+    :raises TypeError: if the model or `init_strategy` is not a function, or `warm_start` is not
+        draws.
     """
 
     sample_field = "z"
@@ -63,8 +67,9 @@ class LowRankNUTS(_upstream.StockKernel):
     default_fields = ("z", "diverging")
     """The fields that every run collects."""
 
-    # The default for kernels that were pickled without it.
+    # The defaults for kernels that were pickled without these.
     _reparam = True
+    _warm_draws: PyTree = None
 
     def __init__(
         self,
@@ -76,6 +81,7 @@ class LowRankNUTS(_upstream.StockKernel):
         max_tree_depth: int = 10,
         init_strategy: InitStrategy = init_to_uniform,
         reparam: bool = True,
+        warm_start: object = None,
     ) -> None:
         if (model is None) == (potential_fn is None):
             raise ValueError("LowRankNUTS needs either a model or a potential_fn, and not both.")
@@ -95,6 +101,8 @@ class LowRankNUTS(_upstream.StockKernel):
         if not isinstance(reparam, bool | np.bool_):
             raise TypeError(f"reparam must be True or False, not {reparam!r}.")
         self._reparam = bool(reparam)
+        if warm_start is not None:
+            self._warm_draws = take_draws(warm_start, is_model=model is not None)
         self._model: Model | None = model
         self._potential_fn: PotentialFn | None = potential_fn
         self._init_strategy: InitStrategy = init_strategy
@@ -145,6 +153,7 @@ class LowRankNUTS(_upstream.StockKernel):
             strategy=self._init_strategy,
             rank=self._rank,
             reparam=self._reparam,
+            warm_draws=self._warm_draws,
             num_warmup=check_count(num_warmup, "num_warmup", least=0),
             programs=self._programs,
             chunking=chunking,
