@@ -1,9 +1,4 @@
-"""Warmup: adapting the step size and the metric after each transition.
-
-Warmup has three phases. In the early phase the chain finds the posterior, and old draws are soon
-forgotten. In the late phase the metric is fitted to more and more draws. In the last the metric is
-frozen, so that the step size can settle.
-"""
+"""Warmup: adapting the step size, the metric and the centring after each transition."""
 
 from typing import NamedTuple, NoReturn
 
@@ -16,29 +11,17 @@ from .._pickles import stable
 from .._runtime.types import PRNGKey
 from .mapped import MappedPotential, model_point
 from .metric import FitSamples, Metric, fit_metric, fit_scale, missing_gradient_variance, tree_where
-from .trajectory import Leapfrog, Point, Transition, accept_prob, kinetic_energy
-
-MIN_WARMUP_FOR_METRIC = 20
-"""A shorter warmup adapts only the step size."""
-MIN_WARMUP_FOR_CENTRING = 50
-"""In a shorter warmup every latent stays as it is written."""
-# The centring is fitted after this many steps and each doubling of them, in this part of warmup.
-_FIRST_CENTRING_FIT, _CENTRING_FRACTION = 20, 0.4
-_STEPS_BEFORE_OBSERVING = 5
-_EARLY_FRACTION, _MIN_EARLY_STEPS = 0.3, 75
-_FROZEN_FRACTION, _MIN_FROZEN_STEPS = 0.15, 10
-
-# Trees start this shallow, and may be one deeper after each span of steps, for some spans. All of
-# those are in the first half of warmup.
-_FIRST_DEPTH, _STEPS_PER_DEPTH, _LIMITED_SPANS = 4, 20, 6
-
-# After a warm start the early phase is short, and its draws are fitted to for this many steps.
-_WARM_EARLY_STEPS, _WARM_DRAWS_LAST = 20, 100
+from .trajectory import Leapfrog, Point, Transition, kinetic_energy
+from .warmup_stage import (
+    EARLY_ROUNDING_TOLERANCE,
+    MIN_WARMUP_FOR_METRIC,
+    WarmupStage,
+    rounding_error,
+)
 
 # The draws after which the variance estimates restart: fixed early on, and then growing by half.
 _EARLY_SPAN, _FIRST_LATE_SPAN, _SPAN_GROWTH = 10, 40, 1.5
-# The steps between fits of the directions.
-_EARLY_FIT_INTERVAL, _LATE_FIT_INTERVAL = 10, 20
+_STEPS_BEFORE_OBSERVING = 5
 _MIN_DRAWS_FOR_SCALE, MIN_DRAWS_FOR_DIRECTIONS = 3, 10
 # A transition that loses this much potential, and more than 1 for each latent, is still descending
 # towards the posterior. A metric fitted out there can hold the chain up for hundreds of steps.
@@ -65,9 +48,6 @@ _MAX_HALVINGS = 50
 # Dual averaging restarts here under the first fitted metric. A step size that suited the identity
 # could then be too short to move a float32.
 _RESTART_STEP_SIZE = 0.5
-# Energy errors of up to this many rounding errors are not held against the step size. Far from the
-# posterior they would shrink it to nothing.
-_EARLY_ROUNDING_TOLERANCE, _LATE_ROUNDING_TOLERANCE = 32, 1
 # The step size is not raised beyond this for a latent that rounding holds still.
 _MAX_FORCED_STEP_SIZE = 0.1
 # Each near divergence after this fraction of warmup raises the target acceptance. The target's
@@ -239,60 +219,6 @@ class Warmup(NamedTuple):
         )
 
 
-class WarmupStage(NamedTuple):
-    """A step's place in the warmup schedule. All chains share it, so they may branch on it."""
-
-    step: jax.Array
-    num_warmup: jax.Array
-    is_warm: bool = False
-    """Whether the window began with the draws of a warm start, as those of step 0."""
-
-    @property
-    def freeze_step(self) -> jax.Array:
-        """The first step that does not adapt the metric."""
-        total = self.num_warmup
-        frozen = jnp.maximum(_FROZEN_FRACTION * total, _MIN_FROZEN_STEPS).astype(total.dtype)
-        return jnp.where(total < MIN_WARMUP_FOR_METRIC, 0, total - frozen)
-
-    @property
-    def is_early(self) -> jax.Array:
-        if self.is_warm:
-            return self.step < _WARM_EARLY_STEPS
-        return self.step < jnp.maximum(_EARLY_FRACTION * self.num_warmup, _MIN_EARLY_STEPS)
-
-    @property
-    def is_fit_due(self) -> jax.Array:
-        interval = jnp.where(self.is_early, _EARLY_FIT_INTERVAL, _LATE_FIT_INTERVAL)
-        done = self.step + 1
-        return (done == self.freeze_step) | ((done < self.freeze_step) & (done % interval == 0))
-
-    @property
-    def depth_limit(self) -> jax.Array:
-        """The deepest tree. Under a metric that is not fitted yet, every tree would be full."""
-        span = jnp.clip(self.num_warmup // (2 * _LIMITED_SPANS), 1, _STEPS_PER_DEPTH)
-        is_limited = self.step < jnp.minimum(self.freeze_step, _LIMITED_SPANS * span)
-        return jnp.where(is_limited, _FIRST_DEPTH + self.step // span, jnp.iinfo(span.dtype).max)
-
-    @property
-    def is_centring_due(self) -> jax.Array:
-        rounds, rest = jnp.divmod(self.step + 1, _FIRST_CENTRING_FIT)
-        # The first few draws would add little to those of a warm start.
-        is_doubling = (rest == 0) & (rounds & (rounds - 1) == 0) & (rounds > self.is_warm)
-        return is_doubling & (self.step < _CENTRING_FRACTION * self.num_warmup)
-
-    def stale_steps(self, fraction: float) -> jax.Array:
-        """Return that fraction of the steps so far. A warm start's draws last longer."""
-        is_young = self.is_warm & (self.step < _WARM_DRAWS_LAST)
-        return jnp.where(is_young, 0, fraction * self.step)
-
-    def score(self, start: Point, delta_energy: jax.Array) -> jax.Array:
-        """Return a leapfrog step's acceptance statistic. Late, a fall in energy is an error too."""
-        tolerance = jnp.where(self.is_early, _EARLY_ROUNDING_TOLERANCE, _LATE_ROUNDING_TOLERANCE)
-        rounding = tolerance * _rounding_error(start)
-        prob = accept_prob(jnp.where(self.is_early, delta_energy, jnp.abs(delta_energy)) - rounding)
-        return jnp.where(self.is_early, prob, 2 * prob / (1 + prob))
-
-
 def find_safe_step_size(key: PRNGKey, start: Point, leapfrog: Leapfrog) -> jax.Array:
     """Halve the step size until a leapfrog step raises the energy by little, and then once more.
 
@@ -362,7 +288,7 @@ def _adapt_centring(
         background=tree_where(is_due, empty, warmup.background),
         has_directions=warmup.has_directions & ~is_due,
         # The rows from before the last fit were made while the map held the chain back.
-        window=warmup.window and warmup.window.since(is_due * stage.stale_steps(0.5) - 1),
+        window=warmup.window and warmup.window.since(is_due * (stage.stale_steps(0.5) - 1)),
         likelihood=tree_where(is_due, LikelihoodMoments.init(metric.scale), moments),
     )
     return mapped._replace(surrogate=surrogate), metric, warmup
@@ -386,7 +312,7 @@ def _adapt_metric(
     metric: Metric, warmup: Warmup, stage: WarmupStage, mapped: MappedPotential | None
 ) -> tuple[Metric, Warmup]:
     welford, window = warmup.foreground, warmup.window
-    least = MIN_DRAWS_FOR_DIRECTIONS if stage.is_warm else _MIN_DRAWS_FOR_SCALE
+    least = jnp.where(stage.is_warm, MIN_DRAWS_FOR_DIRECTIONS, _MIN_DRAWS_FOR_SCALE)
     has_scale = (welford.size >= least) & (stage.step < stage.freeze_step)
     draw_var, grad_var = welford.squares / welford.size
     # Early on, draws vary little because the chain is slow, and that is no sign of a hard bound.
@@ -437,7 +363,7 @@ def _is_near_divergence(transition: Transition, target: float) -> jax.Array:
     """
     point = transition.point
     factor = 1 if point.position.size <= _FEW_LATENTS else 1 - target
-    rounding = _EARLY_ROUNDING_TOLERANCE * _rounding_error(point)
+    rounding = EARLY_ROUNDING_TOLERANCE * rounding_error(point)
     return transition.stats.max_delta_energy > jnp.maximum(factor * _NEAR_DIVERGENCE, rounding)
 
 
@@ -448,7 +374,3 @@ def _is_step_lost_in_rounding(state: AdaptState, position: jax.Array) -> jax.Arr
     """
     minimum = jnp.max(jnp.finfo(position.dtype).eps * jnp.abs(position) / state.metric.scale)
     return state.step_size < jnp.minimum(minimum, _MAX_FORCED_STEP_SIZE)
-
-
-def _rounding_error(point: Point) -> jax.Array:
-    return jnp.finfo(point.potential.dtype).eps * jnp.abs(point.potential)

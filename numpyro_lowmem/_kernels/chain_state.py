@@ -17,13 +17,13 @@ from .._runtime.types import PRNGKey, PyTree
 from .adaptation import (
     AdaptState,
     Warmup,
-    WarmupStage,
     adapt,
 )
 from .mapped import MappedPotential
 from .metric import Tree
 from .threefry import split
 from .trajectory import Leapfrog, Point, accept_prob, evaluator, nuts_transition
+from .warmup_stage import WarmupStage
 
 PotentialFn = Callable[[PyTree], jax.Array]
 """The negative log density of unconstrained latents."""
@@ -51,8 +51,8 @@ class LowRankState(NamedTuple):
     """`None` when there is no warmup, or once `LowMemMCMC` has finished it."""
     remainder: jax.Array | None = None
     """Under a learned centring, the part of the chain's position that `z` loses by rounding."""
-    warm_draws: jax.Array | None = None
-    """The number of draws from which all latents started warm, or `None` if any started cold."""
+    is_warm: jax.Array | None = None
+    """Whether warmup goes on from the draws of a warm start. It is `None` without one."""
 
     def counter_leaves(self) -> tuple[int, ...]:
         """Return the indices of the leaves that are equal in all chains: the step counters."""
@@ -70,7 +70,7 @@ def next_state(
 ) -> LowRankState:
     """Make one transition of one chain, and during warmup adapt to it."""
     position, unravel = ravel_pytree(state.z)
-    stage = stage._replace(is_warm=state.warm_draws is not None)
+    stage = stage if state.is_warm is None else stage._replace(is_warm=state.is_warm)
     adapt_state, warmup, mapped = state.adapt_state, state.warmup, None
     start = Point(position, state.potential_energy, ravel_pytree(state.z_grad)[0])
     evaluate = evaluator(lambda x: potential(unravel(x)))

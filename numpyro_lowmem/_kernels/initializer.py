@@ -35,8 +35,6 @@ from .._tracing.jaxpr import Traced
 from .._tracing.leaks import call_compiled
 from .._tracing.model_trace import trace_model
 from .adaptation import (
-    MIN_WARMUP_FOR_CENTRING,
-    MIN_WARMUP_FOR_METRIC,
     AdaptState,
     Warmup,
     find_safe_step_size,
@@ -48,6 +46,7 @@ from .threefry import split, unrolled
 from .trajectory import Evaluate, Leapfrog, Point, evaluator
 from .warm_draws import MatchedDraws
 from .warm_start import fit_warm_start
+from .warmup_stage import MIN_WARMUP_FOR_CENTRING, MIN_WARMUP_FOR_METRIC
 
 PotentialFnGen = Callable[..., PotentialFn]
 """From the model's arguments to its potential. It holds no data."""
@@ -84,6 +83,8 @@ class ChainInitializer:
     chunking: Chunking
     potential_fn_gen: PotentialFnGen = dataclasses.field(init=False)
     """Set by the first call."""
+    cold_sites: str = ""
+    """The sites that the warm draws leave cold, once it has been called."""
     _run: Callable[..., InitResult] | None = None
 
     def __call__(self, key: PRNGKey, init_params: PyTree) -> LowRankState:
@@ -136,27 +137,32 @@ class ChainInitializer:
         start = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), start)
         (position, unravel), is_model = ravel_pytree(start.z), self.model is not None
         point = Point(position, start.potential_energy, ravel_pytree(start.z_grad)[0])
-        rank, draws, structure, warm = choose_rank(position.size, self.rank), None, None, None
-        if self.warm_draws is not None:
-            draws = MatchedDraws.of(self.warm_draws, potential, start.z, is_model)
-        if self.reparam and (draws or self.num_warmup >= MIN_WARMUP_FOR_CENTRING):
-            structure = find_structure(potential, start.z, is_model)
-        if draws is None:
-            step_size, metric = jnp.ones((), position.dtype), identity_metric(position, rank)
-            adapt_state = AdaptState(step_size, metric, structure and Surrogate.init(position))
-        else:
+        draws = self._match_draws(potential, start.z)
+        may_learn = self.reparam and (draws or self.num_warmup >= MIN_WARMUP_FOR_CENTRING)
+        structure = find_structure(potential, start.z, is_model) if may_learn else None
+        metric = identity_metric(position, choose_rank(position.size, self.rank))
+        surrogate, warm = structure and Surrogate.init(position), None
+        adapt_state = AdaptState(jnp.ones((), position.dtype), metric, surrogate)
+        if draws is not None:
             warm_key, step_key = split(step_key, 2)
-            warm = fit_warm_start(warm_key, draws, potential, start.z, structure, rank)
-            adapt_state = warm.adapt_state
-            if init_params is None:
-                point = tree_where(is_finite(warm.point), warm.point, point)
+            warm = fit_warm_start(warm_key, draws, potential, start.z, structure, metric)
+            adapt_state = tree_where(warm.is_near, warm.adapt_state, adapt_state)
+            point = point if init_params is not None else warm.better_point(point)
         if self.num_warmup < MIN_WARMUP_FOR_METRIC:
             evaluate = evaluator(lambda x: potential(unravel(x)))
             adapt_state = _with_safe_step_size(step_key, adapt_state, point, evaluate, structure)
         state = _first_state(key, point, unravel, adapt_state, self.num_warmup)
-        if warm is not None and draws is not None and draws.is_whole:
+        if warm is not None and not self.cold_sites:
             state = warm.seed(state, self.num_warmup)
         return InitResult(state, is_finite(point), faults)
+
+    def _match_draws(self, potential: PotentialFn, z: PyTree) -> MatchedDraws | None:
+        """Return the draws of the latents that start warm, if there are any."""
+        if self.warm_draws is None:
+            return None
+        draws = MatchedDraws.of(self.warm_draws, potential, z, self.model is not None)
+        self.cold_sites = draws.cold_sites
+        return draws if draws.num_draws else None
 
     def _find_start(
         self, key: PRNGKey, init_params: PyTree

@@ -14,14 +14,15 @@ from .. import _upstream
 from .._centring.structure import find_structure
 from .._chunked.chunking import Chunking
 from .._pickles import stable
+from .._runtime.messages import log_message
 from .._runtime.options import check_count
 from .._runtime.types import Arguments, Model, PRNGKey, PyTree
 from .._tracing.compile import ProgramCache
 from .._tracing.precision import full_matmul_precision
-from .adaptation import WarmupStage
 from .chain_state import LowRankState, PotentialFn, next_state
 from .initializer import ChainInitializer, InitStrategy, PotentialFnGen
 from .warm_draws import take_draws
+from .warmup_stage import WarmupStage
 
 # The steps of a deeper tree could not be counted in 32 bits.
 _DEPTH_LIMIT = 29
@@ -70,6 +71,7 @@ class LowRankNUTS(_upstream.StockKernel):
     # The defaults for kernels that were pickled without these.
     _reparam = True
     _warm_draws: PyTree = None
+    _cold_sites = ""
 
     def __init__(
         self,
@@ -163,6 +165,9 @@ class LowRankNUTS(_upstream.StockKernel):
         def init(key: PRNGKey, params: PyTree) -> LowRankState:
             state = initializer(key, params.z if isinstance(params, ParamInfo) else params)
             self._potential_of = initializer.potential_fn_gen
+            if initializer.cold_sites != self._cold_sites and not _upstream.is_tracing():
+                self._cold_sites = initializer.cold_sites
+                log_message(f"warm_start leaves these to start cold: {self._cold_sites or 'none'}.")
             return state
 
         return init

@@ -13,13 +13,14 @@ from numpyro import handlers
 from numpyro.distributions import biject_to
 
 from .. import _upstream
-from .._runtime.messages import format_names, log_message
+from .._runtime.messages import format_names
 from .._runtime.types import Array, PyTree, SiteMessage
 from .adaptation import MAX_WINDOW_ROWS, MIN_DRAWS_FOR_DIRECTIONS, window_rows
 from .chain_state import PotentialFn
 
 # A larger site may be deterministic, so it is read only once it proves to be a latent.
 _MAX_ELEMENTS_TO_LOAD = 2**16
+_MAX_NAMED = 5
 
 
 def take_draws(source: Any, is_model: bool) -> PyTree:
@@ -57,12 +58,12 @@ class MatchedDraws(NamedTuple):
     leaves: list[np.ndarray | None]
     """For each leaf of the latents, its draws as the user gave them, or `None` to start cold."""
     is_model: bool
+    cold_sites: str
+    """The first few that start cold, each with the reason."""
 
     @classmethod
-    def of(
-        cls, draws: PyTree, potential: PotentialFn, z: PyTree, is_model: bool
-    ) -> "MatchedDraws | None":
-        """Match draws to latents like `z`, and say which start cold. `None` means all of them."""
+    def of(cls, draws: PyTree, potential: PotentialFn, z: PyTree, is_model: bool) -> "MatchedDraws":
+        """Match draws to latents like `z`, by their names and shapes."""
         shapes = (
             jax.eval_shape(functools.partial(_upstream.constrain, potential), z) if is_model else z
         )
@@ -78,24 +79,24 @@ class MatchedDraws(NamedTuple):
         for name, latent in wanted.items():
             values = given.get(name)
             if values is None or values.shape[1:] != latent.shape:
-                reason = "is new" if values is None else f"had shape {values.shape[1:]}"
+                reason = (
+                    "no draws" if values is None else f"its draws have shape {values.shape[1:]}"
+                )
             else:
                 values = np.asarray(values[_spread(len(values), rows)], latent.dtype)
-                reason = "" if not values.size or (values != values[0]).any() else "has equal draws"
+                reason = (
+                    ""
+                    if not values.size or (values != values[0]).any()
+                    else "its draws are all equal"
+                )
             leaves.append(None if reason else values)
-            reasons += [f"{name!r} {reason}"] if reason else []
-        if reasons:
-            more = f", and so do {len(reasons) - 5} more" if len(reasons) > 5 else ""
-            log_message(f"warm_start: {', '.join(reasons[:5])}, so that starts cold{more}.")
-        return cls(leaves, is_model) if len(reasons) < len(leaves) else None
-
-    @property
-    def is_whole(self) -> bool:
-        return all(leaf is not None for leaf in self.leaves)
+            reasons += [f"{name!r} ({reason})"] if reason else []
+        more = f" and {len(reasons) - _MAX_NAMED} more" if len(reasons) > _MAX_NAMED else ""
+        return cls(leaves, is_model, ", ".join(reasons[:_MAX_NAMED]) + more)
 
     @property
     def num_draws(self) -> int:
-        return next(len(leaf) for leaf in self.leaves if leaf is not None)
+        return next((len(leaf) for leaf in self.leaves if leaf is not None), 0)
 
     def is_warm(self, z: PyTree) -> jax.Array:
         """Return whether each of the flat latents starts warm."""

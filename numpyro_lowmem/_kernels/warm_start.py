@@ -18,7 +18,7 @@ from .._runtime.types import PRNGKey, PyTree
 from .adaptation import AdaptState, Warmup, Window
 from .chain_state import LowRankState, PotentialFn
 from .mapped import MappedPotential
-from .metric import FitSamples, Metric, fit_metric, fit_scale, identity_metric, is_finite
+from .metric import FitSamples, Metric, fit_metric, fit_scale, is_finite, tree_where
 from .threefry import unrolled
 from .trajectory import Evaluate, Point, evaluator
 from .warm_draws import MatchedDraws
@@ -27,10 +27,12 @@ from .warm_draws import MatchedDraws
 _CENTRING_ROUNDS = 3
 # The step size for a standard normal of D latents is about this over the fourth root of D.
 _UNIT_STEP_SIZE = 1.2
+# Draws are near the posterior if this share has a mean squared whitened gradient below this.
+_MIN_NEAR_SHARE, _MAX_STEEPNESS = 0.9, 30
 # Two chains may pick the same draw, so even good draws are moved by this many deviations.
 _MIN_SCATTER = 0.3
 # A move is halved until the potential rises by less than the first, plus the second a latent.
-_MAX_RISE, _MAX_RISE_PER_LATENT, _MAX_HALVINGS = 50, 5, 12
+_MAX_RISE, _MAX_RISE_PER_LATENT, _MAX_HALVINGS = 10, 1, 12
 
 
 class WarmStart(NamedTuple):
@@ -41,23 +43,30 @@ class WarmStart(NamedTuple):
     adapt_state: AdaptState
     window: Window
     likelihood: LikelihoodMoments | None
+    is_near: jax.Array
+    """Whether the draws are near this posterior. Fits to others would hold the chain back."""
+
+    def better_point(self, cold: Point) -> Point:
+        """Return this point, unless the draws are far off and the cold start is the likelier."""
+        is_likelier = self.is_near | ~(cold.potential < self.point.potential)
+        return tree_where(is_finite(self.point) & is_likelier, self.point, cold)
 
     def seed(self, state: LowRankState, num_warmup: int) -> LowRankState:
         """Have a first state's warmup go on from the draws. They must be of all the latents."""
-        state = state._replace(warm_draws=jnp.sum(self.window.steps >= 0, dtype=jnp.int32))
         if not num_warmup:
             return state
-        warmup = Warmup.init(state.adapt_state, num_warmup, is_warm=True)
-        if (window := warmup.window) is not None:
-            count = min(len(window.steps), len(self.window.steps))
-            window = jax.tree.map(lambda x, own: x.at[:count].set(own[:count]), window, self.window)
-        warmup = warmup._replace(
+        cold = Warmup.init(state.adapt_state, num_warmup, is_warm=True)
+        count = len(self.window.steps)
+        window = cold.window and jax.tree.map(
+            lambda x, y: x.at[:count].set(y), cold.window, self.window
+        )
+        warm = cold._replace(
             window=window,
             likelihood=self.likelihood,
             has_scale=jnp.array(True),
             has_directions=jnp.array(window is not None),
         )
-        return state._replace(warmup=warmup)
+        return state._replace(warmup=tree_where(self.is_near, warm, cold), is_warm=self.is_near)
 
 
 def fit_warm_start(
@@ -66,7 +75,7 @@ def fit_warm_start(
     potential: PotentialFn,
     cold: PyTree,
     structure: Structure | None,
-    rank: int,
+    identity: Metric,
 ) -> WarmStart:
     """Fit to the draws, and choose a point. The latents that they lack start as in `cold`."""
     (flat, unravel), is_warm = ravel_pytree(cold), draws.is_warm(cold)
@@ -86,20 +95,22 @@ def fit_warm_start(
     if structure is not None:
         mapped, likelihood = _fit_centring(window, evaluate, structure)
     samples = FitSamples(*window.in_space_of(mapped, is_valid), is_valid, jnp.zeros_like(flat))
-    metric, spread = _fit_metric(samples, rank)
+    metric, spread = _fit_metric(samples, identity)
+    # At a draw of the posterior, the whitened gradient is about standard normal.
+    steepness = jax.lax.map(lambda x: jnp.mean(metric.whiten_gradient(x) ** 2), samples.gradients)
+    is_near = samples.weights @ (steepness < _MAX_STEEPNESS) > _MIN_NEAR_SHARE
 
     def evaluate_position(position: jax.Array) -> Point:
         latents = position if mapped is None else mapped.latents(position)
         return evaluate(jnp.where(is_warm, latents, flat))
 
     row = jax.random.categorical(row_key, jnp.log(samples.weights))
-    amount = jnp.sqrt(jnp.maximum(1 - spread, _MIN_SCATTER**2))
+    amount = is_near * jnp.sqrt(jnp.maximum(1 - spread, _MIN_SCATTER**2))
     move = amount * metric.velocity(jax.random.normal(scatter_key, flat.shape, flat.dtype))
     point = _scatter(evaluate_position, samples.draws[row], move, potentials[row])
     step_size = jnp.asarray(_UNIT_STEP_SIZE / flat.size**0.25, flat.dtype)
-    return WarmStart(
-        point, AdaptState(step_size, metric, mapped and mapped.surrogate), window, likelihood
-    )
+    adapt_state = AdaptState(step_size, metric, mapped and mapped.surrogate)
+    return WarmStart(point, adapt_state, window, likelihood, is_near)
 
 
 def _fit_centring(
@@ -121,7 +132,7 @@ def _fit_centring(
     return MappedPotential(evaluate, structure, surrogate), moments
 
 
-def _fit_metric(samples: FitSamples, rank: int) -> tuple[Metric, jax.Array]:
+def _fit_metric(samples: FitSamples, identity: Metric) -> tuple[Metric, jax.Array]:
     """Return the metric, and the draws' variance as a share of the posterior's.
 
     That is the covariance of a draw and its gradient, which is 1 for draws of the posterior.
@@ -130,9 +141,8 @@ def _fit_metric(samples: FitSamples, rank: int) -> tuple[Metric, jax.Array]:
     draws, gradients = (x - (weights * x).sum(0) for x in (samples.draws, samples.gradients))
     draw_var, grad_var = ((weights * x**2).sum(0) for x in (draws, gradients))
     spread = jnp.nan_to_num((weights * draws * gradients).sum(0).mean())
-    metric = identity_metric(draw_var, rank)
-    metric = metric._replace(scale=fit_scale(draw_var, grad_var, metric.scale))
-    if not rank:
+    metric = identity._replace(scale=fit_scale(draw_var, grad_var, identity.scale))
+    if not metric.stretch.size:
         return metric, spread
     # The fit's ridge is for draws as wide as the posterior. A common factor changes nothing else.
     factor = jax.lax.rsqrt(jnp.mean(draw_var / metric.scale**2))

@@ -219,7 +219,7 @@ class WarmupBuffers:
 
 def _warmup_shapes(state: LowRankState, num_warmup: int) -> PyTree:
     def new(state: LowRankState) -> Warmup:
-        return Warmup.init(state.adapt_state, num_warmup, state.warm_draws is not None)
+        return Warmup.init(state.adapt_state, num_warmup, state.is_warm is not None)
 
     return jax.eval_shape(jax.vmap(new) if state.i.ndim else new, state)
 
