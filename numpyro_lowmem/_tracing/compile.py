@@ -161,8 +161,9 @@ class ProgramCache(Generic[Program]):
             self._make_room()  # first, so as not to hold both
         program = build()
         with _editing_caches:
-            self._make_room()
-            self._programs[key] = program
+            if serves(program):
+                self._make_room()
+                self._programs[key] = program
         return program
 
     def _make_room(self) -> None:

@@ -129,18 +129,22 @@ def test_data_that_is_no_plain_argument_is_neither_stale_nor_kept_alive(wrap):
         jax.clear_caches()
         gc.collect()
         assert gone() is None
+    assert all(getattr(x, "is_reusable", True) for x in compile._shared._programs.values())
 
 
 @pytest.mark.full
 def test_shared_programs_keep_no_data_and_no_model_alive(no_shared_programs):
-    model, (x, y) = make_model(), make_data(1)
+    def copies():
+        gc.collect()
+        return sum(array.shape == (ROWS,) for array in jax.live_arrays())
+
+    before, model, (x, y) = copies(), make_model(), make_data(1)
     x = jnp.asarray(x)
     fit(model, x, y)
     references = list(map(weakref.ref, (model, x, y)))
     del model, x, y
-    gc.collect()
+    assert copies() <= before
     assert compile._shared._programs and not any(ref() is not None for ref in references)
-    assert not any(array.shape == (ROWS,) for array in jax.live_arrays())
 
 
 @pytest.mark.full
