@@ -30,6 +30,9 @@ SUITES = {
     "release": "release:suite",
     "release-posteriors": "release:posteriors",
     "efficiency": "efficiency:suite",
+    "hierarchical-peers": "hierarchical:peers",
+    "hierarchical": "hierarchical:suite",
+    "warm-start": "warm_start:suite",
     "time-to-ess": "time_to_ess:suite",
     "exactness": "exactness:suite",
     "kernel": "kernel:suite",
@@ -54,6 +57,19 @@ SUITES = {
 }
 # Their figures are counts and errors from fixed seeds, so another pass would give the same.
 SEEDED = {"false-alarms", "reference", "efficiency", "exactness", "convergence", "precision"}
+SEEDED |= {"hierarchical-peers", "hierarchical", "warm-start"}
+# What `--only` can choose. A suite asks `Session.wants` about each.
+_HIERARCHICAL = ("schools", "funnel", "radon", "irt", "clinics", "volatility", "horseshoe")
+PARTS = {
+    "faults": ("LowRankNUTS", "drivers"),
+    "hierarchical-peers": _HIERARCHICAL,
+    "hierarchical": _HIERARCHICAL,
+    "warm-start": ("radon", "clinics", "diamonds"),
+    "time-to-ess": ("diamonds", "radon", "schools", "spectrum"),
+    "efficiency": ("ours", "comparisons"),
+    "exactness": ("trajectories", "centring"),
+    "kernel": ("million", "correlations", "second-fit"),
+}
 LONG_MINUTES = 10
 
 
@@ -73,11 +89,25 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument(
         "--shorten", type=int, default=1, help="divide the iterations of spectrum, fits, wide"
     )
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        default=(),
+        metavar="PART",
+        help="run these parts of one suite, such as some models; docs/benchmarks.md lists them",
+    )
     parser.add_argument("--no-plots", action="store_true", help="do without matplotlib")
     parser.add_argument("--out", type=Path, default=ROOT / "benchmarks" / "results")
     settings = parser.parse_args(arguments)
     if unknown := set(settings.suites) - set(SUITES):
         parser.error(f"unknown suites {sorted(unknown)}: choose from {', '.join(SUITES)}")
+    if settings.only:
+        if len(settings.suites) != 1:
+            parser.error("--only needs one suite, named before it")
+        parts = PARTS.get(settings.suites[0], ())
+        if unknown := set(settings.only) - set(parts):
+            choices = f"choose from {', '.join(parts)}" if parts else "this suite runs only whole"
+            parser.error(f"unknown parts {sorted(unknown)}: {choices}")
 
     settings.out.mkdir(parents=True, exist_ok=True)
     rows = []
@@ -112,9 +142,8 @@ def passes(name: str, settings: argparse.Namespace) -> list[Session]:
         print(f"{name}, pass {number + 1}", flush=True)
         began = time.monotonic()
         with tempfile.TemporaryDirectory(dir=settings.out.resolve()) as scratch:
-            sessions.append(
-                Session(settings.quick, Path(scratch), settings.shorten, number % 2 > 0)
-            )
+            size = settings.quick, Path(scratch), settings.shorten
+            sessions.append(Session(*size, is_reversed=number % 2 > 0, only=settings.only))
             suite(sessions[-1])
         minutes = (time.monotonic() - began) / 60
         print(f"  That took {minutes:.1f} minutes.", flush=True)

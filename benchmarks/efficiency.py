@@ -96,8 +96,11 @@ def suite(session: Session) -> None:
     sources = {**files_of(*POSTERIORS), "cohort": "cohort"}
     if session.quick:
         sources = dict(list(sources.items())[:1])
-    peers = [name for package, name in _PEERS.items() if session.has(package)]
-    samplers = ["stock", "stock, 400", *peers, *_OURS]
+    # Every comparison needs our own runs, so those are always made.
+    samplers, is_compared = ["ours"], session.wants("comparisons")
+    if is_compared:
+        peers = [name for package, name in _PEERS.items() if session.has(package)]
+        samplers = ["stock", "stock, 400", *peers, *_OURS]
 
     def files(model: str, sampler: str) -> list[str]:
         return [str(session.scratch / f"{model} {sampler} {seed}.npz") for seed in SEEDS]
@@ -114,7 +117,9 @@ def suite(session: Session) -> None:
         for seed in SEEDS
     }
     draws, long = session.size(1000, 200), {}
-    for model in (model for model, source in sources.items() if not _published(source)):
+    for model in (
+        model for model, source in sources.items() if is_compared and not _published(source)
+    ):
         long[model] = str(session.scratch / f"{model}.npz")
         settings = {"source": sources[model], "sampler": "stock", "seed": len(SEEDS)}
         contenders[f"{model}, reference"] = {**settings, "keep": long[model], "draws": 10 * draws}
@@ -125,6 +130,8 @@ def suite(session: Session) -> None:
     }
     for kind in ("bulk", "tail"):
         _judge_rates(session, runs, kind)
+    if not is_compared:
+        return
     worst: dict[str, list[float]] = {sampler: [] for sampler in _OURS}
     for model, source in sources.items():
         stock = estimates([long[model]]) if model in long else {}
@@ -151,6 +158,8 @@ def _judge_rates(session: Session, runs: dict[str, dict[str, list[Result]]], kin
     for name, own in rates.items():
         for model, value in {**own, "geometric mean": overall[name]}.items():
             session.judge(f"{model}, {name}: least {kind} ESS for 1,000 gradients", value)
+    if "stock" not in rates:
+        return
     targets = {("ours", "stock"): 10, ("ours, rank 0", "stock"): 1.4, ("ours", "stock, 400"): None}
     targets |= {("ours", peer): 1 for peer in _PEERS.values() if peer in rates}
     for (ours, other), target in targets.items():

@@ -4,6 +4,7 @@ Each figure is a bias in standard errors: of the mean, the variance or a tail of
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,9 @@ import numpyro
 import numpyro.distributions as dist
 from scipy import stats
 
+from examples.hierarchical import effect
 from numpyro_lowmem import LowRankNUTS
+from numpyro_lowmem._centring import conditional
 from numpyro_lowmem._kernels import trajectory
 
 from .harness import Session
@@ -27,24 +30,41 @@ TARGETS = {
     "skewed": (stats.loggamma(1.5), lambda x: jnp.exp(x) - 1.5 * x),
     "heavy-tailed": (stats.t(3), lambda x: 2 * jnp.log1p(x**2 / 3)),
 }
+JACOBIAN_FAULT = "a Jacobian without log b"
 _TAIL = 2.0
 _RANK = 2
 
 
 @contextlib.contextmanager
 def planted(fault: str | None) -> Iterator[None]:
-    """The kernel with a mistake that is easily made."""
-    energy = trajectory.kinetic_energy
-    faults = {
+    """The kernel with a mistake that is easily made. It is an error if that is never traced."""
+    if fault is None:
+        yield
+        return
+    energy, adjust = trajectory.kinetic_energy, conditional._adjust
+
+    def without_log_b(prior: Any, value: Any, inputs: Any) -> Any:
+        term, remainder = adjust(prior, value, inputs)
+        shrinkage = inputs.given(*prior.conditionals(value)).shrinkage
+        return term + jnp.where(inputs.is_learned, jnp.log(shrinkage), 0).sum(), remainder
+
+    module, name, faulty = {
         "a U-turn test of one end": (
             trajectory,
             "_has_turned",
             lambda _, last, total: (last * total).sum(-1) <= 0,
         ),
         "a kinetic energy 10% too small": (trajectory, "kinetic_energy", lambda p: 0.9 * energy(p)),
-    }
-    with mock.patch.object(*faults[fault]) if fault else contextlib.nullcontext():
-        yield
+        JACOBIAN_FAULT: (conditional, "_adjust", without_log_b),
+    }[fault]
+    # A trace from before would hide the fault, and one from within would keep it.
+    jax.clear_caches()
+    try:
+        with mock.patch.object(module, name, side_effect=faulty) as stand_in:
+            yield
+    finally:
+        jax.clear_caches()
+    assert stand_in.called, f"{fault} never took effect"
 
 
 def biases(scores: np.ndarray) -> dict[str, float]:
@@ -85,21 +105,23 @@ def stationary(target: str, latents: int, chains: int, steps: int = 6) -> dict[s
     return biases(stats.norm.ppf(marginal.cdf(end.astype(float) / widths)))
 
 
-def _groups(y: Any = None) -> None:
+def _groups(y: Any = None, *, centred: bool) -> None:
     mu = numpyro.sample("mu", dist.Normal(0, 2))
     tau = numpyro.sample("tau", dist.HalfNormal(1))
-    with numpyro.plate("groups", 6):
-        numpyro.sample("y", dist.Normal(mu + tau * numpyro.sample("eta", dist.Normal()), 1), obs=y)
+    numpyro.sample("y", dist.Normal(effect("theta", mu, tau, 6, centred), 1), obs=y)
 
 
-def calibration(simulations: int, draws: int = 63, thinning: int = 5) -> dict[str, float]:
+def calibration(
+    simulations: int, draws: int = 63, thinning: int = 5, centred: bool = False
+) -> dict[str, float]:
     """Fit data from the prior, with warmup. The truth should rank anywhere among the draws."""
-    truth = numpyro.infer.Predictive(_groups, num_samples=simulations)(jax.random.key(0))
+    model = functools.partial(_groups, centred=centred)
+    truth = numpyro.infer.Predictive(model, num_samples=simulations)(jax.random.key(0))
 
     def fit(given: Any) -> Any:
         key, y = given
         size = {"num_warmup": 150, "num_samples": draws * thinning, "thinning": thinning}
-        mcmc = numpyro.infer.MCMC(LowRankNUTS(_groups), progress_bar=False, **size)
+        mcmc = numpyro.infer.MCMC(LowRankNUTS(model), progress_bar=False, **size)
         mcmc.run(key, y)
         return mcmc.get_samples()
 
@@ -119,12 +141,11 @@ def worst(found: dict[str, float]) -> float:
 def job(folder: Path, check: str, fault: str | None = None, **size: Any) -> Iterator[Any]:
     yield
     with planted(fault):
-        yield {
-            "worst": worst({"stationary": stationary, "calibration": calibration}[check](**size))
-        }
+        found = {"stationary": stationary, "calibration": calibration}[check](**size)
+    yield {"worst": worst(found)}
 
 
-def suite(session: Session) -> None:
+def _trajectories(session: Session) -> None:
     few = {"check": "stationary", "latents": 3, "chains": session.size(400_000, 20_000)}
     many = {"check": "stationary", "latents": 4096, "chains": session.size(4000, 200)}
     calibrating = {"check": "calibration", "simulations": session.size(10_000, 500)}
@@ -149,3 +170,19 @@ def suite(session: Session) -> None:
     faulty = [found.pop(name) for name, settings in contenders.items() if "fault" in settings]
     session.judge("worst bias, in standard errors", max(found.values()), 4)
     session.judge_extremes("the same with a planted fault", faulty, at_least=4)
+
+
+def _centring(session: Session) -> None:
+    contenders = {"centred": {}, f"centred, {JACOBIAN_FAULT}": {"fault": JACOBIAN_FAULT}}
+    size = {"check": "calibration", "centred": True, "simulations": session.size(10_000, 500)}
+    sound, faulty = session.measure("exactness:job", contenders, at_once=2, **size).values()
+    what = "a centred model's calibration"
+    session.judge(f"{what}: worst bias, in standard errors", sound.extra["worst"], 4)
+    session.judge(f"{what}: the same with {JACOBIAN_FAULT}", faulty.extra["worst"], at_least=4)
+
+
+def suite(session: Session) -> None:
+    if session.wants("trajectories"):
+        _trajectories(session)
+    if session.wants("centring"):
+        _centring(session)

@@ -25,6 +25,8 @@ from .harness import Session
 
 METHODS = ("sequential", "vectorized", "parallel")
 WARMUP, DRAWS, BLOCK, STEPS = 150, 200, 8, 400
+# `LowRankNUTS` learns the centring within these first steps of such a warmup.
+CENTRING_STEPS = 40
 SURVIVED = "kills that lost no commit, and were resumed to the same bits"
 
 # A fork of a server that has imported the libraries, and started no thread, begins at once.
@@ -44,6 +46,7 @@ class Setup(NamedTuple):
     method: str = "sequential"
     """A chain method, or "predict" or "fit"."""
     low_rank: bool = False
+    """Whether the kernel is `LowRankNUTS`, which gets a centred hierarchical model."""
     part_bytes: int = 0
     """If given, a checkpoint that is larger than this goes to a bucket in parts."""
     lock_files: bool = False
@@ -73,14 +76,26 @@ def _model() -> None:
     numpyro.deterministic("summed", scale * x)
 
 
+def _centred_model() -> None:
+    import numpyro
+    import numpyro.distributions as dist
+
+    mean, scale = numpyro.sample("mean", dist.Normal()), numpyro.sample("scale", dist.LogNormal())
+    x = numpyro.sample("x", dist.Normal(mean, scale).expand([20]))
+    numpyro.sample("y", dist.Normal(x, np.geomspace(0.1, 10, 20)), obs=np.cos(np.arange(20)))
+    numpyro.deterministic("large", np.linspace(0, 1, 500)[:, None] * x)
+    numpyro.deterministic("summed", scale * x)
+
+
 def _sample(setup: Setup, **where: Any) -> Any:
     import jax
     from numpyro.infer import NUTS
 
     from numpyro_lowmem import LowMemMCMC, LowRankNUTS
 
+    kernel, model = (LowRankNUTS, _centred_model) if setup.low_rank else (NUTS, _model)
     mcmc = LowMemMCMC(
-        (LowRankNUTS if setup.low_rank else NUTS)(_model, max_tree_depth=4),
+        kernel(model, max_tree_depth=4),
         num_warmup=WARMUP,
         num_samples=DRAWS,
         num_chains=2,
@@ -191,7 +206,11 @@ def kill_once(store: str, setup: Setup, rng: random.Random, span: float) -> Kill
     assert process.exitcode == -9, f"the call on {store} failed"
     said = [line.split() for line in seen.decode().splitlines()]
     stage = said[-1][0] if said[-1][0] in ("writing", "committing") else "between writes"
-    phase = store_report(store)["tables"][0].get("phase", setup.method)
+    table = store_report(store)["tables"][0]
+    phase = table.get("phase", setup.method)
+    # A chain that has begun, and is resumed from before its last fit of the centring.
+    if setup.low_rank and any(0 < step < CENTRING_STEPS for step in table["num_steps"]):
+        phase = "centring"
     return Kill(f"{phase}, {stage}", {int(x[1]): int(x[2]) for x in said if len(x) == 3})
 
 
@@ -273,9 +292,14 @@ def _kill(
     return places
 
 
-def suite(session: Session) -> None:
+def _kernel(session: Session) -> None:
     kernel = {method: {"method": method, "low_rank": True, "kills": 17} for method in METHODS}
-    _kill(session, "LowRankNUTS", kernel, 50)
+    places = _kill(session, "LowRankNUTS", kernel, 50)
+    count = sum(kills for place, kills in places.items() if place.startswith("centring"))
+    session.judge("LowRankNUTS: kills while it learned the centring", count, at_least=1)
+
+
+def _drivers(session: Session) -> None:
     drivers = {method: {"method": method, "kills": math.ceil(50 / 3)} for method in METHODS}
     drivers |= {name: {"method": name, "kills": 50} for name in ("predict", "fit")}
     locked = {"sequential, with lock files": {"lock_files": True, "kills": 20}}
@@ -288,3 +312,10 @@ def suite(session: Session) -> None:
     for stage in ("writing", "committing"):
         count = sum(kills for place, kills in places.items() if place.endswith(stage))
         session.judge(f"kills while {stage}", count)
+
+
+def suite(session: Session) -> None:
+    if session.wants("LowRankNUTS"):
+        _kernel(session)
+    if session.wants("drivers"):
+        _drivers(session)

@@ -51,11 +51,17 @@ class Session:
     """Whether the contenders run from the last to the first."""
     deadline: float = math.inf
     """When, by `time.monotonic`, a contender that is still running is killed."""
+    only: Collection[str] = ()
+    """The parts of the suite to run. By default, all."""
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     results: dict[str, Result] = dataclasses.field(default_factory=dict)
 
     def size(self, full: int, quick: int) -> int:
         return quick if self.quick else full
+
+    def wants(self, part: str) -> bool:
+        """Return whether to run a part. Give a figure of several parts only if all were run."""
+        return not self.only or part in self.only
 
     def has(self, package: str) -> bool:
         """Return whether an optional package is installed, and say so if it is not."""

@@ -138,6 +138,6 @@ def _second_fit(session: Session) -> None:
 
 
 def suite(session: Session) -> None:
-    _leapfrog(session)
-    _correlated(session)
-    _second_fit(session)
+    parts = {"million": _leapfrog, "correlations": _correlated, "second-fit": _second_fit}
+    for name in filter(session.wants, parts):
+        parts[name](session)

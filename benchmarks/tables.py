@@ -239,6 +239,8 @@ def long_runs() -> Iterator[Row]:
     text = "`kill -9` of runs, predictions and fits, half on a directory and half on a bucket"
     yield row("faults", text, f"a directory and a bucket: {survived}")
     yield row("faults", "Kills of `LowRankNUTS`, in warmup or sampling", f"LowRankNUTS: {survived}")
+    text = "Those that fell while it learned the centring of a hierarchical model"
+    yield row("faults", text, "LowRankNUTS: kills while it learned the centring")
 
 
 def spectrum() -> Iterator[Row]:
@@ -322,19 +324,76 @@ def efficiency() -> Iterator[Row]:
         yield label, *(ref("efficiency", key) for key in keys)
 
 
+_HIERARCHICAL = {"schools": "Eight schools", "funnel": "*funnel*", "radon": "radon", "irt": "irt"}
+_HIERARCHICAL |= {name: f"*{name}*" for name in ("clinics", "volatility", "horseshoe")}
+_RATE = "least bulk ESS for 1,000 gradients"
+
+
+def hierarchical_peers() -> Iterator[Row]:
+    samplers = {"stock": "Stock", "nutpie": "nutpie", "nutpie, low rank": "nutpie, low rank"}
+    yield "Centred", *(cell for label in samplers.values() for cell in (label, "Divergences"))
+    for model, label in _HIERARCHICAL.items():
+        keys = (f"{model}, {name}: {what}" for name in samplers for what in (_RATE, "divergences"))
+        yield label, *(ref("hierarchical-peers", key) for key in keys)
+
+
+def hierarchical() -> Iterator[Row]:
+    columns = {
+        "divergences in 5,000 draws": "Divergences in 5,000 draws (≤ 1)",
+        "worst mean, in deviations": "Worst mean, in deviations (≤ 0.05)",
+        "worst mean, in standard errors": "In standard errors (≤ 4)",
+    }
+    yield "`LowRankNUTS`", "ESS for 1,000 gradients", "Target", *columns.values()
+    for model, label in _HIERARCHICAL.items():
+        only_centred = model in ("volatility", "horseshoe")
+        for spelling in ("centred",) if only_centred else ("centred", "non-centred"):
+            keys = (f"{model}, {spelling}: {what}" for what in (_RATE, *columns))
+            rate, *others = (ref("hierarchical", key) for key in keys)
+            yield f"{label}, {spelling}", rate, rate.only("target"), *others
+    ratio = ref("hierarchical", "centred: bulk ESS a gradient / nutpie's best")
+    yield "Centred, over nutpie's best: geometric mean", ratio, ratio.only("target"), "", "", ""
+
+
+def warm_start() -> Iterator[Row]:
+    yield "Start", "Over the cold run's", "Figure", "Target"
+    warm = ("least bulk ESS a draw", "warmup's gradients")
+    for start, label, measures in (
+        ("radon, warm", "radon, from a fit of 90% of the rows", warm),
+        ("clinics, warm", "*clinics*, from a fit of 90% of the rows", warm),
+        (
+            "clinics, narrow guide",
+            "*clinics*, from a guide that is 100 times too narrow",
+            ("gradients an effective draw",),
+        ),
+        ("diamonds, mode", "diamonds, from the mode", ("warmup's gradients",)),
+    ):
+        for what in measures:
+            yield label, *row("warm-start", what, f"{start}: {what} / the cold run's")[1:]
+
+
 def time_to_ess() -> Iterator[Row]:
     rivals = {
-        "stock's best, on a device for each chain": ("Stock's own `MCMC`", 0.5),
-        "stock's best, under LowMemMCMC": ("Stock's NUTS under `LowMemMCMC`", 0.5),
-        "nutpie's best": ("nutpie", 1),
+        "stock's best, on a device for each chain": "Stock's own `MCMC`",
+        "stock's best, under LowMemMCMC": "Stock's NUTS under `LowMemMCMC`",
+        "nutpie's best": "nutpie",
     }
-    header = ((f"{label}, s", f"Ours over it (≤ {most})") for label, most in rivals.values())
-    yield "Posterior", "`LowRankNUTS`, s", *(cell for cells in header for cell in cells)
-    for model in ("diamonds", "radon", "spectrum"):
+    header = [cell for label in rivals.values() for cell in (f"{label}, s", "Ours over it")]
+    yield "Posterior", "`LowRankNUTS`, s", *header[:4], "Target", header[4], f"{header[5]} (≤ 1)"
+    for model in ("diamonds", "radon", "spectrum", "schools"):
         keys = [f"{model}, ours: seconds"]
         for name in rivals:
             keys += [f"{model}, {name}: seconds", f"{model}: time / {name}"]
-        yield model, *(ref("time-to-ess", key) for key in keys)
+        refs = [ref("time-to-ess", key) for key in keys]
+        label = "Eight schools, centred" if model == "schools" else model
+        yield label, *refs[:5], refs[2].only("target"), *refs[5:]
+
+
+def centred_schools() -> Iterator[Row]:
+    yield "Eight schools, centred", "ESS reached", "Target", "Draws a chain", "Divergences"
+    for name, label in (("ours", "`LowRankNUTS`"), ("stock's best", "Stock")):
+        measures = ("ESS reached", "draws a chain", "divergences")
+        ess, *others = (ref("time-to-ess", f"schools, {name}: {what}") for what in measures)
+        yield label, ess, ess.only("target"), *others
 
 
 def kernel() -> Iterator[Row]:
@@ -352,6 +411,11 @@ def kernel() -> Iterator[Row]:
     yield row("exactness", text, "worst bias, in standard errors")
     faulty = extremes("exactness", "the same with a planted fault")
     yield row("exactness", "The same with a planted fault", faulty)
+    for text, key in {
+        "The worst bias in the calibration of a centred model": "worst bias, in standard errors",
+        "The same with a planted fault in the Jacobian": "the same with a Jacobian without log b",
+    }.items():
+        yield row("exactness", text, f"a centred model's calibration: {key}")
     for text, key in {
         "A Gaussian of a million latents: a leapfrog's time over stock's": (
             "a million latents: time of a leapfrog / stock's"
@@ -611,6 +675,7 @@ def build_tables() -> dict[str, list[Row]]:
     builders = (
         *(headline, sampling, sampling_ratios, peers, peer_ratios, long_runs, spectrum, data),
         *(scaling, precision, release, efficiency, time_to_ess, kernel, after_sampling, areas),
+        *(hierarchical_peers, hierarchical, warm_start, centred_schools),
         *(expressions, budgets, chunks, pymc, factors, variational, forecasts, clusters),
     )
     return {table.__name__.replace("_", "-"): list(table()) for table in builders}

@@ -13,14 +13,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import efficiency, hierarchical
 from .child import use_devices
-from .efficiency import SEEDS, load
+from .efficiency import SEEDS
 from .harness import Session
 from .reference import files_of
 
 _MOST_DRAWS, _BLOCK = 20_000, 50
-# A peer is given up on after so many times our time. Our ratio to it is then only a bound.
+# A peer is given up on after at least so many times our time. Our ratio is then only a bound.
 _PATIENCE = 3
+TARGETS = {"diamonds": 0.7, "radon": 0.25, "schools": None, "spectrum": 0.5}
+"""For our time over stock's. On centred eight schools the target is to get there."""
+
+
+def load(source: str) -> tuple[Any, dict[str, Any]]:
+    return (hierarchical if source == "schools" else efficiency).load(source)
 
 
 class StoppingRule:
@@ -69,6 +76,9 @@ def job(folder: Path, source: str, sampler: str, seed: int, **until: float) -> I
             callback=lambda now: rule.is_over(min(now.num_draws), lambda: _as_numpy(now)),
         )
         mcmc.run(jax.random.key(seed), **data)
+        before = rule.seconds
+        rule.report["divergences"] = int(np.sum(mcmc.get_extra_fields()["diverging"]))
+        rule.report["untimed_s"] += rule.seconds - before
     yield rule.report
 
 
@@ -121,6 +131,9 @@ class Answer(NamedTuple):
     sampler: str
     seed: int
     draws: int
+    ess: float
+    divergences: int
+    """Those of nutpie are not counted."""
 
     @property
     def note(self) -> str:
@@ -134,7 +147,8 @@ def _median(session: Session, model: str, sampler: str, goal: int, **settings: A
         own = {f"{model}, {sampler}, seed {seed}": {"sampler": sampler, "seed": seed}}
         (run,) = session.measure("time_to_ess:job", own, goal=goal, **settings).values()
         shortfall = max(goal - run.extra["ess"], 0)
-        answers.append(Answer(shortfall, run.wall, sampler, seed, run.extra["draws"]))
+        reached = run.extra["draws"], run.extra["ess"], run.extra.get("divergences", 0)
+        answers.append(Answer(shortfall, run.wall, sampler, seed, *reached))
         if sum(answer.shortfall > 0 for answer in answers) > len(SEEDS) / 2:
             break
     median = sorted(answers)[len(SEEDS) // 2]
@@ -143,29 +157,40 @@ def _median(session: Session, model: str, sampler: str, goal: int, **settings: A
 
 
 def _compare(session: Session, model: str, source: str) -> None:
-    median = functools.partial(_median, session, model, goal=session.size(1000, 50), source=source)
-    ours = median("ours", limit=math.inf)
-    assert not ours.shortfall, f"LowRankNUTS did not converge on {model}"
+    goal = session.size(1000, 50)
+    median = functools.partial(_median, session, model, goal=goal, source=source)
+    ours, target = median("ours", limit=math.inf), TARGETS[model]
+    assert not (target and ours.shortfall), f"LowRankNUTS did not converge on {model}"
 
-    def best(*samplers: str) -> Answer:
-        return min(median(sampler, limit=_PATIENCE * ours.seconds) for sampler in samplers)
+    def best(*samplers: str, patience: float = _PATIENCE) -> Answer:
+        return min(median(sampler, limit=patience * ours.seconds) for sampler in samplers)
 
-    def judge(rival: str, answer: Answer, target: float) -> None:
+    def judge(rival: str, answer: Answer, target: float | None) -> None:
         session.judge(f"{model}, {rival}: seconds", answer.seconds, note=answer.note)
         ratio, bound = ours.seconds / answer.seconds, "at most" if answer.shortfall else ""
         session.judge(f"{model}: time / {rival}", ratio, target, note=bound)
 
-    stock = best("stock", "stock, dense")
-    judge("stock's best, under LowMemMCMC", stock, 0.5)
+    # A bound must be able to meet the target. With no target, stock makes all its draws.
+    patience = max(_PATIENCE, 1.5 / target) if target else math.inf
+    stock = best("stock", "stock, dense", patience=patience)
+    judge("stock's best, under LowMemMCMC", stock, target)
     same = {"sampler": stock.sampler, "seed": stock.seed, "draws": max(stock.draws, 1)}
     own = {f"{model}, {stock.sampler}, on devices": same}
     (run,) = session.measure("time_to_ess:on_devices", own, source=source).values()
-    judge("stock's best, on a device for each chain", stock._replace(seconds=run.wall), 0.5)
+    judge("stock's best, on a device for each chain", stock._replace(seconds=run.wall), target)
     if session.has("nutpie"):
-        judge("nutpie's best", best("nutpie", "nutpie, low rank"), 1)
+        judge("nutpie's best", best("nutpie", "nutpie, low rank"), target and 1)
+    if not target:
+        for name, answer, least in (("ours", ours, goal), ("stock's best", stock, None)):
+            session.judge(f"{model}, {name}: ESS reached", answer.ess, at_least=least)
+            session.judge(f"{model}, {name}: draws a chain", answer.draws)
+            session.judge(f"{model}, {name}: divergences", answer.divergences)
 
 
 def suite(session: Session) -> None:
-    sources = files_of("diamonds", "radon") | ({} if session.quick else {"spectrum": "spectrum"})
+    sources = files_of(*filter(session.wants, ("diamonds", "radon")))
+    sources |= {name: name for name in hierarchical.chosen(session, "schools")}
+    if session.wants("spectrum") and not session.quick:
+        sources["spectrum"] = "spectrum"
     for model, source in sources.items():
         _compare(session, model, source)

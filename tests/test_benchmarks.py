@@ -15,6 +15,7 @@ from benchmarks import __main__ as command, record, tables
 from benchmarks.harness import ROOT, Result, Session
 from benchmarks.summing_up import against_target
 
+MOMENTS = {"x": {"mean": 0, "sd": 1, "ess": 1}}
 # What is read of a contender's figures other than by their names.
 EXTRA = {
     "cluster:stream": dict.fromkeys(
@@ -22,6 +23,8 @@ EXTRA = {
     ),
     "areas:step": {"error": 0},
     "chunks:analysis": {"data": 687},
+    "hierarchical:fits": {"runs": [collections.defaultdict(lambda: 1)], "moments": MOMENTS},
+    "hyperparameters:job": {"moments": MOMENTS},
     "time_to_ess:job": {"ess": 1000},
     "variational:final_losses": {"losses": [0, 1]},
     "precision:sample": {"dtype": "float32"},
@@ -46,8 +49,8 @@ class DrySession(Session):
         return results
 
 
-def dry_run(folder):
-    """Return the target of each figure that any suite gives, by suite and key."""
+def dry_run(folder, names=command.SUITES, only=()):
+    """Return the target of each figure that the suites give, by suite and key."""
     estimates = {"x": mock.Mock(values=np.ones(1), errors=np.ones(1))}
     stand_ins = {
         "benchmarks.cluster.s3_server": lambda _: contextlib.nullcontext(True),
@@ -56,13 +59,14 @@ def dry_run(folder):
         "benchmarks.efficiency.published": lambda _: {},
         "benchmarks.efficiency.estimates": lambda _: estimates,
         "benchmarks.efficiency.gaps": lambda *_: np.ones(1),
+        "benchmarks.hierarchical.nutpies_best": lambda: collections.defaultdict(lambda: 1, x=1),
         "benchmarks.precision.estimates": lambda _: estimates,
         "benchmarks.release.unpack_release": lambda _: "",
         "examples.ledger.write_data": mock.Mock(),
         "shutil.copytree": mock.Mock(),
         "shutil.rmtree": mock.Mock(),
     }
-    suites, targets = {name: command.load_suite(name) for name in command.SUITES}, {}
+    suites, targets = {name: command.load_suite(name) for name in names}, {}
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict("os.environ", POSTERIORDB=str(folder)))
         for name, stand_in in stand_ins.items():
@@ -70,7 +74,7 @@ def dry_run(folder):
         # Some keys name the length of the run, or the version of JAX.
         for shorten, jax_version in ((1, "0.12"), (10, "0.10")):
             for name, suite in suites.items():
-                session = DrySession(False, folder, shorten)
+                session = DrySession(False, folder, shorten, only=only)
                 session.jax_version = jax_version
                 suite(session)
                 own = {
@@ -117,6 +121,28 @@ def test_every_recorded_figure_has_its_suites_key_and_target(targets):
             assert (suite, key) in targets, f"no rerun would replace it: edit {suite}.json"
             if not key.endswith("divergences"):  # whose target depends on stock's count
                 assert figure.get("target", "") == targets[suite, key], key
+
+
+@pytest.mark.parametrize("suite", command.PARTS)
+def test_each_part_of_a_suite_gives_its_own_figures_of_the_whole(suite, targets, tmp_path):
+    parts = [dry_run(tmp_path, [suite], [part]) for part in command.PARTS[suite]]
+    assert all(part and part.items() <= targets.items() for part in parts)
+    assert len(set(map(frozenset, parts))) == len(parts)
+    assert dry_run(tmp_path, [suite], command.PARTS[suite]) == dry_run(tmp_path, [suite])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("faults --only kernel", "choose from LowRankNUTS, drivers"),
+        ("cohort --only radon", "runs only whole"),
+        ("--only radon", "needs one suite"),
+    ],
+)
+def test_a_part_that_does_not_exist_is_refused(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        command.main(arguments.split())
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/*.py")), ids=lambda path: path.name)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.exactness import TARGETS, calibration, planted, stationary, worst
+from benchmarks.exactness import JACOBIAN_FAULT, TARGETS, calibration, planted, stationary, worst
 from numpyro_lowmem._kernels.trajectory import SKETCH_SIZE
 
 SIZES = {"few latents": (3, 60_000), "eight times the sketch": (8 * SKETCH_SIZE, 100)}
@@ -29,5 +29,18 @@ def test_a_planted_fault_is_caught(fault, size):
 
 
 @pytest.mark.full
-def test_a_hierarchical_model_is_calibrated():
-    assert worst(calibration(300)) < 4
+@pytest.mark.parametrize("centred", [False, True], ids=["non-centred", "centred"])
+def test_a_hierarchical_model_is_calibrated(centred):
+    assert worst(calibration(300, centred=centred)) < 4
+
+
+@pytest.mark.full
+def test_a_fault_in_the_jacobian_of_the_map_is_caught():
+    with planted(JACOBIAN_FAULT):
+        assert worst(calibration(300, centred=True)) > 5
+
+
+@pytest.mark.full
+def test_a_fault_that_is_never_traced_is_an_error():
+    with pytest.raises(AssertionError, match="never took effect"), planted(JACOBIAN_FAULT):
+        pass
