@@ -76,7 +76,13 @@ def biases(scores: np.ndarray) -> dict[str, float]:
         "lower tail": (scores < -_TAIL) - share,
         "upper tail": (scores > _TAIL) - share,
     }
-    return {name: float(stats.ttest_1samp(x.mean(1), 0).statistic) for name, x in errors.items()}
+    rows = {name: x.mean(1) for name, x in errors.items()}
+    # A tail that no score reaches has no spread of its own.
+    binomial = np.sqrt(share * (1 - share) / scores.size)
+    return {
+        name: float(x.mean() / (stats.sem(x) if np.ptp(x) else binomial))
+        for name, x in rows.items()
+    }
 
 
 def stationary(target: str, latents: int, chains: int, steps: int = 6) -> dict[str, float]:
