@@ -65,6 +65,7 @@ STOPPED: dict[str, Callable[[Path], object]] = {
     "products": lambda store: calls.sample(calls.plane, store=store, callback=at_step(20)),
     "low-rank-in-warmup": lambda store: calls.sample_low_rank(store=store, callback=at_step(24)),
     "low-rank-in-sampling": lambda store: calls.sample_low_rank(store=store, callback=at_step(48)),
+    "low-rank-groups": lambda store: calls.sample_groups(store=store, callback=at_step(8)),
     "chunked-run": lambda store: calls.sample(calls.in_chunks(), store=store, callback=at_step(20)),
     "chunked-prediction": lambda store: stop_after(8, lambda: calls.predict_in_chunks(store=store)),
     "low-rank-fit": lambda store: calls.fit_low_rank(store=store, **_TEN_STEPS),

@@ -108,8 +108,10 @@ def _apply(
     name, own = node.name, [known[x] for x in node.operands if x in known]
     others = [x for x in node.operands if x not in known]
     first = max(own, key=lambda polynomial: polynomial.degree)
-    if name == "select_n" or keeps_order(node):  # a selection is a check of the support, or a mask
+    if keeps_order(node):
         return first
+    if name == "select_n":
+        return _select(graph, node, known)
     if name == "neg":
         return first.negated()
     if name == "square" or _is_power_of_two(node):
@@ -162,6 +164,23 @@ def _combine(
         shift = jnp.subtract if is_left and node.name == "sub" else jnp.add
         result = result.map(lambda terms, read: (shift(terms[0], operand(read)), terms[1]))
     return dataclasses.replace(result, parents=result.parents | parents)
+
+
+def _select(graph: LatentGraph, node: Node, known: dict[Value, Polynomial]) -> Polynomial | None:
+    """Apply a mask. One that depends on latents is taken for a check of their support."""
+    mask, *cases = node.operands
+    own = [(index, known[case]) for index, case in enumerate(cases) if case in known]
+    if len(own) != 1:
+        return None
+    ((index, polynomial),) = own
+    if graph.parents(mask) or not polynomial.is_elementwise:
+        return polynomial
+
+    def masked(terms: Coefficients, read: Read) -> Coefficients:
+        is_kept = jnp.broadcast_to(read(mask), node.results[0].shape).ravel() == index
+        return tuple(jnp.where(is_kept, x, 0) for x in terms)
+
+    return polynomial.map(masked)
 
 
 def _product(left: Polynomial, right: Polynomial, is_summed: bool = False) -> Polynomial | None:

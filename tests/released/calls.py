@@ -93,6 +93,21 @@ def sample_low_rank(model=plane, **settings):
     return mcmc
 
 
+def groups(y):
+    scale = numpyro.sample("scale", dist.HalfNormal())
+    effects = numpyro.sample("effects", dist.Normal(0, scale).expand([len(y)]))
+    numpyro.sample("y", dist.Normal(effects, 0.3), obs=y)
+
+
+def sample_groups(**settings):
+    """Its warmup is long enough for later releases to learn the centring."""
+    mcmc = lowmem.LowMemMCMC(
+        low_rank_kernel(groups), num_warmup=60, num_samples=16, block_size=8, **settings
+    )
+    mcmc.run(KEY, Y[:6])
+    return mcmc
+
+
 def predict_in_chunks(model=plane, **settings):
     return lowmem.BatchedPredictive(in_chunks(model), WEIGHTS, batch_size=4, **settings)(KEY, X)
 
