@@ -4,10 +4,10 @@ Each element x has a prior with a location m and a scale s, which depend on othe
 likelihood gets a Gaussian *surrogate*, exp(ηx - λx²/2). Were that exact and the prior normal, z
 would be a standard normal whatever those latents are:
 
-    b = (1 + λs²)^-½        x = (m + s²η)b² + sbz        ε = (x - m)/s = s(η - λm)b² + bz
+    b = (κ + λs²)^-½        x = (κm + s²η)b² + sbz        ε = (x - m)/s = s(η - λm)b² + bz
 
-With λ = 0 this is the non-centred form, and for a large λ it nears the centred one. It is a
-bijection for any λ ≥ 0 and η, so a poor fit costs only time.
+Under a normal prior κ is 1. With λ = 0 this is then the non-centred form, and for a large λ it
+nears the centred one. It is a bijection for any λ ≥ 0, η and κ > 0, so a poor fit costs only time.
 """
 
 import dataclasses
@@ -24,6 +24,7 @@ from .priors import Prior
 from .structure import Effect, Latents, Structure
 
 _AS_WRITTEN = -1.0
+# A prior with a cusp pulls without bound near its location.
 _MAX_PRIOR_WEIGHT = 2.0
 
 
@@ -50,6 +51,7 @@ class Observation(NamedTuple):
     score: jax.Array
     """The derivative of the log likelihood by the value. It includes the element's children."""
     prior_weight: jax.Array
+    """The prior's pull on the value, as a share of a normal prior's."""
     weight: jax.Array
 
 
