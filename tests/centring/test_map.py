@@ -1,4 +1,4 @@
-"""The conditional map is a bijection with the right Jacobian, and finds each way to write a model."""
+"""The conditional map is a bijection with the right Jacobian, in each way to write a model."""
 
 import jax
 import jax.numpy as jnp
