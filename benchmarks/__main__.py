@@ -32,6 +32,7 @@ SUITES = {
     "efficiency": "efficiency:suite",
     "hierarchical-peers": "hierarchical:peers",
     "hierarchical": "hierarchical:suite",
+    "held-out": "hierarchical:held_out",
     "warm-start": "warm_start:suite",
     "time-to-ess": "time_to_ess:suite",
     "exactness": "exactness:suite",
@@ -57,13 +58,14 @@ SUITES = {
 }
 # Their figures are counts and errors from fixed seeds, so another pass would give the same.
 SEEDED = {"false-alarms", "reference", "efficiency", "exactness", "convergence", "precision"}
-SEEDED |= {"hierarchical-peers", "hierarchical", "warm-start"}
+SEEDED |= {"hierarchical-peers", "hierarchical", "held-out", "warm-start"}
 # What `--only` can choose. A suite asks `Session.wants` about each.
 _HIERARCHICAL = ("schools", "funnel", "radon", "irt", "clinics", "volatility", "horseshoe")
 PARTS = {
     "faults": ("LowRankNUTS", "drivers"),
     "hierarchical-peers": _HIERARCHICAL,
     "hierarchical": _HIERARCHICAL,
+    "held-out": ("correlated", "hsgp", "crossed", "autoregression"),
     "warm-start": ("radon", "clinics", "diamonds"),
     "time-to-ess": ("diamonds", "radon", "schools", "spectrum"),
     "efficiency": ("ours", "comparisons"),

@@ -30,6 +30,7 @@ LEAST_RATES = {
 """Each model's target for the least bulk ESS for 1,000 gradients."""
 RATE = "least bulk ESS for 1,000 gradients"
 ONLY_CENTRED = ("volatility", "horseshoe")
+HELD_OUT = ("correlated", "hsgp", "crossed", "autoregression")
 _FILES = {"schools": "eight_schools", "radon": "radon", "irt": "irt"}
 _NUTPIE = ("nutpie", "nutpie, low rank")
 
@@ -82,6 +83,19 @@ def rate(runs: list[dict[str, Any]]) -> float:
     return 1000 * statistics.geometric_mean(max(x["bulk"], 1) / x["gradients"] for x in runs)
 
 
+def _run(mcmc: Any, seed: int, data: dict[str, Any]) -> dict[str, float]:
+    import jax
+
+    from .samplers import least_ess
+
+    mcmc.run(jax.random.key(seed), **data)
+    divergences = int(mcmc.get_extra_fields()["diverging"].sum())
+    # A Cholesky factor has elements that are the same in all draws of all chains.
+    draws = {name: x[:, :, np.ptp(x, (0, 1)) > 0] for name, x in mcmc.to_numpy(True).items()}
+    sizes = least_ess(draws, list(mcmc.last_state.z))
+    return {**sizes, "gradients": mcmc.timing.gradients, "divergences": divergences}
+
+
 def fits(folder: Path, name: str, centred: bool, draws: int) -> Iterator[Any]:
     """Ours from each seed, with one compilation, and the moments of all their chains."""
     import jax
@@ -92,11 +106,8 @@ def fits(folder: Path, name: str, centred: bool, draws: int) -> Iterator[Any]:
     yield
     mcmc, runs, kept = samplers.mcmc_of("ours", model, draws), [], []
     for seed in SEEDS:
-        mcmc.run(jax.random.key(seed), **data)
+        runs.append(_run(mcmc, seed, data))
         kept.append(mcmc.to_numpy(True))
-        runs.append(samplers.least_ess(kept[-1], list(mcmc.last_state.z)))
-        runs[-1]["gradients"] = mcmc.timing.gradients
-        runs[-1]["divergences"] = int(mcmc.get_extra_fields()["diverging"].sum())
     pooled = jax.tree.map(lambda *each: np.concatenate(each), *kept)
     yield {"runs": runs, "moments": hyperparameters.moments(pooled)}
 
@@ -141,6 +152,36 @@ def _judge_means(session: Session, what: str, ours: Any, reference: Any) -> None
     errors = {name: math.sqrt(1 / ours[name]["ess"] + 1 / reference[name]["ess"]) for name in gaps}
     worst = max(gaps[name] / errors[name] for name in gaps)
     session.judge(f"{what}: worst mean, in standard errors", worst, 4)
+
+
+def structured_fits(
+    folder: Path, name: str, centred: bool, reparam: bool, draws: int
+) -> Iterator[Any]:
+    from examples import structured
+
+    from . import samplers
+
+    model = functools.partial(structured.MODELS[name](np.random.default_rng(0)), centred)
+    yield
+    mcmc = samplers.mcmc_of("ours" if reparam else "ours, as written", model, draws)
+    yield {"runs": [_run(mcmc, seed, {}) for seed in SEEDS]}
+
+
+def held_out(session: Session) -> None:
+    """Models that the centring was not tuned on, with it and without."""
+    contenders = {
+        f"{name}, {spelling}, {way}": {"name": name, "centred": centred, "reparam": reparam}
+        for name in chosen(session, *HELD_OUT)[: session.size(len(HELD_OUT), 1)]
+        for spelling, centred in (("centred", True), ("non-centred", False))
+        for way, reparam in (("learned", True), ("as written", False))
+    }
+    draws = session.size(1000, 200)
+    for what, result in session.measure(
+        "hierarchical:structured_fits", contenders, 2, draws=draws
+    ).items():
+        runs = result.extra["runs"]
+        session.judge(f"{what}: {RATE}", rate(runs))
+        session.judge(f"{what}: divergences", sum(run["divergences"] for run in runs))
 
 
 def nutpies_best() -> dict[str, float]:

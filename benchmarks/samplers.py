@@ -21,6 +21,7 @@ CHAINS = 4
 KERNELS: dict[str, tuple[Callable[..., Any], int]] = {
     "ours": (numpyro_lowmem.LowRankNUTS, 400),
     "ours, rank 0": (functools.partial(numpyro_lowmem.LowRankNUTS, rank=0), 400),
+    "ours, as written": (functools.partial(numpyro_lowmem.LowRankNUTS, reparam=False), 400),
     "stock": (NUTS, 1000),
     "stock, 400": (NUTS, 400),
     "stock, dense": (functools.partial(NUTS, dense_mass=True), 1000),

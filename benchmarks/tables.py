@@ -354,6 +354,21 @@ def hierarchical() -> Iterator[Row]:
     yield "Centred, over nutpie's best: geometric mean", ratio, ratio.only("target"), "", "", ""
 
 
+def held_out() -> Iterator[Row]:
+    models = {
+        "correlated": "Correlated effects",
+        "hsgp": "An HSGP",
+        "crossed": "Crossed effects",
+        "autoregression": "An autoregression in `scan`",
+    }
+    yield "Model", "Learned", "Divergences", "`reparam=False`", "Divergences"
+    for model, label in models.items():
+        for spelling in ("centred", "non-centred"):
+            ways = (f"{model}, {spelling}, {way}" for way in ("learned", "as written"))
+            keys = (f"{way}: {what}" for way in ways for what in (_RATE, "divergences"))
+            yield f"{label}, {spelling}", *(ref("held-out", key) for key in keys)
+
+
 def warm_start() -> Iterator[Row]:
     yield "Start", "Over the cold run's", "Figure", "Target"
     warm = ("least bulk ESS a draw", "warmup's gradients")
@@ -675,7 +690,7 @@ def build_tables() -> dict[str, list[Row]]:
     builders = (
         *(headline, sampling, sampling_ratios, peers, peer_ratios, long_runs, spectrum, data),
         *(scaling, precision, release, efficiency, time_to_ess, kernel, after_sampling, areas),
-        *(hierarchical_peers, hierarchical, warm_start, centred_schools),
+        *(hierarchical_peers, hierarchical, held_out, warm_start, centred_schools),
         *(expressions, budgets, chunks, pymc, factors, variational, forecasts, clusters),
     )
     return {table.__name__.replace("_", "-"): list(table()) for table in builders}

@@ -24,6 +24,7 @@ EXTRA = {
     "areas:step": {"error": 0},
     "chunks:analysis": {"data": 687},
     "hierarchical:fits": {"runs": [collections.defaultdict(lambda: 1)], "moments": MOMENTS},
+    "hierarchical:structured_fits": {"runs": [collections.defaultdict(lambda: 1)]},
     "hyperparameters:job": {"moments": MOMENTS},
     "time_to_ess:job": {"ess": 1000},
     "variational:final_losses": {"losses": [0, 1]},

@@ -17,7 +17,7 @@ from .._chunked.chunking import Chunking
 from .._runtime.budget import release_freed_memory
 from .._runtime.devices import aligned_empty, to_host
 from .._runtime.types import Array, PyTree, Shape
-from .._tracing.compile import compile_for
+from .._tracing.compile import ProgramCache, compile_traced
 from .._tracing.jaxpr import AnyJaxpr, Traced, inner_jaxprs
 from .._tracing.liveness import ArraySize
 from .._tracing.precision import highest_matmul_precision
@@ -157,16 +157,13 @@ def read_gradient(function: Callable[[PyTree], jax.Array], point: PyTree) -> dic
 def compile_probe(traced: Traced, example: PyTree, held: PyTree) -> Callable[[PyTree], PyTree]:
     """Compile a traced function of `(point, held)` into a function of the point alone."""
     traced = Chunking().fuse(traced)
-    bare = traced.without_constants()
-
-    def probe(constants: list[Array], point: PyTree, held: PyTree) -> PyTree:
-        return bare.with_constants(constants)(point, held)
-
     is_brief = _bytes_in_loops(traced.jaxpr) < _OPTIMISE_ABOVE_BYTES
-    program = compile_for(probe, traced.constants, example, held, quick=is_brief)
+    traced = traced.with_constants(jax.device_put(traced.constants))
+    program = compile_traced(
+        traced, example, held, name="probe", cache=ProgramCache(), quick=is_brief
+    )
     release_freed_memory()
-    constants = jax.device_put(traced.constants)
-    return lambda point: program(constants, point, held)
+    return lambda point: program(point, held)
 
 
 def _pieces(values: np.ndarray, length: int = _PIECE_SIZE) -> list[np.ndarray]:

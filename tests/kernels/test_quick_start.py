@@ -11,6 +11,7 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.infer import MCMC
 
+from examples import hierarchical, schools
 from numpyro_lowmem import LowMemMCMC, LowRankNUTS
 from numpyro_lowmem._kernels.threefry import split, unrolled
 from numpyro_lowmem._tracing import compile
@@ -69,6 +70,15 @@ def test_a_second_fit_compiles_nothing_and_gives_the_draws_of_a_first(way, compi
     assert not compilations and abs(np.median(second) - 2) < 0.3
     forget_programs()
     assert_identical(second, WAYS[way](*make_data(2)))
+
+
+@pytest.mark.full
+def test_a_second_hierarchical_fit_to_a_store_compiles_nothing(tmp_path, compilations):
+    for seed in (0, 1):
+        compilations.clear()
+        data = schools.ERROR, schools.EFFECT + seed, True
+        make(hierarchical.schools, num_warmup=50, store=tmp_path / str(seed)).run(KEY, *data)
+    assert not compilations
 
 
 @pytest.mark.full
