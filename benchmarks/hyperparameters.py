@@ -78,6 +78,7 @@ def clinics(clinic: np.ndarray, x: np.ndarray, y: np.ndarray, count: int) -> Non
 
 
 # The form that stock samples, the draws of each of four chains, and the settings of its NUTS.
+# At a lower acceptance it diverges on volatility.
 _RUNS: dict[str, tuple[Any, int, dict[str, Any]]] = {
     "radon": (radon, 3000, {}),
     "irt": (functools.partial(hierarchical.irt, centred=False), 9000, {}),
@@ -85,7 +86,7 @@ _RUNS: dict[str, tuple[Any, int, dict[str, Any]]] = {
     "volatility": (
         functools.partial(hierarchical.volatility, centred=False),
         5000,
-        {"target_accept_prob": 0.95},
+        {"target_accept_prob": 0.99},
     ),
     "horseshoe": (horseshoe, 4000, {}),
 }
