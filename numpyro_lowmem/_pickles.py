@@ -40,6 +40,7 @@ _INNER = {
     "AutoChunked": "_chunked.model",
     "Bucket": "_store.backends",
     "Budget": "_runtime.budget",
+    "CentringSearch": "_kernels.adaptation",
     "Chunked": "_chunked.model",
     "Commit": "_store.schema",
     "ComputedSource": "_results.recompute",

@@ -21,6 +21,7 @@ import numpyro
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, take_current_trace
 from numpyro.distributions import Distribution
+from numpyro.handlers import substitute
 from numpyro.infer import HMC, MCMC, NUTS, SA, BarkerMH, Predictive
 from numpyro.infer.autoguide import AutoGuide
 from numpyro.infer.mcmc import MCMCKernel
@@ -346,20 +347,31 @@ def constrain(potential: Potential, position: object) -> Sites:
     return constrain_fn(*attribute(potential, "args"), position, return_deterministic=True)
 
 
-def is_in_scan(site: Mapping[str, Any]) -> bool:
-    """Return whether a sample site is inside NumPyro's `scan`."""
-    return "_scan_current_index" in site["infer"]
+class ScanWatcher(substitute):
+    """Finds the sample sites that a `scan` takes one row at a time, in order.
 
+    A site inside a `cond` is not told the step. A reversed or an enumerated scan takes its rows
+    otherwise, and the sites of all scans are then left out.
+    """
 
-class ScanWatcher(Messenger):
-    """Notes whether every `scan` of a model takes the rows of its latents one by one, in order."""
+    def __init__(self) -> None:
+        super().__init__(substitute_fn=self._note)
+        self._stepped: set[str] = set()
+        self._runs_forwards = True
 
-    runs_forwards = True
+    @property
+    def sites(self) -> set[str]:
+        return self._stepped if self._runs_forwards else set()
 
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "control_flow" and "history" in msg["kwargs"]:
             *_, is_reversed = msg["args"]
-            self.runs_forwards &= not (is_reversed or msg["kwargs"].get("enum"))
+            self._runs_forwards &= not (is_reversed or msg["kwargs"].get("enum"))
+        super().process_message(msg)
+
+    def _note(self, site: dict[str, Any]) -> None:
+        if site["type"] == "sample" and scan_index(site) is not None:
+            self._stepped.add(site["name"])
 
 
 def potential_fn(kernel: MCMCKernel) -> Potential | None:

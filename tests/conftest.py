@@ -58,7 +58,7 @@ def dummy_credentials(monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def no_shared_programs(monkeypatch):
     """Start without the programs that earlier tests have left for other objects."""
     from numpyro_lowmem._tracing import compile
@@ -67,7 +67,7 @@ def no_shared_programs(monkeypatch):
 
 
 @pytest.fixture
-def compilations(no_shared_programs):
+def compilations():
     """The names of the functions that XLA compiles during the test."""
     names = []
 

@@ -26,6 +26,8 @@ from .structure import Effect, Latents, Structure
 _AS_WRITTEN = -1.0
 # A prior with a cusp pulls without bound near its location.
 _MAX_PRIOR_WEIGHT = 2.0
+# Weighted scores are in units of the conditional posterior, whose own sum is 1 a draw.
+_MIN_SQUARES = 1e-6
 
 
 @stable
@@ -82,9 +84,11 @@ class LikelihoodMoments(NamedTuple):
         """Fit a surrogate. An element with no finite fit keeps its previous one."""
         precision = jnp.sqrt(self.squares[1]) / jnp.sqrt(self.squares[0])
         linear = self.mean[1] + precision * self.mean[0]
-        is_finite = jnp.isfinite(linear)
+        # Deep in a neck the scores are all rounding error, which looks like a tight likelihood.
+        is_noise = (self.squares[1] < _MIN_SQUARES) & (precision > previous.precision)
+        is_fit = jnp.isfinite(linear) & ~(is_noise & (previous.precision >= 0))
         pairs = zip((precision, linear, self.mean[2]), previous, strict=True)
-        return Surrogate(*(jnp.where(is_finite, new, old) for new, old in pairs))
+        return Surrogate(*(jnp.where(is_fit, new, old) for new, old in pairs))
 
 
 class Image(NamedTuple):
@@ -117,12 +121,22 @@ class _Conditional(NamedTuple):
         return self.scale * self.shrinkage**2 * (self.linear - self.precision * self.loc)
 
     @property
-    def mean(self) -> jax.Array:
-        return (self.prior_weight * self.loc + self.scale**2 * self.linear) * self.shrinkage**2
-
-    @property
     def width(self) -> jax.Array:
         return self.shrinkage * self.scale
+
+    def standardized(self, position: jax.Array) -> jax.Array:
+        """Return ε."""
+        return self.shift + self.shrinkage * position
+
+    def value(self, position: jax.Array) -> jax.Array:
+        """Return x, from whichever of the prior and the likelihood holds it more tightly.
+
+        In a neck it must round to m itself, and a tight likelihood must not feel m's rounding.
+        """
+        mean = (self.prior_weight * self.loc + self.scale**2 * self.linear) * self.shrinkage**2
+        is_loose = self.precision * self.scale**2 < self.prior_weight
+        by_prior = self.loc + self.scale * self.standardized(position)
+        return jnp.where(is_loose, by_prior, mean + self.width * position)
 
 
 class _Inputs(NamedTuple):
@@ -139,8 +153,7 @@ class _Inputs(NamedTuple):
 
 
 def _place(loc: ArrayLike, scale: ArrayLike, inputs: _Inputs) -> jax.Array:
-    conditional = inputs.given(loc, scale)
-    placed = conditional.mean + conditional.width * inputs.position
+    placed = inputs.given(loc, scale).value(inputs.position)
     return jnp.where(inputs.is_learned, placed, inputs.position)
 
 
@@ -188,16 +201,19 @@ class ConditionalMap:
             positions[effect.part] = jnp.where(inputs.is_learned, position, value)
         return self._join(positions, latents)
 
-    def observe(self, latents: jax.Array, gradient: jax.Array) -> Observation:
-        """Read a draw, given the gradient of the chain's potential by its position there."""
+    def observe(self, latents: jax.Array, position: jax.Array, gradient: jax.Array) -> Observation:
+        """Read a draw, given the chain's position there and the gradient of its potential."""
         read = self.structure.graph.reader(self._split(latents))
         values, scores, pulls, weights = {}, {}, {}, {}
         for effect in self._effects:
-            value, inputs = _take(latents, effect), self._inputs(effect, latents, read)
+            value, inputs = _take(latents, effect), self._inputs(effect, position, read)
             prior, (offset, slope) = effect.prior(read), _view(effect, read)
             given = inputs.given(*prior.conditionals(value))
             width = jnp.where(inputs.is_learned, given.width, 1)
-            standardized = (value - given.loc) / given.scale
+            rounded = (value - given.loc) / given.scale
+            standardized = jnp.where(
+                inputs.is_learned, given.standardized(inputs.position), rounded
+            )
             prior_score = _score(prior.standard.log_prob, standardized)
             pull = jnp.where(standardized == 0, 1, -prior_score / standardized)
             pulls[effect.part] = jnp.minimum(pull, _MAX_PRIOR_WEIGHT)
@@ -237,7 +253,7 @@ def _adjust(prior: Prior, value: jax.Array, inputs: _Inputs) -> tuple[jax.Array,
     """
     given = inputs.given(*prior.conditionals(value))
     rounded = (value - given.loc) / given.scale
-    exact = jnp.where(inputs.is_learned, given.shift + given.shrinkage * inputs.position, rounded)
+    exact = jnp.where(inputs.is_learned, given.standardized(inputs.position), rounded)
     log_prob = prior.standard.log_prob
     terms = log_prob(rounded) - log_prob(exact) - jnp.log(given.width)
     return jnp.where(inputs.is_learned, terms, 0).sum(), (exact - rounded) / given.shrinkage

@@ -175,8 +175,7 @@ def _read_sites(
             priors[name] = prior
         else:
             rest += log_prob_of(site).sum()
-        if watcher.runs_forwards and _upstream.is_in_scan(site):
-            in_scans.add(name)
+    in_scans |= watcher.sites
     return priors, rest
 
 

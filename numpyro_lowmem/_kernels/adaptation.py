@@ -22,6 +22,8 @@ from .warmup_stage import (
 # The draws after which the variance estimates restart: fixed early on, and then growing by half.
 _EARLY_SPAN, _FIRST_LATE_SPAN, _SPAN_GROWTH = 10, 40, 1.5
 _STEPS_BEFORE_OBSERVING = 5
+# A chain has settled once its potential falls between checks by less than this, plus 1 a latent.
+_MAX_SETTLED_DESCENT = 20
 _MIN_DRAWS_FOR_SCALE, MIN_DRAWS_FOR_DIRECTIONS = 3, 10
 # A transition that loses this much potential, and more than 1 for each latent, is still descending
 # towards the posterior. A metric fitted out there can hold the chain up for hundreds of steps.
@@ -185,6 +187,21 @@ class AdaptState(NamedTuple):
 
 
 @stable
+class CentringSearch(NamedTuple):
+    """What the next fit of the centring needs."""
+
+    likelihood: LikelihoodMoments
+    settled_at: jax.Array
+    """The step at which the chain was last seen to descend. The fits are timed from there."""
+    earlier_potential: jax.Array
+    """The potential at which the present check for a descent began."""
+
+    @classmethod
+    def init(cls, position: jax.Array) -> "CentringSearch":
+        return cls(LikelihoodMoments.init(position), jnp.int32(0), jnp.zeros((), position.dtype))
+
+
+@stable
 class Warmup(NamedTuple):
     """The buffers that are needed only until warmup ends."""
 
@@ -198,8 +215,7 @@ class Warmup(NamedTuple):
     """`None` for a metric with no directions."""
     has_scale: jax.Array
     has_directions: jax.Array
-    likelihood: LikelihoodMoments | None = None
-    """What the next surrogate is fitted to."""
+    centring: CentringSearch | None = None
 
     @classmethod
     def init(cls, adapt_state: AdaptState, num_warmup: int, is_warm: bool = False) -> "Warmup":
@@ -215,7 +231,7 @@ class Warmup(NamedTuple):
             window=Window.init(scale, rank, num_draws) if needs_window else None,
             has_scale=jnp.array(False),
             has_directions=jnp.array(False),
-            likelihood=adapt_state.surrogate and LikelihoodMoments.init(scale),
+            centring=adapt_state.surrogate and CentringSearch.init(scale),
         )
 
 
@@ -273,23 +289,37 @@ def _adapt_centring(
     start: Point,
     is_usable: jax.Array,
 ) -> tuple[MappedPotential, Metric, Warmup]:
-    """Refit the surrogate when that is due. Only the window outlives the space that it replaces."""
-    assert warmup.likelihood is not None
-    is_due, is_observed = stage.is_centring_due, is_usable & (stage.step >= _STEPS_BEFORE_OBSERVING)
-    moments = warmup.likelihood.update(mapped.observe(start), is_observed)
+    """Refit the surrogate when that is due. Only the window outlives the space that it replaces.
+
+    A chain that is still descending is not fitted to. Far out, the likelihood looks weak, and under
+    a non-centred map the energy that the chain sheds would throw it deep into the neck.
+    """
+    assert warmup.centring is not None
+    moments, settled_at, earlier = warmup.centring
+    earlier = jnp.where(stage.begins_descent_check, start.potential.astype(earlier.dtype), earlier)
+    is_descending = earlier - start.potential > _MAX_SETTLED_DESCENT + start.position.size
+    is_unsettled = stage.ends_descent_check & is_descending
+    settled_at = jnp.where(is_unsettled, stage.step + 1, settled_at)
+    is_due = stage.is_centring_due(settled_at)
+    is_observed = is_usable & (stage.step >= _STEPS_BEFORE_OBSERVING)
+    moments = moments.update(mapped.observe(start), is_observed)
     surrogate = tree_where(is_due, moments.fit(mapped.surrogate), mapped.surrogate)
+    moments = tree_where(is_due | is_unsettled, LikelihoodMoments.init(metric.scale), moments)
     metric = metric._replace(
         scale=jnp.where(is_due & (surrogate.precision >= 0), 1, metric.scale),
         stretch=jnp.where(is_due, 1, metric.stretch),
     )
     empty = WelfordState.init(metric.scale)
+    # The rows from before the last fit were made while the map held the chain back.
+    first_kept = jnp.maximum(stage.stale_steps(0.5) - 1, settled_at)
     warmup = warmup._replace(
         foreground=tree_where(is_due, empty, warmup.foreground),
         background=tree_where(is_due, empty, warmup.background),
         has_directions=warmup.has_directions & ~is_due,
-        # The rows from before the last fit were made while the map held the chain back.
-        window=warmup.window and warmup.window.since(is_due * (stage.stale_steps(0.5) - 1)),
-        likelihood=tree_where(is_due, LikelihoodMoments.init(metric.scale), moments),
+        # The step size's search restarts with the next scale, as it would recall the descent.
+        has_scale=warmup.has_scale & ~(is_due & (settled_at > 0) & stage.is_first_fit(settled_at)),
+        window=warmup.window and warmup.window.since(is_due * first_kept),
+        centring=CentringSearch(moments, settled_at, earlier),
     )
     return mapped._replace(surrogate=surrogate), metric, warmup
 

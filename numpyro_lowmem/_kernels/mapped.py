@@ -31,7 +31,7 @@ class MappedPotential(NamedTuple):
 
     def observe(self, point: Point) -> Observation:
         """Return what one of this potential's points says about the likelihood."""
-        return self._map.observe(model_point(point).position, point.gradient)
+        return self._map.observe(model_point(point).position, point.position, point.gradient)
 
     @property
     def _map(self) -> ConditionalMap:

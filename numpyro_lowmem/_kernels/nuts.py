@@ -71,7 +71,7 @@ class LowRankNUTS(_upstream.StockKernel):
     # The defaults for kernels that were pickled without these.
     _reparam = True
     _warm_draws: PyTree = None
-    _cold_sites = ""
+    _last_note = ""
 
     def __init__(
         self,
@@ -165,12 +165,23 @@ class LowRankNUTS(_upstream.StockKernel):
         def init(key: PRNGKey, params: PyTree) -> LowRankState:
             state = initializer(key, params.z if isinstance(params, ParamInfo) else params)
             self._potential_of = initializer.potential_fn_gen
-            if initializer.cold_sites != self._cold_sites and not _upstream.is_tracing():
-                self._cold_sites = initializer.cold_sites
-                log_message(f"warm_start leaves these to start cold: {self._cold_sites or 'none'}.")
+            if not _upstream.is_tracing():
+                self._tell_what_starts_cold(initializer.cold_sites, state)
             return state
 
         return init
+
+    def _tell_what_starts_cold(self, sites: str, state: LowRankState) -> None:
+        """Say once, for all chains, what the warm start could not be used for."""
+        note = f"warm_start leaves these to start cold: {sites}." if sites else ""
+        if state.is_warm is not None and not np.asarray(state.is_warm).all():
+            note = (
+                "warm_start's draws are far from this posterior or outside its support, so warmup "
+                "is as from a cold start, and may need its usual length."
+            )
+        if note and note != self._last_note:
+            log_message(note)
+        self._last_note = note
 
     def sample(
         self,

@@ -21,6 +21,7 @@ from .chain_state import PotentialFn
 # A larger site may be deterministic, so it is read only once it proves to be a latent.
 _MAX_ELEMENTS_TO_LOAD = 2**16
 _MAX_NAMED = 5
+_ONE_POINT = "To start from one point, pass init_strategy=init_to_value(values=...)."
 
 
 def take_draws(source: Any, is_model: bool) -> PyTree:
@@ -36,13 +37,18 @@ def take_draws(source: Any, is_model: bool) -> PyTree:
         )
     if is_model:
         draws = {name: x if hasattr(x, "shape") else np.asarray(x) for name, x in draws.items()}
-    counts = {np.shape(x)[0] if np.ndim(x) else 1 for x in jax.tree.leaves(draws)} or {0}
-    if len(counts) > 1 or (count := min(counts)) < MIN_DRAWS_FOR_DIRECTIONS:
+    counts = {name: np.shape(x)[0] if np.ndim(x) else 1 for name, x in _by_name(draws).items()}
+    count = max(counts.values(), default=0)
+    if fewer := [name for name, own in counts.items() if own < count]:
         raise ValueError(
-            f"warm_start needs at least {MIN_DRAWS_FOR_DIRECTIONS} draws, equally many along the "
-            f"first axis of every site, and has {' or '.join(map(str, sorted(counts)))}. Put "
-            "chains end to end, as get_samples() does. To start from one point, pass "
-            "init_strategy=init_to_value(values=...)."
+            "warm_start needs equally many draws along the first axis of every site, and "
+            f"{format_names(fewer)} has fewer than {count}. Leave out whatever is not draws. "
+            f"{_ONE_POINT}"
+        )
+    if count < MIN_DRAWS_FOR_DIRECTIONS:
+        raise ValueError(
+            f"warm_start needs at least {MIN_DRAWS_FOR_DIRECTIONS} draws along the first axis, and "
+            f"has {count}. Put chains end to end, as get_samples() does. {_ONE_POINT}"
         )
 
     def take(values: Any) -> Array:

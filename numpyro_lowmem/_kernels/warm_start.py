@@ -53,6 +53,7 @@ class WarmStart(NamedTuple):
 
     def seed(self, state: LowRankState, num_warmup: int) -> LowRankState:
         """Have a first state's warmup go on from the draws. They must be of all the latents."""
+        state = state._replace(is_warm=self.is_near)
         if not num_warmup:
             return state
         cold = Warmup.init(state.adapt_state, num_warmup, is_warm=True)
@@ -62,11 +63,11 @@ class WarmStart(NamedTuple):
         )
         warm = cold._replace(
             window=window,
-            likelihood=self.likelihood,
+            centring=cold.centring and cold.centring._replace(likelihood=self.likelihood),
             has_scale=jnp.array(True),
             has_directions=jnp.array(window is not None),
         )
-        return state._replace(warmup=tree_where(self.is_near, warm, cold), is_warm=self.is_near)
+        return state._replace(warmup=tree_where(self.is_near, warm, cold))
 
 
 def fit_warm_start(

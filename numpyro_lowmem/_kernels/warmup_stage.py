@@ -21,8 +21,9 @@ _EARLY_FRACTION, _MIN_EARLY_STEPS = 0.3, 75
 _FROZEN_FRACTION, _MIN_FROZEN_STEPS = 0.15, 10
 # The steps between fits of the directions.
 _EARLY_FIT_INTERVAL, _LATE_FIT_INTERVAL = 10, 20
-# The centring is fitted after this many steps and each doubling of them, in this part of warmup.
-_FIRST_CENTRING_FIT, _CENTRING_FRACTION = 20, 0.4
+# Once a chain has settled, its centring is fitted after this many steps and each doubling of them,
+# for this fraction of warmup. A chain that settles late has no fit after the last fraction.
+_FIRST_CENTRING_FIT, _CENTRING_FRACTION, _LAST_CENTRING_FRACTION = 20, 0.4, 0.8
 # Trees start this shallow, and may be one deeper after each span of steps, for some spans. All of
 # those are in the first half of warmup.
 _FIRST_DEPTH, _STEPS_PER_DEPTH, _LIMITED_SPANS = 4, 20, 6
@@ -60,11 +61,25 @@ class WarmupStage(NamedTuple):
         return (done == self.freeze_step) | ((done < self.freeze_step) & (done % interval == 0))
 
     @property
-    def is_centring_due(self) -> jax.Array:
-        rounds, rest = jnp.divmod(self.step + 1, _FIRST_CENTRING_FIT)
+    def begins_descent_check(self) -> jax.Array:
+        """Each check spans the steps between two possible fits. The first leaves out the start."""
+        return (self.step % _FIRST_CENTRING_FIT == 0) | (self.step == _FIRST_CENTRING_FIT // 2)
+
+    @property
+    def ends_descent_check(self) -> jax.Array:
+        return (self.step + 1) % _FIRST_CENTRING_FIT == 0
+
+    def is_first_fit(self, settled_at: jax.Array) -> jax.Array:
+        return self.step + 1 - settled_at == _FIRST_CENTRING_FIT
+
+    def is_centring_due(self, settled_at: jax.Array) -> jax.Array:
+        """Return whether to fit the centring of a chain that settled at this step."""
+        since = self.step + 1 - settled_at
+        rounds, rest = jnp.divmod(since, _FIRST_CENTRING_FIT)
         # The first few draws would add little to those of a warm start.
         is_doubling = (rest == 0) & (rounds & (rounds - 1) == 0) & (rounds > self.is_warm)
-        return is_doubling & (self.step < _CENTRING_FRACTION * self.num_warmup)
+        has_time = self.step < _LAST_CENTRING_FRACTION * self.num_warmup
+        return is_doubling & has_time & (since <= _CENTRING_FRACTION * self.num_warmup)
 
     @property
     def depth_limit(self) -> jax.Array:

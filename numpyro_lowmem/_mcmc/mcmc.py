@@ -485,7 +485,9 @@ class LowMemMCMC(_upstream.StockMCMC):
 
     def __getstate__(self) -> dict[str, object]:
         # A callback and an executor belong to the process that runs the chains.
-        left_out = ("_programs", "_callback", "_executor", "_states_flat")
+        left_out: tuple[str, ...] = ("_programs", "_callback", "_executor", "_states_flat")
+        is_replaced = self._swap is not None and self._swap.chosen is not self.sampler
+        left_out += ("_swap",) if is_replaced else ()
         return {**super().__getstate__(), **dict.fromkeys(left_out)}
 
     def __setstate__(self, state: dict[str, object]) -> None:

@@ -186,6 +186,15 @@ def reversed_scan(mu, tau):
 
 
 @expects()
+def a_branch_in_a_scan(mu, tau):
+    def step(last, _):
+        draw = lambda loc: sample("x", dist.Normal(loc, tau))  # noqa: E731
+        return (x := cond(last > 0, draw, lambda loc: draw(0 * loc), last)), x
+
+    series(step, mu)
+
+
+@expects()
 def innovations_in_a_scan(mu, tau):
     series(lambda last, _: (x := last + tau * sample("x", dist.Normal()), x), mu)
 
@@ -364,15 +373,20 @@ def test_a_non_centred_potential_gets_the_view_of_its_likelihood(float64):
     np.testing.assert_allclose(mu + np.exp(log_tau) * np.array(raw), [2, 3, 4, 5], 1e-6)
 
 
-def test_in_a_neck_that_float32_cannot_resolve_the_energy_and_the_position_are_kept():
+@pytest.mark.parametrize("depth", [-10, -25])
+def test_in_a_neck_that_float32_cannot_resolve_the_energy_and_the_position_are_kept(depth):
     def model():
-        mu, tau = sample("mu", dist.Normal(1000, 1)), sample("tau", dist.LogNormal(-10, 1))
+        mu, tau = sample("mu", dist.Normal(1000, 1)), sample("tau", dist.LogNormal(depth, 1))
         sample("x", dist.Normal(mu, tau).expand([20]))
 
     potential, z = of_model(model)
     mapped = mapped_potential(potential, z, True, np.zeros(22), np.zeros(22))
+    # A fitted κ of a normal prior is 1 only up to rounding.
+    mapped = mapped._replace(
+        surrogate=mapped.surrogate._replace(prior_weight=jnp.full(22, 1 - 1e-7))
+    )
     noise = np.random.default_rng(0).normal(size=(8, 22)).astype(np.float32)
-    positions = noise + np.float32([1000, -10, *[0] * 20])
+    positions = noise + np.float32([1000, depth, *[0] * 20])
 
     def there_and_back(position):
         point = mapped.evaluate(position)

@@ -125,6 +125,24 @@ def test_the_whole_of_neals_funnel_is_reached():
 
 
 @pytest.mark.full
+def test_chains_that_start_far_from_the_data_all_arrive_and_learn():
+    rng, group = np.random.default_rng(0), np.arange(400) % 20
+    y = rng.normal(rng.normal(1010, 1, 20)[group])
+
+    def model():
+        mu = numpyro.sample("mu", dist.Normal(1000, 200))
+        tau, noise = (numpyro.sample(name, dist.HalfNormal(10)) for name in ("tau", "noise"))
+        effects = numpyro.sample("effects", dist.Normal(mu, tau).expand([20]))
+        numpyro.sample("y", dist.Normal(effects[group], noise), obs=y)
+
+    mcmc = run(LowRankNUTS(model), data={}, num_warmup=400, num_samples=100, num_chains=24)
+    np.testing.assert_allclose(mcmc.get_samples(True)["noise"].mean(1), 1, atol=0.08)
+    assert mcmc.last_state.adapt_state.step_size.min() > 0.25
+    precision = mcmc.last_state.adapt_state.surrogate.precision[:, :20]
+    np.testing.assert_allclose(np.median(precision, 1), 20, 0.25)
+
+
+@pytest.mark.full
 def test_an_enumerated_mixture_with_effects_is_right():
     def model(error, y, centred):
         mu = numpyro.sample("mu", dist.Normal(0, 5))

@@ -91,6 +91,15 @@ def test_a_poor_start_costs_little_more_than_a_cold_one(settings):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(("shift", "lines"), [(0, 0), (50, 1), (np.nan, 1)])
+def test_one_line_says_when_the_draws_are_set_aside(shift, lines, capsys):
+    kernel = LowRankNUTS(ridge, warm_start={"x": EXACT + shift})
+    for _ in range(2):
+        assert starts(kernel, count=2).is_warm.all() != lines
+    assert capsys.readouterr().err.count("far from this posterior") == lines
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("num_warmup", [0, 30, 100])
 def test_it_sets_the_map(num_warmup):
     kernel = LowRankNUTS(hierarchical.schools, warm_start=cold_schools())
@@ -185,7 +194,7 @@ def test_it_resumes_and_runs_on_workers_to_the_same_bits(store, tmp_path):
     [
         ({"x": EXACT[:9]}, ValueError, "at least 10 draws.* has 9"),
         ({"x": EXACT.reshape(4, 50, 3)}, ValueError, "has 4. Put chains end to end"),
-        ({"x": MEAN, "y": 1.0}, ValueError, "has 1 or 3.*init_to_value"),
+        ({"x": MEAN, "y": 1.0}, ValueError, "'y' has fewer than 3.*init_to_value"),
         ({}, ValueError, "has 0"),
         ("run.zarr", TypeError, "open_run"),
         (MCMC(NUTS(ridge), num_warmup=1, num_samples=1), ValueError, "no draws yet"),
