@@ -15,7 +15,7 @@ from numpyro.util import fori_loop, while_loop
 from .._centring.conditional import LikelihoodMoments, Surrogate
 from .._centring.structure import Structure
 from .._runtime.types import PRNGKey, PyTree
-from .adaptation import AdaptState, Warmup, Window
+from .adaptation import AdaptState, CentringSearch, Warmup, Window
 from .chain_state import LowRankState, PotentialFn
 from .mapped import MappedPotential
 from .metric import FitSamples, Metric, fit_metric, fit_scale, is_finite, tree_where
@@ -42,7 +42,7 @@ class WarmStart(NamedTuple):
     """The model's own. It is not finite if no draw is possible under this posterior."""
     adapt_state: AdaptState
     window: Window
-    likelihood: LikelihoodMoments | None
+    centring: CentringSearch | None
     is_near: jax.Array
     """Whether the draws are near this posterior. Fits to others would hold the chain back."""
 
@@ -63,7 +63,7 @@ class WarmStart(NamedTuple):
         )
         warm = cold._replace(
             window=window,
-            centring=cold.centring and cold.centring._replace(likelihood=self.likelihood),
+            centring=self.centring,
             has_scale=jnp.array(True),
             has_directions=jnp.array(window is not None),
         )
@@ -111,7 +111,8 @@ def fit_warm_start(
     point = _scatter(evaluate_position, samples.draws[row], move, potentials[row])
     step_size = jnp.asarray(_UNIT_STEP_SIZE / flat.size**0.25, flat.dtype)
     adapt_state = AdaptState(step_size, metric, mapped and mapped.surrogate)
-    return WarmStart(point, adapt_state, window, likelihood, is_near)
+    centring = likelihood and CentringSearch.init(flat)._replace(likelihood=likelihood)
+    return WarmStart(point, adapt_state, window, centring, is_near)
 
 
 def _fit_centring(

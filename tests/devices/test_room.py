@@ -17,7 +17,7 @@ from numpyro_lowmem import BatchedPredictive, LowMemMCMC, LowMemSVI, options
 from numpyro_lowmem._map import map_draws
 from numpyro_lowmem._map.mapper import Mapper
 from numpyro_lowmem._runtime import devices
-from numpyro_lowmem._tracing import hashing
+from numpyro_lowmem._tracing import compile, hashing
 from tests import processes
 from tests.support import KEY, assert_same_run, regression, stop_after, walk, walk_start
 from tools.stand_in import squeezed, standing_in
@@ -110,6 +110,7 @@ def test_a_compiler_that_runs_out_is_explained_by_every_driver(accelerator, stor
 
     svi = LowMemSVI(regression, AutoNormal(regression), numpyro.optim.Adam(0.1), Trace_ELBO())
     walk(store=store, block_size=7, callback=stop_after(3))
+    compile._shared._programs.clear()
     monkeypatch.setattr(jax.stages.Lowered, "compile", full)
     for call in (walk, lambda: walk(store=store, if_exists="resume"), lambda: svi.fit(KEY, 2)):
         with pytest.raises(MemoryError, match="Autotuning failed.*autotune_level=0"):
