@@ -210,10 +210,7 @@ class ConditionalMap:
             prior, (offset, slope) = effect.prior(read), _view(effect, read)
             given = inputs.given(*prior.conditionals(value))
             width = jnp.where(inputs.is_learned, given.width, 1)
-            rounded = (value - given.loc) / given.scale
-            standardized = jnp.where(
-                inputs.is_learned, given.standardized(inputs.position), rounded
-            )
+            _, standardized = _standardize(given, value, inputs)
             prior_score = _score(prior.standard.log_prob, standardized)
             pull = jnp.where(standardized == 0, 1, -prior_score / standardized)
             pulls[effect.part] = jnp.minimum(pull, _MAX_PRIOR_WEIGHT)
@@ -252,11 +249,18 @@ def _adjust(prior: Prior, value: jax.Array, inputs: _Inputs) -> tuple[jax.Array,
     is lost in float32, so the model's prior at the rounded x is exchanged for that at ε.
     """
     given = inputs.given(*prior.conditionals(value))
-    rounded = (value - given.loc) / given.scale
-    exact = jnp.where(inputs.is_learned, given.standardized(inputs.position), rounded)
+    rounded, exact = _standardize(given, value, inputs)
     log_prob = prior.standard.log_prob
     terms = log_prob(rounded) - log_prob(exact) - jnp.log(given.width)
     return jnp.where(inputs.is_learned, terms, 0).sum(), (exact - rounded) / given.shrinkage
+
+
+def _standardize(
+    given: _Conditional, value: jax.Array, inputs: _Inputs
+) -> tuple[jax.Array, jax.Array]:
+    """Return ε from the rounded value, and exactly from the position where a map is learned."""
+    rounded = (value - given.loc) / given.scale
+    return rounded, jnp.where(inputs.is_learned, given.standardized(inputs.position), rounded)
 
 
 def _view(effect: Effect, read: Read) -> list[jax.Array]:

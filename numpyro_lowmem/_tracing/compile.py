@@ -43,7 +43,7 @@ from .jaxpr import (
 
 Program = TypeVar("Program")
 
-# A fit has three programs: its start, its loop, and the potential for the check of its rounding.
+# A fit has up to four programs: its start, its loop, and those for its rounding and fingerprint.
 _SHARED_PROGRAMS = 12
 # A compiled-in array up to this size is taken for a library's table, and a larger one for data.
 _MAX_TABLE_BYTES = 1024
