@@ -45,7 +45,7 @@ Program = TypeVar("Program")
 
 # A fit has up to four programs: its start, its loop, and those for its rounding and fingerprint.
 _SHARED_PROGRAMS = 12
-# A compiled-in array up to this size is taken for a library's table, and a larger one for data.
+# A compiled-in JAX array up to this size is taken for a library's table.
 _MAX_TABLE_BYTES = 1024
 # No object of these packages that is found in a key refers to a user's data.
 _PLAIN_PACKAGES = ("builtins", "jax", "jaxlib", "numpy")
@@ -242,7 +242,8 @@ class ByValue:
 
     @property
     def is_table(self) -> bool:
-        return self._array.nbytes <= _MAX_TABLE_BYTES
+        # A NumPy array, however small, may be a view that holds all of the data.
+        return isinstance(self._array, jax.Array) and self._array.nbytes <= _MAX_TABLE_BYTES
 
     def _is_intact(self) -> bool:
         is_deleted = isinstance(self._array, jax.Array) and self._array.is_deleted()

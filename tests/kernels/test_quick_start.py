@@ -99,6 +99,10 @@ def in_a_jit(y):
     return lambda: numpyro.sample("slope", dist.Normal(jax.jit(lambda: jnp.mean(y))(), 0.1))
 
 
+def in_a_small_view(y):
+    return in_a_jit(y[:10])
+
+
 def in_a_callback(y):
     def model():
         mean = jax.pure_callback(lambda: np.float32(y.mean()), jax.ShapeDtypeStruct((), "float32"))
@@ -127,7 +131,7 @@ def in_a_mask(y):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "wrap", [in_a_number, in_a_jit, in_a_callback, made_in_each_trace, in_a_mask]
+    "wrap", [in_a_number, in_a_jit, in_a_small_view, in_a_callback, made_in_each_trace, in_a_mask]
 )
 def test_data_that_is_no_plain_argument_is_neither_stale_nor_kept_alive(wrap):
     for value in (0, 1):
