@@ -22,6 +22,7 @@ from .._pickles import stable
 from .latent_graph import Part, Read
 from .priors import Prior
 from .structure import Effect, Latents, Structure
+from .welford import WelfordState
 
 _AS_WRITTEN = -1.0
 # A prior with a cusp pulls without bound near its location.
@@ -45,6 +46,17 @@ class Surrogate(NamedTuple):
     def init(cls, position: jax.Array) -> "Surrogate":
         return cls(*(jnp.full_like(position, value) for value in (_AS_WRITTEN, 0, 1)))
 
+    def refit(self, moments: WelfordState) -> "Surrogate":
+        """Fit to the moments of observations. An element with no finite fit stays as it is."""
+        (value, score, prior_weight), squares = moments.mean, moments.squares
+        precision = jnp.sqrt(squares[1]) / jnp.sqrt(squares[0])
+        linear = score + precision * value
+        # Deep in a neck the scores are all rounding error, which looks like a tight likelihood.
+        is_noise = (squares[1] < _MIN_SQUARES) & (precision > self.precision)
+        is_fit = jnp.isfinite(linear) & ~(is_noise & (self.precision >= 0))
+        pairs = zip((precision, linear, prior_weight), self, strict=True)
+        return Surrogate(*(jnp.where(is_fit, new, old) for new, old in pairs))
+
 
 class Observation(NamedTuple):
     """What one draw says about each element's likelihood."""
@@ -56,39 +68,16 @@ class Observation(NamedTuple):
     """The prior's pull on the value, as a share of a normal prior's."""
     weight: jax.Array
 
+    @staticmethod
+    def no_moments(position: jax.Array) -> WelfordState:
+        """Return the moments of no observations. They have a row for each field but the weight."""
+        return WelfordState.init(position, rows=3, is_weighted=True)
 
-@stable
-class LikelihoodMoments(NamedTuple):
-    """Weighted running moments of observations. A row for each field but the weight."""
-
-    weight: jax.Array
-    mean: jax.Array
-    squares: jax.Array
-
-    @classmethod
-    def init(cls, position: jax.Array) -> "LikelihoodMoments":
-        zeros = jnp.zeros((3, position.size), position.dtype)
-        return cls(jnp.zeros_like(position), zeros, zeros)
-
-    def update(self, observation: Observation, is_usable: ArrayLike) -> "LikelihoodMoments":
-        pair = jnp.stack(observation[:-1])
-        weight, delta = self.weight + observation.weight, pair - self.mean
-        share = observation.weight / weight
-        new = weight, self.mean + share * delta, self.squares + self.weight * share * delta**2
-        is_kept = is_usable & jnp.isfinite(new[2]).all(0)
-        return LikelihoodMoments(
-            *(jnp.where(is_kept, x, y) for x, y in zip(new, self, strict=True))
-        )
-
-    def fit(self, previous: Surrogate) -> Surrogate:
-        """Fit a surrogate. An element with no finite fit keeps its previous one."""
-        precision = jnp.sqrt(self.squares[1]) / jnp.sqrt(self.squares[0])
-        linear = self.mean[1] + precision * self.mean[0]
-        # Deep in a neck the scores are all rounding error, which looks like a tight likelihood.
-        is_noise = (self.squares[1] < _MIN_SQUARES) & (precision > previous.precision)
-        is_fit = jnp.isfinite(linear) & ~(is_noise & (previous.precision >= 0))
-        pairs = zip((precision, linear, self.mean[2]), previous, strict=True)
-        return Surrogate(*(jnp.where(is_fit, new, old) for new, old in pairs))
+    def added_to(self, moments: WelfordState, is_usable: ArrayLike) -> WelfordState:
+        """Update the moments of those elements for which they stay finite."""
+        new = moments.update(self.value, self.score, self.prior_weight, weight=self.weight)
+        is_kept = is_usable & jnp.isfinite(new.mean + new.squares).all(0)
+        return WelfordState(*(jnp.where(is_kept, x, y) for x, y in zip(new, moments, strict=True)))
 
 
 class Image(NamedTuple):

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from numpyro.util import while_loop
 
-from .._centring.conditional import LikelihoodMoments, Surrogate
+from .._centring.conditional import Observation, Surrogate
+from .._centring.welford import WelfordState
 from .._pickles import stable
 from .._runtime.types import PRNGKey
 from .mapped import MappedPotential, model_point
@@ -58,26 +59,6 @@ _NEAR_DIVERGENCES_FROM, _MIN_REJECTION_FRACTION = 0.4, 0.3
 _NEAR_DIVERGENCE, _FEW_LATENTS = 10.0, 64
 
 
-@stable
-class WelfordState(NamedTuple):
-    """Welford's online estimator of variance. Row 0 is of the draws, and row 1 of the gradients."""
-
-    size: jax.Array
-    mean: jax.Array
-    squares: jax.Array
-
-    @classmethod
-    def init(cls, position: jax.Array) -> "WelfordState":
-        zeros = jnp.zeros((2, position.size), position.dtype)
-        return cls(jnp.zeros((), position.dtype), zeros, zeros)
-
-    def update(self, point: Point) -> "WelfordState":
-        pair = jnp.stack([point.position, point.gradient])
-        size, delta = self.size + 1, pair - self.mean
-        mean = self.mean + delta / size
-        return WelfordState(size, mean, self.squares + delta**2 * (self.size / size))
-
-
 def window_rows(num_latents: int) -> int:
     """Return how many draws are worth keeping for a fit."""
     if num_latents > _MANY_LATENTS:
@@ -124,7 +105,7 @@ class Window(NamedTuple):
 
         def convert(row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
             draw, gradient, is_kept = row
-            point = mapped.enter(Point(draw, jnp.zeros((), draw.dtype), gradient))
+            point = mapped.enter_draw(draw, gradient)
             return jnp.where(is_kept, point.position, 0), jnp.where(is_kept, point.gradient, 0)
 
         return jax.lax.map(convert, (self.draws, self.gradients, is_used))
@@ -190,7 +171,8 @@ class AdaptState(NamedTuple):
 class CentringSearch(NamedTuple):
     """What the next fit of the centring needs."""
 
-    likelihood: LikelihoodMoments
+    likelihood: WelfordState
+    """The moments of the observations since the last fit."""
     settled_at: jax.Array
     """The step at which the chain was last seen to descend. The fits are timed from there."""
     earlier_potential: jax.Array
@@ -198,7 +180,7 @@ class CentringSearch(NamedTuple):
 
     @classmethod
     def init(cls, position: jax.Array) -> "CentringSearch":
-        return cls(LikelihoodMoments.init(position), jnp.int32(0), jnp.zeros((), position.dtype))
+        return cls(Observation.no_moments(position), jnp.int32(0), jnp.zeros((), position.dtype))
 
 
 @stable
@@ -208,7 +190,7 @@ class Warmup(NamedTuple):
     search: DualAveraging
     near_divergences: jax.Array
     foreground: WelfordState
-    """The estimator of the diagonal. The background replaces it after each span of draws."""
+    """Of the draws and the gradients. The background replaces it after each span of draws."""
     background: WelfordState
     late_span: jax.Array
     window: Window | None
@@ -302,9 +284,9 @@ def _adapt_centring(
     settled_at = jnp.where(is_unsettled, stage.step + 1, settled_at)
     is_due = stage.is_centring_due(settled_at)
     is_observed = is_usable & (stage.step >= _STEPS_BEFORE_OBSERVING)
-    moments = moments.update(mapped.observe(start), is_observed)
-    surrogate = tree_where(is_due, moments.fit(mapped.surrogate), mapped.surrogate)
-    moments = tree_where(is_due | is_unsettled, LikelihoodMoments.init(metric.scale), moments)
+    moments = mapped.observe(start).added_to(moments, is_observed)
+    surrogate = tree_where(is_due, mapped.surrogate.refit(moments), mapped.surrogate)
+    moments = tree_where(is_due | is_unsettled, Observation.no_moments(metric.scale), moments)
     metric = metric._replace(
         scale=jnp.where(is_due & (surrogate.precision >= 0), 1, metric.scale),
         stretch=jnp.where(is_due, 1, metric.stretch),
@@ -326,7 +308,8 @@ def _adapt_centring(
 
 def _record_draw(warmup: Warmup, stage: WarmupStage, point: Point, is_usable: jax.Array) -> Warmup:
     old = warmup.foreground, warmup.background
-    foreground, background = tree_where(is_usable, tuple(x.update(point) for x in old), old)
+    new = tuple(x.update(point.position, point.gradient) for x in old)
+    foreground, background = tree_where(is_usable, new, old)
     span = jnp.where(stage.is_early, _EARLY_SPAN, warmup.late_span)
     # The last foreground is left to grow until the metric is frozen.
     swaps = (background.size >= span) & (stage.step + span <= stage.freeze_step)

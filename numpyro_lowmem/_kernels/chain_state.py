@@ -54,6 +54,10 @@ class LowRankState(NamedTuple):
     is_warm: jax.Array | None = None
     """Whether warmup goes on from the draws of a warm start. It is `None` without one."""
 
+    def new_warmup(self, num_warmup: int) -> Warmup:
+        """Return empty buffers for one chain, with room for the draws of any warm start."""
+        return Warmup.init(self.adapt_state, num_warmup, self.is_warm is not None)
+
     def counter_leaves(self) -> tuple[int, ...]:
         """Return the indices of the leaves that are equal in all chains: the step counters."""
         counters, leaves = (id(self.i), id(self.num_warmup)), jax.tree.leaves(self)

@@ -26,6 +26,10 @@ class MappedPotential(NamedTuple):
         position = self._map.inverse(own.position) + remainder
         return self._pull_back(position, own.position, lambda _: own)
 
+    def enter_draw(self, draw: jax.Array, gradient: jax.Array) -> Point:
+        """Convert a stored draw, whose potential is unknown and is not needed."""
+        return self.enter(Point(draw, jnp.zeros((), draw.dtype), gradient))
+
     def latents(self, position: jax.Array) -> jax.Array:
         return self._map.forward(position).latents
 

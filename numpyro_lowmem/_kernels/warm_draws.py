@@ -97,8 +97,7 @@ class MatchedDraws(NamedTuple):
                 )
             leaves.append(None if reason else values)
             reasons += [f"{name!r} ({reason})"] if reason else []
-        more = f" and {len(reasons) - _MAX_NAMED} more" if len(reasons) > _MAX_NAMED else ""
-        return cls(leaves, is_model, ", ".join(reasons[:_MAX_NAMED]) + more)
+        return cls(leaves, is_model, format_names(reasons, _MAX_NAMED, quote=str))
 
     @property
     def num_draws(self) -> int:

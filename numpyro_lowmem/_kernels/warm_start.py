@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from numpyro.util import fori_loop, while_loop
 
-from .._centring.conditional import LikelihoodMoments, Surrogate
+from .._centring.conditional import Observation, Surrogate
 from .._centring.structure import Structure
+from .._centring.welford import WelfordState
 from .._runtime.types import PRNGKey, PyTree
-from .adaptation import AdaptState, CentringSearch, Warmup, Window
+from .adaptation import AdaptState, CentringSearch, Window
 from .chain_state import LowRankState, PotentialFn
 from .mapped import MappedPotential
 from .metric import FitSamples, Metric, fit_metric, fit_scale, is_finite, tree_where
@@ -56,7 +57,7 @@ class WarmStart(NamedTuple):
         state = state._replace(is_warm=self.is_near)
         if not num_warmup:
             return state
-        cold = Warmup.init(state.adapt_state, num_warmup, is_warm=True)
+        cold = state.new_warmup(num_warmup)
         count = len(self.window.steps)
         window = cold.window and jax.tree.map(
             lambda x, y: x.at[:count].set(y), cold.window, self.window
@@ -117,18 +118,18 @@ def fit_warm_start(
 
 def _fit_centring(
     window: Window, evaluate: Evaluate, structure: Structure
-) -> tuple[MappedPotential, LikelihoodMoments]:
-    def refit(_: int, carry: tuple[Surrogate, LikelihoodMoments]) -> PyTree:
+) -> tuple[MappedPotential, WelfordState]:
+    def refit(_: int, carry: tuple[Surrogate, WelfordState]) -> PyTree:
         mapped = MappedPotential(evaluate, structure, carry[0])
 
-        def observe(moments: LikelihoodMoments, row: Window) -> tuple[LikelihoodMoments, None]:
-            point = mapped.enter(Point(row.draws, jnp.zeros((), row.draws.dtype), row.gradients))
-            return moments.update(mapped.observe(point), row.steps >= 0), None
+        def observe(moments: WelfordState, row: Window) -> tuple[WelfordState, None]:
+            point = mapped.enter_draw(row.draws, row.gradients)
+            return mapped.observe(point).added_to(moments, row.steps >= 0), None
 
         moments = jax.lax.scan(observe, empty, window)[0]
-        return moments.fit(mapped.surrogate), moments
+        return mapped.surrogate.refit(moments), moments
 
-    empty = LikelihoodMoments.init(window.draws[0])
+    empty = Observation.no_moments(window.draws[0])
     first = Surrogate.init(window.draws[0]), empty
     surrogate, moments = fori_loop(0, _CENTRING_ROUNDS, refit, first)
     return MappedPotential(evaluate, structure, surrogate), moments

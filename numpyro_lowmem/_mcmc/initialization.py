@@ -14,7 +14,6 @@ import numpy as np
 
 from .. import _upstream
 from .._chunked.bad_rows import describe_bad_row
-from .._kernels.adaptation import Warmup
 from .._kernels.chain_state import LowRankState, is_small
 from .._kernels.nuts import LowRankNUTS
 from .._runtime.devices import to_host
@@ -218,9 +217,7 @@ class WarmupBuffers:
 
 
 def _warmup_shapes(state: LowRankState, num_warmup: int) -> PyTree:
-    def new(state: LowRankState) -> Warmup:
-        return Warmup.init(state.adapt_state, num_warmup, state.is_warm is not None)
-
+    new = functools.partial(LowRankState.new_warmup, num_warmup=num_warmup)
     return jax.eval_shape(jax.vmap(new) if state.i.ndim else new, state)
 
 

@@ -7,7 +7,7 @@ import os
 import shlex
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeAlias
@@ -68,11 +68,11 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     return f"The choices are {format_names(known)}." if known else "There is none to choose from."
 
 
-def format_names(names: Iterable[str], most: int = 8) -> str:
+def format_names(names: Iterable[str], most: int = 8, quote: Callable[[str], str] = repr) -> str:
     """Quote the first few names, and count the rest."""
     known = list(names)
     rest = f" and {len(known) - most} more" if len(known) > most else ""
-    return ", ".join(map(repr, known[:most])) + rest
+    return ", ".join(map(quote, known[:most])) + rest
 
 
 def join_phrases(parts: Iterable[str]) -> str:
