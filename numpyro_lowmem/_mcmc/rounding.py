@@ -18,6 +18,7 @@ import numpy as np
 from jax.extend.core import Literal, Var
 
 from .. import _upstream
+from .._kernels.chain_state import LowRankState
 from .._runtime.devices import is_key, iter_host_rows, to_host, uses_x64
 from .._runtime.messages import format_names
 from .._runtime.types import KernelState, PyTree
@@ -51,6 +52,8 @@ _GRADIENTS_PER_CHECK = 2000
 _MIN_DESCENT, _MIN_STEPS_TO_DESCEND = 1000, 100
 # A chain may also stand still out there while its step size shrinks. After this long it is stuck.
 _MAX_STALLED_STEPS, _MAX_STALLED_GRADIENTS = 200, 20_000
+# From this remainder on, a chain is in a neck that only its learned centring resolves.
+_NECK_REMAINDER = 0.005
 # Draws that are rounded to a spacing of this many standard deviations come out 2% too wide.
 _MAX_DRAW_SPACING = 0.7
 # A larger position is not kept from one check to the next.
@@ -239,7 +242,8 @@ class NoiseMonitor:
             gradients = lane.gradients.max()
             is_early = lane.step < _MAX_STALLED_STEPS and gradients < _MAX_STALLED_GRADIENTS
             may_stall = not is_last and bool(is_early or uses_x64())
-            has_settled = self._check_noise(point, descent, is_final, may_stall)
+            if is_final or not (is_early and _is_in_neck(lane.state)):
+                has_settled = self._check_noise(point, descent, is_final, may_stall)
         if self._request.in_float64 and is_final:
             self._check_draw_spacing(point)
         # A model may count its calls, as NumPyro's tests do. Where stock replays it, stock also
@@ -413,6 +417,12 @@ def rounding_floor(energy: np.ndarray) -> float:
         return 0.0
     _, exponent = math.frexp(float(np.abs(energy).max()))
     return math.ldexp(float(jnp.finfo(energy.dtype).eps), exponent - 1) / math.sqrt(12)
+
+
+def _is_in_neck(state: KernelState) -> bool:
+    """Return whether the model's own potential has noise there that the chain does not feel."""
+    remainder = state.remainder if isinstance(state, LowRankState) else None
+    return remainder is not None and bool(np.abs(to_host(remainder)).max() > _NECK_REMAINDER)
 
 
 def _random_signs(point: ChainPoint) -> list[np.ndarray]:

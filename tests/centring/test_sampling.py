@@ -143,6 +143,22 @@ def test_chains_that_start_far_from_the_data_all_arrive_and_learn():
 
 
 @pytest.mark.full
+def test_crossing_a_neck_in_warmup_is_no_reason_for_float64():
+    rng, group = np.random.default_rng(0), np.arange(400) % 20
+    y = rng.normal(rng.normal(1010, 1, 20)[group])
+
+    def model():
+        mu = numpyro.sample("mu", dist.Normal(0, 1e4))
+        tau, noise = (numpyro.sample(name, dist.HalfCauchy(5)) for name in ("tau", "noise"))
+        effects = numpyro.sample("effects", dist.Normal(mu, tau).expand([20]))
+        numpyro.sample("y", dist.Normal(effects[group], noise), obs=y)
+
+    mcmc = run(LowRankNUTS(model), data={}, num_warmup=400, num_samples=100, num_chains=48)
+    assert mcmc.last_state.z["mu"].dtype == np.float32
+    np.testing.assert_allclose(mcmc.get_samples(True)["noise"].mean(1), 1, atol=0.08)
+
+
+@pytest.mark.full
 def test_an_enumerated_mixture_with_effects_is_right():
     def model(error, y, centred):
         mu = numpyro.sample("mu", dist.Normal(0, 5))
