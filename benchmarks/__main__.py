@@ -68,7 +68,7 @@ PARTS = {
     "held-out": ("correlated", "hsgp", "crossed", "autoregression"),
     "warm-start": ("radon", "clinics", "diamonds"),
     "time-to-ess": ("diamonds", "radon", "schools", "spectrum"),
-    "efficiency": ("ours", "comparisons"),
+    "efficiency": ("ours", "peers", "accuracy"),
     "exactness": ("trajectories", "centring"),
     "kernel": ("million", "correlations", "second-fit"),
 }

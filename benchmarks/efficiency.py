@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import record
 from .harness import Result, Session
 from .reference import REFERENCE_DRAWS, files_of, published
 
@@ -18,6 +19,7 @@ POSTERIORS = ("eight_schools", "kidiq_interaction", "arK", "radon", "diamonds", 
 SEEDS = (0, 1, 2)
 _PEERS = {"nutpie": "nutpie, low rank", "blackjax": "blackjax, low rank"}
 _OURS = ("ours", "ours, rank 0")
+_OVERALL = "geometric mean"
 
 
 def load(source: str) -> tuple[Any, dict[str, Any]]:
@@ -97,8 +99,8 @@ def suite(session: Session) -> None:
     if session.quick:
         sources = dict(list(sources.items())[:1])
     # Every comparison needs our own runs, so those are always made.
-    samplers, is_compared = ["ours"], session.wants("comparisons")
-    if is_compared:
+    samplers, checks_draws = [*_OURS], session.wants("accuracy")
+    if session.wants("peers"):
         peers = [name for package, name in _PEERS.items() if session.has(package)]
         samplers = ["stock", "stock, 400", *peers, *_OURS]
 
@@ -118,7 +120,7 @@ def suite(session: Session) -> None:
     }
     draws, long = session.size(1000, 200), {}
     for model in (
-        model for model, source in sources.items() if is_compared and not _published(source)
+        model for model, source in sources.items() if checks_draws and not _published(source)
     ):
         long[model] = str(session.scratch / f"{model}.npz")
         settings = {"source": sources[model], "sampler": "stock", "seed": len(SEEDS)}
@@ -130,7 +132,9 @@ def suite(session: Session) -> None:
     }
     for kind in ("bulk", "tail"):
         _judge_rates(session, runs, kind)
-    if not is_compared:
+    for model in sources if "stock" in runs else ():
+        _judge_divergences(session, model, {name: runs[name][model] for name in samplers})
+    if not checks_draws:
         return
     worst: dict[str, list[float]] = {sampler: [] for sampler in _OURS}
     for model, source in sources.items():
@@ -141,7 +145,6 @@ def suite(session: Session) -> None:
             what = f"{model}, {sampler}: of the means and deviations, in standard errors,"
             session.judge(f"{what} the worst", worst[sampler][-1], 4, note=f"of {found.size}")
             session.judge(f"{what} the root mean square", float(np.sqrt(np.mean(found**2))))
-        _judge_divergences(session, model, {name: runs[name][model] for name in samplers})
     for sampler, each in worst.items():
         session.judge(
             f"any model, {sampler}: worst mean or deviation, in standard errors", max(each), 4
@@ -153,21 +156,29 @@ def _judge_rates(session: Session, runs: dict[str, dict[str, list[Result]]], kin
         rates = (max(r.extra[kind], 1) / r.extra["gradients"] for r in results)
         return 1000 * statistics.geometric_mean(rates)
 
-    rates = {name: {m: rate(results) for m, results in own.items()} for name, own in runs.items()}
-    overall = {name: statistics.geometric_mean(own.values()) for name, own in rates.items()}
-    for name, own in rates.items():
-        for model, value in {**own, "geometric mean": overall[name]}.items():
-            session.judge(f"{model}, {name}: least {kind} ESS for 1,000 gradients", value)
-    if "stock" not in rates:
-        return
+    def key(model: str, sampler: str) -> str:
+        return f"{model}, {sampler}: least {kind} ESS for 1,000 gradients"
+
+    # The peers' counts do not depend on our code, so their record serves where they were not run.
+    has_all_models = len(runs["ours"]) > len(POSTERIORS)
+    rates = record.medians("efficiency") if has_all_models else {}
+    for name, own in runs.items():
+        found = {model: rate(results) for model, results in own.items()}
+        for model, value in {**found, _OVERALL: statistics.geometric_mean(found.values())}.items():
+            session.judge(key(model, name), value)
+            rates[key(model, name)] = value
+
+    def compare(ours: str, other: str, models: list[str], target: float | None) -> None:
+        if all(key(model, other) in rates for model in models):
+            ratio = min(rates[key(model, ours)] / rates[key(model, other)] for model in models)
+            what = f"{kind} ESS a gradient: {ours} / {other}"
+            what += "" if models == [_OVERALL] else ", worst model"
+            session.judge(what, ratio, at_least=target if kind == "bulk" else None)
+
     targets = {("ours", "stock"): 10, ("ours, rank 0", "stock"): 1.4, ("ours", "stock, 400"): None}
-    targets |= {("ours", peer): 1 for peer in _PEERS.values() if peer in rates}
-    for (ours, other), target in targets.items():
-        ratio, least = overall[ours] / overall[other], target if kind == "bulk" else None
-        session.judge(f"{kind} ESS a gradient: {ours} / {other}", ratio, at_least=least)
-    worst = min(rates["ours"][model] / rates["stock"][model] for model in rates["ours"])
-    least = 1.3 if kind == "bulk" else None
-    session.judge(f"{kind} ESS a gradient: ours / stock, worst model", worst, at_least=least)
+    for pair, target in (targets | {("ours", peer): 1 for peer in _PEERS.values()}).items():
+        compare(*pair, [_OVERALL], target)
+    compare("ours", "stock", list(runs["ours"]), 1.3)
 
 
 def _judge_divergences(session: Session, model: str, runs: dict[str, list[Result]]) -> None:

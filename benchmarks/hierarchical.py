@@ -186,8 +186,7 @@ def held_out(session: Session) -> None:
 
 def nutpies_best() -> dict[str, float]:
     """Its rate on each model by the better adaptation, or nothing unless all are recorded."""
-    runs = record.load().get("hierarchical-peers", [])
-    rates = {key: float(x["median"]) for run in runs for key, x in run["figures"].items()}
+    rates = record.medians("hierarchical-peers")
     keys = {name: [f"{name}, {sampler}: {RATE}" for sampler in _NUTPIE] for name in LEAST_RATES}
     if missing := [name for name, own in keys.items() if not rates.keys() >= set(own)]:
         print(f"  hierarchical-peers has no record of nutpie on {', '.join(missing)}.")

@@ -38,6 +38,12 @@ def load() -> dict[str, list[Run]]:
     }
 
 
+def medians(suite: str) -> dict[str, float]:
+    """Return a suite's recorded figures by key."""
+    runs = load().get(suite, [])
+    return {key: float(x["median"]) for run in runs for key, x in run["figures"].items()}
+
+
 def add_run(suite: str, report: dict[str, Any]) -> None:
     """Record a full-size run, from the JSON that `python -m benchmarks` writes."""
     if report["quick"]:
