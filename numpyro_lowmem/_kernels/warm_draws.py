@@ -89,7 +89,8 @@ class MatchedDraws(NamedTuple):
                     "no draws" if values is None else f"its draws have shape {values.shape[1:]}"
                 )
             else:
-                values = np.asarray(values[_spread(len(values), rows)], latent.dtype)
+                with jax.ensure_compile_time_eval():  # a large site may still be a JAX array
+                    values = np.asarray(values[_spread(len(values), rows)], latent.dtype)
                 reason = (
                     ""
                     if not values.size or (values != values[0]).any()

@@ -209,3 +209,9 @@ def test_draws_of_another_model_are_refused_before_a_store_is_made(store):
     with pytest.raises(ValueError, match=r"shares no site .* has 'y', and the latents are 'x'"):
         run(LowRankNUTS(ridge, warm_start={"y": EXACT}), 100, store=store)
     assert not store.exists()
+
+
+@pytest.mark.parametrize("place", [jnp.asarray, np.asarray])
+def test_a_site_that_is_too_large_to_load_at_once_starts_warm(place, monkeypatch):
+    monkeypatch.setattr("numpyro_lowmem._kernels.warm_draws._MAX_ELEMENTS_TO_LOAD", 2)
+    assert starts(LowRankNUTS(ridge, warm_start={"x": place(EXACT)}), count=2).is_warm.all()
