@@ -99,7 +99,10 @@ class Remedies:
 
     def for_funnel(self, site: str) -> str:
         """Return advice on a funnel in which `site` is the one whose spread changes."""
-        rewrite = f"{site} non-centred (LocScaleReparam), or centred if it is non-centred now."
+        rewrite = (
+            f"{site} non-centred (LocScaleReparam, or if it is bounded, the icdf of a uniform "
+            "latent), or centred if it is non-centred now."
+        )
         if self._is_replaceable:
             return f"Use {_LOW_RANK}, which learns each latent's centring. Or write {rewrite}"
         return f"Write {rewrite} Or {self.smaller_steps[0].lower()}{self.smaller_steps[1:]}"
