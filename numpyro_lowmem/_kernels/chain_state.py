@@ -19,6 +19,7 @@ from .adaptation import (
     Warmup,
     adapt,
 )
+from .inert import add_stand_in, with_stand_in
 from .mapped import MappedPotential
 from .metric import Tree
 from .threefry import split
@@ -53,6 +54,8 @@ class LowRankState(NamedTuple):
     """Under a learned centring, the part of the chain's position that `z` loses by rounding."""
     is_warm: jax.Array | None = None
     """Whether warmup goes on from the draws of a warm start. It is `None` without one."""
+    inert: jax.Array | None = None
+    """The flat latents that have a stand-in prior. It is `None` if all have priors of their own."""
 
     def new_warmup(self, num_warmup: int) -> Warmup:
         """Return empty buffers for one chain, with room for the draws of any warm start."""
@@ -77,7 +80,10 @@ def next_state(
     stage = stage if state.is_warm is None else stage._replace(is_warm=state.is_warm)
     adapt_state, warmup, mapped = state.adapt_state, state.warmup, None
     start = Point(position, state.potential_energy, ravel_pytree(state.z_grad)[0])
-    evaluate = evaluator(lambda x: potential(unravel(x)))
+    # Inertness was found at the start, and ends for good where the density proves to have a slope.
+    inert = None if state.inert is None else state.inert & (start.gradient == 0)
+    start = add_stand_in(start, inert)
+    evaluate = with_stand_in(evaluator(lambda x: potential(unravel(x))), inert)
     if adapt_state.surrogate is not None and (structure := find_structure(state.z)) is not None:
         assert state.remainder is not None
         mapped = MappedPotential(evaluate, structure, adapt_state.surrogate)
@@ -99,6 +105,7 @@ def next_state(
         transition.point.aux or (transition.point, state.remainder),
         transition.stats,
     )
+    point = add_stand_in(point, inert, sign=-1)
     acceptance = stats.sum_accept_prob / stats.num_steps
     # As in stock, the mean starts again when warmup ends.
     count = 1 + jnp.where(stage.step < stage.num_warmup, stage.step, stage.step - stage.num_warmup)
@@ -116,6 +123,7 @@ def next_state(
         rng_key=key,
         warmup=warmup,
         remainder=remainder,
+        inert=inert,
     )
 
 

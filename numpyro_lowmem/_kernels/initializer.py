@@ -40,6 +40,7 @@ from .adaptation import (
     find_safe_step_size,
 )
 from .chain_state import LowRankState, PotentialFn
+from .inert import add_stand_in, find_inert, may_lack_prior, with_stand_in
 from .mapped import MappedPotential
 from .metric import choose_rank, identity_metric, is_finite, tree_where
 from .threefry import split, unrolled
@@ -67,6 +68,15 @@ class InitResult(NamedTuple):
     """Where the parameters of distributions are out of their ranges."""
 
 
+class _Start(NamedTuple):
+    """Where a chain would start without warm draws."""
+
+    potential_fn_gen: PotentialFnGen
+    info: ParamInfo
+    faults: Faults
+    may_lack_priors: bool
+
+
 @dataclasses.dataclass(kw_only=True, eq=False)
 class ChainInitializer:
     """Initialises chains by one compiled function. The model is traced once, at the first call."""
@@ -77,6 +87,7 @@ class ChainInitializer:
     strategy: InitStrategy
     rank: int | None
     reparam: bool
+    finds_inert: bool
     warm_draws: PyTree
     num_warmup: int
     programs: ProgramCache[Compiled]
@@ -131,12 +142,21 @@ class ChainInitializer:
 
     def _init_chain(self, key: PRNGKey, init_params: PyTree) -> InitResult:
         key, start_key, step_key = split(key, 3)
-        self.potential_fn_gen, start, faults = self._find_start(start_key, init_params)
+        self.potential_fn_gen, start, faults, may_lack_priors = self._find_start(
+            start_key, init_params
+        )
         potential = self.potential_fn_gen(*self.call.args, **self.call.kwargs)
         # A weak type would change in the first step, and a loop's state must keep its types.
         start = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), start)
         (position, unravel), is_model = ravel_pytree(start.z), self.model is not None
         point = Point(position, start.potential_energy, ravel_pytree(start.z_grad)[0])
+        evaluate, inert = evaluator(lambda x: potential(unravel(x))), None
+        if may_lack_priors and self.finds_inert:
+            inert = find_inert(jax.random.fold_in(unrolled(step_key), 2), evaluate, point, start.z)
+            # A start that was taken from stock's draws has them at any distance.
+            near = jnp.clip(position, -_INIT_RADIUS, _INIT_RADIUS)
+            point = point._replace(position=jnp.where(inert, near, position))
+        point, evaluate = add_stand_in(point, inert), with_stand_in(evaluate, inert)
         draws = self._match_draws(potential, start.z)
         may_learn = self.reparam and (draws or self.num_warmup >= MIN_WARMUP_FOR_CENTRING)
         structure = find_structure(potential, start.z, is_model) if may_learn else None
@@ -145,13 +165,15 @@ class ChainInitializer:
         adapt_state = AdaptState(jnp.ones((), position.dtype), metric, surrogate)
         if draws is not None:
             warm_key, step_key = split(step_key, 2)
-            warm = fit_warm_start(warm_key, draws, potential, start.z, structure, metric)
+            warm = fit_warm_start(warm_key, draws, potential, start.z, structure, metric, inert)
             adapt_state = tree_where(warm.is_near, warm.adapt_state, adapt_state)
             point = point if init_params is not None else warm.better_point(point)
         if self.num_warmup < MIN_WARMUP_FOR_METRIC:
-            evaluate = evaluator(lambda x: potential(unravel(x)))
             adapt_state = _with_safe_step_size(step_key, adapt_state, point, evaluate, structure)
-        state = _first_state(key, point, unravel, adapt_state, self.num_warmup)
+        point = add_stand_in(point, inert, sign=-1)
+        state = _first_state(key, point, unravel, adapt_state, self.num_warmup)._replace(
+            inert=inert
+        )
         if warm is not None and not self.cold_sites:
             state = warm.seed(state, self.num_warmup)
         return InitResult(state, is_finite(point), faults)
@@ -164,9 +186,7 @@ class ChainInitializer:
         self.cold_sites = draws.cold_sites
         return draws if draws.num_draws else None
 
-    def _find_start(
-        self, key: PRNGKey, init_params: PyTree
-    ) -> tuple[PotentialFnGen, ParamInfo, Faults]:
+    def _find_start(self, key: PRNGKey, init_params: PyTree) -> _Start:
         if self.model is not None:
             return _find_model_start(key, self.model, self.call, self.strategy, init_params)
         potential = self.potential_fn
@@ -179,7 +199,7 @@ class ChainInitializer:
                 "starting values to `run` as init_params."
             )
         z = jax.tree.map(_as_float, init_params)
-        return lambda *args, **kwargs: potential, _evaluate(potential, z), {}
+        return _Start(lambda *args, **kwargs: potential, _evaluate(potential, z), {}, True)
 
     def _explain(self, state: LowRankState, are_finite: np.ndarray, has_init_params: bool) -> str:
         """Return the error message for the first chain whose start is not finite."""
@@ -262,10 +282,10 @@ def _fix_params(model: Model, call: Arguments, strategy: InitStrategy) -> Model:
 
 def _find_model_start(
     key: PRNGKey, model: Model, call: Arguments, strategy: InitStrategy, init_params: PyTree
-) -> tuple[PotentialFnGen, ParamInfo, Faults]:
+) -> _Start:
     """Evaluate the model at `init_params`, or else at the point that `strategy` chooses."""
     radius = _uniform_radius(strategy)
-    start, potential_fn_gen, *_ = initialize_model(
+    start, potential_fn_gen, _, sites = initialize_model(
         key,
         model,
         init_strategy=strategy,
@@ -287,7 +307,8 @@ def _find_model_start(
         start = _init_uniformly(key, potential, start._replace(z_grad=start.z), radius)
     with (watch := ParameterValidator()):
         _upstream.constrain(potential, start.z)
-    return potential_fn_gen, start, watch.faults
+    may_lack_priors = any(may_lack_prior(sites[name]["fn"]) for name in start.z)
+    return _Start(potential_fn_gen, start, watch.faults, may_lack_priors)
 
 
 def _uniform_radius(strategy: InitStrategy) -> float | None:

@@ -20,6 +20,7 @@ from .._runtime.types import Arguments, Model, PRNGKey, PyTree
 from .._tracing.compile import ProgramCache
 from .._tracing.precision import full_matmul_precision
 from .chain_state import LowRankState, PotentialFn, next_state
+from .inert import describe_inert
 from .initializer import ChainInitializer, InitStrategy, PotentialFnGen
 from .warm_draws import take_draws
 from .warmup_stage import WarmupStage
@@ -69,7 +70,7 @@ class LowRankNUTS(_upstream.StockKernel):
     """The fields that every run collects."""
 
     # The defaults for kernels that were pickled without these.
-    _reparam = True
+    _reparam = _finds_inert = True
     _warm_draws: PyTree = None
     _last_note = ""
 
@@ -155,6 +156,7 @@ class LowRankNUTS(_upstream.StockKernel):
             strategy=self._init_strategy,
             rank=self._rank,
             reparam=self._reparam,
+            finds_inert=self._finds_inert,
             warm_draws=self._warm_draws,
             num_warmup=check_count(num_warmup, "num_warmup", least=0),
             programs=self._programs,
@@ -166,19 +168,21 @@ class LowRankNUTS(_upstream.StockKernel):
             state = initializer(key, params.z if isinstance(params, ParamInfo) else params)
             self._potential_of = initializer.potential_fn_gen
             if not _upstream.is_tracing():
-                self._tell_what_starts_cold(initializer.cold_sites, state)
+                self._tell_of_start(initializer.cold_sites, state)
             return state
 
         return init
 
-    def _tell_what_starts_cold(self, sites: str, state: LowRankState) -> None:
-        """Say once, for all chains, what the warm start could not be used for."""
-        note = f"warm_start leaves these to start cold: {sites}." if sites else ""
+    def _tell_of_start(self, cold_sites: str, state: LowRankState) -> None:
+        """Say once, for all chains, what the warm start could not serve, and what is inert."""
+        note = f"warm_start leaves these to start cold: {cold_sites}." if cold_sites else ""
         if state.is_warm is not None and not np.asarray(state.is_warm).all():
             note = (
                 "warm_start's draws are far from this posterior or outside its support, so warmup "
                 "is as from a cold start, and may need its usual length."
             )
+        if state.inert is not None:
+            note = f"{note} {describe_inert(state.z, state.inert)}".strip()
         if note and note != self._last_note:
             log_message(note)
         self._last_note = note

@@ -18,6 +18,7 @@ from .._centring.welford import WelfordState
 from .._runtime.types import PRNGKey, PyTree
 from .adaptation import AdaptState, CentringSearch, Window
 from .chain_state import LowRankState, PotentialFn
+from .inert import with_stand_in
 from .mapped import MappedPotential
 from .metric import FitSamples, Metric, fit_metric, fit_scale, is_finite, tree_where
 from .threefry import unrolled
@@ -78,15 +79,17 @@ def fit_warm_start(
     cold: PyTree,
     structure: Structure | None,
     identity: Metric,
+    inert: jax.Array | None,
 ) -> WarmStart:
     """Fit to the draws, and choose a point. The latents that they lack start as in `cold`."""
     (flat, unravel), is_warm = ravel_pytree(cold), draws.is_warm(cold)
-    evaluate = evaluator(lambda x: potential(unravel(x)))
+    evaluate = with_stand_in(evaluator(lambda x: potential(unravel(x))), inert)
     cold_key, row_key, scatter_key = jax.random.split(unrolled(key), 3)
 
     def evaluate_draw(index: jax.Array) -> tuple[jax.Array, ...]:
         noise = jax.random.uniform(jax.random.fold_in(cold_key, index), flat.shape, flat.dtype, -1)
-        point = evaluate(draws.unconstrained(index, potential, unravel(flat + noise)))
+        draw = draws.unconstrained(index, potential, unravel(flat + noise))
+        point = evaluate(draw if inert is None else jnp.where(inert, noise, draw))
         is_valid = is_finite(point)
         rows = (jnp.where(is_valid, x, 0) for x in (point.position, point.gradient))
         return *rows, jnp.where(is_valid, 0, -1).astype(jnp.int32), point.potential

@@ -52,13 +52,13 @@ def with_data_on_device(request: Request) -> Request:
 
 @contextlib.contextmanager
 def as_it_began(kernel: Kernel, stored_info: Json) -> Iterator[None]:
-    """Turn the learned centring off, to resume a run of release 0.2.0. Its states have none."""
+    """To resume a run of release 0.2.0, turn off what its states lack, such as the centring."""
     is_older = "fingerprint" in stored_info and "release" not in stored_info["fingerprint"]
     with contextlib.ExitStack() as stack:
         for each in all_kernels(kernel) if is_older else ():
-            if isinstance(each, LowRankNUTS):
-                stack.callback(setattr, each, "_reparam", each._reparam)
-                each._reparam = False
+            for name in ("_reparam", "_finds_inert") if isinstance(each, LowRankNUTS) else ():
+                stack.callback(setattr, each, name, getattr(each, name))
+                setattr(each, name, False)
         yield
 
 
