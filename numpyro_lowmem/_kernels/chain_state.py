@@ -22,7 +22,6 @@ from .adaptation import (
 from .inert import add_stand_in, with_stand_in
 from .mapped import MappedPotential
 from .metric import Tree
-from .threefry import split
 from .trajectory import Leapfrog, Point, accept_prob, evaluator, nuts_transition
 from .warmup_stage import WarmupStage
 
@@ -89,7 +88,7 @@ def next_state(
         mapped = MappedPotential(evaluate, structure, adapt_state.surrogate)
         start, evaluate = mapped.enter(start, state.remainder), mapped.evaluate
     leapfrog = Leapfrog(evaluate, adapt_state.metric, adapt_state.step_size)
-    key, momentum_key, tree_key = split(state.rng_key, 3)
+    key, momentum_key, tree_key = jax.random.split(state.rng_key, 3)
     score_fn = accept_prob if warmup is None else functools.partial(stage.score, start)
     limit = None if warmup is None else stage.depth_limit
     transition = nuts_transition(

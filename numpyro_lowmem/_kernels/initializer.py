@@ -43,7 +43,6 @@ from .chain_state import LowRankState, PotentialFn
 from .inert import add_stand_in, find_inert, may_lack_prior, with_stand_in
 from .mapped import MappedPotential
 from .metric import choose_rank, identity_metric, is_finite, tree_where
-from .threefry import split, unrolled
 from .trajectory import Evaluate, Leapfrog, Point, evaluator
 from .warm_draws import MatchedDraws
 from .warm_start import fit_warm_start
@@ -141,7 +140,7 @@ class ChainInitializer:
         return self._init_chain(key, init_params)
 
     def _init_chain(self, key: PRNGKey, init_params: PyTree) -> InitResult:
-        key, start_key, step_key = split(key, 3)
+        key, start_key, step_key = jax.random.split(key, 3)
         self.potential_fn_gen, start, faults, may_lack_priors = self._find_start(
             start_key, init_params
         )
@@ -152,7 +151,7 @@ class ChainInitializer:
         point = Point(position, start.potential_energy, ravel_pytree(start.z_grad)[0])
         evaluate, inert = evaluator(lambda x: potential(unravel(x))), None
         if may_lack_priors and self.finds_inert:
-            inert = find_inert(jax.random.fold_in(unrolled(step_key), 2), evaluate, point, start.z)
+            inert = find_inert(jax.random.fold_in(step_key, 2), evaluate, point, start.z)
             # A start that was taken from stock's draws has them at any distance.
             near = jnp.clip(position, -_INIT_RADIUS, _INIT_RADIUS)
             point = point._replace(position=jnp.where(inert, near, position))
@@ -164,7 +163,7 @@ class ChainInitializer:
         surrogate, warm = structure and Surrogate.init(position), None
         adapt_state = AdaptState(jnp.ones((), position.dtype), metric, surrogate)
         if draws is not None:
-            warm_key, step_key = split(step_key, 2)
+            warm_key, step_key = jax.random.split(step_key, 2)
             warm = fit_warm_start(warm_key, draws, potential, start.z, structure, metric, inert)
             adapt_state = tree_where(warm.is_near, warm.adapt_state, adapt_state)
             point = point if init_params is not None else warm.better_point(point)
@@ -326,7 +325,7 @@ def _init_uniformly(
     flat, unravel = ravel_pytree(prototype.z)
 
     def attempt(carry: tuple[jax.Array, ParamInfo]) -> tuple[jax.Array, ParamInfo]:
-        subkey = jax.random.fold_in(unrolled(key), carry[0])
+        subkey = jax.random.fold_in(key, carry[0])
         z = unravel(jax.random.uniform(subkey, flat.shape, flat.dtype, -radius, radius))
         return carry[0] + 1, _evaluate(potential, z)
 

@@ -18,7 +18,7 @@ from numpyro.util import while_loop
 
 from .._runtime.types import PRNGKey, PyTree
 from .metric import Metric, precise_matmul, tree_where
-from .threefry import threefry, unrolled
+from .threefry import threefry
 
 ScoreFn = Callable[[jax.Array], jax.Array]
 """From a leapfrog step's energy error to the statistic, from 0 to 1, that tunes the step size."""
@@ -269,7 +269,7 @@ def nuts_transition(
     :param depth_limit: a limit below `max_depth`, for this transition alone.
     """
     last_depth = max_depth if depth_limit is None else jnp.minimum(depth_limit, max_depth)
-    momentum = jax.random.normal(unrolled(momentum_key), start.position.shape, start.position.dtype)
+    momentum = jax.random.normal(momentum_key, start.position.shape, start.position.dtype)
     momentum = jax.lax.optimization_barrier(momentum)
     kinetic = kinetic_energy(momentum)
     energy = start.potential + kinetic

@@ -21,7 +21,6 @@ from .chain_state import LowRankState, PotentialFn
 from .inert import with_stand_in
 from .mapped import MappedPotential
 from .metric import FitSamples, Metric, fit_metric, fit_scale, is_finite, tree_where
-from .threefry import unrolled
 from .trajectory import Evaluate, Point, evaluator
 from .warm_draws import MatchedDraws
 
@@ -84,7 +83,7 @@ def fit_warm_start(
     """Fit to the draws, and choose a point. The latents that they lack start as in `cold`."""
     (flat, unravel), is_warm = ravel_pytree(cold), draws.is_warm(cold)
     evaluate = with_stand_in(evaluator(lambda x: potential(unravel(x))), inert)
-    cold_key, row_key, scatter_key = jax.random.split(unrolled(key), 3)
+    cold_key, row_key, scatter_key = jax.random.split(key, 3)
 
     def evaluate_draw(index: jax.Array) -> tuple[jax.Array, ...]:
         noise = jax.random.uniform(jax.random.fold_in(cold_key, index), flat.shape, flat.dtype, -1)

@@ -13,7 +13,7 @@ from numpyro.infer import MCMC
 
 from examples import hierarchical, schools
 from numpyro_lowmem import LowMemMCMC, LowRankNUTS
-from numpyro_lowmem._kernels.threefry import split, unrolled
+from numpyro_lowmem._kernels.threefry import threefry
 from numpyro_lowmem._tracing import compile
 from tests.support import KEY, assert_identical
 
@@ -185,21 +185,7 @@ def test_the_shared_cache_drops_the_least_recently_used(no_shared_programs):
     assert compile.shared_program(1, object) is not second
 
 
-@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
-@pytest.mark.parametrize("x64", [False, True])
-def test_the_unrolled_generator_gives_jaxs_numbers(make_key, x64, monkeypatch):
-    monkeypatch.setattr("numpyro_lowmem._kernels.threefry._HONOURS_BARRIERS", True)
-
-    def draw(key):
-        return jax.random.uniform(jax.random.fold_in(key, 5), (2, 3))
-
-    with jax.enable_x64(x64):
-        key = make_key(2**31 - 5)
-        assert_identical(jax.jit(lambda key: draw(unrolled(key)))(key), draw(key))
-        assert_identical(split(key, 3), jax.random.split(key, 3))
-
-
-def test_a_key_of_another_generator_is_left_alone():
-    key = jax.random.key(1, impl="rbg")
-    assert unrolled(key) is key
-    assert_identical(split(key, 3), jax.random.split(key, 3))
+@pytest.mark.parametrize("counter", [0, 5, 2**31 - 1])
+def test_the_unrolled_generator_gives_jaxs_numbers(counter):
+    key = jax.random.PRNGKey(2**31 - 5)
+    assert_identical(threefry(key, counter), jax.random.fold_in(key, counter))
