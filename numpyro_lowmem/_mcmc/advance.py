@@ -68,6 +68,7 @@ class Advance:
         rows: int,
         states: Sequence[KernelState],
         inputs: Sequence[jax.Array | Shape],
+        level: int | None,
     ) -> None:
         """Compile the loop for each structure in `states`. They and `inputs` are not kept."""
         self.rows = rows
@@ -90,7 +91,7 @@ class Advance:
             for state in states:
                 if self._compiled:
                     release_freed_memory()
-                compiled = compile_for(loop, state, shapes, inputs, counters, donate=1)
+                compiled = compile_for(loop, state, shapes, inputs, counters, donate=1, level=level)
                 self._compiled[jax.tree.structure(state)] = compiled
             self.new_block = zeros_for(compiled, 1, shapes)
             self.temporary_bytes = max(map(temporary_bytes, self._compiled.values()))

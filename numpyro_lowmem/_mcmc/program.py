@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Hashable, Iterable
 
 import jax
@@ -333,7 +334,19 @@ class Program:
         inputs = tuple(map(argument_key, (*self.arguments, *self.large_constants)))
         chains = tuple(vars(request.chains).values())
         loop = chains, request.schedule.thinning, self.selection.kept, self._shared_leaves
-        return *traces, jax.tree.structure(states), inputs, self._uniform_masks, loop, self.device
+        compiling = self.device, self._level
+        return *traces, jax.tree.structure(states), inputs, self._uniform_masks, loop, compiling
+
+    @property
+    def _level(self) -> int | None:
+        """LLVM's optimisation level. On a CPU, 1 compiles a tenth sooner, and runs as fast.
+
+        It changes the rounding, so it is only for runs that pass all their data to the loop. Those
+        have no other program's bits to keep.
+        """
+        is_chosen = "xla_backend_optimization_level" in os.environ.get("XLA_FLAGS", "")
+        is_ours = self.request.lifted_bytes == 0 and not is_accelerator(self.device)
+        return 1 if is_ours and not is_chosen else None
 
     @functools.cached_property
     def _uniform_masks(self) -> tuple[bool | None, ...]:
@@ -370,6 +383,7 @@ class Program:
             rows=rows,
             states=self.warmup_buffers.loop_states(self.state),
             inputs=[*self.arguments, *constants],
+            level=self._level,
         )
         advance.is_reusable = not missed
         return advance

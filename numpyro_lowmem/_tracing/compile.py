@@ -67,15 +67,15 @@ def compile_for(
     function: Callable[..., PyTree],
     *examples: PyTree,
     donate: int | None = None,
-    quick: bool = False,
+    level: int | None = None,
 ) -> Compiled:
     """Compile a function for arrays like `examples`, which may be only shapes.
 
     :param donate: the position of an argument whose memory the results may take over.
-    :param quick: for a function that is called only a few times, spend less on optimising it.
+    :param level: LLVM's optimisation level. 0 suits a function that is called only a few times.
     """
     require_not_forked("JAX")
-    settings: dict[str, Any] = {"xla_backend_optimization_level": 0} if quick else {}
+    settings: dict[str, Any] = {} if level is None else {"xla_backend_optimization_level": level}
     # With `keep_unused`, JAX 0.12 would keep the program and its constants for ever.
     jitted = jax.jit(function, donate_argnums=() if donate is None else donate)
     return jitted.lower(*examples).compile(settings)
@@ -98,7 +98,7 @@ def compile_traced(
         return bare.with_constants(constants)(*arguments)
 
     def build() -> Compiled:
-        return compile_for(function, constants, *examples, quick=quick)
+        return compile_for(function, constants, *examples, level=0 if quick else None)
 
     function.__name__ = name
     if _upstream.is_tracing() or _upstream.runs_eagerly():

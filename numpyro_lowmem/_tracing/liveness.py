@@ -169,7 +169,7 @@ def scratch_bytes(function: Callable[..., object], avals: Sequence[Any], at_wors
     """Return XLA's own count of the temporaries of a function of arrays with these types."""
     shapes = (jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals)
     try:
-        return temporary_bytes(compile_for(function, *shapes, quick=True))
+        return temporary_bytes(compile_for(function, *shapes, level=0))
     except jax.errors.JaxRuntimeError:  # it rejects some operations for their size alone
         return at_worst
 
