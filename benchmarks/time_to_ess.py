@@ -6,6 +6,7 @@ Each sampler runs until its draws so far are enough. The clock stops while they 
 import functools
 import importlib
 import math
+import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -175,9 +176,10 @@ def _compare(session: Session, model: str, source: str) -> None:
     stock = best("stock", "stock, dense", patience=patience)
     judge("stock's best, under LowMemMCMC", stock, target)
     same = {"sampler": stock.sampler, "seed": stock.seed, "draws": max(stock.draws, 1)}
-    own = {f"{model}, {stock.sampler}, on devices": same}
-    (run,) = session.measure("time_to_ess:on_devices", own, source=source).values()
-    judge("stock's best, on a device for each chain", stock._replace(seconds=run.wall), target)
+    own = {f"{model}, {stock.sampler}, on devices, run {n}": same for n in range(len(SEEDS))}
+    runs = session.measure("time_to_ess:on_devices", own, source=source).values()
+    seconds = statistics.median(run.wall for run in runs)
+    judge("stock's best, on a device for each chain", stock._replace(seconds=seconds), target)
     if session.has("nutpie"):
         judge("nutpie's best", best("nutpie", "nutpie, low rank"), target and 1)
     if not target:
