@@ -13,6 +13,7 @@ from numpyro.util import cond, identity
 
 from .._runtime.messages import format_names
 from .._runtime.types import PRNGKey, PyTree
+from .naming import latent_name
 from .trajectory import Evaluate, Point
 from .warmup_stage import rounding_error
 
@@ -64,7 +65,7 @@ def describe_inert(z: PyTree, inert: jax.Array) -> str:
     for path, leaf in jax.tree.leaves_with_path(z):
         own, rest = np.split(rest, [leaf.size // chains])
         if own.any():
-            counts[jax.tree_util.keystr(path, simple=True) or "the position"] = int(own.sum())
+            counts[latent_name(path)] = int(own.sum())
     if not counts:
         return ""
     return (

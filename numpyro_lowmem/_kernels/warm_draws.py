@@ -17,6 +17,7 @@ from .._runtime.messages import format_names
 from .._runtime.types import Array, PyTree, SiteMessage
 from .adaptation import MAX_WINDOW_ROWS, MIN_DRAWS_FOR_DIRECTIONS, window_rows
 from .chain_state import PotentialFn
+from .naming import latent_name
 
 # A larger site may be deterministic, so it is read only once it proves to be a latent.
 _MAX_ELEMENTS_TO_LOAD = 2**16
@@ -142,7 +143,7 @@ def _unconstrain(
 
 def _by_name(tree: PyTree) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True) or "the position": x for path, x in leaves}
+    return {latent_name(path): x for path, x in leaves}
 
 
 def _spread(count: int, most: int) -> np.ndarray:

@@ -19,6 +19,7 @@ from jax.extend.core import Literal, Var
 
 from .. import _upstream
 from .._kernels.chain_state import LowRankState
+from .._kernels.naming import latent_name
 from .._runtime.devices import is_key, iter_host_rows, to_host, uses_x64
 from .._runtime.messages import format_names
 from .._runtime.types import KernelState, PyTree
@@ -375,7 +376,7 @@ class NoiseMonitor:
             own = [spacing * (index == leaf) for index, spacing in enumerate(spacings)]
             # The rounding of many elements adds up in the energy, and harms none of them.
             if _standardized_norm(potential, point, own) > _MAX_DRAW_SPACING * x.size**0.25:
-                names.append(jax.tree_util.keystr(path, simple=True) or "the position")
+                names.append(latent_name(path))
         if names:
             raise RoundingError(
                 f"The posterior of {format_names(names)} is narrower than float32's steps at its "

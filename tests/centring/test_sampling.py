@@ -124,18 +124,22 @@ def test_the_whole_of_neals_funnel_is_reached():
     assert float((draws["x"] * np.exp(-draws["v"][:, None] / 2)).std()) == pytest.approx(1, 0.01)
 
 
-@pytest.mark.full
-def test_chains_that_start_far_from_the_data_all_arrive_and_learn():
+def run_far_from_zero(mean_prior, scale_prior, num_chains):
     rng, group = np.random.default_rng(0), np.arange(400) % 20
     y = rng.normal(rng.normal(1010, 1, 20)[group])
 
     def model():
-        mu = numpyro.sample("mu", dist.Normal(1000, 200))
-        tau, noise = (numpyro.sample(name, dist.HalfNormal(10)) for name in ("tau", "noise"))
+        mu = numpyro.sample("mu", mean_prior)
+        tau, noise = (numpyro.sample(name, scale_prior) for name in ("tau", "noise"))
         effects = numpyro.sample("effects", dist.Normal(mu, tau).expand([20]))
         numpyro.sample("y", dist.Normal(effects[group], noise), obs=y)
 
-    mcmc = run(LowRankNUTS(model), data={}, num_warmup=400, num_samples=100, num_chains=24)
+    return run(LowRankNUTS(model), data={}, num_warmup=400, num_samples=100, num_chains=num_chains)
+
+
+@pytest.mark.full
+def test_chains_that_start_far_from_the_data_all_arrive_and_learn():
+    mcmc = run_far_from_zero(dist.Normal(1000, 200), dist.HalfNormal(10), num_chains=24)
     np.testing.assert_allclose(mcmc.get_samples(True)["noise"].mean(1), 1, atol=0.08)
     assert mcmc.last_state.adapt_state.step_size.min() > 0.25
     precision = mcmc.last_state.adapt_state.surrogate.precision[:, :20]
@@ -144,16 +148,7 @@ def test_chains_that_start_far_from_the_data_all_arrive_and_learn():
 
 @pytest.mark.full
 def test_crossing_a_neck_in_warmup_is_no_reason_for_float64():
-    rng, group = np.random.default_rng(0), np.arange(400) % 20
-    y = rng.normal(rng.normal(1010, 1, 20)[group])
-
-    def model():
-        mu = numpyro.sample("mu", dist.Normal(0, 1e4))
-        tau, noise = (numpyro.sample(name, dist.HalfCauchy(5)) for name in ("tau", "noise"))
-        effects = numpyro.sample("effects", dist.Normal(mu, tau).expand([20]))
-        numpyro.sample("y", dist.Normal(effects[group], noise), obs=y)
-
-    mcmc = run(LowRankNUTS(model), data={}, num_warmup=400, num_samples=100, num_chains=48)
+    mcmc = run_far_from_zero(dist.Normal(0, 1e4), dist.HalfCauchy(5), num_chains=48)
     assert mcmc.last_state.z["mu"].dtype == np.float32
     np.testing.assert_allclose(mcmc.get_samples(True)["noise"].mean(1), 1, atol=0.08)
 
